@@ -1,0 +1,102 @@
+//! Facts about this machine and process, and the few settings of them that we change.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::time::{ClockId, clock_gettime};
+use uuid::Uuid;
+
+use crate::Doing;
+
+/// The CPUs that this thread may run on.
+pub fn allowed_cpus() -> io::Result<Vec<usize>> {
+    let allowed = sched_getaffinity(None).doing("list the allowed CPUs")?;
+    Ok((0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect())
+}
+
+/// Keeps this thread on one CPU.
+pub fn pin_thread(cpu: usize) -> io::Result<()> {
+    let mut only = CpuSet::new();
+    if cpu < CpuSet::MAX_CPU {
+        only.set(cpu);
+    }
+    sched_setaffinity(None, &only).doing(format_args!("pin a worker to CPU {cpu}"))
+}
+
+/// The processor time that this process has used.
+pub fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+}
+
+/// The effective user id.
+pub fn user() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+/// Raises the soft limit on descriptors to the hard one: each connection needs a few.
+pub fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // If it stays low, the connection that runs into it is told so.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+/// Bytes that nobody can guess.
+pub fn random<const N: usize>() -> io::Result<[u8; N]> {
+    const { assert!(N <= 256, "the kernel fills up to 256 bytes in one call") };
+    let mut bytes = [0; N];
+    let flags = rustix::rand::GetRandomFlags::empty();
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, flags))
+        .doing("draw random bytes")?;
+    Ok(bytes)
+}
+
+/// Equal for two processes exactly when they can reach the same abstract Unix sockets.
+pub fn socket_namespace() -> [u8; 16] {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    lasting_id(&format!("{boot}/{}", network_namespace()))
+}
+
+/// Tells this process's network namespace from the machine's others.
+pub fn network_namespace() -> u64 {
+    fs::metadata("/proc/self/ns/net").map_or(0, |namespace| namespace.ino())
+}
+
+/// An id for `name` on this machine, the same after a reboot. It does not reveal the machine id.
+pub fn lasting_id(name: &str) -> [u8; 16] {
+    let machine = fs::read_to_string("/etc/machine-id").unwrap_or_default();
+    let host = rustix::system::uname();
+    let whole = format!("zcstore/{machine}/{:?}/{name}", host.nodename());
+    Uuid::new_v5(&Uuid::nil(), whole.as_bytes()).into_bytes()
+}
+
+/// Refuses an allocation that the kernel would answer by killing a process.
+pub fn check_available_memory(bytes: u64) -> io::Result<()> {
+    match kibibytes("/proc/meminfo", "MemAvailable:") {
+        Some(available) if bytes > available => Err(io::Error::new(
+            io::ErrorKind::OutOfMemory,
+            format!("{bytes} bytes of memory are needed and {available} are available"),
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// How much of this process's private memory is on transparent huge pages.
+pub fn huge_page_bytes() -> u64 {
+    kibibytes("/proc/self/smaps_rollup", "AnonHugePages:").unwrap_or(0)
+}
+
+/// The size of an ordinary page.
+pub fn page_bytes() -> usize {
+    rustix::param::page_size()
+}
+
+/// In bytes, the value of a line such as `MemAvailable:  1024 kB` in a file under `/proc`.
+pub fn kibibytes(file: &str, label: &str) -> Option<u64> {
+    let text = fs::read_to_string(file).ok()?;
+    let value = text.lines().find_map(|line| line.strip_prefix(label))?;
+    value.trim().strip_suffix(" kB")?.parse::<u64>().ok()?.checked_mul(1024)
+}

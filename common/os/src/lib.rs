@@ -1,0 +1,39 @@
+//! What zcstore needs from Linux, behind safe types.
+//!
+//! Internal to zcstore: this crate's interface may change in any release.
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("zcstore runs on Linux only: it needs memfd, epoll and abstract Unix sockets");
+
+/// Keeps a build for another system down to the one error above.
+macro_rules! linux_only {
+    ($($item:item)*) => { $(#[cfg(target_os = "linux")] $item)* };
+}
+
+linux_only! {
+    mod clock;
+    #[allow(unsafe_code)]
+    mod copy;
+    mod doorbell;
+    mod error;
+    pub mod host;
+    mod memfd;
+    #[allow(unsafe_code)]
+    mod memory;
+    mod pacer;
+    mod packet;
+    mod poller;
+    #[allow(unsafe_code)]
+    mod region;
+
+    pub use clock::{Clock, SystemClock};
+    pub use copy::copy_ahead;
+    pub use doorbell::Doorbell;
+    pub use error::Doing;
+    pub use memfd::SealedFile;
+    pub use memory::{Memory, Span};
+    pub use pacer::Pacer;
+    pub use packet::{Credentials, Packet, PacketListener, PacketSocket, SocketName};
+    pub use poller::{Event, Poller, Waker};
+    pub use region::{Piece, Region};
+}

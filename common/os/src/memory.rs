@@ -1,0 +1,194 @@
+//! Memory that another thread, process or device may change at any moment.
+//!
+//! It is therefore a pointer and a length, never a slice: the compiler is promised nothing about
+//! its contents. A copy that races with a writer yields a mix of old and new bytes, as a disk would.
+
+use std::io;
+use std::marker::PhantomData;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::{Doing, SealedFile};
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// A readable and writable mapping, unmapped when its last clone is dropped.
+#[derive(Clone, Debug)]
+pub struct Memory(Arc<Mapping>);
+
+#[derive(Debug)]
+struct Mapping {
+    start: NonNull<u8>,
+    bytes: usize,
+}
+
+// SAFETY: a mapping belongs to the process, not to a thread, and is reached only by raw pointer.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range came from `mmap`, and every pointer into it borrows a `Memory`.
+        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.bytes) };
+    }
+}
+
+impl Memory {
+    /// Zeroed memory of this process alone, on transparent huge pages where the system has them.
+    pub fn private(bytes: usize) -> io::Result<Self> {
+        // SAFETY: with no address given, `mmap` replaces nothing.
+        let start =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), bytes, READ_WRITE, MapFlags::PRIVATE) };
+        let memory = Self::adopt(start, bytes)?;
+        // SAFETY: this advice leaves the contents alone. Without it the memory is only slower.
+        let _ = unsafe { mm::madvise(memory.as_ptr().cast(), bytes, Advice::LinuxHugepage) };
+        Ok(memory)
+    }
+
+    /// All of `file`, shared with whoever else maps it.
+    pub fn shared(file: &SealedFile) -> io::Result<Self> {
+        let bytes = file.bytes();
+        // SAFETY: with no address given, `mmap` replaces nothing. A `SealedFile` cannot shrink, so
+        // no access to the mapping can fault.
+        let start =
+            unsafe { mm::mmap(ptr::null_mut(), bytes, READ_WRITE, MapFlags::SHARED, file, 0) };
+        Self::adopt(start, bytes)
+    }
+
+    fn adopt(start: Result<*mut std::ffi::c_void, Errno>, bytes: usize) -> io::Result<Self> {
+        let start = start.and_then(|start| NonNull::new(start.cast()).ok_or(Errno::NOMEM));
+        let start = start.doing(format_args!("map {bytes} bytes of memory"))?;
+        Ok(Self(Arc::new(Mapping { start, bytes })))
+    }
+
+    /// Gives every page a frame of its own now, so that no request pays for a page fault. Call it
+    /// before the memory is in use.
+    pub fn fault_in(&self) -> io::Result<()> {
+        let Mapping { start, bytes } = *self.0;
+        // SAFETY: this advice leaves the contents alone.
+        match unsafe { mm::madvise(start.as_ptr().cast(), bytes, Advice::LinuxPopulateWrite) } {
+            // Linux before 5.14 lacks it.
+            Err(Errno::INVAL) => {
+                for offset in (0..bytes).step_by(rustix::param::page_size()) {
+                    // SAFETY: the offset is inside the mapping.
+                    unsafe { start.add(offset).write_volatile(start.add(offset).read_volatile()) };
+                }
+                Ok(())
+            }
+            done => done.doing(format_args!("allocate {bytes} bytes of memory")),
+        }
+    }
+
+    /// Its size.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.0.bytes
+    }
+
+    /// Its first byte, on a page boundary.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.0.start.as_ptr()
+    }
+
+    /// A part of it, if all of that part is inside.
+    #[inline]
+    pub fn span(&self, offset: u64, bytes: usize) -> Option<Span<'_>> {
+        let offset = usize::try_from(offset).ok()?;
+        (offset.checked_add(bytes)? <= self.bytes()).then(|| Span {
+            start: self.as_ptr().wrapping_add(offset),
+            bytes,
+            memory: PhantomData,
+        })
+    }
+
+    /// The 64-bit word at `index`.
+    ///
+    /// # Panics
+    ///
+    /// If the word is outside.
+    #[inline]
+    pub fn word(&self, index: usize) -> &AtomicU64 {
+        assert!(index < self.bytes() / size_of::<u64>());
+        // SAFETY: the word is inside, aligned because the mapping is, and mapped while `self` lives.
+        unsafe { AtomicU64::from_ptr(self.as_ptr().cast::<u64>().add(index)) }
+    }
+}
+
+/// A checked range of a [`Memory`].
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    start: *mut u8,
+    bytes: usize,
+    memory: PhantomData<&'a Memory>,
+}
+
+impl Span<'_> {
+    /// Its size.
+    #[inline]
+    pub fn bytes(self) -> usize {
+        self.bytes
+    }
+
+    /// Its first byte.
+    #[inline]
+    pub fn as_ptr(self) -> *mut u8 {
+        self.start
+    }
+
+    /// Fills it from `source` with a plain `memmove`.
+    ///
+    /// # Panics
+    ///
+    /// If the sizes differ.
+    #[inline]
+    pub fn copy_from(self, source: Span<'_>) {
+        assert_eq!(self.bytes, source.bytes);
+        // SAFETY: both spans are mapped for this many bytes, and `copy` allows overlap.
+        unsafe { ptr::copy(source.start, self.start, self.bytes) };
+    }
+
+    /// Fills it from `source`.
+    ///
+    /// # Panics
+    ///
+    /// If the sizes differ.
+    #[inline]
+    pub fn write(self, source: &[u8]) {
+        assert_eq!(self.bytes, source.len());
+        // SAFETY: both are valid for this many bytes, and no slice points into a `Memory` that a
+        // span can be had of.
+        unsafe { ptr::copy_nonoverlapping(source.as_ptr(), self.start, self.bytes) };
+    }
+
+    /// Copies it into `destination`.
+    ///
+    /// # Panics
+    ///
+    /// If the sizes differ.
+    #[inline]
+    pub fn read(self, destination: &mut [u8]) {
+        assert_eq!(self.bytes, destination.len());
+        // SAFETY: as in `write`.
+        unsafe { ptr::copy_nonoverlapping(self.start, destination.as_mut_ptr(), self.bytes) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_span_never_reaches_outside() {
+        let memory = Memory::private(100).unwrap();
+        assert!(memory.span(0, 100).is_some() && memory.span(100, 0).is_some());
+        for (offset, bytes) in [(0, 101), (100, 1), (u64::MAX, 2), (2, usize::MAX)] {
+            assert!(memory.span(offset, bytes).is_none(), "{offset} + {bytes}");
+        }
+    }
+}

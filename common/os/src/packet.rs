@@ -1,0 +1,202 @@
+//! Unix sockets that keep message boundaries, carry descriptors and never block.
+
+use std::fmt;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileTypeExt;
+use std::path::PathBuf;
+
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+use crate::{Doing, Event};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const MAX_DESCRIPTORS: usize = 2;
+const ANCILLARY_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
+const BACKLOG: i32 = 4096;
+
+/// Where a socket listens.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SocketName {
+    /// In the network namespace's abstract names, which vanish with their socket.
+    Abstract(String),
+    /// In the file system.
+    Path(PathBuf),
+}
+
+impl SocketName {
+    /// The longest name of either kind.
+    pub const MAX_BYTES: usize = 107;
+
+    fn address(&self) -> Result<SocketAddrUnix, Errno> {
+        match self {
+            Self::Abstract(name) => SocketAddrUnix::new_abstract_name(name.as_bytes()),
+            Self::Path(path) => SocketAddrUnix::new(path),
+        }
+    }
+}
+
+impl fmt::Display for SocketName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Abstract(name) => write!(f, "@{}", name.escape_debug()),
+            Self::Path(path) => path.display().fmt(f),
+        }
+    }
+}
+
+fn new_socket() -> Result<OwnedFd, Errno> {
+    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+}
+
+/// A listening socket. One in the file system is removed when dropped.
+#[derive(Debug)]
+pub struct PacketListener {
+    fd: OwnedFd,
+    name: SocketName,
+}
+
+impl PacketListener {
+    /// Listens on `name`, taking over a socket file whose owner has died.
+    pub fn bind(name: SocketName) -> io::Result<Self> {
+        let listen = || {
+            let (fd, address) = (new_socket()?, name.address()?);
+            if let SocketName::Path(path) = &name
+                && path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket())
+                && net::connect(new_socket()?, &address) == Err(Errno::CONNREFUSED)
+            {
+                rustix::fs::unlink(path)?;
+            }
+            net::bind(&fd, &address)?;
+            net::listen(&fd, BACKLOG)?;
+            rustix::io::Result::Ok(fd)
+        };
+        let fd = listen().doing(format_args!("listen on {name}"))?;
+        Ok(Self { fd, name })
+    }
+
+    /// The next peer that is waiting.
+    pub fn accept(&self) -> io::Result<Option<PacketSocket>> {
+        match net::accept_with(&self.fd, FLAGS) {
+            Err(Errno::AGAIN) => Ok(None),
+            fd => Ok(Some(PacketSocket(fd.doing(format_args!("accept on {}", self.name))?))),
+        }
+    }
+
+    /// Signals when a peer is waiting.
+    pub fn event(&self) -> Event<'_> {
+        Event::input(&self.fd)
+    }
+}
+
+impl Drop for PacketListener {
+    fn drop(&mut self) {
+        if let SocketName::Path(path) = &self.name {
+            // A file left behind is taken over by the next listener.
+            let _ = std::fs::remove_file(path);
+        }
+    }
+}
+
+/// Who is at the other end of a socket, as the kernel vouches.
+#[derive(Clone, Copy, Debug)]
+pub struct Credentials {
+    /// The effective user id.
+    pub user: u32,
+    /// The process id; 0 if it is in a process namespace that we cannot see.
+    pub process: i32,
+}
+
+/// What one call to [`PacketSocket::receive`] brought.
+#[derive(Debug)]
+pub enum Packet {
+    /// Nothing yet.
+    Again,
+    /// The peer has closed the socket.
+    Closed,
+    /// A message, and the descriptors that came with it.
+    Message(Vec<u8>, Vec<OwnedFd>),
+}
+
+/// A connected socket.
+#[derive(Debug)]
+pub struct PacketSocket(OwnedFd);
+
+impl PacketSocket {
+    /// Connects to `name`; `None` if nobody is listening there, or too many are waiting.
+    pub fn connect(name: &SocketName) -> io::Result<Option<Self>> {
+        let connect = || {
+            let fd = new_socket()?;
+            match net::connect(&fd, &name.address()?) {
+                Err(Errno::CONNREFUSED | Errno::NOENT | Errno::AGAIN) => Ok(None),
+                connected => connected.map(|()| Some(Self(fd))),
+            }
+        };
+        connect().doing(format_args!("connect to {name}"))
+    }
+
+    /// Who connected, or who listened.
+    pub fn peer(&self) -> io::Result<Credentials> {
+        use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+        let peer = getsockopt(&self.0, PeerCredentials).doing("identify the peer")?;
+        Ok(Credentials { user: peer.uid(), process: peer.pid() })
+    }
+
+    /// Sends a message that is not empty, with up to two descriptors. A full socket is an error:
+    /// our protocols never have more than a few messages under way.
+    pub fn send(&self, message: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); ANCILLARY_BYTES];
+        let mut ancillary = SendAncillaryBuffer::new(&mut space);
+        if !descriptors.is_empty() {
+            assert!(ancillary.push(SendAncillaryMessage::ScmRights(descriptors)));
+        }
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        net::sendmsg(&self.0, &[IoSlice::new(message)], &mut ancillary, flags)?;
+        Ok(())
+    }
+
+    /// The next message. One longer than `max_bytes` is an error.
+    pub fn receive(&self, max_bytes: usize) -> io::Result<Packet> {
+        let mut message = vec![0; max_bytes];
+        let mut space = [MaybeUninit::uninit(); ANCILLARY_BYTES];
+        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+        let received = loop {
+            match net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut message)], &mut ancillary, flags)
+            {
+                Err(Errno::AGAIN) => return Ok(Packet::Again),
+                // Reported once, ahead of the last words of a peer that left ours unread.
+                Err(Errno::CONNRESET) => {}
+                received => break received?,
+            }
+        };
+        let mut descriptors = Vec::new();
+        for item in ancillary.drain() {
+            if let RecvAncillaryMessage::ScmRights(passed) = item {
+                descriptors.extend(passed);
+            }
+        }
+        let refuse = |why: String| Err(io::Error::new(io::ErrorKind::InvalidData, why));
+        if received.flags.contains(ReturnFlags::TRUNC) {
+            return refuse(format!("sent a message of more than {max_bytes} bytes"));
+        }
+        if received.flags.contains(ReturnFlags::CTRUNC) {
+            if descriptors.len() < MAX_DESCRIPTORS {
+                return Err(Errno::MFILE).doing("receive a descriptor");
+            }
+            return refuse(format!("sent more than {MAX_DESCRIPTORS} descriptors in a message"));
+        }
+        message.truncate(received.bytes);
+        Ok(if message.is_empty() { Packet::Closed } else { Packet::Message(message, descriptors) })
+    }
+
+    /// Signals when there is a message, or the peer has gone.
+    pub fn event(&self) -> Event<'_> {
+        Event::input(&self.0)
+    }
+}

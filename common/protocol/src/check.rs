@@ -1,0 +1,143 @@
+//! The one check that every role puts a request through before it acts on it.
+
+use std::ops::Deref;
+
+use serde::{Deserialize, Serialize};
+
+use crate::limits::MAX_TRANSFER;
+use crate::{Operation, Request, Status, VolumeOffset};
+
+/// A volume's size and the shape of the requests that it takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Geometry {
+    /// Bytes in the volume.
+    pub capacity: u64,
+    /// The preferred request size.
+    pub block_size: u32,
+    /// Volume offsets and lengths must be multiples of this power of two.
+    pub io_alignment: u32,
+    /// Region offsets must be multiples of this power of two.
+    pub buffer_alignment: u32,
+    /// The longest request.
+    pub max_transfer: u32,
+}
+
+impl Geometry {
+    /// Whether a peer's geometry is safe to compute with.
+    pub fn is_sound(&self) -> bool {
+        self.io_alignment.is_power_of_two()
+            && self.buffer_alignment.is_power_of_two()
+            && (self.io_alignment..=self.max_transfer).contains(&self.block_size)
+            && self.block_size.is_multiple_of(self.io_alignment)
+            && self.max_transfer <= MAX_TRANSFER
+    }
+
+    /// Checks the volume's side of a request.
+    #[inline]
+    pub fn check(&self, offset: VolumeOffset, length: u64) -> Result<(), Refusal> {
+        let Self { capacity, io_alignment: alignment, max_transfer, .. } = *self;
+        if length == 0 || length > max_transfer.into() {
+            return Err(Refusal::Length { length, min: alignment, max: max_transfer });
+        }
+        aligned("length", length, alignment)?;
+        aligned("volume offset", offset.0, alignment)?;
+        within("volume", offset.0, length, capacity)
+    }
+}
+
+/// Everything that a queue's requests may reach.
+#[derive(Clone, Debug)]
+pub struct Bounds {
+    /// The connection's volume.
+    pub geometry: Geometry,
+    /// The size of each region, by id.
+    pub region_bytes: Vec<u64>,
+}
+
+impl Bounds {
+    /// Accepts a request only if all of it lies inside the volume and inside one region.
+    #[inline]
+    pub fn check(&self, request: Request) -> Result<Checked, Refusal> {
+        let Request { opcode, flags, region, region_offset, .. } = request;
+        let (Some(operation), 0) = (opcode.operation(), flags) else {
+            return Err(Refusal::Unsupported { opcode: opcode.0, flags });
+        };
+        self.geometry.check(request.volume_offset, request.length.into())?;
+        let Some(&region_bytes) = self.region_bytes.get(region.index()) else {
+            return Err(Refusal::NoSuchRegion { region: region.0, count: self.region_bytes.len() });
+        };
+        aligned("buffer offset", region_offset.0, self.geometry.buffer_alignment)?;
+        within("region", region_offset.0, request.length.into(), region_bytes)?;
+        Ok(Checked { request, operation })
+    }
+}
+
+#[inline]
+fn aligned(what: &'static str, value: u64, alignment: u32) -> Result<(), Refusal> {
+    if value & u64::from(alignment).wrapping_sub(1) == 0 {
+        Ok(())
+    } else {
+        Err(Refusal::Misaligned { what, value, alignment })
+    }
+}
+
+#[inline]
+fn within(what: &'static str, offset: u64, length: u64, size: u64) -> Result<(), Refusal> {
+    match offset.checked_add(length) {
+        Some(end) if end <= size => Ok(()),
+        _ => Err(Refusal::Outside { what, offset, length, size }),
+    }
+}
+
+/// A request that passed [`Bounds::check`]. There is no other way to make one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Checked {
+    request: Request,
+    operation: Operation,
+}
+
+impl Checked {
+    /// What the request asks for.
+    #[inline]
+    pub fn operation(&self) -> Operation {
+        self.operation
+    }
+}
+
+impl Deref for Checked {
+    type Target = Request;
+
+    #[inline]
+    fn deref(&self) -> &Request {
+        &self.request
+    }
+}
+
+/// Why a request cannot be carried out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says what its fields are")]
+pub enum Refusal {
+    #[error("operation {opcode} with flags {flags:#x} is not supported")]
+    Unsupported { opcode: u8, flags: u8 },
+    #[error("length {length} is outside the allowed range of {min} to {max} bytes")]
+    Length { length: u64, min: u32, max: u32 },
+    #[error("{what} {value} is not a multiple of {alignment}")]
+    Misaligned { what: &'static str, value: u64, alignment: u32 },
+    #[error("{length} bytes at offset {offset} reach outside the {what}, which spans 0 to {size}")]
+    Outside { what: &'static str, offset: u64, length: u64, size: u64 },
+    #[error("region {region} is not one of the {count} lent before this queue was opened")]
+    NoSuchRegion { region: u16, count: usize },
+}
+
+impl Refusal {
+    /// The status to reply with.
+    pub fn status(&self) -> Status {
+        match self {
+            Self::Unsupported { .. } => Status::UNSUPPORTED,
+            Self::Misaligned { .. } => Status::MISALIGNED,
+            Self::Length { .. } | Self::Outside { .. } | Self::NoSuchRegion { .. } => {
+                Status::OUT_OF_RANGE
+            }
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! What relay and target say on their control link, which carries all the relay's connections.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Blob, Features, Site, Text, Transport, Transports};
+use crate::{ConnectionId, Depth, Geometry, Incarnation, RelayId};
+
+/// From the relay.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToTarget {
+    /// Always first. The target fences this relay's earlier links before it answers.
+    Hello {
+        /// What the relay can do beyond version 1.
+        features: Features,
+        /// Which relay this is.
+        relay: RelayId,
+        /// Which run of it.
+        incarnation: Incarnation,
+    },
+    /// A step in one connection's life.
+    Call(ConnectionId, Call),
+    /// Asks for a sign of life.
+    Probe,
+    /// Answers [`ToRelay::Probe`].
+    Alive,
+}
+
+/// From the target.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToRelay {
+    /// Answers [`ToTarget::Hello`].
+    Welcome {
+        /// The features that both ends have.
+        features: Features,
+        /// Which run of the target this is.
+        incarnation: Incarnation,
+        /// The fabrics that it serves.
+        offers: Transports,
+        /// Where it runs.
+        site: Site,
+    },
+    /// The target will not serve this link, and closes it.
+    Refused(Text),
+    /// A step in one connection's life.
+    Answer(ConnectionId, Answer),
+    /// The target is shutting down: finish what is in flight and close every connection.
+    Leaving,
+    /// Asks for a sign of life.
+    Probe,
+    /// Answers [`ToTarget::Probe`].
+    Alive,
+}
+
+/// What a relay asks for a connection. It waits for each call's answer before it makes the next.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Call {
+    /// Attach to a volume. Always first.
+    Open {
+        /// Empty for the default tenant.
+        tenant: Text,
+        /// Empty for the default volume.
+        volume: Text,
+        /// One of the target's offers.
+        transport: Transport,
+        /// How long the initiator tolerates silence.
+        io_timeout: Duration,
+    },
+    /// Add a region, with the next id.
+    Lend {
+        /// Its size.
+        bytes: u64,
+        /// How the fabric reaches it.
+        handle: Blob,
+    },
+    /// Add a queue, which may use every region lent so far.
+    OpenQueue {
+        /// Its depth.
+        depth: Depth,
+        /// The relay's end of it.
+        address: Blob,
+    },
+    /// Fence the connection and let go of its regions. Allowed at any time.
+    Close,
+}
+
+/// What a target says about a connection.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Answer {
+    /// Answers [`Call::Open`].
+    Opened {
+        /// The volume's.
+        geometry: Geometry,
+        /// What the relay's end of the fabric needs to attach.
+        invitation: Blob,
+    },
+    /// Answers [`Call::Lend`].
+    Lent,
+    /// Answers [`Call::OpenQueue`].
+    QueueOpened {
+        /// The target's end of it.
+        address: Blob,
+    },
+    /// Answers [`Call::Close`]: none of the connection's requests can land any more.
+    Closed,
+    /// The connection cannot go on. It may come at any time; the relay still has to close it.
+    Failed(Text),
+}

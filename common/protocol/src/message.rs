@@ -1,0 +1,128 @@
+//! The two data-path messages. Any bit pattern is a value of these types, so they can be copied
+//! straight off a ring or a wire; [`crate::Bounds::check`] then says whether a request is sound.
+
+use std::fmt;
+
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use crate::{RegionId, RegionOffset, Tag, VolumeOffset};
+
+/// What a request asks of a volume.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    /// Copy from the volume to the region.
+    Read,
+    /// Copy from the region to the volume.
+    Write,
+}
+
+/// An operation as it travels, possibly one that this version does not know.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct Opcode(pub u8);
+
+impl Opcode {
+    const READ: Self = Self(1);
+    const WRITE: Self = Self(2);
+
+    /// The operation that this code stands for.
+    #[inline]
+    pub fn operation(self) -> Option<Operation> {
+        match self {
+            Self::READ => Some(Operation::Read),
+            Self::WRITE => Some(Operation::Write),
+            _ => None,
+        }
+    }
+}
+
+impl From<Operation> for Opcode {
+    #[inline]
+    fn from(operation: Operation) -> Self {
+        match operation {
+            Operation::Read => Self::READ,
+            Operation::Write => Self::WRITE,
+        }
+    }
+}
+
+/// A request, which the relay forwards unchanged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Request {
+    /// Comes back in the reply.
+    pub tag: Tag,
+    /// Bytes to move.
+    pub length: u32,
+    /// What to do.
+    pub opcode: Opcode,
+    /// None is defined yet; a request with any is refused.
+    pub flags: u8,
+    /// Which of the connection's regions holds the buffer.
+    pub region: RegionId,
+    /// Sent as zero, and ignored.
+    pub reserved: u32,
+    /// Where the buffer starts in the region.
+    pub region_offset: RegionOffset,
+    /// Where the data starts in the volume.
+    pub volume_offset: VolumeOffset,
+}
+
+impl Request {
+    /// Asks the worker at the other end of this hop for a sign of life. It is never forwarded.
+    pub fn probe() -> Self {
+        Self { tag: Tag::PROBE, ..Self::new_zeroed() }
+    }
+}
+
+/// The outcome of one request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Reply {
+    /// The request's tag.
+    pub tag: Tag,
+    /// How it ended.
+    pub status: Status,
+    reserved: u16,
+}
+
+impl Reply {
+    /// The reply to the request with this tag.
+    #[inline]
+    pub fn new(tag: Tag, status: Status) -> Self {
+        Self { tag, status, reserved: 0 }
+    }
+}
+
+const _: () = assert!(size_of::<Request>() == 32 && size_of::<Reply>() == 8);
+
+/// How a request ended. A code that this version does not know is a failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct Status(pub u16);
+
+impl Status {
+    /// The request was carried out.
+    pub const OK: Self = Self(0);
+    /// The operation or a flag is unknown.
+    pub const UNSUPPORTED: Self = Self(1);
+    /// The request reaches outside the volume or the region, or its length is not allowed.
+    pub const OUT_OF_RANGE: Self = Self(2);
+    /// An offset or the length breaks the volume's alignment.
+    pub const MISALIGNED: Self = Self(3);
+    /// The volume failed to read or write.
+    pub const IO_ERROR: Self = Self(4);
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::OK => f.write_str("success"),
+            Self::UNSUPPORTED => f.write_str("operation not supported"),
+            Self::OUT_OF_RANGE => f.write_str("out of range"),
+            Self::MISALIGNED => f.write_str("misaligned"),
+            Self::IO_ERROR => f.write_str("I/O error on the volume"),
+            Self(code) => write!(f, "unknown status {code}"),
+        }
+    }
+}

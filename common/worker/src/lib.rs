@@ -1,0 +1,19 @@
+//! The threads that relay and target have in common: workers, which poll many queues each, and a
+//! control thread, which sets queues up and never holds a worker up.
+//!
+//! Internal to zcstore: this crate's interface may change in any release.
+
+#![forbid(unsafe_code)]
+
+mod pool;
+mod reactor;
+mod stop;
+mod task;
+mod timers;
+mod worker;
+
+pub use pool::{Notice, Pool, TaskId};
+pub use reactor::Reactor;
+pub use stop::Stop;
+pub use task::{Polled, Rest, Task};
+pub use worker::WorkerStats;

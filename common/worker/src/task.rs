@@ -1,0 +1,55 @@
+//! What a worker runs.
+
+use std::time::Instant;
+
+use zcstore_os::Event;
+
+/// One queue of one connection, as a role serves it. It is built on its worker and stays there.
+pub trait Task: Sized + 'static {
+    /// What the control thread sends to have it built.
+    type Plan: Send;
+    /// What the control thread can tell it.
+    type Order: Send;
+    /// What it can tell the control thread.
+    type Report: Send;
+
+    /// Builds it, or says why not.
+    fn build(plan: Self::Plan, now: Instant) -> Result<Self, Self::Report>;
+
+    /// Takes an order. It is polled next.
+    fn obey(&mut self, order: Self::Order, now: Instant);
+
+    /// Does a bounded amount of whatever work is ready.
+    fn poll(&mut self, now: Instant, report: impl FnMut(Self::Report)) -> Polled;
+
+    /// Prepares to leave the poll list.
+    fn park(&mut self, report: impl FnMut(Self::Report)) -> Rest;
+
+    /// What wakes it from [`Rest::OnEvent`]. They stay the same from then on.
+    fn events(&self) -> impl Iterator<Item = Event<'_>>;
+}
+
+/// What came of a poll.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Polled {
+    /// There was nothing to do.
+    Idle,
+    /// Something moved.
+    Worked {
+        /// How many requests were completed.
+        completed: usize,
+    },
+    /// The task is over and can be dropped.
+    Closed,
+}
+
+/// When a task that has had no work for a while is to be polled again. An order always wakes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rest {
+    /// At once: work came in meanwhile.
+    NotNow,
+    /// Ever less often, for want of an event.
+    OnTimer,
+    /// When one of its events signals, or at this deadline.
+    OnEvent(Option<Instant>),
+}

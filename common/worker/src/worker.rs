@@ -1,0 +1,238 @@
+//! One worker thread: it polls its active tasks in rounds and sleeps when all are parked.
+
+use std::collections::HashMap;
+use std::sync::mpsc::{Receiver, Sender, TryRecvError};
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use zcstore_os::{Pacer, Poller, Waker};
+
+use crate::timers::Timers;
+use crate::{Notice, Polled, Rest, Task, TaskId};
+
+/// How often a busy worker looks for parked tasks that have been rung. It bounds their added
+/// latency, and costs the busy ones a system call.
+const CHECK_PARKED: Duration = Duration::from_micros(50);
+
+/// How often it looks when only the control thread can be ringing.
+const CHECK_MAIL: Duration = Duration::from_millis(1);
+
+pub const MAIL_TOKEN: u64 = u64::MAX;
+
+/// What a worker did in its life.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WorkerStats {
+    /// Requests completed.
+    pub operations: u64,
+    /// Rounds that found work.
+    pub hits: u64,
+    /// Rounds that found none.
+    pub misses: u64,
+}
+
+pub enum Mail<T: Task> {
+    Build(TaskId, T::Plan),
+    Order(TaskId, T::Order),
+}
+
+/// A worker's connections to the control thread.
+pub struct Wiring<T: Task> {
+    /// Already watches the mail's waker as [`MAIL_TOKEN`].
+    pub poller: Poller,
+    pub mail: Receiver<Mail<T>>,
+    pub notices: Outbox<T::Report>,
+}
+
+pub struct Outbox<R>(pub Sender<(TaskId, Notice<R>)>, pub Waker);
+
+impl<R> Outbox<R> {
+    fn send(&self, id: TaskId, notice: Notice<R>) {
+        // Nobody listens once the pool is being dropped.
+        let _ = self.0.send((id, notice));
+        self.1.wake();
+    }
+}
+
+struct Entry<T> {
+    id: TaskId,
+    task: T,
+    last_work: Instant,
+    active: bool,
+    watched: bool,
+}
+
+pub struct Worker<T: Task> {
+    wiring: Wiring<T>,
+    tasks: Slab<Entry<T>>,
+    keys: HashMap<TaskId, usize>,
+    active: Vec<usize>,
+    timers: Timers,
+    next_check: Instant,
+    dismissed: bool,
+    stats: WorkerStats,
+}
+
+impl<T: Task> Worker<T> {
+    pub fn new(wiring: Wiring<T>, now: Instant) -> Self {
+        Self {
+            wiring,
+            tasks: Slab::new(),
+            keys: HashMap::new(),
+            active: Vec::new(),
+            timers: Timers::default(),
+            next_check: now,
+            dismissed: false,
+            stats: WorkerStats::default(),
+        }
+    }
+
+    /// Runs on the machine's clock until the pool hangs up.
+    pub fn run(mut self) -> WorkerStats {
+        let mut pacer = Pacer::default();
+        while !self.dismissed {
+            if self.active.is_empty() {
+                self.sleep();
+            }
+            if self.round(Instant::now()) {
+                self.stats.hits += 1;
+                pacer.worked();
+            } else if !self.active.is_empty() {
+                self.stats.misses += 1;
+                pacer.idle();
+            }
+        }
+        self.stats
+    }
+
+    fn sleep(&mut self) {
+        let deadline = self.timers.earliest();
+        if let Some(deadline) = deadline {
+            let timeout = deadline.saturating_duration_since(Instant::now());
+            self.wiring.poller.event().wait(Some(timeout));
+        }
+        self.collect_events(deadline.is_none(), Instant::now);
+    }
+
+    /// Polls each active task once. Returns whether any had work.
+    fn round(&mut self, now: Instant) -> bool {
+        if now >= self.next_check {
+            self.collect_events(false, || now);
+        }
+        let Self { timers, tasks, active, .. } = self;
+        timers.expire(now, |key| activate(tasks, active, key));
+
+        let mut worked = false;
+        let mut position = 0;
+        while let Some(&key) = self.active.get(position) {
+            let Entry { id, task, last_work, .. } = &mut self.tasks[key];
+            let report = |report| self.wiring.notices.send(*id, Notice::Report(report));
+            let stays = match task.poll(now, report) {
+                Polled::Worked { completed } => {
+                    self.stats.operations += completed as u64;
+                    *last_work = now;
+                    worked = true;
+                    true
+                }
+                Polled::Idle => now < *last_work + Pacer::LINGER || !self.park(key, now),
+                Polled::Closed => {
+                    self.remove(key);
+                    false
+                }
+            };
+            if stays {
+                position += 1;
+            } else {
+                self.active.swap_remove(position);
+            }
+        }
+        worked
+    }
+
+    /// Returns whether the task agreed to rest.
+    fn park(&mut self, key: usize, now: Instant) -> bool {
+        let Entry { id, task, last_work, active, watched } = &mut self.tasks[key];
+        let rest = task.park(|report| self.wiring.notices.send(*id, Notice::Report(report)));
+        if matches!(rest, Rest::OnEvent(_)) && !*watched {
+            let poller = &self.wiring.poller;
+            *watched = task.events().all(|event| poller.watch(event, key as u64).is_ok());
+            if !*watched {
+                task.events().for_each(|event| poller.forget(event));
+            }
+        }
+        match rest {
+            Rest::NotNow => return false,
+            Rest::OnEvent(None) if *watched => {}
+            Rest::OnEvent(Some(deadline)) if *watched => self.timers.set(key, deadline),
+            _ => self.timers.set(key, now + Pacer::back_off(now - *last_work)),
+        }
+        *active = false;
+        self.next_check = self.next_check.min(now + CHECK_PARKED);
+        true
+    }
+
+    fn remove(&mut self, key: usize) {
+        let Entry { id, task, .. } = self.tasks.remove(key);
+        task.events().for_each(|event| self.wiring.poller.forget(event));
+        drop(task);
+        self.keys.remove(&id);
+        self.wiring.notices.send(id, Notice::Gone);
+    }
+
+    fn collect_events(&mut self, block: bool, now: impl Fn() -> Instant) {
+        let Self { wiring, tasks, active, timers, .. } = self;
+        let mut has_mail = false;
+        wiring.poller.collect(block, |token| match token {
+            MAIL_TOKEN => has_mail = true,
+            key => {
+                timers.cancel(key as usize);
+                activate(tasks, active, key as usize);
+            }
+        });
+        let now = now();
+        if has_mail {
+            self.read_mail(now);
+        }
+        let any_parked = self.active.len() < self.tasks.len();
+        self.next_check = now + if any_parked { CHECK_PARKED } else { CHECK_MAIL };
+    }
+
+    fn read_mail(&mut self, now: Instant) {
+        loop {
+            match self.wiring.mail.try_recv() {
+                Ok(Mail::Build(id, plan)) => self.build(id, plan, now),
+                Ok(Mail::Order(id, order)) => {
+                    let Some(&key) = self.keys.get(&id) else { continue };
+                    self.tasks[key].task.obey(order, now);
+                    self.tasks[key].last_work = now;
+                    self.timers.cancel(key);
+                    activate(&mut self.tasks, &mut self.active, key);
+                }
+                Err(end) => return self.dismissed = end == TryRecvError::Disconnected,
+            }
+        }
+    }
+
+    fn build(&mut self, id: TaskId, plan: T::Plan, now: Instant) {
+        match T::build(plan, now) {
+            Ok(task) => {
+                let entry = Entry { id, task, last_work: now, active: true, watched: false };
+                let key = self.tasks.insert(entry);
+                self.keys.insert(id, key);
+                self.timers.make_room_for(key);
+                self.active.reserve(self.tasks.len());
+                self.active.push(key);
+            }
+            Err(report) => {
+                self.wiring.notices.send(id, Notice::Report(report));
+                self.wiring.notices.send(id, Notice::Gone);
+            }
+        }
+    }
+}
+
+fn activate<T>(tasks: &mut Slab<Entry<T>>, active: &mut Vec<usize>, key: usize) {
+    if let Some(entry) = tasks.get_mut(key).filter(|entry| !entry.active) {
+        entry.active = true;
+        active.push(key);
+    }
+}
