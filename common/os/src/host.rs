@@ -27,9 +27,9 @@ pub fn pin_thread(cpu: usize) -> io::Result<()> {
     sched_setaffinity(None, &only).doing(format_args!("pin a worker to CPU {cpu}"))
 }
 
-/// The processor time that this process has used.
-pub fn cpu_time() -> Duration {
-    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+/// The processor time that this thread has used.
+pub fn thread_cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
 /// The effective user id.

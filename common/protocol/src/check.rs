@@ -1,11 +1,12 @@
 //! The one check that every role puts a request through before it acts on it.
 
+use std::borrow::Borrow;
 use std::ops::Deref;
 
 use serde::{Deserialize, Serialize};
 
-use crate::limits::MAX_TRANSFER;
-use crate::{Operation, Request, Status, VolumeOffset};
+use crate::limits::{Excess, MAX_REGION_BYTES, MAX_REGIONS, MAX_TRANSFER};
+use crate::{Operation, RegionId, Request, Status, VolumeOffset};
 
 /// A volume's size and the shape of the requests that it takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,6 +56,24 @@ pub struct Bounds {
 }
 
 impl Bounds {
+    /// The bounds of a connection that has no region yet.
+    pub fn new(geometry: Geometry) -> Self {
+        Self { geometry, region_bytes: Vec::new() }
+    }
+
+    /// Adds the next region, if the limits allow it.
+    pub fn add_region(&mut self, bytes: u64) -> Result<RegionId, Excess> {
+        let id = self.region_bytes.len();
+        if id >= MAX_REGIONS {
+            return Err(Excess::Regions);
+        }
+        if !(1..=MAX_REGION_BYTES).contains(&bytes) {
+            return Err(Excess::RegionBytes(bytes));
+        }
+        self.region_bytes.push(bytes);
+        Ok(RegionId(id as u16))
+    }
+
     /// Accepts a request only if all of it lies inside the volume and inside one region.
     #[inline]
     pub fn check(&self, request: Request) -> Result<Checked, Refusal> {
@@ -109,6 +128,13 @@ impl Deref for Checked {
 
     #[inline]
     fn deref(&self) -> &Request {
+        &self.request
+    }
+}
+
+impl Borrow<Request> for Checked {
+    #[inline]
+    fn borrow(&self) -> &Request {
         &self.request
     }
 }

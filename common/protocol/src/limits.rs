@@ -30,3 +30,34 @@ pub const MAX_TEXT_BYTES: usize = 1024;
 /// How long a connection may tolerate silence.
 pub const IO_TIMEOUT: RangeInclusive<Duration> =
     Duration::from_millis(10)..=Duration::from_secs(24 * 60 * 60);
+
+/// A request for more than a limit allows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Excess {
+    /// Against [`IO_TIMEOUT`].
+    #[error(
+        "an I/O timeout of {0:?} is outside the allowed range of {min:?} to {max:?}",
+        min = IO_TIMEOUT.start(),
+        max = IO_TIMEOUT.end()
+    )]
+    IoTimeout(Duration),
+    /// Against [`MAX_REGION_BYTES`].
+    #[error("a region of {0} bytes is outside the allowed range of 1 to {MAX_REGION_BYTES}")]
+    RegionBytes(u64),
+    /// Against [`MAX_REGIONS`].
+    #[error("a connection has at most {MAX_REGIONS} regions")]
+    Regions,
+    /// Against [`MAX_QUEUES`].
+    #[error("a connection has at most {MAX_QUEUES} queues")]
+    Queues,
+}
+
+/// `timeout`, if it is allowed.
+pub fn io_timeout(timeout: Duration) -> Result<Duration, Excess> {
+    if IO_TIMEOUT.contains(&timeout) { Ok(timeout) } else { Err(Excess::IoTimeout(timeout)) }
+}
+
+/// The count of a connection's queues after one more, if that is allowed.
+pub fn one_more_queue(opened: usize) -> Result<usize, Excess> {
+    if opened < MAX_QUEUES { Ok(opened + 1) } else { Err(Excess::Queues) }
+}

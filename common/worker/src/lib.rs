@@ -13,7 +13,7 @@ mod timers;
 mod worker;
 
 pub use pool::{Notice, Pool, TaskId};
-pub use reactor::Reactor;
+pub use reactor::{ACCEPT_RETRY, EVENTS_PER_VISIT, Reactor};
 pub use stop::Stop;
 pub use task::{Polled, Rest, Task};
 pub use worker::WorkerStats;

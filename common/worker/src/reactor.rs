@@ -10,6 +10,12 @@ use zcstore_os::{Clock, Event, Poller};
 /// How often a source that has no event is visited.
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
+/// How much one source may bring up before the others get their turn.
+pub const EVENTS_PER_VISIT: usize = 64;
+
+/// When to try a listener again after `accept` failed, since no new event will say.
+pub const ACCEPT_RETRY: Duration = Duration::from_millis(500);
+
 /// A set of sources, each named by a key. A visit may be spurious, but none is ever missed.
 #[derive(Debug)]
 pub struct Reactor<K> {
@@ -45,8 +51,11 @@ impl<K: Copy + Ord> Reactor<K> {
         self.revisit(key);
     }
 
-    /// Drops a source whose descriptor is about to be closed.
-    pub fn forget(&mut self, key: K) {
+    /// Drops a source.
+    pub fn forget(&mut self, key: K, event: Option<Event<'_>>) {
+        if let Some(event) = event {
+            self.poller.forget(event);
+        }
         if let Some(token) = self.tokens.remove(&key) {
             self.keys.remove(token);
         }

@@ -17,7 +17,7 @@ pub trait Task: Sized + 'static {
     fn build(plan: Self::Plan, now: Instant) -> Result<Self, Self::Report>;
 
     /// Takes an order. It is polled next.
-    fn obey(&mut self, order: Self::Order, now: Instant);
+    fn obey(&mut self, order: Self::Order);
 
     /// Does a bounded amount of whatever work is ready.
     fn poll(&mut self, now: Instant, report: impl FnMut(Self::Report)) -> Polled;
@@ -43,6 +43,20 @@ pub enum Polled {
     Closed,
 }
 
+impl Polled {
+    /// `Worked` if anything `moved`, else `Idle`.
+    #[inline]
+    pub fn new(moved: bool, completed: usize) -> Self {
+        if moved { Self::Worked { completed } } else { Self::Idle }
+    }
+
+    /// Adds the news of whether something else `moved`.
+    #[inline]
+    pub fn or_worked(self, moved: bool) -> Self {
+        if self == Self::Idle { Self::new(moved, 0) } else { self }
+    }
+}
+
 /// When a task that has had no work for a while is to be polled again. An order always wakes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rest {
@@ -52,4 +66,6 @@ pub enum Rest {
     OnTimer,
     /// When one of its events signals, or at this deadline.
     OnEvent(Option<Instant>),
+    /// Only after an order.
+    UntilOrder,
 }

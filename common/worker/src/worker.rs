@@ -161,6 +161,7 @@ impl<T: Task> Worker<T> {
         }
         match rest {
             Rest::NotNow => return false,
+            Rest::UntilOrder => {}
             Rest::OnEvent(None) if *watched => {}
             Rest::OnEvent(Some(deadline)) if *watched => self.timers.set(key, deadline),
             _ => self.timers.set(key, now + Pacer::back_off(now - *last_work)),
@@ -202,7 +203,7 @@ impl<T: Task> Worker<T> {
                 Ok(Mail::Build(id, plan)) => self.build(id, plan, now),
                 Ok(Mail::Order(id, order)) => {
                     let Some(&key) = self.keys.get(&id) else { continue };
-                    self.tasks[key].task.obey(order, now);
+                    self.tasks[key].task.obey(order);
                     self.tasks[key].last_work = now;
                     self.timers.cancel(key);
                     activate(&mut self.tasks, &mut self.active, key);

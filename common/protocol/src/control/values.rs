@@ -157,11 +157,11 @@ impl fmt::Display for Role {
 
 /// Why a connection ended before its initiator closed it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-#[error("{role}: {reason}")]
+#[error("the {role} {reason}")]
 pub struct Fault {
     /// Who was lost, or refused, or broke the rules.
     pub role: Role,
-    /// What happened.
+    /// What it did, as the rest of a sentence that starts with its name.
     pub reason: Text,
 }
 

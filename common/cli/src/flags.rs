@@ -1,0 +1,113 @@
+//! Flags that mean the same on every program.
+
+use std::time::Duration;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{ArgAction, Args};
+use log::LevelFilter;
+use zcstore_os::host;
+use zcstore_protocol::control::Transport;
+use zcstore_transport::shm::ChannelName;
+
+use crate::{Usage, units};
+
+/// The flags of target, relay and initiator alike.
+#[derive(Args, Debug)]
+#[command(next_help_heading = "Common options")]
+pub struct CommonFlags {
+    /// The fabric and its device.
+    #[command(flatten)]
+    pub fabric: TransportFlags,
+
+    /// Run a worker pinned to this CPU; repeat for more [default: one unpinned worker]
+    #[arg(long = "cpu", value_name = "N", value_parser = cpu)]
+    pub cpus: Vec<usize>,
+
+    /// How long to wait for a peer in set-up and teardown
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::positive_duration)]
+    pub control_timeout: Duration,
+
+    /// off, error, warn, info, debug or trace, or 10 (off) to 70 (trace)
+    #[arg(short, long, value_name = "LEVEL", default_value = "info", value_parser = log_level)]
+    pub log_level: LevelFilter,
+
+    /// Print the version
+    #[arg(short, long, action = ArgAction::Version)]
+    version: Option<bool>,
+}
+
+impl CommonFlags {
+    /// Sends the log to standard error.
+    pub fn start_logging(&self) {
+        let mut logger = env_logger::Builder::new();
+        logger.filter_level(self.log_level).format_target(false).format_timestamp_millis().init();
+    }
+}
+
+/// Which fabric, on which device.
+#[derive(Args, Debug)]
+pub struct TransportFlags {
+    /// The fabric between relay and target
+    #[arg(long, default_value = "auto", value_parser = transport())]
+    transport: Choice,
+
+    /// The RDMA device, by name, network interface or PCI address
+    #[arg(short, long)]
+    pub device: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Choice(Option<Transport>);
+
+impl TransportFlags {
+    /// The transport that was named; `None` for `auto`.
+    pub fn named(&self) -> Option<Transport> {
+        self.transport.0
+    }
+
+    /// Refuses what this build has no back end for.
+    pub fn check_built_in(&self) -> Result<(), Usage> {
+        match (self.named(), &self.device) {
+            (None | Some(Transport::Shm), None) => Ok(()),
+            (Some(transport), None) => Err(Usage::new(format_args!("no {transport} back end"))),
+            (_, Some(_)) => Err(Usage::new("no back end for a device")),
+        }
+    }
+}
+
+/// Names the channel between initiator and relay.
+#[derive(Args, Debug)]
+pub struct ChannelFlag {
+    /// The channel between initiator and relay; a name with a '/' is a socket's path
+    #[arg(long = "command-channel-name", value_name = "NAME", default_value = ChannelName::DEFAULT)]
+    pub name: ChannelName,
+}
+
+fn transport() -> impl TypedValueParser<Value = Choice> {
+    let names = ["auto"].into_iter().chain(Transport::ALL.map(Transport::name));
+    PossibleValuesParser::new(names)
+        .map(|name| Choice(Transport::ALL.into_iter().find(|it| it.name() == name)))
+}
+
+fn cpu(text: &str) -> Result<usize, String> {
+    let allowed = host::allowed_cpus().map_err(|error| error.to_string())?;
+    text.parse().ok().filter(|cpu| allowed.contains(cpu)).ok_or_else(|| {
+        let ranges = allowed.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+            [first, .., last] => format!("{first} to {last}"),
+            _ => run[0].to_string(),
+        });
+        format!("this process may run on CPUs {}", ranges.collect::<Vec<_>>().join(", "))
+    })
+}
+
+fn log_level(text: &str) -> Result<LevelFilter, String> {
+    Ok(match text.to_lowercase().as_str() {
+        "10" | "off" | "disable" => LevelFilter::Off,
+        "20" | "critical" | "30" | "error" => LevelFilter::Error,
+        "40" | "warn" | "warning" => LevelFilter::Warn,
+        "50" | "info" => LevelFilter::Info,
+        "60" | "debug" => LevelFilter::Debug,
+        "70" | "trace" => LevelFilter::Trace,
+        _ => return Err("expected off, error, warn, info, debug, trace, or 10, 20 ... 70".into()),
+    })
+}

@@ -1,0 +1,16 @@
+//! The flags, logging, signals and exit statuses that zcstore's programs share.
+//!
+//! Internal to zcstore: this crate's interface may change in any release.
+
+#![forbid(unsafe_code)]
+
+mod flags;
+mod process;
+pub mod stats;
+pub mod units;
+
+pub use flags::{ChannelFlag, CommonFlags, TransportFlags};
+pub use process::{Usage, exit_status, say, stop_on_signal};
+
+/// The release of all four programs.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,0 +1,51 @@
+//! How a program speaks, and how it ends.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::{self, ExitCode};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Context;
+use zcstore_worker::Stop;
+
+/// A program ends within two seconds of a signal, whatever its peers or its devices do.
+const LAST_RESORT: Duration = Duration::from_millis(1800);
+
+/// A mistake in the command line. The program exits with status 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(String);
+
+impl Usage {
+    /// A mistake that `what` explains.
+    pub fn new(what: impl Display) -> Self {
+        Self(what.to_string())
+    }
+}
+
+/// Prints the error, if any, and gives the status: 0 for success, 2 for [`Usage`], else 1.
+pub fn exit_status(result: anyhow::Result<()>) -> ExitCode {
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    let _ = writeln!(io::stderr(), "error: {error:#}");
+    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+}
+
+/// Prints a server's line on standard output. It goes on serving if nobody reads that.
+pub fn say(line: impl Display) {
+    let _ = writeln!(io::stdout(), "{line}");
+}
+
+/// A stop that Ctrl-C, SIGTERM or SIGHUP requests.
+pub fn stop_on_signal() -> anyhow::Result<Stop> {
+    let stop = Stop::new()?;
+    let requester = stop.clone();
+    ctrlc::set_handler(move || {
+        requester.request();
+        thread::sleep(LAST_RESORT);
+        let _ = writeln!(io::stderr(), "error: gave up on an orderly teardown");
+        process::exit(1);
+    })
+    .context("cannot handle signals")?;
+    Ok(stop)
+}

@@ -1,0 +1,180 @@
+//! Set-up and teardown, as the application sees them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use zcstore_os::{Clock, Region, SystemClock};
+use zcstore_protocol::control::channel::{Answer, Call};
+use zcstore_protocol::control::{Features, Preamble, Purpose, Role, Text, Transport};
+use zcstore_protocol::{self as protocol, Bounds, Depth, limits};
+use zcstore_transport::shm::{ChannelName, SocketChannel};
+use zcstore_transport::{InitiatorChannel, Probe};
+
+use crate::control::{Control, Line};
+use crate::{Buffer, Error, MAX_DEPTH, Options, Queue};
+
+/// How often to look for a relay that is not there yet.
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+
+/// A volume's size and the shape of the requests that it takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Geometry {
+    /// Bytes in the volume.
+    pub capacity: u64,
+    /// The preferred request size.
+    pub block_size: usize,
+    /// Offsets and lengths must be multiples of this.
+    pub io_alignment: usize,
+    /// The alignment of the buffers that [`Connection::lend`] returns.
+    pub buffer_alignment: usize,
+    /// The longest request.
+    pub max_transfer: usize,
+}
+
+/// An attachment to one volume. Share it between threads and give each its own [`Queue`].
+///
+/// It is closed when it and all its queues have been dropped.
+pub struct Connection {
+    control: Arc<Control>,
+    geometry: protocol::Geometry,
+    transport: Transport,
+    io_timeout: Duration,
+}
+
+impl Connection {
+    /// Connects, waiting up to [`Options::control_timeout`] for the relay to appear.
+    pub fn open(options: &Options) -> Result<Self, Error> {
+        let name: ChannelName = options.channel.parse().map_err(Error::Invalid)?;
+        limits::io_timeout(options.io_timeout).map_err(invalid)?;
+        let (clock, timeout) = (SystemClock, options.control_timeout);
+        let start = clock.now();
+        let mut announced = false;
+        loop {
+            let channel = SocketChannel::connect(&name)
+                .map_err(|error| Error::ended(&error.blame(Role::Initiator, Role::Relay)))?;
+            if let Some(channel) = channel {
+                return Self::open_on(Box::new(channel), Arc::new(clock), options);
+            }
+            if clock.now() - start >= timeout {
+                return Err(Error::NoRelay { channel: name.to_string(), waited: timeout });
+            }
+            if !std::mem::replace(&mut announced, true) {
+                log::info!("waiting up to {timeout:?} for a relay on channel '{name}'");
+            }
+            clock.pause(None, RETRY_INTERVAL);
+        }
+    }
+
+    /// Connects over any channel and on any clock. For zcstore's own tests; not a stable interface.
+    #[doc(hidden)]
+    pub fn open_on(
+        channel: Box<dyn InitiatorChannel>,
+        clock: Arc<dyn Clock>,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        let io_timeout = limits::io_timeout(options.io_timeout).map_err(invalid)?;
+        let control = Arc::new(Control::new(channel, clock, options.control_timeout));
+        let mut line = control.line()?;
+        let greeted = line.channel.send_bytes(&Preamble { purpose: Purpose::Channel }.encode());
+        greeted.map_err(|error| control.fail(&mut line, error))?;
+        let volume = Text::of(options.volume.as_deref().unwrap_or_default());
+        let open = Call::Open { features: Features::OURS, volume, io_timeout };
+        let (geometry, transport) = control.call(&mut line, &open, |answer| match answer {
+            Answer::Opened { geometry, transport, .. } if geometry.is_sound() => {
+                Some((geometry, transport))
+            }
+            _ => None,
+        })?;
+        drop(line);
+        Ok(Self { control, geometry, transport, io_timeout })
+    }
+
+    /// The volume's size and alignment.
+    pub fn geometry(&self) -> Geometry {
+        Geometry {
+            capacity: self.geometry.capacity,
+            block_size: self.geometry.block_size as usize,
+            io_alignment: self.geometry.io_alignment as usize,
+            buffer_alignment: self.geometry.buffer_alignment as usize,
+            max_transfer: self.geometry.max_transfer as usize,
+        }
+    }
+
+    /// The name of the fabric between relay and target, such as `shm`.
+    pub fn transport(&self) -> &str {
+        self.transport.name()
+    }
+
+    /// Lends a new region and returns it as `count` zeroed buffers of `size` bytes.
+    ///
+    /// They can be used on any queue that is opened afterwards. A region stays lent until the
+    /// connection closes, and a connection has at most 64.
+    pub fn lend(&self, count: usize, size: usize) -> Result<Vec<Buffer>, Error> {
+        let stride = size.checked_next_multiple_of(self.geometry().buffer_alignment);
+        let stride = stride.unwrap_or(usize::MAX);
+        let bytes = stride.saturating_mul(count) as u64;
+        let mut line = self.control.line()?;
+        let id = self.bounds(&line).add_region(bytes).map_err(invalid)?;
+        let (region, pieces) = Region::create(count, size, stride)
+            .map_err(|error| Error::Resources(format!("{error}; lend fewer or smaller buffers")))?;
+        let exported = line.channel.export_region(&region);
+        line.regions.push(region);
+        let handle = exported.map_err(|error| self.control.fail(&mut line, error))?;
+        let lend = Call::Lend { bytes, handle };
+        self.control.call(&mut line, &lend, |answer| (answer == Answer::Lent).then_some(()))?;
+        let buffer = |piece| Buffer { piece, region: id, lent_to: self.control.serial };
+        Ok(pieces.into_iter().map(buffer).collect())
+    }
+
+    /// Opens a queue for this thread, with up to `depth` requests in flight. It returns once a
+    /// probe has been through both hops of the new data path.
+    pub fn open_queue(&self, depth: usize) -> Result<Queue, Error> {
+        let depth = Depth::new(depth).ok_or_else(|| {
+            Error::Invalid(format!(
+                "depth {depth} is outside the allowed range of 1 to {MAX_DEPTH}"
+            ))
+        })?;
+        let control = &self.control;
+        let line = &mut *control.line()?;
+        line.queues_opened = limits::one_more_queue(line.queues_opened).map_err(invalid)?;
+        let built = line.channel.plan_queue(depth).and_then(|build| build());
+        let mut end = built.map_err(|error| control.fail(line, error))?;
+
+        let address = control.drive(line, || end.poll_address())?;
+        let peer = control.call(line, &Call::OpenQueue { depth, address }, |it| match it {
+            Answer::QueueOpened { address } => Some(address),
+            _ => None,
+        })?;
+        end.connect(&peer).map_err(|error| control.fail(line, error))?;
+        control.drive(line, || end.poll_open())?;
+        let mut probe = Probe::default();
+        control.drive(line, || probe.poll(&mut *end))?;
+
+        Ok(Queue::new(end, depth, self.bounds(line), control.clone(), self.io_timeout))
+    }
+
+    fn bounds(&self, line: &Line) -> Bounds {
+        let region_bytes = line.regions.iter().map(|it| it.file().bytes() as u64).collect();
+        Bounds { geometry: self.geometry, region_bytes }
+    }
+
+    /// Closes the connection, and waits until target and relay have let go of its regions.
+    /// Requests still in flight fail.
+    pub fn close(self) -> Result<(), Error> {
+        self.control.close()
+    }
+}
+
+fn invalid(excess: limits::Excess) -> Error {
+    Error::Invalid(excess.to_string())
+}
+
+impl std::fmt::Debug for Connection {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Connection")
+            .field("geometry", &self.geometry)
+            .field("transport", &self.transport)
+            .finish_non_exhaustive()
+    }
+}

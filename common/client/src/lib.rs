@@ -1,0 +1,55 @@
+//! Reads and writes a zcstore volume through a relay's channel, without copying.
+//!
+//! Open a [`Connection`], [lend](Connection::lend) it [`Buffer`]s, and open a [`Queue`] on each
+//! thread that does I/O. Submitting a [`Request`] moves its buffer into the queue and the
+//! [`Completion`] brings it back, so a buffer in flight cannot be touched.
+//!
+//! ```no_run
+//! use std::time::Duration;
+//! use zcstore_client::{Connection, Options, Request};
+//!
+//! let connection = Connection::open(&Options::default())?;
+//! let mut buffers = connection.lend(8, 4096)?;
+//! let mut queue = connection.open_queue(8)?;
+//!
+//! let mut buffer = buffers.remove(0);
+//! buffer.fill(0xAB);
+//! queue.submit(Request::write(0, buffer).user_data(7))?;
+//!
+//! let mut completions = Vec::new();
+//! queue.wait(&mut completions, Duration::MAX);
+//! for completion in completions {
+//!     completion.result?;
+//!     buffers.extend(completion.buffer);
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! # What to expect
+//!
+//! - Every request that [`Queue::submit`] accepts completes exactly once.
+//! - Requests in flight are unordered. A completed write is visible to every later read, on any
+//!   connection.
+//! - When a peer is lost, the connection is over: its requests complete with an error that names
+//!   the peer, and their buffers do not come back, since a late transfer could still reach them.
+
+#![forbid(unsafe_code)]
+
+mod connection;
+mod control;
+mod error;
+mod options;
+mod queue;
+mod request;
+
+pub use connection::{Connection, Geometry};
+pub use error::{Error, Failure, Peer};
+pub use options::Options;
+pub use queue::Queue;
+pub use request::{Buffer, Completion, Rejected, Request};
+
+/// The most requests that a queue can have in flight.
+pub const MAX_DEPTH: usize = zcstore_protocol::limits::MAX_DEPTH as usize;
+
+/// The most queues that a connection can open in its life.
+pub const MAX_QUEUES: usize = zcstore_protocol::limits::MAX_QUEUES;

@@ -1,0 +1,32 @@
+//! How to connect.
+
+use std::time::Duration;
+
+use zcstore_transport::shm::ChannelName;
+
+/// What [`Connection::open`](crate::Connection::open) needs to know. Start from the default and
+/// change fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The relay's channel: a name, or the path of a socket if it has a `/`.
+    pub channel: String,
+    /// Which volume; `None` for the target's default.
+    pub volume: Option<String>,
+    /// How long a peer may be silent while requests wait for it (5 s; 10 ms to a day). It does not
+    /// bound a request's age: a slow request on a live connection never times out.
+    pub io_timeout: Duration,
+    /// How long to wait for the relay to appear, and for each step of set-up and teardown (10 s).
+    pub control_timeout: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            channel: ChannelName::DEFAULT.into(),
+            volume: None,
+            io_timeout: Duration::from_secs(5),
+            control_timeout: Duration::from_secs(10),
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! The initiator's data path.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use zcstore_os::Pacer;
+use zcstore_protocol::{
+    self as protocol, Bounds, Depth, Operation, RegionOffset, SlotTable, Tag, VolumeOffset,
+};
+use zcstore_transport::{self as transport, Armed, Requester, Upstream};
+
+use crate::control::{CHECK_INTERVAL, Control};
+use crate::{Buffer, Completion, Error, Rejected, Request};
+
+/// One thread's path to the volume. Nothing that it does for a request allocates or takes a lock.
+///
+/// Dropping a queue with requests in flight ends its whole connection, so that they cannot land
+/// at some unknown later time.
+pub struct Queue {
+    relay: Upstream<protocol::Request>,
+    slots: SlotTable<InFlight>,
+    free_tags: Vec<Tag>,
+    bounds: Bounds,
+    pacer: Pacer,
+    next_check: Instant,
+    empty_polls: u64,
+    control: Arc<Control>,
+}
+
+struct InFlight {
+    operation: Operation,
+    user_data: u64,
+    buffer: Buffer,
+}
+
+impl Queue {
+    pub(crate) fn new(
+        end: Box<dyn Requester<protocol::Request>>,
+        depth: Depth,
+        bounds: Bounds,
+        control: Arc<Control>,
+        io_timeout: Duration,
+    ) -> Self {
+        let now = control.clock.now();
+        let tag = |slot| Tag { slot: slot as u16, generation: 0 };
+        Self {
+            relay: Upstream::new(end, depth, io_timeout, now),
+            slots: SlotTable::new(depth),
+            free_tags: (0..depth.get()).rev().map(tag).collect(),
+            bounds,
+            pacer: Pacer::default(),
+            next_check: now,
+            empty_polls: 0,
+            control,
+        }
+    }
+
+    /// How many requests have been submitted and not yet completed.
+    pub fn in_flight(&self) -> usize {
+        self.slots.in_flight()
+    }
+
+    /// How many polls, those inside [`wait`](Self::wait) included, found requests in flight but
+    /// none complete.
+    pub fn empty_polls(&self) -> u64 {
+        self.empty_polls
+    }
+
+    /// Queues a request. It is sent by the next [`flush`](Self::flush), [`poll`](Self::poll) or
+    /// [`wait`](Self::wait).
+    #[inline]
+    pub fn submit(&mut self, request: Request) -> Result<(), Rejected> {
+        let message = match self.message_for(&request) {
+            Ok(message) => message,
+            Err(error) => return Err(Rejected { error, buffer: Some(request.buffer) }),
+        };
+        let Request { operation, user_data, buffer, .. } = request;
+        let begun = self.slots.begin(message.tag, InFlight { operation, user_data, buffer });
+        assert!(begun.is_ok(), "a free tag names a free slot");
+        self.free_tags.pop();
+        self.relay.push(message);
+        Ok(())
+    }
+
+    #[inline]
+    fn message_for(&self, request: &Request) -> Result<protocol::Request, Error> {
+        let &Request { operation, offset, length, ref buffer, .. } = request;
+        if let Some(fault) = self.control.fault() {
+            return Err(Error::ended(fault));
+        }
+        if buffer.lent_to != self.control.serial {
+            return Err(Error::Invalid("the buffer was lent to another connection".into()));
+        }
+        let (true, Ok(length)) = (length <= buffer.len(), u32::try_from(length)) else {
+            let most = buffer.len().min(self.bounds.geometry.max_transfer as usize);
+            return Err(Error::Invalid(format!("length {length} is more than the {most} allowed")));
+        };
+        let message = protocol::Request {
+            tag: *self.free_tags.last().ok_or(Error::QueueFull)?,
+            length,
+            opcode: operation.into(),
+            flags: 0,
+            region: buffer.region,
+            reserved: 0,
+            region_offset: RegionOffset(buffer.piece.offset()),
+            volume_offset: VolumeOffset(offset),
+        };
+        self.bounds.check(message).map_err(|refusal| Error::Invalid(refusal.to_string()))?;
+        Ok(message)
+    }
+
+    /// Sends what has been submitted.
+    pub fn flush(&mut self) {
+        if self.control.fault().is_none()
+            && let Err(error) = self.relay.send()
+        {
+            self.control.fail_from_queue(error);
+        }
+    }
+
+    /// Flushes, then appends the completions that are ready and returns how many. Never waits.
+    pub fn poll(&mut self, completions: &mut Vec<Completion>) -> usize {
+        let before = completions.len();
+        self.flush();
+        if let Err(error) = self.collect(completions) {
+            self.control.fail_from_queue(error);
+            self.abandon(completions);
+        } else if completions.len() == before && self.in_flight() > 0 {
+            self.empty_polls += 1;
+            self.mind_the_silence(completions);
+        }
+        completions.len() - before
+    }
+
+    /// As [`poll`](Self::poll), but waits up to `timeout` for a completion if any request is in
+    /// flight. It spins briefly, then yields, then sleeps.
+    pub fn wait(&mut self, completions: &mut Vec<Completion>, timeout: Duration) -> usize {
+        let mut start = None;
+        loop {
+            let count = self.poll(completions);
+            if count > 0 || self.in_flight() == 0 {
+                self.pacer.worked();
+                return count;
+            }
+            let now = self.control.clock.now();
+            let waited = now - *start.get_or_insert(now);
+            if waited >= timeout {
+                return 0;
+            } else if waited < Pacer::LINGER {
+                self.pacer.idle();
+            } else {
+                self.sleep(now, waited, timeout - waited);
+            }
+        }
+    }
+
+    #[inline]
+    fn collect(&mut self, completions: &mut Vec<Completion>) -> transport::Result<()> {
+        self.relay.receive(|reply| {
+            let InFlight { user_data, buffer, .. } = self.slots.finish(reply.tag)?;
+            let generation = reply.tag.generation.wrapping_add(1);
+            self.free_tags.push(Tag { generation, ..reply.tag });
+            let result = Error::unless_ok(reply.status);
+            completions.push(Completion { user_data, result, buffer: Some(buffer) });
+            Ok(())
+        })?;
+        Ok(())
+    }
+
+    /// Finds out whether a quiet connection is still there.
+    fn mind_the_silence(&mut self, completions: &mut Vec<Completion>) {
+        let now = self.control.clock.now();
+        if now >= self.next_check {
+            self.next_check = now + CHECK_INTERVAL;
+            self.control.check();
+        }
+        if let Err(error) = self.relay.watch(now) {
+            self.control.fail_from_queue(error);
+        }
+        if self.control.fault().is_some() {
+            // Replies that were sent before the end still count.
+            let _ = self.collect(completions);
+            self.abandon(completions);
+        }
+    }
+
+    fn sleep(&mut self, now: Instant, waited: Duration, most: Duration) {
+        let until_due = self.relay.deadline().min(self.next_check).saturating_duration_since(now);
+        let most = most.min(until_due);
+        match self.relay.arm() {
+            Ok(Armed::Busy) => {}
+            Ok(Armed::Yes) => self.control.clock.pause(self.relay.end().event(), most),
+            Ok(Armed::NoEvent) => self.control.clock.pause(None, most.min(Pacer::back_off(waited))),
+            Err(error) => self.control.fail_from_queue(error),
+        }
+    }
+
+    /// Fails every request in flight. The buffers are dropped, not returned.
+    fn abandon(&mut self, completions: &mut Vec<Completion>) {
+        let Some(fault) = self.control.fault() else { return };
+        completions.extend(self.slots.abandon().map(
+            |InFlight { operation, user_data, .. }| {
+                let error = match operation {
+                    Operation::Read => Error::ended(fault),
+                    Operation::Write => Error::outcome_unknown(fault),
+                };
+                Completion { user_data, result: Err(error), buffer: None }
+            },
+        ));
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if self.in_flight() > 0 {
+            let error = transport::Error::local("dropped a queue with requests in flight");
+            self.control.fail_from_queue(error);
+        }
+        let start = self.control.clock.now();
+        while self.relay.end_mut().poll_close().is_pending() {
+            let waited = self.control.clock.now() - start;
+            if waited >= self.control.timeout {
+                break;
+            }
+            self.control.check();
+            self.control.clock.pause(None, Pacer::back_off(waited));
+        }
+    }
+}
+
+impl std::fmt::Debug for Queue {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Queue").field("in_flight", &self.in_flight()).finish_non_exhaustive()
+    }
+}

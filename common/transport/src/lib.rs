@@ -1,0 +1,31 @@
+//! The two seams that the roles are written against, and a back end for each transport.
+//!
+//! The *channel* joins initiator and relay; the *fabric* joins relay and target. The roles see only
+//! the traits that this crate's root exports, and call them once for a batch, never for a request.
+//!
+//! Internal to zcstore: this crate's interface may change in any release.
+
+#![forbid(unsafe_code)]
+
+mod backlog;
+mod downstream;
+mod error;
+pub mod link;
+mod seam;
+pub mod shm;
+mod upstream;
+
+pub use backlog::Backlog;
+pub use downstream::Downstream;
+pub use error::{Error, Result};
+pub use seam::channel::{ChannelListener, InitiatorChannel, LentRegion, RelayChannel};
+pub use seam::control::{Dialer, Link, LinkListener, Messages, Pipe, Route};
+pub use seam::fabric::{RelayAttachment, RelayFabric, TargetAttachment, TargetFabric};
+pub use seam::queue::{Armed, Endpoint, Plan, Requester, Responder, TargetQueue, Ticket, Transfer};
+pub use upstream::{Probe, Upstream};
+
+/// What a back end put into a blob at the other end.
+fn read_blob<T: zerocopy::FromBytes>(blob: &zcstore_protocol::control::Blob) -> Result<T> {
+    let malformed = |_| Error::peer("sent a malformed address or memory handle");
+    T::read_from_prefix(&blob.0).map(|(value, _)| value).map_err(malformed)
+}

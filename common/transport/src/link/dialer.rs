@@ -1,0 +1,64 @@
+//! The relay's way to its target.
+
+use std::fmt;
+use std::io::{self, ErrorKind};
+use std::net::{TcpStream, ToSocketAddrs};
+use std::task::Poll;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use super::pipe::TcpPipe;
+use crate::{Dialer, Link};
+
+/// Dials `HOST:PORT`, looking the host up anew for each attempt.
+#[derive(Debug)]
+pub struct TcpDialer {
+    address: String,
+    timeout: Duration,
+    /// A name look-up can only block, so each attempt has a thread.
+    attempt: Option<JoinHandle<io::Result<TcpStream>>>,
+}
+
+impl TcpDialer {
+    /// A dialer that gives each of the host's addresses `timeout` to answer.
+    pub fn new(address: String, timeout: Duration) -> Self {
+        Self { address, timeout, attempt: None }
+    }
+}
+
+fn dial(address: &str, timeout: Duration) -> io::Result<TcpStream> {
+    let mut failure = io::Error::new(ErrorKind::NotFound, "the host has no address");
+    for address in address.to_socket_addrs()? {
+        match TcpStream::connect_timeout(&address, timeout) {
+            // Dialing a free local port can be given that very port as its source.
+            Ok(stream) if stream.local_addr()? == address => {
+                failure = ErrorKind::ConnectionRefused.into();
+            }
+            Ok(stream) => return Ok(stream),
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure)
+}
+
+impl Dialer for TcpDialer {
+    fn poll_dial(&mut self) -> Poll<io::Result<Link>> {
+        if self.attempt.is_none() {
+            let (address, timeout) = (self.address.clone(), self.timeout);
+            let thread = thread::Builder::new().name("dialer".into());
+            self.attempt = Some(thread.spawn(move || dial(&address, timeout))?);
+        }
+        let Some(attempt) = self.attempt.take_if(|attempt| attempt.is_finished()) else {
+            return Poll::Pending;
+        };
+        let stream = attempt.join().map_err(|_| io::Error::other("the dialer panicked"))??;
+        let route = super::prepare(&stream)?;
+        Poll::Ready(Ok(Link { pipe: Box::new(TcpPipe::dialed(stream)), route }))
+    }
+}
+
+impl fmt::Display for TcpDialer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.address)
+    }
+}

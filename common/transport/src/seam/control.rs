@@ -1,0 +1,72 @@
+//! Control I/O, which a role takes as a parameter.
+
+use std::fmt::Display;
+use std::io;
+use std::net::SocketAddr;
+use std::task::Poll;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use zcstore_os::Event;
+use zcstore_protocol::control::{decode, encode};
+
+use crate::{Error, Result};
+
+/// Carries control messages whole and in order.
+pub trait Pipe {
+    /// Sends a message, or keeps it until it can.
+    fn send_bytes(&mut self, message: &[u8]) -> Result<()>;
+
+    /// The next message, if one has come. It also sends off what was kept.
+    fn receive_bytes(&mut self) -> Result<Option<Vec<u8>>>;
+
+    /// Signals when [`Self::receive_bytes`] should be called. Without one, it has to be polled.
+    fn event(&self) -> Option<Event<'_>>;
+}
+
+/// Typed messages on any [`Pipe`].
+pub trait Messages: Pipe {
+    /// Encodes and sends a message.
+    fn send(&mut self, message: &impl Serialize) -> Result<()> {
+        self.send_bytes(&encode(message).map_err(Error::local)?)
+    }
+
+    /// Receives and decodes a message.
+    fn receive<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        Ok(self.receive_bytes()?.map(|bytes| decode(&bytes)).transpose()?)
+    }
+}
+
+impl<P: Pipe + ?Sized> Messages for P {}
+
+/// The addresses of a control link's two ends, from which a fabric chooses its own.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    /// Ours.
+    pub local: SocketAddr,
+    /// The peer's.
+    pub peer: SocketAddr,
+}
+
+/// A control link between relay and target.
+pub struct Link {
+    /// Its messages.
+    pub pipe: Box<dyn Pipe>,
+    /// Its addresses.
+    pub route: Route,
+}
+
+/// Makes a relay's links. It prints as the address that it dials.
+pub trait Dialer: Display {
+    /// Drives one attempt. The call after its end starts the next.
+    fn poll_dial(&mut self) -> Poll<io::Result<Link>>;
+}
+
+/// Accepts a target's links.
+pub trait LinkListener {
+    /// The next link that is waiting.
+    fn accept(&mut self) -> io::Result<Option<Link>>;
+
+    /// Signals when one is waiting. Without one, it has to be polled.
+    fn event(&self) -> Option<Event<'_>>;
+}

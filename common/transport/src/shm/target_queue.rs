@@ -1,0 +1,90 @@
+//! The data path of the `shm` fabric at the target: one copy between the volume and the region.
+
+use std::task::Poll;
+
+use zcstore_os::{Event, Memory, Span, copy_ahead};
+use zcstore_protocol::{Depth, Operation, Reply, Request};
+
+use super::rings::RespondingEnd;
+use crate::{Armed, Backlog, Endpoint, Error, Responder, Result, TargetQueue, Ticket, Transfer};
+
+/// Requests taken at a time. Their replies go out before the next are taken, so that relay and
+/// initiator refill the ring while we copy.
+const BATCH: usize = 16;
+
+/// Bytes copied before the worker turns to its other queues.
+const BATCH_BYTES: usize = 256 << 10;
+
+pub struct CopyingQueue {
+    rings: RespondingEnd,
+    regions: Vec<Memory>,
+    local: Memory,
+    finished: Backlog<Ticket>,
+}
+
+impl CopyingQueue {
+    pub fn new(depth: Depth, rings: RespondingEnd, regions: Vec<Memory>, local: Memory) -> Self {
+        Self { rings, regions, local, finished: Backlog::new(depth.credits()) }
+    }
+}
+
+impl TargetQueue for CopyingQueue {
+    fn start(&mut self, transfers: &[Transfer]) -> Result<usize> {
+        let local = |transfer: &Transfer| -> Option<Span<'_>> {
+            self.local.span(transfer.local_offset, transfer.request.length as usize)
+        };
+        let mut copied = 0;
+        for (index, transfer @ Transfer { request, .. }) in transfers.iter().enumerate() {
+            if copied >= BATCH_BYTES {
+                return Ok(index);
+            }
+            let region = self.regions.get(request.region.index());
+            let buffer =
+                region.and_then(|it| it.span(request.region_offset.0, request.length as _));
+            let (Some(buffer), Some(pages)) = (buffer, local(transfer)) else {
+                return Err(Error::local("a transfer lies outside its memory"));
+            };
+            let upcoming = transfers.get(index + 1).and_then(local);
+            match request.operation() {
+                Operation::Read => copy_ahead(buffer, pages, upcoming),
+                Operation::Write => copy_ahead(pages, buffer, upcoming),
+            }
+            copied += pages.bytes();
+            self.finished.push(transfer.ticket);
+        }
+        Ok(transfers.len())
+    }
+
+    fn reap(&mut self, finished: &mut [Ticket]) -> usize {
+        self.finished.pop_into(finished)
+    }
+}
+
+impl Responder for CopyingQueue {
+    fn receive(&mut self, requests: &mut [Request]) -> Result<usize> {
+        let most = requests.len().min(BATCH);
+        self.rings.receive(&mut requests[..most])
+    }
+
+    fn reply(&mut self, replies: &[Reply]) -> Result<usize> {
+        self.rings.reply(replies)
+    }
+}
+
+impl Endpoint for CopyingQueue {
+    fn flush(&mut self) -> Result<()> {
+        self.rings.flush()
+    }
+
+    fn arm(&mut self) -> Result<Armed> {
+        self.rings.arm()
+    }
+
+    fn event(&self) -> Option<Event<'_>> {
+        self.rings.event()
+    }
+
+    fn poll_close(&mut self) -> Poll<()> {
+        self.rings.poll_close()
+    }
+}
