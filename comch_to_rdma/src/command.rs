@@ -1,0 +1,89 @@
+//! The relay's command line.
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use anyhow::anyhow;
+use clap::Parser;
+use zcstore_cli::{ChannelFlag, CommonFlags, exit_status, say, stats, stop_on_signal};
+use zcstore_os::{Clock, SystemClock, host};
+use zcstore_protocol::{Incarnation, RelayId};
+use zcstore_transport::link::{TcpDialer, our_site};
+use zcstore_transport::shm::{Shm, SocketListener};
+
+use crate::{Io, Relay, Settings};
+
+/// zcstore's relay: forwards initiators' requests to a target, and never touches their data.
+#[derive(Debug, Parser)]
+#[command(name = "comch_to_rdma", version, disable_version_flag = true)]
+struct Flags {
+    /// The target; write an IPv6 address as [::1]:7420
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7420", value_parser = server)]
+    storage_server: String,
+
+    #[command(flatten)]
+    channel: ChannelFlag,
+
+    /// Exit after serving one initiator
+    #[arg(long)]
+    once: bool,
+
+    #[command(flatten)]
+    common: CommonFlags,
+}
+
+/// Runs the relay as a program with these arguments.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    exit_status(run(Flags::parse_from(arguments)))
+}
+
+fn run(Flags { storage_server, channel, once, common }: Flags) -> anyhow::Result<()> {
+    common.start_logging();
+    host::raise_descriptor_limit();
+    common.fabric.check_built_in()?;
+    let fabrics = vec![Box::new(Shm) as _];
+    let stop = stop_on_signal()?;
+
+    let name = channel.name;
+    let listener = SocketListener::bind(&name).map_err(|error| match error.kind() {
+        ErrorKind::AddrInUse => anyhow!(
+            "channel '{name}' is taken; stop the relay that has it, or give this one another \
+             --command-channel-name"
+        ),
+        _ => error.into(),
+    })?;
+    let dialer = TcpDialer::new(storage_server.clone(), common.control_timeout);
+    let io = Io { channel: Box::new(listener), dialer: Box::new(dialer), fabrics };
+    let settings = Settings {
+        relay: RelayId(host::lasting_id(&name.identity())),
+        incarnation: Incarnation(host::random()?),
+        site: our_site(),
+        cpus: common.cpus,
+        control_timeout: common.control_timeout,
+        once,
+    };
+
+    let relay = Relay::new(settings, io, stop, SystemClock.now())?;
+    let workers = relay.run(&SystemClock, |transport| {
+        say(format_args!(
+            "ready on channel {name}, target {storage_server}, transport {transport}"
+        ));
+    })?;
+    say(stats::Workers(&workers));
+    Ok(())
+}
+
+/// Checks the form only: the host is looked up at each attempt, and may not exist yet.
+fn server(text: &str) -> Result<String, String> {
+    let (host, port) = text.rsplit_once(':').ok_or("expected HOST:PORT, as in 127.0.0.1:7420")?;
+    let is_name = |host: &str| host.chars().all(|c| c.is_alphanumeric() || "-._".contains(c));
+    let is_ipv6 = host.starts_with('[') && host.ends_with(']');
+    if host.is_empty() || !(is_name(host) || is_ipv6) {
+        return Err("expected a host name, an IPv4 address or [an IPv6 one] before the port".into());
+    }
+    match port.parse::<u16>() {
+        Ok(1..) => Ok(text.into()),
+        _ => Err(format!("port '{port}' is outside the allowed range of 1 to 65535")),
+    }
+}

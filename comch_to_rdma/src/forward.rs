@@ -1,0 +1,90 @@
+//! The relay's data path for one queue: check, remember, forward, and match the reply.
+
+use std::time::{Duration, Instant};
+
+use zcstore_protocol::control::{Fault, Role};
+use zcstore_protocol::{Bounds, Checked, Depth, SlotTable};
+use zcstore_transport::{Downstream, Error, Requester, Responder, Upstream};
+use zcstore_worker::Polled;
+
+/// A failure on one of a queue's two hops.
+pub struct Broken(pub Role, pub Error);
+
+impl Broken {
+    pub fn channel(error: Error) -> Self {
+        Self(Role::Initiator, error)
+    }
+
+    pub fn fabric(error: Error) -> Self {
+        Self(Role::Target, error)
+    }
+
+    pub fn fault(self) -> Fault {
+        self.1.blame(Role::Relay, self.0)
+    }
+}
+
+pub struct Forwarder {
+    pub initiator: Downstream<dyn Responder>,
+    pub target: Upstream<Checked>,
+    slots: SlotTable<()>,
+    bounds: Bounds,
+}
+
+impl Forwarder {
+    pub fn new(
+        channel: Box<dyn Responder>,
+        fabric: Box<dyn Requester<Checked>>,
+        depth: Depth,
+        bounds: Bounds,
+        io_timeout: Duration,
+        now: Instant,
+    ) -> Self {
+        Self {
+            initiator: Downstream::new(channel, depth),
+            // Half, so that the initiator hears from us who is at fault before it blames us.
+            target: Upstream::new(fabric, depth, io_timeout / 2, now),
+            slots: SlotTable::new(depth),
+            bounds,
+        }
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.slots.in_flight()
+    }
+
+    /// Takes the initiator's new requests. Returns whether there was anything.
+    pub fn take_requests(&mut self) -> Result<bool, Broken> {
+        let Self { initiator, target, slots, bounds } = self;
+        let taken = initiator.receive(slots.in_flight(), |request| match bounds.check(request) {
+            Ok(checked) => {
+                slots.begin(checked.tag, ())?;
+                target.push(checked);
+                Ok(None)
+            }
+            Err(refusal) => Ok(Some(refusal.status())),
+        });
+        taken.map_err(Broken::channel)
+    }
+
+    /// Sends the requests that were taken to the target, and its replies to the initiator.
+    pub fn exchange(&mut self, now: Instant) -> Result<Polled, Broken> {
+        let Self { initiator, target, slots, .. } = self;
+        let forwarded = target.send().map_err(Broken::fabric)?;
+
+        let before = slots.in_flight();
+        let heard = target.receive(|reply| {
+            slots.finish(reply.tag)?;
+            initiator.push(reply);
+            Ok(())
+        });
+        // Replies that came ahead of a failure are still delivered.
+        let replied = initiator.send().map_err(Broken::channel)?;
+        let heard = heard.map_err(Broken::fabric)?;
+
+        if !heard && slots.in_flight() > 0 {
+            target.watch(now).map_err(Broken::fabric)?;
+        }
+        Ok(Polled::new(forwarded || heard || replied, before - slots.in_flight()))
+    }
+}

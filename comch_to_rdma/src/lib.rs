@@ -1,0 +1,19 @@
+//! The relay: it takes initiators' requests from a channel and forwards them over a fabric.
+//!
+//! `forward.rs` is the whole data path. The rest sets it up and takes it down.
+//!
+//! Internal to zcstore: this crate's interface may change in any release.
+
+#![forbid(unsafe_code)]
+
+mod command;
+mod connection;
+mod fences;
+mod forward;
+mod relay;
+mod task;
+mod uplink;
+
+pub use command::main;
+pub use relay::{Io, Relay, Settings};
+pub use uplink::Rejection;

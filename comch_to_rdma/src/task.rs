@@ -1,0 +1,186 @@
+//! The life of one queue on a relay's worker.
+
+use std::task::{Poll, ready};
+use std::time::{Duration, Instant};
+
+use zcstore_os::Event;
+use zcstore_protocol::control::{Blob, Fault, Role};
+use zcstore_protocol::{Bounds, Checked, Depth};
+use zcstore_transport::{Armed, Error, Plan, Probe, Requester, Responder};
+use zcstore_worker::{Polled, Rest, Task};
+
+use crate::forward::{Broken, Forwarder};
+
+pub struct QueuePlan {
+    pub channel: Plan<dyn Responder>,
+    pub fabric: Plan<dyn Requester<Checked>>,
+    pub depth: Depth,
+    pub bounds: Bounds,
+    pub io_timeout: Duration,
+}
+
+pub enum Order {
+    /// Here is the target's address: open, and probe the data path.
+    Connect(Blob),
+    /// Take no more requests, and finish those in flight.
+    Drain,
+    /// Do nothing more, but hold on to everything.
+    Halt,
+    Close,
+}
+
+pub enum Report {
+    Addresses { channel: Blob, fabric: Blob },
+    Open,
+    Drained,
+    Failed(Fault),
+}
+
+enum State {
+    Addressing,
+    AwaitingPeer,
+    Connecting(Blob),
+    Opening(Probe),
+    Forwarding,
+    Draining,
+    Halted,
+    Closing,
+}
+
+pub struct RelayTask {
+    state: State,
+    forwarder: Forwarder,
+}
+
+impl RelayTask {
+    fn advance(&mut self, now: Instant, report: &mut impl FnMut(Report)) -> Result<Polled, Broken> {
+        let forwarder = &mut self.forwarder;
+        match self.state {
+            State::Forwarding => {
+                let took = forwarder.take_requests()?;
+                Ok(forwarder.exchange(now)?.or_worked(took))
+            }
+            State::Draining => {
+                let polled = forwarder.exchange(now)?;
+                if forwarder.in_flight() == 0 && forwarder.initiator.is_clear() {
+                    self.state = State::Halted;
+                    report(Report::Drained);
+                }
+                Ok(polled)
+            }
+            State::Closing => {
+                let fabric = forwarder.target.end_mut().poll_close();
+                let channel = forwarder.initiator.end_mut().poll_close();
+                let closed = fabric.is_ready() && channel.is_ready();
+                Ok(if closed { Polled::Closed } else { Polled::Idle })
+            }
+            _ => {
+                if let Poll::Ready(news) = self.open()? {
+                    report(news);
+                }
+                Ok(Polled::Idle)
+            }
+        }
+    }
+
+    /// Takes set-up as far as it goes without the control thread.
+    fn open(&mut self) -> Poll<Result<Report, Broken>> {
+        let channel = self.forwarder.initiator.end_mut();
+        let fabric = self.forwarder.target.end_mut();
+        loop {
+            match &mut self.state {
+                State::Addressing => {
+                    let fabric = fabric.poll_address().map_err(Broken::fabric)?;
+                    let channel = channel.poll_address().map_err(Broken::channel)?;
+                    let (fabric, channel) = (ready!(fabric), ready!(channel));
+                    self.state = State::AwaitingPeer;
+                    return Poll::Ready(Ok(Report::Addresses { channel, fabric }));
+                }
+                State::Connecting(peer) => {
+                    fabric.connect(peer).map_err(Broken::fabric)?;
+                    self.state = State::Opening(Probe::default());
+                }
+                State::Opening(probe) => {
+                    let channel = channel.poll_open().map_err(Broken::channel)?;
+                    ready!(fabric.poll_open().map_err(Broken::fabric)?);
+                    ready!(channel);
+                    ready!(probe.poll(fabric).map_err(Broken::fabric)?);
+                    self.state = State::Forwarding;
+                    return Poll::Ready(Ok(Report::Open));
+                }
+                _ => return Poll::Pending,
+            }
+        }
+    }
+
+    fn arm(&mut self) -> Result<Armed, Broken> {
+        let in_flight = self.forwarder.in_flight();
+        let channel = self.forwarder.initiator.arm(in_flight).map_err(Broken::channel)?;
+        Ok(channel.min(self.forwarder.target.arm().map_err(Broken::fabric)?))
+    }
+
+    fn fail(&mut self, broken: Broken, report: &mut impl FnMut(Report)) {
+        self.state = State::Halted;
+        report(match broken {
+            // An initiator may drop a queue that it no longer needs.
+            Broken(Role::Initiator, Error::Closed) if self.forwarder.in_flight() == 0 => {
+                Report::Drained
+            }
+            broken => Report::Failed(broken.fault()),
+        });
+    }
+}
+
+impl Task for RelayTask {
+    type Plan = QueuePlan;
+    type Order = Order;
+    type Report = Report;
+
+    fn build(plan: QueuePlan, now: Instant) -> Result<Self, Report> {
+        let QueuePlan { channel, fabric, depth, bounds, io_timeout } = plan;
+        let channel = channel().map_err(|error| Report::Failed(Broken::channel(error).fault()))?;
+        let fabric = fabric().map_err(|error| Report::Failed(Broken::fabric(error).fault()))?;
+        let forwarder = Forwarder::new(channel, fabric, depth, bounds, io_timeout, now);
+        Ok(Self { state: State::Addressing, forwarder })
+    }
+
+    fn obey(&mut self, order: Order) {
+        self.state = match (order, &self.state) {
+            (Order::Close, _) | (_, State::Closing) => State::Closing,
+            (Order::Connect(peer), State::AwaitingPeer) => State::Connecting(peer),
+            (Order::Drain, State::Forwarding | State::Draining) => State::Draining,
+            _ => State::Halted,
+        };
+    }
+
+    fn poll(&mut self, now: Instant, mut report: impl FnMut(Report)) -> Polled {
+        self.advance(now, &mut report).unwrap_or_else(|broken| {
+            self.fail(broken, &mut report);
+            Polled::Idle
+        })
+    }
+
+    fn park(&mut self, mut report: impl FnMut(Report)) -> Rest {
+        match self.state {
+            State::Forwarding => match self.arm() {
+                Ok(Armed::Busy) => Rest::NotNow,
+                Ok(Armed::NoEvent) => Rest::OnTimer,
+                Ok(Armed::Yes) => {
+                    let waiting = self.forwarder.in_flight() > 0;
+                    Rest::OnEvent(waiting.then(|| self.forwarder.target.deadline()))
+                }
+                Err(broken) => {
+                    self.fail(broken, &mut report);
+                    Rest::UntilOrder
+                }
+            },
+            State::AwaitingPeer | State::Halted => Rest::UntilOrder,
+            _ => Rest::OnTimer,
+        }
+    }
+
+    fn events(&self) -> impl Iterator<Item = Event<'_>> {
+        let Forwarder { initiator, target, .. } = &self.forwarder;
+        initiator.end().event().into_iter().chain(target.end().event())
+    }
+}

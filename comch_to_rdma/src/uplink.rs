@@ -1,0 +1,255 @@
+//! The relay's control link: dialing, greeting, choosing the fabric, and dialing again.
+
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use zcstore_protocol::control::link::{Answer, Call, ToRelay, ToTarget};
+use zcstore_protocol::control::{Blob, Fault, Features, Role, Text, Transport, Transports};
+use zcstore_protocol::{ConnectionId, Verdict, Watchdog};
+use zcstore_transport::{Dialer, Error, Link, Messages, RelayAttachment, RelayFabric};
+use zcstore_worker::Reactor;
+
+use crate::relay::{Settings, Source};
+
+const REDIAL_INTERVAL: Duration = Duration::from_millis(100);
+const DIAL_POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+/// The target answered, and will not do: waiting would not help.
+#[derive(Debug, thiserror::Error)]
+#[error("the target at {address} {reason}")]
+pub struct Rejection {
+    address: String,
+    reason: Text,
+}
+
+impl Rejection {
+    pub(crate) fn fault(&self) -> Fault {
+        Fault { role: Role::Target, reason: self.reason.clone() }
+    }
+}
+
+/// What the rest of the relay has to act on.
+pub enum News {
+    Up(Transport),
+    Answer(ConnectionId, Answer),
+    Leaving,
+    /// A message that needs nothing more done about it.
+    Chatter,
+    Down(Fault),
+    Rejected(Rejection),
+}
+
+enum State {
+    Down { retry: Instant },
+    Linked(Linked),
+}
+
+struct Linked {
+    link: Link,
+    watchdog: Watchdog,
+    /// Known once the target has welcomed us: an index into our fabrics.
+    fabric: Option<usize>,
+    leaving: bool,
+    /// Sending failed. It is acted on after what the target has said has been read.
+    failure: Option<Error>,
+}
+
+impl Linked {
+    fn send(&mut self, message: &ToTarget) {
+        if self.failure.is_none() {
+            self.failure = self.link.pipe.send(message).err();
+        }
+    }
+}
+
+pub struct Uplink {
+    dialer: Box<dyn Dialer>,
+    /// In order of preference.
+    fabrics: Vec<Box<dyn RelayFabric>>,
+    state: State,
+    /// Why there is no link, as last logged.
+    obstacle: String,
+}
+
+impl Uplink {
+    pub fn new(dialer: Box<dyn Dialer>, fabrics: Vec<Box<dyn RelayFabric>>, now: Instant) -> Self {
+        Self { dialer, fabrics, state: State::Down { retry: now }, obstacle: String::new() }
+    }
+
+    /// The fabric for a new connection, if the target is there to take one.
+    pub fn transport(&self) -> Option<Transport> {
+        match &self.state {
+            State::Linked(Linked { fabric: Some(fabric), leaving: false, .. }) => {
+                Some(self.fabrics[*fabric].transport())
+            }
+            _ => None,
+        }
+    }
+
+    /// Why a connection cannot be had now.
+    pub fn absence(&self) -> Fault {
+        let reason = format!("at {} is not answering the relay: {}", self.dialer, self.obstacle);
+        Fault::new(Role::Target, reason)
+    }
+
+    pub fn call(&mut self, id: ConnectionId, call: Call) {
+        if let State::Linked(linked) = &mut self.state {
+            linked.send(&ToTarget::Call(id, call));
+        }
+    }
+
+    /// Whether a call could not be sent, and [`Self::poll`] is therefore due.
+    pub fn has_failed(&self) -> bool {
+        matches!(self.state, State::Linked(Linked { failure: Some(_), .. }))
+    }
+
+    pub fn attach(&mut self, invitation: &Blob) -> Result<Box<dyn RelayAttachment>, Error> {
+        let State::Linked(Linked { link, fabric: Some(fabric), .. }) = &self.state else {
+            return Err(Error::Closed);
+        };
+        self.fabrics[*fabric].attach(&link.route, invitation)
+    }
+
+    /// The next thing that has happened.
+    pub fn poll(
+        &mut self,
+        settings: &Settings,
+        reactor: &mut Reactor<Source>,
+        now: Instant,
+    ) -> Option<News> {
+        if let State::Down { retry } = self.state {
+            let next = if now < retry { retry } else { self.dial(settings, reactor, now) };
+            reactor.set_deadline(Source::Uplink, Some(next));
+        }
+        let State::Linked(linked) = &mut self.state else { return None };
+        let news = match converse(linked, &self.fabrics, settings, now) {
+            Ok(news) => {
+                reactor.set_deadline(Source::Uplink, Some(linked.watchdog.deadline()));
+                if let Some(News::Up(transport)) = news {
+                    log::info!("linked to the target at {}, transport {transport}", self.dialer);
+                    self.obstacle.clear();
+                }
+                return news;
+            }
+            Err(Parting::Lost(error)) => {
+                self.note(format!("it {error}"));
+                News::Down(error.blame(Role::Relay, Role::Target))
+            }
+            Err(Parting::Unfit(reason)) => {
+                self.note(format!("it {reason}"));
+                News::Rejected(Rejection { address: self.dialer.to_string(), reason })
+            }
+        };
+        let retry = now + REDIAL_INTERVAL;
+        if let State::Linked(old) = std::mem::replace(&mut self.state, State::Down { retry }) {
+            reactor.forget(Source::Uplink, old.link.pipe.event());
+        }
+        reactor.set_deadline(Source::Uplink, Some(retry));
+        Some(news)
+    }
+
+    /// Returns when to call again.
+    fn dial(
+        &mut self,
+        settings: &Settings,
+        reactor: &mut Reactor<Source>,
+        now: Instant,
+    ) -> Instant {
+        match self.dialer.poll_dial() {
+            Poll::Pending => now + DIAL_POLL_INTERVAL,
+            Poll::Ready(Err(error)) => {
+                self.note(error.to_string());
+                self.state = State::Down { retry: now + REDIAL_INTERVAL };
+                now + REDIAL_INTERVAL
+            }
+            Poll::Ready(Ok(link)) => {
+                reactor.watch(Source::Uplink, link.pipe.event());
+                let watchdog = Watchdog::new(settings.control_timeout, now);
+                let mut linked =
+                    Linked { link, watchdog, fabric: None, leaving: false, failure: None };
+                let &Settings { relay, incarnation, .. } = settings;
+                linked.send(&ToTarget::Hello { features: Features::OURS, relay, incarnation });
+                self.state = State::Linked(linked);
+                now
+            }
+        }
+    }
+
+    /// Logs each new reason for waiting once.
+    fn note(&mut self, obstacle: String) {
+        if obstacle != self.obstacle {
+            log::warn!("waiting for the target at {}: {obstacle}", self.dialer);
+            self.obstacle = obstacle;
+        }
+    }
+}
+
+/// Why a link ends.
+enum Parting {
+    Lost(Error),
+    Unfit(Text),
+}
+
+/// Reads until there is news.
+fn converse(
+    linked: &mut Linked,
+    fabrics: &[Box<dyn RelayFabric>],
+    settings: &Settings,
+    now: Instant,
+) -> Result<Option<News>, Parting> {
+    let welcomed = linked.fabric.is_some();
+    let message = linked.link.pipe.receive().map_err(|error| match error {
+        Error::Peer(what) if !welcomed => Parting::Unfit(what.into()),
+        error => Parting::Lost(error),
+    })?;
+    let Some(message) = message else {
+        match linked.watchdog.judge(now) {
+            Verdict::Wait => {}
+            Verdict::Probe => linked.send(&ToTarget::Probe),
+            Verdict::Silent => linked.failure = Some(Error::silent(&linked.watchdog)),
+        }
+        return linked.failure.take().map_or(Ok(None), |error| Err(Parting::Lost(error)));
+    };
+    linked.watchdog.heard(now);
+    Ok(Some(match (message, welcomed) {
+        (ToRelay::Welcome { offers, site, .. }, false) => {
+            let fabric = choose(fabrics, offers, site == settings.site)?;
+            linked.fabric = Some(fabric);
+            News::Up(fabrics[fabric].transport())
+        }
+        (ToRelay::Answer(id, answer), true) => News::Answer(id, answer),
+        (ToRelay::Leaving, _) => {
+            linked.leaving = true;
+            News::Leaving
+        }
+        (ToRelay::Probe, _) => {
+            linked.send(&ToTarget::Alive);
+            News::Chatter
+        }
+        (ToRelay::Alive, _) => {
+            linked.watchdog.probe_answered(now);
+            News::Chatter
+        }
+        (ToRelay::Refused(reason), _) => return Err(Parting::Unfit(reason)),
+        _ => return Err(Parting::Lost(Error::peer("sent a message out of turn"))),
+    }))
+}
+
+/// The first of our fabrics that the target offers and that can work between us.
+fn choose(
+    fabrics: &[Box<dyn RelayFabric>],
+    offers: Transports,
+    same_site: bool,
+) -> Result<usize, Parting> {
+    let ours = || fabrics.iter().map(|fabric| fabric.transport());
+    let fits = |transport| offers.contains(transport) && (same_site || transport != Transport::Shm);
+    ours().position(fits).ok_or_else(|| {
+        let ours: Transports = ours().collect();
+        let both_have_shm = ours.contains(Transport::Shm) && offers.contains(Transport::Shm);
+        let fix = match both_have_shm {
+            true => "shm needs both on one machine, as one user",
+            false => "give both the same --transport, and for verbs a --device",
+        };
+        Parting::Unfit(format!("offers {offers} and this relay offers {ours}; {fix}").into())
+    })
+}

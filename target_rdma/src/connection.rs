@@ -1,0 +1,124 @@
+//! One connection at the target: its volume, its regions and its queues.
+
+use std::collections::HashSet;
+
+use zcstore_protocol::control::link::{Answer, Call};
+use zcstore_protocol::control::{Role, Text};
+use zcstore_protocol::{Bounds, limits};
+use zcstore_transport::{Error, Route, TargetAttachment};
+use zcstore_worker::{Notice, TaskId};
+
+use crate::target::{Owner, Shared};
+use crate::task::{Fence, QueuePlan, Report};
+
+#[derive(Default)]
+pub struct Connection {
+    attached: Option<(Box<dyn TargetAttachment>, Bounds)>,
+    queues: HashSet<TaskId>,
+    queues_opened: usize,
+    /// It has failed or been closed, and takes no more calls.
+    ended: bool,
+    closed: bool,
+}
+
+impl Connection {
+    /// Whether it has been closed and none of its requests can land any more.
+    pub fn is_over(&self) -> bool {
+        self.closed && self.queues.is_empty()
+    }
+
+    pub fn has_served(&self) -> bool {
+        self.queues_opened > 0
+    }
+
+    /// Acts on a call, and returns the answer if there is one yet.
+    pub fn on_call(
+        &mut self,
+        call: Call,
+        owner: Owner,
+        route: &Route,
+        shared: &mut Shared,
+    ) -> Option<Answer> {
+        if call == Call::Close {
+            self.close(shared);
+        }
+        if self.ended {
+            return None;
+        }
+        self.carry_out(call, owner, route, shared).unwrap_or_else(|error| Some(self.fail(error)))
+    }
+
+    fn carry_out(
+        &mut self,
+        call: Call,
+        owner: Owner,
+        route: &Route,
+        shared: &mut Shared,
+    ) -> Result<Option<Answer>, Error> {
+        match (call, &mut self.attached) {
+            (Call::Open { tenant, volume, transport, .. }, None) => {
+                for (kind, name) in [("tenant", tenant), ("volume", volume)] {
+                    if !name.as_str().is_empty() {
+                        let why = format!("has no {kind} '{name}', only its default one");
+                        return Err(Error::local(why));
+                    }
+                }
+                let fabric = shared.fabrics.iter_mut().find(|it| it.transport() == transport);
+                let unoffered =
+                    || Error::Peer(format!("asked for {transport}, which is not offered"));
+                let (attachment, invitation) = fabric.ok_or_else(unoffered)?.attach(route)?;
+                let geometry = shared.volume.geometry();
+                self.attached = Some((attachment, Bounds::new(geometry)));
+                Ok(Some(Answer::Opened { geometry, invitation }))
+            }
+            (Call::Lend { bytes, handle }, Some((fabric, bounds))) => {
+                bounds.add_region(bytes).map_err(excessive)?;
+                fabric.import_region(bytes, &handle)?;
+                Ok(Some(Answer::Lent))
+            }
+            (Call::OpenQueue { depth, address }, Some((fabric, bounds))) => {
+                self.queues_opened =
+                    limits::one_more_queue(self.queues_opened).map_err(excessive)?;
+                let volume = shared.volume.plan_queue(depth).map_err(Error::Local)?;
+                let fabric = fabric.plan_queue(depth, &address, volume.pages.memory().clone())?;
+                let plan = QueuePlan { fabric, volume, depth, bounds: bounds.clone() };
+                self.queues.insert(shared.workers.place(owner, plan));
+                Ok(None)
+            }
+            _ => Err(Error::peer("sent a call out of turn")),
+        }
+    }
+
+    pub fn on_notice(&mut self, task: TaskId, notice: Notice<Report>) -> Option<Answer> {
+        match notice {
+            Notice::Gone => {
+                self.queues.remove(&task);
+                None
+            }
+            Notice::Report(_) if self.ended => None,
+            Notice::Report(Report::Address(address)) => Some(Answer::QueueOpened { address }),
+            Notice::Report(Report::Failed(error)) => Some(self.fail(error)),
+        }
+    }
+
+    pub fn close(&mut self, shared: &Shared) {
+        self.closed = true;
+        self.ended = true;
+        self.queues.iter().for_each(|&task| shared.workers.order(task, Fence));
+    }
+
+    /// The queues stay until the relay closes the connection: if they went now, the relay might
+    /// see that before it reads the reason.
+    fn fail(&mut self, error: Error) -> Answer {
+        self.ended = true;
+        let fault = error.blame(Role::Target, Role::Relay);
+        Answer::Failed(match fault.role {
+            Role::Target => fault.reason,
+            _ => Text::of(format_args!("reports that {fault}")),
+        })
+    }
+}
+
+fn excessive(excess: limits::Excess) -> Error {
+    Error::Peer(format!("asked too much: {excess}"))
+}

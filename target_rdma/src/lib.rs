@@ -1,0 +1,19 @@
+//! The target: it owns the volume, and moves payload between it and the initiators' regions.
+//!
+//! `serve.rs` is the whole data path. The rest sets it up and takes it down.
+//!
+//! Internal to zcstore: this crate's interface may change in any release.
+
+#![forbid(unsafe_code)]
+
+mod command;
+mod connection;
+mod link;
+mod serve;
+mod staging;
+mod target;
+mod task;
+pub mod volume;
+
+pub use command::main;
+pub use target::{Io, Settings, Target};

@@ -1,0 +1,211 @@
+//! The target's control thread: it routes each event to the link that it concerns.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::{Duration, Instant};
+
+use zcstore_os::Clock;
+use zcstore_protocol::control::Site;
+use zcstore_protocol::{ConnectionId, Incarnation};
+use zcstore_transport::{Error, LinkListener, TargetFabric};
+use zcstore_worker::{ACCEPT_RETRY, Pool, Reactor, Stop, WorkerStats};
+
+use crate::link::{Origin, RelayLink};
+use crate::task::TargetTask;
+use crate::volume::Volume;
+
+/// How long a target that is shutting down waits for its relays to drain and close.
+const SHUTDOWN_TIME: Duration = Duration::from_millis(1200);
+
+/// How a target behaves.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// Which run of the target this is.
+    pub incarnation: Incarnation,
+    /// Where it runs.
+    pub site: Site,
+    /// A worker for each; one unpinned worker if empty.
+    pub cpus: Vec<usize>,
+    /// How long a relay may be silent.
+    pub control_timeout: Duration,
+    /// Shut down when the first connection that opened a queue has ended.
+    pub once: bool,
+}
+
+/// A target's ways to its peers and its data.
+pub struct Io {
+    /// Where relays come from.
+    pub listener: Box<dyn LinkListener>,
+    /// The fabrics that it offers.
+    pub fabrics: Vec<Box<dyn TargetFabric>>,
+    /// What it serves.
+    pub volume: Box<dyn Volume>,
+}
+
+/// Names a link, in order of arrival.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LinkId(u64);
+
+/// Whose a queue is.
+pub type Owner = (LinkId, ConnectionId);
+
+/// The parts of the target that connections share.
+pub struct Shared {
+    /// First, so that workers end before what their queues use is dropped.
+    pub workers: Pool<TargetTask, Owner>,
+    pub fabrics: Vec<Box<dyn TargetFabric>>,
+    pub volume: Box<dyn Volume>,
+    pub settings: Settings,
+    /// A connection that opened a queue has ended.
+    pub has_served: bool,
+    pub now: Instant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    Stop,
+    Workers,
+    Link(LinkId),
+    Listener,
+}
+
+/// A running target.
+pub struct Target {
+    reactor: Reactor<Source>,
+    stop: Stop,
+    /// Set once shutting down: when to stop waiting for the relays.
+    exit_by: Option<Instant>,
+    next_id: LinkId,
+    shared: Shared,
+    links: BTreeMap<LinkId, RelayLink>,
+    listener: Option<Box<dyn LinkListener>>,
+}
+
+impl Target {
+    /// Starts the workers.
+    pub fn new(settings: Settings, io: Io, stop: Stop, now: Instant) -> io::Result<Self> {
+        let Io { listener, fabrics, volume } = io;
+        let workers = Pool::start(&settings.cpus)?;
+        let mut reactor = Reactor::new()?;
+        reactor.watch(Source::Stop, Some(stop.event()));
+        reactor.watch(Source::Workers, Some(workers.event()));
+        reactor.watch(Source::Listener, listener.event());
+        Ok(Self {
+            reactor,
+            stop,
+            exit_by: None,
+            next_id: LinkId(0),
+            shared: Shared { workers, fabrics, volume, settings, has_served: false, now },
+            links: BTreeMap::new(),
+            listener: Some(listener),
+        })
+    }
+
+    /// Serves until stopped.
+    pub fn run(mut self, clock: &dyn Clock) -> Vec<WorkerStats> {
+        while self.exit_by.is_none() || self.links.values().any(RelayLink::has_connections) {
+            self.reactor.sleep(clock);
+            self.step(clock.now());
+        }
+        self.shared.workers.dismiss()
+    }
+
+    fn step(&mut self, now: Instant) {
+        self.shared.now = now;
+        for source in self.reactor.take_due(now) {
+            match source {
+                Source::Stop => self.mind_stop(),
+                Source::Workers => {
+                    while let Some(((link, id), task, notice)) = self.shared.workers.next_notice() {
+                        self.with(link, |link, shared| link.on_notice(id, task, notice, shared));
+                    }
+                }
+                Source::Link(id) => {
+                    if self.with(id, RelayLink::visit) == Some(true) {
+                        self.reactor.revisit(source);
+                    }
+                }
+                Source::Listener => self.accept(),
+            }
+        }
+        if self.shared.settings.once && std::mem::take(&mut self.shared.has_served) {
+            self.stop.request();
+        }
+    }
+
+    fn accept(&mut self) {
+        let Some(listener) = &mut self.listener else { return };
+        match listener.accept() {
+            Ok(None) => {}
+            Ok(Some(link)) => {
+                let id = self.next_id;
+                self.next_id.0 += 1;
+                self.reactor.watch(Source::Link(id), link.pipe.event());
+                self.reactor.revisit(Source::Listener);
+                self.links.insert(id, RelayLink::new(id, link, &self.shared));
+            }
+            Err(error) => {
+                log::error!("{error}");
+                self.reactor.set_deadline(Source::Listener, Some(self.shared.now + ACCEPT_RETRY));
+            }
+        }
+    }
+
+    fn mind_stop(&mut self) {
+        let links: Vec<_> = self.links.keys().copied().collect();
+        match self.exit_by {
+            None if self.stop.is_requested() => {
+                log::info!("shutting down");
+                if let Some(listener) = self.listener.take() {
+                    self.reactor.forget(Source::Listener, listener.event());
+                }
+                self.exit_by = Some(self.shared.now + SHUTDOWN_TIME);
+                self.reactor.set_deadline(Source::Stop, self.exit_by);
+                links.into_iter().for_each(|id| _ = self.with(id, RelayLink::announce_leaving));
+            }
+            Some(deadline) if self.shared.now >= deadline => {
+                let late = || Error::peer("did not close its connections in time");
+                links
+                    .into_iter()
+                    .for_each(|id| _ = self.with(id, |it, shared| it.end(late(), shared)));
+            }
+            _ => {}
+        }
+    }
+
+    /// Acts on a link if it is still there, then does what its new state calls for.
+    fn with<T>(
+        &mut self,
+        id: LinkId,
+        act: impl FnOnce(&mut RelayLink, &mut Shared) -> T,
+    ) -> Option<T> {
+        let link = self.links.get_mut(&id)?;
+        let was_known = link.origin().is_some();
+        let result = act(link, &mut self.shared);
+        let (origin, is_over) = (link.origin(), link.is_over());
+        self.reactor.set_deadline(Source::Link(id), link.deadline());
+        if is_over {
+            self.reactor.forget(Source::Link(id), link.event());
+            self.links.remove(&id);
+        }
+        if let Some(origin) = origin.filter(|_| is_over || !was_known) {
+            self.settle(origin);
+        }
+        Some(result)
+    }
+
+    /// A relay has one link: its newest, which is welcomed once the others have been fenced.
+    fn settle(&mut self, origin: Origin) {
+        let same = self.links.iter().filter(|(_, link)| link.origin() == Some(origin));
+        let links: Vec<_> = same.map(|(&id, _)| id).collect();
+        match links.as_slice() {
+            [] => {}
+            [only] => _ = self.with(*only, RelayLink::welcome),
+            [earlier @ .., _] => {
+                for &id in earlier {
+                    self.with(id, |link, shared| link.end(Error::peer("has linked anew"), shared));
+                }
+            }
+        }
+    }
+}

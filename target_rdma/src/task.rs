@@ -1,0 +1,116 @@
+//! The life of one queue on a target's worker.
+
+use std::task::Poll;
+use std::time::Instant;
+
+use zcstore_os::Event;
+use zcstore_protocol::control::Blob;
+use zcstore_protocol::{Bounds, Depth};
+use zcstore_transport::{Armed, Error, Plan, TargetQueue};
+use zcstore_worker::{Polled, Rest, Task};
+
+use crate::serve::Server;
+use crate::volume::VolumePlan;
+
+pub struct QueuePlan {
+    pub fabric: Plan<dyn TargetQueue>,
+    pub volume: VolumePlan,
+    pub depth: Depth,
+    pub bounds: Bounds,
+}
+
+/// The only order: stop, and be gone once nothing more can land.
+pub struct Fence;
+
+pub enum Report {
+    Address(Blob),
+    Failed(Error),
+}
+
+enum State {
+    Addressing,
+    Opening,
+    Serving,
+    Failed,
+    Fencing,
+}
+
+pub struct TargetTask {
+    state: State,
+    server: Server,
+}
+
+impl TargetTask {
+    fn advance(&mut self, report: &mut impl FnMut(Report)) -> Result<Polled, Error> {
+        match self.state {
+            State::Serving => return self.server.poll(),
+            State::Addressing => {
+                if let Poll::Ready(address) = self.server.relay.end_mut().poll_address()? {
+                    self.state = State::Opening;
+                    report(Report::Address(address));
+                }
+            }
+            State::Opening => {
+                if self.server.relay.end_mut().poll_open()?.is_ready() {
+                    self.state = State::Serving;
+                    return self.server.poll();
+                }
+            }
+            State::Fencing if self.server.fence() => return Ok(Polled::Closed),
+            State::Fencing | State::Failed => {}
+        }
+        Ok(Polled::Idle)
+    }
+
+    fn fail(&mut self, error: Error, report: &mut impl FnMut(Report)) {
+        self.state = State::Failed;
+        report(Report::Failed(error));
+    }
+}
+
+impl Task for TargetTask {
+    type Plan = QueuePlan;
+    type Order = Fence;
+    type Report = Report;
+
+    fn build(
+        QueuePlan { fabric, volume, depth, bounds }: QueuePlan,
+        _: Instant,
+    ) -> Result<Self, Report> {
+        let queue = (volume.build)().map_err(|error| Report::Failed(Error::Local(error)))?;
+        let server =
+            Server::new(fabric().map_err(Report::Failed)?, queue, &volume.pages, depth, bounds);
+        Ok(Self { state: State::Addressing, server })
+    }
+
+    fn obey(&mut self, _: Fence) {
+        self.state = State::Fencing;
+    }
+
+    fn poll(&mut self, _: Instant, mut report: impl FnMut(Report)) -> Polled {
+        self.advance(&mut report).unwrap_or_else(|error| {
+            self.fail(error, &mut report);
+            Polled::Idle
+        })
+    }
+
+    fn park(&mut self, mut report: impl FnMut(Report)) -> Rest {
+        match self.state {
+            State::Serving => match self.server.arm() {
+                Ok(Armed::Busy) => Rest::NotNow,
+                Ok(Armed::NoEvent) => Rest::OnTimer,
+                Ok(Armed::Yes) => Rest::OnEvent(None),
+                Err(error) => {
+                    self.fail(error, &mut report);
+                    Rest::UntilOrder
+                }
+            },
+            State::Failed => Rest::UntilOrder,
+            State::Addressing | State::Opening | State::Fencing => Rest::OnTimer,
+        }
+    }
+
+    fn events(&self) -> impl Iterator<Item = Event<'_>> {
+        self.server.relay.end().event().into_iter().chain(self.server.volume.event())
+    }
+}
