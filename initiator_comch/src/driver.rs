@@ -1,0 +1,236 @@
+//! One worker's loop: keep the queue full, and account for what comes back.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use zcstore_client::{Buffer, Completion, Error, Queue, Request};
+use zcstore_os::host;
+use zcstore_worker::Stop;
+
+use crate::ledger::Ledger;
+use crate::pattern::{Access, Direction, Pattern};
+use crate::progress::Counter;
+use crate::schedule::{Schedule, Turn};
+use crate::stamp;
+use crate::tally::Tally;
+use crate::workload::Workload;
+
+/// The longest that a worker goes without looking whether it should stop.
+const LOOK_UP_INTERVAL: Duration = Duration::from_millis(50);
+
+/// How long requests in flight get after Ctrl-C.
+const DRAIN_TIME: Duration = Duration::from_secs(1);
+
+/// A sleep ends about this late, so the last part of a wait for a due time is spent yielding.
+const SLEEP_SLACK: Duration = Duration::from_micros(150);
+
+/// What the workers of a run share.
+pub struct Team<'a> {
+    pub workload: &'a Workload,
+    pub interrupt: &'a Stop,
+    /// A worker has met an error, which ends the run.
+    pub failed: AtomicBool,
+}
+
+#[derive(Clone, Copy)]
+struct Pending {
+    access: Access,
+    /// When its latency starts, if it is measured.
+    since: Option<Instant>,
+}
+
+pub struct Driver<'a> {
+    team: &'a Team<'a>,
+    queue: Queue,
+    pattern: Pattern,
+    ledger: Option<Ledger>,
+    /// Each buffer keeps its index, which is its requests' user data.
+    idle: Vec<(usize, Buffer)>,
+    pending: Vec<Option<Pending>>,
+    completions: Vec<Completion>,
+    interrupted_at: Option<Instant>,
+    tally: Tally,
+}
+
+impl<'a> Driver<'a> {
+    pub fn new(team: &'a Team<'a>, worker: usize, queue: Queue, buffers: Vec<Buffer>) -> Self {
+        let workload = team.workload;
+        let depth = buffers.len();
+        let mut idle: Vec<_> = buffers.into_iter().enumerate().collect();
+        // Random bytes, so that nothing below can take a short cut over zeros.
+        idle.iter_mut().for_each(|(_, buffer)| fastrand::fill(buffer));
+        let ledger = || Ledger::new(workload.blocks_of(worker), fastrand::u32(..));
+        Self {
+            team,
+            queue,
+            pattern: Pattern::new(workload, worker),
+            ledger: workload.validate_writes.then(ledger),
+            idle,
+            pending: vec![None; depth],
+            completions: Vec::with_capacity(depth),
+            interrupted_at: None,
+            tally: Tally::default(),
+        }
+    }
+
+    pub fn run(mut self, mut schedule: Schedule, progress: &Counter) -> Tally {
+        let mut cpu_at_start = None;
+        let mut now = Instant::now();
+        loop {
+            if now >= schedule.measure_from() && cpu_at_start.is_none() {
+                cpu_at_start = Some(host::thread_cpu_time());
+                (self.tally.hits, self.tally.misses) = (0, 0);
+            }
+            let turn =
+                if self.must_stop(now) { Turn::Finished } else { self.issue(&mut schedule, now) };
+            match (turn, self.queue.in_flight()) {
+                (Turn::Finished, 0) => break,
+                (Turn::NotBefore(due), 0) => pause(due - now),
+                (Turn::NotBefore(due), _) => self.collect(LOOK_UP_INTERVAL.min(due - now)),
+                _ if self.gives_up(now) => break,
+                _ => self.collect(LOOK_UP_INTERVAL),
+            }
+            progress.set(self.tally.reads.count() + self.tally.writes.count());
+            now = Instant::now();
+        }
+        self.tally.elapsed = now.saturating_duration_since(schedule.measure_from());
+        self.tally.cpu_time =
+            cpu_at_start.map_or(Duration::ZERO, |it| host::thread_cpu_time() - it);
+        self.sweep();
+        self.tally
+    }
+
+    /// Submits all that the schedule and the buffers allow. Returns the first turn not taken.
+    fn issue(&mut self, schedule: &mut Schedule, now: Instant) -> Turn {
+        let mut unflushed = 0;
+        loop {
+            let turn = schedule.turn(now);
+            let Turn::Go { since, measured } = turn else { return turn };
+            if self.idle.is_empty() || self.ledger.as_ref().is_some_and(|it| !it.has_idle_block()) {
+                return turn;
+            }
+            let wanted = self.pattern.next();
+            let access = self.ledger.as_mut().map_or(wanted, |ledger| ledger.begin(wanted));
+            self.submit(Pending { access, since: measured.then_some(since) });
+            schedule.issued(measured);
+            unflushed += 1;
+            if unflushed == self.team.workload.batch_size {
+                self.queue.flush();
+                unflushed = 0;
+            }
+        }
+    }
+
+    fn submit(&mut self, pending @ Pending { access, .. }: Pending) {
+        let Some((index, mut buffer)) = self.idle.pop() else { return };
+        let offset = self.team.workload.offset_of(access.block);
+        let generation = self.ledger.as_ref().and_then(|ledger| ledger.generation(access.block));
+        match (access.direction, generation) {
+            (_, None) => {}
+            (Direction::Write, Some(generation)) => stamp::apply(&mut buffer, offset, generation),
+            (Direction::Read, Some(_)) => buffer.fill(stamp::POISON),
+        }
+        let request = match access.direction {
+            Direction::Read => Request::read(offset, buffer),
+            Direction::Write => Request::write(offset, buffer),
+        };
+        match self.queue.submit(request.user_data(index as u64)) {
+            Ok(()) => self.pending[index] = Some(pending),
+            Err(rejected) => self.fail(access, &rejected.error),
+        }
+    }
+
+    fn collect(&mut self, timeout: Duration) {
+        let mut completions = std::mem::take(&mut self.completions);
+        let before = self.queue.empty_polls();
+        self.tally.hits += u64::from(self.queue.wait(&mut completions, timeout) > 0);
+        self.tally.misses += self.queue.empty_polls() - before;
+        let now = Instant::now();
+        completions.drain(..).for_each(|completion| self.complete(completion, now));
+        self.completions = completions;
+    }
+
+    fn complete(&mut self, Completion { user_data, result, buffer, .. }: Completion, now: Instant) {
+        let index = user_data as usize;
+        let Pending { access, since } = self.pending[index].take().expect("one completion each");
+        if let Err(error) = &result {
+            self.fail(access, error);
+        } else if let Some(buffer) = &buffer {
+            match (since, access.direction) {
+                (None, _) => {}
+                (Some(since), Direction::Read) => self.tally.reads.record(now - since),
+                (Some(since), Direction::Write) => self.tally.writes.record(now - since),
+            }
+            self.validate(access, buffer);
+        }
+        self.idle.extend(buffer.map(|buffer| (index, buffer)));
+    }
+
+    fn validate(&mut self, access: Access, buffer: &Buffer) {
+        let Some(ledger) = &mut self.ledger else { return };
+        ledger.finish(access);
+        let (Direction::Read, Some(expected)) = (access.direction, ledger.generation(access.block))
+        else {
+            return;
+        };
+        self.tally.blocks_checked += 1;
+        let offset = self.team.workload.offset_of(access.block);
+        if let Err(damage) = stamp::check(buffer, offset, expected) {
+            self.tally.fail(1, || {
+                format!("mismatch at offset {offset}, written as generation {expected}: the block is {damage}")
+            });
+            self.team.failed.store(true, Ordering::Relaxed);
+        }
+    }
+
+    /// Reads back, unmeasured, the writes that the load itself did not.
+    fn sweep(&mut self) {
+        loop {
+            let now = Instant::now();
+            while !self.must_stop(now)
+                && !self.idle.is_empty()
+                && let Some(access) = self.ledger.as_mut().and_then(Ledger::begin_sweep)
+            {
+                self.submit(Pending { access, since: None });
+            }
+            if self.queue.in_flight() == 0 || self.gives_up(now) {
+                return;
+            }
+            self.collect(LOOK_UP_INTERVAL);
+        }
+    }
+
+    fn fail(&mut self, access: Access, error: &Error) {
+        let offset = self.team.workload.offset_of(access.block);
+        let verb = if access.direction == Direction::Read { "read" } else { "write" };
+        self.tally.fail(1, || format!("{verb} at offset {offset}: {error}"));
+        self.team.failed.store(true, Ordering::Relaxed);
+    }
+
+    fn must_stop(&mut self, now: Instant) -> bool {
+        if self.team.interrupt.is_requested() {
+            self.interrupted_at.get_or_insert(now);
+        }
+        self.interrupted_at.is_some() || self.team.failed.load(Ordering::Relaxed)
+    }
+
+    /// Whether an interrupted run has waited long enough for its last requests.
+    fn gives_up(&mut self, now: Instant) -> bool {
+        let late = self.interrupted_at.is_some_and(|at| now - at >= DRAIN_TIME);
+        if late {
+            let count = self.pending.iter_mut().filter_map(Option::take).count() as u64;
+            self.tally.fail(count, || {
+                format!("{count} requests were still in flight; the outcome of writes among them is unknown")
+            });
+        }
+        late
+    }
+}
+
+fn pause(until_due: Duration) {
+    match until_due.checked_sub(SLEEP_SLACK) {
+        Some(sleep) => thread::sleep(sleep.min(LOOK_UP_INTERVAL)),
+        None => thread::yield_now(),
+    }
+}

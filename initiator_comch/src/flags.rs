@@ -1,0 +1,114 @@
+//! The benchmark's command line.
+
+use std::time::Duration;
+
+use clap::builder::RangedU64ValueParser;
+use clap::{Parser, ValueEnum, value_parser};
+use serde::Serialize;
+use zcstore_cli::{ChannelFlag, CommonFlags, units};
+use zcstore_client::MAX_DEPTH;
+
+/// zcstore's benchmark: lends its memory and drives a load through a relay.
+#[derive(Debug, Parser)]
+#[command(name = "initiator_comch", version, disable_version_flag = true)]
+pub struct Flags {
+    /// What the requests do
+    #[arg(long, value_enum, default_value_t = Mix::Read)]
+    pub operation: Mix,
+
+    /// The share of reads in a mixed load [default: 70]
+    #[arg(long, value_name = "PERCENT", value_parser = value_parser!(u8).range(0..=100))]
+    pub read_percent: Option<u8>,
+
+    /// The order in which blocks are visited
+    #[arg(long, value_enum, default_value_t = Order::Sequential)]
+    pub pattern: Order,
+
+    /// Bytes in each request [default: the volume's block size]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    pub buffer_size: Option<u64>,
+
+    /// Requests in flight on each worker
+    #[arg(long, visible_alias = "queue-depth", value_name = "N")]
+    #[arg(default_value_t = 64, value_parser = up_to_max_depth())]
+    pub per_cpu_buffer_count: usize,
+
+    /// Send requests as soon as this many are ready; 0 sends all that are ready together
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub batch_size: usize,
+
+    /// Where in the volume the load starts
+    #[arg(long, value_name = "SIZE", default_value = "0", value_parser = units::size)]
+    pub offset: u64,
+
+    /// How much of the volume the load covers [default: all from --offset on]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    pub size: Option<u64>,
+
+    /// Stop after this many requests, over all workers
+    #[arg(long, value_name = "N", conflicts_with = "duration")]
+    #[arg(value_parser = value_parser!(u64).range(1..))]
+    pub run_limit_operation_count: Option<u64>,
+
+    /// Stop after this long
+    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = units::positive_duration)]
+    pub duration: Duration,
+
+    /// Run for this long before measuring
+    #[arg(long, value_name = "TIME", default_value = "0", value_parser = units::duration)]
+    pub warmup: Duration,
+
+    /// Issue this many requests a second over all workers, and time each from when it was due
+    #[arg(long, value_name = "IOPS", value_parser = value_parser!(u64).range(1..=1_000_000_000))]
+    pub rate: Option<u64>,
+
+    /// Stamp each block that is written, read it back and check it
+    #[arg(long)]
+    pub validate_writes: bool,
+
+    /// How to print the results
+    #[arg(long, value_enum, value_name = "FORMAT", default_value_t = OutputFormat::Text)]
+    pub output_format: OutputFormat,
+
+    #[command(flatten)]
+    pub channel: ChannelFlag,
+
+    /// Which of the target's volumes [default: its only one]
+    #[arg(long, value_name = "NAME")]
+    pub volume: Option<String>,
+
+    /// How long a peer may be silent while requests wait for it
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = units::positive_duration)]
+    pub io_timeout: Duration,
+
+    #[command(flatten)]
+    pub common: CommonFlags,
+}
+
+fn up_to_max_depth() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=MAX_DEPTH as u64)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Mix {
+    Read,
+    Write,
+    Mixed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Order {
+    Sequential,
+    Random,
+}
+
+/// How results are printed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum OutputFormat {
+    /// For people
+    Text,
+    /// One object, for programs
+    Json,
+}

@@ -1,0 +1,23 @@
+//! The benchmark: it lends its memory to a relay and drives a load through the client library.
+//!
+//! `driver.rs` is one worker's loop.
+//!
+//! Internal to zcstore: this crate's interface may change in any release.
+
+#![forbid(unsafe_code)]
+
+mod command;
+mod driver;
+mod flags;
+mod ledger;
+mod pattern;
+mod progress;
+mod report;
+mod run;
+mod schedule;
+mod stamp;
+mod tally;
+mod workload;
+
+pub use command::main;
+pub use flags::OutputFormat;

@@ -1,0 +1,65 @@
+//! `zcstore demo`: the whole system on this machine, on a port and a channel of its own.
+
+use std::io::{self, Write};
+
+use clap::Args;
+use initiator_comch::OutputFormat;
+use zcstore_cli::{TransportFlags, stop_on_signal};
+use zcstore_os::host;
+
+use crate::child::{Child, Role};
+
+/// Each run's name in the JSON result, its title, and its flags.
+const RUNS: [(&str, &str, &[&str]); 2] = [
+    ("write", "Validated 4 KiB random writes", &["--operation=write", "--validate-writes"]),
+    ("read", "4 KiB random reads", &["--operation=read"]),
+];
+
+#[derive(Debug, Args)]
+pub struct Flags {
+    #[command(flatten)]
+    fabric: TransportFlags,
+
+    /// How to print the results
+    #[arg(long, value_enum, value_name = "FORMAT", default_value_t = OutputFormat::Text)]
+    output_format: OutputFormat,
+}
+
+pub fn run(flags: &Flags) -> anyhow::Result<()> {
+    let interrupt = stop_on_signal()?;
+    let channel = format!("demo-{:016x}", u64::from_le_bytes(host::random()?));
+    let transport = flags.fabric.named().map_or("auto", |transport| transport.name());
+    let everyone = ["--log-level=error", "--transport", transport];
+    let device = flags.fabric.device.iter().flat_map(|device| ["--device", device]);
+    let servers: Vec<_> = everyone.into_iter().chain(device).collect();
+
+    let private = ["--listen-port=0", "--listen-address=127.0.0.1"];
+    let mut target = Child::start(Role::Target, &[&servers[..], &private].concat())?;
+    let address = target.ready("listening on")?;
+    let wiring = ["--storage-server", &address, "--command-channel-name", &channel];
+    let mut relay = Child::start(Role::Relay, &[&servers[..], &wiring].concat())?;
+    relay.ready("ready")?;
+
+    let as_json = flags.output_format == OutputFormat::Json;
+    let format = if as_json { "--output-format=json" } else { "--output-format=text" };
+    let load = ["--command-channel-name", &channel, "--pattern=random", "--duration=1s", format];
+    let mut results = serde_json::Map::new();
+    let mut outcome = Ok(());
+    for (name, title, operation) in RUNS {
+        if outcome.is_err() || interrupt.is_requested() {
+            break;
+        }
+        let initiator = Child::start(Role::Initiator, &[&everyone, &load[..], operation].concat())?;
+        let printed;
+        (printed, outcome) = initiator.finish()?;
+        if !as_json {
+            writeln!(io::stdout(), "{title}, 64 in flight:\n{printed}")?;
+        } else if let Ok(result) = serde_json::from_str(&printed) {
+            results.insert(name.into(), result);
+        }
+    }
+    if as_json {
+        writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&results)?)?;
+    }
+    outcome
+}
