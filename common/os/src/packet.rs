@@ -114,13 +114,13 @@ pub struct Credentials {
 
 /// What one call to [`PacketSocket::receive`] brought.
 #[derive(Debug)]
-pub enum Packet {
+pub enum Packet<'a> {
     /// Nothing yet.
     Again,
     /// The peer has closed the socket.
     Closed,
     /// A message, and the descriptors that came with it.
-    Message(Vec<u8>, Vec<OwnedFd>),
+    Message(&'a [u8], Vec<OwnedFd>),
 }
 
 /// A connected socket.
@@ -160,14 +160,13 @@ impl PacketSocket {
         Ok(())
     }
 
-    /// The next message. One longer than `max_bytes` is an error.
-    pub fn receive(&self, max_bytes: usize) -> io::Result<Packet> {
-        let mut message = vec![0; max_bytes];
+    /// The next message. One that does not fit `buffer` is an error.
+    pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> io::Result<Packet<'a>> {
         let mut space = [MaybeUninit::uninit(); ANCILLARY_BYTES];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
         let received = loop {
-            match net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut message)], &mut ancillary, flags)
+            match net::recvmsg(&self.0, &mut [IoSliceMut::new(buffer)], &mut ancillary, flags)
             {
                 Err(Errno::AGAIN) => return Ok(Packet::Again),
                 // Reported once, ahead of the last words of a peer that left ours unread.
@@ -183,7 +182,7 @@ impl PacketSocket {
         }
         let refuse = |why: String| Err(io::Error::new(io::ErrorKind::InvalidData, why));
         if received.flags.contains(ReturnFlags::TRUNC) {
-            return refuse(format!("sent a message of more than {max_bytes} bytes"));
+            return refuse(format!("sent a message of more than {} bytes", buffer.len()));
         }
         if received.flags.contains(ReturnFlags::CTRUNC) {
             if descriptors.len() < MAX_DESCRIPTORS {
@@ -191,7 +190,7 @@ impl PacketSocket {
             }
             return refuse(format!("sent more than {MAX_DESCRIPTORS} descriptors in a message"));
         }
-        message.truncate(received.bytes);
+        let message = &buffer[..received.bytes];
         Ok(if message.is_empty() { Packet::Closed } else { Packet::Message(message, descriptors) })
     }
 

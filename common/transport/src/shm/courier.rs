@@ -53,13 +53,14 @@ impl Pipe for Courier {
     }
 
     fn receive_bytes(&mut self) -> Result<Option<Vec<u8>>> {
+        let mut buffer = [0; 1 + MAX_CONTROL_BYTES];
         loop {
-            let (packet, descriptors) = match self.socket.receive(1 + MAX_CONTROL_BYTES)? {
+            let (packet, descriptors) = match self.socket.receive(&mut buffer)? {
                 Packet::Again => return Ok(None),
                 Packet::Closed => return Err(Error::Closed),
                 Packet::Message(packet, descriptors) => (packet, descriptors),
             };
-            match packet.as_slice() {
+            match packet {
                 [MESSAGE, message @ ..] => return Ok(Some(message.to_vec())),
                 [DESCRIPTORS] if self.delivered.is_none() => self.delivered = Some(descriptors),
                 _ => return Err(Error::peer("sent a packet that the protocol has no place for")),

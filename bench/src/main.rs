@@ -1,0 +1,67 @@
+//! zcstore beside its peers and the bare limits. A figure counts only as a ratio to a peer that ran
+//! on the same cores in the same minute, so each comparison alternates between the two.
+
+#![forbid(unsafe_code)]
+
+mod peers;
+mod report;
+mod rig;
+mod suites;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::ensure;
+use clap::{Parser, ValueEnum};
+use zcstore_cli::{exit_status, units};
+
+use crate::rig::Rig;
+
+/// Measures zcstore beside its peers. Run it on a machine that is doing nothing else.
+#[derive(Debug, Parser)]
+#[command(name = "zcstore-bench")]
+struct Flags {
+    /// What to measure
+    #[arg(value_enum, default_values_t = [Suite::Shm])]
+    suites: Vec<Suite>,
+
+    /// How often each side of a comparison runs
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+
+    /// How long each run measures
+    #[arg(long, default_value = "1s", value_parser = units::positive_duration)]
+    duration: Duration,
+
+    /// Only the measures whose name contains this
+    #[arg(long, default_value = "")]
+    only: String,
+
+    /// Print JSON, with every sample, in place of the table
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Suite {
+    Shm,
+}
+
+fn main() -> ExitCode {
+    exit_status(peers::run_if_child().unwrap_or_else(|| run(Flags::parse())))
+}
+
+fn run(flags: Flags) -> anyhow::Result<()> {
+    ensure!(!cfg!(debug_assertions), "measure an optimised build: add --release");
+    let mut rig = Rig::new(flags.rounds, flags.duration, flags.only)?;
+    for suite in flags.suites {
+        match suite {
+            Suite::Shm => suites::shm::run(&mut rig)?,
+        }
+    }
+    match flags.json {
+        true => println!("{}", serde_json::to_string_pretty(&rig.rows)?),
+        false => print!("{}", report::Table(&rig.rows)),
+    }
+    Ok(())
+}

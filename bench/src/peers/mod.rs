@@ -1,0 +1,66 @@
+//! What zcstore is measured against.
+
+pub mod memcpy;
+pub mod ring_chain;
+
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::Result;
+use zcstore_os::Memory;
+
+use crate::rig::Rig;
+
+/// Set in the environment of this program when it runs as a part of a peer.
+const CHILD_VARIABLE: &str = "ZCSTORE_BENCH_CHILD";
+
+/// This program again, as `part` of a peer.
+fn child(part: &str, cpu: usize) -> Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.env(CHILD_VARIABLE, format!("{cpu} {part}"));
+    Ok(command)
+}
+
+/// Plays the part that this process was started for, if any.
+pub fn run_if_child() -> Option<Result<()>> {
+    let role = std::env::var(CHILD_VARIABLE).ok()?;
+    let play = || {
+        let words: Vec<_> = role.split(' ').collect();
+        zcstore_os::host::pin_thread(words[0].parse()?)?;
+        match words[1..] {
+            ["chain-relay"] => ring_chain::relay(),
+            ["chain-target", capacity] => ring_chain::target(capacity.parse()?),
+            _ => anyhow::bail!("unknown part {role}"),
+        }
+    };
+    Some(play())
+}
+
+/// Runs `work` on a thread that is pinned to `cpu`.
+fn on_cpu<T: Send>(cpu: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let pinned = || {
+        zcstore_os::host::pin_thread(cpu)?;
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(pinned).join()).expect("a peer does not panic")
+}
+
+/// Memory like the target's volume: on huge pages where possible, and faulted in.
+fn volume(bytes: usize) -> Result<Memory> {
+    let memory = Memory::private(bytes)?;
+    memory.fault_in()?;
+    Ok(memory)
+}
+
+/// Repeats `step`, which says how many operations it did, and returns their rate after the warm-up.
+fn rate(rig: &Rig, mut step: impl FnMut() -> Result<usize>) -> Result<f64> {
+    let mut run = |duration| {
+        let (start, mut operations) = (Instant::now(), 0);
+        while start.elapsed() < duration {
+            operations += step()?;
+        }
+        Ok(operations as f64 / start.elapsed().as_secs_f64())
+    };
+    run(rig.warmup())?;
+    run(rig.duration)
+}

@@ -1,0 +1,99 @@
+//! Medians, spreads and ratios.
+
+use std::fmt;
+
+use serde::Serialize;
+
+#[derive(Default, Serialize)]
+pub struct Samples(pub Vec<f64>);
+
+impl Samples {
+    fn sorted(&self) -> Vec<f64> {
+        let mut sorted = self.0.clone();
+        sorted.sort_by(f64::total_cmp);
+        sorted
+    }
+
+    fn median(&self) -> f64 {
+        let sorted = self.sorted();
+        (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2.0
+    }
+}
+
+impl fmt::Display for Samples {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let digits = if self.median() >= 100.0 { 0 } else { 2 };
+        write!(f, "{:.digits$}", self.median())?;
+        match self.sorted()[..] {
+            [least, .., most] => write!(f, " ({least:.digits$} to {most:.digits$})"),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Row {
+    measure: String,
+    unit: &'static str,
+    zcstore: Samples,
+    peer: Option<Peer>,
+}
+
+#[derive(Serialize)]
+struct Peer {
+    name: String,
+    samples: Samples,
+    /// zcstore's median over the peer's.
+    ratio: f64,
+}
+
+impl Row {
+    pub fn new(
+        measure: &str,
+        unit: &'static str,
+        zcstore: Samples,
+        peer: Option<(&str, Samples)>,
+    ) -> Self {
+        let peer = peer.map(|(name, samples)| Peer {
+            name: name.into(),
+            ratio: zcstore.median() / samples.median(),
+            samples,
+        });
+        Self { measure: measure.into(), unit, zcstore, peer }
+    }
+}
+
+/// A Markdown table.
+pub struct Table<'a>(pub &'a [Row]);
+
+impl fmt::Display for Table<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "| Measure | Unit | zcstore | Peer | Peer's figure | Ratio |\n|---|---|---|---|---|---|"
+        )?;
+        for Row { measure, unit, zcstore, peer } in self.0 {
+            write!(f, "| {measure} | {unit} | {zcstore} |")?;
+            match peer {
+                Some(Peer { name, samples, ratio }) => {
+                    writeln!(f, " {name} | {samples} | {ratio:.2} |")?
+                }
+                None => writeln!(f, " | | |")?,
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_row_gives_medians_spreads_and_their_ratio() {
+        let peer = ("bare", Samples(vec![4.0, 1.0, 2.0, 9.0]));
+        let row = Row::new("read", "us", Samples(vec![9.0, 1.0, 6.0]), Some(peer));
+        let line = "| read | us | 6.00 (1.00 to 9.00) | bare | 3.00 (1.00 to 9.00) | 2.00 |\n";
+        assert!(Table(&[row]).to_string().ends_with(line));
+    }
+}

@@ -1,0 +1,114 @@
+//! Runs the two sides of a comparison in turn, on the same two cores.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use zcstore_harness::{Deployment, Wire};
+use zcstore_os::host;
+
+use crate::report::{Row, Samples};
+
+/// The size of every request, unless a measure says otherwise.
+pub const BLOCK_BYTES: usize = 4096;
+
+pub struct Rig {
+    /// The target's core, and the one that relay and initiator share.
+    pub target_cpu: usize,
+    pub host_cpu: usize,
+    pub duration: Duration,
+    pub rows: Vec<Row>,
+    rounds: u32,
+    only: String,
+}
+
+/// What a load does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Read,
+    Write,
+}
+
+impl Kind {
+    pub const BOTH: [Self; 2] = [Self::Read, Self::Write];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::Write => "write",
+        }
+    }
+}
+
+/// One run of one side, giving one figure.
+pub type Run<'a> = &'a mut dyn FnMut(&Rig) -> Result<f64>;
+
+impl Rig {
+    pub fn new(rounds: u32, duration: Duration, only: String) -> Result<Self> {
+        let [host_cpu, .., target_cpu] = host::allowed_cpus()?[..] else {
+            bail!("the benchmark needs two CPUs");
+        };
+        Ok(Self { target_cpu, host_cpu, duration, rows: Vec::new(), rounds, only })
+    }
+
+    /// How long each side runs before it measures.
+    pub fn warmup(&self) -> Duration {
+        self.duration / 5
+    }
+
+    /// Measures zcstore and a peer in alternation.
+    pub fn compare(
+        &mut self,
+        measure: &str,
+        unit: &'static str,
+        ours: Run,
+        (name, peer): (&str, Run),
+    ) -> Result<()> {
+        if !measure.contains(&self.only) {
+            return Ok(());
+        }
+        eprintln!("{measure}, against {name}");
+        let (mut zcstore, mut theirs) = (Samples::default(), Samples::default());
+        for _ in 0..self.rounds {
+            theirs.0.push(peer(self)?);
+            zcstore.0.push(ours(self)?);
+        }
+        self.rows.push(Row::new(measure, unit, zcstore, Some((name, theirs))));
+        Ok(())
+    }
+
+    /// Records a figure that has no peer.
+    pub fn record(&mut self, measure: &str, unit: &'static str, ours: Run) -> Result<()> {
+        if measure.contains(&self.only) {
+            eprintln!("{measure}");
+            let samples = Samples(vec![ours(self)?]);
+            self.rows.push(Row::new(measure, unit, samples, None));
+        }
+        Ok(())
+    }
+
+    /// Fresh servers, so that each run gets its own luck with memory placement, as the peers do.
+    pub fn deploy(&self, wire: Wire, capacity: usize, pinned: bool) -> Deployment {
+        let target = format!("--capacity {capacity} {}", cpu_flag(pinned, self.target_cpu));
+        Deployment::with_flags(wire, &target, &cpu_flag(pinned, self.host_cpu))
+    }
+
+    /// The initiator's flags for a random load.
+    pub fn load(&self, kind: Kind, depth: usize, pinned: bool) -> String {
+        format!(
+            "--operation {} --pattern random --queue-depth {depth} --duration {}us --warmup {}us {}",
+            kind.name(),
+            self.duration.as_micros(),
+            self.warmup().as_micros(),
+            cpu_flag(pinned, self.host_cpu),
+        )
+    }
+}
+
+fn cpu_flag(pinned: bool, cpu: usize) -> String {
+    if pinned { format!("--cpu {cpu}") } else { String::new() }
+}
+
+/// A number in a JSON result.
+pub fn figure(result: &serde_json::Value, pointer: &str) -> Result<f64> {
+    result.pointer(pointer).and_then(|it| it.as_f64()).with_context(|| format!("no {pointer}"))
+}

@@ -1,0 +1,3 @@
+//! The measures, one file for each transport.
+
+pub mod shm;

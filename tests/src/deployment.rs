@@ -1,0 +1,100 @@
+//! A target and a relay as real processes, on a port and a channel of their own.
+
+use zcstore_client::{Connection, Options};
+
+use crate::{PATIENCE, Process, unique_channel};
+
+/// Which fabric a rig uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wire {
+    /// Shared memory.
+    Shm,
+}
+
+impl Wire {
+    /// Its name in results.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Shm => "shm",
+        }
+    }
+
+    /// The flags that choose it on a server.
+    pub fn flags(self) -> String {
+        format!("--transport {}", self.name())
+    }
+}
+
+/// Two running servers. Flags are given as on a command line, without quoting.
+pub struct Deployment {
+    /// The relay's process.
+    pub relay: Process,
+    /// The target's process.
+    pub target: Process,
+    /// Where the target listens.
+    pub address: String,
+    /// The relay's channel.
+    pub channel: String,
+}
+
+impl Deployment {
+    /// Servers with a 16 MiB volume.
+    pub fn new(wire: Wire) -> Self {
+        Self::with_flags(wire, "--capacity 16M", "")
+    }
+
+    /// Servers with more flags.
+    pub fn with_flags(wire: Wire, target_flags: &str, relay_flags: &str) -> Self {
+        let wire = wire.flags();
+        let (target, address) =
+            Self::start_target(&format!("{wire} --listen-port 0 {target_flags}"));
+        let channel = unique_channel();
+        let relay = Self::start_relay(&address, &channel, &format!("{wire} {relay_flags}"));
+        relay.prints("ready");
+        Self { relay, target, address, channel }
+    }
+
+    /// A target that is ready, and its address.
+    pub fn start_target(flags: &str) -> (Process, String) {
+        let target = Process::start("target_rdma", flags.split_whitespace());
+        let address = target.prints("listening on ").replace("listening on ", "");
+        (target, address)
+    }
+
+    /// A relay that may not be ready yet.
+    pub fn start_relay(address: &str, channel: &str, flags: &str) -> Process {
+        let flags = format!("--storage-server {address} --command-channel-name {channel} {flags}");
+        Process::start("comch_to_rdma", flags.split_whitespace())
+    }
+
+    /// A benchmark on any channel.
+    pub fn start_initiator(channel: &str, flags: &str) -> Process {
+        let flags = format!("--command-channel-name {channel} {flags}");
+        Process::start("initiator_comch", flags.split_whitespace())
+    }
+
+    /// A benchmark on this relay.
+    pub fn initiator(&self, flags: &str) -> Process {
+        Self::start_initiator(&self.channel, flags)
+    }
+
+    /// The JSON result of a benchmark that must succeed.
+    #[track_caller]
+    pub fn benchmark(&self, flags: &str) -> serde_json::Value {
+        self.initiator(&format!("--output-format json {flags}")).wait().exited(0).json()
+    }
+
+    /// Options for a connection that a busy machine does not time out.
+    pub fn options(channel: &str) -> Options {
+        let mut options = Options::default();
+        options.channel = channel.into();
+        options.io_timeout = PATIENCE;
+        options.control_timeout = PATIENCE;
+        options
+    }
+
+    /// A connection through the client library.
+    pub fn connect(&self) -> Connection {
+        Connection::open(&Self::options(&self.channel)).unwrap()
+    }
+}

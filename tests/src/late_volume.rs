@@ -1,0 +1,143 @@
+//! A volume that behaves like a disk on a bad day: it needs staging buffers, says "again",
+//! finishes late and out of order, and can be told to stall, fail or damage data.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use target_rdma::volume::{Pages, Volume, VolumePlan, VolumeQueue};
+use zcstore_os::{Event, Memory};
+use zcstore_protocol::{Depth, Geometry, Operation, Status};
+use zcstore_transport::{Ticket, Transfer};
+
+const SECTOR: usize = 512;
+/// Also all the staging memory that a queue has, so that requests have to wait for it.
+const MAX_TRANSFER: usize = 1 << 20;
+
+/// What goes wrong with requests that start at one offset.
+#[derive(Clone, Copy, Debug)]
+pub enum Sabotage {
+    /// They fail.
+    Fail,
+    /// Writes are acknowledged and dropped.
+    Lose,
+    /// The same, except for the first.
+    KeepOld,
+    /// Only the first half of a write lands.
+    Tear,
+    /// Reads are served from the next block.
+    Misplace,
+}
+
+/// A sparse volume of 1 TiB. Clones are handles on the same one.
+#[derive(Clone, Default)]
+pub struct LateVolume(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    sectors: HashMap<u64, [u8; SECTOR]>,
+    sabotage: Option<(u64, Sabotage)>,
+    stalled: bool,
+    jobs: usize,
+}
+
+impl LateVolume {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap()
+    }
+
+    /// Spoils the requests at `offset` from now on.
+    pub fn sabotage(&self, offset: u64, how: Sabotage) {
+        self.state().sabotage = Some((offset, how));
+    }
+
+    /// While stalled, it starts jobs and finishes none.
+    pub fn set_stalled(&self, stalled: bool) {
+        self.state().stalled = stalled;
+    }
+
+    /// How many jobs it has started and not finished.
+    pub fn jobs(&self) -> usize {
+        self.state().jobs
+    }
+}
+
+impl Volume for LateVolume {
+    fn geometry(&self) -> Geometry {
+        Geometry {
+            capacity: 1 << 40,
+            block_size: 4096,
+            io_alignment: SECTOR as u32,
+            buffer_alignment: SECTOR as u32,
+            max_transfer: MAX_TRANSFER as u32,
+        }
+    }
+
+    fn plan_queue(&self, _: Depth) -> io::Result<VolumePlan> {
+        let staging = Memory::private(MAX_TRANSFER)?;
+        let pages = Pages::Staging(staging.clone());
+        let rng = fastrand::Rng::with_seed(7420);
+        let queue = LateQueue { volume: self.clone(), staging, jobs: Vec::new(), rng };
+        Ok(VolumePlan { pages, build: Box::new(|| Ok(Box::new(queue))) })
+    }
+}
+
+struct LateQueue {
+    volume: LateVolume,
+    staging: Memory,
+    jobs: Vec<Transfer>,
+    rng: fastrand::Rng,
+}
+
+impl VolumeQueue for LateQueue {
+    fn submit(&mut self, jobs: &[Transfer]) -> usize {
+        let taken = self.rng.usize(..=jobs.len());
+        self.jobs.extend(&jobs[..taken]);
+        self.volume.state().jobs += taken;
+        taken
+    }
+
+    fn reap(&mut self, finished: &mut [(Ticket, Status)]) -> usize {
+        let mut state = self.volume.state();
+        if state.stalled || self.rng.bool() {
+            return 0;
+        }
+        let count = self.rng.usize(..=self.jobs.len());
+        for result in &mut finished[..count] {
+            let job = self.jobs.swap_remove(self.rng.usize(..self.jobs.len()));
+            *result = (job.ticket, state.carry_out(&job, &self.staging));
+        }
+        state.jobs -= count;
+        count
+    }
+
+    fn event(&self) -> Option<Event<'_>> {
+        None
+    }
+}
+
+impl State {
+    fn carry_out(&mut self, job: &Transfer, staging: &Memory) -> Status {
+        let (mut offset, mut length) = (job.request.volume_offset.0, job.request.length as u64);
+        let operation = job.request.operation();
+        match (self.sabotage.filter(|it| it.0 == offset).map(|it| it.1), operation) {
+            (Some(Sabotage::Fail), _) => return Status::IO_ERROR,
+            (Some(Sabotage::Lose), Operation::Write) => length = 0,
+            (Some(Sabotage::KeepOld), Operation::Write) if self.sectors.contains_key(&offset) => {
+                length = 0;
+            }
+            (Some(Sabotage::Tear), Operation::Write) => length /= 2,
+            (Some(Sabotage::Misplace), Operation::Read) => offset += length,
+            _ => {}
+        }
+        for within in (0..length).step_by(SECTOR) {
+            let span = staging.span(job.local_offset + within, SECTOR).unwrap();
+            let at = offset + within;
+            match operation {
+                Operation::Read => span.write(self.sectors.get(&at).unwrap_or(&[0; SECTOR])),
+                Operation::Write => span.read(self.sectors.entry(at).or_insert([0; SECTOR])),
+            }
+        }
+        Status::OK
+    }
+}

@@ -1,0 +1,63 @@
+//! Rigs for zcstore's system tests and its benchmark.
+//!
+//! Internal to zcstore: this crate's interface may change in any release.
+
+#![forbid(unsafe_code)]
+#![expect(clippy::unwrap_used, reason = "a rig that cannot be built fails its test")]
+
+mod awkward;
+mod binaries;
+mod deployment;
+mod io;
+mod late_volume;
+pub mod model;
+mod process;
+mod stack;
+
+use std::time::{Duration, Instant};
+
+pub use binaries::binary;
+pub use deployment::{Deployment, Wire};
+pub use io::{Disk, complete};
+pub use late_volume::{LateVolume, Sabotage};
+pub use process::{Ended, Process};
+pub use stack::{Backend, Server, Stack};
+
+/// How long a test waits for something that should happen at once. Only a failing test waits it out.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Waits until `condition` yields a value.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut condition: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = condition() {
+            return value;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// A channel name that no other test has.
+pub fn unique_channel() -> String {
+    format!("test-{:016x}", u64::from_le_bytes(zcstore_os::host::random().unwrap()))
+}
+
+/// Turns functions that take one argument into a module of tests that pass them `$argument`.
+#[macro_export]
+macro_rules! suite {
+    ($module:ident, $argument:expr, $attributes:tt, [$($test:ident),* $(,)?]) => {
+        mod $module {
+            use super::*;
+            $($crate::suite!(@one $attributes $test $argument);)*
+        }
+    };
+    (@one [$($attribute:meta),*] $test:ident $argument:expr) => {
+        #[test]
+        $(#[$attribute])*
+        fn $test() {
+            super::$test($argument);
+        }
+    };
+}

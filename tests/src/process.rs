@@ -1,0 +1,169 @@
+//! A child process whose output can be waited for, and which never outlives its test.
+
+use std::ffi::OsStr;
+use std::io::Read;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::{binary, wait_for};
+
+/// A running program. Dropping it kills it.
+pub struct Process {
+    name: String,
+    child: Child,
+    stdout: Capture,
+    stderr: Capture,
+}
+
+/// A program that has ended.
+#[derive(Debug)]
+pub struct Ended {
+    /// `None` if a signal ended it.
+    pub code: Option<i32>,
+    /// All that it printed there.
+    pub stdout: String,
+    /// All that it printed there.
+    pub stderr: String,
+}
+
+struct Capture(Arc<Mutex<Vec<u8>>>, Option<JoinHandle<()>>);
+
+impl Capture {
+    fn new(mut pipe: impl Read + Send + 'static) -> Self {
+        let bytes = Arc::new(Mutex::new(Vec::new()));
+        let sink = bytes.clone();
+        let reader = thread::spawn(move || {
+            let mut buffer = [0; 4096];
+            while let Ok(count @ 1..) = pipe.read(&mut buffer) {
+                sink.lock().unwrap().extend(&buffer[..count]);
+            }
+        });
+        Self(bytes, Some(reader))
+    }
+
+    fn text(&self) -> String {
+        String::from_utf8_lossy(&self.0.lock().unwrap()).into()
+    }
+
+    fn is_complete(&self) -> bool {
+        self.1.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+
+    fn all(&mut self) -> String {
+        self.1.take().map(JoinHandle::join);
+        self.text()
+    }
+
+    #[track_caller]
+    fn line_with(&self, name: &str, needle: &str) -> String {
+        wait_for(&format!("{name} to print '{needle}'"), || {
+            let complete = self.is_complete();
+            let text = self.text();
+            let line =
+                text.split_inclusive('\n').find(|it| it.contains(needle) && it.ends_with('\n'));
+            assert!(line.is_some() || !complete, "{name} ended without printing '{needle}'");
+            line.map(|line| line.trim_end().into())
+        })
+    }
+}
+
+impl Process {
+    /// Starts one of the four programs.
+    pub fn start(program: &str, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        Self::spawn(Command::new(binary(program)).args(arguments))
+    }
+
+    /// Starts any command.
+    pub fn spawn(command: &mut Command) -> Self {
+        let name = command.get_program().to_string_lossy().into_owned();
+        let spawned = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+        let mut child = spawned.unwrap_or_else(|error| panic!("cannot start {name}: {error}"));
+        let stdout = Capture::new(child.stdout.take().unwrap());
+        let stderr = Capture::new(child.stderr.take().unwrap());
+        Self { name, child, stdout, stderr }
+    }
+
+    /// Its process id.
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Waits for a line on standard output that contains `needle`.
+    #[track_caller]
+    pub fn prints(&self, needle: &str) -> String {
+        self.stdout.line_with(&self.name, needle)
+    }
+
+    /// Waits for a line on standard error that contains `needle`.
+    #[track_caller]
+    pub fn logs(&self, needle: &str) -> String {
+        self.stderr.line_with(&self.name, needle)
+    }
+
+    /// Its standard error so far.
+    pub fn log(&self) -> String {
+        self.stderr.text()
+    }
+
+    /// Sends it a signal.
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// A file under its `/proc/PID`.
+    pub fn proc_file(&self, name: &str) -> String {
+        std::fs::read_to_string(format!("/proc/{}/{name}", self.id())).unwrap()
+    }
+
+    /// The processor time of its present threads, in seconds.
+    pub fn cpu_seconds(&self) -> f64 {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.id())).unwrap();
+        let nanos = threads.filter_map(|thread| {
+            let text = std::fs::read_to_string(thread.ok()?.path().join("schedstat")).ok()?;
+            text.split(' ').next()?.parse::<f64>().ok()
+        });
+        nanos.sum::<f64>() / 1e9
+    }
+
+    /// Waits for it to end.
+    #[track_caller]
+    pub fn wait(&mut self) -> Ended {
+        let status = wait_for(&format!("{} to end", self.name), || self.child.try_wait().unwrap());
+        Ended { code: status.code(), stdout: self.stdout.all(), stderr: self.stderr.all() }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if thread::panicking() {
+            eprintln!("--- {}\n{}{}", self.name, self.stdout.text(), self.stderr.text());
+        }
+    }
+}
+
+impl Ended {
+    /// Asserts the exit status.
+    #[track_caller]
+    pub fn exited(self, code: i32) -> Self {
+        assert_eq!(self.code, Some(code), "\n{}{}", self.stdout, self.stderr);
+        self
+    }
+
+    /// Asserts that standard error contains `needle`.
+    #[track_caller]
+    pub fn logged(self, needle: &str) -> Self {
+        assert!(self.stderr.contains(needle), "no '{needle}' in:\n{}", self.stderr);
+        self
+    }
+
+    /// Standard output, which must be one JSON value and nothing else.
+    #[track_caller]
+    pub fn json(&self) -> serde_json::Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|it| panic!("{it}: {}", self.stdout))
+    }
+}

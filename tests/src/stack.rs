@@ -1,0 +1,179 @@
+//! A target and a relay as threads of this process, on any back end and any volume.
+
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use comch_to_rdma::Relay;
+use target_rdma::Target;
+use target_rdma::volume::{MemoryVolume, Volume};
+use zcstore_client::{Connection, Error, Options};
+use zcstore_os::{SystemClock, host};
+use zcstore_protocol::{Incarnation, RelayId};
+use zcstore_transport::link::{TcpDialer, TcpLinks, our_site};
+use zcstore_transport::shm::{Shm, SocketChannel, SocketListener};
+use zcstore_transport::{ChannelListener, InitiatorChannel, RelayFabric, TargetFabric};
+use zcstore_worker::Stop;
+
+use crate::awkward::Awkward;
+use crate::{Deployment, LateVolume, PATIENCE, Wire, unique_channel};
+
+/// Long enough that the control link is quiet during a test.
+const CONTROL_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// What a stack runs on.
+#[derive(Clone, Copy, Debug)]
+pub struct Backend {
+    /// The fabric.
+    pub wire: Wire,
+    /// Wrap channel and fabric in the worst behaviour that the seams allow.
+    pub awkward: bool,
+    /// Serve a [`LateVolume`] even where a test does not ask for one.
+    pub late_volume: bool,
+}
+
+impl Backend {
+    /// A fabric as it ships, with a memory volume.
+    pub const fn plain(wire: Wire) -> Self {
+        Self { wire, awkward: false, late_volume: false }
+    }
+}
+
+/// One server's control thread.
+pub struct Server(Stop, Option<JoinHandle<()>>);
+
+impl Server {
+    fn spawn(run: impl FnOnce(Stop) + Send + 'static) -> Self {
+        let stop = Stop::new().unwrap();
+        Self(stop.clone(), Some(thread::spawn(|| run(stop))))
+    }
+
+    /// Has it shut down, as a signal would.
+    pub fn request_stop(&self) {
+        self.0.request();
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.request_stop();
+        let joined = self.1.take().unwrap().join();
+        assert!(joined.is_ok() || thread::panicking(), "a server panicked");
+    }
+}
+
+/// Two running servers.
+pub struct Stack {
+    /// The relay.
+    pub relay: Server,
+    /// The target.
+    pub target: Server,
+    /// The relay's channel.
+    pub channel: String,
+    backend: Backend,
+}
+
+impl Stack {
+    /// Bytes that every stack's volume has at least.
+    pub const CAPACITY: usize = 32 << 20;
+
+    /// A stack with the backend's own kind of volume.
+    pub fn new(backend: Backend) -> Self {
+        match backend.late_volume {
+            true => Self::serving(backend, LateVolume::default()),
+            false => {
+                Self::serving(backend, MemoryVolume::new(Self::CAPACITY as u64, 4096).unwrap())
+            }
+        }
+    }
+
+    /// A stack with a late volume, and the handle that steers it.
+    pub fn late(backend: Backend) -> (Self, LateVolume) {
+        let volume = LateVolume::default();
+        (Self::serving(backend, volume.clone()), volume)
+    }
+
+    fn serving(backend: Backend, volume: impl Volume + Send + 'static) -> Self {
+        let links = TcpLinks::bind("127.0.0.1:0").unwrap();
+        let address = links.address().unwrap().to_string();
+        let target = Server::spawn(move |stop| run_target(backend, links, Box::new(volume), stop));
+
+        let channel = unique_channel();
+        let listener = SocketListener::bind(&channel.parse().unwrap()).unwrap();
+        let (tell_ready, ready) = mpsc::channel();
+        let relay =
+            Server::spawn(move |stop| run_relay(backend, listener, address, stop, tell_ready));
+        ready.recv_timeout(PATIENCE).unwrap();
+        Self { relay, target, channel, backend }
+    }
+
+    /// The initiator's end of a fresh channel.
+    pub fn open_channel(&self) -> Box<dyn InitiatorChannel> {
+        let channel = SocketChannel::connect(&self.channel.parse().unwrap()).unwrap().unwrap();
+        let channel: Box<dyn InitiatorChannel> = Box::new(channel);
+        if self.backend.awkward { Box::new(Awkward(channel)) } else { channel }
+    }
+
+    /// A connection with changed options.
+    pub fn connect_with(&self, change: impl FnOnce(&mut Options)) -> Result<Connection, Error> {
+        let mut options = Deployment::options(&self.channel);
+        change(&mut options);
+        Connection::open_on(self.open_channel(), Arc::new(SystemClock), &options)
+    }
+
+    /// A connection.
+    pub fn connect(&self) -> Connection {
+        self.connect_with(|_| ()).unwrap()
+    }
+}
+
+/// Two workers where there are two CPUs, so that queues are spread over threads.
+fn cpus() -> Vec<usize> {
+    host::allowed_cpus().unwrap().into_iter().take(2).collect()
+}
+
+fn run_target(backend: Backend, links: TcpLinks, volume: Box<dyn Volume>, stop: Stop) {
+    let mut fabric: Box<dyn TargetFabric> = match backend.wire {
+        Wire::Shm => Box::new(Shm),
+    };
+    if backend.awkward {
+        fabric = Box::new(Awkward(fabric));
+    }
+    let io = target_rdma::Io { listener: Box::new(links), fabrics: vec![fabric], volume };
+    let settings = target_rdma::Settings {
+        incarnation: Incarnation(host::random().unwrap()),
+        site: our_site(),
+        cpus: cpus(),
+        control_timeout: CONTROL_TIMEOUT,
+        once: false,
+    };
+    Target::new(settings, io, stop, Instant::now()).unwrap().run(&SystemClock);
+}
+
+fn run_relay(
+    backend: Backend,
+    listener: SocketListener,
+    target: String,
+    stop: Stop,
+    ready: mpsc::Sender<()>,
+) {
+    let mut channel: Box<dyn ChannelListener> = Box::new(listener);
+    let mut fabric: Box<dyn RelayFabric> = match backend.wire {
+        Wire::Shm => Box::new(Shm),
+    };
+    if backend.awkward {
+        (channel, fabric) = (Box::new(Awkward(channel)), Box::new(Awkward(fabric)));
+    }
+    let dialer = Box::new(TcpDialer::new(target, PATIENCE));
+    let io = comch_to_rdma::Io { channel, dialer, fabrics: vec![fabric] };
+    let settings = comch_to_rdma::Settings {
+        relay: RelayId(host::random().unwrap()),
+        incarnation: Incarnation(host::random().unwrap()),
+        site: our_site(),
+        cpus: cpus(),
+        control_timeout: CONTROL_TIMEOUT,
+        once: false,
+    };
+    let relay = Relay::new(settings, io, stop, Instant::now()).unwrap();
+    relay.run(&SystemClock, |_| ready.send(()).unwrap()).unwrap();
+}

@@ -1,0 +1,90 @@
+//! Slowness, shutdown and fencing.
+
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use zcstore_client::{Connection, Error, Peer, Queue, Request};
+use zcstore_harness::{Backend, Disk, LateVolume, Server, Stack, complete, wait_for};
+use zcstore_protocol::control::channel::Answer;
+use zcstore_protocol::control::{Fault, Role};
+use zcstore_transport::Messages;
+
+/// A queue with `count` writes of ones that the stalled volume has started.
+fn stalled_writes(connection: &Connection, volume: &LateVolume, count: usize) -> Queue {
+    let buffers = connection.lend(count, 4096).unwrap();
+    let mut queue = connection.open_queue(count).unwrap();
+    volume.set_stalled(true);
+    for (block, mut buffer) in (0..).zip(buffers) {
+        buffer.fill(1);
+        queue.submit(Request::write(block * 4096, buffer)).unwrap();
+    }
+    wait_for("the writes to reach the volume", || {
+        queue.flush();
+        (volume.jobs() == count).then_some(())
+    });
+    queue
+}
+
+pub fn a_slow_request_outlives_the_io_timeout(backend: Backend) {
+    const IO_TIMEOUT: Duration = Duration::from_secs(2);
+    let (stack, volume) = Stack::late(backend);
+    let connection = stack.connect_with(|options| options.io_timeout = IO_TIMEOUT).unwrap();
+    let mut queue = stalled_writes(&connection, &volume, 4);
+    assert_eq!(queue.wait(&mut Vec::new(), IO_TIMEOUT * 5 / 4), 0);
+    volume.set_stalled(false);
+    assert!(complete(&mut queue).iter().all(|completion| completion.result.is_ok()));
+}
+
+pub fn a_new_connection_waits_for_an_old_write(backend: Backend) {
+    let (stack, volume) = Stack::late(backend);
+    let old = stack.connect();
+    drop(stalled_writes(&old, &volume, 1));
+    assert!(matches!(old.lend(1, 4096), Err(Error::Ended { peer: Peer::Initiator, .. })));
+
+    let (tell_opened, opened) = mpsc::channel();
+    thread::scope(|scope| {
+        scope.spawn(|| tell_opened.send(stack.connect()).unwrap());
+        let early = opened.recv_timeout(Duration::from_millis(300));
+        volume.set_stalled(false);
+        assert!(early.is_err(), "admitted while the old write could still land");
+    });
+    assert_eq!(volume.jobs(), 0);
+    assert_eq!(Disk::new(opened.recv().unwrap(), 4096).read(0, 4096).unwrap(), [1; 4096]);
+}
+
+fn stopping_finishes_what_was_started(backend: Backend, who: Role, server: fn(&Stack) -> &Server) {
+    let (stack, volume) = Stack::late(backend);
+    let mut idle = crate::unruly::attach(&stack);
+    let connection = stack.connect();
+    let mut queue = stalled_writes(&connection, &volume, 8);
+    server(&stack).request_stop();
+
+    // The idle connection has nothing to drain, so its end shows that the shutdown has begun.
+    let ended: Answer = wait_for("the shutdown", || idle.receive().unwrap());
+    volume.set_stalled(false);
+    assert_eq!(ended, Answer::Ended(Fault::new(who, "is shutting down")));
+    assert_eq!(complete(&mut queue).iter().filter(|it| it.result.is_ok()).count(), 8);
+}
+
+pub fn a_stopping_target_finishes_what_it_started(backend: Backend) {
+    stopping_finishes_what_was_started(backend, Role::Target, |stack| &stack.target);
+}
+
+pub fn a_stopping_relay_finishes_what_it_forwarded(backend: Backend) {
+    stopping_finishes_what_was_started(backend, Role::Relay, |stack| &stack.relay);
+}
+
+pub fn a_write_cut_off_has_an_unknown_outcome(backend: Backend) {
+    let (stack, volume) = Stack::late(backend);
+    let connection = stack.connect();
+    let mut queue = stalled_writes(&connection, &volume, 8);
+    stack.relay.request_stop();
+    let completions = complete(&mut queue);
+    volume.set_stalled(false);
+    assert_eq!(completions.len(), 8);
+    for completion in completions {
+        assert!(matches!(completion.result, Err(Error::OutcomeUnknown { peer: Peer::Relay, .. })));
+        assert!(completion.buffer.is_none());
+    }
+}

@@ -1,0 +1,42 @@
+//! What every back end must do, written once. The real role logic runs on threads of this process.
+
+#![expect(clippy::unwrap_used, reason = "these functions are tests, called by generated ones")]
+
+mod data;
+mod endings;
+mod unruly;
+
+use data::*;
+use endings::*;
+use unruly::*;
+use zcstore_harness::{Backend, Wire, suite};
+
+macro_rules! conformance {
+    ($module:ident, $backend:expr $(, $attribute:meta)*) => {
+        suite!($module, $backend, [$($attribute),*], [
+            every_size_comes_back_as_written,
+            unwritten_blocks_read_as_zeros,
+            a_random_load_matches_the_model,
+            a_full_queue_completes_each_request_once,
+            a_write_is_visible_on_another_connection,
+            threads_share_a_connection_with_a_region_each,
+            a_parked_queue_wakes_up,
+            offsets_have_64_bits,
+            an_io_error_fails_only_its_request,
+            a_slow_request_outlives_the_io_timeout,
+            a_new_connection_waits_for_an_old_write,
+            a_stopping_target_finishes_what_it_started,
+            a_stopping_relay_finishes_what_it_forwarded,
+            a_write_cut_off_has_an_unknown_outcome,
+            an_unknown_volume_is_named,
+            the_library_refuses_a_bad_request,
+            the_relay_refuses_a_bad_request,
+            reusing_a_slot_ends_only_that_connection,
+        ]);
+    };
+}
+
+conformance!(shm, Backend::plain(Wire::Shm));
+conformance!(shm_late, Backend { late_volume: true, ..Backend::plain(Wire::Shm) });
+conformance!(awkward, Backend { awkward: true, ..Backend::plain(Wire::Shm) });
+conformance!(awkward_late, Backend { wire: Wire::Shm, awkward: true, late_volume: true });

@@ -1,0 +1,156 @@
+//! Requests that must be refused, from the library's users and from initiators that bypass it.
+
+use std::task::Poll;
+
+use zcstore_client as client;
+use zcstore_harness::{Backend, Disk, PATIENCE, Stack, wait_for};
+use zcstore_os::Region;
+use zcstore_protocol::control::channel::{Answer, Call};
+use zcstore_protocol::control::{Features, Preamble, Purpose, Role, Text};
+use zcstore_protocol::{
+    Depth, Opcode, Operation, RegionId, RegionOffset, Reply, Request, Status, Tag, VolumeOffset,
+};
+use zcstore_transport::{InitiatorChannel, Messages, Requester};
+
+const SOUND: Request = Request {
+    tag: Tag { slot: 0, generation: 0 },
+    length: 4096,
+    opcode: Opcode(1),
+    flags: 0,
+    region: RegionId(0),
+    reserved: 0,
+    region_offset: RegionOffset(0),
+    volume_offset: VolumeOffset(0),
+};
+
+/// An initiator with an 8 KiB region that sends whatever it is told to.
+struct Raw {
+    channel: Box<dyn InitiatorChannel>,
+    queue: Box<dyn Requester<Request>>,
+}
+
+fn ready<T>(mut poll: impl FnMut() -> Poll<zcstore_transport::Result<T>>) -> T {
+    wait_for("the queue", || if let Poll::Ready(it) = poll() { Some(it.unwrap()) } else { None })
+}
+
+fn answer(channel: &mut dyn InitiatorChannel) -> Answer {
+    wait_for("an answer", || channel.receive().unwrap())
+}
+
+fn call(channel: &mut dyn InitiatorChannel, call: Call) -> Answer {
+    channel.send(&call).unwrap();
+    answer(channel)
+}
+
+/// A channel on which a connection has been opened, and nothing more.
+pub fn attach(stack: &Stack) -> Box<dyn InitiatorChannel> {
+    let mut channel = stack.open_channel();
+    channel.send_bytes(&Preamble { purpose: Purpose::Channel }.encode()).unwrap();
+    let open =
+        Call::Open { features: Features::OURS, volume: Text::default(), io_timeout: PATIENCE };
+    assert!(matches!(call(&mut *channel, open), Answer::Opened { .. }));
+    channel
+}
+
+impl Raw {
+    fn connect(stack: &Stack) -> Self {
+        let mut channel = attach(stack);
+        let handle = channel.export_region(&Region::create(1, 8192, 8192).unwrap().0).unwrap();
+        assert_eq!(call(&mut *channel, Call::Lend { bytes: 8192, handle }), Answer::Lent);
+
+        let depth = Depth::new(4).unwrap();
+        let mut queue = channel.plan_queue(depth).unwrap()().unwrap();
+        let address = ready(|| queue.poll_address());
+        let Answer::QueueOpened { address } =
+            call(&mut *channel, Call::OpenQueue { depth, address })
+        else {
+            panic!("no queue");
+        };
+        queue.connect(&address).unwrap();
+        ready(|| queue.poll_open());
+        Self { channel, queue }
+    }
+
+    fn send(&mut self, request: Request) {
+        wait_for("room", || (self.queue.submit(&[request]).unwrap() == 1).then_some(()));
+        self.queue.flush().unwrap();
+    }
+
+    fn status_of(&mut self, request: Request) -> Status {
+        self.send(request);
+        let mut reply = [Reply::new(Tag::PROBE, Status::OK)];
+        wait_for("a reply", || {
+            self.queue.progress().unwrap();
+            (self.queue.receive(&mut reply).unwrap() == 1).then_some(())
+        });
+        assert_eq!(reply[0].tag, request.tag);
+        reply[0].status
+    }
+}
+
+pub fn the_relay_refuses_a_bad_request(backend: Backend) {
+    let stack = Stack::new(backend);
+    let mut raw = Raw::connect(&stack);
+    let cases = [
+        (Request { opcode: Opcode(99), ..SOUND }, Status::UNSUPPORTED),
+        (Request { flags: 0x80, ..SOUND }, Status::UNSUPPORTED),
+        (Request { length: 0, ..SOUND }, Status::OUT_OF_RANGE),
+        (Request { length: 100, ..SOUND }, Status::MISALIGNED),
+        (Request { region: RegionId(1), ..SOUND }, Status::OUT_OF_RANGE),
+        (Request { region_offset: RegionOffset(4608), ..SOUND }, Status::OUT_OF_RANGE),
+        (Request { region_offset: RegionOffset(!4095), ..SOUND }, Status::OUT_OF_RANGE),
+        (Request { volume_offset: VolumeOffset(1), ..SOUND }, Status::MISALIGNED),
+        (Request { volume_offset: VolumeOffset(!4095), ..SOUND }, Status::OUT_OF_RANGE),
+        (Request { opcode: Operation::Write.into(), ..SOUND }, Status::OK),
+    ];
+    for (request, status) in cases {
+        assert_eq!(raw.status_of(request), status, "{request:?}");
+    }
+}
+
+pub fn reusing_a_slot_ends_only_that_connection(backend: Backend) {
+    let (stack, volume) = Stack::late(backend);
+    let mut bystander = Disk::new(stack.connect(), 4096);
+    let mut raw = Raw::connect(&stack);
+    volume.set_stalled(true);
+    raw.send(SOUND);
+    raw.send(SOUND);
+    let answer = answer(&mut *raw.channel);
+    volume.set_stalled(false);
+    assert!(matches!(answer, Answer::Ended(fault) if fault.role == Role::Initiator));
+    assert_eq!(bystander.read(0, 4096).unwrap(), [0; 4096]);
+}
+
+pub fn the_library_refuses_a_bad_request(backend: Backend) {
+    let stack = Stack::new(backend);
+    let mut disk = Disk::new(stack.connect(), 4096);
+    let client::Geometry { capacity, io_alignment, .. } = disk.connection.geometry();
+    let refusal = |result: Result<_, client::Error>| result.map(drop).unwrap_err().to_string();
+    assert_eq!(
+        refusal(disk.read(capacity, 4096)),
+        format!(
+            "4096 bytes at offset {capacity} reach outside the volume, which spans 0 to {capacity}"
+        )
+    );
+    assert_eq!(
+        refusal(disk.read(10, 4096)),
+        format!("volume offset 10 is not a multiple of {io_alignment}")
+    );
+    assert_eq!(refusal(disk.read(0, 8192)), "length 8192 is more than the 4096 allowed");
+
+    let mut queue = disk.connection.open_queue(1).unwrap();
+    let foreign = stack.connect().lend(1, 4096).unwrap().remove(0);
+    let too_late = disk.connection.lend(1, 4096).unwrap().remove(0);
+    for (buffer, why) in [(foreign, "another connection"), (too_late, "before this queue")] {
+        let rejected = queue.submit(client::Request::read(0, buffer)).unwrap_err();
+        assert!(rejected.to_string().contains(why), "{rejected}");
+    }
+    assert_eq!(disk.read(0, 4096).unwrap(), [0; 4096]);
+}
+
+pub fn an_unknown_volume_is_named(backend: Backend) {
+    let stack = Stack::new(backend);
+    let refusal = stack.connect_with(|options| options.volume = Some("d\x1bb".into())).unwrap_err();
+    assert_eq!(refusal.to_string(), r"the target has no volume 'd\u{1b}b', only its default one");
+    stack.connect().close().unwrap();
+}

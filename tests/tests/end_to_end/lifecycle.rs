@@ -1,0 +1,162 @@
+//! Starting, stopping and losing each of the three.
+//!
+//! A program that has not finished its teardown 1.8 s after a signal exits with status 1, so a
+//! status of 0 also shows that it was in time.
+
+use rustix::process::Signal;
+use zcstore_harness::{Deployment, Disk, Ended, Process, Wire, unique_channel, wait_for};
+
+/// An endless load, once its writes have begun to land.
+fn load(deployment: &Deployment, flags: &str) -> Process {
+    let endless = "--operation write --validate-writes --duration 1h --output-format json";
+    let mut disk = Disk::new(deployment.connect(), 4096);
+    // With the default depth, this block is written only after others have completed.
+    let offset = 100 * 4096;
+    disk.write(offset, &[0; 4096]).unwrap();
+    let initiator = deployment.initiator(&format!("{endless} {flags}"));
+    wait_for("the load", || (disk.read(offset, 4096).unwrap() != [0; 4096]).then_some(()));
+    initiator
+}
+
+fn assert_measured_something(initiator: &Ended) {
+    assert!(initiator.json()["operations"].as_u64().unwrap() > 0);
+}
+
+fn assert_worker_stats(server: &Ended) {
+    let count = server.stdout.lines().find_map(|line| line.strip_prefix("| Operation count: "));
+    assert!(server.stdout.contains("| Thread[0]\n| PE hit rate: "), "{}", server.stdout);
+    assert!(count.unwrap().parse::<u64>().unwrap() > 0);
+}
+
+pub fn a_signal_ends_the_initiator_with_its_results(wire: Wire) {
+    let deployment = Deployment::new(wire);
+    for signal in [Signal::INT, Signal::TERM] {
+        let mut initiator = load(&deployment, "");
+        initiator.signal(signal);
+        let ended = initiator.wait().exited(0);
+        assert_measured_something(&ended);
+        assert_eq!(
+            (&ended.json()["interrupted"], &ended.json()["errors"]),
+            (&true.into(), &0.into())
+        );
+    }
+}
+
+pub fn a_signal_drains_the_relay(wire: Wire) {
+    let mut deployment = Deployment::new(wire);
+    let mut initiator = load(&deployment, "");
+    deployment.relay.signal(Signal::INT);
+    assert_worker_stats(&deployment.relay.wait().exited(0));
+    assert_measured_something(&initiator.wait().exited(1).logged("the relay is shutting down"));
+}
+
+pub fn a_signal_drains_the_target(wire: Wire) {
+    let mut deployment = Deployment::new(wire);
+    let mut initiator = load(&deployment, "");
+    deployment.target.signal(Signal::TERM);
+    assert_worker_stats(&deployment.target.wait().exited(0));
+    assert_measured_something(&initiator.wait().exited(1).logged("the target is shutting down"));
+}
+
+pub fn a_relay_waits_for_its_target_and_finds_it_again(wire: Wire) {
+    // A loopback address of its own, so that no other test can take the port while it is free.
+    let host = format!("127.{}.{}.1", fastrand::u8(1..), fastrand::u8(..));
+    let flags =
+        format!("{} --capacity 16M --listen-address {host} --listen-port 7420", wire.flags());
+    let channel = unique_channel();
+    let relay = Deployment::start_relay(&format!("{host}:7420"), &channel, &wire.flags());
+    relay.logs(&format!("waiting for the target at {host}:7420"));
+    let (target, address) = Deployment::start_target(&flags);
+    relay.prints("ready");
+    let mut deployment = Deployment { relay, target, address, channel };
+
+    let mut initiator = load(&deployment, "");
+    deployment.target.signal(Signal::KILL);
+    deployment.target.wait();
+    initiator.wait().exited(1).logged(": the target ");
+    deployment.target = Deployment::start_target(&flags).0;
+    deployment.benchmark("--run-limit-operation-count 200");
+}
+
+pub fn a_killed_relay_is_named_and_can_be_restarted(wire: Wire) {
+    let mut deployment = Deployment::new(wire);
+    let mut initiator = load(&deployment, "");
+    deployment.relay.signal(Signal::KILL);
+    deployment.relay.wait();
+    initiator.wait().exited(1).logged("the relay closed the connection or died");
+    deployment.relay =
+        Deployment::start_relay(&deployment.address, &deployment.channel, &wire.flags());
+    deployment.benchmark("--run-limit-operation-count 200");
+}
+
+pub fn a_killed_initiator_leaves_nothing_behind(wire: Wire) {
+    let deployment = Deployment::new(wire);
+    let held = || {
+        [&deployment.relay, &deployment.target].map(|server| {
+            let descriptors = std::fs::read_dir(format!("/proc/{}/fd", server.id())).unwrap();
+            (descriptors.count(), server.proc_file("maps").matches("memfd:zcstore").count())
+        })
+    };
+    let before = held();
+    let initiator = load(&deployment, "");
+    assert_ne!(held(), before);
+    drop(initiator);
+    wait_for("the servers to let go", || (held() == before).then_some(()));
+}
+
+pub fn a_frozen_server_is_named(wire: Wire) {
+    let deployment = Deployment::new(wire);
+    for (server, name) in [(&deployment.target, "target"), (&deployment.relay, "relay")] {
+        let mut initiator = load(&deployment, "--io-timeout 2s");
+        server.signal(Signal::STOP);
+        initiator.wait().exited(1).logged(&format!("the {name} fell silent"));
+        server.signal(Signal::CONT);
+    }
+    deployment.benchmark("--run-limit-operation-count 200");
+}
+
+pub fn servers_given_once_exit_after_one_run(wire: Wire) {
+    let mut deployment = Deployment::with_flags(wire, "--capacity 16M --once", "--once");
+    deployment.benchmark("--run-limit-operation-count 777");
+    for server in [&mut deployment.relay, &mut deployment.target] {
+        assert!(server.wait().exited(0).stdout.contains("| Operation count: 777\n"));
+    }
+}
+
+#[test]
+fn a_channel_can_be_a_path_and_is_taken_over_after_a_crash() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("channel");
+    let (_target, address) = Deployment::start_target("--listen-port 0 --capacity 1M");
+    let start = || Deployment::start_relay(&address, path.to_str().unwrap(), "");
+    let first = start();
+    first.prints("ready");
+    start().wait().exited(1).logged("is taken");
+    drop(first);
+
+    let mut second = start();
+    let flags = "--run-limit-operation-count 10";
+    Deployment::start_initiator(path.to_str().unwrap(), flags).wait().exited(0);
+    second.signal(Signal::TERM);
+    second.wait().exited(0);
+    assert!(!path.exists());
+}
+
+#[test]
+fn a_stranger_on_the_port_is_turned_away() {
+    use std::io::{Read, Write};
+    let deployment = Deployment::new(Wire::Shm);
+    let mut stranger = std::net::TcpStream::connect(&deployment.address).unwrap();
+    stranger.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+    let _ = stranger.read_to_end(&mut Vec::new());
+    deployment.target.logs("does not speak zcstore's protocol");
+    deployment.benchmark("--run-limit-operation-count 10");
+}
+
+#[test]
+fn on_shm_the_relay_never_maps_a_region() {
+    let deployment = Deployment::new(Wire::Shm);
+    let _initiator = load(&deployment, "");
+    assert!(deployment.target.proc_file("maps").contains("zcstore-region"));
+    assert!(!deployment.relay.proc_file("maps").contains("zcstore-region"));
+}
