@@ -41,7 +41,7 @@ fn allocations_during_a_load(wire: Wire) -> usize {
             );
         }
         // Long enough for the queues to park, which must not allocate either.
-        if queue.in_flight() == 0 {
+        if round % 50 == 49 {
             std::thread::sleep(Duration::from_millis(5));
         }
     }

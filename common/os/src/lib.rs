@@ -27,7 +27,7 @@ linux_only! {
     mod region;
 
     pub use clock::{Clock, SystemClock};
-    pub use copy::copy_ahead;
+    pub use copy::Streamer;
     pub use doorbell::Doorbell;
     pub use error::Doing;
     pub use memfd::SealedFile;

@@ -24,6 +24,7 @@ pub struct RegionId(pub u16);
 
 impl RegionId {
     /// The region's place in a connection's table of them.
+    #[inline]
     pub fn index(self) -> usize {
         self.0.into()
     }

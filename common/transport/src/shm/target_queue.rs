@@ -2,7 +2,7 @@
 
 use std::task::Poll;
 
-use zcstore_os::{Event, Memory, Span, copy_ahead};
+use zcstore_os::{Event, Memory, Span, Streamer};
 use zcstore_protocol::{Depth, Operation, Reply, Request};
 
 use super::rings::RespondingEnd;
@@ -33,6 +33,12 @@ impl TargetQueue for CopyingQueue {
         let local = |transfer: &Transfer| -> Option<Span<'_>> {
             self.local.span(transfer.local_offset, transfer.request.length as usize)
         };
+        let mut reads = transfers.iter().filter(|it| it.request.operation() == Operation::Read);
+        let mut prefetch_next_read = || reads.next().and_then(local).map(Span::prefetch);
+        prefetch_next_read();
+        // Dropped on return, so the writes are complete before they are reaped.
+        let mut streamer = Streamer::default();
+
         let mut copied = 0;
         for (index, transfer @ Transfer { request, .. }) in transfers.iter().enumerate() {
             if copied >= BATCH_BYTES {
@@ -44,10 +50,12 @@ impl TargetQueue for CopyingQueue {
             let (Some(buffer), Some(pages)) = (buffer, local(transfer)) else {
                 return Err(Error::local("a transfer lies outside its memory"));
             };
-            let upcoming = transfers.get(index + 1).and_then(local);
             match request.operation() {
-                Operation::Read => copy_ahead(buffer, pages, upcoming),
-                Operation::Write => copy_ahead(pages, buffer, upcoming),
+                Operation::Read => {
+                    prefetch_next_read();
+                    buffer.copy_from(pages);
+                }
+                Operation::Write => streamer.copy(pages, buffer),
             }
             copied += pages.bytes();
             self.finished.push(transfer.ticket);
