@@ -15,7 +15,6 @@ build_initramfs() {
     case $file in
       *.xz) xz -dc "$file" ;;
       *.zst) zstd -qdcf "$file" ;;
-      *.gz) gzip -dc "$file" ;;
       *) cat "$file" ;;
     esac >"$root/modules/$order.ko"
   done < <(module_files "${BOOT_MODULES[@]}")

@@ -4,6 +4,8 @@
 # What it takes to reach the host's files. The rest is loaded from there.
 readonly BOOT_MODULES=(virtio_pci 9pnet_virtio 9p overlay)
 readonly RDMA_MODULES=(virtio_console virtio_net ib_uverbs rdma_rxe rdma_ucm)
+# kmod wants the modules' folder named like a version, but it need not be the kernel's.
+readonly ANY_VERSION=0.0
 
 use_default_kernel() {
   local cache=${XDG_CACHE_HOME:-$HOME/.cache}/zcstore-guest
@@ -28,29 +30,33 @@ fill_cache() {
 }
 
 # Links the modules into a tree of the shape that kmod expects, where a missing index can be built
-# without writing to the user's folder. Any name will do for the version.
+# without writing to the user's folder.
 index_modules() {
-  local tree=$work/lib/modules/0
+  local tree=$work/lib/modules/$ANY_VERSION
   mkdir -p "$work/lib/modules"
-  if [[ -f $modules/modules.dep.bin ]]; then
+  if [[ -f $modules/modules.dep.bin && -z $(find "$modules" -name '*.ko.gz' -print -quit) ]]; then
     ln -s "$modules" "$tree"
   else
     cp -rs --no-preserve=mode "$modules" "$tree"
-    interruptible depmod -b "$work" 0 || die "depmod cannot index $modules; check --modules"
+    # Debian's kmod cannot read gzip. This replaces the links, not the files behind them.
+    interruptible find "$tree" -name '*.ko.gz' -exec gzip -df {} + ||
+      die "cannot unpack the .ko.gz files in $modules; check --modules"
+    interruptible depmod -b "$work" "$ANY_VERSION" ||
+      die "depmod cannot index $modules; check --modules"
     modules=$tree
   fi
 }
 
 # Prints the files of the given modules in loading order, and nothing for one that is built in.
 module_files() {
-  modprobe -C /dev/null -d "$work" -S 0 --show-depends -a -- "$@" |
+  modprobe -C /dev/null -d "$work" -S "$ANY_VERSION" --show-depends -a -- "$@" |
     sed -n 's/ *$//; s/^insmod //p' | awk '!seen[$0]++'
 }
 
 check_modules() {
   local module
   for module; do
-    modprobe -C /dev/null -d "$work" -S 0 --show-depends -- "$module" &>/dev/null ||
+    modprobe -C /dev/null -d "$work" -S "$ANY_VERSION" --show-depends -- "$module" &>/dev/null ||
       die "the kernel has no module '$module'; check the name, or give a --kernel that has it"
   done
 }
