@@ -211,8 +211,8 @@ impl Connection {
         let result = match (answer, &self.phase) {
             (link::Answer::Closed, Phase::TargetClosed(_)) => return self.close_queues(shared),
             (link::Answer::Failed(reason), _) => Err(Fault { role: Role::Target, reason }),
-            // It crossed our close.
-            _ if self.is_ending() => return,
+            // It crossed our shutdown or our close.
+            (_, Phase::Drain(_) | Phase::TargetClosed(_) | Phase::QueuesClosed) => return,
             (answer, _) => self.pass_on(answer, shared),
         };
         if let Err(fault) = result {
@@ -277,7 +277,10 @@ impl Connection {
     pub fn drain(&mut self, why: Fault, shared: &mut Shared) {
         match self.phase {
             Phase::Drain(_) => {}
-            Phase::Call => {
+            Phase::Call
+            | Phase::TargetLent
+            | Phase::QueueAddresses(..)
+            | Phase::TargetQueueOpened { .. } => {
                 self.queues.iter().for_each(|&task| shared.workers.order(task, Order::Drain));
                 self.phase = Phase::Drain(why);
                 self.deadline = Some(shared.now + DRAIN_TIME);
@@ -296,13 +299,16 @@ impl Connection {
     /// The link is gone, and with it any acknowledgement. The next link's greeting is the fence.
     pub fn lose_target(&mut self, fault: &Fault, shared: &mut Shared) {
         if self.is_known_to_target() {
-            self.fail(fault.clone(), shared);
-            self.close_queues(shared);
+            self.abandon(fault.clone(), shared);
         }
     }
 
-    /// Stops waiting for the target, because the relay has to exit.
+    /// Ends the connection without the target's acknowledgement.
     pub fn abandon(&mut self, why: Fault, shared: &mut Shared) {
+        if let Phase::TargetClosed(_) = self.phase {
+            // An initiator that is closing must not take `Closed` to mean that it was fenced.
+            let _ = self.channel.send(&Answer::Ended(why.clone()));
+        }
         self.fail(why, shared);
         self.close_queues(shared);
     }

@@ -80,6 +80,7 @@ impl<'a> Driver<'a> {
         loop {
             if now >= schedule.measure_from() && cpu_at_start.is_none() {
                 cpu_at_start = Some(host::thread_cpu_time());
+                schedule.end_warm_up();
                 (self.tally.hits, self.tally.misses) = (0, 0);
             }
             let turn =

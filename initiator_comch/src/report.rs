@@ -42,7 +42,10 @@ impl<'a> Report<'a> {
         transport: &'a str,
         interrupted: bool,
     ) -> Self {
-        let seconds = tally.elapsed.as_secs_f64();
+        // The last request of an open load has its interval too, like all before it.
+        let operations = (tally.reads.count() + tally.writes.count()) as f64;
+        let scheduled = settings.rate.map_or(0.0, |rate| operations / rate as f64);
+        let seconds = tally.elapsed.as_secs_f64().max(scheduled);
         let figures = |latencies: &Latencies| {
             let operations = latencies.count();
             let iops = if seconds > 0.0 { operations as f64 / seconds } else { 0.0 };

@@ -68,6 +68,14 @@ impl Schedule {
         self.next_due += self.workers;
         self.remaining = self.remaining.map(|remaining| remaining - u64::from(measured));
     }
+
+    /// Drops what fell due in the warm-up and is still waiting, so that it is not measured.
+    pub fn end_warm_up(&mut self) {
+        let Some(rate) = self.rate else { return };
+        let warm_up = (self.measure_from - self.start).as_nanos();
+        let first = (warm_up * u128::from(rate)).div_ceil(1_000_000_000) as u64;
+        self.next_due += first.saturating_sub(self.next_due).next_multiple_of(self.workers);
+    }
 }
 
 #[cfg(test)]
@@ -94,7 +102,8 @@ mod tests {
         let start = Instant::now();
         let mut schedule = schedule(start);
         assert_eq!(schedule.turn(start), Turn::NotBefore(start + MS));
-        for due in [MS, 3 * MS] {
+        schedule.end_warm_up();
+        for due in [3 * MS, 5 * MS] {
             let turn = schedule.turn(start + 50 * MS);
             assert_eq!(turn, Turn::Go { since: start + due, measured: true });
             schedule.issued(true);

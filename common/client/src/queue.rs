@@ -155,7 +155,8 @@ impl Queue {
     }
 
     #[inline]
-    fn collect(&mut self, completions: &mut Vec<Completion>) -> transport::Result<()> {
+    fn collect(&mut self, completions: &mut Vec<Completion>) -> transport::Result<usize> {
+        let before = completions.len();
         self.relay.receive(|reply| {
             let InFlight { user_data, buffer, .. } = self.slots.finish(reply.tag)?;
             let generation = reply.tag.generation.wrapping_add(1);
@@ -164,7 +165,7 @@ impl Queue {
             completions.push(Completion { user_data, result, buffer: Some(buffer) });
             Ok(())
         })?;
-        Ok(())
+        Ok(completions.len() - before)
     }
 
     /// Finds out whether a quiet connection is still there.
@@ -179,7 +180,7 @@ impl Queue {
         }
         if self.control.fault().is_some() {
             // Replies that were sent before the end still count.
-            let _ = self.collect(completions);
+            while self.in_flight() > 0 && matches!(self.collect(completions), Ok(1..)) {}
             self.abandon(completions);
         }
     }

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::fs::{self, MemfdFlags, OFlags, SealFlags};
 
 use crate::Doing;
 
@@ -31,11 +31,16 @@ impl SealedFile {
 
     /// Checks a peer's descriptor, of which the first `bytes` are to be used.
     pub fn accept(fd: OwnedFd, bytes: u64) -> io::Result<Self> {
-        let refuse = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
         // Seals come first: asking for them never calls into a file system that the peer runs, and
         // the size means nothing until it cannot shrink.
-        if !fs::fcntl_get_seals(&fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
+        let seals = fs::fcntl_get_seals(&fd).unwrap_or(SealFlags::empty());
+        if !seals.contains(SealFlags::SHRINK) {
             return Err(refuse("passed memory that is not a memfd sealed against shrinking".into()));
+        }
+        if seals.intersects(SealFlags::WRITE | SealFlags::FUTURE_WRITE)
+            || !fs::fcntl_getfl(&fd)?.contains(OFlags::RDWR)
+        {
+            return Err(refuse("passed a memfd that cannot be written".into()));
         }
         if fs::fstatfs(&fd)?.f_type != TMPFS_MAGIC {
             return Err(refuse("passed a memfd that is not on tmpfs".into()));
@@ -47,10 +52,25 @@ impl SealedFile {
         }
     }
 
+    /// As [`Self::accept`], and the peer must have allocated the pages: whoever first touches a
+    /// page is charged for it.
+    pub fn accept_allocated(fd: OwnedFd, bytes: u64) -> io::Result<Self> {
+        let file = Self::accept(fd, bytes)?;
+        let allocated = fs::fstat(&file)?.st_blocks as u64 * 512;
+        if allocated < bytes {
+            return Err(refuse(format!("lent {bytes} bytes, and allocated only {allocated}")));
+        }
+        Ok(file)
+    }
+
     /// How much of it is in use.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
+}
+
+fn refuse(why: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, why)
 }
 
 impl AsFd for SealedFile {
@@ -78,5 +98,18 @@ mod tests {
         fs::ftruncate(&unsealed, 4096).unwrap();
         assert!(refusal(unsealed, 4096).contains("sealed against shrinking"));
         assert!(refusal(std::fs::File::open("/dev/zero").unwrap(), 1).contains("not a memfd"));
+
+        let frozen = fs::memfd_create("test", MemfdFlags::ALLOW_SEALING).unwrap();
+        fs::fcntl_add_seals(&frozen, SealFlags::SHRINK | SealFlags::WRITE).unwrap();
+        assert!(refusal(frozen, 1).contains("cannot be written"));
+    }
+
+    #[test]
+    fn a_region_must_come_with_its_pages() {
+        let file = SealedFile::create("test", 1 << 20).unwrap();
+        let accept = || SealedFile::accept_allocated(file.fd.try_clone().unwrap(), 1 << 20);
+        assert!(accept().unwrap_err().to_string().contains("allocated only 0"));
+        crate::Memory::shared(&file).unwrap().fault_in().unwrap();
+        assert!(accept().is_ok());
     }
 }

@@ -88,3 +88,15 @@ pub fn a_write_cut_off_has_an_unknown_outcome(backend: Backend) {
         assert!(completion.buffer.is_none());
     }
 }
+
+pub fn a_close_that_was_never_acknowledged_is_an_error(backend: Backend) {
+    let (stack, volume) = Stack::late(backend);
+    let mut idle = crate::unruly::attach(&stack);
+    let connection = stack.connect();
+    let _queue = stalled_writes(&connection, &volume, 1);
+    stack.relay.request_stop();
+    wait_for("the shutdown", || idle.receive::<Answer>().unwrap());
+    let closed = connection.close();
+    volume.set_stalled(false);
+    assert!(matches!(closed, Err(Error::Ended { peer: Peer::Relay, .. })), "{closed:?}");
+}

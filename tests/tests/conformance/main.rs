@@ -28,6 +28,7 @@ macro_rules! conformance {
             a_stopping_target_finishes_what_it_started,
             a_stopping_relay_finishes_what_it_forwarded,
             a_write_cut_off_has_an_unknown_outcome,
+            a_close_that_was_never_acknowledged_is_an_error,
             an_unknown_volume_is_named,
             the_library_refuses_a_bad_request,
             the_relay_refuses_a_bad_request,

@@ -71,7 +71,7 @@ fn an_open_load_never_runs_ahead_of_its_rate() {
     assert!((1..=500).contains(&by_time["operations"].as_u64().unwrap()));
     assert!(by_time["seconds"].as_f64().unwrap() >= 0.5);
     let by_count = deployment.benchmark("--rate 1000 --run-limit-operation-count 201");
-    assert!(by_count["seconds"].as_f64().unwrap() >= 0.2);
+    assert!(by_count["seconds"].as_f64().unwrap() >= 0.201);
 }
 
 #[test]

@@ -19,7 +19,7 @@ pub trait InitiatorChannel: Pipe + Send {
 
 /// Accepts the initiators of one channel name.
 pub trait ChannelListener {
-    /// The next initiator that is waiting and allowed in.
+    /// The next initiator that is waiting. One that is not allowed in fails at its first message.
     fn accept(&mut self) -> io::Result<Option<Box<dyn RelayChannel>>>;
 
     /// Signals when one is waiting. Without one, it has to be polled.

@@ -5,7 +5,7 @@
 //! it, polls it closed and drops it.
 //!
 //! Methods that take a slice accept a prefix of it and return that prefix's length, which is how
-//! they say "again". What they accept may be held back until [`Endpoint::flush`]. The caller keeps
+//! they say "again"; the rest is offered anew, in the same order. What they accept may be held back until [`Endpoint::flush`]. The caller keeps
 //! within [`Depth::credits`](zcstore_protocol::Depth::credits); a back end checks that its peer
 //! does.
 
@@ -44,7 +44,8 @@ pub trait Endpoint {
     /// Asks for [`Self::event`] to signal when there is more to do.
     fn arm(&mut self) -> Result<Armed>;
 
-    /// The same from the time the queue is open until it is dropped.
+    /// The same from the time the queue is open until it is closed. One that a peer has a
+    /// duplicate of stays until the queue is dropped, so that it can be taken out of an epoll set.
     fn event(&self) -> Option<Event<'_>>;
 
     /// Abandons whatever is under way, in any state. Once ready, and it stays so, this end touches

@@ -8,15 +8,14 @@ use std::str::FromStr;
 use zcstore_os::{
     Credentials, Event, PacketListener, PacketSocket, Region, SealedFile, SocketName, host,
 };
-use zcstore_protocol::control::channel::Answer;
-use zcstore_protocol::control::{Blob, Fault, Role};
+use zcstore_protocol::control::Blob;
 use zcstore_protocol::{Depth, Request};
 
 use super::courier::Courier;
 use super::rings::{RequestingEnd, RespondingEnd};
 use crate::{
-    ChannelListener, Error, InitiatorChannel, LentRegion, Messages, Pipe, Plan, RelayChannel,
-    Requester, Responder, Result,
+    ChannelListener, Error, InitiatorChannel, LentRegion, Pipe, Plan, RelayChannel, Requester,
+    Responder, Result,
 };
 
 const ABSTRACT_PREFIX: &str = "zcstore/";
@@ -112,6 +111,14 @@ impl Pipe for SocketChannel {
     }
 
     fn receive_bytes(&mut self) -> Result<Option<Vec<u8>>> {
+        // An initiator has checked its relay before this. A relay turns a stranger away here,
+        // having read nothing of it, by the same path as any other connection that fails.
+        if !is_trusted(self.peer) {
+            let (theirs, ours) = (self.peer.user, host::user());
+            return Err(Error::Peer(format!(
+                "runs as user {theirs}, and this channel admits only user {ours} and root"
+            )));
+        }
         self.courier.receive_bytes()
     }
 
@@ -139,7 +146,7 @@ impl RelayChannel for SocketChannel {
 
     fn import_region(&mut self, bytes: u64, _: &Blob) -> Result<LentRegion> {
         let [file] = self.courier.take_descriptors()?;
-        Ok(LentRegion::Memfd(SealedFile::accept(file, bytes)?))
+        Ok(LentRegion::Memfd(SealedFile::accept_allocated(file, bytes)?))
     }
 
     fn plan_queue(&mut self, depth: Depth, _: &Blob) -> Result<Plan<dyn Responder>> {
@@ -161,17 +168,8 @@ impl SocketListener {
 
 impl ChannelListener for SocketListener {
     fn accept(&mut self) -> io::Result<Option<Box<dyn RelayChannel>>> {
-        while let Some(socket) = self.0.accept()? {
-            let mut channel = SocketChannel::new(socket)?;
-            if is_trusted(channel.peer) {
-                return Ok(Some(Box::new(channel)));
-            }
-            log::warn!("refused {}", channel.peer());
-            let reason = format!("admits only user {} and root on this channel", host::user());
-            // It is turned away whether or not it hears why.
-            let _ = channel.send(&Answer::Ended(Fault::new(Role::Relay, reason)));
-        }
-        Ok(None)
+        let Some(socket) = self.0.accept()? else { return Ok(None) };
+        Ok(Some(Box::new(SocketChannel::new(socket)?)))
     }
 
     fn event(&self) -> Option<Event<'_>> {

@@ -19,6 +19,9 @@ use crate::{
     TargetAttachment, TargetFabric, TargetQueue,
 };
 
+/// Callers at a connection's socket that are looked at before its relay is given up.
+const MAX_STRANGERS: usize = 64;
+
 /// The `shm` fabric, for either role.
 #[derive(Clone, Copy, Debug)]
 pub struct Shm;
@@ -97,7 +100,8 @@ impl Relay {
     /// The courier, with the descriptors for the current call read. The relay sent them before
     /// the call, so there is never anything to wait for.
     fn delivery(&mut self) -> Result<&mut Courier> {
-        loop {
+        let absent = || Error::peer("did not come to the shm socket with its token");
+        for _ in 0..MAX_STRANGERS {
             match self {
                 Self::Arrived(courier) => {
                     return match courier.receive_bytes()? {
@@ -106,7 +110,6 @@ impl Relay {
                     };
                 }
                 Self::Invited(listener, token) => {
-                    let absent = || Error::peer("did not come to the shm socket with its token");
                     let socket = listener.accept()?.ok_or_else(absent)?;
                     let same_user = socket.peer()?.user == host::user();
                     let mut courier = Courier::new(socket);
@@ -117,13 +120,14 @@ impl Relay {
                 }
             }
         }
+        Err(absent())
     }
 }
 
 impl TargetAttachment for AtTarget {
     fn import_region(&mut self, bytes: u64, _: &Blob) -> Result<()> {
         let [file] = self.relay.delivery()?.take_descriptors()?;
-        self.regions.push(Memory::shared(&SealedFile::accept(file, bytes)?)?);
+        self.regions.push(Memory::shared(&SealedFile::accept_allocated(file, bytes)?)?);
         Ok(())
     }
 

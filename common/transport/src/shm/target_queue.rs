@@ -19,12 +19,14 @@ pub struct CopyingQueue {
     rings: RespondingEnd,
     regions: Vec<Memory>,
     local: Memory,
+    /// How much is done of the transfer that was last told "again", and will be offered first.
+    partly_copied: usize,
     finished: Backlog<Ticket>,
 }
 
 impl CopyingQueue {
     pub fn new(depth: Depth, rings: RespondingEnd, regions: Vec<Memory>, local: Memory) -> Self {
-        Self { rings, regions, local, finished: Backlog::new(depth.credits()) }
+        Self { rings, regions, local, partly_copied: 0, finished: Backlog::new(depth.credits()) }
     }
 }
 
@@ -39,15 +41,16 @@ impl TargetQueue for CopyingQueue {
         // Dropped on return, so the writes are complete before they are reaped.
         let mut streamer = Streamer::default();
 
-        let mut copied = 0;
-        for (index, transfer @ Transfer { request, .. }) in transfers.iter().enumerate() {
-            if copied >= BATCH_BYTES {
-                return Ok(index);
-            }
+        let mut budget = BATCH_BYTES;
+        for (index, &Transfer { ticket, request, local_offset }) in transfers.iter().enumerate() {
+            let done = std::mem::take(&mut self.partly_copied);
+            let left = request.length as usize - done;
+            let bytes = left.min(budget);
             let region = self.regions.get(request.region.index());
             let buffer =
-                region.and_then(|it| it.span(request.region_offset.0, request.length as _));
-            let (Some(buffer), Some(pages)) = (buffer, local(transfer)) else {
+                region.and_then(|it| it.span(request.region_offset.0 + done as u64, bytes));
+            let pages = self.local.span(local_offset + done as u64, bytes);
+            let (Some(buffer), Some(pages)) = (buffer, pages) else {
                 return Err(Error::local("a transfer lies outside its memory"));
             };
             match request.operation() {
@@ -57,8 +60,12 @@ impl TargetQueue for CopyingQueue {
                 }
                 Operation::Write => streamer.copy(pages, buffer),
             }
-            copied += pages.bytes();
-            self.finished.push(transfer.ticket);
+            if bytes < left {
+                self.partly_copied = done + bytes;
+                return Ok(index);
+            }
+            budget -= bytes;
+            self.finished.push(ticket);
         }
         Ok(transfers.len())
     }
@@ -80,6 +87,10 @@ impl Responder for CopyingQueue {
 }
 
 impl Endpoint for CopyingQueue {
+    fn progress(&mut self) -> Result<bool> {
+        Ok(self.partly_copied > 0)
+    }
+
     fn flush(&mut self) -> Result<()> {
         self.rings.flush()
     }
