@@ -25,6 +25,8 @@ linux_only! {
     mod poller;
     #[allow(unsafe_code)]
     mod region;
+    #[allow(unsafe_code)]
+    mod vectored;
 
     pub use clock::{Clock, SystemClock};
     pub use copy::Streamer;
@@ -36,4 +38,5 @@ linux_only! {
     pub use packet::{Credentials, Packet, PacketListener, PacketSocket, SocketName};
     pub use poller::{Event, Poller, Waker};
     pub use region::{Piece, Region};
+    pub use vectored::{receive_spans, send_spans};
 }

@@ -120,12 +120,18 @@ impl Memory {
     }
 }
 
-/// A checked range of a [`Memory`].
+/// A checked range of a [`Memory`], or a slice that is borrowed to be treated as one.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {
     start: *mut u8,
     bytes: usize,
     memory: PhantomData<&'a Memory>,
+}
+
+impl<'a> From<&'a mut [u8]> for Span<'a> {
+    fn from(slice: &'a mut [u8]) -> Self {
+        Self { start: slice.as_mut_ptr(), bytes: slice.len(), memory: PhantomData }
+    }
 }
 
 impl Span<'_> {
@@ -161,8 +167,8 @@ impl Span<'_> {
     #[inline]
     pub fn write(self, source: &[u8]) {
         assert_eq!(self.bytes, source.len());
-        // SAFETY: both are valid for this many bytes, and no slice points into a `Memory` that a
-        // span can be had of.
+        // SAFETY: both are valid for this many bytes, and no live slice overlaps a span: a `Piece`'s
+        // memory yields no spans, and a slice that became one is still borrowed.
         unsafe { ptr::copy_nonoverlapping(source.as_ptr(), self.start, self.bytes) };
     }
 

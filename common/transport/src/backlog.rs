@@ -20,6 +20,22 @@ impl<T> Backlog<T> {
         self.0.push(item);
     }
 
+    /// How many more it can hold.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.0.capacity() - self.0.len()
+    }
+
+    /// Adds what a peer sent, who may have ignored its credits.
+    #[inline]
+    pub fn admit(&mut self, item: T) -> crate::Result<()> {
+        if self.room() == 0 {
+            return Err(crate::Error::peer("sent more messages than it has credits for"));
+        }
+        self.0.push(item);
+        Ok(())
+    }
+
     /// Offers everything to `take`, which says how much of the front it took. Yields that part.
     #[inline]
     pub fn offer<E>(

@@ -26,6 +26,8 @@ pub enum Purpose {
     Channel = 1,
     /// A relay's control link.
     Link = 2,
+    /// One queue of the `tcp` fabric.
+    Data = 3,
 }
 
 /// The first bytes from the side that connects.
@@ -64,7 +66,7 @@ impl Preamble {
         if layout.authentication != NO_AUTHENTICATION {
             return Err(CodecError::Authentication(layout.authentication));
         }
-        let purposes = [Purpose::Channel, Purpose::Link];
+        let purposes = [Purpose::Channel, Purpose::Link, Purpose::Data];
         let purpose = purposes.into_iter().find(|&purpose| purpose as u8 == layout.purpose);
         Ok(Some(Self { purpose: purpose.ok_or(CodecError::Malformed)? }))
     }

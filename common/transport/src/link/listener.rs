@@ -1,25 +1,52 @@
 //! The target's port.
 
 use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use zcstore_os::{Doing, Event};
 
 use super::pipe::TcpPipe;
+use crate::tcp::{Rendezvous, TcpTarget};
 use crate::{Link, LinkListener};
 
-/// Listens for relays.
+const BACKLOG: i32 = 4096;
+
+/// Listens for relays: for their control links, and for the streams of the `tcp` fabric.
 #[derive(Debug)]
 pub struct TcpLinks {
     listener: TcpListener,
+    rendezvous: Rendezvous,
 }
 
 impl TcpLinks {
     /// Listens on the first of `address`'s addresses that is free.
     pub fn bind(address: impl ToSocketAddrs) -> io::Result<Self> {
-        let listener = TcpListener::bind(address)?;
+        Self::new(TcpListener::bind(address)?)
+    }
+
+    /// Listens on every IPv4 address, and on every IPv6 one if the machine has IPv6.
+    pub fn bind_all(port: u16) -> io::Result<Self> {
+        let (family, flags) = (AddressFamily::INET6, SocketFlags::CLOEXEC);
+        let Ok(socket) = net::socket_with(family, SocketType::STREAM, flags, None) else {
+            return Self::bind((Ipv4Addr::UNSPECIFIED, port));
+        };
+        net::sockopt::set_ipv6_v6only(&socket, false)?;
+        net::sockopt::set_socket_reuseaddr(&socket, true)?;
+        net::bind(&socket, &SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)))?;
+        Self::new(socket.into())
+    }
+
+    fn new(listener: TcpListener) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
-        Ok(Self { listener })
+        // The standard library's backlog is too short for many queues that open at once.
+        net::listen(&listener, BACKLOG)?;
+        Ok(Self { listener, rendezvous: Rendezvous::default() })
+    }
+
+    /// The `tcp` fabric whose streams come to this port.
+    pub fn fabric(&self) -> TcpTarget {
+        TcpTarget::new(self.rendezvous.clone())
     }
 
     /// Where it listens.
@@ -38,7 +65,10 @@ impl LinkListener for TcpLinks {
             };
             // A peer that has reset the connection already has no address, and needs no answer.
             if let Ok(route) = super::prepare(&stream) {
-                return Ok(Some(Link { pipe: Box::new(TcpPipe::accepted(stream)), route }));
+                return Ok(Some(Link {
+                    pipe: Box::new(TcpPipe::accepted(stream, self.rendezvous.clone())),
+                    route,
+                }));
             }
         }
     }

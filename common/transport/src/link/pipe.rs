@@ -7,6 +7,7 @@ use zcstore_os::Event;
 use zcstore_protocol::control::{CodecError, Deframer, Preamble, Purpose, frame};
 use zcstore_protocol::limits::MAX_CONTROL_BYTES;
 
+use crate::tcp::{Rendezvous, Token};
 use crate::{Error, Pipe, Result};
 
 /// Far more than a call for every connection at once, so only a peer that never reads gets here.
@@ -14,21 +15,28 @@ const MAX_UNSENT_BYTES: usize = 16 << 20;
 
 pub struct TcpPipe {
     stream: TcpStream,
-    /// The part of the peer's preamble that has come, until it is whole.
-    preamble: Option<Vec<u8>>,
+    opening: Option<Opening>,
     deframer: Deframer,
     unsent: Vec<u8>,
+}
+
+/// A stream that was accepted and has not yet said what it is for.
+struct Opening {
+    so_far: Vec<u8>,
+    /// Nothing more is read, since the rest may not be ours.
+    expected: usize,
+    rendezvous: Rendezvous,
 }
 
 impl TcpPipe {
     pub fn dialed(stream: TcpStream) -> Self {
         let unsent = Preamble { purpose: Purpose::Link }.encode().into();
-        Self { stream, preamble: None, deframer: Deframer::default(), unsent }
+        Self { stream, opening: None, deframer: Deframer::default(), unsent }
     }
 
-    pub fn accepted(stream: TcpStream) -> Self {
-        let preamble = Some(Vec::new());
-        Self { stream, preamble, deframer: Deframer::default(), unsent: Vec::new() }
+    pub fn accepted(stream: TcpStream, rendezvous: Rendezvous) -> Self {
+        let opening = Some(Opening { so_far: Vec::new(), expected: Preamble::BYTES, rendezvous });
+        Self { stream, opening, deframer: Deframer::default(), unsent: Vec::new() }
     }
 
     fn flush(&mut self) -> Result<()> {
@@ -47,21 +55,29 @@ impl TcpPipe {
     /// Reads once. Returns whether anything came.
     fn fill(&mut self) -> Result<bool> {
         let mut buffer = [0; MAX_CONTROL_BYTES];
-        let wanted = self.preamble.as_ref().map_or(buffer.len(), |it| Preamble::BYTES - it.len());
+        let wanted = self.opening.as_ref().map_or(buffer.len(), |it| it.expected - it.so_far.len());
         let bytes = match self.stream.read(&mut buffer[..wanted]) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
             Ok(0) => return Err(Error::Closed),
             count => &buffer[..count?],
         };
-        let Some(start) = &mut self.preamble else {
+        let Some(opening) = &mut self.opening else {
             self.deframer.push(bytes);
             return Ok(true);
         };
-        start.extend(bytes);
-        match Preamble::decode(start)?.map(|preamble| preamble.purpose) {
+        opening.so_far.extend(bytes);
+        match Preamble::decode(&opening.so_far)?.map(|preamble| preamble.purpose) {
             None => {}
-            Some(Purpose::Link) => self.preamble = None,
+            Some(Purpose::Link) => self.opening = None,
             Some(Purpose::Channel) => return Err(CodecError::Malformed.into()),
+            Some(Purpose::Data) => {
+                opening.expected = Preamble::BYTES + size_of::<Token>();
+                if let Ok(token) = opening.so_far[Preamble::BYTES..].try_into() {
+                    opening.rendezvous.deliver(token, &self.stream)?;
+                    // The stream now belongs to a queue. As a link, it has ended.
+                    return Err(Error::Closed);
+                }
+            }
         }
         Ok(true)
     }

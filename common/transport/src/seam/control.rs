@@ -48,6 +48,13 @@ pub struct Route {
     pub peer: SocketAddr,
 }
 
+impl Route {
+    /// Whether the peer is on this machine.
+    pub fn is_local(&self) -> bool {
+        self.peer.ip().is_loopback() || self.peer.ip() == self.local.ip()
+    }
+}
+
 /// A control link between relay and target.
 pub struct Link {
     /// Its messages.

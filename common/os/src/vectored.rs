@@ -1,0 +1,59 @@
+//! Socket calls that gather from and scatter to shared memory, which `IoSlice` cannot describe
+//! without making a slice of it.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd};
+
+use crate::Span;
+
+/// Spans in one call. Any more wait for the next.
+const MAX_SPANS: usize = 128;
+
+/// Sends from `spans`, less their first `skip` bytes. Returns how many bytes went; `None` if the
+/// socket is full.
+pub fn send_spans<'a>(
+    socket: &impl AsFd,
+    spans: impl Iterator<Item = Span<'a>>,
+    skip: usize,
+) -> io::Result<Option<usize>> {
+    let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
+    // SAFETY: the message describes spans that stay mapped for the call.
+    call(spans, skip, |message| unsafe { libc::sendmsg(socket.as_fd().as_raw_fd(), message, flags) })
+}
+
+/// Receives into `spans`, less their first `skip` bytes. Returns how many bytes came, which is 0
+/// at the end of the stream; `None` if there are none yet.
+pub fn receive_spans<'a>(
+    socket: &impl AsFd,
+    spans: impl Iterator<Item = Span<'a>>,
+    skip: usize,
+) -> io::Result<Option<usize>> {
+    let flags = libc::MSG_DONTWAIT;
+    // SAFETY: the message describes spans that stay mapped for the call, and may be written.
+    call(spans, skip, |message| unsafe { libc::recvmsg(socket.as_fd().as_raw_fd(), message, flags) })
+}
+
+fn call<'a>(
+    spans: impl Iterator<Item = Span<'a>>,
+    mut skip: usize,
+    system_call: impl FnOnce(&mut libc::msghdr) -> isize,
+) -> io::Result<Option<usize>> {
+    let remaining = spans.filter_map(|span| {
+        let skipped = skip.min(span.bytes());
+        skip -= skipped;
+        let (start, bytes) = (span.as_ptr().wrapping_add(skipped), span.bytes() - skipped);
+        (bytes > 0).then_some(libc::iovec { iov_base: start.cast(), iov_len: bytes })
+    });
+    let mut vectors = [MaybeUninit::uninit(); MAX_SPANS];
+    let count = vectors.iter_mut().zip(remaining).map(|(place, it)| place.write(it)).count();
+
+    // SAFETY: all zeros is a message with no address and no control data.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    message.msg_iov = vectors.as_mut_ptr().cast();
+    message.msg_iovlen = count as _;
+    match usize::try_from(system_call(&mut message)).map_err(|_| io::Error::last_os_error()) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+        moved => moved.map(Some),
+    }
+}

@@ -1,0 +1,83 @@
+//! Set-up of the `tcp` fabric.
+
+use std::net::SocketAddr;
+
+use zcstore_os::Memory;
+use zcstore_protocol::control::{Blob, Transport};
+use zcstore_protocol::{Checked, Depth};
+
+use super::Rendezvous;
+use super::relay_queue::RelayStream;
+use super::target_queue::TargetStream;
+use crate::{
+    LentRegion, Plan, RelayAttachment, RelayFabric, Requester, Result, Route, TargetAttachment,
+    TargetFabric, TargetQueue,
+};
+
+/// The `tcp` fabric at a relay.
+#[derive(Clone, Copy, Debug)]
+pub struct TcpRelay;
+
+impl RelayFabric for TcpRelay {
+    fn transport(&self) -> Transport {
+        Transport::Tcp
+    }
+
+    fn attach(&mut self, route: &Route, _: &Blob) -> Result<Box<dyn RelayAttachment>> {
+        Ok(Box::new(AtRelay { target: route.peer, regions: Vec::new() }))
+    }
+}
+
+struct AtRelay {
+    target: SocketAddr,
+    regions: Vec<Memory>,
+}
+
+impl RelayAttachment for AtRelay {
+    fn export_region(&mut self, LentRegion::Memfd(file): LentRegion) -> Result<Blob> {
+        self.regions.push(Memory::shared(&file)?);
+        Ok(Blob::default())
+    }
+
+    fn plan_queue(&mut self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
+        let queue = RelayStream::new(depth, self.target, self.regions.clone())?;
+        Ok(Box::new(|| Ok(Box::new(queue))))
+    }
+}
+
+/// The `tcp` fabric at a target. [`TcpLinks::fabric`](crate::link::TcpLinks::fabric) makes it.
+#[derive(Clone, Debug)]
+pub struct TcpTarget(Rendezvous);
+
+impl TcpTarget {
+    pub(crate) fn new(rendezvous: Rendezvous) -> Self {
+        Self(rendezvous)
+    }
+}
+
+impl TargetFabric for TcpTarget {
+    fn transport(&self) -> Transport {
+        Transport::Tcp
+    }
+
+    fn attach(&mut self, _: &Route) -> Result<(Box<dyn TargetAttachment>, Blob)> {
+        Ok((Box::new(self.clone()), Blob::default()))
+    }
+}
+
+impl TargetAttachment for TcpTarget {
+    /// Only the relay ever reaches into a region.
+    fn import_region(&mut self, _: u64, _: &Blob) -> Result<()> {
+        Ok(())
+    }
+
+    fn plan_queue(
+        &mut self,
+        depth: Depth,
+        _: &Blob,
+        local: Memory,
+    ) -> Result<Plan<dyn TargetQueue>> {
+        let queue = TargetStream::new(depth, self.0.expect()?, local);
+        Ok(Box::new(|| Ok(Box::new(queue))))
+    }
+}

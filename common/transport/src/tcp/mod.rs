@@ -1,0 +1,18 @@
+//! The `tcp` fabric: one stream for each queue, to the same port as the control link.
+//!
+//! The kernel copies payload straight between the socket and the region or the volume. That needs
+//! each payload's place to be known before it is read, so a frame lists all its payloads in its
+//! head, and one vectored call then moves them all.
+//!
+//! The target pulls a write's payload when it has a place for it, as it would with RDMA. So a
+//! request that has to wait holds up nothing behind it in the stream.
+
+mod fabric;
+mod frame;
+mod relay_queue;
+mod rendezvous;
+mod stream;
+mod target_queue;
+
+pub use fabric::{TcpRelay, TcpTarget};
+pub(crate) use rendezvous::{Rendezvous, Token};

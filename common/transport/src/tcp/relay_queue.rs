@@ -1,0 +1,198 @@
+//! The data path of the `tcp` fabric at the relay, which does here what an RDMA NIC would: it
+//! lets the target at a request's buffer, and at nothing else.
+
+use std::collections::VecDeque;
+use std::io::{ErrorKind, Write};
+use std::net::SocketAddr;
+use std::task::Poll;
+
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use zcstore_os::{Doing, Event, Memory};
+use zcstore_protocol::control::{Blob, Preamble, Purpose};
+use zcstore_protocol::{Checked, Depth, Operation, Reply, Request, SlotTable, Status, Tag};
+
+use super::Token;
+use super::frame::Head;
+use super::stream::{Extent, Reader, Recipient, Socket, Writer};
+use crate::{Armed, Backlog, Endpoint, Error, Requester, Result};
+
+pub struct RelayStream {
+    socket: Socket,
+    target: SocketAddr,
+    /// The part of the preamble and the token that is still to be sent.
+    greeting: Vec<u8>,
+    regions: Vec<Memory>,
+    writer: Writer<Request, Tag>,
+    reader: Reader<Reply, Tag>,
+    requests: Requests,
+    /// The target has taken payload since the last call to `progress`.
+    payload_taken: bool,
+}
+
+/// The requests in flight, as far as their payload is concerned.
+struct Requests {
+    slots: SlotTable<(Payload, Extent<Tag>)>,
+    fetched: VecDeque<Extent<Tag>>,
+    replies: Backlog<Reply>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Payload {
+    Unmoved(Operation),
+    Moving,
+    Moved,
+}
+
+impl RelayStream {
+    pub fn new(depth: Depth, target: SocketAddr, regions: Vec<Memory>) -> Result<Self> {
+        let family = if target.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = net::socket_with(family, SocketType::STREAM, flags, None);
+        let socket = Socket(socket.doing("create a socket")?.into());
+        socket.0.set_nodelay(true)?;
+        let requests = Requests {
+            slots: SlotTable::new(depth),
+            fetched: VecDeque::with_capacity(depth.get()),
+            replies: Backlog::new(depth.credits()),
+        };
+        let (writer, reader) = (Writer::new(depth), Reader::new(depth));
+        let greeting = Preamble { purpose: Purpose::Data }.encode().into();
+        Ok(Self {
+            socket,
+            target,
+            greeting,
+            regions,
+            writer,
+            reader,
+            requests,
+            payload_taken: false,
+        })
+    }
+}
+
+impl Requester<Checked> for RelayStream {
+    fn connect(&mut self, peer: &Blob) -> Result<()> {
+        self.greeting.extend(crate::read_blob::<Token>(peer)?);
+        match net::connect(&self.socket.0, &self.target) {
+            Err(Errno::INPROGRESS) => Ok(()),
+            connected => Ok(connected.doing("open a data stream")?),
+        }
+    }
+
+    fn submit(&mut self, requests: &[Checked]) -> Result<usize> {
+        let count = self.writer.head.add_messages(requests.iter().map(|request| **request));
+        for request in &requests[..count] {
+            let extent = Extent {
+                memory: request.region.index(),
+                offset: request.region_offset.0,
+                bytes: request.length as usize,
+                token: request.tag,
+            };
+            let held = (Payload::Unmoved(request.operation()), extent);
+            self.requests.slots.begin(request.tag, held).map_err(Error::local)?;
+        }
+        Ok(count)
+    }
+
+    fn probe(&mut self) -> Result<bool> {
+        Ok(self.writer.head.add_messages([Request::probe()].into_iter()) == 1)
+    }
+
+    fn receive(&mut self, replies: &mut [Reply]) -> Result<usize> {
+        Ok(self.requests.replies.pop_into(replies))
+    }
+}
+
+impl Endpoint for RelayStream {
+    fn poll_open(&mut self) -> Poll<Result<()>> {
+        while !self.greeting.is_empty() {
+            match self.socket.0.write(&self.greeting) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Poll::Pending,
+                sent => drop(self.greeting.drain(..sent?)),
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn progress(&mut self) -> Result<bool> {
+        let heard = self.reader.receive(&self.socket, &self.regions, &mut self.requests)?;
+        if !self.requests.fetched.is_empty() {
+            self.flush()?;
+        }
+        Ok(std::mem::take(&mut self.payload_taken) || heard)
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let Requests { slots, fetched, .. } = &mut self.requests;
+        while self.writer.has_room_for_payload()
+            && let Some(extent) = fetched.pop_front()
+        {
+            self.writer.add_payload(extent.token, extent);
+        }
+        self.payload_taken |=
+            self.writer.send(&self.socket, &self.regions, |tag| moved(slots, tag))?;
+        Ok(())
+    }
+
+    fn arm(&mut self) -> Result<Armed> {
+        let Requests { fetched, replies, .. } = &self.requests;
+        let has_work =
+            !replies.is_empty() || (!fetched.is_empty() && self.writer.has_room_for_payload());
+        let can_sleep = self.reader.can_sleep() && self.writer.can_sleep() && !has_work;
+        Ok(if can_sleep { Armed::Yes } else { Armed::Busy })
+    }
+
+    fn event(&self) -> Option<Event<'_>> {
+        Some(self.socket.event())
+    }
+
+    fn poll_close(&mut self) -> Poll<()> {
+        self.socket.hang_up();
+        Poll::Ready(())
+    }
+}
+
+fn moved(slots: &mut SlotTable<(Payload, Extent<Tag>)>, tag: Tag) {
+    // A request stays in the table for as long as its payload is moving.
+    if let Ok((payload, _)) = slots.get_mut(tag) {
+        *payload = Payload::Moved;
+    }
+}
+
+impl Requests {
+    /// The buffer of a request of this kind, which the target may have once.
+    fn claim(&mut self, tag: Tag, operation: Operation) -> Result<Extent<Tag>> {
+        let (payload, extent) = self.slots.get_mut(tag)?;
+        if std::mem::replace(payload, Payload::Moving) != Payload::Unmoved(operation) {
+            return Err(Error::peer("reached for a buffer twice, or in the wrong direction"));
+        }
+        Ok(*extent)
+    }
+}
+
+impl Recipient<Reply, Tag> for Requests {
+    fn place(&mut self, tag: Tag) -> Result<Extent<Tag>> {
+        self.claim(tag, Operation::Read)
+    }
+
+    fn deliver(&mut self, head: &Head<Reply>, landed: impl Iterator<Item = Tag>) -> Result<()> {
+        landed.for_each(|tag| moved(&mut self.slots, tag));
+        for &tag in &head.fetches {
+            let extent = self.claim(tag, Operation::Write)?;
+            self.fetched.push_back(extent);
+        }
+        for &reply in &head.messages {
+            if reply.tag != Tag::PROBE {
+                match (self.slots.finish(reply.tag)?.0, reply.status) {
+                    (Payload::Moving, _) | (Payload::Unmoved(_), Status::OK) => {
+                        return Err(Error::peer("answered a request before its payload had moved"));
+                    }
+                    _ => {}
+                }
+            }
+            self.replies.admit(reply)?;
+        }
+        Ok(())
+    }
+}

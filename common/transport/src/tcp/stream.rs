@@ -1,0 +1,244 @@
+//! Frames on a non-blocking socket, for either end. No call here waits, and each moves a bounded
+//! amount, so a slow or stalled peer costs its worker's other queues nothing.
+
+use std::iter::once;
+use std::net::{Shutdown, TcpStream};
+
+use zcstore_os::{Event, Memory, Span, receive_spans, send_spans};
+use zcstore_protocol::{Depth, Tag};
+
+use super::frame::{Head, MIN_HEAD_BYTES};
+use crate::Message;
+use crate::{Error, Result};
+
+/// Payloads in one frame, and the bytes after which no more are added. A frame's messages take
+/// effect only at its end, so smaller ones let the two ends overlap; larger ones save system calls.
+const FRAME_PAYLOADS: usize = 32;
+const FRAME_BYTES: usize = 256 << 10;
+
+/// Where a payload lies, with what its queue wants back when it has been moved.
+#[derive(Clone, Copy, Debug)]
+pub struct Extent<T> {
+    /// An index into the queue's memories.
+    pub memory: usize,
+    pub offset: u64,
+    pub bytes: usize,
+    pub token: T,
+}
+
+/// The payloads of one frame.
+struct Payloads<T> {
+    extents: Vec<Extent<T>>,
+    bytes: usize,
+}
+
+impl<T: Copy> Payloads<T> {
+    fn new(capacity: usize) -> Self {
+        Self { extents: Vec::with_capacity(capacity), bytes: 0 }
+    }
+
+    fn push(&mut self, extent: Extent<T>) {
+        self.bytes += extent.bytes;
+        self.extents.push(extent);
+    }
+
+    fn spans<'a>(&self, memories: &'a [Memory]) -> impl Iterator<Item = Span<'a>> {
+        self.extents.iter().map(|it| {
+            memories[it.memory].span(it.offset, it.bytes).expect("a checked request is in bounds")
+        })
+    }
+
+    fn finish(&mut self) -> impl Iterator<Item = T> {
+        self.bytes = 0;
+        self.extents.drain(..).map(|extent| extent.token)
+    }
+}
+
+/// The sending half: one frame being filled, and one going out.
+pub struct Writer<M, T> {
+    pub head: Head<M>,
+    filling: Payloads<T>,
+    wire_head: Vec<u8>,
+    going: Payloads<T>,
+    sent: usize,
+    is_blocked: bool,
+}
+
+impl<M: Message, T: Copy> Writer<M, T> {
+    pub fn new(depth: Depth) -> Self {
+        let head = Head::new(depth);
+        Self {
+            wire_head: Vec::with_capacity(head.max_bytes()),
+            head,
+            filling: Payloads::new(FRAME_PAYLOADS),
+            going: Payloads::new(FRAME_PAYLOADS),
+            sent: 0,
+            is_blocked: false,
+        }
+    }
+
+    pub fn has_room_for_payload(&self) -> bool {
+        self.filling.extents.len() < FRAME_PAYLOADS && self.filling.bytes < FRAME_BYTES
+    }
+
+    pub fn add_payload(&mut self, tag: Tag, extent: Extent<T>) {
+        self.head.payloads.push(tag);
+        self.filling.push(extent);
+    }
+
+    /// Whether there is nothing to do until the socket's event signals.
+    pub fn can_sleep(&self) -> bool {
+        self.is_blocked || self.is_empty()
+    }
+
+    fn is_empty(&self) -> bool {
+        self.wire_head.is_empty() && self.head.is_empty()
+    }
+
+    /// Sends what the socket takes, and passes on the tokens of the payloads that have gone.
+    /// Returns whether any payload was taken.
+    pub fn send(
+        &mut self,
+        socket: &Socket,
+        memories: &[Memory],
+        mut gone: impl FnMut(T),
+    ) -> Result<bool> {
+        let mut moved_payload = false;
+        self.is_blocked = false;
+        while !self.is_empty() {
+            if self.wire_head.is_empty() {
+                self.head.encode(&mut self.wire_head);
+                std::mem::swap(&mut self.filling, &mut self.going);
+            }
+            let whole = self.wire_head.len() + self.going.bytes;
+            let spans =
+                once(self.wire_head.as_mut_slice().into()).chain(self.going.spans(memories));
+            let Some(sent) = send_spans(&socket.0, spans, self.sent)? else {
+                self.is_blocked = true;
+                break;
+            };
+            self.sent += sent;
+            moved_payload |= self.going.bytes > 0;
+            if self.sent < whole {
+                break;
+            }
+            self.going.finish().for_each(&mut gone);
+            self.wire_head.clear();
+            self.sent = 0;
+        }
+        Ok(moved_payload)
+    }
+}
+
+/// What a queue does with the frames that it is sent.
+pub trait Recipient<M, T> {
+    /// Where the payload of the request with this tag goes, if it is expected.
+    fn place(&mut self, tag: Tag) -> Result<Extent<T>>;
+
+    /// A frame has arrived whole.
+    fn deliver(&mut self, head: &Head<M>, landed: impl Iterator<Item = T>) -> Result<()>;
+}
+
+/// The receiving half.
+pub struct Reader<M, T> {
+    /// The head that is arriving, and how much of it has come and is known to be due.
+    wire_head: Box<[u8]>,
+    head_received: usize,
+    head_expected: usize,
+    /// The frame whose payloads are arriving.
+    head: Head<M>,
+    coming: Payloads<T>,
+    payload_received: usize,
+    is_drained: bool,
+}
+
+impl<M: Message, T: Copy> Reader<M, T> {
+    pub fn new(depth: Depth) -> Self {
+        let head = Head::new(depth);
+        Self {
+            wire_head: vec![0; head.max_bytes()].into(),
+            head_received: 0,
+            head_expected: MIN_HEAD_BYTES,
+            head,
+            coming: Payloads::new(depth.credits()),
+            payload_received: 0,
+            is_drained: false,
+        }
+    }
+
+    /// Whether there is nothing to do until the socket's event signals.
+    pub fn can_sleep(&self) -> bool {
+        self.is_drained
+    }
+
+    /// Reads up to the end of one frame. Returns whether anything came.
+    pub fn receive(
+        &mut self,
+        socket: &Socket,
+        memories: &[Memory],
+        recipient: &mut impl Recipient<M, T>,
+    ) -> Result<bool> {
+        let mut heard = false;
+        loop {
+            if self.coming.bytes == 0 && self.head_received == self.head_expected {
+                if self.parse_head(recipient)? && self.coming.bytes == 0 {
+                    return self.deliver(recipient);
+                }
+                continue;
+            }
+            // Payloads are read together with the start of the next head.
+            let head = Span::from(&mut self.wire_head[..self.head_expected]);
+            let spans = self.coming.spans(memories).chain(once(head));
+            let count =
+                receive_spans(&socket.0, spans, self.payload_received + self.head_received)?;
+            self.is_drained = count.is_none();
+            let count = match count {
+                None => return Ok(heard),
+                Some(0) => return Err(Error::Closed),
+                Some(count) => count,
+            };
+            heard = true;
+            let of_payload = count.min(self.coming.bytes - self.payload_received);
+            self.payload_received += of_payload;
+            self.head_received += count - of_payload;
+            if of_payload > 0 && self.payload_received == self.coming.bytes {
+                return self.deliver(recipient);
+            } else if of_payload > 0 || self.head_received < self.head_expected {
+                return Ok(true);
+            }
+        }
+    }
+
+    /// Returns whether the head was whole.
+    fn parse_head(&mut self, recipient: &mut impl Recipient<M, T>) -> Result<bool> {
+        self.head_expected = self.head.decode(&self.wire_head[..self.head_received])?;
+        if self.head_received < self.head_expected {
+            return Ok(false);
+        }
+        (self.head_received, self.head_expected) = (0, MIN_HEAD_BYTES);
+        for &tag in &self.head.payloads {
+            self.coming.push(recipient.place(tag)?);
+        }
+        Ok(true)
+    }
+
+    fn deliver(&mut self, recipient: &mut impl Recipient<M, T>) -> Result<bool> {
+        self.payload_received = 0;
+        recipient.deliver(&self.head, self.coming.finish()).map(|()| true)
+    }
+}
+
+/// A connected, non-blocking stream.
+#[derive(Debug)]
+pub struct Socket(pub TcpStream);
+
+impl Socket {
+    pub fn event(&self) -> Event<'_> {
+        Event::input_or_space(&self.0)
+    }
+
+    pub fn hang_up(&self) {
+        // It fails only if the stream has ended already.
+        let _ = self.0.shutdown(Shutdown::Both);
+    }
+}
