@@ -6,11 +6,15 @@ use std::process::ExitCode;
 
 use anyhow::anyhow;
 use clap::Parser;
-use zcstore_cli::{ChannelFlag, CommonFlags, exit_status, say, stats, stop_on_signal};
+use zcstore_cli::{ChannelFlag, CommonFlags, RdmaFlags, exit_status, say, stats, stop_on_signal};
 use zcstore_os::{Clock, SystemClock, host};
+use zcstore_protocol::control::Transport;
 use zcstore_protocol::{Incarnation, RelayId};
+use zcstore_transport::RelayFabric;
 use zcstore_transport::link::{TcpDialer, our_site};
 use zcstore_transport::shm::{Shm, SocketListener};
+use zcstore_transport::tcp::TcpRelay;
+use zcstore_transport::verbs::VerbsRelay;
 
 use crate::{Io, Relay, Settings};
 
@@ -31,6 +35,9 @@ struct Flags {
 
     #[command(flatten)]
     common: CommonFlags,
+
+    #[command(flatten)]
+    rdma: RdmaFlags,
 }
 
 /// Runs the relay as a program with these arguments.
@@ -38,11 +45,15 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     exit_status(run(Flags::parse_from(arguments)))
 }
 
-fn run(Flags { storage_server, channel, once, common }: Flags) -> anyhow::Result<()> {
+fn run(Flags { storage_server, channel, once, common, rdma }: Flags) -> anyhow::Result<()> {
     common.start_logging();
     host::raise_descriptor_limit();
-    common.fabric.check_built_in()?;
-    let fabrics = vec![Box::new(Shm) as _];
+    let fabrics: Vec<Box<dyn RelayFabric>> = match (rdma.open(&common)?, common.fabric.named()) {
+        (Some(nic), _) => vec![Box::new(VerbsRelay::new(nic))],
+        (None, Some(Transport::Shm)) => vec![Box::new(Shm)],
+        (None, Some(Transport::Tcp)) => vec![Box::new(TcpRelay)],
+        (None, _) => vec![Box::new(Shm), Box::new(TcpRelay)],
+    };
     let stop = stop_on_signal()?;
 
     let name = channel.name;

@@ -2,20 +2,26 @@
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
+use std::net::Ipv4Addr;
 use std::process::ExitCode;
 
 use anyhow::{Context, anyhow};
 use clap::Parser;
 use zcstore_cli::units::{self, format_size};
-use zcstore_cli::{CommonFlags, Usage, exit_status, say, stats, stop_on_signal};
+use zcstore_cli::{CommonFlags, RdmaFlags, Usage, exit_status, say, stats, stop_on_signal};
 use zcstore_os::{Clock, SystemClock, host};
 use zcstore_protocol::Incarnation;
 use zcstore_protocol::limits::MAX_TRANSFER;
+use zcstore_transport::TargetFabric;
 use zcstore_transport::link::{TcpLinks, our_site};
 use zcstore_transport::shm::Shm;
+use zcstore_transport::verbs::VerbsTarget;
 
 use crate::volume::MemoryVolume;
 use crate::{Io, Settings, Target};
+
+/// The size of the volume unless a flag gives another.
+pub const DEFAULT_CAPACITY: &str = "256MiB";
 
 /// zcstore's target: moves data straight between its volume and initiators' memory.
 #[derive(Debug, Parser)]
@@ -25,12 +31,16 @@ struct Flags {
     #[arg(long, value_name = "PORT", default_value_t = 7420)]
     listen_port: u16,
 
-    /// The address or host name to listen on
-    #[arg(long, value_name = "HOST", default_value = "127.0.0.1")]
-    listen_address: String,
+    /// The address or host name to listen on [default: 127.0.0.1, or all with --no-auth or --device]
+    #[arg(long, value_name = "HOST")]
+    listen_address: Option<String>,
+
+    /// Let any machine that can reach the port read and write the volume
+    #[arg(long)]
+    no_auth: bool,
 
     /// The size of the volume, a whole number of blocks
-    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = units::size)]
+    #[arg(long, value_name = "SIZE", default_value = DEFAULT_CAPACITY, value_parser = units::size)]
     capacity: u64,
 
     /// The size of the volume in blocks, in place of --capacity
@@ -47,6 +57,9 @@ struct Flags {
 
     #[command(flatten)]
     common: CommonFlags,
+
+    #[command(flatten)]
+    rdma: RdmaFlags,
 }
 
 /// Runs the target as a program with these arguments.
@@ -58,9 +71,8 @@ fn run(flags: Flags) -> anyhow::Result<()> {
     flags.common.start_logging();
     host::raise_descriptor_limit();
     let capacity = flags.capacity()?;
-    flags.common.fabric.check_built_in()?;
-    let fabrics = vec![Box::new(Shm) as _];
-    let listener = flags.listen()?;
+    let nic = flags.rdma.open(&flags.common)?;
+    let listener = flags.listen(nic.is_some())?;
     let address = listener.address()?;
 
     let volume = MemoryVolume::new(capacity, flags.block_size)
@@ -73,7 +85,20 @@ fn run(flags: Flags) -> anyhow::Result<()> {
         format_size(host::page_bytes() as u64),
     );
 
+    let mut fabrics: Vec<Box<dyn TargetFabric>> = vec![Box::new(Shm), Box::new(listener.fabric())];
+    if let Some(nic) = nic {
+        let verbs = VerbsTarget::new(nic, &[volume.memory().clone()]);
+        fabrics.push(Box::new(verbs.context("cannot register the volume with the RDMA device")?));
+    }
+    if let Some(named) = flags.common.fabric.named() {
+        fabrics.retain(|fabric| fabric.transport() == named);
+    }
+    if flags.no_auth && !address.ip().is_loopback() {
+        log::warn!("--no-auth: anyone who can reach {address} can read and write the volume");
+    }
+
     let settings = Settings {
+        admits_other_machines: flags.no_auth,
         incarnation: Incarnation(host::random()?),
         site: our_site(),
         cpus: flags.common.cpus,
@@ -107,15 +132,20 @@ impl Flags {
         }
     }
 
-    fn listen(&self) -> anyhow::Result<TcpLinks> {
-        let (host, port) = (self.listen_address.trim_matches(['[', ']']), self.listen_port);
-        TcpLinks::bind((host, port)).map_err(|error| {
+    fn listen(&self, has_device: bool) -> anyhow::Result<TcpLinks> {
+        let port = self.listen_port;
+        let (host, bound) = match self.listen_address.as_deref() {
+            Some(host) => (host, TcpLinks::bind((host.trim_matches(['[', ']']), port))),
+            None if self.no_auth || has_device => ("every address", TcpLinks::bind_all(port)),
+            None => ("127.0.0.1", TcpLinks::bind((Ipv4Addr::LOCALHOST, port))),
+        };
+        bound.map_err(|error| {
             let fix = match error.kind() {
                 ErrorKind::AddrInUse => "stop what has the port, or choose another --listen-port",
                 ErrorKind::PermissionDenied => "choose a --listen-port above 1023",
                 _ => "give --listen-address one of this machine's addresses",
             };
-            anyhow!("cannot listen on {host} port {port}: {error}; {fix}")
+            anyhow!("cannot listen on {host}, port {port}: {error}; {fix}")
         })
     }
 }

@@ -94,6 +94,14 @@ impl RelayLink {
         };
         self.watchdog.heard(shared.now);
         match (message, &self.state) {
+            (ToTarget::Hello { .. }, State::Greeting(_))
+                if !shared.settings.admits_other_machines && !self.link.route.is_local() =>
+            {
+                return Err(Error::peer(
+                    "is on another machine, and the target admits those only when started with \
+                     --no-auth",
+                ));
+            }
             (ToTarget::Hello { features, relay, .. }, State::Greeting(_)) => {
                 self.origin = Some((relay, self.link.route.peer.ip()));
                 self.state = State::Unwelcomed(features.shared());

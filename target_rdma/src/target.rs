@@ -20,6 +20,8 @@ const SHUTDOWN_TIME: Duration = Duration::from_millis(1200);
 /// How a target behaves.
 #[derive(Clone, Debug)]
 pub struct Settings {
+    /// Whether a relay on another machine is served, although nothing proves who it is.
+    pub admits_other_machines: bool,
     /// Which run of the target this is.
     pub incarnation: Incarnation,
     /// Where it runs.

@@ -9,7 +9,11 @@ static BUILT: LazyLock<HashMap<String, PathBuf>> = LazyLock::new(build);
 
 /// The path of one of the four programs, optimised if this code is.
 pub fn binary(name: &str) -> PathBuf {
-    BUILT[name].clone()
+    // A guest runs tests that were built outside it, by a script that has just built these too.
+    match std::env::var_os("ZCSTORE_TEST_BINARIES") {
+        Some(folder) => Path::new(&folder).join(name),
+        None => BUILT[name].clone(),
+    }
 }
 
 fn build() -> HashMap<String, PathBuf> {

@@ -9,6 +9,10 @@ use crate::{PATIENCE, Process, unique_channel};
 pub enum Wire {
     /// Shared memory.
     Shm,
+    /// TCP on loopback.
+    Tcp,
+    /// The RDMA device that `ZCSTORE_TEST_DEVICE` names, or else the first active one.
+    Verbs,
 }
 
 impl Wire {
@@ -16,12 +20,20 @@ impl Wire {
     pub fn name(self) -> &'static str {
         match self {
             Self::Shm => "shm",
+            Self::Tcp => "tcp",
+            Self::Verbs => "verbs",
         }
+    }
+
+    /// The device that was asked for, if any.
+    pub fn device(self) -> Option<String> {
+        std::env::var("ZCSTORE_TEST_DEVICE").ok().filter(|_| self == Self::Verbs)
     }
 
     /// The flags that choose it on a server.
     pub fn flags(self) -> String {
-        format!("--transport {}", self.name())
+        let device = self.device().map(|device| format!(" --device {device}"));
+        format!("--transport {}{}", self.name(), device.unwrap_or_default())
     }
 }
 
@@ -46,8 +58,8 @@ impl Deployment {
     /// Servers with more flags.
     pub fn with_flags(wire: Wire, target_flags: &str, relay_flags: &str) -> Self {
         let wire = wire.flags();
-        let (target, address) =
-            Self::start_target(&format!("{wire} --listen-port 0 {target_flags}"));
+        let private = "--listen-address 127.0.0.1 --listen-port 0";
+        let (target, address) = Self::start_target(&format!("{wire} {private} {target_flags}"));
         let channel = unique_channel();
         let relay = Self::start_relay(&address, &channel, &format!("{wire} {relay_flags}"));
         relay.prints("ready");

@@ -8,10 +8,12 @@ use comch_to_rdma::Relay;
 use target_rdma::Target;
 use target_rdma::volume::{MemoryVolume, Volume};
 use zcstore_client::{Connection, Error, Options};
-use zcstore_os::{SystemClock, host};
+use zcstore_os::{Memory, SystemClock, host};
 use zcstore_protocol::{Incarnation, RelayId};
 use zcstore_transport::link::{TcpDialer, TcpLinks, our_site};
 use zcstore_transport::shm::{Shm, SocketChannel, SocketListener};
+use zcstore_transport::tcp::TcpRelay;
+use zcstore_transport::verbs::{self, Nic, VerbsRelay, VerbsTarget};
 use zcstore_transport::{ChannelListener, InitiatorChannel, RelayFabric, TargetFabric};
 use zcstore_worker::Stop;
 
@@ -36,6 +38,17 @@ impl Backend {
     /// A fabric as it ships, with a memory volume.
     pub const fn plain(wire: Wire) -> Self {
         Self { wire, awkward: false, late_volume: false }
+    }
+
+    /// The same with a late volume, wrapped in the awkward back end.
+    pub const fn worst(wire: Wire) -> Self {
+        Self { wire, awkward: true, late_volume: true }
+    }
+
+    /// An awkward NIC allows one RDMA READ at a time.
+    fn nic(self) -> Nic {
+        let (device, read_depth) = (self.wire.device(), self.awkward.then_some(1));
+        Nic::open(verbs::Options { device, read_depth, ..Default::default() }, &[]).unwrap()
     }
 }
 
@@ -79,24 +92,29 @@ impl Stack {
 
     /// A stack with the backend's own kind of volume.
     pub fn new(backend: Backend) -> Self {
-        match backend.late_volume {
-            true => Self::serving(backend, LateVolume::default()),
-            false => {
-                Self::serving(backend, MemoryVolume::new(Self::CAPACITY as u64, 4096).unwrap())
-            }
+        if backend.late_volume {
+            return Self::late(backend).0;
         }
+        let volume = MemoryVolume::new(Self::CAPACITY as u64, 4096).unwrap();
+        let pages = volume.memory().clone();
+        Self::serving(backend, volume, Some(pages))
     }
 
     /// A stack with a late volume, and the handle that steers it.
     pub fn late(backend: Backend) -> (Self, LateVolume) {
         let volume = LateVolume::default();
-        (Self::serving(backend, volume.clone()), volume)
+        (Self::serving(backend, volume.clone(), None), volume)
     }
 
-    fn serving(backend: Backend, volume: impl Volume + Send + 'static) -> Self {
+    fn serving(
+        backend: Backend,
+        volume: impl Volume + Send + 'static,
+        pages: Option<Memory>,
+    ) -> Self {
         let links = TcpLinks::bind("127.0.0.1:0").unwrap();
         let address = links.address().unwrap().to_string();
-        let target = Server::spawn(move |stop| run_target(backend, links, Box::new(volume), stop));
+        let target =
+            Server::spawn(move |stop| run_target(backend, links, Box::new(volume), pages, stop));
 
         let channel = unique_channel();
         let listener = SocketListener::bind(&channel.parse().unwrap()).unwrap();
@@ -132,15 +150,24 @@ fn cpus() -> Vec<usize> {
     host::allowed_cpus().unwrap().into_iter().take(2).collect()
 }
 
-fn run_target(backend: Backend, links: TcpLinks, volume: Box<dyn Volume>, stop: Stop) {
+fn run_target(
+    backend: Backend,
+    links: TcpLinks,
+    volume: Box<dyn Volume>,
+    pages: Option<Memory>,
+    stop: Stop,
+) {
     let mut fabric: Box<dyn TargetFabric> = match backend.wire {
         Wire::Shm => Box::new(Shm),
+        Wire::Tcp => Box::new(links.fabric()),
+        Wire::Verbs => Box::new(VerbsTarget::new(backend.nic(), pages.as_slice()).unwrap()),
     };
     if backend.awkward {
         fabric = Box::new(Awkward(fabric));
     }
     let io = target_rdma::Io { listener: Box::new(links), fabrics: vec![fabric], volume };
     let settings = target_rdma::Settings {
+        admits_other_machines: false,
         incarnation: Incarnation(host::random().unwrap()),
         site: our_site(),
         cpus: cpus(),
@@ -160,6 +187,8 @@ fn run_relay(
     let mut channel: Box<dyn ChannelListener> = Box::new(listener);
     let mut fabric: Box<dyn RelayFabric> = match backend.wire {
         Wire::Shm => Box::new(Shm),
+        Wire::Tcp => Box::new(TcpRelay),
+        Wire::Verbs => Box::new(VerbsRelay::new(backend.nic())),
     };
     if backend.awkward {
         (channel, fabric) = (Box::new(Awkward(channel)), Box::new(Awkward(fabric)));

@@ -4,6 +4,7 @@
 #![expect(clippy::unwrap_used, reason = "these functions are tests, called by generated ones")]
 
 use std::alloc::System;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
@@ -16,6 +17,8 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 const DEPTH: usize = 32;
 
 fn allocations_during_a_load(wire: Wire) -> usize {
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
     let stack = Stack::new(Backend::plain(wire));
     let connection = stack.connect();
     let mut idle = connection.lend(DEPTH, 4096).unwrap();
@@ -52,6 +55,12 @@ fn allocations_during_a_load(wire: Wire) -> usize {
 }
 
 #[test]
-fn the_data_path_allocates_nothing() {
-    assert_eq!(allocations_during_a_load(Wire::Shm), 0);
+fn shm_and_tcp_allocate_nothing() {
+    assert_eq!([Wire::Shm, Wire::Tcp].map(allocations_during_a_load), [0, 0]);
+}
+
+#[test]
+#[ignore = "needs an RDMA device: guest/test-verbs"]
+fn verbs_allocates_nothing() {
+    assert_eq!(allocations_during_a_load(Wire::Verbs), 0);
 }

@@ -4,6 +4,7 @@
 
 mod child;
 mod demo;
+mod doctor;
 
 use std::process::ExitCode;
 
@@ -27,6 +28,9 @@ enum Command {
     /// Start a target, a relay and an initiator, run a validated write and a read, and stop them
     Demo(demo::Flags),
 
+    /// Say which transports can work on this machine, and what stops the others
+    Doctor(doctor::Flags),
+
     #[command(name = child::SUBCOMMAND, hide = true)]
     Child(child::Flags),
 }
@@ -34,6 +38,7 @@ enum Command {
 fn main() -> ExitCode {
     match Flags::parse().command {
         Command::Demo(flags) => exit_status(demo::run(&flags)),
+        Command::Doctor(flags) => exit_status(doctor::run(&flags)),
         Command::Child(flags) => child::become_role(flags),
     }
 }

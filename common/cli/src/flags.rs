@@ -9,7 +9,7 @@ use zcstore_os::host;
 use zcstore_protocol::control::Transport;
 use zcstore_transport::shm::ChannelName;
 
-use crate::{Usage, units};
+use crate::units;
 
 /// The flags of target, relay and initiator alike.
 #[derive(Args, Debug)]
@@ -64,15 +64,6 @@ impl TransportFlags {
     pub fn named(&self) -> Option<Transport> {
         self.transport.0
     }
-
-    /// Refuses what this build has no back end for.
-    pub fn check_built_in(&self) -> Result<(), Usage> {
-        match (self.named(), &self.device) {
-            (None | Some(Transport::Shm), None) => Ok(()),
-            (Some(transport), None) => Err(Usage::new(format_args!("no {transport} back end"))),
-            (_, Some(_)) => Err(Usage::new("no back end for a device")),
-        }
-    }
 }
 
 /// Names the channel between initiator and relay.
@@ -83,10 +74,19 @@ pub struct ChannelFlag {
     pub name: ChannelName,
 }
 
+/// Parses a transport's name.
+pub fn transport_name() -> impl TypedValueParser<Value = Transport> {
+    PossibleValuesParser::new(Transport::ALL.map(Transport::name))
+        .try_map(|name| by_name(&name).ok_or("no such transport"))
+}
+
 fn transport() -> impl TypedValueParser<Value = Choice> {
     let names = ["auto"].into_iter().chain(Transport::ALL.map(Transport::name));
-    PossibleValuesParser::new(names)
-        .map(|name| Choice(Transport::ALL.into_iter().find(|it| it.name() == name)))
+    PossibleValuesParser::new(names).map(|name| Choice(by_name(&name)))
+}
+
+fn by_name(name: &str) -> Option<Transport> {
+    Transport::ALL.into_iter().find(|transport| transport.name() == name)
 }
 
 fn cpu(text: &str) -> Result<usize, String> {

@@ -6,11 +6,13 @@
 
 mod flags;
 mod process;
+mod rdma;
 pub mod stats;
 pub mod units;
 
-pub use flags::{ChannelFlag, CommonFlags, TransportFlags};
+pub use flags::{ChannelFlag, CommonFlags, TransportFlags, transport_name};
 pub use process::{Usage, exit_status, say, stop_on_signal};
+pub use rdma::{NO_DOCA, RdmaFlags};
 
 /// The release of all four programs.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -13,7 +13,9 @@ mod error;
 pub mod link;
 mod seam;
 pub mod shm;
+pub mod tcp;
 mod upstream;
+pub mod verbs;
 
 pub use backlog::Backlog;
 pub use downstream::Downstream;
@@ -29,3 +31,12 @@ fn read_blob<T: zerocopy::FromBytes>(blob: &zcstore_protocol::control::Blob) -> 
     let malformed = |_| Error::peer("sent a malformed address or memory handle");
     T::read_from_prefix(&blob.0).map(|(value, _)| value).map_err(malformed)
 }
+
+/// A request or a reply, as back ends that carry both ways with the same code see it.
+trait Message:
+    Copy + Send + 'static + zerocopy::FromBytes + zerocopy::IntoBytes + zerocopy::Immutable
+{
+}
+
+impl Message for zcstore_protocol::Request {}
+impl Message for zcstore_protocol::Reply {}

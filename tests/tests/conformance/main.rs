@@ -40,4 +40,12 @@ macro_rules! conformance {
 conformance!(shm, Backend::plain(Wire::Shm));
 conformance!(shm_late, Backend { late_volume: true, ..Backend::plain(Wire::Shm) });
 conformance!(awkward, Backend { awkward: true, ..Backend::plain(Wire::Shm) });
-conformance!(awkward_late, Backend { wire: Wire::Shm, awkward: true, late_volume: true });
+conformance!(awkward_late, Backend::worst(Wire::Shm));
+conformance!(tcp, Backend::plain(Wire::Tcp));
+conformance!(tcp_worst, Backend::worst(Wire::Tcp));
+conformance!(verbs, Backend::plain(Wire::Verbs), ignore = "needs an RDMA device: guest/test-verbs");
+conformance!(
+    verbs_worst,
+    Backend::worst(Wire::Verbs),
+    ignore = "needs an RDMA device: guest/test-verbs"
+);

@@ -1,0 +1,72 @@
+//! The flags with which relay and target choose and tune an RDMA device.
+
+use anyhow::{Context, bail};
+use clap::{Args, value_parser};
+use zcstore_protocol::control::Transport;
+use zcstore_transport::verbs::{Nic, Options};
+use zcstore_verbs::Mtu;
+
+use crate::{CommonFlags, Usage, units};
+
+/// Why `doca` cannot be used.
+pub const NO_DOCA: &str = "this release has no DOCA back end; on a BlueField, use verbs";
+
+/// The RDMA flags of both servers.
+#[derive(Args, Debug, Default, PartialEq)]
+#[command(next_help_heading = "RDMA options")]
+pub struct RdmaFlags {
+    /// The RDMA device, if it is not --device
+    #[arg(long, value_name = "DEVICE")]
+    rdma_device: Option<String>,
+
+    /// The device's port [default: the first active one]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..))]
+    ib_port: Option<u8>,
+
+    /// The address to use, as `zcstore doctor` lists it [default: the best match for the peer's]
+    #[arg(long, value_name = "N")]
+    gid_index: Option<u8>,
+
+    /// The largest path MTU to agree to [default: the port's]
+    #[arg(long, value_name = "BYTES", value_parser = mtu)]
+    mtu: Option<Mtu>,
+
+    /// The traffic class byte of the packets sent: DSCP × 4, plus the ECN bits [default: 0]
+    #[arg(long, value_name = "0-255")]
+    traffic_class: Option<u8>,
+
+    /// The service level of the packets sent: their virtual lane or VLAN priority [default: 0]
+    #[arg(long, value_name = "0-15", value_parser = value_parser!(u8).range(..=15))]
+    service_level: Option<u8>,
+}
+
+impl RdmaFlags {
+    /// Opens the device, if the flags mean `verbs`.
+    pub fn open(&self, common: &CommonFlags) -> anyhow::Result<Option<Nic>> {
+        let device = self.rdma_device.as_ref().or(common.fabric.device.as_ref()).cloned();
+        match (common.fabric.named(), &device) {
+            (Some(Transport::Doca), _) => bail!(Usage::new(NO_DOCA)),
+            (Some(Transport::Verbs), _) | (None, Some(_)) => {}
+            (Some(transport), Some(device)) => bail!(Usage::new(format!(
+                "--transport {transport} would not use the device {device}; leave one of them out"
+            ))),
+            (_, None) if *self == Self::default() => return Ok(None),
+            (_, None) => bail!(Usage::new("the RDMA options need --device, or --transport verbs")),
+        }
+        let options = Options {
+            device,
+            port: self.ib_port,
+            gid_index: self.gid_index,
+            mtu: self.mtu,
+            traffic_class: self.traffic_class.unwrap_or(0),
+            service_level: self.service_level.unwrap_or(0),
+            read_depth: None,
+        };
+        Nic::open(options, &common.cpus).map(Some).context("cannot use verbs")
+    }
+}
+
+fn mtu(text: &str) -> Result<Mtu, String> {
+    let mtu = units::size(text).ok().and_then(|bytes| Mtu::from_bytes(bytes.try_into().ok()?));
+    mtu.ok_or("an RDMA MTU is 256, 512, 1024, 2048 or 4096; a 1500-byte link carries 1024".into())
+}

@@ -1,0 +1,163 @@
+//! Requests one way and replies the other, packed into SENDs, for either end.
+//!
+//! A receive is posted for each credit, and posted again before anything that it brought is
+//! answered. Each SEND holds at least one message, so the peer never finds the queue empty.
+
+use std::sync::Arc;
+
+use zcstore_protocol::Depth;
+use zcstore_verbs::{Completion, Domain, Limits, QueuePair, Shape, WorkQueues};
+use zerocopy::IntoBytes;
+
+use crate::{Armed, Backlog, Error, Message, Result};
+
+/// The most messages in one SEND. Each receive must have room for that many.
+const PER_SEND: usize = 64;
+
+#[derive(Clone, Copy)]
+pub enum Side {
+    Relay,
+    /// With the most work requests that one transfer can need.
+    Target {
+        longest_chain: usize,
+    },
+}
+
+impl Side {
+    /// A queue pair that is large enough for `depth`, as far as the device allows.
+    pub fn shape(self, port: u8, depth: Depth, limits: Limits) -> Result<Shape> {
+        let receives = depth.credits();
+        let (least, wanted) = match self {
+            Self::Relay => (1, receives),
+            // A transfer and a reply for each request.
+            Self::Target { longest_chain } => (longest_chain, longest_chain + 2 * receives),
+        };
+        let [least, wanted] = [least, wanted].map(WorkQueues::sends_needed);
+        let sends =
+            wanted.min(limits.work_requests).min(limits.completions.saturating_sub(receives));
+        if receives > limits.work_requests || sends < least {
+            let Limits { work_requests, completions, .. } = limits;
+            return Err(Error::local(format_args!(
+                "has an RDMA device with {work_requests} work requests a queue and {completions} \
+                 completions, too few for a depth of {}; use a smaller one",
+                depth.get()
+            )));
+        }
+        Ok(Shape { port, sends, receives, serves_rdma: matches!(self, Self::Relay) })
+    }
+}
+
+pub struct Messenger<Out, In> {
+    pub work: WorkQueues,
+    /// Where it leads, for errors.
+    pub path: String,
+    pub inbox: Backlog<In>,
+    outbox: Backlog<Out>,
+    arrivals: Vec<Completion>,
+    unpacked: Box<[In]>,
+    /// The buffer starts with a ring for what is sent; the receives' places follow it. The ring
+    /// holds more than the credits allow to be undelivered, so it needs no completions to be reused.
+    ring_bytes: u64,
+    ring_position: u64,
+}
+
+impl<Out: Message, In: Message> Messenger<Out, In> {
+    pub fn new(domain: &Arc<Domain>, shape: Shape, depth: Depth, path: String) -> Result<Self> {
+        let credits = depth.credits();
+        let unpacked: Box<[In]> = vec![In::new_zeroed(); credits.min(PER_SEND)].into();
+        let ring_bytes = (credits + 2 * unpacked.len()) * size_of::<Out>();
+        let receive_bytes = unpacked.as_bytes().len();
+
+        let pair = QueuePair::new(domain, shape)?;
+        let mut work = WorkQueues::new(pair, ring_bytes + credits * receive_bytes)?;
+        for index in 0..credits {
+            work.push_receive((ring_bytes + index * receive_bytes) as u64, receive_bytes as u32);
+        }
+        work.post()?;
+        Ok(Self {
+            work,
+            path,
+            inbox: Backlog::new(credits),
+            outbox: Backlog::new(credits),
+            arrivals: Vec::with_capacity(credits),
+            unpacked,
+            ring_bytes: ring_bytes as u64,
+            ring_position: 0,
+        })
+    }
+
+    /// Accepts as many of `messages` as there is room for, and returns how many.
+    pub fn send(&mut self, messages: impl Iterator<Item = Out>) -> usize {
+        messages.take(self.outbox.room()).map(|message| self.outbox.push(message)).count()
+    }
+
+    /// Posts everything, the messages behind whatever other work was pushed.
+    pub fn flush(&mut self) -> Result<()> {
+        while !self.outbox.is_empty() && self.work.room() > 0 {
+            self.outbox.offer(|waiting| {
+                let messages = &waiting[..waiting.len().min(self.unpacked.len())];
+                let bytes = messages.as_bytes();
+                if self.ring_position + bytes.len() as u64 > self.ring_bytes {
+                    self.ring_position = 0;
+                }
+                span(&self.work, self.ring_position, bytes.len())?.write(bytes);
+                self.work.push_send(self.ring_position, bytes.len() as u32);
+                self.ring_position += bytes.len() as u64;
+                Ok::<_, Error>(messages.len())
+            })?;
+        }
+        Ok(self.work.post()?)
+    }
+
+    /// Takes completions, and unpacks the messages that have come. Returns whether there were any.
+    pub fn progress(&mut self) -> Result<bool> {
+        let polled = self.work.poll(|arrival| self.arrivals.push(arrival))?;
+        let any = polled.map_err(|error| {
+            Error::Peer(format!("cannot be reached by RDMA on the path {}: {error}", self.path))
+        })?;
+        let receive_bytes = self.unpacked.as_bytes().len() as u32;
+        for Completion { offset, bytes } in self.arrivals.drain(..) {
+            let whole = bytes > 0 && bytes.is_multiple_of(size_of::<In>());
+            let messages = self.unpacked.get_mut(..bytes / size_of::<In>()).filter(|_| whole);
+            let messages =
+                messages.ok_or_else(|| Error::Peer(format!("sent {bytes} bytes as messages")))?;
+            span(&self.work, offset, bytes)?.read(messages.as_mut_bytes());
+            messages.iter().try_for_each(|&message| self.inbox.admit(message))?;
+            self.work.push_receive(offset, receive_bytes);
+        }
+        Ok(any)
+    }
+
+    pub fn arm(&mut self) -> Result<Armed> {
+        self.work.arm()?;
+        let can_send = !self.outbox.is_empty() && self.work.room() > 0;
+        let is_busy = self.progress()? || !self.inbox.is_empty() || can_send;
+        Ok(if is_busy { Armed::Busy } else { Armed::Yes })
+    }
+}
+
+fn span(work: &WorkQueues, offset: u64, bytes: usize) -> Result<zcstore_os::Span<'_>> {
+    work.buffer()
+        .span(offset, bytes)
+        .ok_or_else(|| Error::local("lost its place in a message buffer"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_queue_pair_is_clamped_to_the_device_or_refused() {
+        let shape = |depth, work_requests, completions| {
+            let limits = Limits { work_requests, completions, reads_issued: 1, reads_served: 1 };
+            let shape =
+                Side::Target { longest_chain: 2 }.shape(1, Depth::new(depth).unwrap(), limits);
+            shape.map(|shape| (shape.sends, shape.receives)).map_err(|error| error.to_string())
+        };
+        assert_eq!(shape(128, 16_384, 16_384), Ok((292, 129)));
+        assert_eq!(shape(128, 200, 16_384), Ok((200, 129)));
+        assert_eq!(shape(128, 16_384, 200), Ok((71, 129)));
+        assert!(shape(128, 128, 16_384).unwrap_err().contains("too few for a depth of 128"));
+        assert!(shape(128, 16_384, 150).is_err());
+    }
+}

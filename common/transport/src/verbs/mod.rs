@@ -1,0 +1,16 @@
+//! The `verbs` fabric: a reliable queue pair for each queue, on any RoCE or InfiniBand NIC.
+//!
+//! The relay registers the initiator's own pages, in a protection domain for that connection alone.
+//! The target serves a read with an RDMA WRITE and a write with an RDMA READ. Requests and replies
+//! travel in SENDs, as many in each as are waiting.
+
+mod fabric;
+mod messenger;
+mod nic;
+mod opening;
+mod pairing;
+mod relay_queue;
+mod target_queue;
+
+pub use fabric::{VerbsRelay, VerbsTarget};
+pub use nic::{Nic, Options};

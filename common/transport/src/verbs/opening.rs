@@ -1,0 +1,91 @@
+//! A queue pair's life from its creation to its end.
+
+use std::io;
+use std::task::Poll;
+use std::thread::{self, JoinHandle};
+
+use zcstore_os::Doing;
+use zcstore_protocol::control::Blob;
+use zcstore_verbs::Path;
+
+use super::messenger::Messenger;
+use crate::{Error, Message, Result};
+
+pub struct Opening<Out, In> {
+    state: State<Out, In>,
+    pub address: Blob,
+}
+
+enum State<Out, In> {
+    Created(Messenger<Out, In>),
+    /// Connecting waits for the network, so it has a thread of its own and holds up no other queue.
+    Connecting(JoinHandle<Result<Messenger<Out, In>>>),
+    Open(Messenger<Out, In>),
+    Closed,
+}
+
+impl<Out: Message, In: Message> Opening<Out, In> {
+    pub fn new(messenger: Messenger<Out, In>, address: Blob) -> Self {
+        Self { state: State::Created(messenger), address }
+    }
+
+    pub fn connect(&mut self, path: Path) -> Result<()> {
+        let State::Created(messenger) = std::mem::replace(&mut self.state, State::Closed) else {
+            return Err(Error::local("connected a queue pair twice"));
+        };
+        let connect = move || match messenger.work.pair().connect(&path) {
+            Ok(()) => Ok(messenger),
+            Err(error) => Err(unreachable_peer(&error, &messenger.path)),
+        };
+        let thread = thread::Builder::new().name("connector".into()).spawn(connect);
+        self.state = State::Connecting(thread.doing("start a thread")?);
+        Ok(())
+    }
+
+    pub fn poll_open(&mut self) -> Poll<Result<()>> {
+        if matches!(&self.state, State::Connecting(thread) if thread.is_finished())
+            && let State::Connecting(thread) = std::mem::replace(&mut self.state, State::Closed)
+        {
+            self.state =
+                State::Open(thread.join().map_err(|_| Error::local("could not connect"))??);
+        }
+        match self.state {
+            State::Created(_) | State::Connecting(_) => Poll::Pending,
+            State::Open(_) => Poll::Ready(Ok(())),
+            State::Closed => Poll::Ready(Err(Error::Closed)),
+        }
+    }
+
+    pub fn get(&self) -> Option<&Messenger<Out, In>> {
+        if let State::Open(messenger) = &self.state { Some(messenger) } else { None }
+    }
+
+    #[inline]
+    pub fn open(&mut self) -> Result<&mut Messenger<Out, In>> {
+        if let State::Open(messenger) = &mut self.state {
+            Ok(messenger)
+        } else {
+            Err(Error::Closed)
+        }
+    }
+
+    /// Destroys the queue pair. That needs no completion, so it also works with a dead peer.
+    pub fn poll_close(&mut self) -> Poll<()> {
+        match std::mem::replace(&mut self.state, State::Closed) {
+            State::Connecting(thread) if thread.is_finished() => drop(thread.join()),
+            connecting @ State::Connecting(_) => {
+                self.state = connecting;
+                return Poll::Pending;
+            }
+            _ => {}
+        }
+        Poll::Ready(())
+    }
+}
+
+fn unreachable_peer(error: &io::Error, path: &str) -> Error {
+    Error::local(format_args!(
+        "{error}, on the path {path}; check that the two addresses can ping each other, or choose \
+         others with --device and --gid-index"
+    ))
+}

@@ -1,0 +1,302 @@
+//! The RDMA devices that the kernel lists in sysfs, which needs neither the library nor permission.
+
+use std::fmt;
+use std::fs;
+use std::net::{IpAddr, Ipv6Addr};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Access, access};
+use serde::{Deserialize, Serialize};
+
+use crate::Obstacle;
+
+/// A sysfs tree.
+#[derive(Clone, Debug)]
+pub struct Inventory(PathBuf);
+
+/// A device.
+#[derive(Clone, Debug)]
+pub struct DeviceEntry {
+    /// Such as `mlx5_0`.
+    pub name: String,
+    /// Such as `0000:3b:00.0`; none for a software device.
+    pub pci_address: Option<String>,
+    /// The NUMA node that it is attached to, if known.
+    pub numa_node: Option<u32>,
+    /// Its ports, in order.
+    pub ports: Vec<PortEntry>,
+    /// Its character device.
+    node: Option<PathBuf>,
+}
+
+/// A port of a device.
+#[derive(Clone, Debug)]
+pub struct PortEntry {
+    /// From 1.
+    pub number: u8,
+    /// Such as `ACTIVE` or `DOWN`.
+    pub state: String,
+    /// RoCE, as opposed to InfiniBand.
+    pub is_ethernet: bool,
+    /// The network interfaces that belong to it.
+    pub interfaces: Vec<String>,
+    /// The entries of its address table that are in use.
+    pub gids: Vec<Gid>,
+    folder: PathBuf,
+}
+
+/// One of a port's addresses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gid {
+    /// Its place in the table.
+    pub index: u8,
+    /// On RoCE an IP address, with IPv4 mapped into IPv6.
+    pub address: Ipv6Addr,
+    /// Which protocol it belongs to.
+    pub kind: GidKind,
+    /// The network interface that it comes from.
+    pub interface: Option<String>,
+}
+
+/// Both ends of a queue pair must use the same. Later ones are preferred.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum GidKind {
+    /// On one Ethernet segment.
+    RoceV1,
+    /// Over UDP, and so routable.
+    RoceV2,
+    /// Not Ethernet at all.
+    InfiniBand,
+}
+
+impl fmt::Display for GidKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::RoceV1 => "RoCE v1",
+            Self::RoceV2 => "RoCE v2",
+            Self::InfiniBand => "InfiniBand",
+        })
+    }
+}
+
+impl Default for Inventory {
+    fn default() -> Self {
+        Self("/sys".into())
+    }
+}
+
+impl Inventory {
+    /// A tree other than `/sys`, for tests.
+    pub fn at(root: &Path) -> Self {
+        Self(root.into())
+    }
+
+    /// Every device, by name.
+    pub fn devices(&self) -> Vec<DeviceEntry> {
+        let class = self.0.join("class/infiniband");
+        names_in(&class).into_iter().map(|name| self.device(&class.join(&name), name)).collect()
+    }
+
+    /// The device with this name, network interface or PCI address. With none, the first that has
+    /// an active port.
+    pub fn find(&self, wanted: Option<&str>) -> Result<DeviceEntry, Obstacle> {
+        let devices = self.devices();
+        let first = devices.first().ok_or(Obstacle::NoDevice)?;
+        let Some(wanted) = wanted else {
+            let active = devices.iter().find(|it| it.ports.iter().any(PortEntry::is_active));
+            return Ok(active.unwrap_or(first).clone());
+        };
+        devices.iter().find(|device| device.answers_to(wanted)).cloned().ok_or_else(|| {
+            let candidates: Vec<_> = devices.iter().map(ToString::to_string).collect();
+            Obstacle::NoMatch { wanted: wanted.into(), candidates: candidates.join("; ") }
+        })
+    }
+
+    /// Those of `cpus` that are known to be on another NUMA node than `device`.
+    pub fn far_from(&self, device: &DeviceEntry, cpus: &[usize]) -> Vec<usize> {
+        let is_far = |&cpu: &usize| {
+            device.numa_node.zip(self.numa_node_of(cpu)).is_some_and(|(device, cpu)| device != cpu)
+        };
+        cpus.iter().copied().filter(is_far).collect()
+    }
+
+    fn numa_node_of(&self, cpu: usize) -> Option<u32> {
+        let names = names_in(&self.0.join(format!("devices/system/cpu/cpu{cpu}")));
+        names.iter().find_map(|name| name.strip_prefix("node")?.parse().ok())
+    }
+
+    fn device(&self, folder: &Path, name: String) -> DeviceEntry {
+        let parent = fs::canonicalize(folder.join("device")).ok();
+        let parent = parent.and_then(|path| Some(path.file_name()?.to_str()?.to_owned()));
+        let mut numbers: Vec<u8> =
+            names_in(&folder.join("ports")).iter().filter_map(|it| it.parse().ok()).collect();
+        numbers.sort_unstable();
+        let verbs = self.0.join("class/infiniband_verbs");
+        let is_ours = |node: &String| line(verbs.join(node).join("ibdev")).as_ref() == Some(&name);
+        DeviceEntry {
+            pci_address: parent.filter(|name| name.matches(':').count() == 2),
+            numa_node: line(folder.join("device/numa_node")).and_then(|node| node.parse().ok()),
+            ports: numbers.into_iter().map(|number| PortEntry::read(folder, number)).collect(),
+            node: names_in(&verbs)
+                .into_iter()
+                .find(is_ours)
+                .map(|it| Path::new("/dev/infiniband").join(it)),
+            name,
+        }
+    }
+}
+
+impl DeviceEntry {
+    fn answers_to(&self, wanted: &str) -> bool {
+        let is_address = |pci: &String| {
+            [wanted, &format!("0000:{wanted}")].iter().any(|it| it.eq_ignore_ascii_case(pci))
+        };
+        self.name == wanted
+            || self.pci_address.as_ref().is_some_and(is_address)
+            || self.ports.iter().any(|port| port.has_interface(wanted))
+    }
+
+    /// The port with this number, or else the one with `interface`, or else the first active one.
+    /// It must be active.
+    pub fn port(
+        &self,
+        number: Option<u8>,
+        interface: Option<&str>,
+    ) -> Result<&PortEntry, Obstacle> {
+        let (device, ports) = (self.name.clone(), || self.ports.iter());
+        let found = match number {
+            Some(number) => ports().find(|port| port.number == number),
+            None => ports()
+                .find(|port| interface.is_some_and(|interface| port.has_interface(interface)))
+                .or_else(|| ports().find(|port| port.is_active()))
+                .or(self.ports.first()),
+        };
+        let Some(port) = found else {
+            return Err(Obstacle::NoPort {
+                device,
+                port: number.unwrap_or(1),
+                count: self.ports.len(),
+            });
+        };
+        if port.is_active() {
+            return Ok(port);
+        }
+        let fix = if port.is_ethernet {
+            let interface = port.interfaces.first().map_or("INTERFACE", String::as_str);
+            format!("check the cable, and run `sudo ip link set {interface} up`")
+        } else {
+            "check the cable, and that a subnet manager runs (`sudo systemctl start opensm`)".into()
+        };
+        Err(Obstacle::PortDown { device, port: port.number, state: port.state.clone(), fix })
+    }
+
+    /// Whether this process can open the device's node.
+    pub(crate) fn check_node(&self) -> Result<(), Obstacle> {
+        let node = self.node.as_ref().filter(|node| node.exists());
+        let node = node.ok_or_else(|| Obstacle::NoNode { device: self.name.clone() })?;
+        access(node, Access::READ_OK | Access::WRITE_OK)
+            .map_err(|_| Obstacle::NoPermission { node: node.display().to_string() })
+    }
+}
+
+/// Its name, then the other names that find it.
+impl fmt::Display for DeviceEntry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let interfaces = self.ports.iter().flat_map(|port| &port.interfaces);
+        let aliases: Vec<_> = interfaces.chain(&self.pci_address).map(String::as_str).collect();
+        f.write_str(&self.name)?;
+        if aliases.is_empty() { Ok(()) } else { write!(f, " ({})", aliases.join(", ")) }
+    }
+}
+
+impl PortEntry {
+    fn read(device: &Path, number: u8) -> Self {
+        let folder = device.join(format!("ports/{number}"));
+        let state = line(folder.join("state")).unwrap_or_default();
+        let mut port = Self {
+            number,
+            // It reads "4: ACTIVE".
+            state: state.rsplit(' ').next().unwrap_or_default().into(),
+            is_ethernet: line(folder.join("link_layer")).as_deref() == Some("Ethernet"),
+            interfaces: Vec::new(),
+            gids: Vec::new(),
+            folder,
+        };
+        port.scan();
+
+        // A port that is down has no GIDs, and InfiniBand's name no interface.
+        let net = device.join("device/net");
+        let is_on_port = |name: &String| {
+            line(net.join(name).join("dev_port")) == Some(number.saturating_sub(1).to_string())
+        };
+        port.interfaces.extend(names_in(&net).into_iter().filter(is_on_port));
+        port.interfaces.extend(line(device.join("parent")));
+        port.interfaces.extend(port.gids.iter().filter_map(|gid| gid.interface.clone()));
+        port.interfaces.sort();
+        port.interfaces.dedup();
+        port
+    }
+
+    /// Whether it can carry traffic.
+    pub fn is_active(&self) -> bool {
+        self.state == "ACTIVE"
+    }
+
+    fn has_interface(&self, name: &str) -> bool {
+        self.interfaces.iter().any(|interface| interface == name)
+    }
+
+    /// The table may have gaps. A queue pair can use its first 256 entries.
+    fn scan(&mut self) {
+        self.gids = (0..=u8::MAX).filter_map(|index| self.gid(index)).collect();
+    }
+
+    /// Reads the address table again if it has changed. A new address takes the first free entry,
+    /// so that one and those in use are all that need a look.
+    pub fn refresh(&mut self) {
+        let first_free =
+            (0..=u8::MAX).find(|&index| self.gids.iter().all(|gid| gid.index != index));
+        if first_free.is_some_and(|index| self.gid(index).is_some())
+            || self.gids.iter().any(|gid| self.gid(gid.index).as_ref() != Some(gid))
+        {
+            self.scan();
+        }
+    }
+
+    fn gid(&self, index: u8) -> Option<Gid> {
+        let field = |name| line(self.folder.join(format!("{name}/{index}")));
+        let address: Ipv6Addr = field("gids")?.parse().ok()?;
+        // An unused entry is all zeros, or on InfiniBand the subnet prefix alone.
+        let is_unused =
+            address.to_bits() as u64 == 0 && (address.is_unspecified() || !self.is_ethernet);
+        (!is_unused).then(|| Gid {
+            index,
+            address,
+            kind: match field("gid_attrs/types") {
+                _ if !self.is_ethernet => GidKind::InfiniBand,
+                Some(kind) if kind.ends_with("v2") => GidKind::RoceV2,
+                _ => GidKind::RoceV1,
+            },
+            interface: field("gid_attrs/ndevs"),
+        })
+    }
+}
+
+impl Gid {
+    /// Its address as people write it.
+    pub fn ip(&self) -> IpAddr {
+        self.address.to_canonical()
+    }
+}
+
+fn line(path: PathBuf) -> Option<String> {
+    Some(fs::read_to_string(path).ok()?.trim().into())
+}
+
+fn names_in(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<_> =
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort();
+    names
+}

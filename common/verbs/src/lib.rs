@@ -1,0 +1,24 @@
+//! The part of libibverbs that zcstore uses, behind safe types, and what sysfs says about devices.
+//!
+//! The library is loaded when first needed, so a binary starts on a machine that lacks it.
+//!
+//! Internal to zcstore: this crate's interface may change in any release.
+
+#[allow(unsafe_code)]
+mod device;
+mod error;
+pub mod inventory;
+#[allow(unsafe_code)]
+mod memory;
+mod obstacle;
+#[allow(unsafe_code)]
+mod queue_pair;
+#[allow(unsafe_code)]
+mod work;
+
+pub use device::{Device, Limits, Mtu, Port};
+pub use error::memlock_limit;
+pub use memory::{Domain, Exposed, Registration, Remote};
+pub use obstacle::{MEMLOCK_FIX, Obstacle};
+pub use queue_pair::{GlobalRoute, Path, QueuePair, Shape};
+pub use work::{Completion, Direction, WorkError, WorkQueues};

@@ -1,0 +1,227 @@
+//! Creating and connecting a reliable queue pair, with its completion queue and its event.
+
+use std::io;
+use std::net::Ipv6Addr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use zcstore_os::Doing;
+use zcstore_verbs_sys as sys;
+
+use crate::device::Owned;
+use crate::error::{blame_memlock, check};
+use crate::{Domain, Mtu};
+
+/// Inline sizes to ask for, in turn. No verb says what a device allows.
+const INLINE_BYTES: [u32; 3] = [256, 64, 0];
+
+/// A packet is sent again after 4.096 µs × 2^this, about a quarter of a second, up to seven times.
+/// That outlasts a link's hiccup; a dead peer is the watchdog's business.
+const ACK_TIMEOUT_EXPONENT: u8 = 16;
+const RETRIES: u8 = 7;
+
+/// Credits ensure that a receive is always posted, so "receiver not ready" is a fault.
+const RNR_RETRIES: u8 = 0;
+
+const HOP_LIMIT: u8 = 64;
+
+/// How large a queue pair is, and what its peer may do.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    /// The port that it uses.
+    pub port: u8,
+    /// Entries in the send queue.
+    pub sends: usize,
+    /// Entries in the receive queue.
+    pub receives: usize,
+    /// Whether the peer may read and write the domain's exposed memory.
+    pub serves_rdma: bool,
+}
+
+/// The way to the peer's queue pair, as both ends have agreed on it.
+#[derive(Clone, Copy, Debug)]
+pub struct Path {
+    /// The peer's queue pair.
+    pub number: u32,
+    /// The peer's InfiniBand address.
+    pub lid: u16,
+    /// Needed on Ethernet, and between InfiniBand subnets.
+    pub global: Option<GlobalRoute>,
+    /// The smaller of the two ends'.
+    pub mtu: Mtu,
+    /// Selects the virtual lane or the Ethernet priority.
+    pub service_level: u8,
+    /// The first packet sequence number that we send.
+    pub send_psn: u32,
+    /// The first that the peer sends.
+    pub receive_psn: u32,
+    /// RDMA READs that we may have outstanding.
+    pub reads_issued: u8,
+    /// RDMA READs that the peer may.
+    pub reads_served: u8,
+}
+
+/// The addresses in each packet's network header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GlobalRoute {
+    /// Ours, as an index into the port's table.
+    pub gid_index: u8,
+    /// The peer's.
+    pub gid: Ipv6Addr,
+    /// On RoCE v2, the IP header's DSCP and ECN byte.
+    pub traffic_class: u8,
+}
+
+/// A queue pair. Dropping it ends all its work: the NIC then touches no memory for it any more.
+pub struct QueuePair {
+    pub(crate) qp: Owned<sys::ibv_qp>,
+    pub(crate) cq: Owned<sys::ibv_cq>,
+    pub(crate) channel: Channel,
+    pub(crate) domain: Arc<Domain>,
+    pub(crate) shape: Shape,
+    pub(crate) inline_bytes: u32,
+}
+
+pub struct Channel(pub Owned<sys::ibv_comp_channel>);
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the channel is alive.
+        unsafe { BorrowedFd::borrow_raw((*self.0.as_ptr()).fd) }
+    }
+}
+
+impl QueuePair {
+    /// A queue pair on which receives can be posted. Its completion queue has room for every work
+    /// request at once, as when they are all flushed.
+    pub fn new(domain: &Arc<Domain>, shape: Shape) -> io::Result<Self> {
+        Self::create(domain, shape).map_err(|error| blame_memlock(error, 0))
+    }
+
+    fn create(domain: &Arc<Domain>, shape: Shape) -> io::Result<Self> {
+        let device = &domain.device;
+        let (library, context, name) = (device.library, device.context.as_ptr(), device.name());
+        let entries = i32::try_from(shape.sends + shape.receives).map_err(io::Error::other)?;
+
+        let verb = format_args!("ibv_create_comp_channel({name})");
+        // SAFETY: the context stays open while the queue pair holds the domain.
+        let channel = Channel(unsafe {
+            Owned::new(
+                library.ibv_create_comp_channel(context),
+                library.ibv_destroy_comp_channel,
+                verb,
+            )?
+        });
+        rustix::io::ioctl_fionbio(&channel, true)
+            .doing("make a completion channel non-blocking")?;
+
+        let verb = format_args!("ibv_create_cq({name}, {entries} entries)");
+        // SAFETY: as above, and the channel outlives the completion queue.
+        let cq = unsafe {
+            let cq = library.ibv_create_cq(context, entries, null_mut(), channel.0.as_ptr(), 0);
+            Owned::new(cq, library.ibv_destroy_cq, verb)?
+        };
+
+        let create = |max_inline_data| {
+            let cap = sys::ibv_qp_cap {
+                max_send_wr: shape.sends as u32,
+                max_recv_wr: shape.receives as u32,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data,
+            };
+            let (send_cq, recv_cq, qp_type) = (cq.as_ptr(), cq.as_ptr(), sys::IBV_QPT_RC);
+            let mut wanted =
+                sys::ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type, ..Default::default() };
+            let verb =
+                format_args!("ibv_create_qp({name}, {shape:?}, {max_inline_data} bytes inline)");
+            // SAFETY: the domain and the completion queue outlive the queue pair.
+            let qp = unsafe {
+                let qp = library.ibv_create_qp(domain.pd.as_ptr(), &mut wanted);
+                Owned::new(qp, library.ibv_destroy_qp, verb)
+            };
+            qp.map(|qp| (qp, max_inline_data))
+        };
+        let [most, less, none] = INLINE_BYTES;
+        let (qp, inline_bytes) =
+            create(most).or_else(|_| create(less)).or_else(|_| create(none))?;
+
+        let pair = Self { qp, cq, channel, domain: domain.clone(), shape, inline_bytes };
+        let remote = sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE;
+        let attributes = sys::ibv_qp_attr {
+            qp_state: sys::IBV_QPS_INIT,
+            port_num: shape.port,
+            qp_access_flags: if shape.serves_rdma { remote } else { 0 },
+            ..Default::default()
+        };
+        let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS;
+        pair.modify(attributes, mask, "INIT")?;
+        Ok(pair)
+    }
+
+    /// Its number, for the peer.
+    pub fn number(&self) -> u32 {
+        // SAFETY: the queue pair is alive, and its number never changes.
+        unsafe { (*self.qp.as_ptr()).qp_num }
+    }
+
+    /// Makes it ready to receive and to send. On Ethernet the kernel resolves the peer's MAC
+    /// address meanwhile, which can block for a second.
+    pub fn connect(&self, path: &Path) -> io::Result<()> {
+        let mut address = sys::ibv_ah_attr {
+            dlid: path.lid,
+            sl: path.service_level,
+            port_num: self.shape.port,
+            ..Default::default()
+        };
+        if let Some(GlobalRoute { gid_index, gid, traffic_class }) = path.global {
+            address.is_global = 1;
+            address.grh = sys::ibv_global_route {
+                dgid: sys::ibv_gid { raw: gid.octets() },
+                flow_label: 0,
+                sgid_index: gid_index,
+                hop_limit: HOP_LIMIT,
+                traffic_class,
+            };
+        }
+        let attributes = sys::ibv_qp_attr {
+            qp_state: sys::IBV_QPS_RTR,
+            ah_attr: address,
+            path_mtu: path.mtu.0,
+            dest_qp_num: path.number,
+            rq_psn: path.receive_psn,
+            max_dest_rd_atomic: path.reads_served,
+            sq_psn: path.send_psn,
+            max_rd_atomic: path.reads_issued,
+            timeout: ACK_TIMEOUT_EXPONENT,
+            retry_cnt: RETRIES,
+            rnr_retry: RNR_RETRIES,
+            ..Default::default()
+        };
+        let to_receive = sys::IBV_QP_AV
+            | sys::IBV_QP_PATH_MTU
+            | sys::IBV_QP_DEST_QPN
+            | sys::IBV_QP_RQ_PSN
+            | sys::IBV_QP_MAX_DEST_RD_ATOMIC
+            | sys::IBV_QP_MIN_RNR_TIMER;
+        self.modify(attributes, to_receive, "RTR")?;
+        let to_send = sys::IBV_QP_SQ_PSN
+            | sys::IBV_QP_MAX_QP_RD_ATOMIC
+            | sys::IBV_QP_TIMEOUT
+            | sys::IBV_QP_RETRY_CNT
+            | sys::IBV_QP_RNR_RETRY;
+        self.modify(sys::ibv_qp_attr { qp_state: sys::IBV_QPS_RTS, ..attributes }, to_send, "RTS")
+    }
+
+    fn modify(&self, mut attributes: sys::ibv_qp_attr, mask: u32, state: &str) -> io::Result<()> {
+        let (device, mask) = (&self.domain.device, mask | sys::IBV_QP_STATE);
+        // SAFETY: the queue pair is alive, and the attributes hold no pointer.
+        let code =
+            unsafe { device.library.ibv_modify_qp(self.qp.as_ptr(), &mut attributes, mask as _) };
+        check(
+            code,
+            format_args!("ibv_modify_qp({} port {}, to {state})", device.name(), self.shape.port),
+        )
+    }
+}

@@ -1,0 +1,136 @@
+//! `zcstore doctor`: which transports can work here, and what stops the others.
+
+use std::fmt::Write as _;
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, TcpListener};
+
+use anyhow::bail;
+use clap::Args;
+use zcstore_cli::units::{self, format_size};
+use zcstore_cli::{NO_DOCA, transport_name};
+use zcstore_os::{Doing, Memory, PacketListener, SealedFile, SocketName, host};
+use zcstore_protocol::control::Transport;
+use zcstore_verbs::inventory::{DeviceEntry, Inventory};
+use zcstore_verbs::{Device, Domain, MEMLOCK_FIX, QueuePair, Registration, Shape, memlock_limit};
+
+/// Locked memory that a server needs for its queues, besides a volume or a region.
+const QUEUE_ALLOWANCE: u64 = 1 << 20;
+
+#[derive(Debug, Args)]
+pub struct Flags {
+    /// Exit with status 1 unless this transport can work; may be repeated
+    #[arg(long, value_name = "TRANSPORT", value_parser = transport_name())]
+    require: Vec<Transport>,
+
+    /// Judge verbs by this device alone: its name, network interface or PCI address
+    #[arg(short, long)]
+    device: Option<String>,
+
+    /// The memory that must be lockable: a target's volume, or all the regions lent to a relay
+    #[arg(long, value_name = "SIZE", default_value = target_rdma::DEFAULT_CAPACITY)]
+    #[arg(value_parser = units::size)]
+    capacity: u64,
+}
+
+pub fn run(flags: &Flags) -> anyhow::Result<()> {
+    let inventory = Inventory::default();
+    let mut report = String::from("Transports\n");
+    let mut missing = Vec::new();
+    for transport in Transport::ALL {
+        let obstacles: Vec<String> = match transport {
+            Transport::Shm => try_shm().err().iter().map(ToString::to_string).collect(),
+            Transport::Tcp => try_tcp().err().iter().map(ToString::to_string).collect(),
+            Transport::Verbs => verbs_obstacles(&inventory, flags),
+            Transport::Doca => vec![NO_DOCA.into()],
+        };
+        writeln!(
+            report,
+            "  {transport:<6} {}",
+            if obstacles.is_empty() { "ok" } else { "unusable" }
+        )?;
+        for obstacle in &obstacles {
+            writeln!(report, "         {obstacle}")?;
+        }
+        if !obstacles.is_empty() && flags.require.contains(&transport) {
+            missing.push(transport.name());
+        }
+    }
+
+    let devices = inventory.devices();
+    writeln!(report, "RDMA devices{}", if devices.is_empty() { ": none" } else { "" })?;
+    for device in &devices {
+        describe(device, &mut report)?;
+    }
+    writeln!(report, "Memlock limit: {}", memlock_limit().map_or("none".into(), format_size))?;
+    io::stdout().write_all(report.as_bytes())?;
+
+    if !missing.is_empty() {
+        bail!("required, but unusable: {}", missing.join(", "));
+    }
+    Ok(())
+}
+
+fn try_shm() -> io::Result<()> {
+    Memory::shared(&SealedFile::create("zcstore-doctor", host::page_bytes())?)?;
+    let name = format!("zcstore-doctor/{:x}", u64::from_le_bytes(host::random()?));
+    PacketListener::bind(SocketName::Abstract(name)).map(drop)
+}
+
+fn try_tcp() -> io::Result<()> {
+    TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map(drop).doing("listen on loopback")
+}
+
+/// Everything that is wrong at once, so that it takes one round of fixing.
+fn verbs_obstacles(inventory: &Inventory, flags: &Flags) -> Vec<String> {
+    let mut obstacles = Vec::from_iter(Device::check_library().err().map(|it| it.to_string()));
+    let wanted = flags.device.as_deref();
+    let port =
+        inventory.find(wanted).and_then(|entry| Ok((entry.port(None, wanted)?.number, entry)));
+    match port {
+        Err(obstacle) => obstacles.push(obstacle.to_string()),
+        Ok((port, entry)) if obstacles.is_empty() => {
+            obstacles.extend(try_device(&entry, port).err().map(|it| it.to_string()));
+        }
+        Ok(_) => {}
+    }
+    let needed = flags.capacity.saturating_add(QUEUE_ALLOWANCE);
+    if let Some(limit) = memlock_limit().filter(|&limit| limit < needed) {
+        obstacles.push(format!(
+            "memlock limit too low: it is {}, and a --capacity of {} needs {}; {MEMLOCK_FIX}",
+            format_size(limit),
+            format_size(flags.capacity),
+            format_size(needed),
+        ));
+    }
+    obstacles
+}
+
+/// Does what a server would, short of connecting.
+fn try_device(entry: &DeviceEntry, port: u8) -> anyhow::Result<()> {
+    let domain = Domain::new(&Device::open(entry)?)?;
+    Registration::new(&domain, Memory::private(host::page_bytes())?)?;
+    QueuePair::new(&domain, Shape { port, sends: 1, receives: 1, serves_rdma: false })?;
+    Ok(())
+}
+
+fn describe(entry: &DeviceEntry, report: &mut String) -> std::fmt::Result {
+    let node = entry.numa_node.map(|node| format!(", NUMA node {node}")).unwrap_or_default();
+    writeln!(report, "  {entry}{node}")?;
+    let device = Device::open(entry).ok();
+    for port in &entry.ports {
+        let settings = device.as_ref().and_then(|device| device.port(port.number).ok());
+        let mtu = settings.map_or("unknown".into(), |it| it.mtu.to_string());
+        let layer = if port.is_ethernet { "Ethernet" } else { "InfiniBand" };
+        write!(report, "    port {}: {}, {layer}, MTU {mtu}", port.number, port.state)?;
+        match settings.filter(|_| !port.is_ethernet) {
+            Some(settings) => writeln!(report, ", LID {}", settings.lid)?,
+            None => writeln!(report)?,
+        }
+        for gid in &port.gids {
+            let interface = gid.interface.as_deref().unwrap_or_default();
+            let line = format!("GID {:<3} {:<10} {} {interface}", gid.index, gid.kind, gid.ip());
+            writeln!(report, "      {}", line.trim_end())?;
+        }
+    }
+    Ok(())
+}
