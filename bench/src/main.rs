@@ -19,10 +19,10 @@ use crate::rig::Rig;
 
 /// Measures zcstore beside its peers. Run it on a machine that is doing nothing else.
 #[derive(Debug, Parser)]
-#[command(name = "zcstore-bench")]
+#[command(name = "zcstore-bench", args_override_self = true)]
 struct Flags {
     /// What to measure
-    #[arg(value_enum, default_values_t = [Suite::Shm])]
+    #[arg(value_enum, default_values_t = [Suite::Shm, Suite::Tcp])]
     suites: Vec<Suite>,
 
     /// How often each side of a comparison runs
@@ -33,7 +33,7 @@ struct Flags {
     #[arg(long, default_value = "1s", value_parser = units::positive_duration)]
     duration: Duration,
 
-    /// Only the measures whose name contains this
+    /// Only the measures whose name, or whose peer's, contains this
     #[arg(long, default_value = "")]
     only: String,
 
@@ -45,6 +45,8 @@ struct Flags {
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Suite {
     Shm,
+    Tcp,
+    Verbs,
 }
 
 fn main() -> ExitCode {
@@ -57,6 +59,8 @@ fn run(flags: Flags) -> anyhow::Result<()> {
     for suite in flags.suites {
         match suite {
             Suite::Shm => suites::shm::run(&mut rig)?,
+            Suite::Tcp => suites::tcp::run(&mut rig)?,
+            Suite::Verbs => suites::verbs::run(&mut rig)?,
         }
     }
     match flags.json {

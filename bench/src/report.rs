@@ -37,6 +37,8 @@ pub struct Row {
     unit: &'static str,
     zcstore: Samples,
     peer: Option<Peer>,
+    /// Which peer could not run, and why.
+    missing: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -59,7 +61,20 @@ impl Row {
             ratio: zcstore.median() / samples.median(),
             samples,
         });
-        Self { measure: measure.into(), unit, zcstore, peer }
+        Self { measure: measure.into(), unit, zcstore, peer, missing: None }
+    }
+
+    pub fn missing(
+        measure: &str,
+        unit: &'static str,
+        zcstore: Samples,
+        peer: &str,
+        why: impl fmt::Display,
+    ) -> Self {
+        Self {
+            missing: Some(format!("{peer} is missing: {why}")),
+            ..Self::new(measure, unit, zcstore, None)
+        }
     }
 }
 
@@ -72,13 +87,13 @@ impl fmt::Display for Table<'_> {
             f,
             "| Measure | Unit | zcstore | Peer | Peer's figure | Ratio |\n|---|---|---|---|---|---|"
         )?;
-        for Row { measure, unit, zcstore, peer } in self.0 {
+        for Row { measure, unit, zcstore, peer, missing } in self.0 {
             write!(f, "| {measure} | {unit} | {zcstore} |")?;
             match peer {
                 Some(Peer { name, samples, ratio }) => {
                     writeln!(f, " {name} | {samples} | {ratio:.2} |")?
                 }
-                None => writeln!(f, " | | |")?,
+                None => writeln!(f, " {} | | |", missing.as_deref().unwrap_or_default())?,
             }
         }
         Ok(())

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 use zcstore_harness::{Deployment, Wire};
 use zcstore_os::host;
 
+use crate::peers::Missing;
 use crate::report::{Row, Samples};
 
 /// The size of every request, unless a measure says otherwise.
@@ -63,13 +64,25 @@ impl Rig {
         ours: Run,
         (name, peer): (&str, Run),
     ) -> Result<()> {
-        if !measure.contains(&self.only) {
+        if !measure.contains(&self.only) && !name.contains(&self.only) {
             return Ok(());
         }
         eprintln!("{measure}, against {name}");
         let (mut zcstore, mut theirs) = (Samples::default(), Samples::default());
         for _ in 0..self.rounds {
-            theirs.0.push(peer(self)?);
+            match peer(self) {
+                Err(error) if error.is::<Missing>() => {
+                    self.rows.push(Row::missing(
+                        measure,
+                        unit,
+                        Samples(vec![ours(self)?]),
+                        name,
+                        error,
+                    ));
+                    return Ok(());
+                }
+                figure => theirs.0.push(figure?),
+            }
             zcstore.0.push(ours(self)?);
         }
         self.rows.push(Row::new(measure, unit, zcstore, Some((name, theirs))));
@@ -90,6 +103,11 @@ impl Rig {
     pub fn deploy(&self, wire: Wire, capacity: usize, pinned: bool) -> Deployment {
         let target = format!("--capacity {capacity} {}", cpu_flag(pinned, self.target_cpu));
         Deployment::with_flags(wire, &target, &cpu_flag(pinned, self.host_cpu))
+    }
+
+    /// zcstore's rate on fresh servers, with every worker pinned.
+    pub fn iops(&self, wire: Wire, kind: Kind, depth: usize, capacity: usize) -> Result<f64> {
+        figure(&self.deploy(wire, capacity, true).benchmark(&self.load(kind, depth, true)), "/iops")
     }
 
     /// The initiator's flags for a random load.

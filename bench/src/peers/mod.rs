@@ -1,6 +1,9 @@
 //! What zcstore is measured against.
 
+pub mod bare_tcp;
 pub mod memcpy;
+pub mod nvme_of;
+pub mod perftest;
 pub mod ring_chain;
 
 use std::process::Command;
@@ -9,7 +12,18 @@ use std::time::Instant;
 use anyhow::Result;
 use zcstore_os::Memory;
 
-use crate::rig::Rig;
+use crate::rig::{Kind, Rig};
+
+/// A peer cannot run here. It is shown as missing, and the benchmark goes on.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Missing(String);
+
+fn require(program: &str) -> Result<()> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let found = std::env::split_paths(&path).any(|folder| folder.join(program).is_file());
+    if found { Ok(()) } else { Err(Missing(format!("{program} is not installed")).into()) }
+}
 
 /// Set in the environment of this program when it runs as a part of a peer.
 const CHILD_VARIABLE: &str = "ZCSTORE_BENCH_CHILD";
@@ -30,6 +44,10 @@ pub fn run_if_child() -> Option<Result<()>> {
         match words[1..] {
             ["chain-relay"] => ring_chain::relay(),
             ["chain-target", capacity] => ring_chain::target(capacity.parse()?),
+            ["tcp-server", kind, batch, capacity] => {
+                let kind = if kind == Kind::Read.name() { Kind::Read } else { Kind::Write };
+                bare_tcp::serve(kind, batch.parse()?, capacity.parse()?)
+            }
             _ => anyhow::bail!("unknown part {role}"),
         }
     };
