@@ -314,7 +314,8 @@ impl Connection {
     }
 
     fn lateness(&self, shared: &Shared) -> Fault {
-        let late = |role, what| Fault::new(role, format!("{what} within {:?}", shared.patience));
+        let late =
+            |role, what: &str| Fault::new(role, format!("{what} within {:?}", shared.patience));
         match &self.phase {
             Phase::Preamble | Phase::Open => late(Role::Initiator, "did not open a connection"),
             Phase::Admission { .. } if shared.uplink.transport().is_none() => {
@@ -322,7 +323,10 @@ impl Connection {
             }
             Phase::Admission { .. } => late(Role::Target, "did not fence an earlier connection"),
             Phase::QueueAddresses(..) => late(Role::Relay, "could not create a queue"),
-            Phase::Call => late(Role::Target, "did not answer on the data path"),
+            Phase::Call => {
+                let path = self.attached.as_ref().map(|it| it.fabric.path()).unwrap_or_default();
+                late(Role::Target, &format!("did not answer on the path {path}"))
+            }
             Phase::Drain(why) => why.clone(),
             _ => late(Role::Target, "did not answer"),
         }

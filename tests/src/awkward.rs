@@ -78,6 +78,10 @@ impl RelayFabric for Awkward<dyn RelayFabric> {
 }
 
 impl RelayAttachment for Awkward<dyn RelayAttachment> {
+    fn path(&self) -> String {
+        self.0.path()
+    }
+
     fn export_region(&mut self, region: LentRegion) -> Result<Blob> {
         self.0.export_region(region)
     }

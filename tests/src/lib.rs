@@ -39,6 +39,18 @@ pub fn wait_for<T>(what: &str, mut condition: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// Whether one of the scripts in `guest/` has started us in a throw-away guest.
+pub fn is_guest() -> bool {
+    std::env::var_os("ZCSTORE_TEST_GUEST").is_some()
+}
+
+/// Runs a shell command that changes the machine, which is allowed only in a throw-away guest.
+#[track_caller]
+pub fn in_guest(script: &str) -> Ended {
+    assert!(is_guest(), "run this with guest/test-verbs");
+    Process::spawn(std::process::Command::new("bash").args(["-ec", script])).wait()
+}
+
 /// A channel name that no other test has.
 pub fn unique_channel() -> String {
     format!("test-{:016x}", u64::from_le_bytes(zcstore_os::host::random().unwrap()))

@@ -16,10 +16,12 @@ use crate::{Domain, Mtu};
 /// Inline sizes to ask for, in turn. No verb says what a device allows.
 const INLINE_BYTES: [u32; 3] = [256, 64, 0];
 
-/// A packet is sent again after 4.096 µs × 2^this, about a quarter of a second, up to seven times.
-/// That outlasts a link's hiccup; a dead peer is the watchdog's business.
+/// A packet is sent again after 4.096 µs × 2^this, about a quarter of a second. That outlasts a
+/// link's hiccup; a dead peer is the watchdog's business.
 const ACK_TIMEOUT_EXPONENT: u8 = 16;
-const RETRIES: u8 = 7;
+
+/// One less than the most: Soft-RoCE takes 7 to mean for ever.
+const RETRIES: u8 = 6;
 
 /// Credits ensure that a receive is always posted, so "receiver not ready" is a fault.
 const RNR_RETRIES: u8 = 0;

@@ -115,6 +115,22 @@ pub fn a_frozen_server_is_named(wire: Wire) {
     deployment.benchmark("--run-limit-operation-count 200");
 }
 
+pub fn idle_servers_sleep(wire: Wire) {
+    let deployment =
+        Deployment::with_flags(wire, "--capacity 1M --control-timeout 1h", "--control-timeout 1h");
+    let mut disk = Disk::new(deployment.connect(), 4096);
+    for value in 1..3 {
+        disk.write(0, &[value; 4096]).unwrap();
+        // Neither spinning nor polling on a timer could ever use no time at all.
+        let used = || [&deployment.relay, &deployment.target].map(Process::cpu_seconds);
+        wait_for("the servers to stop running", || {
+            let before = used();
+            std::thread::sleep(std::time::Duration::from_millis(100));
+            (used() == before).then_some(())
+        });
+    }
+}
+
 pub fn servers_given_once_exit_after_one_run(wire: Wire) {
     let mut deployment = Deployment::with_flags(wire, "--capacity 16M --once", "--once");
     deployment.benchmark("--run-limit-operation-count 777");

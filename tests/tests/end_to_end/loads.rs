@@ -1,6 +1,6 @@
 //! Loads that must come out right.
 
-use zcstore_harness::{Deployment, Disk, Wire, model};
+use zcstore_harness::{Deployment, Disk, Wire, model, unique_channel, wait_for};
 
 pub fn validated_loads_of_every_shape_pass(wire: Wire) {
     let deployment = Deployment::new(wire);
@@ -54,4 +54,25 @@ pub fn initiators_run_side_by_side(wire: Wire) {
     for mut initiator in [0, 1, 2, 3].map(start) {
         assert_eq!(initiator.wait().exited(0).json()["operations"], 2000);
     }
+}
+
+#[test]
+fn on_tcp_a_frozen_relay_holds_up_no_other() {
+    let deployment = Deployment::with_flags(Wire::Tcp, "--capacity 16M --control-timeout 1h", "");
+    // Far more than the sockets can buffer, so that the target's one worker is left with a frame
+    // half sent on one stream, and waiting for payload on the other.
+    let floods = ["read", "write"].map(|operation| {
+        deployment.initiator(&format!(
+            "--operation {operation} --buffer-size 4M --duration 1h --io-timeout 1h"
+        ))
+    });
+    let mut disk = Disk::new(deployment.connect(), 4096);
+    wait_for("the writes", || (disk.read(12 << 20, 4096).unwrap() != [0; 4096]).then_some(()));
+    floods[0].logs("connected");
+    deployment.relay.signal(rustix::process::Signal::STOP);
+
+    let channel = unique_channel();
+    let _relay = Deployment::start_relay(&deployment.address, &channel, "--transport tcp");
+    let load = "--operation mixed --run-limit-operation-count 5000";
+    Deployment::start_initiator(&channel, load).wait().exited(0);
 }

@@ -2,10 +2,12 @@
 
 #![expect(clippy::unwrap_used, reason = "these functions are tests, called by generated ones")]
 
+mod choosing;
 mod demo;
 mod lifecycle;
 mod loads;
 mod output;
+mod rdma;
 mod usage;
 mod validation;
 
@@ -29,6 +31,7 @@ macro_rules! end_to_end {
             a_killed_relay_is_named_and_can_be_restarted,
             a_killed_initiator_leaves_nothing_behind,
             a_frozen_server_is_named,
+            idle_servers_sleep,
             servers_given_once_exit_after_one_run,
             the_demo_runs_and_leaves_nothing_behind,
         ]);

@@ -16,6 +16,11 @@ fn a_bad_flag_names_the_value_and_what_is_allowed() {
         ("comch_to_rdma --storage-server ::1:7420", "[an IPv6 one]"),
         ("comch_to_rdma --storage-server localhost:0", "1 to 65535"),
         ("comch_to_rdma --control-timeout 0", "more than zero"),
+        ("comch_to_rdma --transport doca", "no DOCA back end"),
+        ("comch_to_rdma --transport tcp -d mlx5_0", "would not use the device mlx5_0"),
+        ("comch_to_rdma --gid-index 3", "need --device"),
+        ("comch_to_rdma --mtu 1500", "256, 512, 1024, 2048 or 4096"),
+        ("comch_to_rdma --service-level 16", "16 is not in 0..=15"),
         ("comch_to_rdma -l 55", "10, 20 ... 70"),
         ("initiator_comch --queue-depth 0", "0 is not in 1..=4096"),
         ("initiator_comch --operation erase", "read, write, mixed"),
@@ -47,12 +52,6 @@ fn a_load_that_does_not_fit_the_volume_is_refused_and_the_servers_carry_on() {
     }
     let result = deployment.benchmark("--run-limit-operation-count 10");
     assert_eq!(result["settings"]["buffer_size"], 1024);
-}
-
-#[test]
-fn a_named_transport_is_never_replaced() {
-    let deployment = Deployment::new(Wire::Shm);
-    deployment.initiator("--transport tcp").wait().exited(1).logged("the relay uses shm");
 }
 
 #[test]

@@ -18,6 +18,9 @@ pub trait RelayFabric {
 /// What a relay's fabric holds for one connection. It is dropped after the connection's queues,
 /// and after the target has let go of its own.
 pub trait RelayAttachment {
+    /// The way that its queues take, for when one of them gets no answer.
+    fn path(&self) -> String;
+
     /// Lets the target reach the connection's next region, by the handle that is returned.
     fn export_region(&mut self, region: LentRegion) -> Result<Blob>;
 

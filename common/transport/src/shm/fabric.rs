@@ -61,6 +61,10 @@ impl RelayFabric for Shm {
 struct AtRelay(Courier);
 
 impl RelayAttachment for AtRelay {
+    fn path(&self) -> String {
+        "through shared memory".into()
+    }
+
     fn export_region(&mut self, LentRegion::Memfd(file): LentRegion) -> Result<Blob> {
         self.0.send_descriptors(&[file.as_fd()])?;
         Ok(Blob::default())

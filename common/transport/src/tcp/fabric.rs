@@ -34,6 +34,10 @@ struct AtRelay {
 }
 
 impl RelayAttachment for AtRelay {
+    fn path(&self) -> String {
+        format!("by TCP to {}", self.target)
+    }
+
     fn export_region(&mut self, LentRegion::Memfd(file): LentRegion) -> Result<Blob> {
         self.regions.push(Memory::shared(&file)?);
         Ok(Blob::default())

@@ -196,3 +196,92 @@ impl Recipient<Reply, Tag> for Requests {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+    use std::time::Duration;
+
+    use zcstore_protocol::{Bounds, Geometry, RegionId, RegionOffset, VolumeOffset};
+
+    use super::*;
+
+    const READ: Tag = Tag { slot: 0, generation: 0 };
+    const WRITE: Tag = Tag { slot: 1, generation: 0 };
+
+    /// With a read and a write of 64 bytes in flight, what comes of a target sending this frame:
+    /// the error if any, and the region afterwards.
+    fn outcome(payloads: &[Tag], fetches: &[Tag], replies: &[Tag]) -> (Option<String>, [u8; 192]) {
+        let (listener, depth) = (TcpListener::bind("127.0.0.1:0").unwrap(), Depth::new(2).unwrap());
+        let region = Memory::private(192).unwrap();
+        let address = listener.local_addr().unwrap();
+        let mut relay = RelayStream::new(depth, address, vec![region.clone()]).unwrap();
+        relay.connect(&Blob(vec![0; 16])).unwrap();
+        let (mut target, _) = listener.accept().unwrap();
+
+        let geometry = Geometry {
+            capacity: 64,
+            block_size: 64,
+            io_alignment: 64,
+            buffer_alignment: 64,
+            max_transfer: 64,
+        };
+        let bounds = Bounds { geometry, region_bytes: vec![192] };
+        let requests =
+            [(READ, Operation::Read), (WRITE, Operation::Write)].map(|(tag, operation)| {
+                let request = Request {
+                    tag,
+                    length: 64,
+                    opcode: operation.into(),
+                    region: RegionId(0),
+                    region_offset: RegionOffset(64 * u64::from(tag.slot)),
+                    volume_offset: VolumeOffset(0),
+                    ..Request::probe()
+                };
+                bounds.check(request).unwrap()
+            });
+        assert_eq!(relay.submit(&requests).unwrap(), 2);
+
+        let (mut head, mut wire) = (Head::new(depth), Vec::new());
+        head.payloads.extend(payloads);
+        head.fetches.extend(fetches);
+        head.add_messages(replies.iter().map(|&tag| Reply::new(tag, Status::OK)));
+        head.encode(&mut wire);
+        wire.resize(wire.len() + 64 * payloads.len(), 7);
+        target.write_all(&wire).unwrap();
+
+        relay.socket.event().wait(Some(Duration::from_secs(60)));
+        let error = relay.progress().err().map(|error| error.to_string());
+        let mut bytes = [0; 192];
+        region.span(0, 192).unwrap().read(&mut bytes);
+        (error, bytes)
+    }
+
+    #[test]
+    fn a_read_lands_in_its_buffer_and_nowhere_else() {
+        let (error, region) = outcome(&[READ], &[WRITE], &[READ]);
+        assert_eq!((error, &region[..64], &region[64..]), (None, &[7; 64][..], &[0; 128][..]));
+    }
+
+    #[test]
+    fn a_target_gets_at_no_buffer_but_as_its_request_says() {
+        let stale = Tag { generation: 1, ..READ };
+        let cases = [
+            (&[WRITE][..], &[][..], &[][..], "wrong direction"),
+            (&[], &[READ], &[], "wrong direction"),
+            (&[READ, READ], &[], &[], "twice"),
+            (&[], &[WRITE, WRITE], &[], "twice"),
+            (&[stale], &[], &[], "not in flight"),
+            (&[], &[], &[READ], "before its payload had moved"),
+            (&[], &[WRITE], &[WRITE], "before its payload had moved"),
+        ];
+        for (payloads, fetches, replies, why) in cases {
+            let (error, region) = outcome(payloads, fetches, replies);
+            assert!(
+                error.as_ref().is_some_and(|error| error.contains(why)),
+                "{error:?}, not {why}"
+            );
+            assert_eq!(region, [0; 192]);
+        }
+    }
+}

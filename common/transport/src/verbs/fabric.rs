@@ -168,6 +168,10 @@ struct AtRelay {
 }
 
 impl RelayAttachment for AtRelay {
+    fn path(&self) -> String {
+        self.terms.description.clone()
+    }
+
     fn export_region(&mut self, LentRegion::Memfd(file): LentRegion) -> Result<Blob> {
         let region = Exposed::new(&self.end.domain, &file)?;
         let Remote { address, key } = region.remote();

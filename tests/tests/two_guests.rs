@@ -1,0 +1,128 @@
+//! The target on another machine. `guest/test-verbs` starts two there: one with `--no-auth` on
+//! port 7420, and one without on 7421.
+
+use std::process::Command;
+
+use zcstore_client::Connection;
+use zcstore_harness::{Deployment, Ended, Process, in_guest, model, unique_channel};
+
+const BY_IPV4: &str = "192.0.2.2:7420";
+const BY_IPV6: &str = "[2001:db8::2]:7420";
+
+struct Relay {
+    process: Process,
+    channel: String,
+}
+
+impl Relay {
+    fn start(address: &str, flags: &str) -> Self {
+        // These addresses are our own only inside the guests.
+        in_guest("true");
+        let channel = unique_channel();
+        Self { process: Deployment::start_relay(address, &channel, flags), channel }
+    }
+
+    fn write(&self, size: &str, depth: u32, count: u32) -> Ended {
+        self.process.prints("ready");
+        let load = format!(
+            "--operation write --validate-writes --pattern random --size 16M --output-format json \
+             --buffer-size {size} --queue-depth {depth} --run-limit-operation-count {count}"
+        );
+        Deployment::start_initiator(&self.channel, &load).wait()
+    }
+
+    fn transfers_up_to_a_mebibyte(&self, transport: &str) {
+        for (size, depth, count) in
+            [("64", 128, 500), ("4k", 32, 500), ("132k", 8, 24), ("1M", 4, 8)]
+        {
+            assert_eq!(self.write(size, depth, count).exited(0).json()["transport"], transport);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs two guests: guest/test-verbs"]
+fn transfers_by_rdma() {
+    let relay = Relay::start(BY_IPV4, "-d eth0");
+    relay.transfers_up_to_a_mebibyte("verbs");
+    let connection = Connection::open(&Deployment::options(&relay.channel)).unwrap();
+    model::run(&connection, 16 << 20..18 << 20, 3, 300);
+
+    let (path, mtu) =
+        (relay.process.logs("RDMA path: "), std::env::var("ZCSTORE_TEST_MTU").unwrap());
+    assert!(path.ends_with(&format!("(192.0.2.2, RoCE v2), MTU {mtu}")), "{path}");
+}
+
+#[test]
+#[ignore = "needs two guests: guest/test-verbs"]
+fn transfers_by_tcp_are_what_auto_chooses() {
+    Relay::start(BY_IPV4, "").transfers_up_to_a_mebibyte("tcp");
+}
+
+#[test]
+#[ignore = "needs two guests: guest/test-verbs"]
+fn ipv6_carries_both_fabrics() {
+    Relay::start(BY_IPV6, "").write("4k", 8, 100).exited(0);
+    let relay = Relay::start(BY_IPV6, "-d rxe0");
+    relay.write("4k", 8, 100).exited(0);
+    assert!(relay.process.logs("RDMA path: ").contains("(2001:db8::2, RoCE v2)"));
+}
+
+#[test]
+#[ignore = "needs two guests: guest/test-verbs"]
+fn another_machine_is_refused_without_no_auth() {
+    Relay::start("192.0.2.2:7421", "").process.wait().exited(1).logged("started with --no-auth");
+}
+
+#[test]
+#[ignore = "needs two guests: guest/test-verbs"]
+fn shm_is_refused_between_machines() {
+    Relay::start(BY_IPV4, "--transport shm").process.wait().exited(1).logged("on one machine");
+}
+
+#[test]
+#[ignore = "needs two guests: guest/test-verbs"]
+fn the_traffic_class_is_on_the_wire() {
+    let relay = Relay::start(BY_IPV4, "-d rxe0 --traffic-class 104 --service-level 3");
+    let filter = "src 192.0.2.1 and udp dst port 4791";
+    let capture = ["-Z", "root", "-i", "eth0", "--immediate-mode", "-nvc", "1", filter];
+    let mut tcpdump = Process::spawn(Command::new("tcpdump").args(capture));
+    tcpdump.logs("listening on");
+    relay.write("4k", 1, 10).exited(0);
+    let packet = tcpdump.wait().exited(0).stdout;
+    assert!(packet.contains("tos 0x68"), "{packet}");
+}
+
+/// With control on IPv6 and RDMA on IPv4, the one can be broken alone. Once it is repaired, the
+/// same relay must work.
+fn with_ipv4_broken(gid_index: u8, damage: &str, repair: &str) -> Ended {
+    in_guest(damage).exited(0);
+    let relay = Relay::start(BY_IPV6, &format!("-d rxe0 --gid-index {gid_index}"));
+    let ended = relay.write("4k", 1, 10);
+    in_guest(repair).exited(0);
+    relay.write("4k", 1, 10).exited(0);
+    ended.exited(1)
+}
+
+#[test]
+#[ignore = "needs two guests: guest/test-verbs"]
+fn a_gid_that_the_peer_cannot_reach_is_named() {
+    let arp_ignore = "/proc/sys/net/ipv4/conf/eth0/arp_ignore";
+    let hidden_address = format!(
+        "echo 8 >{arp_ignore}; ip address add 192.0.2.9/24 dev eth0
+         until grep -q c000:0209 /sys/class/infiniband/rxe0/ports/1/gids/3; do sleep 0.1; done"
+    );
+    with_ipv4_broken(3, &hidden_address, &format!("echo 0 >{arp_ignore}"))
+        .logged("the target cannot run ibv_modify_qp(rxe0 port 1, to RTR)")
+        .logged("GID 1 (192.0.2.2, RoCE v2) to GID 3 (192.0.2.9, RoCE v2)");
+}
+
+#[test]
+#[ignore = "needs two guests: guest/test-verbs"]
+fn a_path_that_drops_packets_fails_its_probe() {
+    let misdirect = "ip neighbour replace 192.0.2.2 lladdr 02:00:00:00:00:99 dev eth0";
+    with_ipv4_broken(1, misdirect, "ip neighbour del 192.0.2.2 dev eth0")
+        .logged("rxe0 port 1 GID 1 (192.0.2.1, RoCE v2) to GID 1 (192.0.2.2, RoCE v2)")
+        .logged("SEND failed with \"transport retry counter exceeded\"")
+        .logged("UDP port 4791");
+}
