@@ -90,10 +90,16 @@ impl Server {
     pub fn poll(&mut self) -> Result<Polled> {
         let mut moved = self.receive()?;
         if self.slots.in_use() > 0 {
+            // Old work first, so that its replies do not queue behind new payload.
+            if self.reap_payload() {
+                moved = true;
+                self.use_volume();
+                self.relay.offer()?;
+            }
             moved |= self.admit();
-            moved |= self.move_payload()?;
+            moved |= self.start_payload()? | self.reap_payload();
             moved |= self.use_volume();
-            moved |= self.move_payload()?;
+            moved |= self.start_payload()? | self.reap_payload();
         }
         moved |= self.relay.send()?;
         Ok(Polled::new(moved, std::mem::take(&mut self.completed)))
@@ -123,7 +129,7 @@ impl Server {
         self.received.len() < waiting
     }
 
-    fn move_payload(&mut self) -> Result<bool> {
+    fn start_payload(&mut self) -> Result<bool> {
         let started = self.for_fabric.offer(|transfers| self.relay.end_mut().start(transfers))?;
         let count = started.len();
         for Transfer { ticket, request, .. } in started {
@@ -136,10 +142,13 @@ impl Server {
             }
         }
         self.in_fabric += count;
-        if self.in_fabric == 0 {
-            return Ok(false);
-        }
+        Ok(count > 0)
+    }
 
+    fn reap_payload(&mut self) -> bool {
+        if self.in_fabric == 0 {
+            return false;
+        }
         let finished = self.relay.end_mut().reap(&mut self.moved);
         self.in_fabric -= finished;
         for &ticket in &self.moved[..finished] {
@@ -148,7 +157,7 @@ impl Server {
                 _ => self.slots.release(ticket),
             }
         }
-        Ok(count + finished > 0)
+        finished > 0
     }
 
     fn use_volume(&mut self) -> bool {

@@ -1,5 +1,6 @@
 //! How a polling thread waits: spin briefly, then yield. Sleeping is its owner's next step.
 
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 /// Empty polls between two yields, on a core that nobody else wants.
@@ -17,10 +18,21 @@ pub struct Pacer {
 }
 
 impl Pacer {
-    /// How long to go on polling after the last work. A sleep and its wake-up cost tens of
-    /// microseconds and a system call in the peer, so a busy queue must not take one between
-    /// batches.
-    pub const LINGER: Duration = Duration::from_micros(200);
+    /// How long to go on polling after the last work. A sleep and its wake-up cost as much as a few
+    /// hundred system calls, so a busy queue must not take one between batches. On a slow core or
+    /// in an emulator both take longer, and so does this.
+    pub fn linger() -> Duration {
+        static LINGER: LazyLock<Duration> = LazyLock::new(|| {
+            let system_call = |_| {
+                let start = Instant::now();
+                let _ = rustix::process::getppid();
+                start.elapsed()
+            };
+            let fastest = (0..32).map(system_call).min().unwrap_or_default();
+            (fastest * 1000).clamp(Duration::from_micros(200), Duration::from_millis(5))
+        });
+        *LINGER
+    }
 
     /// How long to sleep between polls of something that has no event and has been idle for `idle`.
     pub fn back_off(idle: Duration) -> Duration {

@@ -69,12 +69,17 @@ impl<Q: Responder + ?Sized> Downstream<Q> {
         self.unsent.is_empty()
     }
 
-    /// Sends as many replies as the queue accepts. Returns whether that was any.
+    /// Hands the queue as many replies as it accepts. Returns whether that was any.
+    #[inline]
+    pub fn offer(&mut self) -> Result<bool> {
+        Ok(self.unsent.offer(|replies| self.end.reply(replies))?.len() > 0)
+    }
+
+    /// As [`Self::offer`], and flushes.
     #[inline]
     pub fn send(&mut self) -> Result<bool> {
-        let sent = self.unsent.offer(|replies| self.end.reply(replies))?.len();
-        self.end.flush()?;
-        Ok(sent > 0)
+        let any = self.offer()?;
+        self.end.flush().map(|()| any)
     }
 
     /// Prepares to sleep while holding `held` requests. No event tells when "again" is over or

@@ -133,7 +133,7 @@ impl<T: Task> Worker<T> {
                     worked = true;
                     true
                 }
-                Polled::Idle => now < *last_work + Pacer::LINGER || !self.park(key, now),
+                Polled::Idle => now < *last_work + Pacer::linger() || !self.park(key, now),
                 Polled::Closed => {
                     self.remove(key);
                     false

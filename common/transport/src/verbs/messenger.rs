@@ -91,8 +91,14 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
         messages.take(self.outbox.room()).map(|message| self.outbox.push(message)).count()
     }
 
-    /// Posts everything, the messages behind whatever other work was pushed.
+    /// Posts everything.
     pub fn flush(&mut self) -> Result<()> {
+        self.pack()?;
+        Ok(self.work.post()?)
+    }
+
+    /// Adds the waiting messages to the chain, behind the work that is in it already.
+    pub fn pack(&mut self) -> Result<()> {
         while !self.outbox.is_empty() && self.work.room() > 0 {
             self.outbox.offer(|waiting| {
                 let messages = &waiting[..waiting.len().min(self.unpacked.len())];
@@ -106,7 +112,7 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
                 Ok::<_, Error>(messages.len())
             })?;
         }
-        Ok(self.work.post()?)
+        Ok(())
     }
 
     /// Takes completions, and unpacks the messages that have come. Returns whether there were any.

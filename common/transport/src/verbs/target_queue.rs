@@ -68,7 +68,9 @@ impl TargetPair {
 
 impl TargetQueue for TargetPair {
     fn start(&mut self, transfers: &[Transfer]) -> Result<usize> {
-        let work = &mut self.pair.open()?.work;
+        let messenger = self.pair.open()?;
+        messenger.pack()?;
+        let work = &mut messenger.work;
         let mut started = 0;
         for &Transfer { ticket, request, local_offset } in transfers.iter().take(CHAIN) {
             let parts = request.length.div_ceil(self.max_message) as usize;
