@@ -13,6 +13,9 @@ use crate::Obstacle;
 use crate::error::check;
 use crate::inventory::DeviceEntry;
 
+/// `IBV_QPF_GRH_REQUIRED`, a macro that bindgen leaves out.
+const GRH_REQUIRED: u8 = 1;
+
 /// Never unloaded, so its function pointers stay valid.
 static LIBRARY: LazyLock<Result<sys::Library, Obstacle>> = LazyLock::new(|| {
     // SAFETY: the bindings describe this library, whose ABI is fixed for as long as its soname is.
@@ -105,6 +108,8 @@ pub struct Port {
     pub lid: u16,
     /// The longest message.
     pub max_message: u32,
+    /// Its packets need a network header even inside a subnet, as a virtual function's do.
+    pub needs_global_route: bool,
 }
 
 /// An open device.
@@ -124,7 +129,7 @@ impl Device {
     /// Opens a device that sysfs lists.
     pub fn open(entry: &DeviceEntry) -> Result<Arc<Self>, Obstacle> {
         let library = LIBRARY.as_ref().map_err(Clone::clone)?;
-        entry.check_node()?;
+        entry.check_usable()?;
         let failed = |error: io::Error| Obstacle::Failed(error.to_string());
         let name = entry.name.clone();
         let context = open_context(library, &name);
@@ -164,7 +169,12 @@ impl Device {
         };
         check(code, format_args!("ibv_query_port({}, {number})", self.name))?;
         let mtu = Mtu(attributes.active_mtu.clamp(sys::IBV_MTU_256, sys::IBV_MTU_4096));
-        Ok(Port { mtu, lid: attributes.lid, max_message: attributes.max_msg_sz })
+        Ok(Port {
+            mtu,
+            lid: attributes.lid,
+            max_message: attributes.max_msg_sz,
+            needs_global_route: attributes.flags & GRH_REQUIRED != 0,
+        })
     }
 }
 

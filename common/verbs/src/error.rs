@@ -37,7 +37,7 @@ pub fn blame_memlock(error: io::Error, bytes: usize) -> io::Error {
     let Some(limit) = memlock_limit().filter(|_| suspect) else { return error };
     let needed = host::kibibytes("/proc/self/status", "VmPin:").unwrap_or(0) + bytes as u64;
     let explained = format!(
-        "{error}; this process needs at least {needed} bytes of locked memory and the memlock limit \
+        "{error}; this process needs about {needed} bytes of locked memory and the memlock limit \
          is {limit}: {MEMLOCK_FIX}"
     );
     io::Error::new(error.kind(), explained)

@@ -25,6 +25,7 @@ pub struct DeviceEntry {
     pub numa_node: Option<u32>,
     /// Its ports, in order.
     pub ports: Vec<PortEntry>,
+    is_iwarp: bool,
     /// Its character device.
     node: Option<PathBuf>,
 }
@@ -97,15 +98,12 @@ impl Inventory {
         names_in(&class).into_iter().map(|name| self.device(&class.join(&name), name)).collect()
     }
 
-    /// The device with this name, network interface or PCI address. With none, the first that has
-    /// an active port.
+    /// The device with this name, network interface or PCI address. With none, the first of
+    /// those that look best: a BlueField's first device is an uplink with no address of its own.
     pub fn find(&self, wanted: Option<&str>) -> Result<DeviceEntry, Obstacle> {
         let devices = self.devices();
-        let first = devices.first().ok_or(Obstacle::NoDevice)?;
-        let Some(wanted) = wanted else {
-            let active = devices.iter().find(|it| it.ports.iter().any(PortEntry::is_active));
-            return Ok(active.unwrap_or(first).clone());
-        };
+        let best = devices.iter().rev().max_by_key(|it| it.promise()).ok_or(Obstacle::NoDevice)?;
+        let Some(wanted) = wanted else { return Ok(best.clone()) };
         devices.iter().find(|device| device.answers_to(wanted)).cloned().ok_or_else(|| {
             let candidates: Vec<_> = devices.iter().map(ToString::to_string).collect();
             Obstacle::NoMatch { wanted: wanted.into(), candidates: candidates.join("; ") }
@@ -134,6 +132,7 @@ impl Inventory {
         let verbs = self.0.join("class/infiniband_verbs");
         let is_ours = |node: &String| line(verbs.join(node).join("ibdev")).as_ref() == Some(&name);
         DeviceEntry {
+            is_iwarp: line(folder.join("node_type")).is_some_and(|kind| kind.ends_with("RNIC")),
             pci_address: parent.filter(|name| name.matches(':').count() == 2),
             numa_node: line(folder.join("device/numa_node")).and_then(|node| node.parse().ok()),
             ports: numbers.into_iter().map(|number| PortEntry::read(folder, number)).collect(),
@@ -147,6 +146,10 @@ impl Inventory {
 }
 
 impl DeviceEntry {
+    fn promise(&self) -> (bool, Option<(bool, bool)>) {
+        (!self.is_iwarp, self.ports.iter().map(PortEntry::promise).max())
+    }
+
     fn answers_to(&self, wanted: &str) -> bool {
         let is_address = |pci: &String| {
             [wanted, &format!("0000:{wanted}")].iter().any(|it| it.eq_ignore_ascii_case(pci))
@@ -156,8 +159,8 @@ impl DeviceEntry {
             || self.ports.iter().any(|port| port.has_interface(wanted))
     }
 
-    /// The port with this number, or else the one with `interface`, or else the first active one.
-    /// It must be active.
+    /// The port with this number, or else the one with `interface`, or else the best.
+    /// It must be active and have an address.
     pub fn port(
         &self,
         number: Option<u8>,
@@ -168,8 +171,7 @@ impl DeviceEntry {
             Some(number) => ports().find(|port| port.number == number),
             None => ports()
                 .find(|port| interface.is_some_and(|interface| port.has_interface(interface)))
-                .or_else(|| ports().find(|port| port.is_active()))
-                .or(self.ports.first()),
+                .or_else(|| ports().rev().max_by_key(|port| port.promise())),
         };
         let Some(port) = found else {
             return Err(Obstacle::NoPort {
@@ -178,11 +180,17 @@ impl DeviceEntry {
                 count: self.ports.len(),
             });
         };
-        if port.is_active() {
+        let interface = port.interfaces.first().map_or("INTERFACE", String::as_str);
+        if port.is_active() && port.gids.is_empty() {
+            return Err(Obstacle::NoAddress {
+                device,
+                port: port.number,
+                interface: interface.into(),
+            });
+        } else if port.is_active() {
             return Ok(port);
         }
         let fix = if port.is_ethernet {
-            let interface = port.interfaces.first().map_or("INTERFACE", String::as_str);
             format!("check the cable, and run `sudo ip link set {interface} up`")
         } else {
             "check the cable, and that a subnet manager runs (`sudo systemctl start opensm`)".into()
@@ -190,8 +198,11 @@ impl DeviceEntry {
         Err(Obstacle::PortDown { device, port: port.number, state: port.state.clone(), fix })
     }
 
-    /// Whether this process can open the device's node.
-    pub(crate) fn check_node(&self) -> Result<(), Obstacle> {
+    /// Whether it is of a kind that we can use, and this process can open its node.
+    pub fn check_usable(&self) -> Result<(), Obstacle> {
+        if self.is_iwarp {
+            return Err(Obstacle::Iwarp { device: self.name.clone() });
+        }
         let node = self.node.as_ref().filter(|node| node.exists());
         let node = node.ok_or_else(|| Obstacle::NoNode { device: self.name.clone() })?;
         access(node, Access::READ_OK | Access::WRITE_OK)
@@ -242,25 +253,18 @@ impl PortEntry {
         self.state == "ACTIVE"
     }
 
+    fn promise(&self) -> (bool, bool) {
+        let is_routable = |gid: &Gid| !self.is_ethernet || !gid.address.is_unicast_link_local();
+        (self.is_active(), self.gids.iter().any(is_routable))
+    }
+
     fn has_interface(&self, name: &str) -> bool {
         self.interfaces.iter().any(|interface| interface == name)
     }
 
-    /// The table may have gaps. A queue pair can use its first 256 entries.
-    fn scan(&mut self) {
+    /// Reads the address table. It may have gaps; a queue pair can use its first 256 entries.
+    pub fn scan(&mut self) {
         self.gids = (0..=u8::MAX).filter_map(|index| self.gid(index)).collect();
-    }
-
-    /// Reads the address table again if it has changed. A new address takes the first free entry,
-    /// so that one and those in use are all that need a look.
-    pub fn refresh(&mut self) {
-        let first_free =
-            (0..=u8::MAX).find(|&index| self.gids.iter().all(|gid| gid.index != index));
-        if first_free.is_some_and(|index| self.gid(index).is_some())
-            || self.gids.iter().any(|gid| self.gid(gid.index).as_ref() != Some(gid))
-        {
-            self.scan();
-        }
     }
 
     fn gid(&self, index: u8) -> Option<Gid> {

@@ -38,6 +38,14 @@ pub enum Obstacle {
     NoPort { device: String, port: u8, count: usize },
     #[error("port down: {device} port {port} is {state}; {fix}")]
     PortDown { device: String, port: u8, state: String, fix: String },
+    #[error(
+        "no address: {device} port {port} has no GID; run `sudo ip address add ADDRESS/PREFIX dev {interface}`"
+    )]
+    NoAddress { device: String, port: u8, interface: String },
+    #[error(
+        "{device} is an iWARP device, and zcstore speaks RoCE and InfiniBand; switch it to RoCE, or use --transport tcp"
+    )]
+    Iwarp { device: String },
     #[error("{0}")]
     Failed(String),
 }

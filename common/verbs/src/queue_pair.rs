@@ -26,6 +26,8 @@ const RETRIES: u8 = 6;
 /// Credits ensure that a receive is always posted, so "receiver not ready" is a fault.
 const RNR_RETRIES: u8 = 0;
 
+const ENTRY_BYTES_ESTIMATE: usize = 512;
+
 const HOP_LIMIT: u8 = 64;
 
 /// How large a queue pair is, and what its peer may do.
@@ -98,7 +100,9 @@ impl QueuePair {
     /// A queue pair on which receives can be posted. Its completion queue has room for every work
     /// request at once, as when they are all flushed.
     pub fn new(domain: &Arc<Domain>, shape: Shape) -> io::Result<Self> {
-        Self::create(domain, shape).map_err(|error| blame_memlock(error, 0))
+        // A NIC pins its rings. How large their entries are is the provider's business.
+        let pinned = (shape.sends + shape.receives) * ENTRY_BYTES_ESTIMATE;
+        Self::create(domain, shape).map_err(|error| blame_memlock(error, pinned))
     }
 
     fn create(domain: &Arc<Domain>, shape: Shape) -> io::Result<Self> {

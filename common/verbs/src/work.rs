@@ -263,8 +263,10 @@ impl WorkQueues {
         let count = unsafe {
             (self.ops.poll_cq)(self.pair.cq.as_ptr(), BATCH as i32, self.completions.as_mut_ptr())
         };
-        check(count.min(0), "ibv_poll_cq")?;
-        for completion in &self.completions[..count as usize] {
+        let count = usize::try_from(count).map_err(|_| {
+            io::Error::other(format!("cannot run ibv_poll_cq: it returned {count}"))
+        })?;
+        for completion in &self.completions[..count] {
             let (id, kind) = (completion.wr_id >> KIND_BITS, completion.wr_id % (1 << KIND_BITS));
             if completion.status != sys::IBV_WC_SUCCESS {
                 return Ok(Err(self.explain(completion, kind)));

@@ -34,6 +34,9 @@ fn sysfs() -> (TempDir, Inventory) {
     let gids = [(0, "fe80::1", "IB/RoCE v1"), (1, ZEROS, ""), (200, "::ffff:c000:0201", "RoCE v2")];
     port("mlx5_0/ports/1", "4: ACTIVE", "Ethernet", &gids);
     write("class/infiniband/mlx5_0/ports/1/gid_attrs/ndevs/200", "ens1.100");
+    port("irdma0/ports/1", "4: ACTIVE", "Ethernet", &[(0, "3cfd:feaa:bb00::", "")]);
+    write("class/infiniband/irdma0/node_type", "4: RNIC");
+    port("bare0/ports/1", "4: ACTIVE", "Ethernet", &[]);
     write("pci/0000:3b:00.0/numa_node", "1");
     write("pci/0000:3b:00.0/net/ens1/dev_port", "0");
     let device = root.path().join("class/infiniband/mlx5_0/device");
@@ -52,10 +55,20 @@ fn a_device_is_found_by_name_interface_or_address() {
     }
     assert_eq!(
         inventory.find(Some("b:00.0")).unwrap_err().to_string(),
-        "no device matches 'b:00.0'; give --device one of: mlx4_0; mlx5_0 (ens1, ens1.100, 0000:3b:00.0)"
+        "no device matches 'b:00.0'; give --device one of: bare0; irdma0; mlx4_0; \
+         mlx5_0 (ens1, ens1.100, 0000:3b:00.0)"
     );
     let empty = tempfile::tempdir().unwrap();
     assert_eq!(Inventory::at(empty.path()).find(None).unwrap_err(), Obstacle::NoDevice);
+}
+
+#[test]
+fn a_device_that_cannot_work_is_passed_over_and_refused() {
+    let (_root, inventory) = sysfs();
+    assert_eq!(inventory.find(None).unwrap().name, "mlx4_0");
+    let find = |name| inventory.find(Some(name)).unwrap();
+    assert!(matches!(find("irdma0").check_usable(), Err(Obstacle::Iwarp { .. })));
+    assert!(matches!(find("bare0").port(None, None), Err(Obstacle::NoAddress { .. })));
 }
 
 #[test]
@@ -84,7 +97,7 @@ fn a_sparse_table_is_read_whole_and_a_change_is_noticed() {
     {
         let entry = format!("class/infiniband/mlx5_0/ports/1/gids/{index}");
         fs::write(root.path().join(entry), address).unwrap();
-        port.refresh();
+        port.scan();
         assert_eq!(port.gids.iter().map(|gid| gid.index).collect::<Vec<_>>(), expected);
     }
 }

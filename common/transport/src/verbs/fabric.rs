@@ -48,10 +48,12 @@ pub struct Terms {
 
 impl Terms {
     fn new(end: &End, [ours, theirs]: [Candidate; 2], peer: &Offer) -> Result<Self> {
-        let Options { gid_index, traffic_class, service_level, .. } = end.options;
+        let Options { traffic_class, service_level, .. } = end.options;
         let mtu = Mtu::from_bytes(end.offer.mtu.min(peer.mtu));
         let mtu = mtu.ok_or_else(|| Error::Peer(format!("offers an MTU of {}", peer.mtu)))?;
-        let is_global = ours.needs_global_route(&theirs) || peer.lid == 0 || gid_index.is_some();
+        let is_global = ours.needs_global_route(&theirs)
+            || peer.needs_global_route
+            || end.offer.needs_global_route;
         let global = GlobalRoute { gid_index: ours.index, gid: theirs.gid, traffic_class };
         let path = Path {
             number: 0,
@@ -65,6 +67,10 @@ impl Terms {
             reads_served: end.offer.reads_served,
         };
         Ok(Self { path, description: format!("{} {ours} to {theirs}, MTU {mtu}", end.name) })
+    }
+
+    pub fn mtu(&self) -> Mtu {
+        self.path.mtu
     }
 
     pub fn path(&self, ours: QueueAddress, theirs: QueueAddress) -> Path {
@@ -111,7 +117,7 @@ impl End {
         terms: &Terms,
     ) -> Result<(Messenger<Out, In>, QueueAddress)> {
         let shape = side.shape(self.port, depth, self.limits)?;
-        let messenger = Messenger::new(&self.domain, shape, depth, terms.description.clone())?;
+        let messenger = Messenger::new(&self.domain, shape, depth, terms)?;
         let psn = u32::from_le_bytes(host::random()?) & 0xFF_FFFF;
         let address = QueueAddress { number: messenger.work.pair().number(), psn };
         Ok((messenger, address))

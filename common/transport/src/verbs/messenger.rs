@@ -2,6 +2,9 @@
 //!
 //! A receive is posted for each credit, and posted again before anything that it brought is
 //! answered. Each SEND holds at least one message, so the peer never finds the queue empty.
+//!
+//! The first SEND each way is a greeting of one full packet. The relay's probe and its answer go
+//! behind them, so a queue does not open on a path that drops packets of the agreed MTU.
 
 use std::sync::Arc;
 
@@ -9,10 +12,13 @@ use zcstore_protocol::Depth;
 use zcstore_verbs::{Completion, Domain, Limits, QueuePair, Shape, WorkQueues};
 use zerocopy::IntoBytes;
 
+use super::fabric::Terms;
 use crate::{Armed, Backlog, Error, Message, Result};
 
 /// The most messages in one SEND. Each receive must have room for that many.
 const PER_SEND: usize = 64;
+
+const GREETINGS: usize = 1;
 
 #[derive(Clone, Copy)]
 pub enum Side {
@@ -26,7 +32,7 @@ pub enum Side {
 impl Side {
     /// A queue pair that is large enough for `depth`, as far as the device allows.
     pub fn shape(self, port: u8, depth: Depth, limits: Limits) -> Result<Shape> {
-        let receives = depth.credits();
+        let receives = depth.credits() + GREETINGS;
         let (least, wanted) = match self {
             Self::Relay => (1, receives),
             // A transfer and a reply for each request.
@@ -59,27 +65,35 @@ pub struct Messenger<Out, In> {
     /// holds more than the credits allow to be undelivered, so it needs no completions to be reused.
     ring_bytes: u64,
     ring_position: u64,
+    /// The last place in the buffer. What it holds does not matter.
+    greeting_offset: u64,
+    unsent_greeting: Option<u32>,
 }
 
 impl<Out: Message, In: Message> Messenger<Out, In> {
-    pub fn new(domain: &Arc<Domain>, shape: Shape, depth: Depth, path: String) -> Result<Self> {
+    pub fn new(domain: &Arc<Domain>, shape: Shape, depth: Depth, terms: &Terms) -> Result<Self> {
         let credits = depth.credits();
         let unpacked: Box<[In]> = vec![In::new_zeroed(); credits.min(PER_SEND)].into();
         let ring_bytes = (credits + 2 * unpacked.len()) * size_of::<Out>();
         let receive_bytes = unpacked.as_bytes().len();
 
         let pair = QueuePair::new(domain, shape)?;
-        let mut work = WorkQueues::new(pair, ring_bytes + credits * receive_bytes)?;
+        let (greeting_offset, greeting_bytes) =
+            (ring_bytes + credits * receive_bytes, terms.mtu().bytes());
+        let mut work = WorkQueues::new(pair, greeting_offset + greeting_bytes as usize)?;
+        work.push_receive(greeting_offset as u64, greeting_bytes);
         for index in 0..credits {
             work.push_receive((ring_bytes + index * receive_bytes) as u64, receive_bytes as u32);
         }
         work.post()?;
         Ok(Self {
             work,
-            path,
+            path: terms.description.clone(),
+            greeting_offset: greeting_offset as u64,
+            unsent_greeting: Some(greeting_bytes),
             inbox: Backlog::new(credits),
             outbox: Backlog::new(credits),
-            arrivals: Vec::with_capacity(credits),
+            arrivals: Vec::with_capacity(shape.receives),
             unpacked,
             ring_bytes: ring_bytes as u64,
             ring_position: 0,
@@ -100,6 +114,10 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
     /// Adds the waiting messages to the chain, behind the work that is in it already.
     pub fn pack(&mut self) -> Result<()> {
         while !self.outbox.is_empty() && self.work.room() > 0 {
+            if let Some(bytes) = self.unsent_greeting.take() {
+                self.work.push_send(self.greeting_offset, bytes);
+                continue;
+            }
             self.outbox.offer(|waiting| {
                 let messages = &waiting[..waiting.len().min(self.unpacked.len())];
                 let bytes = messages.as_bytes();
@@ -123,6 +141,9 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
         })?;
         let receive_bytes = self.unpacked.as_bytes().len() as u32;
         for Completion { offset, bytes } in self.arrivals.drain(..) {
+            if offset == self.greeting_offset {
+                continue;
+            }
             let whole = bytes > 0 && bytes.is_multiple_of(size_of::<In>());
             let messages = self.unpacked.get_mut(..bytes / size_of::<In>()).filter(|_| whole);
             let messages =
@@ -160,9 +181,9 @@ mod tests {
                 Side::Target { longest_chain: 2 }.shape(1, Depth::new(depth).unwrap(), limits);
             shape.map(|shape| (shape.sends, shape.receives)).map_err(|error| error.to_string())
         };
-        assert_eq!(shape(128, 16_384, 16_384), Ok((292, 129)));
-        assert_eq!(shape(128, 200, 16_384), Ok((200, 129)));
-        assert_eq!(shape(128, 16_384, 200), Ok((71, 129)));
+        assert_eq!(shape(128, 16_384, 16_384), Ok((294, 130)));
+        assert_eq!(shape(128, 200, 16_384), Ok((200, 130)));
+        assert_eq!(shape(128, 16_384, 200), Ok((70, 130)));
         assert!(shape(128, 128, 16_384).unwrap_err().contains("too few for a depth of 128"));
         assert!(shape(128, 16_384, 150).is_err());
     }

@@ -1,10 +1,11 @@
 //! The device and port that a server uses, and what it tells its peer about them.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use zcstore_os::host;
-use zcstore_verbs::inventory::{Inventory, PortEntry};
+use zcstore_verbs::inventory::{Gid, Inventory, PortEntry};
 use zcstore_verbs::{Device, Mtu, Obstacle};
 
 use super::pairing::{self, Candidate};
@@ -12,6 +13,9 @@ use crate::Result;
 
 /// Addresses that a target offers, which keeps its invitation inside a control message.
 const MAX_CANDIDATES: usize = 128;
+
+/// How stale the address table may be. Reading it takes hundreds of system calls.
+const RESCAN_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A user's choices. What is left out is chosen from what the two ends have.
 #[derive(Clone, Debug, Default)]
@@ -37,12 +41,14 @@ pub struct Nic {
     pub(super) device: Arc<Device>,
     pub(super) port: PortEntry,
     pub(super) options: Options,
+    scanned: Instant,
 }
 
 /// What one end tells the other about its port.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Offer {
     pub lid: u16,
+    pub needs_global_route: bool,
     pub mtu: u32,
     pub max_message: u32,
     pub reads_served: u8,
@@ -57,7 +63,7 @@ impl Nic {
         let entry = inventory.find(options.device.as_deref())?;
         let device = Device::open(&entry)?;
         let port = entry.port(options.port, options.device.as_deref())?.clone();
-        let mut nic = Self { device, port, options };
+        let mut nic = Self { device, port, options, scanned: Instant::now() };
         let offer = nic.check_options().map_err(Obstacle::Failed)?;
 
         let limits = nic.device.limits();
@@ -91,7 +97,7 @@ impl Nic {
             ));
         }
         if let (Some(index), []) = (self.options.gid_index, &offer.candidates[..]) {
-            let all: Vec<_> = self.candidates().collect();
+            let all: Vec<_> = self.port.gids.iter().map(Candidate::from).collect();
             return Err(format!(
                 "--gid-index {index} is unused on {}, which has {}",
                 self.name(),
@@ -111,11 +117,16 @@ impl Nic {
 
     /// The port as it is now: its MTU and its addresses can change while a server runs.
     pub(super) fn offer(&mut self) -> Result<Offer> {
-        self.port.refresh();
+        if self.scanned.elapsed() > RESCAN_INTERVAL {
+            self.port.scan();
+            self.scanned = Instant::now();
+        }
         let port = self.device.port(self.port.number)?;
-        let allowed = |it: &Candidate| self.options.gid_index.is_none_or(|index| index == it.index);
         Ok(Offer {
             lid: port.lid,
+            needs_global_route: port.needs_global_route
+                || port.lid == 0
+                || self.options.gid_index.is_some(),
             mtu: self.options.mtu.map_or(port.mtu, |most| most.min(port.mtu)).bytes(),
             max_message: port.max_message,
             reads_served: self
@@ -123,15 +134,43 @@ impl Nic {
                 .limits()
                 .reads_served
                 .min(self.options.read_depth.unwrap_or(u8::MAX)),
-            candidates: self.candidates().filter(allowed).take(MAX_CANDIDATES).collect(),
+            candidates: allowed(&self.port.gids, &self.options).take(MAX_CANDIDATES).collect(),
         })
     }
+}
 
-    fn candidates(&self) -> impl Iterator<Item = Candidate> {
-        self.port.gids.iter().map(|gid| Candidate {
-            index: gid.index,
-            gid: gid.address,
-            kind: gid.kind,
-        })
+/// The address that was named; or else those of the interface that was named, so that naming a
+/// VLAN keeps the traffic on it; or else all.
+fn allowed(gids: &[Gid], options: &Options) -> impl Iterator<Item = Candidate> {
+    let is_on_named = |gid: &Gid| gid.interface.is_some() && gid.interface == options.device;
+    let names_interface = gids.iter().any(is_on_named);
+    let is_allowed = move |gid: &&Gid| match options.gid_index {
+        Some(index) => gid.index == index,
+        None => !names_interface || is_on_named(gid),
+    };
+    gids.iter().filter(is_allowed).map(Candidate::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use zcstore_verbs::inventory::GidKind;
+
+    use super::*;
+
+    #[test]
+    fn a_named_interface_or_index_narrows_the_addresses() {
+        let gids = [(0, "eth0"), (1, "eth0"), (2, "eth0.100")].map(|(index, interface)| Gid {
+            index,
+            address: std::net::Ipv6Addr::LOCALHOST,
+            kind: GidKind::RoceV2,
+            interface: Some(interface.into()),
+        });
+        let indices = |device: &str, gid_index| {
+            let options = Options { device: Some(device.into()), gid_index, ..Options::default() };
+            allowed(&gids, &options).map(|it| it.index).collect::<Vec<_>>()
+        };
+        assert_eq!(indices("mlx5_0", None), [0, 1, 2]);
+        assert_eq!(indices("eth0.100", None), [2]);
+        assert_eq!(indices("eth0.100", Some(1)), [1]);
     }
 }

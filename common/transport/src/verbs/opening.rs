@@ -21,6 +21,8 @@ enum State<Out, In> {
     /// Connecting waits for the network, so it has a thread of its own and holds up no other queue.
     Connecting(JoinHandle<Result<Messenger<Out, In>>>),
     Open(Messenger<Out, In>),
+    /// Destroying waits for the firmware, so it has one too.
+    Closing(JoinHandle<()>),
     Closed,
 }
 
@@ -52,7 +54,7 @@ impl<Out: Message, In: Message> Opening<Out, In> {
         match self.state {
             State::Created(_) | State::Connecting(_) => Poll::Pending,
             State::Open(_) => Poll::Ready(Ok(())),
-            State::Closed => Poll::Ready(Err(Error::Closed)),
+            State::Closing(_) | State::Closed => Poll::Ready(Err(Error::Closed)),
         }
     }
 
@@ -71,15 +73,18 @@ impl<Out: Message, In: Message> Opening<Out, In> {
 
     /// Destroys the queue pair. That needs no completion, so it also works with a dead peer.
     pub fn poll_close(&mut self) -> Poll<()> {
-        match std::mem::replace(&mut self.state, State::Closed) {
-            State::Connecting(thread) if thread.is_finished() => drop(thread.join()),
-            connecting @ State::Connecting(_) => {
-                self.state = connecting;
-                return Poll::Pending;
+        self.state = match std::mem::replace(&mut self.state, State::Closed) {
+            State::Closed => return Poll::Ready(()),
+            State::Closing(thread) if thread.is_finished() => return Poll::Ready(()),
+            State::Closing(thread) => State::Closing(thread),
+            State::Connecting(thread) if !thread.is_finished() => State::Connecting(thread),
+            // If no thread can be had, the closure is dropped here, and the queue pair with it.
+            live => {
+                let thread = thread::Builder::new().name("closer".into()).spawn(|| drop(live));
+                thread.map_or(State::Closed, State::Closing)
             }
-            _ => {}
-        }
-        Poll::Ready(())
+        };
+        Poll::Pending
     }
 }
 

@@ -9,7 +9,7 @@ use std::fmt;
 use std::net::Ipv6Addr;
 
 use serde::{Deserialize, Serialize};
-use zcstore_verbs::inventory::GidKind;
+use zcstore_verbs::inventory::{Gid, GidKind};
 
 use crate::Route;
 
@@ -26,17 +26,24 @@ pub fn choose(ours: &[Candidate], theirs: &[Candidate], route: &Route) -> Option
     let pairs = ours.iter().flat_map(|&ours| theirs.iter().map(move |&theirs| [ours, theirs]));
     pairs.filter(|[ours, theirs]| ours.family() == theirs.family()).max_by_key(|[ours, theirs]| {
         let is_routable = !ours.gid.is_unicast_link_local();
-        let on_control_path = u8::from(ours.gid.to_canonical() == route.local.ip())
-            + u8::from(theirs.gid.to_canonical() == route.peer.ip());
+        // Only the control link's own pair is known to work. Half of it says little.
+        let is_control_path = ours.gid.to_canonical() == route.local.ip()
+            && theirs.gid.to_canonical() == route.peer.ip();
         let shared_prefix = (ours.gid.to_bits() ^ theirs.gid.to_bits()).leading_zeros();
         (
             ours.kind,
             is_routable,
-            on_control_path,
+            is_control_path,
             shared_prefix,
             Reverse((ours.index, theirs.index)),
         )
     })
+}
+
+impl From<&Gid> for Candidate {
+    fn from(gid: &Gid) -> Self {
+        Self { index: gid.index, gid: gid.address, kind: gid.kind }
+    }
 }
 
 impl Candidate {
@@ -108,6 +115,7 @@ mod tests {
         let ours = table(&[(0, "fe80::1"), (2, "192.0.2.1"), (90, "198.51.100.1")]);
         let theirs = table(&[(0, "fe80::2"), (40, "198.51.100.2")]);
         assert_eq!(indices(&ours, &theirs, MANAGEMENT), Some([91, 41]));
+        assert_eq!(indices(&ours, &theirs, ["192.0.2.1", "203.0.113.2"]), Some([91, 41]));
     }
 
     #[test]
