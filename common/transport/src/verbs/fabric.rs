@@ -175,7 +175,7 @@ struct AtRelay {
 
 impl RelayAttachment for AtRelay {
     fn path(&self) -> String {
-        self.terms.description.clone()
+        format!("{} (if a link cannot carry that, try --mtu 1024)", self.terms.description)
     }
 
     fn export_region(&mut self, LentRegion::Memfd(file): LentRegion) -> Result<Blob> {
