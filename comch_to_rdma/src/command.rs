@@ -5,8 +5,10 @@ use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use anyhow::anyhow;
-use clap::Parser;
-use zcstore_cli::{ChannelFlag, CommonFlags, RdmaFlags, exit_status, say, stats, stop_on_signal};
+use clap::{CommandFactory, Parser};
+use zcstore_cli::{
+    ChannelFlag, CommonFlags, RdmaFlags, exit_status, say, say_ready, stats, stop_on_signal,
+};
 use zcstore_os::{Clock, SystemClock, host};
 use zcstore_protocol::control::Transport;
 use zcstore_protocol::{Incarnation, RelayId};
@@ -20,7 +22,7 @@ use crate::{Io, Relay, Settings};
 
 /// zcstore's relay: forwards initiators' requests to a target, and never touches their data.
 #[derive(Debug, Parser)]
-#[command(name = "comch_to_rdma", version, disable_version_flag = true)]
+#[command(name = "comch_to_rdma", version = zcstore_cli::VERSION_LINE, disable_version_flag = true)]
 struct Flags {
     /// The target; write an IPv6 address as [::1]:7420
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7420", value_parser = server)]
@@ -38,6 +40,11 @@ struct Flags {
 
     #[command(flatten)]
     rdma: RdmaFlags,
+}
+
+/// The command line, for manual pages and completions.
+pub fn command_line() -> clap::Command {
+    Flags::command()
 }
 
 /// Runs the relay as a program with these arguments.
@@ -77,7 +84,7 @@ fn run(Flags { storage_server, channel, once, common, rdma }: Flags) -> anyhow::
 
     let relay = Relay::new(settings, io, stop, SystemClock.now())?;
     let workers = relay.run(&SystemClock, |transport| {
-        say(format_args!(
+        say_ready(format_args!(
             "ready on channel {name}, target {storage_server}, transport {transport}"
         ));
     })?;

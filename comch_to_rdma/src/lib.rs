@@ -14,6 +14,6 @@ mod relay;
 mod task;
 mod uplink;
 
-pub use command::main;
+pub use command::{command_line, main};
 pub use relay::{Io, Relay, Settings};
 pub use uplink::Rejection;

@@ -5,13 +5,18 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, bail};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use zcstore_cli::{Usage, exit_status, stop_on_signal};
 use zcstore_client::{Connection, Error, Options};
 
 use crate::flags::{Flags, OutputFormat};
 use crate::report::Report;
 use crate::workload::{self, Workload};
+
+/// The command line, for manual pages and completions.
+pub fn command_line() -> clap::Command {
+    Flags::command()
+}
 
 /// Runs the benchmark as a program with these arguments.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {

@@ -10,7 +10,7 @@ use zcstore_client::MAX_DEPTH;
 
 /// zcstore's benchmark: lends its memory and drives a load through a relay.
 #[derive(Debug, Parser)]
-#[command(name = "initiator_comch", version, disable_version_flag = true)]
+#[command(name = "initiator_comch", version = zcstore_cli::VERSION_LINE, disable_version_flag = true)]
 pub struct Flags {
     /// What the requests do
     #[arg(long, value_enum, default_value_t = Mix::Read)]

@@ -19,5 +19,5 @@ mod stamp;
 mod tally;
 mod workload;
 
-pub use command::main;
+pub use command::{command_line, main};
 pub use flags::OutputFormat;

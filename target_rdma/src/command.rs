@@ -6,9 +6,11 @@ use std::net::Ipv4Addr;
 use std::process::ExitCode;
 
 use anyhow::{Context, anyhow};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use zcstore_cli::units::{self, format_size};
-use zcstore_cli::{CommonFlags, RdmaFlags, Usage, exit_status, say, stats, stop_on_signal};
+use zcstore_cli::{
+    CommonFlags, RdmaFlags, Usage, exit_status, say, say_ready, stats, stop_on_signal,
+};
 use zcstore_os::{Clock, SystemClock, host};
 use zcstore_protocol::Incarnation;
 use zcstore_protocol::limits::MAX_TRANSFER;
@@ -25,7 +27,7 @@ pub const DEFAULT_CAPACITY: &str = "256MiB";
 
 /// zcstore's target: moves data straight between its volume and initiators' memory.
 #[derive(Debug, Parser)]
-#[command(name = "target_rdma", version, disable_version_flag = true)]
+#[command(name = "target_rdma", version = zcstore_cli::VERSION_LINE, disable_version_flag = true)]
 struct Flags {
     /// The TCP port for relays; 0 picks a free one
     #[arg(long, value_name = "PORT", default_value_t = 7420)]
@@ -60,6 +62,11 @@ struct Flags {
 
     #[command(flatten)]
     rdma: RdmaFlags,
+}
+
+/// The command line, for manual pages and completions.
+pub fn command_line() -> clap::Command {
+    Flags::command()
 }
 
 /// Runs the target as a program with these arguments.
@@ -107,7 +114,7 @@ fn run(flags: Flags) -> anyhow::Result<()> {
     };
     let io = Io { listener: Box::new(listener), fabrics, volume: Box::new(volume) };
     let target = Target::new(settings, io, stop_on_signal()?, SystemClock.now())?;
-    say(format_args!("listening on {address}"));
+    say_ready(format_args!("listening on {address}"));
     say(stats::Workers(&target.run(&SystemClock)));
     Ok(())
 }

@@ -15,5 +15,5 @@ mod target;
 mod task;
 pub mod volume;
 
-pub use command::{DEFAULT_CAPACITY, main};
+pub use command::{DEFAULT_CAPACITY, command_line, main};
 pub use target::{Io, Settings, Target};

@@ -13,7 +13,7 @@ use zcstore_cli::exit_status;
 
 /// The operator's tool for zcstore: zero-copy remote block storage.
 #[derive(Debug, Parser)]
-#[command(name = "zcstore", version, disable_version_flag = true)]
+#[command(name = "zcstore", version = zcstore_cli::VERSION_LINE, disable_version_flag = true)]
 struct Flags {
     #[command(subcommand)]
     command: Command,

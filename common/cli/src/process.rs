@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::process::{self, ExitCode};
 use std::thread;
 use std::time::Duration;
@@ -34,6 +36,21 @@ pub fn exit_status(result: anyhow::Result<()>) -> ExitCode {
 /// Prints a server's line on standard output. It goes on serving if nobody reads that.
 pub fn say(line: impl Display) {
     let _ = writeln!(io::stdout(), "{line}");
+}
+
+/// Prints the line that says a server is ready, and tells systemd if that started it.
+pub fn say_ready(line: impl Display) {
+    say(line);
+    let Some(name) = std::env::var_os("NOTIFY_SOCKET") else { return };
+    let address = match name.as_encoded_bytes() {
+        [b'@', name @ ..] => SocketAddr::from_abstract_name(name),
+        _ => SocketAddr::from_pathname(&name),
+    };
+    if let Err(error) =
+        address.and_then(|it| UnixDatagram::unbound()?.send_to_addr(b"READY=1", &it))
+    {
+        log::warn!("cannot tell the service manager that we are ready: {error}");
+    }
 }
 
 /// A stop that Ctrl-C, SIGTERM or SIGHUP requests.
