@@ -160,6 +160,10 @@ impl Task for RelayTask {
         })
     }
 
+    fn is_expecting(&self) -> bool {
+        self.forwarder.in_flight() > 0
+    }
+
     fn park(&mut self, mut report: impl FnMut(Report)) -> Rest {
         match self.state {
             State::Forwarding => match self.arm() {

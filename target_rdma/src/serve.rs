@@ -87,9 +87,13 @@ impl Server {
         }
     }
 
+    pub fn has_requests(&self) -> bool {
+        self.slots.in_use() > 0
+    }
+
     pub fn poll(&mut self) -> Result<Polled> {
         let mut moved = self.receive()?;
-        if self.slots.in_use() > 0 {
+        if self.has_requests() {
             // Old work first, so that its replies do not queue behind new payload.
             if self.reap_payload() {
                 moved = true;

@@ -94,6 +94,10 @@ impl Task for TargetTask {
         })
     }
 
+    fn is_expecting(&self) -> bool {
+        self.server.has_requests()
+    }
+
     fn park(&mut self, mut report: impl FnMut(Report)) -> Rest {
         match self.state {
             State::Serving => match self.server.arm() {

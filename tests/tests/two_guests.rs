@@ -131,7 +131,5 @@ fn a_path_that_drops_packets_fails_its_probe() {
 #[ignore = "needs two guests: guest/test-verbs"]
 fn a_path_that_drops_only_full_packets_fails_its_probe() {
     let narrow = "ip route add 192.0.2.2 dev eth0 mtu lock 1500";
-    with_ipv4_broken(1, narrow, "ip route del 192.0.2.2")
-        .logged("MTU 4096")
-        .logged("--mtu");
+    with_ipv4_broken(1, narrow, "ip route del 192.0.2.2").logged("MTU 4096").logged("--mtu");
 }

@@ -146,7 +146,7 @@ impl Queue {
             let waited = now - *start.get_or_insert(now);
             if waited >= timeout {
                 return 0;
-            } else if waited < Pacer::linger() {
+            } else if waited < Pacer::linger(true) {
                 self.pacer.idle();
             } else {
                 self.sleep(now, waited, timeout - waited);

@@ -20,8 +20,9 @@ pub struct Pacer {
 impl Pacer {
     /// How long to go on polling after the last work. A sleep and its wake-up cost as much as a few
     /// hundred system calls, so a busy queue must not take one between batches. On a slow core or
-    /// in an emulator both take longer, and so does this.
-    pub fn linger() -> Duration {
+    /// in an emulator both take longer, and so does this. A queue that is `expecting` an answer
+    /// waits longer still, since its sleep would certainly be cut short.
+    pub fn linger(expecting: bool) -> Duration {
         static LINGER: LazyLock<Duration> = LazyLock::new(|| {
             let system_call = |_| {
                 let start = Instant::now();
@@ -31,7 +32,7 @@ impl Pacer {
             let fastest = (0..32).map(system_call).min().unwrap_or_default();
             (fastest * 1000).clamp(Duration::from_micros(200), Duration::from_millis(5))
         });
-        *LINGER
+        if expecting { *LINGER * 4 } else { *LINGER }
     }
 
     /// How long to sleep between polls of something that has no event and has been idle for `idle`.

@@ -22,6 +22,9 @@ pub trait Task: Sized + 'static {
     /// Does a bounded amount of whatever work is ready.
     fn poll(&mut self, now: Instant, report: impl FnMut(Self::Report)) -> Polled;
 
+    /// Whether it has requests under way.
+    fn is_expecting(&self) -> bool;
+
     /// Prepares to leave the poll list.
     fn park(&mut self, report: impl FnMut(Self::Report)) -> Rest;
 

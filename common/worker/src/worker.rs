@@ -133,7 +133,9 @@ impl<T: Task> Worker<T> {
                     worked = true;
                     true
                 }
-                Polled::Idle => now < *last_work + Pacer::linger() || !self.park(key, now),
+                Polled::Idle => {
+                    now < *last_work + Pacer::linger(task.is_expecting()) || !self.park(key, now)
+                }
                 Polled::Closed => {
                     self.remove(key);
                     false
