@@ -61,6 +61,7 @@ impl RelayTask {
                 Ok(forwarder.exchange(now)?.or_worked(took))
             }
             State::Draining => {
+                forwarder.initiator.end_mut().progress().map_err(Broken::channel)?;
                 let polled = forwarder.exchange(now)?;
                 if forwarder.in_flight() == 0 && forwarder.initiator.is_clear() {
                     self.state = State::Halted;

@@ -213,6 +213,10 @@ impl<Q: Responder + ?Sized> Responder for Queue<Q> {
         let count = self.some_of(replies.len());
         self.inner.reply(&replies[..count])
     }
+
+    fn is_sending(&self) -> bool {
+        self.inner.is_sending()
+    }
 }
 
 impl TargetQueue for Queue<dyn TargetQueue> {

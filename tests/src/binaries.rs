@@ -20,6 +20,9 @@ fn build() -> HashMap<String, PathBuf> {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
     cargo.args(["build", "--workspace", "--bins", "--message-format=json-render-diagnostics"]);
+    if cfg!(feature = "doca") {
+        cargo.args(["--features", "doca"]);
+    }
     if !cfg!(debug_assertions) {
         cargo.arg("--release");
     }

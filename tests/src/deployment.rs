@@ -13,6 +13,9 @@ pub enum Wire {
     Tcp,
     /// The RDMA device that `ZCSTORE_TEST_DEVICE` names, or else the first active one.
     Verbs,
+    /// Comch and RDMA on the devices of the SDK's test double.
+    #[cfg(feature = "doca")]
+    Doca,
 }
 
 impl Wire {
@@ -22,6 +25,8 @@ impl Wire {
             Self::Shm => "shm",
             Self::Tcp => "tcp",
             Self::Verbs => "verbs",
+            #[cfg(feature = "doca")]
+            Self::Doca => "doca",
         }
     }
 

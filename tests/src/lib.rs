@@ -8,6 +8,8 @@
 mod awkward;
 mod binaries;
 mod deployment;
+#[cfg(feature = "doca")]
+pub mod doca;
 mod io;
 mod late_volume;
 pub mod model;

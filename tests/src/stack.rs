@@ -117,18 +117,20 @@ impl Stack {
             Server::spawn(move |stop| run_target(backend, links, Box::new(volume), pages, stop));
 
         let channel = unique_channel();
-        let listener = SocketListener::bind(&channel.parse().unwrap()).unwrap();
+        let name = channel.clone();
         let (tell_ready, ready) = mpsc::channel();
-        let relay =
-            Server::spawn(move |stop| run_relay(backend, listener, address, stop, tell_ready));
+        let relay = Server::spawn(move |stop| run_relay(backend, &name, address, stop, tell_ready));
         ready.recv_timeout(PATIENCE).unwrap();
         Self { relay, target, channel, backend }
     }
 
     /// The initiator's end of a fresh channel.
     pub fn open_channel(&self) -> Box<dyn InitiatorChannel> {
-        let channel = SocketChannel::connect(&self.channel.parse().unwrap()).unwrap().unwrap();
-        let channel: Box<dyn InitiatorChannel> = Box::new(channel);
+        let channel: Box<dyn InitiatorChannel> = match self.backend.wire {
+            #[cfg(feature = "doca")]
+            Wire::Doca => crate::doca::initiator_channel(&self.channel),
+            _ => Box::new(SocketChannel::connect(&self.channel.parse().unwrap()).unwrap().unwrap()),
+        };
         if self.backend.awkward { Box::new(Awkward(channel)) } else { channel }
     }
 
@@ -161,6 +163,8 @@ fn run_target(
         Wire::Shm => Box::new(Shm),
         Wire::Tcp => Box::new(links.fabric()),
         Wire::Verbs => Box::new(VerbsTarget::new(backend.nic(), pages.as_slice()).unwrap()),
+        #[cfg(feature = "doca")]
+        Wire::Doca => crate::doca::target_fabric(pages.as_slice()),
     };
     if backend.awkward {
         fabric = Box::new(Awkward(fabric));
@@ -177,19 +181,16 @@ fn run_target(
     Target::new(settings, io, stop, Instant::now()).unwrap().run(&SystemClock);
 }
 
-fn run_relay(
-    backend: Backend,
-    listener: SocketListener,
-    target: String,
-    stop: Stop,
-    ready: mpsc::Sender<()>,
-) {
-    let mut channel: Box<dyn ChannelListener> = Box::new(listener);
-    let mut fabric: Box<dyn RelayFabric> = match backend.wire {
-        Wire::Shm => Box::new(Shm),
-        Wire::Tcp => Box::new(TcpRelay),
-        Wire::Verbs => Box::new(VerbsRelay::new(backend.nic())),
-    };
+fn run_relay(backend: Backend, name: &str, target: String, stop: Stop, ready: mpsc::Sender<()>) {
+    let socket = || Box::new(SocketListener::bind(&name.parse().unwrap()).unwrap());
+    let (mut channel, mut fabric): (Box<dyn ChannelListener>, Box<dyn RelayFabric>) =
+        match backend.wire {
+            Wire::Shm => (socket(), Box::new(Shm)),
+            Wire::Tcp => (socket(), Box::new(TcpRelay)),
+            Wire::Verbs => (socket(), Box::new(VerbsRelay::new(backend.nic()))),
+            #[cfg(feature = "doca")]
+            Wire::Doca => crate::doca::relay_ends(name),
+        };
     if backend.awkward {
         (channel, fabric) = (Box::new(Awkward(channel)), Box::new(Awkward(fabric)));
     }

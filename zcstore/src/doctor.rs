@@ -6,8 +6,8 @@ use std::net::{Ipv4Addr, TcpListener};
 
 use anyhow::bail;
 use clap::Args;
+use zcstore_cli::transport_name;
 use zcstore_cli::units::{self, format_size};
-use zcstore_cli::{NO_DOCA, transport_name};
 use zcstore_os::{Doing, Memory, PacketListener, SealedFile, SocketName, host};
 use zcstore_protocol::control::Transport;
 use zcstore_verbs::inventory::{DeviceEntry, Inventory};
@@ -22,7 +22,7 @@ pub struct Flags {
     #[arg(long, value_name = "TRANSPORT", value_parser = transport_name())]
     require: Vec<Transport>,
 
-    /// Judge verbs by this device alone: its name, network interface or PCI address
+    /// Judge verbs and doca by this device alone: its name, network interface or PCI address
     #[arg(short, long)]
     device: Option<String>,
 
@@ -41,7 +41,7 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
             Transport::Shm => try_shm().err().iter().map(ToString::to_string).collect(),
             Transport::Tcp => try_tcp().err().iter().map(ToString::to_string).collect(),
             Transport::Verbs => verbs_obstacles(&inventory, flags),
-            Transport::Doca => vec![NO_DOCA.into()],
+            Transport::Doca => Vec::from_iter(doca::obstacle(flags.device.as_deref())),
         };
         writeln!(
             report,
@@ -61,6 +61,7 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
     for device in &devices {
         describe(device, &mut report)?;
     }
+    doca::describe(&mut report)?;
     writeln!(report, "Memlock limit: {}", memlock_limit().map_or("none".into(), format_size))?;
     io::stdout().write_all(report.as_bytes())?;
 
@@ -133,4 +134,18 @@ fn describe(entry: &DeviceEntry, report: &mut String) -> std::fmt::Result {
         }
     }
     Ok(())
+}
+
+#[cfg(feature = "doca")]
+mod doca;
+
+#[cfg(not(feature = "doca"))]
+mod doca {
+    pub fn obstacle(_: Option<&str>) -> Option<String> {
+        Some(zcstore_cli::NO_DOCA.into())
+    }
+
+    pub fn describe(_: &mut String) -> std::fmt::Result {
+        Ok(())
+    }
 }

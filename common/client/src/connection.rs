@@ -5,16 +5,12 @@ use std::time::Duration;
 
 use zcstore_os::{Clock, Region, SystemClock};
 use zcstore_protocol::control::channel::{Answer, Call};
-use zcstore_protocol::control::{Features, Preamble, Purpose, Role, Text, Transport};
+use zcstore_protocol::control::{Features, Preamble, Purpose, Text, Transport};
 use zcstore_protocol::{self as protocol, Bounds, Depth, limits};
-use zcstore_transport::shm::{ChannelName, SocketChannel};
 use zcstore_transport::{InitiatorChannel, Probe};
 
 use crate::control::{Control, Line};
 use crate::{Buffer, Error, MAX_DEPTH, Options, Queue};
-
-/// How often to look for a relay that is not there yet.
-const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 /// A volume's size and the shape of the requests that it takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,25 +41,8 @@ pub struct Connection {
 impl Connection {
     /// Connects, waiting up to [`Options::control_timeout`] for the relay to appear.
     pub fn open(options: &Options) -> Result<Self, Error> {
-        let name: ChannelName = options.channel.parse().map_err(Error::Invalid)?;
         limits::io_timeout(options.io_timeout).map_err(invalid)?;
-        let (clock, timeout) = (SystemClock, options.control_timeout);
-        let start = clock.now();
-        let mut announced = false;
-        loop {
-            let channel = SocketChannel::connect(&name)
-                .map_err(|error| Error::ended(&error.blame(Role::Initiator, Role::Relay)))?;
-            if let Some(channel) = channel {
-                return Self::open_on(Box::new(channel), Arc::new(clock), options);
-            }
-            if clock.now() - start >= timeout {
-                return Err(Error::NoRelay { channel: name.to_string(), waited: timeout });
-            }
-            if !std::mem::replace(&mut announced, true) {
-                log::info!("waiting up to {timeout:?} for a relay on channel '{name}'");
-            }
-            clock.pause(None, RETRY_INTERVAL);
-        }
+        Self::open_on(crate::dial::dial(options)?, Arc::new(SystemClock), options)
     }
 
     /// Connects over any channel and on any clock. For zcstore's own tests; not a stable interface.

@@ -21,8 +21,9 @@ pub enum Error {
     Resources(String),
     /// No relay took the channel's name in time.
     #[error(
-        "no relay is listening on channel '{channel}' after {waited:?}; start comch_to_rdma, or \
-         check the channel's name"
+        "{}no relay is listening on channel '{channel}' after {waited:?}; start comch_to_rdma, or \
+         check the channel's name",
+        fallback.as_ref().map(|why| format!("{why}: ")).unwrap_or_default()
     )]
     #[non_exhaustive]
     NoRelay {
@@ -30,6 +31,8 @@ pub enum Error {
         channel: String,
         /// For how long.
         waited: Duration,
+        /// Why the software channel was tried, if a device was named.
+        fallback: Option<String>,
     },
     /// This request failed. The connection goes on.
     #[error("{0}")]

@@ -37,6 +37,7 @@
 
 mod connection;
 mod control;
+mod dial;
 mod error;
 mod options;
 mod queue;

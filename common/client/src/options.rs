@@ -11,6 +11,9 @@ use zcstore_transport::shm::ChannelName;
 pub struct Options {
     /// The relay's channel: a name, or the path of a socket if it has a `/`.
     pub channel: String,
+    /// A BlueField's host function, by PCI address, name or interface. The channel is then DOCA
+    /// Comch if that is built in and the device supports it, and else the software channel.
+    pub device: Option<String>,
     /// Which volume; `None` for the target's default.
     pub volume: Option<String>,
     /// How long a peer may be silent while requests wait for it (5 s; 10 ms to a day). It does not
@@ -24,6 +27,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             channel: ChannelName::DEFAULT.into(),
+            device: None,
             volume: None,
             io_timeout: Duration::from_secs(5),
             control_timeout: Duration::from_secs(10),

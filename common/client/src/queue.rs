@@ -12,6 +12,10 @@ use zcstore_transport::{self as transport, Armed, Requester, Upstream};
 use crate::control::{CHECK_INTERVAL, Control};
 use crate::{Buffer, Completion, Error, Rejected, Request};
 
+/// Polls of a connection that has ended. One poll need not bring all that has arrived, and these
+/// are enough for the deepest queue.
+const LAST_LOOKS: usize = 64;
+
 /// One thread's path to the volume. Nothing that it does for a request allocates or takes a lock.
 ///
 /// Dropping a queue with requests in flight ends its whole connection, so that they cannot land
@@ -155,8 +159,7 @@ impl Queue {
     }
 
     #[inline]
-    fn collect(&mut self, completions: &mut Vec<Completion>) -> transport::Result<usize> {
-        let before = completions.len();
+    fn collect(&mut self, completions: &mut Vec<Completion>) -> transport::Result<()> {
         self.relay.receive(|reply| {
             let InFlight { user_data, buffer, .. } = self.slots.finish(reply.tag)?;
             let generation = reply.tag.generation.wrapping_add(1);
@@ -165,7 +168,7 @@ impl Queue {
             completions.push(Completion { user_data, result, buffer: Some(buffer) });
             Ok(())
         })?;
-        Ok(completions.len() - before)
+        Ok(())
     }
 
     /// Finds out whether a quiet connection is still there.
@@ -180,7 +183,9 @@ impl Queue {
         }
         if self.control.fault().is_some() {
             // Replies that were sent before the end still count.
-            while self.in_flight() > 0 && matches!(self.collect(completions), Ok(1..)) {}
+            for _ in 0..LAST_LOOKS {
+                let _ = self.collect(completions);
+            }
             self.abandon(completions);
         }
     }

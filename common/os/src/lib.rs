@@ -37,6 +37,6 @@ linux_only! {
     pub use pacer::Pacer;
     pub use packet::{Credentials, Packet, PacketListener, PacketSocket, SocketName};
     pub use poller::{Event, Poller, Waker};
-    pub use region::{Piece, Region};
+    pub use region::{Lease, Piece, Region};
     pub use vectored::{receive_spans, send_spans};
 }

@@ -13,6 +13,18 @@ use crate::{Memory, SealedFile};
 #[derive(Debug)]
 pub struct Region {
     file: SealedFile,
+    memory: Memory,
+}
+
+/// Keeps a region mapped for a device that knows it by address. It gives no access either.
+#[derive(Debug)]
+pub struct Lease(Memory);
+
+impl Lease {
+    /// The region's first byte, and its size.
+    pub fn range(&self) -> (*mut u8, usize) {
+        (self.0.as_ptr(), self.0.bytes())
+    }
 }
 
 impl Region {
@@ -33,7 +45,13 @@ impl Region {
         let memory = Memory::shared(&file)?;
         memory.fault_in()?;
         let piece = |i| Piece { memory: memory.clone(), offset: i * stride, bytes: piece_bytes };
-        Ok((Self { file }, (0..count).map(piece).collect()))
+        let pieces = (0..count).map(piece).collect();
+        Ok((Self { file, memory }, pieces))
+    }
+
+    /// Its address, for as long as the lease is held.
+    pub fn lease(&self) -> Lease {
+        Lease(self.memory.clone())
     }
 
     /// The file to pass to a peer.
@@ -64,7 +82,7 @@ impl Deref for Piece {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: `Region::create` put the piece inside the mapping, apart from all others, and
-        // let no other handle to that mapping out.
+        // let out no other safe way to those bytes.
         unsafe { slice::from_raw_parts(self.memory.as_ptr().add(self.offset), self.bytes) }
     }
 }

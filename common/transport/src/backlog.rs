@@ -3,6 +3,9 @@
 use std::ops::Deref;
 use std::vec::Drain;
 
+use zcstore_os::Span;
+use zerocopy::IntoBytes;
+
 /// A first-in, first-out list whose room is allocated once. Credits keep it within that room.
 #[derive(Debug)]
 pub struct Backlog<T>(Vec<T>);
@@ -34,6 +37,28 @@ impl<T> Backlog<T> {
         }
         self.0.push(item);
         Ok(())
+    }
+
+    /// Adds as many of `items` as there is room for, and returns how many.
+    #[inline]
+    pub fn fill(&mut self, items: impl Iterator<Item = T>) -> usize {
+        let before = self.0.len();
+        self.0.extend(items.take(self.room()));
+        self.0.len() - before
+    }
+
+    /// Adds the messages that a peer has packed into `received`, by way of `scratch`.
+    pub(crate) fn unpack(&mut self, received: Span<'_>, scratch: &mut [T]) -> crate::Result<()>
+    where
+        T: crate::Message,
+    {
+        let bytes = received.bytes();
+        let is_whole = bytes > 0 && bytes.is_multiple_of(size_of::<T>());
+        let Some(messages) = scratch.get_mut(..bytes / size_of::<T>()).filter(|_| is_whole) else {
+            return Err(crate::Error::Peer(format!("sent {bytes} bytes as messages")));
+        };
+        received.read(messages.as_mut_bytes());
+        messages.iter().try_for_each(|&message| self.admit(message))
     }
 
     /// Offers everything to `take`, which says how much of the front it took. Yields that part.

@@ -64,9 +64,9 @@ impl<Q: Responder + ?Sized> Downstream<Q> {
         self.unsent.push(reply);
     }
 
-    /// Whether every reply has been accepted by the queue.
+    /// Whether every reply has left.
     pub fn is_clear(&self) -> bool {
-        self.unsent.is_empty()
+        self.unsent.is_empty() && !self.end.is_sending()
     }
 
     /// Hands the queue as many replies as it accepts. Returns whether that was any.

@@ -8,6 +8,8 @@
 #![forbid(unsafe_code)]
 
 mod backlog;
+#[cfg(feature = "doca")]
+pub mod doca;
 mod downstream;
 mod error;
 pub mod link;
@@ -25,6 +27,10 @@ pub use seam::control::{Dialer, Link, LinkListener, Messages, Pipe, Route};
 pub use seam::fabric::{RelayAttachment, RelayFabric, TargetAttachment, TargetFabric};
 pub use seam::queue::{Armed, Endpoint, Plan, Requester, Responder, TargetQueue, Ticket, Transfer};
 pub use upstream::{Probe, Upstream};
+
+/// Payload in flight on one RDMA queue, after which no more is started. It is several times what a
+/// 400 Gb/s link holds, and bounds how long a reply can be stuck behind payload.
+const RDMA_WINDOW_BYTES: usize = 4 << 20;
 
 /// What a back end put into a blob at the other end.
 fn read_blob<T: zerocopy::FromBytes>(blob: &zcstore_protocol::control::Blob) -> Result<T> {

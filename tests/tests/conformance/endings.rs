@@ -20,7 +20,7 @@ fn stalled_writes(connection: &Connection, volume: &LateVolume, count: usize) ->
         queue.submit(Request::write(block * 4096, buffer)).unwrap();
     }
     wait_for("the writes to reach the volume", || {
-        queue.flush();
+        assert_eq!(queue.poll(&mut Vec::new()), 0);
         (volume.jobs() == count).then_some(())
     });
     queue

@@ -49,3 +49,7 @@ conformance!(
     Backend::worst(Wire::Verbs),
     ignore = "needs an RDMA device: guest/test-verbs"
 );
+#[cfg(feature = "doca")]
+conformance!(doca, Backend::plain(Wire::Doca));
+#[cfg(feature = "doca")]
+conformance!(doca_late, Backend { late_volume: true, ..Backend::plain(Wire::Doca) });

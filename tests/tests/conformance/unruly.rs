@@ -29,8 +29,15 @@ struct Raw {
     queue: Box<dyn Requester<Request>>,
 }
 
-fn ready<T>(mut poll: impl FnMut() -> Poll<zcstore_transport::Result<T>>) -> T {
-    wait_for("the queue", || if let Poll::Ready(it) = poll() { Some(it.unwrap()) } else { None })
+/// As the client library does, this keeps the control path polled.
+fn ready<T>(
+    channel: &mut dyn InitiatorChannel,
+    mut poll: impl FnMut() -> Poll<zcstore_transport::Result<T>>,
+) -> T {
+    wait_for("the queue", || {
+        assert_eq!(channel.receive::<Answer>().unwrap(), None);
+        if let Poll::Ready(it) = poll() { Some(it.unwrap()) } else { None }
+    })
 }
 
 fn answer(channel: &mut dyn InitiatorChannel) -> Answer {
@@ -60,27 +67,32 @@ impl Raw {
 
         let depth = Depth::new(4).unwrap();
         let mut queue = channel.plan_queue(depth).unwrap()().unwrap();
-        let address = ready(|| queue.poll_address());
+        let address = ready(&mut *channel, || queue.poll_address());
         let Answer::QueueOpened { address } =
             call(&mut *channel, Call::OpenQueue { depth, address })
         else {
             panic!("no queue");
         };
         queue.connect(&address).unwrap();
-        ready(|| queue.poll_open());
+        ready(&mut *channel, || queue.poll_open());
         Self { channel, queue }
     }
 
     fn send(&mut self, request: Request) {
         wait_for("room", || (self.queue.submit(&[request]).unwrap() == 1).then_some(()));
+        self.drive();
+    }
+
+    fn drive(&mut self) {
         self.queue.flush().unwrap();
+        self.queue.progress().unwrap();
     }
 
     fn status_of(&mut self, request: Request) -> Status {
         self.send(request);
         let mut reply = [Reply::new(Tag::PROBE, Status::OK)];
         wait_for("a reply", || {
-            self.queue.progress().unwrap();
+            self.drive();
             (self.queue.receive(&mut reply).unwrap() == 1).then_some(())
         });
         assert_eq!(reply[0].tag, request.tag);
@@ -115,7 +127,11 @@ pub fn reusing_a_slot_ends_only_that_connection(backend: Backend) {
     volume.set_stalled(true);
     raw.send(SOUND);
     raw.send(SOUND);
-    let answer = answer(&mut *raw.channel);
+    let answer: Answer = wait_for("the end", || {
+        // It fails once the relay has closed the queue.
+        let _ = raw.queue.flush().and_then(|()| raw.queue.progress());
+        raw.channel.receive().unwrap()
+    });
     volume.set_stalled(false);
     assert!(matches!(answer, Answer::Ended(fault) if fault.role == Role::Initiator));
     assert_eq!(bystander.read(0, 4096).unwrap(), [0; 4096]);

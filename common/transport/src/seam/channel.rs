@@ -44,4 +44,18 @@ pub trait RelayChannel: Pipe {
 pub enum LentRegion {
     /// From the software channel.
     Memfd(SealedFile),
+    /// From the Comch channel.
+    #[cfg(feature = "doca")]
+    Doca(std::sync::Arc<zcstore_doca::Map>),
+}
+
+impl LentRegion {
+    /// The region as every fabric but `doca` needs it.
+    pub fn into_memfd(self) -> Result<SealedFile> {
+        match self {
+            Self::Memfd(file) => Ok(file),
+            #[cfg(feature = "doca")]
+            Self::Doca(_) => Err(crate::Error::local("can use only the doca fabric behind Comch")),
+        }
+    }
 }

@@ -88,6 +88,12 @@ pub trait Responder: Endpoint {
 
     /// Accepts replies.
     fn reply(&mut self, replies: &[Reply]) -> Result<usize>;
+
+    /// Whether flushed replies could still be lost if the queue were no longer polled. A channel
+    /// must say so, since a relay that is shutting down waits for them.
+    fn is_sending(&self) -> bool {
+        false
+    }
 }
 
 /// The target's end of a fabric queue, which also moves the payload.

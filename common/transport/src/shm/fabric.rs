@@ -65,7 +65,8 @@ impl RelayAttachment for AtRelay {
         "through shared memory".into()
     }
 
-    fn export_region(&mut self, LentRegion::Memfd(file): LentRegion) -> Result<Blob> {
+    fn export_region(&mut self, region: LentRegion) -> Result<Blob> {
+        let file = region.into_memfd()?;
         self.0.send_descriptors(&[file.as_fd()])?;
         Ok(Blob::default())
     }

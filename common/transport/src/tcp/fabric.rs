@@ -38,7 +38,8 @@ impl RelayAttachment for AtRelay {
         format!("by TCP to {}", self.target)
     }
 
-    fn export_region(&mut self, LentRegion::Memfd(file): LentRegion) -> Result<Blob> {
+    fn export_region(&mut self, region: LentRegion) -> Result<Blob> {
+        let file = region.into_memfd()?;
         self.regions.push(Memory::shared(&file)?);
         Ok(Blob::default())
     }

@@ -178,7 +178,8 @@ impl RelayAttachment for AtRelay {
         format!("{} (if a link cannot carry that, try --mtu 1024)", self.terms.description)
     }
 
-    fn export_region(&mut self, LentRegion::Memfd(file): LentRegion) -> Result<Blob> {
+    fn export_region(&mut self, region: LentRegion) -> Result<Blob> {
+        let file = region.into_memfd()?;
         let region = Exposed::new(&self.end.domain, &file)?;
         let Remote { address, key } = region.remote();
         self.regions.push(region);

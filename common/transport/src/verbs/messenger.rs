@@ -102,7 +102,7 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
 
     /// Accepts as many of `messages` as there is room for, and returns how many.
     pub fn send(&mut self, messages: impl Iterator<Item = Out>) -> usize {
-        messages.take(self.outbox.room()).map(|message| self.outbox.push(message)).count()
+        self.outbox.fill(messages)
     }
 
     /// Posts everything.
@@ -144,12 +144,7 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
             if offset == self.greeting_offset {
                 continue;
             }
-            let whole = bytes > 0 && bytes.is_multiple_of(size_of::<In>());
-            let messages = self.unpacked.get_mut(..bytes / size_of::<In>()).filter(|_| whole);
-            let messages =
-                messages.ok_or_else(|| Error::Peer(format!("sent {bytes} bytes as messages")))?;
-            span(&self.work, offset, bytes)?.read(messages.as_mut_bytes());
-            messages.iter().try_for_each(|&message| self.inbox.admit(message))?;
+            self.inbox.unpack(span(&self.work, offset, bytes)?, &mut self.unpacked)?;
             self.work.push_receive(offset, receive_bytes);
         }
         Ok(any)

@@ -16,10 +16,6 @@ use zcstore_verbs::{Direction, Registration, Remote};
 use super::opening::Opening;
 use crate::{Armed, Endpoint, Error, Responder, Result, TargetQueue, Ticket, Transfer};
 
-/// Payload in flight on one queue pair, after which no more is started. It is several times what a
-/// 400 Gb/s link holds, and bounds how long a reply can be stuck behind payload.
-const WINDOW_BYTES: usize = 4 << 20;
-
 /// Transfers in one chain. A chain has one completion, and its replies go out together.
 const CHAIN: usize = 16;
 
@@ -74,7 +70,7 @@ impl TargetQueue for TargetPair {
         let mut started = 0;
         for &Transfer { ticket, request, local_offset } in transfers.iter().take(CHAIN) {
             let parts = request.length.div_ceil(self.max_message) as usize;
-            if self.bytes_in_flight >= WINDOW_BYTES || work.room() < parts {
+            if self.bytes_in_flight >= crate::RDMA_WINDOW_BYTES || work.room() < parts {
                 break;
             }
             let direction = match request.operation() {

@@ -1,0 +1,123 @@
+//! The Comch channel between a host and its BlueField.
+
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use zcstore_doca::{Connection, Device, FastPath, Map, Representor, Server};
+use zcstore_os::{Event, Pacer, Region};
+use zcstore_protocol::control::Blob;
+use zcstore_protocol::{Depth, Reply, Request};
+
+use super::messenger::{Messenger, slots};
+use crate::{
+    ChannelListener, Error, InitiatorChannel, LentRegion, Pipe, Plan, RelayChannel, Requester,
+    Responder, Result,
+};
+
+/// Receives that a consumer keeps posted, well within any device's limit.
+const RECEIVES: usize = 128;
+
+/// Either end of a Comch channel.
+pub struct ComchChannel {
+    connection: Arc<Connection>,
+    /// On the host: the regions, which are let go after the connection.
+    lent: Vec<Arc<Map>>,
+}
+
+impl ComchChannel {
+    /// Connects an initiator; `None` if no relay has taken it within `timeout`.
+    pub fn connect(device: &Arc<Device>, name: &str, timeout: Duration) -> Result<Option<Self>> {
+        let is_absent = |error: &io::Error| {
+            matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset)
+        };
+        let connection = match Connection::start(device, name) {
+            Err(error) if is_absent(&error) => return Ok(None),
+            started => started?,
+        };
+        let start = Instant::now();
+        while start.elapsed() < timeout {
+            match connection.poll_connected() {
+                Poll::Pending => std::thread::sleep(Pacer::back_off(start.elapsed())),
+                Poll::Ready(Err(error)) if is_absent(&error) => break,
+                Poll::Ready(connected) => {
+                    return Ok(connected.map(|()| Some(Self { connection, lent: Vec::new() }))?);
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Pipe for ComchChannel {
+    fn send_bytes(&mut self, message: &[u8]) -> Result<()> {
+        Ok(self.connection.send(message)?)
+    }
+
+    fn receive_bytes(&mut self) -> Result<Option<Vec<u8>>> {
+        Ok(self.connection.receive()?)
+    }
+
+    fn event(&self) -> Option<Event<'_>> {
+        None
+    }
+}
+
+impl InitiatorChannel for ComchChannel {
+    fn export_region(&mut self, region: &Region) -> Result<Blob> {
+        let (map, blob) =
+            Map::lend(self.connection.device(), region.lease()).map_err(Error::Local)?;
+        self.lent.push(map);
+        Ok(Blob(blob))
+    }
+
+    fn plan_queue(&mut self, depth: Depth) -> Result<Plan<dyn Requester<Request>>> {
+        let connection = self.connection.clone();
+        Ok(Box::new(move || {
+            let carrier = FastPath::new(connection, slots(depth, RECEIVES))?;
+            Ok(Box::new(Messenger::<_, Request, Reply>::new(carrier, depth, None)?))
+        }))
+    }
+}
+
+impl RelayChannel for ComchChannel {
+    fn peer(&self) -> String {
+        "a process on the host".into()
+    }
+
+    fn import_region(&mut self, bytes: u64, handle: &Blob) -> Result<LentRegion> {
+        Ok(LentRegion::Doca(Map::import(self.connection.device(), &handle.0, bytes)?))
+    }
+
+    fn plan_queue(&mut self, depth: Depth, peer: &Blob) -> Result<Plan<dyn Responder>> {
+        let (connection, peer) = (self.connection.clone(), peer.clone());
+        Ok(Box::new(move || {
+            let carrier = FastPath::new(connection, slots(depth, RECEIVES))?;
+            Ok(Box::new(Messenger::<_, Reply, Request>::new(carrier, depth, Some(&peer))?))
+        }))
+    }
+}
+
+/// A relay's Comch server. It admits whoever can use the host function behind its representor.
+pub struct ComchListener(Server);
+
+impl ComchListener {
+    /// Claims `name` for the host function with the PCI address `representor`.
+    pub fn bind(device: &Arc<Device>, representor: &str, name: &str) -> io::Result<Self> {
+        Server::start(Representor::open(device, representor)?, name).map(Self)
+    }
+}
+
+impl ChannelListener for ComchListener {
+    fn accept(&mut self) -> io::Result<Option<Box<dyn RelayChannel>>> {
+        Ok(self
+            .0
+            .accept()
+            .map(|connection| Box::new(ComchChannel { connection, lent: Vec::new() }) as _))
+    }
+
+    fn event(&self) -> Option<Event<'_>> {
+        None
+    }
+}

@@ -1,0 +1,157 @@
+//! Requests one way and replies the other, packed into the slots of either kind of carrier.
+
+use std::borrow::Borrow;
+use std::task::{Poll, ready};
+
+use zcstore_doca::{Carrier, Slots};
+use zcstore_os::Event;
+use zcstore_protocol::control::Blob;
+use zcstore_protocol::{Depth, Reply, Request};
+use zerocopy::IntoBytes;
+
+use crate::{Armed, Backlog, Endpoint, Error, Message, Requester, Responder, Result};
+
+/// The most messages in one slot.
+const PER_SLOT: usize = 32;
+
+/// Sends under way at once. More messages wait, and then travel together.
+const SENDS: usize = 16;
+
+/// A receive for every credit, as RDMA needs; Comch makes a sender wait, and can do with `most`.
+pub fn slots(depth: Depth, most: usize) -> Slots {
+    let bytes = depth.credits().min(PER_SLOT) * size_of::<Request>();
+    Slots { receives: depth.credits().min(most), sends: SENDS, bytes }
+}
+
+pub struct Messenger<C, Out, In> {
+    pub carrier: C,
+    /// The slots beyond the messages' own whose tasks have finished.
+    pub other_finished: Vec<usize>,
+    inbox: Backlog<In>,
+    outbox: Backlog<Out>,
+    unpacked: Box<[In]>,
+    free_sends: Vec<usize>,
+    is_open: bool,
+    /// Whether the address is held back until we can receive.
+    is_responder: bool,
+}
+
+impl<C: Carrier, Out: Message, In: Message> Messenger<C, Out, In> {
+    /// A responding end is made knowing its `peer`; a requesting one learns it later.
+    pub fn new(mut carrier: C, depth: Depth, peer: Option<&Blob>) -> Result<Self> {
+        peer.map(|peer| carrier.connect(&peer.0)).transpose()?;
+        let (shape, credits) = (carrier.slots().shape, depth.credits());
+        Ok(Self {
+            carrier,
+            other_finished: Vec::with_capacity(credits),
+            inbox: Backlog::new(credits),
+            outbox: Backlog::new(credits),
+            unpacked: vec![In::new_zeroed(); credits.min(PER_SLOT)].into(),
+            free_sends: (shape.receives..shape.count()).collect(),
+            is_open: false,
+            is_responder: peer.is_some(),
+        })
+    }
+
+    /// Queues the waiting messages behind the tasks that are queued already.
+    pub fn pack(&mut self) -> Result<()> {
+        while !self.outbox.is_empty()
+            && let Some(slot) = self.free_sends.pop()
+        {
+            self.outbox.offer(|waiting| {
+                let messages = &waiting[..waiting.len().min(self.unpacked.len())];
+                let bytes = messages.as_bytes();
+                self.carrier.slots().span(slot, bytes.len())?.write(bytes);
+                self.carrier.send(slot, bytes.len()).map(|()| messages.len())
+            })?;
+        }
+        Ok(())
+    }
+}
+
+impl<C: Carrier, Out: Message, In: Message> Endpoint for Messenger<C, Out, In> {
+    fn poll_address(&mut self) -> Poll<Result<Blob>> {
+        if self.is_responder {
+            ready!(self.poll_open()?);
+        }
+        Poll::Ready(Ok(Blob(ready!(self.carrier.poll_address()?))))
+    }
+
+    fn poll_open(&mut self) -> Poll<Result<()>> {
+        if !self.is_open {
+            ready!(self.carrier.poll_open()?);
+            (0..self.carrier.slots().shape.receives)
+                .try_for_each(|slot| self.carrier.receive(slot))?;
+            self.carrier.flush()?;
+            self.is_open = true;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// A finished send says nothing of the peer's process, so it does not count as life.
+    fn progress(&mut self) -> Result<bool> {
+        self.carrier.progress();
+        let shape = self.carrier.slots().shape;
+        while let Some(slot) = self.carrier.reap()? {
+            if slot >= shape.count() {
+                self.other_finished.push(slot);
+            } else if slot >= shape.receives {
+                self.free_sends.push(slot);
+            } else {
+                self.inbox.unpack(self.carrier.slots().received(slot)?, &mut self.unpacked)?;
+                self.carrier.receive(slot)?;
+            }
+        }
+        Ok(false)
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.pack()?;
+        Ok(self.carrier.flush()?)
+    }
+
+    /// Comch has no event, so nothing is gained by arming the RDMA side.
+    fn arm(&mut self) -> Result<Armed> {
+        Ok(Armed::NoEvent)
+    }
+
+    fn event(&self) -> Option<Event<'_>> {
+        None
+    }
+
+    fn poll_close(&mut self) -> Poll<()> {
+        self.carrier.poll_close()
+    }
+}
+
+impl<C: Carrier, R: Borrow<Request>> Requester<R> for Messenger<C, Request, Reply> {
+    fn connect(&mut self, peer: &Blob) -> Result<()> {
+        self.carrier.connect(&peer.0).map_err(Error::from)
+    }
+
+    fn submit(&mut self, requests: &[R]) -> Result<usize> {
+        Ok(self.outbox.fill(requests.iter().map(|request| *request.borrow())))
+    }
+
+    fn probe(&mut self) -> Result<bool> {
+        Ok(self.outbox.fill([Request::probe()].into_iter()) == 1)
+    }
+
+    fn receive(&mut self, replies: &mut [Reply]) -> Result<usize> {
+        Ok(self.inbox.pop_into(replies))
+    }
+}
+
+impl<C: Carrier> Responder for Messenger<C, Reply, Request> {
+    fn receive(&mut self, requests: &mut [Request]) -> Result<usize> {
+        Ok(self.inbox.pop_into(requests))
+    }
+
+    fn reply(&mut self, replies: &[Reply]) -> Result<usize> {
+        Ok(self.outbox.fill(replies.iter().copied()))
+    }
+
+    fn is_sending(&self) -> bool {
+        !self.outbox.is_empty() || self.free_sends.len() < SENDS
+    }
+}

@@ -1,0 +1,31 @@
+//! The DOCA back end on the devices of the SDK's test double.
+
+use zcstore_os::Memory;
+use zcstore_transport::doca::sdk::{Device, Job, RdmaSettings};
+use zcstore_transport::doca::{ComchChannel, ComchListener, DocaRelay, DocaTarget};
+use zcstore_transport::{ChannelListener, InitiatorChannel, RelayFabric, TargetFabric};
+
+use crate::PATIENCE;
+
+/// The host's function, and so also the address of its representor.
+pub const HOST: &str = "3b:00.0";
+/// The DPU's own device.
+pub const DPU: &str = "03:00.0";
+/// An adapter with RDMA and no Comch.
+pub const STORAGE: &str = "81:00.0";
+
+pub(crate) fn initiator_channel(name: &str) -> Box<dyn InitiatorChannel> {
+    let device = Device::open(HOST, Job::Client).unwrap();
+    Box::new(ComchChannel::connect(&device, name, PATIENCE).unwrap().unwrap())
+}
+
+pub(crate) fn relay_ends(name: &str) -> (Box<dyn ChannelListener>, Box<dyn RelayFabric>) {
+    let device = Device::open(DPU, Job::Server).unwrap();
+    let listener = ComchListener::bind(&device, HOST, name).unwrap();
+    (Box::new(listener), Box::new(DocaRelay::new(device, RdmaSettings::default())))
+}
+
+pub(crate) fn target_fabric(volumes: &[Memory]) -> Box<dyn TargetFabric> {
+    let device = Device::open(STORAGE, Job::Rdma).unwrap();
+    Box::new(DocaTarget::new(device, RdmaSettings::default(), volumes).unwrap())
+}

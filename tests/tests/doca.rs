@@ -1,0 +1,120 @@
+//! The real programs with the DOCA back end, on the SDK's test double. `.ci/doca` runs this.
+
+#![cfg(feature = "doca")]
+#![expect(clippy::unwrap_used, reason = "helpers of tests")]
+
+use std::process::Command;
+
+use rustix::process::Signal;
+use zcstore_harness::doca::{DPU, HOST, STORAGE};
+use zcstore_harness::{Deployment, Process, binary, unique_channel};
+
+const LOAD: &str = "--operation write --validate-writes --pattern random --output-format json";
+
+/// With `orderly`, the double aborts if a map is destroyed before its imports.
+fn start(program: &str, flags: &str, orderly: bool) -> Process {
+    let mut command = Command::new(binary(program));
+    command.args(flags.split_whitespace()).envs(orderly.then_some(("DOCA_DOUBLE_ORDERLY", "1")));
+    Process::spawn(&mut command)
+}
+
+/// No flag names the transport: it follows from the devices.
+fn deploy(orderly: bool) -> Deployment {
+    let flags = format!("-d {STORAGE} --listen-address 127.0.0.1 --listen-port 0 --capacity 16M");
+    let target = start("target_rdma", &flags, orderly);
+    let (address, channel) =
+        (target.prints("listening on ").replace("listening on ", ""), unique_channel());
+    let flags =
+        format!("-d {DPU} -r {HOST} --storage-server {address} --command-channel-name {channel}");
+    let relay = start("comch_to_rdma", &flags, orderly);
+    relay.prints("transport doca");
+    Deployment { relay, target, address, channel }
+}
+
+#[test]
+fn three_processes_run_validated_loads_and_tear_down_in_order() {
+    let mut deployment = deploy(true);
+    let cpu = zcstore_os::host::allowed_cpus().unwrap()[0];
+    let shapes = [
+        (format!("-d {HOST} --cpu {cpu} --cpu {cpu}"), 5000),
+        ("-d mlx5_0 --buffer-size 192 --queue-depth 300".into(), 2000),
+        ("-d ens1f0 --buffer-size 1M --queue-depth 8".into(), 40),
+    ];
+    for (shape, count) in shapes {
+        let channel = &deployment.channel;
+        let flags = format!(
+            "{LOAD} {shape} --run-limit-operation-count {count} --command-channel-name {channel}"
+        );
+        let result = start("initiator_comch", &flags, true).wait().exited(0).json();
+        assert_eq!((&result["transport"], &result["operations"]), (&"doca".into(), &count.into()));
+        assert!(result["blocks_checked"].as_u64().unwrap() > 0);
+    }
+    // The double aborts at exit if anything was leaked.
+    for server in [&mut deployment.relay, &mut deployment.target] {
+        server.signal(Signal::TERM);
+        server.wait().exited(0);
+    }
+}
+
+#[test]
+fn each_lost_peer_is_survived_or_named() {
+    let endless = format!("{LOAD} -d {HOST} --duration 1h");
+    let mut deployment = deploy(false);
+    let doomed = deployment.initiator(&endless);
+    doomed.logs("connected");
+    drop(doomed);
+    deployment.relay.logs("ended: the ");
+    deployment.benchmark(&format!("-d {HOST} --run-limit-operation-count 100"));
+
+    let mut initiator = deployment.initiator(&endless);
+    initiator.logs("connected");
+    deployment.target.signal(Signal::KILL);
+    initiator.wait().exited(1).logged("the target ");
+    deployment.relay.signal(Signal::TERM);
+    deployment.relay.wait().exited(0);
+
+    let deployment = deploy(false);
+    let mut initiator = deployment.initiator(&endless);
+    initiator.logs("connected");
+    deployment.relay.signal(Signal::KILL);
+    initiator.wait().exited(1).logged("the relay ");
+}
+
+#[test]
+fn a_wrong_device_or_representor_lists_the_candidates() {
+    let cases = [
+        (
+            format!("-d 99:00.0 -r {HOST}"),
+            1,
+            "mlx5_2 (enp3s0f0s0, 0000:03:00.0), for a relay or a target",
+        ),
+        (format!("-d {DPU} -r 99:00.0"), 1, "--representor one of: 0000:3b:00.0; 0000:3b:00.1"),
+        (format!("-d {HOST} -r {HOST}"), 1, "does not support a Comch server"),
+        (format!("-d {DPU}"), 2, "--representor one of: 0000:3b:00.0; 0000:3b:00.1"),
+        (format!("-r {HOST}"), 2, "needs --device"),
+        (format!("-d {DPU} -r {HOST} --transport tcp"), 2, "--representor"),
+        (format!("-d {DPU} -r {HOST} --mtu 1024"), 2, "--mtu"),
+    ];
+    for (flags, status, message) in cases {
+        start("comch_to_rdma", &flags, false).wait().exited(status).logged(message);
+    }
+}
+
+#[test]
+fn an_initiator_says_why_it_falls_back_to_the_software_channel() {
+    let flags = format!("-d {STORAGE} --control-timeout 50ms --sdk-log-level 60");
+    Deployment::start_initiator(&unique_channel(), &flags)
+        .wait()
+        .exited(1)
+        .logged("DOCA double: log level 60")
+        .logged("error: 81:00.0 does not support a Comch client");
+}
+
+#[test]
+fn the_doctor_reports_capabilities_and_the_version_says_doca() {
+    let report = start("zcstore", "doctor --require doca", false).wait().exited(0).stdout;
+    for line in ["doca   ok", "for a relay it lacks a Comch server", "representors: 0000:3b:00.0"] {
+        assert!(report.contains(line), "{report}");
+    }
+    assert!(start("comch_to_rdma", "-v", false).wait().stdout.contains("(with DOCA)"));
+}
