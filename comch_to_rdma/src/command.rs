@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::anyhow;
 use clap::{CommandFactory, Parser};
 use zcstore_cli::{
-    ChannelFlag, CommonFlags, RdmaFlags, exit_status, say, say_ready, stats, stop_on_signal,
+    ChannelFlag, CommonFlags, Invocation, RdmaFlags, run_program, say_ready, stats, stop_on_signal,
 };
 use zcstore_os::{Clock, SystemClock, host};
 use zcstore_protocol::control::Transport;
@@ -24,9 +24,14 @@ use crate::{Io, Relay, Settings};
 #[derive(Debug, Parser)]
 #[command(name = "comch_to_rdma", version = zcstore_cli::VERSION_LINE, disable_version_flag = true)]
 struct Flags {
-    /// The target; write an IPv6 address as [::1]:7420
+    /// The target; write an IPv6 address as [::1]:7420. If repeated, the last one counts
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7420", value_parser = server)]
+    #[arg(overrides_with = "storage_server")]
     storage_server: String,
+
+    /// The PCI address of the host function's representor on a BlueField; means --transport doca
+    #[arg(short, long, value_name = "PCI")]
+    representor: Option<String>,
 
     #[command(flatten)]
     channel: ChannelFlag,
@@ -49,10 +54,15 @@ pub fn command_line() -> clap::Command {
 
 /// Runs the relay as a program with these arguments.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
-    exit_status(run(Flags::parse_from(arguments)))
+    run_program(arguments, run)
 }
 
-fn run(Flags { storage_server, channel, once, common, rdma }: Flags) -> anyhow::Result<()> {
+fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
+    let Flags { storage_server, representor, channel, once, mut common, rdma } = flags;
+    if representor.is_some() {
+        common.fabric.imply(Transport::Doca, "--representor")?;
+    }
+    invocation.announce();
     common.start_logging();
     host::raise_descriptor_limit();
     let fabrics: Vec<Box<dyn RelayFabric>> = match (rdma.open(&common)?, common.fabric.named()) {
@@ -77,7 +87,7 @@ fn run(Flags { storage_server, channel, once, common, rdma }: Flags) -> anyhow::
         relay: RelayId(host::lasting_id(&name.identity())),
         incarnation: Incarnation(host::random()?),
         site: our_site(),
-        cpus: common.cpus,
+        cpus: common.cpus.clone(),
         control_timeout: common.control_timeout,
         once,
     };
@@ -88,7 +98,7 @@ fn run(Flags { storage_server, channel, once, common, rdma }: Flags) -> anyhow::
             "ready on channel {name}, target {storage_server}, transport {transport}"
         ));
     })?;
-    say(stats::Workers(&workers));
+    stats::Workers { stats: &workers, cpus: &common.cpus, release: invocation.release }.say();
     Ok(())
 }
 

@@ -5,11 +5,12 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, bail};
-use clap::{CommandFactory, Parser};
-use zcstore_cli::{Usage, exit_status, stop_on_signal};
+use clap::CommandFactory;
+use zcstore_cli::{Invocation, NO_DOCA, Release, Usage, run_program, stats, stop_on_signal};
 use zcstore_client::{Connection, Error, Options};
 
-use crate::flags::{Flags, OutputFormat};
+use crate::expected::Expected;
+use crate::flags::{Flags, OutputFormat, Strategy};
 use crate::report::Report;
 use crate::workload::{self, Workload};
 
@@ -20,27 +21,36 @@ pub fn command_line() -> clap::Command {
 
 /// Runs the benchmark as a program with these arguments.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
-    exit_status(run(&Flags::parse_from(arguments)))
+    run_program(arguments, |flags, invocation| run(&flags, invocation))
 }
 
-fn run(flags: &Flags) -> anyhow::Result<()> {
+fn run(flags: &Flags, invocation: &Invocation) -> anyhow::Result<()> {
+    let release = invocation.release;
+    if flags.output_format == OutputFormat::Text {
+        invocation.announce();
+    }
     flags.common.start_logging();
-    workload::check(flags)?;
+    workload::check(flags, release)?;
     let connection = connect(flags)?;
-    let workload = Workload::new(flags, connection.geometry())?;
+    let volume = connection.geometry();
+    let workload = Workload::new(flags, volume, release)?;
+    let compares = flags.execution_strategy.is_some_and(Strategy::compares);
+    let expected = compares
+        .then(|| Expected::new(flags.storage_plain_content.as_deref(), volume.capacity))
+        .transpose()?;
     let buffers = connection
-        .lend(workload.workers * workload.queue_depth, workload.buffer_size as usize)
+        .lend(
+            workload.workers.saturating_mul(workload.buffers_per_worker),
+            workload.buffer_size as usize,
+        )
         .map_err(blame_flags)?;
 
     // Until here there is nothing to drain or report, and a signal just ends the process.
     let interrupt = stop_on_signal()?;
-    let tally = crate::run::run(&connection, &workload, buffers, &interrupt)?;
+    let tally = crate::run::run(&connection, &workload, expected.as_ref(), buffers, &interrupt)?;
     let report = Report::new(&workload, &tally, connection.transport(), interrupt.is_requested());
-    let printed = match flags.output_format {
-        OutputFormat::Text => report.to_string(),
-        OutputFormat::Json => serde_json::to_string_pretty(&report)?,
-    };
-    writeln!(io::stdout(), "{printed}").context("cannot print the results")?;
+    print(&report, flags.output_format, release == Release::Doca3 && tally.errors > 0)
+        .context("cannot print the results")?;
 
     let closed = connection.close();
     if let Some(error) = tally.first_error {
@@ -53,7 +63,22 @@ fn run(flags: &Flags) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// With `only_verdict`, text is what DOCA 3.3 prints for a failed run.
+fn print(report: &Report, format: OutputFormat, only_verdict: bool) -> io::Result<()> {
+    match format {
+        OutputFormat::Text if only_verdict => {
+            writeln!(io::stderr(), "{0}\n| Test failed!!\n{0}", stats::RULE)
+        }
+        OutputFormat::Text => writeln!(io::stdout(), "{report}"),
+        OutputFormat::Json => writeln!(io::stdout(), "{}", serde_json::to_string_pretty(report)?),
+    }
+}
+
 fn connect(flags: &Flags) -> anyhow::Result<Connection> {
+    let wants_doca = flags.common.fabric.named().is_some_and(|named| named.name() == "doca");
+    if wants_doca && !cfg!(feature = "doca") {
+        bail!(Usage::new(NO_DOCA));
+    }
     let mut options = Options::default();
     options.channel = flags.channel.name.to_string();
     options.volume.clone_from(&flags.volume);

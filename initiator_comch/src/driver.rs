@@ -1,5 +1,6 @@
 //! One worker's loop: keep the queue full, and account for what comes back.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -8,6 +9,8 @@ use zcstore_client::{Buffer, Completion, Error, Queue, Request};
 use zcstore_os::host;
 use zcstore_worker::Stop;
 
+use crate::expected::Expected;
+use crate::flags::Mix;
 use crate::ledger::Ledger;
 use crate::pattern::{Access, Direction, Pattern};
 use crate::progress::Counter;
@@ -28,6 +31,8 @@ const SLEEP_SLACK: Duration = Duration::from_micros(150);
 /// What the workers of a run share.
 pub struct Team<'a> {
     pub workload: &'a Workload,
+    /// Set for a validity strategy.
+    pub expected: Option<&'a Expected>,
     pub interrupt: &'a Stop,
     /// A worker has met an error, which ends the run.
     pub failed: AtomicBool,
@@ -46,7 +51,7 @@ pub struct Driver<'a> {
     pattern: Pattern,
     ledger: Option<Ledger>,
     /// Each buffer keeps its index, which is its requests' user data.
-    idle: Vec<(usize, Buffer)>,
+    idle: VecDeque<(usize, Buffer)>,
     pending: Vec<Option<Pending>>,
     completions: Vec<Completion>,
     interrupted_at: Option<Instant>,
@@ -56,8 +61,8 @@ pub struct Driver<'a> {
 impl<'a> Driver<'a> {
     pub fn new(team: &'a Team<'a>, worker: usize, queue: Queue, buffers: Vec<Buffer>) -> Self {
         let workload = team.workload;
-        let depth = buffers.len();
-        let mut idle: Vec<_> = buffers.into_iter().enumerate().collect();
+        let count = buffers.len();
+        let mut idle: VecDeque<_> = buffers.into_iter().enumerate().collect();
         // Random bytes, so that nothing below can take a short cut over zeros.
         idle.iter_mut().for_each(|(_, buffer)| fastrand::fill(buffer));
         let ledger = || Ledger::new(workload.blocks_of(worker), fastrand::u32(..));
@@ -67,8 +72,8 @@ impl<'a> Driver<'a> {
             pattern: Pattern::new(workload, worker),
             ledger: workload.validate_writes.then(ledger),
             idle,
-            pending: vec![None; depth],
-            completions: Vec::with_capacity(depth),
+            pending: vec![None; count],
+            completions: Vec::with_capacity(workload.queue_depth),
             interrupted_at: None,
             tally: Tally::default(),
         }
@@ -108,7 +113,7 @@ impl<'a> Driver<'a> {
         loop {
             let turn = schedule.turn(now);
             let Turn::Go { since, measured } = turn else { return turn };
-            if self.idle.is_empty() || self.ledger.as_ref().is_some_and(|it| !it.has_idle_block()) {
+            if !self.has_room() || self.ledger.as_ref().is_some_and(|it| !it.has_idle_block()) {
                 return turn;
             }
             let wanted = self.pattern.next();
@@ -123,14 +128,33 @@ impl<'a> Driver<'a> {
         }
     }
 
-    fn submit(&mut self, pending @ Pending { access, .. }: Pending) {
-        let Some((index, mut buffer)) = self.idle.pop() else { return };
+    fn has_room(&self) -> bool {
+        !self.idle.is_empty() && self.queue.in_flight() < self.team.workload.queue_depth
+    }
+
+    fn submit(&mut self, pending: Pending) {
+        // The warmest buffer, unless the load is meant to go through a larger region.
+        let Workload { buffers_per_worker, queue_depth, .. } = *self.team.workload;
+        let in_turn = buffers_per_worker > queue_depth;
+        let next = if in_turn { self.idle.pop_front() } else { self.idle.pop_back() };
+        if let Some((index, buffer)) = next {
+            self.submit_in(index, buffer, pending);
+        }
+    }
+
+    fn submit_in(&mut self, index: usize, mut buffer: Buffer, pending: Pending) {
+        let access = pending.access;
         let offset = self.team.workload.offset_of(access.block);
         let generation = self.ledger.as_ref().and_then(|ledger| ledger.generation(access.block));
         match (access.direction, generation) {
             (_, None) => {}
             (Direction::Write, Some(generation)) => stamp::apply(&mut buffer, offset, generation),
             (Direction::Read, Some(_)) => buffer.fill(stamp::POISON),
+        }
+        match (access.direction, self.team.expected) {
+            (_, None) => {}
+            (Direction::Write, Some(expected)) => expected.fill(&mut buffer, offset),
+            (Direction::Read, Some(expected)) => expected.poison(&mut buffer, offset),
         }
         let request = match access.direction {
             Direction::Read => Request::read(offset, buffer),
@@ -157,15 +181,35 @@ impl<'a> Driver<'a> {
         let Pending { access, since } = self.pending[index].take().expect("one completion each");
         if let Err(error) = &result {
             self.fail(access, error);
-        } else if let Some(buffer) = &buffer {
-            match (since, access.direction) {
-                (None, _) => {}
-                (Some(since), Direction::Read) => self.tally.reads.record(now - since),
-                (Some(since), Direction::Write) => self.tally.writes.record(now - since),
-            }
-            self.validate(access, buffer);
         }
-        self.idle.extend(buffer.map(|buffer| (index, buffer)));
+        let Some(buffer) = buffer else { return };
+        if result.is_ok() {
+            let compares = self.team.expected.is_some();
+            if compares && access.direction == Direction::Write {
+                // A validity strategy's write and its read-back are one operation.
+                let access = Access { direction: Direction::Read, ..access };
+                return self.submit_in(index, buffer, Pending { access, since });
+            }
+            let was_write = compares && self.team.workload.operation == Mix::Write;
+            match (since, was_write || access.direction == Direction::Write) {
+                (None, _) => {}
+                (Some(since), false) => self.tally.reads.record(now - since),
+                (Some(since), true) => self.tally.writes.record(now - since),
+            }
+            self.validate(access, &buffer);
+            self.compare(access, &buffer);
+        }
+        self.idle.push_back((index, buffer));
+    }
+
+    fn compare(&mut self, access: Access, buffer: &Buffer) {
+        let Some(expected) = self.team.expected else { return };
+        self.tally.blocks_checked += 1;
+        let offset = self.team.workload.offset_of(access.block);
+        if let Some(difference) = expected.difference(buffer, offset) {
+            self.tally.fail(1, || format!("mismatch at offset {offset}: {difference}"));
+            self.team.failed.store(true, Ordering::Relaxed);
+        }
     }
 
     fn validate(&mut self, access: Access, buffer: &Buffer) {
@@ -190,7 +234,7 @@ impl<'a> Driver<'a> {
         loop {
             let now = Instant::now();
             while !self.must_stop(now)
-                && !self.idle.is_empty()
+                && self.has_room()
                 && let Some(access) = self.ledger.as_mut().and_then(Ledger::begin_sweep)
             {
                 self.submit(Pending { access, since: None });

@@ -1,12 +1,11 @@
 //! The benchmark's command line.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::RangedU64ValueParser;
 use clap::{Parser, ValueEnum, value_parser};
 use serde::Serialize;
 use zcstore_cli::{ChannelFlag, CommonFlags, units};
-use zcstore_client::MAX_DEPTH;
 
 /// zcstore's benchmark: lends its memory and drives a load through a relay.
 #[derive(Debug, Parser)]
@@ -15,6 +14,15 @@ pub struct Flags {
     /// What the requests do
     #[arg(long, value_enum, default_value_t = Mix::Read)]
     pub operation: Mix,
+
+    /// A test of DOCA 3.3, in place of --operation; the operation count is then each worker's
+    #[arg(long, value_enum, value_name = "STRATEGY")]
+    #[arg(conflicts_with_all = ["operation", "read_percent", "validate_writes"])]
+    pub execution_strategy: Option<Strategy>,
+
+    /// What the whole volume holds, or is to be given, in a validity test
+    #[arg(long, value_name = "FILE")]
+    pub storage_plain_content: Option<PathBuf>,
 
     /// The share of reads in a mixed load [default: 70]
     #[arg(long, value_name = "PERCENT", value_parser = value_parser!(u8).range(0..=100))]
@@ -28,10 +36,19 @@ pub struct Flags {
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub buffer_size: Option<u64>,
 
+    /// The volume's blocks in each request, in place of --buffer-size
+    #[arg(long, value_name = "N", conflicts_with = "buffer_size")]
+    #[arg(value_parser = value_parser!(u64).range(1..))]
+    pub blocks_per_io: Option<u64>,
+
     /// Requests in flight on each worker
-    #[arg(long, visible_alias = "queue-depth", value_name = "N")]
-    #[arg(default_value_t = 64, value_parser = up_to_max_depth())]
-    pub per_cpu_buffer_count: usize,
+    #[arg(long, visible_aliases = ["queue-depth", "transaction-count"], value_name = "N")]
+    #[arg(default_value_t = 64)]
+    pub per_cpu_buffer_count: u32,
+
+    /// Lend this much memory and use all of it in turn; 0 is the volume's capacity
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    pub local_io_region_size: Option<u64>,
 
     /// Send requests as soon as this many are ready; 0 sends all that are ready together
     #[arg(long, value_name = "N", default_value_t = 0)]
@@ -45,14 +62,13 @@ pub struct Flags {
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub size: Option<u64>,
 
-    /// Stop after this many requests, over all workers
+    /// Stop after this many operations: over all workers, or on each with --execution-strategy
     #[arg(long, value_name = "N", conflicts_with = "duration")]
-    #[arg(value_parser = value_parser!(u64).range(1..))]
     pub run_limit_operation_count: Option<u64>,
 
-    /// Stop after this long
-    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = units::positive_duration)]
-    pub duration: Duration,
+    /// Stop after this long [default: 2s, or 1000000 operations with --execution-strategy]
+    #[arg(long, value_name = "TIME", value_parser = units::positive_duration)]
+    pub duration: Option<Duration>,
 
     /// Run for this long before measuring
     #[arg(long, value_name = "TIME", default_value = "0", value_parser = units::duration)]
@@ -85,8 +101,40 @@ pub struct Flags {
     pub common: CommonFlags,
 }
 
-fn up_to_max_depth() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=MAX_DEPTH as u64)
+impl Flags {
+    pub fn workers(&self) -> usize {
+        self.common.cpus.len().max(1)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+pub enum Strategy {
+    #[value(name = "read_throughput_test")]
+    #[serde(rename = "read_throughput_test")]
+    Read,
+    #[value(name = "write_throughput_test")]
+    #[serde(rename = "write_throughput_test")]
+    Write,
+    #[value(name = "read_only_data_validity_test")]
+    #[serde(rename = "read_only_data_validity_test")]
+    ReadAndCompare,
+    #[value(name = "read_write_data_validity_test")]
+    #[serde(rename = "read_write_data_validity_test")]
+    WriteAndCompare,
+}
+
+impl Strategy {
+    /// What each operation starts with.
+    pub fn mix(self) -> Mix {
+        match self {
+            Self::Read | Self::ReadAndCompare => Mix::Read,
+            Self::Write | Self::WriteAndCompare => Mix::Write,
+        }
+    }
+
+    pub fn compares(self) -> bool {
+        matches!(self, Self::ReadAndCompare | Self::WriteAndCompare)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]

@@ -8,6 +8,7 @@
 
 mod command;
 mod driver;
+mod expected;
 mod flags;
 mod ledger;
 mod pattern;
@@ -15,6 +16,7 @@ mod progress;
 mod report;
 mod run;
 mod schedule;
+mod sizing;
 mod stamp;
 mod tally;
 mod workload;

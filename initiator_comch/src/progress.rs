@@ -45,7 +45,11 @@ pub fn show(workload: &Workload, counters: &[Counter], running: &Receiver<()>) {
         };
         let mebibytes = iops * workload.buffer_size as f64 / f64::from(1 << 20);
         bar.set_message(format!("{iops:.0} IOPS, {mebibytes:.1} MiB/s"));
-        bar.set_position(if by_time.is_some() { measured.as_millis() as u64 } else { count });
+        bar.set_position(if by_time.is_some() {
+            measured.as_millis() as u64
+        } else {
+            count / workload.requests_per_operation
+        });
     }
     bar.finish_and_clear();
 }

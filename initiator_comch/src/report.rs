@@ -47,9 +47,10 @@ impl<'a> Report<'a> {
         let scheduled = settings.rate.map_or(0.0, |rate| operations / rate as f64);
         let seconds = tally.elapsed.as_secs_f64().max(scheduled);
         let figures = |latencies: &Latencies| {
-            let operations = latencies.count();
-            let iops = if seconds > 0.0 { operations as f64 / seconds } else { 0.0 };
-            let bytes_per_second = iops * settings.buffer_size as f64;
+            let (requests, parts) = (latencies.count(), settings.requests_per_operation);
+            let rate = if seconds > 0.0 { requests as f64 / seconds } else { 0.0 };
+            let (operations, iops) = (requests / parts, rate / parts as f64);
+            let bytes_per_second = rate * settings.buffer_size as f64;
             Figures { operations, iops, bytes_per_second, latency_ns: latencies.summary() }
         };
         let mut both = tally.reads.clone();
@@ -94,7 +95,7 @@ impl fmt::Display for Report<'_> {
         writeln!(f, "| Transport: {}", self.transport)?;
         writeln!(f, "| Reads: {} ({:.0} IOPS)", self.read.operations, self.read.iops)?;
         writeln!(f, "| Writes: {} ({:.0} IOPS)", self.write.operations, self.write.iops)?;
-        if self.settings.validate_writes {
+        if self.settings.validate_writes || self.blocks_checked > 0 {
             writeln!(f, "| Blocks checked: {}", self.blocks_checked)?;
         }
         writeln!(f, "| Errors: {}", self.errors)?;

@@ -10,6 +10,7 @@ use zcstore_os::host;
 use zcstore_worker::Stop;
 
 use crate::driver::{Driver, Team};
+use crate::expected::Expected;
 use crate::progress::{self, Counter};
 use crate::schedule::Schedule;
 use crate::tally::Tally;
@@ -18,10 +19,11 @@ use crate::workload::Workload;
 pub fn run(
     connection: &Connection,
     workload: &Workload,
+    expected: Option<&Expected>,
     mut buffers: Vec<Buffer>,
     interrupt: &Stop,
 ) -> anyhow::Result<Tally> {
-    let team = Team { workload, interrupt, failed: AtomicBool::new(false) };
+    let team = Team { workload, expected, interrupt, failed: AtomicBool::new(false) };
     let counters: Vec<_> = (0..workload.workers).map(|_| Counter::default()).collect();
     let (all_ready, start) = (Barrier::new(workload.workers), OnceLock::new());
 
@@ -36,7 +38,7 @@ pub fn run(
     thread::scope(|scope| {
         let (still_running, running) = mpsc::channel();
         let spawn = |worker| {
-            let share = buffers.split_off(buffers.len() - workload.queue_depth);
+            let share = buffers.split_off(buffers.len() - workload.buffers_per_worker);
             let still_running = still_running.clone();
             scope.spawn(move || {
                 let _until_done = still_running;
@@ -64,5 +66,5 @@ fn prepare<'a>(
     if let Some(&cpu) = team.workload.cpus.get(worker) {
         host::pin_thread(cpu)?;
     }
-    Ok(Driver::new(team, worker, connection.open_queue(buffers.len())?, buffers))
+    Ok(Driver::new(team, worker, connection.open_queue(team.workload.queue_depth)?, buffers))
 }

@@ -4,26 +4,36 @@ use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Serialize, Serializer};
-use zcstore_cli::Usage;
-use zcstore_client::{Geometry, MAX_QUEUES};
+use zcstore_cli::{Release, Usage};
+use zcstore_client::{Geometry, MAX_DEPTH, MAX_QUEUES};
 
-use crate::flags::{Flags, Mix, Order};
+use crate::flags::{Flags, Mix, Order, Strategy};
 use crate::ledger::Ledger;
+use crate::sizing::{Sizing, require};
+
+const DEFAULT_DURATION: Duration = Duration::from_secs(2);
+
+/// Each worker's operations under a strategy, unless a flag limits the run.
+const DEFAULT_STRATEGY_COUNT: u64 = 1_000_000;
 
 /// The effective settings. Its fields are the `settings` of the JSON result.
 #[derive(Debug, Serialize)]
 pub struct Workload {
     pub operation: Mix,
+    pub execution_strategy: Option<Strategy>,
     pub read_percent: u8,
     pub pattern: Order,
     pub buffer_size: u64,
+    pub requests_per_operation: u64,
     pub queue_depth: usize,
+    pub buffers_per_worker: usize,
     pub batch_size: usize,
     pub workers: usize,
     pub cpus: Vec<usize>,
     pub offset: u64,
     /// A whole number of requests.
     pub size: u64,
+    /// Over all workers.
     pub operation_count: Option<u64>,
     #[serde(rename = "duration_seconds", serialize_with = "optional_seconds")]
     pub duration: Option<Duration>,
@@ -34,7 +44,32 @@ pub struct Workload {
 }
 
 /// Refuses flags that contradict each other, whatever the volume.
-pub fn check(flags: &Flags) -> Result<(), Usage> {
+pub fn check(flags: &Flags, release: Release) -> Result<(), Usage> {
+    let strategy = flags.execution_strategy;
+    let compares = strategy.is_some_and(Strategy::compares);
+    match (flags.run_limit_operation_count, compares) {
+        (Some(0), false) => {
+            return Err(Usage::new("--run-limit-operation-count must be at least 1"));
+        }
+        (Some(0), true) => log::warn!("--run-limit-operation-count 0 checks nothing"),
+        _ => {}
+    }
+    if strategy == Some(Strategy::ReadAndCompare) && flags.storage_plain_content.is_none() {
+        return Err(Usage::new(
+            "read_only_data_validity_test needs --storage-plain-content, the bytes to compare with",
+        ));
+    }
+    if flags.storage_plain_content.is_some() && !compares {
+        log::warn!("--storage-plain-content is used only by the validity strategies");
+    }
+    // NVIDIA's programs have no such limit, so under their names the depth is capped instead.
+    let most = if release.is_nvidia() { i32::MAX as u32 } else { MAX_DEPTH as u32 };
+    let depth = flags.per_cpu_buffer_count;
+    if !(1..=most).contains(&depth) {
+        return Err(Usage::new(format!(
+            "--per-cpu-buffer-count (--queue-depth, --transaction-count): {depth} is not in 1..={most}"
+        )));
+    }
     if flags.read_percent.is_some() && flags.operation != Mix::Mixed {
         return Err(Usage::new("--read-percent needs --operation mixed"));
     }
@@ -48,16 +83,25 @@ pub fn check(flags: &Flags) -> Result<(), Usage> {
 }
 
 impl Workload {
-    pub fn new(flags: &Flags, volume: Geometry) -> Result<Self, Usage> {
-        let (capacity, alignment) = (volume.capacity, volume.io_alignment as u64);
-        let buffer_size = flags.buffer_size.unwrap_or(volume.block_size as u64);
-        let longest = capacity.min(volume.max_transfer as u64);
-        require("--buffer-size", buffer_size, alignment, alignment, longest)?;
-        require("--offset", flags.offset, alignment, 0, capacity - buffer_size)?;
-        let size = flags.size.unwrap_or(capacity - flags.offset);
-        require("--size", size, 1, buffer_size, capacity - flags.offset)?;
+    pub fn new(flags: &Flags, volume: Geometry, release: Release) -> Result<Self, Usage> {
+        let Sizing { buffer_size, requests_per_operation, size, queue_depth, buffers_per_worker } =
+            Sizing::new(flags, volume, release)?;
+        let workers = flags.workers();
+        let batch_size = match (flags.batch_size, release) {
+            (0, Release::Doca2) => (queue_depth / (2 * workers)).max(1),
+            (0, _) => queue_depth,
+            (size, _) => size.min(queue_depth),
+        };
+        let operation_count = match (flags.execution_strategy, flags.duration) {
+            (Some(_), None) => {
+                let each = flags.run_limit_operation_count.unwrap_or(DEFAULT_STRATEGY_COUNT);
+                Some(each.saturating_mul(workers as u64))
+            }
+            _ => flags.run_limit_operation_count,
+        };
 
-        let read_percent = match flags.operation {
+        let operation = flags.execution_strategy.map_or(flags.operation, Strategy::mix);
+        let read_percent = match operation {
             Mix::Read => 100,
             Mix::Write => 0,
             Mix::Mixed => flags.read_percent.unwrap_or(70),
@@ -66,20 +110,21 @@ impl Workload {
             log::warn!("--validate-writes has nothing to check in a load that does not write");
         }
         let workload = Self {
-            operation: flags.operation,
+            operation,
+            execution_strategy: flags.execution_strategy,
             read_percent,
             pattern: flags.pattern,
             buffer_size,
-            queue_depth: flags.per_cpu_buffer_count,
-            batch_size: Some(flags.batch_size.min(flags.per_cpu_buffer_count))
-                .filter(|&size| size > 0)
-                .unwrap_or(flags.per_cpu_buffer_count),
-            workers: flags.common.cpus.len().max(1),
+            requests_per_operation,
+            queue_depth,
+            buffers_per_worker,
+            batch_size,
+            workers,
             cpus: flags.common.cpus.clone(),
             offset: flags.offset,
-            size: size - size % buffer_size,
-            operation_count: flags.run_limit_operation_count,
-            duration: flags.run_limit_operation_count.is_none().then_some(flags.duration),
+            size,
+            operation_count,
+            duration: operation_count.is_none().then(|| flags.duration.unwrap_or(DEFAULT_DURATION)),
             warmup: flags.warmup,
             rate: flags.rate,
             validate_writes: flags.validate_writes && read_percent < 100,
@@ -103,7 +148,7 @@ impl Workload {
     /// How many requests a worker measures, if the run is by count.
     pub fn count_of(&self, worker: usize) -> Option<u64> {
         let share = self.share(self.operation_count?, worker);
-        Some(share.end - share.start)
+        Some((share.end - share.start).saturating_mul(self.requests_per_operation))
     }
 
     pub fn offset_of(&self, block: u64) -> u64 {
@@ -114,16 +159,6 @@ impl Workload {
         let edge = |worker| (u128::from(total) * worker as u128 / self.workers as u128) as u64;
         edge(worker)..edge(worker + 1)
     }
-}
-
-fn require(flag: &str, value: u64, step: u64, least: u64, most: u64) -> Result<(), Usage> {
-    if (least..=most).contains(&value) && value.is_multiple_of(step) {
-        return Ok(());
-    }
-    let step = if step > 1 { format!(", in multiples of {step}") } else { String::new() };
-    Err(Usage::new(format!(
-        "{flag} {value} does not fit this volume: allowed are {least} to {most}{step}"
-    )))
 }
 
 fn seconds<S: Serializer>(duration: &Duration, out: S) -> Result<S::Ok, S::Error> {

@@ -8,12 +8,16 @@
 
 mod command;
 mod connection;
+mod content;
 mod link;
 mod serve;
+mod shape;
 mod staging;
 mod target;
 mod task;
 pub mod volume;
+mod volume_flags;
 
-pub use command::{DEFAULT_CAPACITY, command_line, main};
+pub use command::{command_line, main};
 pub use target::{Io, Settings, Target};
+pub use volume_flags::DEFAULT_CAPACITY;

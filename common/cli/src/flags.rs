@@ -1,5 +1,6 @@
 //! Flags that mean the same on every program.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -9,7 +10,7 @@ use zcstore_os::host;
 use zcstore_protocol::control::Transport;
 use zcstore_transport::shm::ChannelName;
 
-use crate::units;
+use crate::{Usage, units};
 
 /// The flags of target, relay and initiator alike.
 #[derive(Args, Debug)]
@@ -30,6 +31,14 @@ pub struct CommonFlags {
     /// off, error, warn, info, debug or trace, or 10 (off) to 70 (trace)
     #[arg(short, long, value_name = "LEVEL", default_value = "info", value_parser = log_level)]
     pub log_level: LevelFilter,
+
+    /// The log level of the DOCA libraries, on the same scale
+    #[arg(long, value_name = "LEVEL", default_value = "warn", value_parser = log_level)]
+    pub sdk_log_level: LevelFilter,
+
+    /// Read flags from a JSON file in NVIDIA's layout; those on the command line win
+    #[arg(short, long, value_name = "FILE")]
+    json: Option<PathBuf>,
 
     /// Print the version
     #[arg(short, long, action = ArgAction::Version)]
@@ -63,6 +72,16 @@ impl TransportFlags {
     /// The transport that was named; `None` for `auto`.
     pub fn named(&self) -> Option<Transport> {
         self.transport.0
+    }
+
+    /// Names `transport` on behalf of `flag`, which makes sense with no other.
+    pub fn imply(&mut self, transport: Transport, flag: &str) -> Result<(), Usage> {
+        match self.transport.0.replace(transport) {
+            Some(named) if named != transport => Err(Usage::new(format!(
+                "{flag} means --transport {transport}, not {named}; leave one of them out"
+            ))),
+            _ => Ok(()),
+        }
     }
 }
 

@@ -4,15 +4,20 @@
 
 #![forbid(unsafe_code)]
 
+mod flag_file;
 mod flags;
+mod invocation;
 mod process;
 mod rdma;
+mod release;
 pub mod stats;
 pub mod units;
 
 pub use flags::{ChannelFlag, CommonFlags, TransportFlags, transport_name};
+pub use invocation::{Invocation, run_program};
 pub use process::{Usage, exit_status, say, say_ready, stop_on_signal};
 pub use rdma::{NO_DOCA, RdmaFlags};
+pub use release::Release;
 
 /// The release of all four programs.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -28,8 +28,13 @@ impl Usage {
 
 /// Prints the error, if any, and gives the status: 0 for success, 2 for [`Usage`], else 1.
 pub fn exit_status(result: anyhow::Result<()>) -> ExitCode {
+    exit_status_as("error", result)
+}
+
+/// As [`exit_status`], with `label` before the error.
+pub(crate) fn exit_status_as(label: &str, result: anyhow::Result<()>) -> ExitCode {
     let Err(error) = result else { return ExitCode::SUCCESS };
-    let _ = writeln!(io::stderr(), "error: {error:#}");
+    let _ = writeln!(io::stderr(), "{label}: {error:#}");
     ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
 }
 

@@ -8,8 +8,9 @@ use zcstore_verbs::Mtu;
 
 use crate::{CommonFlags, Usage, units};
 
-/// Why `doca` cannot be used.
-pub const NO_DOCA: &str = "this release has no DOCA back end; on a BlueField, use verbs";
+/// Why `doca` cannot be used in a build without that feature.
+pub const NO_DOCA: &str = "this build has no DOCA back end, which --transport doca and --representor \
+    need; install the DOCA SDK and build with `cargo build --release --workspace --features doca`";
 
 /// The RDMA flags of both servers.
 #[derive(Args, Debug, Default, PartialEq)]

@@ -4,6 +4,8 @@ use std::fmt::{self, Display};
 
 use zcstore_worker::WorkerStats;
 
+use crate::Release;
+
 /// Opens and closes a block.
 pub const RULE: &str = "+================================================+";
 
@@ -23,16 +25,46 @@ pub fn hit_rate(f: &mut fmt::Formatter<'_>, hits: u64, misses: u64) -> fmt::Resu
 
 /// What a server prints when it exits.
 #[derive(Debug)]
-pub struct Workers<'a>(pub &'a [WorkerStats]);
+pub struct Workers<'a> {
+    /// Each worker's counts.
+    pub stats: &'a [WorkerStats],
+    /// The CPUs that they were pinned to, if any.
+    pub cpus: &'a [usize],
+    /// Whose layout to use.
+    pub release: Release,
+}
+
+impl Workers<'_> {
+    fn by_thread(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        header(f)?;
+        for (index, stats) in self.stats.iter().enumerate() {
+            writeln!(f, "| Thread[{index}]")?;
+            hit_rate(f, stats.hits, stats.misses)?;
+            if self.release == Release::Own {
+                writeln!(f, "| Operation count: {}", stats.operations)?;
+            }
+            writeln!(f, "{THIN_RULE}")?;
+        }
+        writeln!(f, "{RULE}")
+    }
+
+    fn by_core(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, stats) in self.stats.iter().enumerate() {
+            let core = self.cpus.get(index).unwrap_or(&index);
+            writeln!(f, "{RULE}\n| Core: {core}\n| Operation count: {}", stats.operations)?;
+            hit_rate(f, stats.hits, stats.misses)?;
+        }
+        Ok(())
+    }
+
+    /// Prints it on standard output.
+    pub fn say(&self) {
+        crate::say(self.to_string().trim_end());
+    }
+}
 
 impl Display for Workers<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        header(f)?;
-        for (index, stats) in self.0.iter().enumerate() {
-            writeln!(f, "| Thread[{index}]")?;
-            hit_rate(f, stats.hits, stats.misses)?;
-            writeln!(f, "| Operation count: {}\n{THIN_RULE}", stats.operations)?;
-        }
-        f.write_str(RULE)
+        if self.release == Release::Doca3 { self.by_core(f) } else { self.by_thread(f) }
     }
 }

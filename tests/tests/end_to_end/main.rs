@@ -3,7 +3,10 @@
 #![expect(clippy::unwrap_used, reason = "these functions are tests, called by generated ones")]
 
 mod choosing;
+mod content;
 mod demo;
+mod drop_in;
+mod flag_file;
 mod lifecycle;
 mod loads;
 mod output;

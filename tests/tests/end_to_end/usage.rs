@@ -16,7 +16,7 @@ fn a_bad_flag_names_the_value_and_what_is_allowed() {
         ("comch_to_rdma --storage-server ::1:7420", "[an IPv6 one]"),
         ("comch_to_rdma --storage-server localhost:0", "1 to 65535"),
         ("comch_to_rdma --control-timeout 0", "more than zero"),
-        ("comch_to_rdma --transport doca", "no DOCA back end"),
+        ("comch_to_rdma --transport tcp -r 3b:00.0", "--representor means --transport doca"),
         ("comch_to_rdma --transport tcp -d mlx5_0", "would not use the device mlx5_0"),
         ("comch_to_rdma --gid-index 3", "need --device"),
         ("comch_to_rdma --mtu 1500", "256, 512, 1024, 2048 or 4096"),
@@ -24,6 +24,12 @@ fn a_bad_flag_names_the_value_and_what_is_allowed() {
         ("comch_to_rdma -l 55", "10, 20 ... 70"),
         ("initiator_comch --queue-depth 0", "0 is not in 1..=4096"),
         ("initiator_comch --operation erase", "read, write, mixed"),
+        ("initiator_comch --run-limit-operation-count 0", "must be at least 1"),
+        ("initiator_comch --blocks-per-io 0", "0 is not in 1.."),
+        (
+            "initiator_comch --execution-strategy read_only_data_validity_test",
+            "needs --storage-plain",
+        ),
         ("initiator_comch --read-percent 50", "needs --operation mixed"),
         ("initiator_comch --operation mixed --read-percent 101", "101 is not in 0..=100"),
         ("initiator_comch --duration 1 --run-limit-operation-count 1", "cannot be used with"),
@@ -97,5 +103,21 @@ fn every_program_gives_its_version() {
     for program in ["target_rdma", "comch_to_rdma", "initiator_comch", "zcstore"] {
         let version = Process::start(program, ["-v"]).wait().exited(0).stdout;
         assert!(version.starts_with(&format!("{program} {}", env!("CARGO_PKG_VERSION"))));
+    }
+}
+
+#[test]
+fn asking_for_doca_without_it_gives_the_build_command() {
+    if !Process::start("comch_to_rdma", ["-v"]).wait().stdout.contains("without DOCA") {
+        return;
+    }
+    for (program, flag) in [
+        ("comch_to_rdma", "--representor=3b:00.0"),
+        ("comch_to_rdma", "--transport=doca"),
+        ("target_rdma", "--transport=doca"),
+        ("initiator_comch", "--transport=doca"),
+    ] {
+        let ended = Process::start(program, [flag]).wait().exited(2);
+        ended.logged("cargo build --release --workspace --features doca");
     }
 }

@@ -44,3 +44,19 @@ fn a_misplaced_block_is_caught() {
 fn an_io_error_fails_the_run() {
     run_against(Sabotage::Fail, ONE_PASS).logged("I/O error on the volume");
 }
+
+#[test]
+fn the_read_write_strategy_catches_damage() {
+    for (sabotage, verdict) in [
+        (Sabotage::Lose, "the block is lost"),
+        (Sabotage::Tear, "the block is torn"),
+        (Sabotage::Fail, "I/O error on the volume"),
+    ] {
+        let (stack, volume) = Stack::late(Backend::plain(Wire::Shm));
+        volume.sabotage(OFFSET, sabotage);
+        let flags =
+            "--execution-strategy read_write_data_validity_test --run-limit-operation-count 16";
+        let ended = Deployment::start_initiator(&stack.channel, flags).wait().exited(1);
+        ended.logged(&format!("at offset {OFFSET}")).logged(verdict);
+    }
+}

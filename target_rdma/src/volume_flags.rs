@@ -1,0 +1,101 @@
+//! The flags that describe the volume, and the volume that they make.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use clap::Args;
+use zcstore_cli::units::{self, format_size};
+use zcstore_cli::{Release, Usage};
+use zcstore_os::host;
+
+use crate::content::Content;
+use crate::shape::{self, Shape};
+use crate::volume::MemoryVolume;
+
+/// The size of the volume unless a flag gives another.
+pub const DEFAULT_CAPACITY: &str = "256MiB";
+
+/// In its place under the name of DOCA 3.3.
+const DOCA_3_BLOCK_COUNT: u64 = 128;
+
+#[derive(Args, Debug)]
+pub struct VolumeFlags {
+    /// The size of the volume, a whole number of blocks [default: 256MiB; 128 blocks as doca_storage_target_rdma]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    capacity: Option<u64>,
+
+    /// The size of the volume in blocks, in place of --capacity
+    #[arg(long, value_name = "N", conflicts_with = "capacity")]
+    block_count: Option<u64>,
+
+    /// The preferred request size
+    #[arg(long, value_name = "SIZE", default_value = "4096", value_parser = units::size)]
+    block_size: u64,
+
+    /// Fill the volume from a raw file of exactly its size, or from an SBC file, which sets its size
+    #[arg(long, value_name = "FILE")]
+    binary_content: Option<PathBuf>,
+}
+
+/// A volume that has been checked but not allocated.
+pub struct Recipe {
+    shape: Shape,
+    content: Option<Content>,
+}
+
+impl VolumeFlags {
+    pub fn check(&self, release: Release) -> anyhow::Result<Recipe> {
+        let Some(path) = &self.binary_content else {
+            return Ok(Recipe { shape: self.shape(release)?, content: None });
+        };
+        let blame = |error| Usage::new(format!("--binary-content {}: {error:#}", path.display()));
+        let content = Content::open(path).map_err(blame)?;
+        let shape = content.shape.map_or_else(|| self.shape(release), Ok)?;
+        content.check_fit(shape).map_err(blame)?;
+        Ok(Recipe { shape, content: Some(content) })
+    }
+
+    fn shape(&self, release: Release) -> Result<Shape, Usage> {
+        let size = self.block_size;
+        let block_size = shape::check_block_size(size)
+            .map_err(|rule| Usage::new(format!("--block-size {size}: {rule}")))?;
+        let count = self.block_count.or((release == Release::Doca3).then_some(DOCA_3_BLOCK_COUNT));
+        let capacity = match (self.capacity, count) {
+            (Some(capacity), _) => capacity,
+            (None, Some(count)) => {
+                count.checked_mul(size).filter(|&it| it > 0).ok_or_else(|| {
+                    let most = u64::MAX / size;
+                    Usage::new(format!(
+                        "--block-count {count} is outside the allowed range of 1 to {most}"
+                    ))
+                })?
+            }
+            (None, None) => units::size(DEFAULT_CAPACITY).map_err(Usage::new)?,
+        };
+        if capacity == 0 || !capacity.is_multiple_of(size) {
+            return Err(Usage::new(format!(
+                "--capacity {capacity} must be a positive multiple of the block size, {size}"
+            )));
+        }
+        Ok(Shape { capacity, block_size })
+    }
+}
+
+impl Recipe {
+    pub fn make(self) -> anyhow::Result<MemoryVolume> {
+        let Shape { capacity, block_size } = self.shape;
+        let volume = MemoryVolume::new(capacity, block_size)
+            .context("cannot make the volume; choose a smaller --capacity")?;
+        if let Some(content) = self.content {
+            content.copy_to(volume.memory()).context("cannot load --binary-content")?;
+        }
+        log::info!(
+            "memory volume of {} in blocks of {}; {}% on huge pages, the rest on pages of {}",
+            format_size(capacity),
+            format_size(block_size.into()),
+            100 * host::huge_page_bytes().min(capacity) / capacity,
+            format_size(host::page_bytes() as u64),
+        );
+        Ok(volume)
+    }
+}

@@ -1,0 +1,103 @@
+//! `--json`.
+
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
+use zcstore_harness::{Deployment, Process, Wire, unique_channel};
+
+const SAMPLE: &str = r#"{
+    // The flags of every program.
+    "doca_general_flags": { "log-level": 40, "sdk-log-level": 30 },
+    "doca_program_flags": {
+        /* No machine has these. */
+        "cpu": [99998, 99999],
+        "operation": "write", // a comment after a value
+        "validate-writes": true,
+        "buffer-size": 192,
+        "transaction-count": 5,
+        "run-limit-operation-count": 77
+    }
+}"#;
+
+fn file(bytes: impl AsRef<[u8]>) -> (NamedTempFile, String) {
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    let flag = format!("-j {}", file.path().display());
+    (file, flag)
+}
+
+fn settings(deployment: &Deployment, bytes: impl AsRef<[u8]>, flags: &str) -> Value {
+    let (_file, json) = file(bytes);
+    let cpu = zcstore_os::host::allowed_cpus().unwrap()[0];
+    let settings = &deployment.benchmark(&format!("{json} --cpu {cpu} {flags}"))["settings"];
+    assert_eq!(settings["cpus"], json!([cpu]));
+    let keys = ["operation", "validate_writes", "buffer_size", "queue_depth", "operation_count"];
+    json!(keys.map(|key| &settings[key]))
+}
+
+#[test]
+fn a_file_reads_the_same_however_it_was_saved() {
+    let deployment = Deployment::new(Wire::Shm);
+    let windows = format!("\u{feff}{}", SAMPLE.replace('\n', "\r\n"));
+    let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [SAMPLE.into(), SAMPLE.replace('\n', "\r").into(), windows.into_bytes(), utf16] {
+        assert_eq!(settings(&deployment, bytes, ""), json!(["write", true, 192, 5, 77]));
+    }
+}
+
+#[test]
+fn the_command_line_wins() {
+    let deployment = Deployment::new(Wire::Shm);
+    for (flags, expected) in [
+        ("--queue-depth 9 --buffer-size 64", json!(["write", true, 64, 9, 77])),
+        ("--duration 10ms --blocks-per-io 2", json!(["write", true, 8192, 5, null])),
+        ("--execution-strategy read_throughput_test", json!(["read", false, 192, 5, 77])),
+    ] {
+        assert_eq!(settings(&deployment, SAMPLE, flags), expected, "{flags}");
+    }
+}
+
+#[test]
+fn the_servers_take_files_and_the_last_storage_server_counts() {
+    let (_file, json) = file(
+        r#"{"doca_program_flags": {"listen-port": 0, "block-count": 3, "device": "no_such_nic"}}"#,
+    );
+    let (target, address) =
+        Deployment::start_target(&format!("{json} --capacity 1M --transport tcp"));
+    target.logs("volume of 1 MiB");
+    let flags = json!({"doca_program_flags": {
+        "storage-server": ["127.0.0.1:1", address],
+        "command-channel-name": unique_channel(),
+    }});
+    let (_file, json) = file(flags.to_string());
+    Process::start("comch_to_rdma", json.split(' '))
+        .prints(&format!("target {address}, transport tcp"));
+}
+
+#[test]
+fn a_bad_file_is_explained() {
+    let flags = |members: &str| format!(r#"{{"doca_program_flags": {{{members}}}}}"#);
+    for (text, message) in [
+        (
+            flags(r#""bufer-size": 64"#),
+            "unknown key 'bufer-size'; initiator_comch takes operation,",
+        ),
+        (flags(r#""json": "other.json""#), "unknown key 'json'"),
+        (r#"{"cpu": [0]}"#.into(), "unknown key 'cpu'; flags belong inside"),
+        (flags(r#""queue-depth": 1, "transaction-count": 2"#), "'transaction-count' is set twice"),
+        (flags(r#""operation": "erase""#), "invalid value 'erase' for '--operation"),
+        (flags(r#""batch-size": -1"#), "invalid value '-1' for '--batch-size"),
+        (flags(r#""buffer-size": [64, 128]"#), "cannot be used multiple times"),
+        (flags(r#""validate-writes": "no""#), "'validate-writes' must be true or false"),
+        (flags(r#""cpu": true"#), "'cpu' takes a value"),
+        (flags(r#""cpu": null"#), "'cpu' must be a string, a number"),
+        ("{\n\"doca_program_flags\": ?}".into(), "line 2"),
+        (String::new(), "expected one object"),
+        ("[".repeat(500_000), "not valid JSON"),
+        (" ".repeat((1 << 20) + 1), "larger than the 1048576 bytes allowed"),
+    ] {
+        let (file, json) = file(text);
+        let ended = Process::start("initiator_comch", json.split(' ')).wait().exited(2);
+        ended.logged(&format!("--json {}: ", file.path().display())).logged(message);
+    }
+    Process::start("target_rdma", ["-j", "no-such-file"]).wait().exited(2).logged("No such file");
+}
