@@ -12,11 +12,11 @@ use zcstore_cli::{ChannelFlag, CommonFlags, units};
 #[command(name = "initiator_comch", version = zcstore_cli::VERSION_LINE, disable_version_flag = true)]
 pub struct Flags {
     /// What the requests do
-    #[arg(long, value_enum, default_value_t = Mix::Read)]
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Mix::Read)]
     pub operation: Mix,
 
     /// A test of DOCA 3.3, in place of --operation; the operation count is then each worker's
-    #[arg(long, value_enum, value_name = "STRATEGY")]
+    #[arg(long, value_enum, ignore_case = true, value_name = "STRATEGY")]
     #[arg(conflicts_with_all = ["operation", "read_percent", "validate_writes"])]
     pub execution_strategy: Option<Strategy>,
 
@@ -29,7 +29,7 @@ pub struct Flags {
     pub read_percent: Option<u8>,
 
     /// The order in which blocks are visited
-    #[arg(long, value_enum, default_value_t = Order::Sequential)]
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Order::Sequential)]
     pub pattern: Order,
 
     /// Bytes in each request [default: the volume's block size]

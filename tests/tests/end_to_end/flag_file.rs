@@ -10,10 +10,10 @@ const SAMPLE: &str = r#"{
     "doca_program_flags": {
         /* No machine has these. */
         "cpu": [99998, 99999],
-        "operation": "write", // a comment after a value
+        "operation": "Write", // a comment after a value
         "validate-writes": true,
         "buffer-size": 192,
-        "transaction-count": 5,
+        "transaction-count": 5.0,
         "run-limit-operation-count": 77
     }
 }"#;

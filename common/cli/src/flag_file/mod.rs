@@ -41,7 +41,7 @@ impl Setting<'_> {
             || command.get_arg_conflicts_with(self.flag).contains(&other.flag)
             || CLASHES.iter().any(|(name, values, others)| {
                 *name == self.name()
-                    && self.values.iter().any(|value| values.contains(&value.as_str()))
+                    && self.values.iter().any(|value| values.contains(&&*value.to_lowercase()))
                     && others.contains(&other.name())
             })
     }

@@ -52,7 +52,7 @@ pub fn entries(path: &Path) -> anyhow::Result<Vec<(String, Value)>> {
 fn value(json: &Json) -> Option<Value> {
     let word = |json: &Json| match json {
         Json::StringLit(text) => Some(text.value.to_string()),
-        Json::NumberLit(number) => Some(number.value.to_string()),
+        Json::NumberLit(number) => Some(without_point(number.value).into()),
         _ => None,
     };
     Some(match json {
@@ -60,6 +60,14 @@ fn value(json: &Json) -> Option<Value> {
         Json::Array(array) => Value::Words(array.elements.iter().map(word).collect::<Option<_>>()?),
         single => Value::Words(vec![word(single)?]),
     })
+}
+
+/// Some JSON writers spell 64 as 64.0.
+fn without_point(number: &str) -> &str {
+    match number.split_once('.') {
+        Some((whole, fraction)) if fraction.bytes().all(|digit| digit == b'0') => whole,
+        _ => number,
+    }
 }
 
 fn text(path: &Path) -> anyhow::Result<String> {
