@@ -1,10 +1,8 @@
 //! The relay's command line.
 
 use std::ffi::OsString;
-use std::io::ErrorKind;
 use std::process::ExitCode;
 
-use anyhow::anyhow;
 use clap::{CommandFactory, Parser};
 use zcstore_cli::{
     ChannelFlag, CommonFlags, Invocation, RdmaFlags, run_program, say_ready, stats, stop_on_signal,
@@ -12,11 +10,7 @@ use zcstore_cli::{
 use zcstore_os::{Clock, SystemClock, host};
 use zcstore_protocol::control::Transport;
 use zcstore_protocol::{Incarnation, RelayId};
-use zcstore_transport::RelayFabric;
 use zcstore_transport::link::{TcpDialer, our_site};
-use zcstore_transport::shm::{Shm, SocketListener};
-use zcstore_transport::tcp::TcpRelay;
-use zcstore_transport::verbs::VerbsRelay;
 
 use crate::{Io, Relay, Settings};
 
@@ -65,24 +59,11 @@ fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     invocation.announce();
     common.start_logging();
     host::raise_descriptor_limit();
-    let fabrics: Vec<Box<dyn RelayFabric>> = match (rdma.open(&common)?, common.fabric.named()) {
-        (Some(nic), _) => vec![Box::new(VerbsRelay::new(nic))],
-        (None, Some(Transport::Shm)) => vec![Box::new(Shm)],
-        (None, Some(Transport::Tcp)) => vec![Box::new(TcpRelay)],
-        (None, _) => vec![Box::new(Shm), Box::new(TcpRelay)],
-    };
-    let stop = stop_on_signal()?;
-
     let name = channel.name;
-    let listener = SocketListener::bind(&name).map_err(|error| match error.kind() {
-        ErrorKind::AddrInUse => anyhow!(
-            "channel '{name}' is taken; stop the relay that has it, or give this one another \
-             --command-channel-name"
-        ),
-        _ => error.into(),
-    })?;
+    let (channel, fabrics) = crate::backends::open(&name, representor.as_deref(), &common, &rdma)?;
+    let stop = stop_on_signal()?;
     let dialer = TcpDialer::new(storage_server.clone(), common.control_timeout);
-    let io = Io { channel: Box::new(listener), dialer: Box::new(dialer), fabrics };
+    let io = Io { channel, dialer: Box::new(dialer), fabrics };
     let settings = Settings {
         relay: RelayId(host::lasting_id(&name.identity())),
         incarnation: Incarnation(host::random()?),

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod backends;
 mod command;
 mod connection;
 mod fences;

@@ -84,15 +84,8 @@ fn connect(flags: &Flags) -> anyhow::Result<Connection> {
     options.volume.clone_from(&flags.volume);
     options.io_timeout = flags.io_timeout;
     options.control_timeout = flags.common.control_timeout;
-
-    let substitution = flags.common.fabric.device.as_ref().map(|device| {
-        format!("DOCA Comch is not built in, so --device {device} selects the software channel")
-    });
-    substitution.iter().for_each(|line| log::info!("{line}"));
-    let connection = Connection::open(&options).map_err(|error| match &substitution {
-        Some(line) => blame_flags(error).context(line.clone()),
-        None => blame_flags(error),
-    })?;
+    options.device.clone_from(&flags.common.fabric.device);
+    let connection = Connection::open(&options).map_err(blame_flags)?;
 
     let transport = connection.transport();
     if let Some(named) = flags.common.fabric.named().filter(|named| named.name() != transport) {

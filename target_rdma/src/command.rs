@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::net::Ipv4Addr;
 use std::process::ExitCode;
 
-use anyhow::{Context, anyhow};
+use anyhow::anyhow;
 use clap::{CommandFactory, Parser};
 use zcstore_cli::{
     CommonFlags, Invocation, RdmaFlags, run_program, say_ready, stats, stop_on_signal,
@@ -15,7 +15,6 @@ use zcstore_protocol::Incarnation;
 use zcstore_transport::TargetFabric;
 use zcstore_transport::link::{TcpLinks, our_site};
 use zcstore_transport::shm::Shm;
-use zcstore_transport::verbs::VerbsTarget;
 
 use crate::volume_flags::VolumeFlags;
 use crate::{Io, Settings, Target};
@@ -68,15 +67,14 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     flags.common.start_logging();
     host::raise_descriptor_limit();
     let recipe = flags.volume.check(release)?;
-    let nic = flags.rdma.open(&flags.common)?;
-    let listener = flags.listen(nic.is_some())?;
+    let devices = crate::devices::open(&flags.common, &flags.rdma)?;
+    let listener = flags.listen(!devices.is_empty())?;
     let address = listener.address()?;
     let volume = recipe.make()?;
 
     let mut fabrics: Vec<Box<dyn TargetFabric>> = vec![Box::new(Shm), Box::new(listener.fabric())];
-    if let Some(nic) = nic {
-        let verbs = VerbsTarget::new(nic, &[volume.memory().clone()]);
-        fabrics.push(Box::new(verbs.context("cannot register the volume with the RDMA device")?));
+    for device in devices {
+        fabrics.push(device(&[volume.memory().clone()])?);
     }
     if let Some(named) = flags.common.fabric.named() {
         fabrics.retain(|fabric| fabric.transport() == named);

@@ -9,6 +9,7 @@
 mod command;
 mod connection;
 mod content;
+mod devices;
 mod link;
 mod serve;
 mod shape;

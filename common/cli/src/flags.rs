@@ -50,6 +50,10 @@ impl CommonFlags {
     pub fn start_logging(&self) {
         let mut logger = env_logger::Builder::new();
         logger.filter_level(self.log_level).format_target(false).format_timestamp_millis().init();
+        #[cfg(feature = "doca")]
+        if let Err(error) = crate::doca::sdk::log_to_stderr(self.sdk_log_level) {
+            log::warn!("the DOCA SDK has no log: {error}");
+        }
     }
 }
 

@@ -4,6 +4,8 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "doca")]
+pub mod doca;
 mod flag_file;
 mod flags;
 mod invocation;

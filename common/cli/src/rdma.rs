@@ -18,27 +18,27 @@ pub const NO_DOCA: &str = "this build has no DOCA back end, which --transport do
 pub struct RdmaFlags {
     /// The RDMA device, if it is not --device
     #[arg(long, value_name = "DEVICE")]
-    rdma_device: Option<String>,
+    pub(crate) rdma_device: Option<String>,
 
     /// The device's port [default: the first active one]
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..))]
-    ib_port: Option<u8>,
+    pub(crate) ib_port: Option<u8>,
 
     /// The address to use, as `zcstore doctor` lists it [default: the best match for the peer's]
     #[arg(long, value_name = "N")]
-    gid_index: Option<u8>,
+    pub(crate) gid_index: Option<u8>,
 
     /// The largest path MTU to agree to [default: the port's]
     #[arg(long, value_name = "BYTES", value_parser = mtu)]
-    mtu: Option<Mtu>,
+    pub(crate) mtu: Option<Mtu>,
 
     /// The traffic class byte of the packets sent: DSCP × 4, plus the ECN bits [default: 0]
     #[arg(long, value_name = "0-255")]
-    traffic_class: Option<u8>,
+    pub(crate) traffic_class: Option<u8>,
 
     /// The service level of the packets sent: their virtual lane or VLAN priority [default: 0]
     #[arg(long, value_name = "0-15", value_parser = value_parser!(u8).range(..=15))]
-    service_level: Option<u8>,
+    pub(crate) service_level: Option<u8>,
 }
 
 impl RdmaFlags {
