@@ -1,7 +1,6 @@
 //! The real programs with the DOCA back end, on the SDK's test double. `.ci/doca` runs this.
 
 #![cfg(feature = "doca")]
-#![expect(clippy::unwrap_used, reason = "helpers of tests")]
 
 use std::process::Command;
 
