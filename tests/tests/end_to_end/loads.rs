@@ -68,6 +68,7 @@ fn on_tcp_a_frozen_relay_holds_up_no_other() {
     });
     let mut disk = Disk::new(deployment.connect(), 4096);
     wait_for("the writes", || (disk.read(12 << 20, 4096).unwrap() != [0; 4096]).then_some(()));
+    drop(disk);
     floods[0].logs("connected");
     deployment.relay.signal(rustix::process::Signal::STOP);
 
