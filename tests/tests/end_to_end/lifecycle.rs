@@ -123,6 +123,7 @@ pub fn idle_servers_sleep(wire: Wire) {
         disk.write(0, &[value; 4096]).unwrap();
         // Neither spinning nor polling on a timer could ever use no time at all.
         let used = || [&deployment.relay, &deployment.target].map(Process::cpu_seconds);
+        assert!(used().iter().all(|&seconds| seconds > 0.0), "this kernel does not count CPU time");
         wait_for("the servers to stop running", || {
             let before = used();
             std::thread::sleep(std::time::Duration::from_millis(100));
