@@ -174,6 +174,7 @@ doca_error_t doca_rdma_set_permissions(struct doca_rdma *, uint32_t);
 doca_error_t doca_rdma_set_gid_index(struct doca_rdma *, uint32_t);
 doca_error_t doca_rdma_set_sl(struct doca_rdma *, uint32_t);
 doca_error_t doca_rdma_set_send_queue_size(struct doca_rdma *, uint32_t);
+doca_error_t doca_rdma_set_recv_queue_size(struct doca_rdma *, uint32_t);
 doca_error_t doca_rdma_export(struct doca_rdma *, const void **, size_t *, struct doca_rdma_connection **);
 doca_error_t doca_rdma_connect(struct doca_rdma *, const void *, size_t, struct doca_rdma_connection *);
 doca_error_t doca_rdma_task_receive_allocate_init(struct doca_rdma *, struct doca_buf *, union doca_data, struct doca_rdma_task_receive **);

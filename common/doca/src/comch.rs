@@ -191,7 +191,9 @@ impl Comch {
 
     fn send_waiting(&mut self) {
         for (&id, peer) in &mut self.peers {
-            while let Some(raw) = peer.raw
+            // One at a time, so that a peer that takes none cannot use up the tasks.
+            if let Some(raw) = peer.raw
+                && self.sending.iter().flatten().all(|it| it.0 != id)
                 && let Some(task) = self.sending.iter().position(Option::is_none)
                 && let Some(message) = peer.outbox.pop_front()
             {
@@ -220,14 +222,14 @@ impl Comch {
                         ),
                     }
                 };
-                match queued {
-                    Ok(()) => self.sending[task] = Some((id, message)),
-                    Err(error) => log::warn!("a control message is lost: {error}"),
+                // A task is not left queued, since its connection could go down meanwhile.
+                let sent = queued.and_then(|()| either!(&mut self.side, it => it.flush(true)));
+                match (sent, either!(&mut self.side, it => it.withdraw())) {
+                    (Ok(()), false) => self.sending[task] = Some((id, message)),
+                    (Ok(()), true) => peer.outbox.push_front(message),
+                    (Err(error), _) => log::warn!("a control message is lost: {error}"),
                 }
             }
-        }
-        if let Err(error) = either!(&mut self.side, context => context.flush(true)) {
-            log::warn!("a control message is held up: {error}");
         }
     }
 
@@ -238,9 +240,8 @@ impl Comch {
             let has_messages =
                 !peer.outbox.is_empty() || sending.iter().flatten().any(|it| it.0 == *id);
             // SAFETY: the connection is up. It is in use for as long as the peer has a consumer.
-            has_messages
-                || unsafe { sys::doca_comch_server_disconnect(server.object(), raw) }
-                    == sys::DOCA_ERROR_IN_USE
+            let disconnect = || unsafe { sys::doca_comch_server_disconnect(server.object(), raw) };
+            has_messages || matches!(disconnect(), sys::DOCA_ERROR_IN_USE | sys::DOCA_ERROR_AGAIN)
         });
     }
 }
@@ -290,6 +291,11 @@ impl Server {
             context
         };
         Ok(Self { comch: Comch::start(Side::Server(context))?, device })
+    }
+
+    /// Whether it has stopped by itself, and will take no more clients.
+    pub fn has_failed(&self) -> bool {
+        matches!(either!(&lock(&self.comch).side, it => it.poll_running()), Poll::Ready(Err(_)))
     }
 
     /// The next client that has connected.

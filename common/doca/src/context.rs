@@ -18,7 +18,7 @@ use zcstore_doca_sys as sys;
 use crate::handle::{Handle, check, error_name};
 
 /// How long dropping a context waits for it to stop, before it leaks it instead.
-const STOP_TIME: Duration = Duration::from_secs(1);
+pub const STOP_TIME: Duration = Duration::from_secs(1);
 
 /// A progress engine.
 pub struct Engine(Handle<sys::doca_pe>);
@@ -67,7 +67,7 @@ pub struct Context<T, E = ()> {
 
 struct Held<T, E> {
     object: Handle<T>,
-    mailbox: Box<Mailbox<E>>,
+    mailbox: Rc<Mailbox<E>>,
     engine: Rc<Engine>,
     _needs: Box<dyn Any>,
 }
@@ -87,7 +87,7 @@ impl<T, E> Context<T, E> {
         needs: impl Any,
     ) -> io::Result<Self> {
         let finished = VecDeque::with_capacity(tasks).into();
-        let mailbox = Box::new(Mailbox { finished, events: RefCell::default() });
+        let mailbox = Rc::new(Mailbox { finished, events: RefCell::default() });
         let held = Held { object, mailbox, engine: engine.clone(), _needs: Box::new(needs) };
         let context = Self {
             // SAFETY: the caller's promise.
@@ -96,7 +96,7 @@ impl<T, E> Context<T, E> {
             unsubmitted: VecDeque::with_capacity(tasks),
             held: ManuallyDrop::new(held),
         };
-        let data = sys::doca_data { ptr: (&raw const *context.held.mailbox).cast_mut().cast() };
+        let data = sys::doca_data { ptr: Rc::as_ptr(&context.held.mailbox).cast_mut().cast() };
         // SAFETY: the context is idle, and holds both the engine and the mailbox.
         unsafe {
             call!(doca_ctx_set_user_data(context.ctx, data))?;
@@ -196,6 +196,15 @@ impl<T, E> Context<T, E> {
         Ok(())
     }
 
+    /// Frees the tasks that have not been submitted. Returns whether there were any.
+    pub fn withdraw(&mut self) -> bool {
+        let any = !self.unsubmitted.is_empty();
+        while let Some(id) = self.unsubmitted.pop_front() {
+            self.free(id);
+        }
+        any
+    }
+
     /// Frees the next task that has finished, and returns its number and the name of its error.
     #[inline]
     pub fn reap(&mut self) -> Option<(usize, Result<(), String>)> {
@@ -213,9 +222,7 @@ impl<T, E> Context<T, E> {
 
     /// Ready once the context is idle, with every task back and freed.
     pub fn poll_stop(&mut self) -> Poll<()> {
-        while let Some(id) = self.unsubmitted.pop_front() {
-            self.free(id);
-        }
+        self.withdraw();
         if matches!(self.state(), sys::DOCA_CTX_STATE_STARTING | sys::DOCA_CTX_STATE_RUNNING) {
             // SAFETY: the context is alive. Whatever it answers, its state says what came of it.
             unsafe { sys::doca_ctx_stop(self.ctx) };

@@ -1,20 +1,23 @@
 //! The Comch fast path: a producer and a consumer, on a worker's own engine.
 
 use std::io;
+use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::task::{Poll, ready};
+use std::time::Instant;
 
 use zcstore_doca_sys as sys;
 
-use crate::context::{Context, Engine, on_task};
+use crate::context::{Context, Engine, STOP_TIME, on_task};
 use crate::memory::{LOCAL, PCI};
 use crate::{Carrier, Connection, Mailslots, Slots};
 
 /// One end of a channel's queue. Its address is its consumer's id.
 pub struct FastPath {
-    producer: Context<sys::doca_comch_producer>,
-    consumer: Context<sys::doca_comch_consumer>,
+    /// Both are dropped under the connection's lock.
+    producer: ManuallyDrop<Context<sys::doca_comch_producer>>,
+    consumer: ManuallyDrop<Context<sys::doca_comch_consumer>>,
     slots: Mailslots,
     peer: Option<u32>,
     connection: Arc<Connection>,
@@ -70,7 +73,7 @@ impl FastPath {
                     shape.receives as u32
                 ))?;
                 consumer.start()?;
-                io::Result::Ok((producer, consumer))
+                io::Result::Ok((ManuallyDrop::new(producer), ManuallyDrop::new(consumer)))
             }
         })?;
         Ok(Self { producer, consumer, slots, peer: None, connection })
@@ -166,5 +169,19 @@ impl Carrier for FastPath {
             let (producer, consumer) = (self.producer.poll_stop(), self.consumer.poll_stop());
             if producer.is_ready() { consumer } else { Poll::Pending }
         })
+    }
+}
+
+impl Drop for FastPath {
+    fn drop(&mut self) {
+        let start = Instant::now();
+        while self.poll_close().is_pending() && start.elapsed() < STOP_TIME {
+            std::thread::yield_now();
+        }
+        // SAFETY: neither is used again. Our own `Arc` keeps the connection alive past its lock.
+        self.connection.with(|_| unsafe {
+            ManuallyDrop::drop(&mut self.producer);
+            ManuallyDrop::drop(&mut self.consumer);
+        });
     }
 }

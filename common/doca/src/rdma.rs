@@ -81,6 +81,8 @@ impl Rdma {
             let it = context.object();
             call!(doca_rdma_set_permissions(it, access))?;
             call!(doca_rdma_set_send_queue_size(it, (shape.sends + transfers) as u32))?;
+            // Later releases refuse this, and size the queue by the pool.
+            sys::doca_rdma_set_recv_queue_size(it, shape.receives as u32);
             if let Some(index) = settings.gid_index {
                 call!(doca_rdma_set_gid_index(it, index.into()))?;
             }

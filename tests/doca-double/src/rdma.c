@@ -15,7 +15,7 @@ struct doca_rdma {
 	struct doca_ctx ctx;
 	struct doca_dev *dev;
 	struct address ours, peer;
-	uint32_t send_queue_size;
+	uint32_t send_queue_size, receive_queue_size;
 	int listener, in, out;
 	struct pool send, receive, read, write;
 };
@@ -33,6 +33,7 @@ static doca_error_t admit(struct doca_task *task)
 	struct doca_rdma *rdma = RDMA(task);
 	REQUIRE(rdma->peer.magic, "a task is submitted before the context is connected");
 	REQUIRE(rdma->send.used + rdma->read.used + rdma->write.used <= rdma->send_queue_size, "the send queue overflows");
+	REQUIRE(rdma->receive.used <= rdma->receive_queue_size, "the receive queue overflows");
 	return DOCA_SUCCESS;
 }
 
@@ -52,7 +53,7 @@ doca_error_t doca_rdma_create(struct doca_dev *dev, struct doca_rdma **out)
 	struct doca_rdma *rdma = *out = new_context(sizeof *rdma, &kind);
 	rdma->ours = (struct address){ADDRESS_MAGIC, 0, getpid(), fresh_name()};
 	rdma->listener = rdma->in = rdma->out = -1;
-	rdma->send_queue_size = 16;
+	rdma->send_queue_size = rdma->receive_queue_size = 16;
 	(rdma->dev = dev)->users++;
 	return DOCA_SUCCESS;
 }
@@ -72,6 +73,7 @@ static doca_error_t configure(struct doca_rdma *rdma, uint32_t *setting, uint32_
 
 doca_error_t doca_rdma_set_permissions(struct doca_rdma *rdma, uint32_t value) { return configure(rdma, &rdma->ours.permissions, value); }
 doca_error_t doca_rdma_set_send_queue_size(struct doca_rdma *rdma, uint32_t value) { return configure(rdma, &rdma->send_queue_size, value); }
+doca_error_t doca_rdma_set_recv_queue_size(struct doca_rdma *rdma, uint32_t value) { return configure(rdma, &rdma->receive_queue_size, value); }
 doca_error_t doca_rdma_set_gid_index(struct doca_rdma *rdma, uint32_t value) { return configure(rdma, &(uint32_t){0}, value); }
 doca_error_t doca_rdma_set_sl(struct doca_rdma *rdma, uint32_t value) { return configure(rdma, &(uint32_t){0}, value); }
 

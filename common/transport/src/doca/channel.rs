@@ -100,21 +100,29 @@ impl RelayChannel for ComchChannel {
 }
 
 /// A relay's Comch server. It admits whoever can use the host function behind its representor.
-pub struct ComchListener(Server);
+pub struct ComchListener {
+    server: Server,
+    has_failed: bool,
+}
 
 impl ComchListener {
     /// Claims `name` for the host function with the PCI address `representor`.
     pub fn bind(device: &Arc<Device>, representor: &str, name: &str) -> io::Result<Self> {
-        Server::start(Representor::open(device, representor)?, name).map(Self)
+        Ok(Self {
+            server: Server::start(Representor::open(device, representor)?, name)?,
+            has_failed: false,
+        })
     }
 }
 
 impl ChannelListener for ComchListener {
     fn accept(&mut self) -> io::Result<Option<Box<dyn RelayChannel>>> {
-        Ok(self
-            .0
-            .accept()
-            .map(|connection| Box::new(ComchChannel { connection, lent: Vec::new() }) as _))
+        if !self.has_failed && self.server.has_failed() {
+            self.has_failed = true;
+            return Err(io::Error::other("the Comch server has stopped; restart the relay"));
+        }
+        let channel = |connection| Box::new(ComchChannel { connection, lent: Vec::new() }) as _;
+        Ok(self.server.accept().map(channel))
     }
 
     fn event(&self) -> Option<Event<'_>> {
