@@ -1,0 +1,47 @@
+//! The tool's command line.
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::{ArgAction, CommandFactory, Parser, Subcommand};
+use zcstore_cli::exit_status;
+
+use crate::{child, demo, doctor};
+
+/// The operator's tool for zcstore: zero-copy remote block storage.
+#[derive(Debug, Parser)]
+#[command(name = "zcstore", version = zcstore_cli::VERSION_LINE, disable_version_flag = true)]
+struct Flags {
+    #[command(subcommand)]
+    command: Command,
+
+    /// Print the version
+    #[arg(short, long, action = ArgAction::Version)]
+    version: Option<bool>,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Start a target, a relay and an initiator, run a validated write and a read, and stop them
+    Demo(demo::Flags),
+
+    /// Say which transports can work on this machine, and what stops the others
+    Doctor(doctor::Flags),
+
+    #[command(name = child::SUBCOMMAND, hide = true)]
+    Child(child::Flags),
+}
+
+/// The command line, for manual pages and completions.
+pub fn command_line() -> clap::Command {
+    Flags::command()
+}
+
+/// Runs the tool as a program with these arguments.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    match Flags::parse_from(arguments).command {
+        Command::Demo(flags) => exit_status(demo::run(&flags)),
+        Command::Doctor(flags) => exit_status(doctor::run(&flags)),
+        Command::Child(flags) => child::become_role(flags),
+    }
+}

@@ -1,0 +1,12 @@
+//! The operator's tool.
+//!
+//! Internal to zcstore: this crate's interface may change in any release.
+
+#![forbid(unsafe_code)]
+
+mod child;
+mod command;
+mod demo;
+mod doctor;
+
+pub use command::{command_line, main};
