@@ -6,9 +6,10 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
+use zcstore_os::Event;
 
-use crate::{binary, wait_for};
+use crate::{PATIENCE, binary, wait_for};
 
 /// A running program. Dropping it kills it.
 pub struct Process {
@@ -131,6 +132,12 @@ impl Process {
     /// Waits for it to end.
     #[track_caller]
     pub fn wait(&mut self) -> Ended {
+        // Asleep where the kernel allows, since polling would disturb what is being measured.
+        if let Ok(None) = self.child.try_wait()
+            && let Ok(ended) = pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty())
+        {
+            Event::input(&ended).wait(Some(PATIENCE));
+        }
         let status = wait_for(&format!("{} to end", self.name), || self.child.try_wait().unwrap());
         Ended { code: status.code(), stdout: self.stdout.all(), stderr: self.stderr.all() }
     }
