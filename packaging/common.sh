@@ -13,7 +13,7 @@ die() {
 # is asked, since the user's configuration can put them anywhere.
 cargo_build() {
   local messages binary
-  command -v cargo >/dev/null || die 'there is no cargo; install Rust 1.88 or later'
+  command -v cargo >/dev/null || die 'there is no cargo; install Rust 1.94 or later'
   messages=$(cd "$checkout" && cargo build --locked --message-format=json-render-diagnostics "$@") ||
     exit
   binary=$(sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' <<<"$messages" | tail -n 1)

@@ -10,7 +10,7 @@ names = {
 
 cargo = find_program('cargo', native: true, required: false)
 if not cargo.found()
-  error('There is no cargo on the PATH; install Rust 1.88 or later')
+  error('There is no cargo on the PATH; install Rust 1.94 or later')
 endif
 cpu = get_option('enable_cross_compilation_to_dpu') ? 'aarch64' : host_machine.cpu_family()
 profile = get_option('buildtype') == 'debug' ? 'dev' : 'release'
