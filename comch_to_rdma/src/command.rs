@@ -11,6 +11,7 @@ use zcstore_os::{Clock, SystemClock, host};
 use zcstore_protocol::control::Transport;
 use zcstore_protocol::{Incarnation, RelayId};
 use zcstore_transport::link::{TcpDialer, our_site};
+use zcstore_worker::Workers;
 
 use crate::{Io, Relay, Settings};
 
@@ -68,7 +69,7 @@ fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
         relay: RelayId(host::lasting_id(&name.identity())),
         incarnation: Incarnation(host::random()?),
         site: our_site(),
-        cpus: common.cpus.clone(),
+        workers: Workers::Threads(common.cpus.clone()),
         control_timeout: common.control_timeout,
         once,
     };

@@ -4,7 +4,7 @@
 //! connection, always by the same steps: the target fences it, the workers close its queues, and
 //! only then is the initiator's memory let go.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use zcstore_protocol::control::channel::{Answer, Call};
@@ -65,9 +65,9 @@ pub struct Connection {
     phase: Phase,
     deadline: Option<Instant>,
     io_timeout: Duration,
-    queues: HashSet<TaskId>,
+    queues: BTreeSet<TaskId>,
     /// The queues that are open and have not drained.
-    forwarding: HashSet<TaskId>,
+    forwarding: BTreeSet<TaskId>,
     queues_opened: usize,
     /// Dropped before the channel, whose closing tells the initiator that its regions are free.
     attached: Option<Attached>,
@@ -81,8 +81,8 @@ impl Connection {
             phase: Phase::Preamble,
             deadline: Some(shared.now + shared.patience),
             io_timeout: Duration::ZERO,
-            queues: HashSet::new(),
-            forwarding: HashSet::new(),
+            queues: BTreeSet::new(),
+            forwarding: BTreeSet::new(),
             queues_opened: 0,
             attached: None,
             channel,

@@ -10,7 +10,7 @@ use zcstore_protocol::control::{Fault, Role, Site, Transport};
 use zcstore_protocol::limits::MAX_CONNECTIONS;
 use zcstore_protocol::{ConnectionId, Incarnation, RelayId};
 use zcstore_transport::{ChannelListener, Dialer, Messages, RelayFabric};
-use zcstore_worker::{ACCEPT_RETRY, EVENTS_PER_VISIT, Pool, Reactor, Stop, WorkerStats};
+use zcstore_worker::{ACCEPT_RETRY, EVENTS_PER_VISIT, Pool, Reactor, Stop, WorkerStats, Workers};
 
 use crate::connection::{Connection, Shared};
 use crate::fences::Fences;
@@ -28,8 +28,8 @@ pub struct Settings {
     pub incarnation: Incarnation,
     /// Where it runs.
     pub site: Site,
-    /// A worker for each; one unpinned worker if empty.
-    pub cpus: Vec<usize>,
+    /// What runs its workers.
+    pub workers: Workers,
     /// How long a peer may take over a step of set-up, and the target may be silent.
     pub control_timeout: Duration,
     /// Shut down when the first connection that opened a queue has ended.
@@ -78,7 +78,7 @@ impl Relay {
     pub fn new(settings: Settings, io: Io, stop: Stop, now: Instant) -> io::Result<Self> {
         let shared = Shared {
             uplink: Uplink::new(io.dialer, io.fabrics, now),
-            workers: Pool::start(&settings.cpus)?,
+            workers: Pool::start(&settings.workers, now)?,
             fences: Fences::default(),
             // A little less than the initiator's, so that it hears from us who was late.
             patience: settings.control_timeout * 9 / 10,
@@ -110,14 +110,29 @@ impl Relay {
         clock: &dyn Clock,
         mut ready: impl FnMut(Transport),
     ) -> Result<Vec<WorkerStats>, Rejection> {
-        while self.exit_by.is_none() || !self.connections.is_empty() {
+        while !self.has_finished() {
             self.reactor.sleep(clock);
             self.step(clock.now(), &mut ready)?;
         }
         Ok(self.shared.workers.dismiss())
     }
 
-    fn step(&mut self, now: Instant, ready: &mut impl FnMut(Transport)) -> Result<(), Rejection> {
+    /// Whether it has been stopped and has let go of every connection.
+    pub fn has_finished(&self) -> bool {
+        self.exit_by.is_some() && self.connections.is_empty()
+    }
+
+    /// Runs one round of a [stepped](Workers::Stepped) worker. Returns whether it found work.
+    pub fn step_worker(&mut self, worker: usize, now: Instant) -> bool {
+        self.shared.workers.step(worker, now)
+    }
+
+    /// Attends to whatever is due, without waiting.
+    pub fn step(
+        &mut self,
+        now: Instant,
+        ready: &mut impl FnMut(Transport),
+    ) -> Result<(), Rejection> {
         self.shared.now = now;
         for source in self.reactor.take_due(now) {
             match source {

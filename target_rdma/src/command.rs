@@ -15,6 +15,7 @@ use zcstore_protocol::Incarnation;
 use zcstore_transport::TargetFabric;
 use zcstore_transport::link::{TcpLinks, our_site};
 use zcstore_transport::shm::Shm;
+use zcstore_worker::Workers;
 
 use crate::volume_flags::VolumeFlags;
 use crate::{Io, Settings, Target};
@@ -88,7 +89,7 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
         admits_other_machines: flags.no_auth,
         incarnation: Incarnation(host::random()?),
         site: our_site(),
-        cpus: flags.common.cpus.clone(),
+        workers: Workers::Threads(flags.common.cpus.clone()),
         control_timeout: flags.common.control_timeout,
         once: flags.once,
     };

@@ -1,6 +1,6 @@
 //! One connection at the target: its volume, its regions and its queues.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 
 use zcstore_protocol::control::link::{Answer, Call};
 use zcstore_protocol::control::{Role, Text};
@@ -14,7 +14,7 @@ use crate::task::{Fence, QueuePlan, Report};
 #[derive(Default)]
 pub struct Connection {
     attached: Option<(Box<dyn TargetAttachment>, Bounds)>,
-    queues: HashSet<TaskId>,
+    queues: BTreeSet<TaskId>,
     queues_opened: usize,
     /// It has failed or been closed, and takes no more calls.
     ended: bool,

@@ -8,7 +8,7 @@ use zcstore_os::Clock;
 use zcstore_protocol::control::Site;
 use zcstore_protocol::{ConnectionId, Incarnation};
 use zcstore_transport::{Error, LinkListener, TargetFabric};
-use zcstore_worker::{ACCEPT_RETRY, Pool, Reactor, Stop, WorkerStats};
+use zcstore_worker::{ACCEPT_RETRY, Pool, Reactor, Stop, WorkerStats, Workers};
 
 use crate::link::{Origin, RelayLink};
 use crate::task::TargetTask;
@@ -26,8 +26,8 @@ pub struct Settings {
     pub incarnation: Incarnation,
     /// Where it runs.
     pub site: Site,
-    /// A worker for each; one unpinned worker if empty.
-    pub cpus: Vec<usize>,
+    /// What runs its workers.
+    pub workers: Workers,
     /// How long a relay may be silent.
     pub control_timeout: Duration,
     /// Shut down when the first connection that opened a queue has ended.
@@ -87,7 +87,7 @@ impl Target {
     /// Starts the workers.
     pub fn new(settings: Settings, io: Io, stop: Stop, now: Instant) -> io::Result<Self> {
         let Io { listener, fabrics, volume } = io;
-        let workers = Pool::start(&settings.cpus)?;
+        let workers = Pool::start(&settings.workers, now)?;
         let mut reactor = Reactor::new()?;
         reactor.watch(Source::Stop, Some(stop.event()));
         reactor.watch(Source::Workers, Some(workers.event()));
@@ -105,14 +105,25 @@ impl Target {
 
     /// Serves until stopped.
     pub fn run(mut self, clock: &dyn Clock) -> Vec<WorkerStats> {
-        while self.exit_by.is_none() || self.links.values().any(RelayLink::has_connections) {
+        while !self.has_finished() {
             self.reactor.sleep(clock);
             self.step(clock.now());
         }
         self.shared.workers.dismiss()
     }
 
-    fn step(&mut self, now: Instant) {
+    /// Whether it has been stopped and has fenced every connection.
+    pub fn has_finished(&self) -> bool {
+        self.exit_by.is_some() && !self.links.values().any(RelayLink::has_connections)
+    }
+
+    /// Runs one round of a [stepped](Workers::Stepped) worker. Returns whether it found work.
+    pub fn step_worker(&mut self, worker: usize, now: Instant) -> bool {
+        self.shared.workers.step(worker, now)
+    }
+
+    /// Attends to whatever is due, without waiting.
+    pub fn step(&mut self, now: Instant) {
         self.shared.now = now;
         for source in self.reactor.take_due(now) {
             match source {

@@ -15,7 +15,7 @@ use zcstore_transport::shm::{Shm, SocketChannel, SocketListener};
 use zcstore_transport::tcp::TcpRelay;
 use zcstore_transport::verbs::{self, Nic, VerbsRelay, VerbsTarget};
 use zcstore_transport::{ChannelListener, InitiatorChannel, RelayFabric, TargetFabric};
-use zcstore_worker::Stop;
+use zcstore_worker::{Stop, Workers};
 
 use crate::awkward::Awkward;
 use crate::{Deployment, LateVolume, PATIENCE, Wire, unique_channel};
@@ -148,8 +148,8 @@ impl Stack {
 }
 
 /// Two workers where there are two CPUs, so that queues are spread over threads.
-fn cpus() -> Vec<usize> {
-    host::allowed_cpus().unwrap().into_iter().take(2).collect()
+fn workers() -> Workers {
+    Workers::Threads(host::allowed_cpus().unwrap().into_iter().take(2).collect())
 }
 
 fn run_target(
@@ -174,7 +174,7 @@ fn run_target(
         admits_other_machines: false,
         incarnation: Incarnation(host::random().unwrap()),
         site: our_site(),
-        cpus: cpus(),
+        workers: workers(),
         control_timeout: CONTROL_TIMEOUT,
         once: false,
     };
@@ -200,7 +200,7 @@ fn run_relay(backend: Backend, name: &str, target: String, stop: Stop, ready: mp
         relay: RelayId(host::random().unwrap()),
         incarnation: Incarnation(host::random().unwrap()),
         site: our_site(),
-        cpus: cpus(),
+        workers: workers(),
         control_timeout: CONTROL_TIMEOUT,
         once: false,
     };

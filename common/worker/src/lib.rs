@@ -12,7 +12,7 @@ mod task;
 mod timers;
 mod worker;
 
-pub use pool::{Notice, Pool, TaskId};
+pub use pool::{Notice, Pool, TaskId, Workers};
 pub use reactor::{ACCEPT_RETRY, EVENTS_PER_VISIT, Reactor};
 pub use stop::Stop;
 pub use task::{Polled, Rest, Task};

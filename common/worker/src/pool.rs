@@ -2,17 +2,30 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::num::NonZeroUsize;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use zcstore_os::{Doing, Event, Poller, Waker, host};
+use zcstore_os::{Doing, Event, Pacer, Poller, Waker, host};
 
 use crate::worker::{MAIL_TOKEN, Mail, Outbox, Wiring, Worker};
 use crate::{Task, WorkerStats};
 
+/// How long a stepped worker polls an idle task. It is fixed, so that a seed repeats anywhere.
+const STEPPED_LINGER: Duration = Duration::from_micros(200);
+
+/// What runs a pool's workers.
+#[derive(Clone, Debug)]
+pub enum Workers {
+    /// A thread pinned to each of these CPUs, or one that is not pinned if there are none.
+    Threads(Vec<usize>),
+    /// Nothing: there are this many, and a simulation calls [`Pool::step`] for each.
+    Stepped(NonZeroUsize),
+}
+
 /// Names a task. A pool never uses one twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TaskId(u64);
 
 /// News of a task.
@@ -27,8 +40,25 @@ pub enum Notice<R> {
 struct Member<T: Task> {
     mail: Sender<Mail<T>>,
     waker: Waker,
-    thread: JoinHandle<WorkerStats>,
+    runner: Runner<T>,
     tasks: usize,
+}
+
+enum Runner<T: Task> {
+    Thread(JoinHandle<WorkerStats>),
+    Stepped(Box<Worker<T>>),
+}
+
+impl<T: Task> Runner<T> {
+    fn spawn(wiring: Wiring<T>, index: usize, cpu: Option<usize>) -> io::Result<Self> {
+        let (tell_pinned, pinned) = mpsc::channel();
+        let thread = thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
+            let _ = tell_pinned.send(cpu.map_or(Ok(()), host::pin_thread));
+            Worker::new(wiring, Pacer::linger, Instant::now()).run()
+        });
+        let thread = thread.doing("start a worker")?;
+        pinned.recv().map_err(io::Error::other)?.map(|()| Self::Thread(thread))
+    }
 }
 
 impl<T: Task> Member<T> {
@@ -48,33 +78,39 @@ pub struct Pool<T: Task, Owner> {
 }
 
 impl<T: Task, Owner: Copy> Pool<T, Owner> {
-    /// Starts a worker on each of `cpus`, or one that is not pinned if there are none.
-    pub fn start(cpus: &[usize]) -> io::Result<Self> {
+    /// Starts the workers.
+    pub fn start(workers: &Workers, now: Instant) -> io::Result<Self> {
         let (outbox, notices) = mpsc::channel();
         let waker = Waker::new()?;
         let mut pool =
             Self { members: Vec::new(), placed: HashMap::new(), next_id: 0, notices, waker };
-        for index in 0..cpus.len().max(1) {
-            pool.add_worker(cpus.get(index).copied(), Outbox(outbox.clone(), pool.waker.clone()))?;
+        let count = match workers {
+            Workers::Threads(cpus) => cpus.len().max(1),
+            Workers::Stepped(count) => count.get(),
+        };
+        for index in 0..count {
+            let (mail, inbox) = mpsc::channel();
+            let (poller, waker) = (Poller::new()?, Waker::new()?);
+            poller.watch(waker.event(), MAIL_TOKEN)?;
+            let notices = Outbox(outbox.clone(), pool.waker.clone());
+            let wiring = Wiring { poller, mail: inbox, notices };
+            let runner = match workers {
+                Workers::Threads(cpus) => Runner::spawn(wiring, index, cpus.get(index).copied())?,
+                Workers::Stepped(_) => {
+                    Runner::Stepped(Box::new(Worker::new(wiring, |_| STEPPED_LINGER, now)))
+                }
+            };
+            pool.members.push(Member { mail, waker, runner, tasks: 0 });
         }
         Ok(pool)
     }
 
-    fn add_worker(&mut self, cpu: Option<usize>, notices: Outbox<T::Report>) -> io::Result<()> {
-        let (mail, inbox) = mpsc::channel();
-        let (poller, waker) = (Poller::new()?, Waker::new()?);
-        poller.watch(waker.event(), MAIL_TOKEN)?;
-        let wiring = Wiring::<T> { poller, mail: inbox, notices };
-        let (tell_pinned, pinned) = mpsc::channel();
-        let thread = thread::Builder::new()
-            .name(format!("worker-{}", self.members.len()))
-            .spawn(move || {
-                let _ = tell_pinned.send(cpu.map_or(Ok(()), host::pin_thread));
-                Worker::new(wiring, Instant::now()).run()
-            })
-            .doing("start a worker")?;
-        self.members.push(Member { mail, waker, thread, tasks: 0 });
-        pinned.recv().map_err(io::Error::other)?
+    /// Runs one round of a [stepped](Workers::Stepped) worker. Returns whether it found work.
+    pub fn step(&mut self, worker: usize, now: Instant) -> bool {
+        match &mut self.members[worker].runner {
+            Runner::Stepped(worker) => worker.round(now),
+            Runner::Thread(_) => false,
+        }
     }
 
     /// Has the worker with the fewest tasks build one more.
@@ -116,10 +152,13 @@ impl<T: Task, Owner: Copy> Pool<T, Owner> {
 impl<T: Task, Owner> Pool<T, Owner> {
     /// Ends the workers, dropping whatever tasks they still have.
     pub fn dismiss(&mut self) -> Vec<WorkerStats> {
-        let dismiss = |Member { mail, waker, thread, .. }| {
+        let dismiss = |Member { mail, waker, runner, .. }| {
             drop(mail);
             waker.wake();
-            thread.join().ok()
+            match runner {
+                Runner::Thread(thread) => thread.join().ok(),
+                Runner::Stepped(_) => None,
+            }
         };
         self.placed.clear();
         self.members.drain(..).filter_map(dismiss).collect()

@@ -67,19 +67,22 @@ pub struct Worker<T: Task> {
     keys: HashMap<TaskId, usize>,
     active: Vec<usize>,
     timers: Timers,
+    /// How long to poll an idle task, by whether it expects an answer.
+    linger: fn(bool) -> Duration,
     next_check: Instant,
     dismissed: bool,
     stats: WorkerStats,
 }
 
 impl<T: Task> Worker<T> {
-    pub fn new(wiring: Wiring<T>, now: Instant) -> Self {
+    pub fn new(wiring: Wiring<T>, linger: fn(bool) -> Duration, now: Instant) -> Self {
         Self {
             wiring,
             tasks: Slab::new(),
             keys: HashMap::new(),
             active: Vec::new(),
             timers: Timers::default(),
+            linger,
             next_check: now,
             dismissed: false,
             stats: WorkerStats::default(),
@@ -114,7 +117,7 @@ impl<T: Task> Worker<T> {
     }
 
     /// Polls each active task once. Returns whether any had work.
-    fn round(&mut self, now: Instant) -> bool {
+    pub fn round(&mut self, now: Instant) -> bool {
         if now >= self.next_check {
             self.collect_events(false, || now);
         }
@@ -134,7 +137,7 @@ impl<T: Task> Worker<T> {
                     true
                 }
                 Polled::Idle => {
-                    now < *last_work + Pacer::linger(task.is_expecting()) || !self.park(key, now)
+                    now < *last_work + (self.linger)(task.is_expecting()) || !self.park(key, now)
                 }
                 Polled::Closed => {
                     self.remove(key);
