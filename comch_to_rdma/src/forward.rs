@@ -67,6 +67,12 @@ impl Forwarder {
         taken.map_err(Broken::channel)
     }
 
+    /// Answers only the initiator's probes. Its new requests fail when the connection ends.
+    pub fn ignore_requests(&mut self) -> Result<(), Broken> {
+        let taken = self.initiator.receive(self.slots.in_flight(), |_| Ok(None));
+        taken.map(drop).map_err(Broken::channel)
+    }
+
     /// Sends the requests that were taken to the target, and its replies to the initiator.
     pub fn exchange(&mut self, now: Instant) -> Result<Polled, Broken> {
         let Self { initiator, target, slots, .. } = self;

@@ -43,6 +43,8 @@ enum State {
     Opening(Probe),
     Forwarding,
     Draining,
+    /// It still answers probes, since the connection's other queues may take longer.
+    Drained,
     Halted,
     Closing,
 }
@@ -60,11 +62,12 @@ impl RelayTask {
                 let took = forwarder.take_requests()?;
                 Ok(forwarder.exchange(now)?.or_worked(took))
             }
-            State::Draining => {
-                forwarder.initiator.end_mut().progress().map_err(Broken::channel)?;
+            State::Draining | State::Drained => {
+                forwarder.ignore_requests()?;
                 let polled = forwarder.exchange(now)?;
-                if forwarder.in_flight() == 0 && forwarder.initiator.is_clear() {
-                    self.state = State::Halted;
+                let is_clear = forwarder.in_flight() == 0 && forwarder.initiator.is_clear();
+                if is_clear && matches!(self.state, State::Draining) {
+                    self.state = State::Drained;
                     report(Report::Drained);
                 }
                 Ok(polled)
