@@ -128,6 +128,10 @@ impl Connection {
     /// Reads one message and minds the time. Returns whether there may be more to read.
     pub fn visit(&mut self, shared: &mut Shared) -> bool {
         if self.is_ending() {
+            if self.deadline.take_if(|deadline| shared.now >= *deadline).is_some() {
+                // We go on waiting, but an initiator that is closing must hear who is late.
+                let _ = self.channel.send(&Answer::Ended(self.lateness(shared)));
+            }
             return false;
         }
         let read = self.read(shared).and_then(|read| {
@@ -328,6 +332,7 @@ impl Connection {
                 late(Role::Target, &format!("did not answer on the path {path}"))
             }
             Phase::Drain(why) => why.clone(),
+            Phase::TargetClosed(_) => late(Role::Target, "did not fence the connection"),
             _ => late(Role::Target, "did not answer"),
         }
     }
@@ -349,7 +354,7 @@ impl Connection {
         self.queues.iter().for_each(|&task| shared.workers.order(task, Order::Halt));
         shared.uplink.call(self.id, link::Call::Close);
         self.phase = Phase::TargetClosed(shared.fences.raise());
-        self.deadline = None;
+        self.deadline = Some(shared.now + shared.patience);
     }
 
     fn close_queues(&mut self, shared: &mut Shared) {
