@@ -1,0 +1,159 @@
+//! The simulated channel and control link.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::rc::{Rc, Weak};
+use std::task::Poll;
+use std::{fmt, io};
+
+use zcstore_os::{Event, Region, SealedFile};
+use zcstore_protocol::control::Blob;
+use zcstore_protocol::{Depth, Request};
+use zcstore_transport::{
+    ChannelListener, Dialer, Error, InitiatorChannel, LentRegion, Link, LinkListener, Pipe, Plan,
+    RelayChannel, Requester, Responder, Result, Route,
+};
+
+use crate::census::{Counted, Kind};
+use crate::faults::{self, Fault, Path, Process};
+use crate::queue::{RequestingEnd, RespondingEnd};
+use crate::timeline::{Time, now};
+use crate::wire::{Bell, Medium, Socket, claim, deposit};
+
+type Stream = Socket<Vec<u8>, Vec<u8>>;
+
+/// A name or an address, which outlives the servers that listen on it.
+#[derive(Clone, Default)]
+pub struct Port(Rc<RefCell<Weak<Backlog>>>);
+
+struct Backlog {
+    waiting: RefCell<VecDeque<Stream>>,
+    bell: Bell,
+}
+
+pub struct Listener(Rc<Backlog>);
+
+impl Port {
+    pub fn listen(&self) -> Box<Listener> {
+        let backlog = Rc::new(Backlog { waiting: RefCell::default(), bell: Bell::new() });
+        self.0.replace(Rc::downgrade(&backlog));
+        Box::new(Listener(backlog))
+    }
+
+    fn connect(&self, medium: Medium) -> Option<Stream> {
+        let backlog = self.0.borrow().upgrade()?;
+        let (ours, theirs) = Socket::pair(medium);
+        backlog.waiting.borrow_mut().push_back(theirs);
+        backlog.bell.ring();
+        Some(ours)
+    }
+
+    pub fn open_channel(&self, initiator: Process) -> Option<Box<dyn InitiatorChannel>> {
+        let end = End::new(self.connect(Medium::UnixSocket)?, Kind::ChannelEnd);
+        Some(Box::new(End { initiator: Some((initiator, now())), ..end }))
+    }
+}
+
+impl Dialer for Port {
+    fn poll_dial(&mut self) -> Poll<io::Result<Link>> {
+        if faults::is_on(Fault::Cut(Path::Link)) {
+            return Poll::Pending;
+        }
+        let stream = self.connect(Medium::Network(Path::Link));
+        Poll::Ready(stream.map(link).ok_or(io::ErrorKind::ConnectionRefused.into()))
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a simulated port")
+    }
+}
+
+fn link(stream: Stream) -> Link {
+    let address = ([127, 0, 0, 1], 0).into();
+    let pipe = Box::new(End::new(stream, Kind::LinkEnd));
+    Link { pipe, route: Route { local: address, peer: address } }
+}
+
+impl LinkListener for Listener {
+    fn accept(&mut self) -> io::Result<Option<Link>> {
+        Ok(self.0.waiting.borrow_mut().pop_front().map(link))
+    }
+
+    fn event(&self) -> Option<Event<'_>> {
+        self.0.bell.event()
+    }
+}
+
+impl ChannelListener for Listener {
+    fn accept(&mut self) -> io::Result<Option<Box<dyn RelayChannel>>> {
+        let stream = self.0.waiting.borrow_mut().pop_front();
+        Ok(stream.map(|stream| Box::new(End::new(stream, Kind::ChannelEnd)) as _))
+    }
+
+    fn event(&self) -> Option<Event<'_>> {
+        self.0.bell.event()
+    }
+}
+
+/// An end of a channel or of a link.
+struct End {
+    stream: Stream,
+    /// The initiator that holds it, and since when.
+    initiator: Option<(Process, Time)>,
+    _counted: Counted,
+}
+
+impl End {
+    fn new(stream: Stream, kind: Kind) -> Self {
+        Self { stream, initiator: None, _counted: Counted::new(kind) }
+    }
+
+    /// A killed initiator's calls and destructors still run here, so they must reach nobody and
+    /// wait for nothing. The same goes for those of a run that has failed.
+    fn stream(&mut self) -> Result<&mut Stream> {
+        let is_dead = self.initiator.is_some_and(|(it, since)| it.was_killed_since(since));
+        if is_dead || std::thread::panicking() { Err(Error::Closed) } else { Ok(&mut self.stream) }
+    }
+}
+
+impl Pipe for End {
+    fn send_bytes(&mut self, message: &[u8]) -> Result<()> {
+        self.stream().map(|stream| stream.send(message.into()))
+    }
+
+    fn receive_bytes(&mut self) -> Result<Option<Vec<u8>>> {
+        self.stream()?.receive()
+    }
+
+    fn event(&self) -> Option<Event<'_>> {
+        self.stream.bell.event()
+    }
+}
+
+impl InitiatorChannel for End {
+    fn export_region(&mut self, region: &Region) -> Result<Blob> {
+        Ok(deposit(region.file().as_fd().try_clone_to_owned()?))
+    }
+
+    fn plan_queue(&mut self, _: Depth) -> Result<Plan<dyn Requester<Request>>> {
+        Ok(Box::new(|| Ok(Box::new(RequestingEnd::create(Medium::Ring)))))
+    }
+}
+
+impl RelayChannel for End {
+    fn peer(&self) -> String {
+        "a simulated initiator".into()
+    }
+
+    fn import_region(&mut self, bytes: u64, handle: &Blob) -> Result<LentRegion> {
+        Ok(LentRegion::Memfd(SealedFile::accept(claim(handle), bytes)?))
+    }
+
+    fn plan_queue(&mut self, _: Depth, peer: &Blob) -> Result<Plan<dyn Responder>> {
+        let end = RespondingEnd::accept(peer);
+        Ok(Box::new(|| Ok(Box::new(end))))
+    }
+}

@@ -1,0 +1,107 @@
+//! The simulated volume. Its jobs land late and out of order, whether or not anyone still waits for
+//! them, for as long as the target lives. Its data is the model's, and so outlives the target.
+
+use std::cell::RefCell;
+use std::io;
+use std::rc::Rc;
+use std::sync::{Arc, Weak};
+
+use target_rdma::volume::{Pages, Volume, VolumePlan, VolumeQueue};
+use zcstore_os::{Event, Memory};
+use zcstore_protocol::{Depth, Geometry, Operation, Status};
+use zcstore_transport::{Ticket, Transfer};
+
+use crate::census::{Counted, Kind};
+use crate::faults::{self, Fault};
+use crate::model::{BLOCK_BYTES, BLOCKS, MODEL};
+use crate::timeline::{at, ms, one_in, some_of, up_to};
+use crate::wire::Bell;
+
+pub const MAX_TRANSFER: usize = 2 * BLOCK_BYTES;
+/// Four buffers, so that a deep queue has to wait for them.
+const STAGING_BYTES: usize = 16 << 10;
+
+#[derive(Default)]
+pub struct Disk {
+    target_lives: Arc<()>,
+}
+
+impl Volume for Disk {
+    fn geometry(&self) -> Geometry {
+        Geometry {
+            capacity: (BLOCKS * BLOCK_BYTES) as u64,
+            block_size: BLOCK_BYTES as u32,
+            io_alignment: BLOCK_BYTES as u32,
+            buffer_alignment: BLOCK_BYTES as u32,
+            max_transfer: MAX_TRANSFER as u32,
+        }
+    }
+
+    fn plan_queue(&self, _: Depth) -> io::Result<VolumePlan> {
+        let staging = Memory::private(STAGING_BYTES)?;
+        let pages = Pages::Staging(staging.clone());
+        let target_lives = Arc::downgrade(&self.target_lives);
+        let build = || {
+            let (finished, _counted) = (RefCell::default(), Counted::new(Kind::VolumeQueue));
+            let device = Rc::new(Device { target_lives, staging, finished, bell: Bell::new() });
+            Ok(Box::new(DiskQueue { device, _counted }) as _)
+        };
+        Ok(VolumePlan { pages, build: Box::new(build) })
+    }
+}
+
+struct Device {
+    target_lives: Weak<()>,
+    staging: Memory,
+    finished: RefCell<Vec<(Ticket, Status)>>,
+    bell: Bell,
+}
+
+impl Device {
+    fn carry_out(&self, Transfer { ticket, request, local_offset }: Transfer) {
+        if self.target_lives.strong_count() == 0 {
+            return;
+        }
+        for within in (0..u64::from(request.length)).step_by(BLOCK_BYTES) {
+            let pages = self.staging.span(local_offset + within, BLOCK_BYTES).unwrap();
+            let block = (request.volume_offset.0 + within) as usize / BLOCK_BYTES;
+            match request.operation() {
+                Operation::Read => pages.write(&MODEL.with_borrow(|it| it.stored(block)).bytes()),
+                Operation::Write => {
+                    let mut bytes = [0; BLOCK_BYTES];
+                    pages.read(&mut bytes);
+                    MODEL.with_borrow_mut(|model| model.land(block, &bytes));
+                }
+            }
+        }
+        self.finished.borrow_mut().push((ticket, Status::OK));
+        self.bell.ring();
+    }
+}
+
+struct DiskQueue {
+    device: Rc<Device>,
+    _counted: Counted,
+}
+
+impl VolumeQueue for DiskQueue {
+    fn submit(&mut self, jobs: &[Transfer]) -> usize {
+        let count = some_of(jobs.len());
+        for &job in &jobs[..count] {
+            let device = self.device.clone();
+            let delay = up_to(if one_in(20) { ms(150) } else { ms(5) });
+            at(faults::release(Fault::Stall) + delay, move || device.carry_out(job));
+        }
+        count
+    }
+
+    fn reap(&mut self, finished: &mut [(Ticket, Status)]) -> usize {
+        let ready = self.device.finished.take();
+        finished[..ready.len()].copy_from_slice(&ready);
+        ready.len()
+    }
+
+    fn event(&self) -> Option<Event<'_>> {
+        self.device.bell.event()
+    }
+}

@@ -1,0 +1,180 @@
+//! One connection of the real client library, with all that it does checked.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use zcstore_client::{Buffer, Connection, Error, Options, Queue, Request};
+use zcstore_protocol::Operation;
+use zcstore_transport::InitiatorChannel;
+
+use crate::disk::MAX_TRANSFER;
+use crate::faults::Process;
+use crate::model::{BLOCK_BYTES, BLOCKS, MODEL, Serial, Stamp};
+use crate::timeline::{Time, note, now};
+use crate::verdict::{self, Stage};
+use crate::world::VirtualClock;
+use crate::{CONTROL_TIMEOUT, IO_TIMEOUT};
+
+const POISON: u8 = 0xEE;
+
+/// A buffer that the application holds, and that nothing else may therefore touch.
+pub struct Spare(Buffer);
+
+impl Spare {
+    fn new(mut buffer: Buffer) -> Self {
+        buffer.fill(POISON);
+        Self(buffer)
+    }
+
+    pub fn check(self) -> Buffer {
+        assert!(*self.0 == [POISON; MAX_TRANSFER], "data landed in a buffer that was given back");
+        self.0
+    }
+}
+
+pub struct Session {
+    initiator: Process,
+    clock: Arc<VirtualClock>,
+    serial: Serial,
+    pub opened: Time,
+    pub has_failed: bool,
+    depth: usize,
+    /// When each request in flight was submitted, by its user data.
+    in_flight: BTreeMap<u64, Time>,
+    spares: Vec<Spare>,
+    queues: Vec<Queue>,
+    connection: Option<Connection>,
+}
+
+impl Session {
+    pub fn open(initiator: Process, channel: Box<dyn InitiatorChannel>) -> Self {
+        let mut session = Self {
+            initiator,
+            clock: Arc::new(VirtualClock::new(initiator)),
+            serial: MODEL.with_borrow_mut(|model| model.open()),
+            opened: now(),
+            has_failed: false,
+            depth: fastrand::usize(1..=8),
+            in_flight: BTreeMap::new(),
+            spares: Vec::new(),
+            queues: Vec::new(),
+            connection: None,
+        };
+        note(format_args!("{:?}: opened by {initiator:?}", session.serial));
+        if let Err(error) = session.set_up(channel) {
+            session.fail(&error, Stage::SetUp);
+        }
+        session
+    }
+
+    fn set_up(&mut self, channel: Box<dyn InitiatorChannel>) -> Result<(), Error> {
+        let mut options = Options::default();
+        (options.io_timeout, options.control_timeout) = (IO_TIMEOUT, CONTROL_TIMEOUT);
+        let clock = self.clock.clone();
+        let connection = self.connection.insert(Connection::open_on(channel, clock, &options)?);
+        let queues = fastrand::usize(1..=2);
+        for _ in 0..queues {
+            self.spares
+                .extend(connection.lend(self.depth, MAX_TRANSFER)?.into_iter().map(Spare::new));
+        }
+        for _ in 0..queues {
+            self.queues.push(connection.open_queue(self.depth)?);
+        }
+        Ok(())
+    }
+
+    fn fail(&mut self, error: &Error, stage: Stage) {
+        if !std::mem::replace(&mut self.has_failed, true) {
+            note(format_args!("{:?}: {stage:?} failed: {error}", self.serial));
+            MODEL.with_borrow_mut(|model| model.end(self.serial));
+            // A step of set-up counts the time that the initiator itself was stopped.
+            let was_late_itself = stage == Stage::SetUp
+                && self.clock.has_overslept()
+                && error.to_string().starts_with("the relay did not answer");
+            if !was_late_itself && !self.initiator.was_killed_since(self.opened) {
+                verdict::check_blame(error, stage, self.opened);
+            }
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.in_flight.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.in_flight.len() == self.depth * self.queues.len()
+    }
+
+    /// Submits a random request to each queue that has room.
+    pub fn submit(&mut self) {
+        for index in 0..self.queues.len() {
+            if !self.has_failed && self.queues[index].in_flight() < self.depth {
+                self.submit_to(index);
+            }
+        }
+    }
+
+    fn submit_to(&mut self, queue: usize) {
+        let id = MODEL.with_borrow(|model| model.next_request());
+        let count = fastrand::usize(1..=MAX_TRANSFER / BLOCK_BYTES);
+        let first = fastrand::usize(..=BLOCKS - count);
+        let (blocks, offset) = (first..first + count, (first * BLOCK_BYTES) as u64);
+        let mut buffer = self.spares.swap_remove(fastrand::usize(..self.spares.len())).check();
+        let (operation, request) = if fastrand::bool() {
+            (Operation::Read, Request::read(offset, buffer))
+        } else {
+            for (block, bytes) in blocks.clone().zip(buffer.chunks_mut(BLOCK_BYTES)) {
+                bytes.copy_from_slice(&Stamp::new(id, block).bytes());
+            }
+            (Operation::Write, Request::write(offset, buffer))
+        };
+        match self.queues[queue].submit(request.length(count * BLOCK_BYTES).user_data(id)) {
+            Ok(()) => {
+                MODEL.with_borrow_mut(|model| model.accept(self.serial, operation, blocks));
+                self.in_flight.insert(id, now());
+            }
+            Err(rejected) => self.fail(&rejected.error, Stage::DataPath),
+        }
+    }
+
+    pub fn poll(&mut self) {
+        self.collect();
+        if let Some((_, &oldest)) = self.in_flight.first_key_value() {
+            verdict::check_wait(self.initiator, self.opened, oldest);
+        }
+    }
+
+    fn collect(&mut self) {
+        let mut completions = Vec::new();
+        self.queues.iter_mut().for_each(|queue| _ = queue.poll(&mut completions));
+        for completion in completions {
+            MODEL.with_borrow_mut(|model| model.complete(&completion));
+            self.in_flight.remove(&completion.user_data).expect("another connection's completion");
+            self.spares.extend(completion.buffer.map(Spare::new));
+            if let Err(error) = &completion.result {
+                self.fail(error, Stage::DataPath);
+            }
+        }
+    }
+
+    /// Closes the connection, which must complete what is in flight.
+    pub fn close(&mut self) {
+        if let Some(Err(error)) = self.connection.take().map(Connection::close) {
+            self.fail(&error, Stage::Teardown);
+        }
+        // What follows is of our own doing.
+        self.has_failed = true;
+        // One poll for the replies that had come, and one for the rest.
+        self.collect();
+        self.collect();
+        assert!(self.is_idle(), "requests outlived their connection: {:?}", self.in_flight);
+    }
+
+    /// Drops the connection in any state, and returns the buffers that the application holds.
+    pub fn end(mut self) -> Vec<Spare> {
+        (self.queues, self.connection) = Default::default();
+        note(format_args!("{:?}: dropped", self.serial));
+        MODEL.with_borrow_mut(|model| model.abandon(self.serial));
+        self.spares
+    }
+}
