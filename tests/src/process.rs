@@ -114,6 +114,38 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    /// Stops it, and waits until every thread has stopped. `Signal::CONT` thaws it.
+    pub fn freeze(&self) {
+        self.signal(Signal::STOP);
+        wait_for(&format!("{} to stop", self.name), || self.threads_are_all("TZ").then_some(()));
+    }
+
+    /// Waits until all its threads are found asleep many times in a row. One that spins is always
+    /// runnable, however little time a busy machine gives it.
+    #[track_caller]
+    pub fn comes_to_rest(&self) {
+        let mut naps = 0;
+        wait_for(&format!("{} to come to rest", self.name), || {
+            naps = if self.threads_are_all("S") { naps + 1 } else { 0 };
+            (naps == 10).then_some(())
+        });
+    }
+
+    fn threads_are_all(&self, states: &str) -> bool {
+        let state = |stat: String| stat.rsplit_once(") ")?.1.chars().next();
+        self.thread_files("stat").filter_map(state).all(|state| states.contains(state))
+    }
+
+    fn thread_files(&self, name: &str) -> impl Iterator<Item = String> {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.id())).unwrap();
+        threads.filter_map(move |it| std::fs::read_to_string(it.ok()?.path().join(name)).ok())
+    }
+
+    /// In bytes, a line of its status such as `RssAnon:`.
+    pub fn memory(&self, label: &str) -> u64 {
+        zcstore_os::host::kibibytes(&format!("/proc/{}/status", self.id()), label).unwrap()
+    }
+
     /// A file under its `/proc/PID`.
     pub fn proc_file(&self, name: &str) -> String {
         std::fs::read_to_string(format!("/proc/{}/{name}", self.id())).unwrap()
@@ -121,12 +153,8 @@ impl Process {
 
     /// The processor time of its present threads, in seconds.
     pub fn cpu_seconds(&self) -> f64 {
-        let threads = std::fs::read_dir(format!("/proc/{}/task", self.id())).unwrap();
-        let nanos = threads.filter_map(|thread| {
-            let text = std::fs::read_to_string(thread.ok()?.path().join("schedstat")).ok()?;
-            text.split(' ').next()?.parse::<f64>().ok()
-        });
-        nanos.sum::<f64>() / 1e9
+        let nanos = |text: String| text.split(' ').next()?.parse::<f64>().ok();
+        self.thread_files("schedstat").filter_map(nanos).sum::<f64>() / 1e9
     }
 
     /// Waits for it to end.

@@ -1,4 +1,4 @@
-//! Starting, stopping and losing each of the three.
+//! Starting and stopping each of the three.
 //!
 //! A program that has not finished its teardown 1.8 s after a signal exits with status 1, so a
 //! status of 0 also shows that it was in time.
@@ -6,8 +6,13 @@
 use rustix::process::Signal;
 use zcstore_harness::{Deployment, Disk, Ended, Process, Wire, unique_channel, wait_for};
 
+/// A loopback address of its own, so that no other test can take a port while it is free.
+pub fn private_host() -> String {
+    format!("127.{}.{}.1", fastrand::u8(1..), fastrand::u8(..))
+}
+
 /// An endless load, once its writes have begun to land.
-fn load(deployment: &Deployment, flags: &str) -> Process {
+pub fn load(deployment: &Deployment, flags: &str) -> Process {
     let endless = "--operation write --validate-writes --duration 1h --output-format json";
     let mut disk = Disk::new(deployment.connect(), 4096);
     // With the default depth, this block is written only after others have completed.
@@ -58,61 +63,14 @@ pub fn a_signal_drains_the_target(wire: Wire) {
     assert_measured_something(&initiator.wait().exited(1).logged("the target is shutting down"));
 }
 
-pub fn a_relay_waits_for_its_target_and_finds_it_again(wire: Wire) {
-    // A loopback address of its own, so that no other test can take the port while it is free.
-    let host = format!("127.{}.{}.1", fastrand::u8(1..), fastrand::u8(..));
-    let flags =
-        format!("{} --capacity 16M --listen-address {host} --listen-port 7420", wire.flags());
-    let channel = unique_channel();
+pub fn a_relay_waits_for_its_target(wire: Wire) {
+    let (host, channel) = (private_host(), unique_channel());
     let relay = Deployment::start_relay(&format!("{host}:7420"), &channel, &wire.flags());
     relay.logs(&format!("waiting for the target at {host}:7420"));
-    let (target, address) = Deployment::start_target(&flags);
+    let flags = format!("{} --capacity 16M --listen-address {host}", wire.flags());
+    let _target = Deployment::start_target(&flags);
     relay.prints("ready");
-    let mut deployment = Deployment { relay, target, address, channel };
-
-    let mut initiator = load(&deployment, "");
-    deployment.target.signal(Signal::KILL);
-    deployment.target.wait();
-    initiator.wait().exited(1).logged(": the target ");
-    deployment.target = Deployment::start_target(&flags).0;
-    deployment.benchmark("--run-limit-operation-count 200");
-}
-
-pub fn a_killed_relay_is_named_and_can_be_restarted(wire: Wire) {
-    let mut deployment = Deployment::new(wire);
-    let mut initiator = load(&deployment, "");
-    deployment.relay.signal(Signal::KILL);
-    deployment.relay.wait();
-    initiator.wait().exited(1).logged("the relay closed the connection or died");
-    deployment.relay =
-        Deployment::start_relay(&deployment.address, &deployment.channel, &wire.flags());
-    deployment.benchmark("--run-limit-operation-count 200");
-}
-
-pub fn a_killed_initiator_leaves_nothing_behind(wire: Wire) {
-    let deployment = Deployment::new(wire);
-    let held = || {
-        [&deployment.relay, &deployment.target].map(|server| {
-            let descriptors = std::fs::read_dir(format!("/proc/{}/fd", server.id())).unwrap();
-            (descriptors.count(), server.proc_file("maps").matches("memfd:zcstore").count())
-        })
-    };
-    let before = held();
-    let initiator = load(&deployment, "");
-    assert_ne!(held(), before);
-    drop(initiator);
-    wait_for("the servers to let go", || (held() == before).then_some(()));
-}
-
-pub fn a_frozen_server_is_named(wire: Wire) {
-    let deployment = Deployment::new(wire);
-    for (server, name) in [(&deployment.target, "target"), (&deployment.relay, "relay")] {
-        let mut initiator = load(&deployment, "--io-timeout 2s");
-        server.signal(Signal::STOP);
-        initiator.wait().exited(1).logged(&format!("the {name} fell silent"));
-        server.signal(Signal::CONT);
-    }
-    deployment.benchmark("--run-limit-operation-count 200");
+    Deployment::start_initiator(&channel, "--run-limit-operation-count 200").wait().exited(0);
 }
 
 pub fn idle_servers_sleep(wire: Wire) {

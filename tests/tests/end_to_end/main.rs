@@ -3,9 +3,11 @@
 #![expect(clippy::unwrap_used, reason = "these functions are tests, called by generated ones")]
 
 mod choosing;
+mod churn;
 mod content;
 mod demo;
 mod drop_in;
+mod faults;
 mod flag_file;
 mod lifecycle;
 mod loads;
@@ -14,7 +16,9 @@ mod rdma;
 mod usage;
 mod validation;
 
+use churn::*;
 use demo::*;
+use faults::*;
 use lifecycle::*;
 use loads::*;
 use zcstore_harness::{Wire, suite};
@@ -30,10 +34,19 @@ macro_rules! end_to_end {
             a_signal_ends_the_initiator_with_its_results,
             a_signal_drains_the_relay,
             a_signal_drains_the_target,
-            a_relay_waits_for_its_target_and_finds_it_again,
-            a_killed_relay_is_named_and_can_be_restarted,
+            a_relay_waits_for_its_target,
+            a_lost_target_fails_each_request_once,
+            a_lost_relay_fails_each_request_once,
             a_killed_initiator_leaves_nothing_behind,
-            a_frozen_server_is_named,
+            a_frozen_initiator_holds_nobody_up,
+            the_benchmark_names_the_server_that_it_lost,
+            a_lost_server_fails_each_step_of_set_up_and_teardown,
+            an_idle_connection_outlives_many_timeouts,
+            the_target_frees_what_a_lost_idle_relay_held,
+            a_thawed_server_lands_no_old_write_over_a_new_one,
+            a_relay_that_was_given_up_lands_no_write,
+            churn_leaves_nothing_behind,
+            an_initiator_can_be_lost_at_any_moment,
             idle_servers_sleep,
             servers_given_once_exit_after_one_run,
             the_demo_runs_and_leaves_nothing_behind,

@@ -1,0 +1,63 @@
+//! What a server holds for its peers, as the kernel sees it.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use zcstore_harness::{PATIENCE, Process, Wire};
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Holdings {
+    wire: Wire,
+    descriptors: usize,
+    /// Regions, rings and a device's queues. The private ones are the allocator's to keep.
+    shared_mappings: usize,
+    threads: usize,
+    pinned_bytes: u64,
+    queue_pairs: usize,
+}
+
+impl Holdings {
+    /// What a server holds once it has nothing left to do.
+    pub fn at_rest(server: &Process, wire: Wire) -> Self {
+        server.comes_to_rest();
+        Self::of(server, wire)
+    }
+
+    pub fn of(server: &Process, wire: Wire) -> Self {
+        let count = |folder| std::fs::read_dir(format!("/proc/{}/{folder}", server.id())).unwrap();
+        let is_shared = |line: &&str| line.split(' ').nth(1).is_some_and(|it| it.ends_with('s'));
+        Self {
+            wire,
+            descriptors: count("fd").count(),
+            shared_mappings: server.proc_file("maps").lines().filter(is_shared).count(),
+            threads: count("task").count(),
+            pinned_bytes: server.memory("VmPin:"),
+            queue_pairs: if wire == Wire::Verbs { queue_pairs(server) } else { 0 },
+        }
+    }
+
+    /// Asserts that the server holds more now, so that a later return to this means something.
+    #[track_caller]
+    pub fn are_exceeded_by(&self, server: &Process) {
+        let now = Self::of(server, self.wire);
+        assert!(now.descriptors > self.descriptors, "{now:?} after {self:?}");
+        assert_eq!(now.queue_pairs > self.queue_pairs, self.wire == Wire::Verbs);
+    }
+
+    /// Waits until the server holds exactly this again.
+    #[track_caller]
+    pub fn are_regained_by(&self, server: &Process) {
+        let start = Instant::now();
+        while let now = Self::of(server, self.wire)
+            && now != *self
+        {
+            assert!(start.elapsed() < PATIENCE, "{now:?} is still held, after {self:?}");
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+}
+
+fn queue_pairs(server: &Process) -> usize {
+    let listed = Process::spawn(Command::new("rdma").args(["resource", "show", "qp"])).wait();
+    listed.exited(0).stdout.matches(&format!(" pid {} ", server.id())).count()
+}
