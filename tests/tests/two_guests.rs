@@ -2,9 +2,12 @@
 //! port 7420, and one without on 7421.
 
 use std::process::Command;
+use std::time::Duration;
 
-use zcstore_client::Connection;
-use zcstore_harness::{Deployment, Ended, Process, in_guest, model, unique_channel};
+use zcstore_client::{Connection, Error, Peer};
+use zcstore_harness::{
+    Deployment, Disk, Ended, Process, in_guest, model, unique_channel, wait_for,
+};
 
 const BY_IPV4: &str = "192.0.2.2:7420";
 const BY_IPV6: &str = "[2001:db8::2]:7420";
@@ -132,4 +135,78 @@ fn a_path_that_drops_packets_fails_its_probe() {
 fn a_path_that_drops_only_full_packets_fails_its_probe() {
     let narrow = "ip route add 192.0.2.2 dev eth0 mtu lock 1500";
     with_ipv4_broken(1, narrow, "ip route del 192.0.2.2").logged("MTU 4096").logged("--mtu");
+}
+
+/// While it lives, every packet between the guests is lost, and neither is told.
+struct Cut;
+
+impl Cut {
+    fn new() -> Self {
+        in_guest(
+            "tc qdisc add dev eth0 ingress
+             tc filter add dev eth0 ingress protocol ip matchall action drop
+             ip neighbour replace 192.0.2.2 lladdr 02:00:00:00:00:99 dev eth0",
+        )
+        .exited(0);
+        Self
+    }
+}
+
+impl Drop for Cut {
+    fn drop(&mut self) {
+        in_guest("ip neighbour del 192.0.2.2 dev eth0; tc qdisc del dev eth0 ingress");
+    }
+}
+
+/// Cuts the link under a load, and repairs it after the requests have failed and `wait` returns.
+#[expect(clippy::unwrap_used, reason = "this is the body of a test")]
+fn cut_and_repair(relay: &Relay, wait: impl FnOnce()) {
+    let connect = |io_timeout| {
+        let mut options = Deployment::options(&relay.channel);
+        options.io_timeout = Duration::from_secs(io_timeout);
+        Disk::new(Connection::open(&options).unwrap(), 4096)
+    };
+    let mut old = connect(4);
+    old.write(0, &[0; 4096]).unwrap();
+    let load = "--operation write --size 64k --queue-depth 8 --duration 1h --io-timeout 4s";
+    let mut initiator = Deployment::start_initiator(&relay.channel, load);
+    wait_for("the load", || (old.read(0, 4096).unwrap() != [0; 4096]).then_some(()));
+
+    let cut = Cut::new();
+    let lost = old.write(0, &[1; 4096]);
+    assert!(matches!(lost, Err(Error::OutcomeUnknown { peer: Peer::Target, .. })), "{lost:?}");
+    initiator.wait().exited(1).logged(": the target ");
+    wait();
+    drop(cut);
+
+    let mut new = connect(60);
+    new.write(0, &[2; 4096]).unwrap();
+    let reads = "--size 1M --queue-depth 64 --run-limit-operation-count 128";
+    Deployment::start_initiator(&relay.channel, reads).wait().exited(0);
+    assert!(new.read(0, 4096).unwrap() == [2; 4096], "an old write landed over a newer one");
+}
+
+fn a_relay_outlives_a_cut_link(transport: &str) {
+    let relay = Relay::start(BY_IPV4, &format!("--transport {transport}"));
+    relay.process.prints("ready");
+    cut_and_repair(&relay, || {});
+    // This time the control link is given up too.
+    cut_and_repair(&relay, || {
+        wait_for("the relay to lose its link", || {
+            let log = relay.process.log();
+            (log.rfind("waiting for the target") > log.rfind("linked to the target")).then_some(())
+        });
+    });
+}
+
+#[test]
+#[ignore = "needs two guests: guest/test-verbs"]
+fn a_relay_outlives_a_cut_link_on_verbs() {
+    a_relay_outlives_a_cut_link("verbs");
+}
+
+#[test]
+#[ignore = "needs two guests: guest/test-verbs"]
+fn a_relay_outlives_a_cut_link_on_tcp() {
+    a_relay_outlives_a_cut_link("tcp");
 }
