@@ -8,7 +8,9 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use zcstore_protocol::control::channel::{Answer, Call};
-use zcstore_protocol::control::{Blob, Fault, Features, Preamble, Role, Text, Transport, link};
+use zcstore_protocol::control::{
+    Blob, Fault, Features, Preamble, Purpose, Role, Text, Transport, link,
+};
 use zcstore_protocol::{Bounds, ConnectionId, Depth, limits};
 use zcstore_transport::{Error, Messages, RelayAttachment, RelayChannel};
 use zcstore_worker::{Notice, Pool, TaskId};
@@ -151,7 +153,9 @@ impl Connection {
                 return Ok(false);
             };
             let preamble = Preamble::decode(&bytes).map_err(|error| on_channel(error.into()))?;
-            preamble.ok_or_else(|| out_of_turn(Role::Initiator))?;
+            if preamble.is_none_or(|it| it.purpose != Purpose::Channel) {
+                return Err(out_of_turn(Role::Initiator));
+            }
             self.phase = Phase::Open;
             return Ok(true);
         }
