@@ -231,9 +231,11 @@ impl Connection {
     /// Turns the target's answer into ours.
     fn pass_on(&mut self, answer: link::Answer, shared: &mut Shared) -> Result<(), Fault> {
         let ours = match (answer, &self.phase) {
-            (link::Answer::Opened { geometry, invitation }, &Phase::TargetOpened(transport))
-                if geometry.is_sound() =>
-            {
+            (link::Answer::Opened { geometry, invitation }, &Phase::TargetOpened(transport)) => {
+                if !geometry.is_sound() {
+                    let reason = format_args!("has an unsound geometry: {geometry:?}");
+                    return Err(Fault::new(Role::Target, reason));
+                }
                 let fabric = shared.uplink.attach(&invitation).map_err(on_fabric)?;
                 self.attached = Some(Attached { fabric, bounds: Bounds::new(geometry) });
                 log::info!("{}: opened by {}", self.id, self.channel.peer());
