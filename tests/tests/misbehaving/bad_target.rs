@@ -1,0 +1,214 @@
+//! A mock target behind the real relay. A relay has one target, so the bystander is a connection
+//! that the mock serves well.
+
+use std::net::TcpListener;
+use std::sync::atomic::Ordering::SeqCst;
+
+use zcstore_harness::{Deployment, Process, Wire, unique_channel};
+use zcstore_protocol::control::link::{Answer, ToRelay};
+use zcstore_protocol::control::{Blob, Role, Text, channel, encode};
+use zcstore_protocol::limits::{MAX_CONTROL_BYTES, MAX_TRANSFER};
+use zcstore_protocol::{ConnectionId, Geometry, Operation, Reply, Request, Status, Tag};
+
+use crate::mock::{BLOCK, CREDITS, Frame, READ, Served, Stream, Target, greetings};
+use crate::scene::{PATIENT, assert_stops_cleanly};
+use crate::unsound;
+
+crate::on_shm_and_tcp![
+    an_unsound_geometry_never_reaches_the_initiator,
+    an_answer_out_of_turn_ends_its_connection,
+    a_reply_to_nothing_in_flight_ends_its_connection,
+    garbage_ends_the_link_and_the_relay_dials_again,
+];
+
+struct Scene {
+    target: Target,
+    /// It always has a read in flight, in the slot that the other connections use.
+    bystander: Served,
+    relay: Process,
+}
+
+impl Scene {
+    fn new(wire: Wire) -> Self {
+        let (listener, channel) = (TcpListener::bind("127.0.0.1:0").unwrap(), unique_channel());
+        let address = listener.local_addr().unwrap().to_string();
+        let relay =
+            Deployment::start_relay(&address, &channel, &format!("{} {PATIENT}", wire.flags()));
+        let target = Target::new(listener, channel, wire);
+        relay.prints("ready");
+        Self { bystander: reading(&target), target, relay }
+    }
+
+    #[track_caller]
+    fn check(&mut self) {
+        self.bystander.finish_read();
+        assert!(self.bystander.region.is_untouched_from(BLOCK));
+        self.bystander.start(READ);
+    }
+
+    /// Asserts that `served` is ended for `why`, after only this many replies.
+    #[track_caller]
+    fn assert_ends(&mut self, served: &Served, replies: u64, why: &str) {
+        self.target.assert_blamed(served.id, &served.initiator, why);
+        assert_eq!(served.at_initiator.rings().incoming.published().load(SeqCst), replies);
+        self.check();
+    }
+}
+
+impl Drop for Scene {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.bystander.finish_read();
+            // Or the relay would wait for us to acknowledge its close.
+            self.target.link.send(&ToRelay::Refused(Text::of("is done")));
+            assert_stops_cleanly(&mut self.relay);
+        }
+    }
+}
+
+/// A connection with a read in flight.
+fn reading(target: &Target) -> Served {
+    let mut served = target.serve();
+    served.start(READ);
+    served
+}
+
+fn an_unsound_geometry_never_reaches_the_initiator(wire: Wire) {
+    let mut scene = Scene::new(wire);
+    let sound = Target::GEOMETRY;
+    for geometry in [
+        Geometry { io_alignment: 0, ..sound },
+        Geometry { buffer_alignment: 0, ..sound },
+        Geometry { buffer_alignment: 48, ..sound },
+        Geometry { block_size: 0, ..sound },
+        Geometry { block_size: sound.max_transfer + 512, ..sound },
+        Geometry { max_transfer: MAX_TRANSFER + 1, ..sound },
+    ] {
+        let (id, initiator) = scene.target.opening();
+        scene.target.answer(id, greetings::opened_on_link(geometry, Blob(vec![0; 32])));
+        scene.target.assert_blamed(id, &initiator, "geometry");
+        scene.check();
+    }
+}
+
+fn an_answer_out_of_turn_ends_its_connection(wire: Wire) {
+    let mut scene = Scene::new(wire);
+    let unasked = [Answer::Lent, Answer::QueueOpened { address: Blob::default() }, Answer::Closed];
+    for answer in unasked.clone() {
+        let (id, initiator) = scene.target.opening();
+        scene.target.answer(id, answer);
+        scene.target.assert_blamed(id, &initiator, "out of turn");
+    }
+    let opened = greetings::opened_on_link(Target::GEOMETRY, Blob::default());
+    for answer in unasked.into_iter().chain([opened]) {
+        // One for a connection that the relay does not have is passed over.
+        scene.target.answer(ConnectionId(u64::MAX), answer.clone());
+        let served = reading(&scene.target);
+        scene.target.answer(served.id, answer);
+        scene.assert_ends(&served, 0, "out of turn");
+    }
+}
+
+fn a_reply_to_nothing_in_flight_ends_its_connection(wire: Wire) {
+    let mut scene = Scene::new(wire);
+    let tags = [(0, 1), (1, 0), (CREDITS as u16, 0), (u16::MAX, 1), (u16::MAX, 0)];
+    for (slot, generation) in tags {
+        let mut served = reading(&scene.target);
+        served.at_target.send(Reply::new(Tag { slot, generation }, Status::OK));
+        scene.assert_ends(&served, 0, "which is not in flight");
+    }
+    let mut served = reading(&scene.target);
+    served.finish_read();
+    served.at_target.send(Reply::new(READ.tag, Status::OK));
+    scene.assert_ends(&served, 1, "answered");
+}
+
+fn garbage_ends_the_link_and_the_relay_dials_again(wire: Wire) {
+    let mut scene = Scene::new(wire);
+    let cases = [
+        (vec![], "malformed"),
+        (vec![0xFF; 100], "malformed"),
+        (vec![0; MAX_CONTROL_BYTES + 1], "the limit is 4080"),
+        (encode(&greetings::welcome(wire)).unwrap(), "out of turn"),
+    ];
+    for (message, why) in cases {
+        scene.target.link.write(&Stream::framed(&message));
+        scene.bystander.initiator.assert_ended(Role::Target, why);
+        assert_eq!(scene.bystander.initiator.answer(), channel::Answer::Closed);
+        scene.target.link_anew();
+        scene.bystander = reading(&scene.target);
+        scene.check();
+    }
+}
+
+#[test]
+fn an_invitation_that_leads_nowhere_ends_its_connection() {
+    let mut scene = Scene::new(Wire::Shm);
+    let unclaimed = zcstore_os::host::random::<32>().unwrap();
+    for (bytes, why) in [(31, "malformed address"), (32, "not on the relay's machine")] {
+        let (id, initiator) = scene.target.opening();
+        let invitation = Blob(unclaimed[..bytes].into());
+        scene.target.answer(id, greetings::opened_on_link(Target::GEOMETRY, invitation));
+        scene.target.assert_blamed(id, &initiator, why);
+        scene.check();
+    }
+}
+
+#[test]
+fn a_token_that_is_too_short_ends_its_connection() {
+    let mut scene = Scene::new(Wire::Tcp);
+    let (id, initiator, _) = scene.target.opened();
+    let _queue = scene.target.opening_queue(&initiator);
+    scene.target.answer(id, Answer::QueueOpened { address: Blob(vec![0; 15]) });
+    initiator.assert_queue_opened();
+    scene.target.assert_blamed(id, &initiator, "malformed address");
+    scene.check();
+}
+
+#[test]
+fn a_wild_ring_count_ends_its_connection() {
+    let mut scene = Scene::new(Wire::Shm);
+    // The relay has taken the answer to its probe.
+    for count in unsound::ring_counts(1) {
+        let served = reading(&scene.target);
+        served.at_target.rings().claim(count);
+        scene.assert_ends(&served, 0, "waiting messages in a ring of 8");
+    }
+}
+
+#[test]
+fn an_unsound_frame_ends_its_connection_and_reaches_no_memory() {
+    let mut scene = Scene::new(Wire::Tcp);
+    let tag = Tag { slot: 1, generation: 0 };
+    let write = Request { tag, opcode: Operation::Write.into(), ..READ };
+    let tags = |payloads, fetches| Frame::<Reply> { messages: &[], payloads, fetches }.bytes();
+    let (of_read, of_write) = ([READ.tag], [write.tag]);
+    let cases = [
+        (vec![0xFF; 256], "more entries than it has credits for"),
+        (tags(&[], &[Tag::PROBE; CREDITS + 1]), "more entries than it has credits for"),
+        (tags(&[Tag { slot: 2, generation: 0 }], &[]), "not in flight"),
+        (tags(&of_write, &[]), "wrong direction"),
+        (tags(&[], &of_read), "wrong direction"),
+        (Frame::of(&[Reply::new(READ.tag, Status::OK)]).bytes(), "before its payload had moved"),
+    ];
+    for (bytes, why) in cases {
+        let mut served = reading(&scene.target);
+        served.start(write);
+        served.at_target.stream().write(&bytes);
+        scene.assert_ends(&served, 0, why);
+        assert!(served.region.is_untouched_from(0));
+    }
+}
+
+#[test]
+fn a_target_that_stops_in_a_payload_blocks_no_other_connection() {
+    let mut scene = Scene::new(Wire::Tcp);
+    let mut served = reading(&scene.target);
+    let reply = [Reply::new(READ.tag, Status::OK)];
+    let frame = Frame { payloads: &[READ.tag], ..Frame::of(&reply) }.bytes();
+    served.at_target.stream().write(&frame[..BLOCK]);
+    scene.check();
+    served.at_target.stream().write(&frame[BLOCK..]);
+    assert_eq!([served.at_initiator.receive()], reply);
+    assert!(served.region.is_untouched_from(BLOCK));
+}
