@@ -10,6 +10,8 @@ mod command;
 mod connection;
 mod content;
 mod devices;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod link;
 mod serve;
 mod shape;

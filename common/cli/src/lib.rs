@@ -8,6 +8,8 @@
 pub mod doca;
 mod flag_file;
 mod flags;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod invocation;
 mod process;
 mod rdma;

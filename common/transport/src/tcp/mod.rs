@@ -9,6 +9,8 @@
 
 mod fabric;
 mod frame;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod relay_queue;
 mod rendezvous;
 mod stream;

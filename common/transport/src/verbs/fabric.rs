@@ -32,7 +32,7 @@ pub struct QueueAddress {
 
 /// The relay's end, with what it has chosen.
 #[derive(Serialize, Deserialize)]
-struct RelayAddress {
+pub struct RelayAddress {
     queue: QueueAddress,
     /// Its candidates are the relay's choice for itself, then for the target.
     offer: Offer,

@@ -5,6 +5,8 @@
 //! travel in SENDs, as many in each as are waiting.
 
 mod fabric;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod messenger;
 mod nic;
 mod opening;

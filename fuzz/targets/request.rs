@@ -1,0 +1,36 @@
+//! The request check on any geometry that a peer could get accepted, against wider arithmetic.
+
+#![no_main]
+
+use zcstore_protocol::limits::{MAX_REGION_BYTES, MAX_TRANSFER};
+use zcstore_protocol::{Bounds, Geometry, Request, Status};
+use zerocopy::FromBytes;
+
+type Input = ([u8; 32], u64, [u32; 4], [u64; 2]);
+
+libfuzzer_sys::fuzz_target!(|input: Input| {
+    let (request, capacity, shape, regions) = input;
+    let request = Request::read_from_bytes(&request).unwrap();
+    let [block_size, io_alignment, buffer_alignment, max_transfer] = shape;
+    let geometry = Geometry { capacity, block_size, io_alignment, buffer_alignment, max_transfer };
+    if !geometry.is_sound() {
+        return;
+    }
+    let mut bounds = Bounds::new(geometry);
+    let regions: Vec<_> = regions.into_iter().filter(|&it| bounds.add_region(it).is_ok()).collect();
+    assert!(regions.iter().all(|bytes| (1..=MAX_REGION_BYTES).contains(bytes)));
+
+    let Request { length, volume_offset, region_offset, .. } = request;
+    let fits = |offset: u64, size: u64| u128::from(offset) + u128::from(length) <= size.into();
+    let is_sound = matches!((request.opcode.0, request.flags), (1 | 2, 0))
+        && (1..=max_transfer).contains(&length)
+        && length.is_multiple_of(io_alignment)
+        && volume_offset.0.is_multiple_of(io_alignment.into())
+        && region_offset.0.is_multiple_of(buffer_alignment.into())
+        && fits(volume_offset.0, capacity)
+        && regions.get(request.region.index()).is_some_and(|&size| fits(region_offset.0, size));
+    match bounds.check(request) {
+        Ok(checked) => assert!(is_sound && *checked == request && length <= MAX_TRANSFER),
+        Err(refusal) => assert!(!is_sound && refusal.status() != Status::OK),
+    }
+});
