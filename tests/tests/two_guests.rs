@@ -158,55 +158,56 @@ impl Drop for Cut {
     }
 }
 
-/// Cuts the link under a load, and repairs it after the requests have failed and `wait` returns.
+/// Cuts the link under a load on each relay, and repairs it once their requests have failed and
+/// `wait` has returned for each.
 #[expect(clippy::unwrap_used, reason = "this is the body of a test")]
-fn cut_and_repair(relay: &Relay, wait: impl FnOnce()) {
-    let connect = |io_timeout| {
+fn cut_and_repair(relays: &[Relay], wait: impl Fn(&Relay)) {
+    let connect = |relay: &Relay, io_timeout| {
         let mut options = Deployment::options(&relay.channel);
         options.io_timeout = Duration::from_secs(io_timeout);
         Disk::new(Connection::open(&options).unwrap(), 4096)
     };
-    let mut old = connect(4);
-    old.write(0, &[0; 4096]).unwrap();
-    let load = "--operation write --size 64k --queue-depth 8 --duration 1h --io-timeout 4s";
-    let mut initiator = Deployment::start_initiator(&relay.channel, load);
-    wait_for("the load", || (old.read(0, 4096).unwrap() != [0; 4096]).then_some(()));
+    let with_offsets = || relays.iter().zip((0..).step_by(1 << 20));
+    let load = |(relay, offset): (&Relay, u64)| {
+        let mut disk = connect(relay, 4);
+        disk.write(offset, &[0; 4096]).unwrap();
+        let endless = "--operation write --size 64k --queue-depth 8 --duration 1h --io-timeout 4s";
+        let flags = format!("{endless} --offset {offset}");
+        let initiator = Deployment::start_initiator(&relay.channel, &flags);
+        wait_for("the load", || (disk.read(offset, 4096).unwrap() != [0; 4096]).then_some(()));
+        (initiator, disk, offset)
+    };
+    let loads: Vec<_> = with_offsets().map(load).collect();
 
     let cut = Cut::new();
-    let lost = old.write(0, &[1; 4096]);
-    assert!(matches!(lost, Err(Error::OutcomeUnknown { peer: Peer::Target, .. })), "{lost:?}");
-    initiator.wait().exited(1).logged(": the target ");
-    wait();
+    for (mut initiator, mut disk, offset) in loads {
+        let lost = disk.write(offset, &[1; 4096]);
+        assert!(matches!(lost, Err(Error::OutcomeUnknown { peer: Peer::Target, .. })), "{lost:?}");
+        initiator.wait().exited(1).logged(": the target ");
+    }
+    relays.iter().for_each(wait);
     drop(cut);
 
-    let mut new = connect(60);
-    new.write(0, &[2; 4096]).unwrap();
-    let reads = "--size 1M --queue-depth 64 --run-limit-operation-count 128";
-    Deployment::start_initiator(&relay.channel, reads).wait().exited(0);
-    assert!(new.read(0, 4096).unwrap() == [2; 4096], "an old write landed over a newer one");
+    for (relay, offset) in with_offsets() {
+        let mut disk = connect(relay, 60);
+        disk.write(offset, &[2; 4096]).unwrap();
+        let reads = "--queue-depth 64 --run-limit-operation-count 128";
+        Deployment::start_initiator(&relay.channel, reads).wait().exited(0);
+        assert!(disk.read(offset, 4096).unwrap() == [2; 4096], "an old write landed late");
+    }
 }
 
-fn a_relay_outlives_a_cut_link(transport: &str) {
-    let relay = Relay::start(BY_IPV4, &format!("--transport {transport}"));
-    relay.process.prints("ready");
-    cut_and_repair(&relay, || {});
-    // This time the control link is given up too.
-    cut_and_repair(&relay, || {
+#[test]
+#[ignore = "needs two guests: guest/test-verbs"]
+fn relays_on_both_fabrics_outlive_a_cut_link() {
+    let relays = ["--transport verbs", "--transport tcp"].map(|flags| Relay::start(BY_IPV4, flags));
+    relays.iter().for_each(|relay| _ = relay.process.prints("ready"));
+    cut_and_repair(&relays, |_| {});
+    // This time the control links are given up too.
+    cut_and_repair(&relays, |relay| {
         wait_for("the relay to lose its link", || {
             let log = relay.process.log();
             (log.rfind("waiting for the target") > log.rfind("linked to the target")).then_some(())
         });
     });
-}
-
-#[test]
-#[ignore = "needs two guests: guest/test-verbs"]
-fn a_relay_outlives_a_cut_link_on_verbs() {
-    a_relay_outlives_a_cut_link("verbs");
-}
-
-#[test]
-#[ignore = "needs two guests: guest/test-verbs"]
-fn a_relay_outlives_a_cut_link_on_tcp() {
-    a_relay_outlives_a_cut_link("tcp");
 }
