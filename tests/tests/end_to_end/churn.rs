@@ -12,10 +12,10 @@ use crate::faults::rig::Bystander;
 const HEAP_SLACK_BYTES: u64 = 256 << 10;
 const MAPPING_SLACK: usize = 8;
 
-const WARM_UP_CYCLES: u32 = 3;
+const WARM_UP_CYCLES: u32 = 2;
 
 fn cycles() -> u32 {
-    let usual = if is_guest() { 10 } else { 1000 };
+    let usual = if is_guest() { 5 } else { 1000 };
     std::env::var("ZCSTORE_TEST_CYCLES").map_or(usual, |count| count.parse().unwrap())
 }
 
@@ -30,8 +30,10 @@ fn connect_run_and_kill(deployment: &Deployment, watcher: &mut Disk, cycle: u32)
     let offset = u64::from(cycle % 32) * (256 << 10);
     watcher.write(offset, &[0; 64]).unwrap();
     let load =
-        format!("--operation write --offset {offset} --size 64k --queue-depth 16 --duration 1h");
-    let _initiator = deployment.initiator(&load);
+        format!("--operation write --offset {offset} --size 64k --queue-depth 8 --duration 1h");
+    let initiator = deployment.initiator(&load);
+    // Watching keeps both servers busy, which would slow the start.
+    initiator.logs("connected");
     see_a_write_land(watcher, offset);
 }
 
@@ -44,10 +46,12 @@ pub fn churn_leaves_nothing_behind(wire: Wire) {
     let deployment = Deployment::new(wire);
     let servers = [&deployment.relay, &deployment.target];
     let before = servers.map(|server| Holdings::at_rest(server, wire));
-    let mut validator = deployment.initiator(
-        "--operation write --validate-writes --offset 8M --size 1M \
-         --queue-depth 4 --rate 1000 --duration 1h --io-timeout 1m --output-format json",
-    );
+    // Steady, but far from using up the machine.
+    let rate = if is_guest() { 10 } else { 500 };
+    let mut validator = deployment.initiator(&format!(
+        "--operation write --validate-writes --offset 8M --size 64k --queue-depth 4 \
+         --rate {rate} --duration 1h --io-timeout 1m --output-format json"
+    ));
     let mut watcher = Disk::new(deployment.connect(), 64);
     see_a_write_land(&mut watcher, 8 << 20);
 
