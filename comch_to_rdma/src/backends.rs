@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use anyhow::anyhow;
 use zcstore_cli::{CommonFlags, RdmaFlags};
 use zcstore_protocol::control::Transport;
-use zcstore_transport::shm::{ChannelName, Shm, SocketListener};
+use zcstore_transport::shm::{ChannelName, Guests, Shm, SocketListener};
 use zcstore_transport::tcp::TcpRelay;
 use zcstore_transport::verbs::VerbsRelay;
 use zcstore_transport::{ChannelListener, RelayFabric};
@@ -15,6 +15,7 @@ type Backends = (Box<dyn ChannelListener>, Vec<Box<dyn RelayFabric>>);
 
 pub fn open(
     name: &ChannelName,
+    guests: Guests,
     #[cfg_attr(not(feature = "doca"), expect(unused_variables))] representor: Option<&str>,
     common: &CommonFlags,
     rdma: &RdmaFlags,
@@ -49,5 +50,5 @@ pub fn open(
         (None, Some(Transport::Tcp)) => vec![Box::new(TcpRelay)],
         (None, _) => vec![Box::new(Shm), Box::new(TcpRelay)],
     };
-    Ok((Box::new(SocketListener::bind(name).map_err(explain)?), fabrics))
+    Ok((Box::new(SocketListener::bind(name).map_err(explain)?.with_guests(guests)), fabrics))
 }

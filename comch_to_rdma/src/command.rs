@@ -1,16 +1,19 @@
 //! The relay's command line.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use zcstore_cli::{
-    ChannelFlag, CommonFlags, Invocation, RdmaFlags, run_program, say_ready, stats, stop_on_signal,
+    ChannelFlag, CommonFlags, Invocation, RdmaFlags, read_key, run_program, say_ready, stats,
+    stop_on_signal,
 };
-use zcstore_os::{Clock, SystemClock, host};
+use zcstore_os::{Clock, GroupId, SystemClock, host};
 use zcstore_protocol::control::Transport;
 use zcstore_protocol::{Incarnation, RelayId};
 use zcstore_transport::link::{TcpDialer, our_site};
+use zcstore_transport::shm::Guests;
 use zcstore_worker::Workers;
 
 use crate::{Io, Relay, Settings};
@@ -30,6 +33,14 @@ struct Flags {
 
     #[command(flatten)]
     channel: ChannelFlag,
+
+    /// Let the members of this group use the channel, besides the relay's user and root
+    #[arg(long, value_name = "GROUP", conflicts_with = "representor")]
+    channel_group: Option<GroupId>,
+
+    /// The file with the key that the target was given
+    #[arg(long, value_name = "FILE")]
+    psk_file: Option<PathBuf>,
 
     /// Exit after serving one initiator
     #[arg(long)]
@@ -53,17 +64,29 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
 }
 
 fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
-    let Flags { storage_server, representor, channel, once, mut common, rdma } = flags;
+    let Flags {
+        storage_server,
+        representor,
+        channel,
+        channel_group,
+        psk_file,
+        once,
+        mut common,
+        rdma,
+    } = flags;
     if representor.is_some() {
         common.fabric.imply(Transport::Doca, "--representor")?;
     }
-    invocation.announce();
     common.start_logging();
+    let key = psk_file.as_deref().map(read_key).transpose()?;
+    invocation.announce();
     host::raise_descriptor_limit();
     let name = channel.name;
-    let (channel, fabrics) = crate::backends::open(&name, representor.as_deref(), &common, &rdma)?;
+    let guests = Guests { user: None, group: channel_group };
+    let (channel, fabrics) =
+        crate::backends::open(&name, guests, representor.as_deref(), &common, &rdma)?;
     let stop = stop_on_signal()?;
-    let dialer = TcpDialer::new(storage_server.clone(), common.control_timeout);
+    let dialer = TcpDialer::new(storage_server.clone(), common.control_timeout).with_key(key);
     let io = Io { channel, dialer: Box::new(dialer), fabrics };
     let settings = Settings {
         relay: RelayId(host::lasting_id(&name.identity())),

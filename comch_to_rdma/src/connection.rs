@@ -13,7 +13,7 @@ use zcstore_protocol::control::{
 };
 use zcstore_protocol::{Bounds, ConnectionId, Depth, limits};
 use zcstore_transport::{Error, Messages, RelayAttachment, RelayChannel};
-use zcstore_worker::{Notice, Pool, TaskId};
+use zcstore_worker::{Notice, Pool, TaskId, Throttle};
 
 use crate::fences::{Fence, Fences};
 use crate::forward::Broken;
@@ -28,6 +28,7 @@ pub struct Shared {
     pub uplink: Uplink,
     pub workers: Pool<RelayTask, ConnectionId>,
     pub fences: Fences,
+    pub refusals: Throttle,
     /// How long a step of set-up may take.
     pub patience: Duration,
     pub now: Instant,
@@ -97,6 +98,10 @@ impl Connection {
 
     pub fn deadline(&self) -> Option<Instant> {
         self.deadline
+    }
+
+    pub fn is_newcomer(&self) -> bool {
+        matches!(self.phase, Phase::Preamble | Phase::Open)
     }
 
     pub fn awaits_admission(&self) -> bool {
@@ -347,7 +352,13 @@ impl Connection {
         if self.is_ending() {
             return;
         }
-        log::warn!("{}: ended: {fault}", self.id);
+        if self.is_newcomer() {
+            shared
+                .refusals
+                .warn(shared.now, format_args!("{}: refused: {fault}", self.channel.peer()));
+        } else {
+            log::warn!("{}: ended: {fault}", self.id);
+        }
         // An initiator that has gone needs no explanation.
         let _ = self.channel.send(&Answer::Ended(fault));
         self.fence(shared);

@@ -9,8 +9,10 @@ use zcstore_protocol::control::channel::Answer;
 use zcstore_protocol::control::{Fault, Role, Site, Transport};
 use zcstore_protocol::limits::MAX_CONNECTIONS;
 use zcstore_protocol::{ConnectionId, Incarnation, RelayId};
-use zcstore_transport::{ChannelListener, Dialer, Messages, RelayFabric};
-use zcstore_worker::{ACCEPT_RETRY, EVENTS_PER_VISIT, Pool, Reactor, Stop, WorkerStats, Workers};
+use zcstore_transport::{ChannelListener, Dialer, Messages, RelayChannel, RelayFabric};
+use zcstore_worker::{
+    ACCEPT_RETRY, EVENTS_PER_VISIT, Lobby, Pool, Reactor, Stop, Throttle, WorkerStats, Workers,
+};
 
 use crate::connection::{Connection, Shared};
 use crate::fences::Fences;
@@ -67,6 +69,7 @@ pub struct Relay {
     has_been_ready: bool,
     next_id: ConnectionId,
     awaiting_admission: BTreeSet<ConnectionId>,
+    lobby: Lobby<ConnectionId, ()>,
     /// Before the connections, so that workers end before what their queues use is dropped.
     shared: Shared,
     connections: BTreeMap<ConnectionId, Connection>,
@@ -80,6 +83,7 @@ impl Relay {
             uplink: Uplink::new(io.dialer, io.fabrics, now),
             workers: Pool::start(&settings.workers, now)?,
             fences: Fences::default(),
+            refusals: Throttle::default(),
             // A little less than the initiator's, so that it hears from us who was late.
             patience: settings.control_timeout * 9 / 10,
             now,
@@ -97,6 +101,7 @@ impl Relay {
             has_been_ready: false,
             next_id: ConnectionId(1),
             awaiting_admission: BTreeSet::new(),
+            lobby: Lobby::default(),
             shared,
             connections: BTreeMap::new(),
             listener: Some(io.channel),
@@ -192,26 +197,38 @@ impl Relay {
 
     fn accept(&mut self) {
         let Some(listener) = &mut self.listener else { return };
-        let mut channel = match listener.accept() {
-            Ok(Some(channel)) => channel,
+        let now = self.shared.now;
+        let displaced = match listener.accept() {
             Ok(None) => return,
-            Err(error) => {
-                log::error!("{error}");
-                let retry = self.shared.now + ACCEPT_RETRY;
-                return self.reactor.set_deadline(Source::Listener, Some(retry));
-            }
+            Ok(Some(channel)) => self.receive(channel),
+            Err(error) => match self.lobby.loiterer(now) {
+                None => {
+                    self.shared.refusals.warn(now, error);
+                    return self.reactor.set_deadline(Source::Listener, Some(now + ACCEPT_RETRY));
+                }
+                loiterer => loiterer,
+            },
         };
         self.reactor.revisit(Source::Listener);
+        if let Some(id) = displaced {
+            let idle = Fault::new(Role::Initiator, "opened no connection, and others are waiting");
+            self.with(id, |it, shared| it.abandon(idle, shared));
+        }
+    }
+
+    /// Starts a connection, and returns the newcomer that has to go for it.
+    fn receive(&mut self, mut channel: Box<dyn RelayChannel>) -> Option<ConnectionId> {
         if self.connections.len() >= MAX_CONNECTIONS {
             let reason = format!("has its limit of {MAX_CONNECTIONS} connections");
             // It is turned away whether or not it hears why.
             let _ = channel.send(&Answer::Ended(Fault::new(Role::Relay, reason)));
-            return;
+            return None;
         }
         let id = self.next_id;
         self.next_id.0 += 1;
         self.reactor.watch(Source::Connection(id), channel.event());
         self.connections.insert(id, Connection::new(id, channel, &self.shared));
+        self.lobby.enter(id, (), self.shared.now)
     }
 
     fn mind_stop(&mut self) {
@@ -245,6 +262,9 @@ impl Relay {
             self.awaiting_admission.insert(id);
         } else {
             self.awaiting_admission.remove(&id);
+        }
+        if !connection.is_newcomer() {
+            self.lobby.leave(id);
         }
         if connection.is_over() {
             let connection = self.connections.remove(&id)?;

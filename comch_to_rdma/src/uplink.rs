@@ -12,6 +12,8 @@ use zcstore_worker::Reactor;
 use crate::relay::{Settings, Source};
 
 const REDIAL_INTERVAL: Duration = Duration::from_millis(100);
+/// A target that has refused us will do so again until somebody changes its flags.
+const REDIAL_AFTER_REJECTION: Duration = Duration::from_secs(1);
 const DIAL_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// The target answered, and will not do: waiting would not help.
@@ -140,7 +142,8 @@ impl Uplink {
                 News::Rejected(Rejection { address: self.dialer.to_string(), reason })
             }
         };
-        let retry = now + REDIAL_INTERVAL;
+        let is_rejected = matches!(news, News::Rejected(_));
+        let retry = now + if is_rejected { REDIAL_AFTER_REJECTION } else { REDIAL_INTERVAL };
         if let State::Linked(old) = std::mem::replace(&mut self.state, State::Down { retry }) {
             reactor.forget(Source::Uplink, old.link.pipe.event());
         }

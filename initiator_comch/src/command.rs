@@ -6,8 +6,10 @@ use std::process::ExitCode;
 
 use anyhow::{Context, bail};
 use clap::CommandFactory;
-use zcstore_cli::{Invocation, NO_DOCA, Release, Usage, run_program, stats, stop_on_signal};
-use zcstore_client::{Connection, Error, Options};
+use zcstore_cli::{
+    Invocation, NO_DOCA, Release, Usage, blame_flags, run_program, stats, stop_on_signal,
+};
+use zcstore_client::Connection;
 
 use crate::expected::Expected;
 use crate::flags::{Flags, OutputFormat, Strategy};
@@ -79,12 +81,8 @@ fn connect(flags: &Flags) -> anyhow::Result<Connection> {
     if wants_doca && !cfg!(feature = "doca") {
         bail!(Usage::new(NO_DOCA));
     }
-    let mut options = Options::default();
-    options.channel = flags.channel.name.to_string();
-    options.volume.clone_from(&flags.volume);
-    options.io_timeout = flags.io_timeout;
-    options.control_timeout = flags.common.control_timeout;
-    options.device.clone_from(&flags.common.fabric.device);
+    let options =
+        flags.client.options(flags.common.fabric.device.as_deref(), flags.common.control_timeout);
     let connection = Connection::open(&options).map_err(blame_flags)?;
 
     let transport = connection.transport();
@@ -95,12 +93,4 @@ fn connect(flags: &Flags) -> anyhow::Result<Connection> {
     }
     log::info!("connected on channel '{}', transport {transport}", options.channel);
     Ok(connection)
-}
-
-/// An argument that the library refuses came from a flag.
-fn blame_flags(error: Error) -> anyhow::Error {
-    match error {
-        Error::Invalid(what) => Usage::new(what).into(),
-        error => error.into(),
-    }
 }

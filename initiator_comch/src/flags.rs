@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::{Parser, ValueEnum, value_parser};
 use serde::Serialize;
-use zcstore_cli::{ChannelFlag, CommonFlags, units};
+use zcstore_cli::{ClientFlags, CommonFlags, units};
 
 /// zcstore's benchmark: lends its memory and drives a load through a relay.
 #[derive(Debug, Parser)]
@@ -87,15 +87,7 @@ pub struct Flags {
     pub output_format: OutputFormat,
 
     #[command(flatten)]
-    pub channel: ChannelFlag,
-
-    /// Which of the target's volumes [default: its only one]
-    #[arg(long, value_name = "NAME")]
-    pub volume: Option<String>,
-
-    /// How long a peer may be silent while requests wait for it
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = units::positive_duration)]
-    pub io_timeout: Duration,
+    pub client: ClientFlags,
 
     #[command(flatten)]
     pub common: CommonFlags,

@@ -3,12 +3,13 @@
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::net::Ipv4Addr;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::anyhow;
 use clap::{CommandFactory, Parser};
 use zcstore_cli::{
-    CommonFlags, Invocation, RdmaFlags, run_program, say_ready, stats, stop_on_signal,
+    CommonFlags, Invocation, RdmaFlags, read_key, run_program, say_ready, stats, stop_on_signal,
 };
 use zcstore_os::{Clock, SystemClock, host};
 use zcstore_protocol::Incarnation;
@@ -18,7 +19,7 @@ use zcstore_transport::shm::Shm;
 use zcstore_worker::Workers;
 
 use crate::volume_flags::VolumeFlags;
-use crate::{Io, Settings, Target};
+use crate::{Io, Keyless, Settings, Target};
 
 /// zcstore's target: moves data straight between its volume and initiators' memory.
 #[derive(Debug, Parser)]
@@ -28,9 +29,13 @@ struct Flags {
     #[arg(long, value_name = "PORT", default_value_t = 7420)]
     listen_port: u16,
 
-    /// The address or host name to listen on [default: 127.0.0.1, or all with --no-auth or --device]
+    /// The address or host name to listen on [default: 127.0.0.1, or all with --psk-file, --no-auth or --device]
     #[arg(long, value_name = "HOST")]
     listen_address: Option<String>,
+
+    /// Serve only relays that hold the key in this file, which `zcstore keygen` makes; repeat it to change keys
+    #[arg(long, value_name = "FILE", conflicts_with = "no_auth")]
+    psk_file: Vec<PathBuf>,
 
     /// Let any machine that can reach the port read and write the volume
     #[arg(long)]
@@ -63,13 +68,14 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
 fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     let release = invocation.release;
     // NVIDIA's target admits any peer, and scripts for it have no flag to say so.
-    flags.no_auth |= release.is_nvidia();
-    invocation.announce();
+    flags.no_auth |= release.is_nvidia() && flags.psk_file.is_empty();
     flags.common.start_logging();
+    let keys = flags.psk_file.iter().map(|path| read_key(path)).collect::<Result<_, _>>()?;
+    invocation.announce();
     host::raise_descriptor_limit();
     let recipe = flags.volume.check(release)?;
     let devices = crate::devices::open(&flags.common, &flags.rdma)?;
-    let listener = flags.listen(!devices.is_empty())?;
+    let listener = flags.listen(!devices.is_empty())?.with_keys(keys);
     let address = listener.address()?;
     let volume = recipe.make()?;
 
@@ -86,7 +92,7 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     }
 
     let settings = Settings {
-        admits_other_machines: flags.no_auth,
+        keyless: flags.keyless(),
         incarnation: Incarnation(host::random()?),
         site: our_site(),
         workers: Workers::Threads(flags.common.cpus.clone()),
@@ -101,11 +107,21 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
 }
 
 impl Flags {
+    fn keyless(&self) -> Keyless {
+        match (self.no_auth, self.psk_file.is_empty()) {
+            (true, _) => Keyless::Anybody,
+            (false, true) => Keyless::ThisMachine,
+            (false, false) => Keyless::Nobody,
+        }
+    }
+
     fn listen(&self, has_device: bool) -> anyhow::Result<TcpLinks> {
         let port = self.listen_port;
         let (host, bound) = match self.listen_address.as_deref() {
             Some(host) => (host, TcpLinks::bind((host.trim_matches(['[', ']']), port))),
-            None if self.no_auth || has_device => ("every address", TcpLinks::bind_all(port)),
+            None if self.keyless() != Keyless::ThisMachine || has_device => {
+                ("every address", TcpLinks::bind_all(port))
+            }
             None => ("127.0.0.1", TcpLinks::bind((Ipv4Addr::LOCALHOST, port))),
         };
         bound.map_err(|error| {

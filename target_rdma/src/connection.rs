@@ -81,7 +81,8 @@ impl Connection {
                     limits::one_more_queue(self.queues_opened).map_err(excessive)?;
                 let volume = shared.volume.plan_queue(depth).map_err(Error::Local)?;
                 let fabric = fabric.plan_queue(depth, &address, volume.pages.memory().clone())?;
-                let plan = QueuePlan { fabric, volume, depth, bounds: bounds.clone() };
+                let (bounds, patience) = (bounds.clone(), shared.settings.control_timeout);
+                let plan = QueuePlan { fabric, volume, depth, bounds, patience };
                 self.queues.insert(shared.workers.place(owner, plan));
                 Ok(None)
             }

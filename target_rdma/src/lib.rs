@@ -22,5 +22,5 @@ pub mod volume;
 mod volume_flags;
 
 pub use command::{command_line, main};
-pub use target::{Io, Settings, Target};
+pub use target::{Io, Keyless, Settings, Target};
 pub use volume_flags::DEFAULT_CAPACITY;

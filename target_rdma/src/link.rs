@@ -13,7 +13,7 @@ use zcstore_transport::{Error, Link, Messages};
 use zcstore_worker::{Notice, TaskId};
 
 use crate::connection::Connection;
-use crate::target::{LinkId, Shared};
+use crate::target::{Keyless, LinkId, Shared};
 use crate::task::Report;
 
 /// Which relay a link comes from. The address keeps machines cloned from one image, which would
@@ -94,15 +94,8 @@ impl RelayLink {
         };
         self.watchdog.heard(shared.now);
         match (message, &self.state) {
-            (ToTarget::Hello { .. }, State::Greeting(_))
-                if !shared.settings.admits_other_machines && !self.link.route.is_local() =>
-            {
-                return Err(Error::peer(
-                    "is on another machine, and the target admits those only when started with \
-                     --no-auth",
-                ));
-            }
             (ToTarget::Hello { features, relay, .. }, State::Greeting(_)) => {
+                self.check_keyless(shared.settings.keyless)?;
                 self.origin = Some((relay, self.link.route.peer.ip()));
                 self.state = State::Unwelcomed(features.shared());
             }
@@ -116,6 +109,18 @@ impl RelayLink {
             _ => return Err(Error::peer("sent a message out of turn")),
         }
         Ok(true)
+    }
+
+    fn check_keyless(&self, keyless: Keyless) -> Result<(), Error> {
+        match keyless {
+            _ if self.link.pipe.key().is_some() => Ok(()),
+            Keyless::Nobody => Err(Error::peer("has no key; give it the target's with --psk-file")),
+            Keyless::ThisMachine if !self.link.route.is_local() => Err(Error::peer(
+                "is on another machine and has no key; give both ends the same --psk-file (see \
+                 `zcstore keygen`), or have the target started with --no-auth",
+            )),
+            Keyless::ThisMachine | Keyless::Anybody => Ok(()),
+        }
     }
 
     fn mind_the_time(&mut self, shared: &mut Shared) -> Result<(), Error> {
@@ -133,7 +138,8 @@ impl RelayLink {
     /// Call when no earlier link of the same relay is left.
     pub fn welcome(&mut self, shared: &mut Shared) {
         let State::Unwelcomed(features) = self.state else { return };
-        log::info!("relay {}: linked", self.link.route.peer);
+        let key = self.link.pipe.key().map(|key| format!(" with {key}")).unwrap_or_default();
+        log::info!("relay {}: linked{key}", self.link.route.peer);
         self.state = State::Serving;
         let welcome = ToRelay::Welcome {
             features,
@@ -208,7 +214,12 @@ impl RelayLink {
             }
         } else {
             let fault = error.blame(Role::Target, Role::Relay);
-            log::warn!("relay {peer}: dropped: {fault}");
+            match self.origin {
+                Some(_) => log::warn!("relay {peer}: dropped: {fault}"),
+                None => {
+                    shared.refusals.warn(shared.now, format_args!("relay {peer}: refused: {fault}"))
+                }
+            }
             let reason = Text::of(format_args!("dropped the link: {fault}"));
             // It is dropped whether or not it hears why.
             let _ = self.link.pipe.send(&ToRelay::Refused(reason));

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use zcstore_os::Clock;
 use zcstore_protocol::control::Site;
+use zcstore_protocol::limits::MAX_LINKS;
 use zcstore_protocol::{ConnectionId, Incarnation};
 use zcstore_transport::{Error, LinkListener, TargetFabric};
-use zcstore_worker::{ACCEPT_RETRY, Pool, Reactor, Stop, WorkerStats, Workers};
+use zcstore_worker::{ACCEPT_RETRY, Lobby, Pool, Reactor, Stop, Throttle, WorkerStats, Workers};
 
 use crate::link::{Origin, RelayLink};
 use crate::task::TargetTask;
@@ -20,8 +22,8 @@ const SHUTDOWN_TIME: Duration = Duration::from_millis(1200);
 /// How a target behaves.
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// Whether a relay on another machine is served, although nothing proves who it is.
-    pub admits_other_machines: bool,
+    /// Which relays are served without a key.
+    pub keyless: Keyless,
     /// Which run of the target this is.
     pub incarnation: Incarnation,
     /// Where it runs.
@@ -32,6 +34,17 @@ pub struct Settings {
     pub control_timeout: Duration,
     /// Shut down when the first connection that opened a queue has ended.
     pub once: bool,
+}
+
+/// Which relays a target serves although nothing proves who they are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keyless {
+    /// None.
+    Nobody,
+    /// Those on its own machine.
+    ThisMachine,
+    /// All that can reach its port.
+    Anybody,
 }
 
 /// A target's ways to its peers and its data.
@@ -60,6 +73,7 @@ pub struct Shared {
     pub settings: Settings,
     /// A connection that opened a queue has ended.
     pub has_served: bool,
+    pub refusals: Throttle,
     pub now: Instant,
 }
 
@@ -80,6 +94,7 @@ pub struct Target {
     next_id: LinkId,
     shared: Shared,
     links: BTreeMap<LinkId, RelayLink>,
+    lobby: Lobby<LinkId, IpAddr>,
     listener: Option<Box<dyn LinkListener>>,
 }
 
@@ -97,8 +112,17 @@ impl Target {
             stop,
             exit_by: None,
             next_id: LinkId(0),
-            shared: Shared { workers, fabrics, volume, settings, has_served: false, now },
+            shared: Shared {
+                workers,
+                fabrics,
+                volume,
+                settings,
+                has_served: false,
+                refusals: Throttle::default(),
+                now,
+            },
             links: BTreeMap::new(),
+            lobby: Lobby::default(),
             listener: Some(listener),
         })
     }
@@ -148,19 +172,29 @@ impl Target {
 
     fn accept(&mut self) {
         let Some(listener) = &mut self.listener else { return };
-        match listener.accept() {
-            Ok(None) => {}
+        let now = self.shared.now;
+        let displaced = match listener.accept() {
+            Ok(None) => return,
             Ok(Some(link)) => {
                 let id = self.next_id;
                 self.next_id.0 += 1;
                 self.reactor.watch(Source::Link(id), link.pipe.event());
-                self.reactor.revisit(Source::Listener);
+                let displaced = self.lobby.enter(id, link.route.peer.ip(), now);
                 self.links.insert(id, RelayLink::new(id, link, &self.shared));
+                displaced
             }
-            Err(error) => {
-                log::error!("{error}");
-                self.reactor.set_deadline(Source::Listener, Some(self.shared.now + ACCEPT_RETRY));
-            }
+            Err(error) => match self.lobby.loiterer(now) {
+                None => {
+                    self.shared.refusals.warn(now, error);
+                    return self.reactor.set_deadline(Source::Listener, Some(now + ACCEPT_RETRY));
+                }
+                loiterer => loiterer,
+            },
+        };
+        self.reactor.revisit(Source::Listener);
+        if let Some(id) = displaced {
+            let idle = Error::peer("sent no hello, and others are waiting");
+            self.with(id, |link, shared| link.end(idle, shared));
         }
     }
 
@@ -197,6 +231,9 @@ impl Target {
         let result = act(link, &mut self.shared);
         let (origin, is_over) = (link.origin(), link.is_over());
         self.reactor.set_deadline(Source::Link(id), link.deadline());
+        if is_over || origin.is_some() {
+            self.lobby.leave(id);
+        }
         if is_over {
             self.reactor.forget(Source::Link(id), link.event());
             self.links.remove(&id);
@@ -213,6 +250,10 @@ impl Target {
         let links: Vec<_> = same.map(|(&id, _)| id).collect();
         match links.as_slice() {
             [] => {}
+            [only] if self.links.len() - self.lobby.seated() > MAX_LINKS => {
+                let full = Error::local(format_args!("has its limit of {MAX_LINKS} links"));
+                self.with(*only, |link, shared| link.end(full, shared));
+            }
             [only] => _ = self.with(*only, RelayLink::welcome),
             [earlier @ .., _] => {
                 for &id in earlier {

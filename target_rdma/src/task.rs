@@ -1,7 +1,7 @@
 //! The life of one queue on a target's worker.
 
 use std::task::Poll;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use zcstore_os::Event;
 use zcstore_protocol::control::Blob;
@@ -17,6 +17,8 @@ pub struct QueuePlan {
     pub volume: VolumePlan,
     pub depth: Depth,
     pub bounds: Bounds,
+    /// How long the relay may take to open its end.
+    pub patience: Duration,
 }
 
 /// The only order: stop, and be gone once nothing more can land.
@@ -38,10 +40,11 @@ enum State {
 pub struct TargetTask {
     state: State,
     server: Server,
+    open_by: Instant,
 }
 
 impl TargetTask {
-    fn advance(&mut self, report: &mut impl FnMut(Report)) -> Result<Polled, Error> {
+    fn advance(&mut self, now: Instant, report: &mut impl FnMut(Report)) -> Result<Polled, Error> {
         match self.state {
             State::Serving => return self.server.poll(),
             State::Addressing => {
@@ -54,6 +57,8 @@ impl TargetTask {
                 if self.server.relay.end_mut().poll_open()?.is_ready() {
                     self.state = State::Serving;
                     return self.server.poll();
+                } else if now >= self.open_by {
+                    return Err(Error::peer("did not open its end of a queue in time"));
                 }
             }
             State::Fencing if self.server.fence() => return Ok(Polled::Closed),
@@ -74,21 +79,21 @@ impl Task for TargetTask {
     type Report = Report;
 
     fn build(
-        QueuePlan { fabric, volume, depth, bounds }: QueuePlan,
-        _: Instant,
+        QueuePlan { fabric, volume, depth, bounds, patience }: QueuePlan,
+        now: Instant,
     ) -> Result<Self, Report> {
         let queue = (volume.build)().map_err(|error| Report::Failed(Error::Local(error)))?;
         let server =
             Server::new(fabric().map_err(Report::Failed)?, queue, &volume.pages, depth, bounds);
-        Ok(Self { state: State::Addressing, server })
+        Ok(Self { state: State::Addressing, server, open_by: now + patience })
     }
 
     fn obey(&mut self, _: Fence) {
         self.state = State::Fencing;
     }
 
-    fn poll(&mut self, _: Instant, mut report: impl FnMut(Report)) -> Polled {
-        self.advance(&mut report).unwrap_or_else(|error| {
+    fn poll(&mut self, now: Instant, mut report: impl FnMut(Report)) -> Polled {
+        self.advance(now, &mut report).unwrap_or_else(|error| {
             self.fail(error, &mut report);
             Polled::Idle
         })

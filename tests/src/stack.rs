@@ -171,7 +171,7 @@ fn run_target(
     }
     let io = target_rdma::Io { listener: Box::new(links), fabrics: vec![fabric], volume };
     let settings = target_rdma::Settings {
-        admits_other_machines: false,
+        keyless: target_rdma::Keyless::ThisMachine,
         incarnation: Incarnation(host::random().unwrap()),
         site: our_site(),
         workers: workers(),

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 use zcstore_cli::exit_status;
 
-use crate::{child, demo, doctor};
+use crate::{child, demo, doctor, keygen};
 
 /// The operator's tool for zcstore: zero-copy remote block storage.
 #[derive(Debug, Parser)]
@@ -28,6 +28,9 @@ enum Command {
     /// Say which transports can work on this machine, and what stops the others
     Doctor(doctor::Flags),
 
+    /// Write a new key, for --psk-file on a target and its relays
+    Keygen(keygen::Flags),
+
     #[command(name = child::SUBCOMMAND, hide = true)]
     Child(child::Flags),
 }
@@ -42,6 +45,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     match Flags::parse_from(arguments).command {
         Command::Demo(flags) => exit_status(demo::run(&flags)),
         Command::Doctor(flags) => exit_status(doctor::run(&flags)),
+        Command::Keygen(flags) => exit_status(keygen::run(&flags)),
         Command::Child(flags) => child::become_role(flags),
     }
 }

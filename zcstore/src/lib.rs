@@ -8,5 +8,6 @@ mod child;
 mod command;
 mod demo;
 mod doctor;
+mod keygen;
 
 pub use command::{command_line, main};

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod client;
 #[cfg(feature = "doca")]
 pub mod doca;
 mod flag_file;
@@ -11,17 +12,22 @@ mod flags;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod invocation;
+mod key_file;
 mod process;
 mod rdma;
 mod release;
 pub mod stats;
+mod text_file;
 pub mod units;
 
+pub use client::{ClientFlags, blame_flags};
 pub use flags::{ChannelFlag, CommonFlags, TransportFlags, transport_name};
 pub use invocation::{Invocation, run_program};
+pub use key_file::read_key;
 pub use process::{Usage, exit_status, say, say_ready, stop_on_signal};
 pub use rdma::{NO_DOCA, RdmaFlags};
 pub use release::Release;
+pub use text_file::read_text;
 
 /// The release of all four programs.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -55,7 +55,7 @@ impl Connection {
         let io_timeout = limits::io_timeout(options.io_timeout).map_err(invalid)?;
         let control = Arc::new(Control::new(channel, clock, options.control_timeout));
         let mut line = control.line()?;
-        let greeted = line.channel.send_bytes(&Preamble { purpose: Purpose::Channel }.encode());
+        let greeted = line.channel.send_bytes(&Preamble::clear(Purpose::Channel).encode());
         greeted.map_err(|error| control.fail(&mut line, error))?;
         let volume = Text::of(options.volume.as_deref().unwrap_or_default());
         let open = Call::Open { features: Features::OURS, volume, io_timeout };

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use zcstore_os::UserId;
 use zcstore_protocol::control::Role;
 use zcstore_transport::shm::{ChannelName, SocketChannel};
 use zcstore_transport::{self as transport, InitiatorChannel};
@@ -16,6 +17,8 @@ type Attempt = Box<dyn Fn(Duration) -> transport::Result<Option<Box<dyn Initiato
 
 pub fn dial(options: &Options) -> Result<Box<dyn InitiatorChannel>, Error> {
     let name: ChannelName = options.channel.parse().map_err(Error::Invalid)?;
+    let relay_user =
+        options.relay_user.as_deref().map(str::parse).transpose().map_err(Error::Invalid)?;
     let mut fallback = None;
     let attempt = options.device.as_deref().and_then(|device| {
         let explain = |why| {
@@ -24,7 +27,7 @@ pub fn dial(options: &Options) -> Result<Box<dyn InitiatorChannel>, Error> {
         by_comch(device, &name).map_err(explain).ok()
     });
     fallback.iter().for_each(|line| log::info!("{line}"));
-    let attempt = attempt.unwrap_or_else(|| by_socket(name.clone()));
+    let attempt = attempt.unwrap_or_else(|| by_socket(name.clone(), relay_user));
 
     let (start, timeout) = (Instant::now(), options.control_timeout);
     let mut announced = false;
@@ -45,8 +48,11 @@ pub fn dial(options: &Options) -> Result<Box<dyn InitiatorChannel>, Error> {
     }
 }
 
-fn by_socket(name: ChannelName) -> Attempt {
-    Box::new(move |_| Ok(SocketChannel::connect(&name)?.map(|channel| Box::new(channel) as _)))
+fn by_socket(name: ChannelName, relay_user: Option<UserId>) -> Attempt {
+    Box::new(move |_| {
+        Ok(SocketChannel::connect_trusting(&name, relay_user)?
+            .map(|channel| Box::new(channel) as _))
+    })
 }
 
 #[cfg(feature = "doca")]

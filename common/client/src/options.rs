@@ -14,6 +14,9 @@ pub struct Options {
     /// A BlueField's host function, by PCI address, name or interface. The channel is then DOCA
     /// Comch if that is built in and the device supports it, and else the software channel.
     pub device: Option<String>,
+    /// A user, by name or number, whose relay may be lent memory. One that runs as this user, as
+    /// root or as the package's `zcstore` always may.
+    pub relay_user: Option<String>,
     /// Which volume; `None` for the target's default.
     pub volume: Option<String>,
     /// How long a peer may be silent while requests wait for it (5 s; 10 ms to a day). It does not
@@ -28,6 +31,7 @@ impl Default for Options {
         Self {
             channel: ChannelName::DEFAULT.into(),
             device: None,
+            relay_user: None,
             volume: None,
             io_timeout: Duration::from_secs(5),
             control_timeout: Duration::from_secs(10),

@@ -6,6 +6,8 @@ use std::io;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
+use crate::host;
+
 /// Adds context to a failed system call.
 pub trait Doing<T> {
     /// Turns the error into "cannot `action`: cause", keeping its kind.
@@ -18,6 +20,8 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
             let error = error.into();
             let fix = match Errno::from_io_error(&error) {
                 Some(Errno::MFILE) => descriptor_fix(),
+                Some(Errno::NFILE) => "; raise the sysctl fs.file-max".into(),
+                Some(Errno::NOMEM) => memory_fix(),
                 _ => String::new(),
             };
             io::Error::new(error.kind(), format!("cannot {action}: {error}{fix}"))
@@ -26,6 +30,22 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
 }
 
 fn descriptor_fix() -> String {
-    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let limit = host::descriptor_limit();
     format!("; all {limit} descriptors are in use: raise `ulimit -n`, or LimitNOFILE under systemd")
+}
+
+/// Names the limit that a mapping most likely ran into.
+fn memory_fix() -> String {
+    let limits = [(Resource::As, "VmSize:", "-v", "AS"), (Resource::Data, "VmData:", "-d", "DATA")];
+    for (resource, label, flag, setting) in limits {
+        if let Some(limit) = getrlimit(resource).current {
+            let used = host::kibibytes("/proc/self/status", label).unwrap_or(0);
+            return format!(
+                "; {used} bytes are mapped and the limit is {limit}: raise `ulimit {flag}`, or \
+                 Limit{setting} under systemd"
+            );
+        }
+    }
+    let available = host::kibibytes("/proc/meminfo", "MemAvailable:").unwrap_or(0);
+    format!("; {available} bytes are available: free some, or raise the sysctl vm.max_map_count")
 }

@@ -32,9 +32,9 @@ pub fn thread_cpu_time() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
-/// The effective user id.
-pub fn user() -> u32 {
-    rustix::process::geteuid().as_raw()
+/// How many descriptors this process may have.
+pub fn descriptor_limit() -> u64 {
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
 /// Raises the soft limit on descriptors to the hard one: each connection needs a few.

@@ -11,6 +11,8 @@ macro_rules! linux_only {
 }
 
 linux_only! {
+    #[allow(unsafe_code)]
+    mod accounts;
     mod clock;
     #[allow(unsafe_code)]
     mod copy;
@@ -25,9 +27,11 @@ linux_only! {
     mod poller;
     #[allow(unsafe_code)]
     mod region;
+    mod spare;
     #[allow(unsafe_code)]
     mod vectored;
 
+    pub use accounts::{Credentials, GroupId, UserId};
     pub use clock::{Clock, SystemClock};
     pub use copy::Streamer;
     pub use doorbell::Doorbell;
@@ -35,8 +39,9 @@ linux_only! {
     pub use memfd::SealedFile;
     pub use memory::{Memory, Span};
     pub use pacer::Pacer;
-    pub use packet::{Credentials, Packet, PacketListener, PacketSocket, SocketName};
+    pub use packet::{Packet, PacketListener, PacketSocket, SocketName};
     pub use poller::{Event, Poller, Waker};
     pub use region::{Lease, Piece, Region};
+    pub use spare::{Accepted, Spare};
     pub use vectored::{receive_spans, send_spans};
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 
@@ -13,7 +13,7 @@ use rustix::net::{
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
-use crate::{Doing, Event};
+use crate::{Accepted, Credentials, Doing, Event, Spare};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const MAX_DESCRIPTORS: usize = 2;
@@ -73,6 +73,10 @@ impl PacketListener {
                 rustix::fs::unlink(path)?;
             }
             net::bind(&fd, &address)?;
+            if let SocketName::Path(path) = &name {
+                // As on an abstract name, a peer's credentials decide whether it may stay.
+                rustix::fs::chmod(path, rustix::fs::Mode::from(0o666))?;
+            }
             net::listen(&fd, BACKLOG)?;
             rustix::io::Result::Ok(fd)
         };
@@ -84,8 +88,13 @@ impl PacketListener {
     pub fn accept(&self) -> io::Result<Option<PacketSocket>> {
         match net::accept_with(&self.fd, FLAGS) {
             Err(Errno::AGAIN) => Ok(None),
-            fd => Ok(Some(PacketSocket(fd.doing(format_args!("accept on {}", self.name))?))),
+            fd => Ok(Some(PacketSocket(fd.doing("accept a peer")?))),
         }
+    }
+
+    /// As [`Self::accept`], even if that takes the `spare` descriptor.
+    pub fn accept_with(&self, spare: &mut Spare) -> io::Result<Option<Accepted<PacketSocket>>> {
+        spare.accept(|| net::accept_with(&self.fd, FLAGS).map(PacketSocket))
     }
 
     /// Signals when a peer is waiting.
@@ -101,15 +110,6 @@ impl Drop for PacketListener {
             let _ = std::fs::remove_file(path);
         }
     }
-}
-
-/// Who is at the other end of a socket, as the kernel vouches.
-#[derive(Clone, Copy, Debug)]
-pub struct Credentials {
-    /// The effective user id.
-    pub user: u32,
-    /// The process id; 0 if it is in a process namespace that we cannot see.
-    pub process: i32,
 }
 
 /// What one call to [`PacketSocket::receive`] brought.
@@ -142,9 +142,7 @@ impl PacketSocket {
 
     /// Who connected, or who listened.
     pub fn peer(&self) -> io::Result<Credentials> {
-        use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
-        let peer = getsockopt(&self.0, PeerCredentials).doing("identify the peer")?;
-        Ok(Credentials { user: peer.uid(), process: peer.pid() })
+        Credentials::of(self.0.as_fd())
     }
 
     /// Sends a message that is not empty, with up to two descriptors. A full socket is an error:

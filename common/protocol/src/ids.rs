@@ -95,3 +95,13 @@ pub struct RelayId(pub [u8; 16]);
 /// Names one run of a process, drawn at random when it starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Incarnation(pub [u8; 16]);
+
+/// Names a shared key, and reveals nothing of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct KeyName(pub [u8; 8]);
+
+impl fmt::Display for KeyName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "key {:016x}", u64::from_be_bytes(self.0))
+    }
+}

@@ -19,7 +19,7 @@ mod watchdog;
 
 pub use check::{Bounds, Checked, Geometry, Refusal};
 pub use ids::{
-    ConnectionId, Depth, Incarnation, RegionId, RegionOffset, RelayId, Tag, VolumeOffset,
+    ConnectionId, Depth, Incarnation, KeyName, RegionId, RegionOffset, RelayId, Tag, VolumeOffset,
 };
 pub use message::{Opcode, Operation, Reply, Request, Status};
 pub use slots::{SlotError, SlotTable};

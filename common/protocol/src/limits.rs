@@ -21,8 +21,17 @@ pub const MAX_REGION_BYTES: u64 = 256 << 30;
 /// Connections on one relay, and on one control link.
 pub const MAX_CONNECTIONS: usize = 16_384;
 
+/// Control links at one target.
+pub const MAX_LINKS: usize = 16_384;
+
+/// Peers that have connected to a server and not yet said who they are.
+pub const MAX_NEWCOMERS: usize = 1024;
+
 /// Bytes in one control message: what a DOCA Comch message can carry.
 pub const MAX_CONTROL_BYTES: usize = 4080;
+
+/// Bytes in one frame of a control link: a message, and the tag that authenticates it.
+pub const MAX_FRAME_BYTES: usize = MAX_CONTROL_BYTES + 16;
 
 /// Bytes in a name or an explanation. Longer text is cut.
 pub const MAX_TEXT_BYTES: usize = 1024;

@@ -5,15 +5,19 @@
 
 #![forbid(unsafe_code)]
 
+mod lobby;
 mod pool;
 mod reactor;
 mod stop;
 mod task;
+mod throttle;
 mod timers;
 mod worker;
 
+pub use lobby::Lobby;
 pub use pool::{Notice, Pool, TaskId, Workers};
 pub use reactor::{ACCEPT_RETRY, EVENTS_PER_VISIT, Reactor};
 pub use stop::Stop;
 pub use task::{Polled, Rest, Task};
+pub use throttle::Throttle;
 pub use worker::WorkerStats;

@@ -14,7 +14,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(2);
 pub const EVENTS_PER_VISIT: usize = 64;
 
 /// When to try a listener again after `accept` failed, since no new event will say.
-pub const ACCEPT_RETRY: Duration = Duration::from_millis(500);
+pub const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
 /// A set of sources, each named by a key. A visit may be spurious, but none is ever missed.
 #[derive(Debug)]

@@ -9,11 +9,14 @@ mod demo;
 mod drop_in;
 mod faults;
 mod flag_file;
+mod keys;
 mod lifecycle;
 mod loads;
 mod output;
 mod rdma;
+mod shortage;
 mod usage;
+mod users;
 mod validation;
 
 use churn::*;

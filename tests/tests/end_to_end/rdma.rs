@@ -8,7 +8,7 @@ use zcstore_harness::{Deployment, Disk, Process, Wire, binary, unique_channel};
 fn with_little_memlock(program: &str, flags: &str) -> Process {
     let mut command = Command::new("prlimit");
     command.arg("--memlock=2097152");
-    if zcstore_os::host::user() == 0 {
+    if zcstore_os::UserId::ours() == zcstore_os::UserId::ROOT {
         command.args(["setpriv", "--bounding-set=-ipc_lock"]);
     }
     Process::spawn(command.arg(binary(program)).args(flags.split(' ')))

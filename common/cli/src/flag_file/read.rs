@@ -1,7 +1,5 @@
 //! NVIDIA's JSON layout: one object of sections, each an object of long flag names and values.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
@@ -11,7 +9,7 @@ use jsonc_parser::{CollectOptions, ParseOptions, parse_to_ast};
 const GENERAL: &str = "doca_general_flags";
 const PROGRAM: &str = "doca_program_flags";
 
-/// Far more than any list of flags needs, and it stops a wrong path such as a disk's.
+/// Far more than any list of flags needs.
 const MAX_BYTES: u64 = 1 << 20;
 
 /// What a key is set to.
@@ -23,7 +21,7 @@ pub enum Value {
 
 /// The keys of both sections, in the file's order.
 pub fn entries(path: &Path) -> anyhow::Result<Vec<(String, Value)>> {
-    let text = text(path)?;
+    let text = crate::read_text(path, MAX_BYTES)?;
     let parsed = parse_to_ast(&text, &CollectOptions::default(), &ParseOptions::default());
     let Some(Json::Object(root)) = parsed.context("it is not valid JSON")?.value else {
         bail!("expected one object, such as {{\"{PROGRAM}\": {{\"cpu\": [0, 1]}}}}");
@@ -68,29 +66,4 @@ fn without_point(number: &str) -> &str {
         Some((whole, fraction)) if fraction.bytes().all(|digit| digit == b'0') => whole,
         _ => number,
     }
-}
-
-fn text(path: &Path) -> anyhow::Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
-        .context("cannot read it")?;
-    ensure!(bytes.len() as u64 <= MAX_BYTES, "it is larger than the {MAX_BYTES} bytes allowed");
-
-    // Windows PowerShell writes UTF-16 unless told otherwise.
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, []) = bytes.as_chunks() else { return None };
-        char::decode_utf16(pairs.iter().copied().map(unit)).map(Result::ok).collect()
-    };
-    let text = match bytes.as_slice() {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.into()).ok(),
-    };
-    let text = text.filter(|text| !text.contains('\0'));
-    // A lone carriage return would not end a comment.
-    Ok(text
-        .context("it is not UTF-8 text; save it as that")?
-        .replace("\r\n", "\n")
-        .replace('\r', "\n"))
 }

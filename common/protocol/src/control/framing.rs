@@ -1,6 +1,7 @@
 //! Control messages on a byte stream: a 32-bit length, then the message.
 
-use super::{CodecError, within_limit};
+use super::CodecError;
+use crate::limits::MAX_FRAME_BYTES;
 
 const PREFIX_BYTES: usize = size_of::<u32>();
 
@@ -10,6 +11,10 @@ pub fn frame(message: &[u8], stream: &mut Vec<u8>) -> Result<(), CodecError> {
     stream.extend((message.len() as u32).to_le_bytes());
     stream.extend(message);
     Ok(())
+}
+
+fn within_limit(length: usize) -> Result<(), CodecError> {
+    if length <= MAX_FRAME_BYTES { Ok(()) } else { Err(CodecError::TooLong(length)) }
 }
 
 /// Cuts a byte stream back into messages.

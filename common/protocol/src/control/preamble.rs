@@ -3,9 +3,11 @@
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{CodecError, VERSION};
+use crate::KeyName;
 
 const MAGIC: [u8; 8] = *b"ZCSTORE\0";
 const NO_AUTHENTICATION: u8 = 0;
+const SHARED_KEY: u8 = 1;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -15,8 +17,8 @@ struct Layout {
     purpose: u8,
     authentication: u8,
     reserved: [u8; 4],
-    /// Padded with zeros, and empty without authentication.
-    key_name: [u8; 64],
+    key_name: [u8; 8],
+    padding: [u8; 56],
 }
 
 /// What a stream is for.
@@ -35,11 +37,18 @@ pub enum Purpose {
 pub struct Preamble {
     /// What follows it.
     pub purpose: Purpose,
+    /// The key of the handshake that follows, which authenticates this preamble too.
+    pub key: Option<KeyName>,
 }
 
 impl Preamble {
     /// Its size on the wire.
     pub const BYTES: usize = 80;
+
+    /// One that no handshake follows.
+    pub fn clear(purpose: Purpose) -> Self {
+        Self { purpose, key: None }
+    }
 
     /// Its wire form.
     pub fn encode(self) -> [u8; Self::BYTES] {
@@ -47,9 +56,10 @@ impl Preamble {
             magic: MAGIC,
             version: VERSION,
             purpose: self.purpose as u8,
-            authentication: NO_AUTHENTICATION,
+            authentication: if self.key.is_some() { SHARED_KEY } else { NO_AUTHENTICATION },
             reserved: [0; 4],
-            key_name: [0; 64],
+            key_name: self.key.map_or([0; 8], |name| name.0),
+            padding: [0; 56],
         })
     }
 
@@ -63,11 +73,13 @@ impl Preamble {
         if layout.version != VERSION {
             return Err(CodecError::Version(layout.version));
         }
-        if layout.authentication != NO_AUTHENTICATION {
-            return Err(CodecError::Authentication(layout.authentication));
-        }
+        let key = match layout.authentication {
+            NO_AUTHENTICATION => None,
+            SHARED_KEY => Some(KeyName(layout.key_name)),
+            unknown => return Err(CodecError::Authentication(unknown)),
+        };
         let purposes = [Purpose::Channel, Purpose::Link, Purpose::Data];
         let purpose = purposes.into_iter().find(|&purpose| purpose as u8 == layout.purpose);
-        Ok(Some(Self { purpose: purpose.ok_or(CodecError::Malformed)? }))
+        Ok(Some(Self { purpose: purpose.ok_or(CodecError::Malformed)?, key }))
     }
 }

@@ -97,8 +97,8 @@ proptest! {
 #[test]
 fn an_overlong_frame_is_refused_before_its_body_arrives() {
     let mut deframer = Deframer::default();
-    deframer.push(&4081u32.to_le_bytes());
-    assert_eq!(deframer.pop(), Err(CodecError::TooLong(4081)));
+    deframer.push(&4097u32.to_le_bytes());
+    assert_eq!(deframer.pop(), Err(CodecError::TooLong(4097)));
 }
 
 #[test]
@@ -110,7 +110,7 @@ fn a_depth_out_of_range_does_not_decode() {
 
 #[test]
 fn the_preamble_tells_strangers_and_other_versions_apart() {
-    let preamble = Preamble { purpose: Purpose::Link };
+    let preamble = Preamble::clear(Purpose::Link);
     let mut wire = preamble.encode();
     assert_eq!(wire[..12], *b"ZCSTORE\0\x01\0\x02\0");
     assert_eq!(Preamble::decode(&wire), Ok(Some(preamble)));

@@ -7,6 +7,7 @@ use std::task::Poll;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use super::Key;
 use super::pipe::TcpPipe;
 use crate::{Dialer, Link};
 
@@ -15,6 +16,7 @@ use crate::{Dialer, Link};
 pub struct TcpDialer {
     address: String,
     timeout: Duration,
+    key: Option<Key>,
     /// A name look-up can only block, so each attempt has a thread.
     attempt: Option<JoinHandle<io::Result<TcpStream>>>,
 }
@@ -22,7 +24,12 @@ pub struct TcpDialer {
 impl TcpDialer {
     /// A dialer that gives each of the host's addresses `timeout` to answer.
     pub fn new(address: String, timeout: Duration) -> Self {
-        Self { address, timeout, attempt: None }
+        Self { address, timeout, key: None, attempt: None }
+    }
+
+    /// Has its links authenticated and encrypted with `key`.
+    pub fn with_key(self, key: Option<Key>) -> Self {
+        Self { key, ..self }
     }
 }
 
@@ -53,7 +60,8 @@ impl Dialer for TcpDialer {
         };
         let stream = attempt.join().map_err(|_| io::Error::other("the dialer panicked"))??;
         let route = super::prepare(&stream)?;
-        Poll::Ready(Ok(Link { pipe: Box::new(TcpPipe::dialed(stream)), route }))
+        let pipe = TcpPipe::dialed(stream, self.key.as_ref()).map_err(io::Error::other)?;
+        Poll::Ready(Ok(Link { pipe: Box::new(pipe), route }))
     }
 }
 

@@ -1,12 +1,14 @@
 //! The target's port.
 
-use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::Arc;
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
-use zcstore_os::{Doing, Event};
+use zcstore_os::{Accepted, Event, Spare};
 
-use super::pipe::TcpPipe;
+use super::Key;
+use super::pipe::{Reception, TcpPipe};
 use crate::tcp::{Rendezvous, TcpTarget};
 use crate::{Link, LinkListener};
 
@@ -17,6 +19,8 @@ const BACKLOG: i32 = 4096;
 pub struct TcpLinks {
     listener: TcpListener,
     rendezvous: Rendezvous,
+    keys: Arc<[Key]>,
+    spare: Spare,
 }
 
 impl TcpLinks {
@@ -41,7 +45,13 @@ impl TcpLinks {
         listener.set_nonblocking(true)?;
         // The standard library's backlog is too short for many queues that open at once.
         net::listen(&listener, BACKLOG)?;
-        Ok(Self { listener, rendezvous: Rendezvous::default() })
+        let (rendezvous, keys, spare) = Default::default();
+        Ok(Self { listener, rendezvous, keys, spare })
+    }
+
+    /// Lets relays authenticate with any of `keys`. Whether they have to is the target's to say.
+    pub fn with_keys(self, keys: Vec<Key>) -> Self {
+        Self { keys: keys.into(), ..self }
     }
 
     /// The `tcp` fabric whose streams come to this port.
@@ -57,20 +67,16 @@ impl TcpLinks {
 
 impl LinkListener for TcpLinks {
     fn accept(&mut self) -> io::Result<Option<Link>> {
-        loop {
-            let stream = match self.listener.accept() {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
-                Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
-                accepted => accepted.doing("accept a relay")?.0,
-            };
+        let accept = || net::accept_with(&self.listener, SocketFlags::CLOEXEC).map(TcpStream::from);
+        while let Some(Accepted { socket, shortage }) = self.spare.accept(accept)? {
             // A peer that has reset the connection already has no address, and needs no answer.
-            if let Ok(route) = super::prepare(&stream) {
-                return Ok(Some(Link {
-                    pipe: Box::new(TcpPipe::accepted(stream, self.rendezvous.clone())),
-                    route,
-                }));
+            if let Ok(route) = super::prepare(&socket) {
+                let (rendezvous, keys) = (self.rendezvous.clone(), self.keys.clone());
+                let pipe = TcpPipe::accepted(socket, Reception { rendezvous, keys, shortage });
+                return Ok(Some(Link { pipe: Box::new(pipe), route }));
             }
         }
+        Ok(None)
     }
 
     fn event(&self) -> Option<Event<'_>> {

@@ -1,6 +1,8 @@
 //! The control link between relay and target, over TCP.
 
+mod cipher;
 mod dialer;
+mod key;
 mod listener;
 mod pipe;
 
@@ -8,15 +10,16 @@ use std::io;
 use std::net::{SocketAddr, TcpStream};
 
 pub use dialer::TcpDialer;
+pub use key::{Key, KeyError};
 pub use listener::TcpLinks;
-use zcstore_os::host;
+use zcstore_os::{UserId, host};
 use zcstore_protocol::control::Site;
 
 use crate::Route;
 
 /// Where this process runs.
 pub fn our_site() -> Site {
-    Site { machine: host::socket_namespace(), user: host::user() }
+    Site { machine: host::socket_namespace(), user: UserId::ours().0 }
 }
 
 /// Makes `stream` prompt and non-blocking, and returns its addresses.

@@ -1,12 +1,16 @@
 //! Framed control messages on a TCP stream.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
+use std::sync::Arc;
 
 use zcstore_os::Event;
-use zcstore_protocol::control::{CodecError, Deframer, Preamble, Purpose, frame};
-use zcstore_protocol::limits::MAX_CONTROL_BYTES;
+use zcstore_protocol::KeyName;
+use zcstore_protocol::control::{CodecError, Deframer, Preamble, Purpose};
+use zcstore_protocol::limits::MAX_FRAME_BYTES;
 
+use super::Key;
+use super::cipher::Cipher;
 use crate::tcp::{Rendezvous, Token};
 use crate::{Error, Pipe, Result};
 
@@ -16,7 +20,11 @@ const MAX_UNSENT_BYTES: usize = 16 << 20;
 pub struct TcpPipe {
     stream: TcpStream,
     opening: Option<Opening>,
+    /// It is a data stream that its queue could not take. It stays open and unheard until the relay
+    /// closes it, so that the relay learns the reason first.
+    is_spurned: bool,
     deframer: Deframer,
+    cipher: Cipher,
     unsent: Vec<u8>,
 }
 
@@ -25,18 +33,35 @@ struct Opening {
     so_far: Vec<u8>,
     /// Nothing more is read, since the rest may not be ours.
     expected: usize,
-    rendezvous: Rendezvous,
+    reception: Reception,
+}
+
+/// What a listener has for a stream that it has accepted.
+pub struct Reception {
+    pub rendezvous: Rendezvous,
+    pub keys: Arc<[Key]>,
+    /// Why it cannot stay, whatever it is for.
+    pub shortage: Option<io::Error>,
 }
 
 impl TcpPipe {
-    pub fn dialed(stream: TcpStream) -> Self {
-        let unsent = Preamble { purpose: Purpose::Link }.encode().into();
-        Self { stream, opening: None, deframer: Deframer::default(), unsent }
+    pub fn dialed(stream: TcpStream, key: Option<&Key>) -> Result<Self> {
+        let mut unsent = Vec::new();
+        let cipher = Cipher::dial(key, &mut unsent)?;
+        Ok(Self {
+            stream,
+            opening: None,
+            is_spurned: false,
+            deframer: Deframer::default(),
+            cipher,
+            unsent,
+        })
     }
 
-    pub fn accepted(stream: TcpStream, rendezvous: Rendezvous) -> Self {
-        let opening = Some(Opening { so_far: Vec::new(), expected: Preamble::BYTES, rendezvous });
-        Self { stream, opening, deframer: Deframer::default(), unsent: Vec::new() }
+    pub fn accepted(stream: TcpStream, reception: Reception) -> Self {
+        let opening = Some(Opening { so_far: Vec::new(), expected: Preamble::BYTES, reception });
+        let (deframer, cipher, unsent) = Default::default();
+        Self { stream, opening, is_spurned: false, deframer, cipher, unsent }
     }
 
     fn flush(&mut self) -> Result<()> {
@@ -54,11 +79,12 @@ impl TcpPipe {
 
     /// Reads once. Returns whether anything came.
     fn fill(&mut self) -> Result<bool> {
-        let mut buffer = [0; MAX_CONTROL_BYTES];
+        let mut buffer = [0; MAX_FRAME_BYTES];
         let wanted = self.opening.as_ref().map_or(buffer.len(), |it| it.expected - it.so_far.len());
         let bytes = match self.stream.read(&mut buffer[..wanted]) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
             Ok(0) => return Err(Error::Closed),
+            Ok(_) if self.is_spurned => return Ok(false),
             count => &buffer[..count?],
         };
         let Some(opening) = &mut self.opening else {
@@ -66,16 +92,27 @@ impl TcpPipe {
             return Ok(true);
         };
         opening.so_far.extend(bytes);
-        match Preamble::decode(&opening.so_far)?.map(|preamble| preamble.purpose) {
-            None => {}
-            Some(Purpose::Link) => self.opening = None,
-            Some(Purpose::Channel) => return Err(CodecError::Malformed.into()),
-            Some(Purpose::Data) => {
+        let Some(Preamble { purpose, key }) = Preamble::decode(&opening.so_far)? else {
+            return Ok(true);
+        };
+        let Reception { rendezvous, keys, shortage } = &mut opening.reception;
+        match purpose {
+            Purpose::Link => {
+                shortage.take().map_or(Ok(()), |shortage| Err(Error::Local(shortage)))?;
+                if let Some(name) = key {
+                    self.cipher = Cipher::accept(name, keys, &opening.so_far)?;
+                }
+                self.opening = None;
+            }
+            Purpose::Channel => return Err(CodecError::Malformed.into()),
+            Purpose::Data => {
                 opening.expected = Preamble::BYTES + size_of::<Token>();
                 if let Ok(token) = opening.so_far[Preamble::BYTES..].try_into() {
-                    opening.rendezvous.deliver(token, &self.stream)?;
-                    // The stream now belongs to a queue. As a link, it has ended.
-                    return Err(Error::Closed);
+                    if rendezvous.deliver(token, &self.stream, shortage.take())? {
+                        // The stream now belongs to a queue. As a link, it has ended.
+                        return Err(Error::Closed);
+                    }
+                    (self.opening, self.is_spurned) = (None, true);
                 }
             }
         }
@@ -85,19 +122,25 @@ impl TcpPipe {
 
 impl Pipe for TcpPipe {
     fn send_bytes(&mut self, message: &[u8]) -> Result<()> {
-        frame(message, &mut self.unsent).map_err(Error::local)?;
+        self.cipher.send(message, &mut self.unsent)?;
         self.flush()
     }
 
     fn receive_bytes(&mut self) -> Result<Option<Vec<u8>>> {
         loop {
-            if let Some(message) = self.deframer.pop()? {
-                return Ok(Some(message));
+            while let Some(frame) = self.deframer.pop()? {
+                if let Some(message) = self.cipher.receive(frame, &mut self.unsent)? {
+                    return Ok(Some(message));
+                }
             }
             if !self.fill()? {
                 return self.flush().map(|()| None);
             }
         }
+    }
+
+    fn key(&self) -> Option<KeyName> {
+        self.cipher.key()
     }
 
     fn event(&self) -> Option<Event<'_>> {

@@ -8,6 +8,7 @@ use std::task::Poll;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zcstore_os::Event;
+use zcstore_protocol::KeyName;
 use zcstore_protocol::control::{decode, encode};
 
 use crate::{Error, Result};
@@ -19,6 +20,11 @@ pub trait Pipe {
 
     /// The next message, if one has come. It also sends off what was kept.
     fn receive_bytes(&mut self) -> Result<Option<Vec<u8>>>;
+
+    /// The key that the peer has proved to hold, by the messages received so far.
+    fn key(&self) -> Option<KeyName> {
+        None
+    }
 
     /// Signals when [`Self::receive_bytes`] should be called. Without one, it has to be polled.
     fn event(&self) -> Option<Event<'_>>;

@@ -6,20 +6,21 @@ use std::os::fd::AsFd;
 use std::str::FromStr;
 
 use zcstore_os::{
-    Credentials, Event, PacketListener, PacketSocket, Region, SealedFile, SocketName, host,
+    Accepted, Credentials, Event, PacketListener, PacketSocket, Region, SealedFile, SocketName,
+    Spare, UserId, host,
 };
 use zcstore_protocol::control::Blob;
 use zcstore_protocol::{Depth, Request};
 
 use super::courier::Courier;
 use super::rings::{RequestingEnd, RespondingEnd};
+use super::trust::{Guests, check_relay};
 use crate::{
     ChannelListener, Error, InitiatorChannel, LentRegion, Pipe, Plan, RelayChannel, Requester,
     Responder, Result,
 };
 
 const ABSTRACT_PREFIX: &str = "zcstore/";
-const ROOT: u32 = 0;
 
 /// A channel's name: a file path if it has a `/`, else the abstract socket `zcstore/NAME`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -73,35 +74,30 @@ impl fmt::Display for ChannelName {
     }
 }
 
-fn is_trusted(peer: Credentials) -> bool {
-    peer.user == host::user() || peer.user == ROOT
-}
-
 /// Either end of a software channel.
 #[derive(Debug)]
 pub struct SocketChannel {
     courier: Courier,
     peer: Credentials,
+    /// Why the relay turns this initiator away.
+    refusal: Option<Error>,
 }
 
 impl SocketChannel {
     /// Connects an initiator; `None` if no relay has that name yet.
     pub fn connect(name: &ChannelName) -> Result<Option<Self>> {
-        let Some(socket) = PacketSocket::connect(&name.socket())? else { return Ok(None) };
-        let channel = Self::new(socket)?;
-        if !is_trusted(channel.peer) {
-            return Err(Error::Peer(format!(
-                "runs as user {}, and memory is lent only to this user ({}) or root; \
-                 run relay and initiator as the same user",
-                channel.peer.user,
-                host::user()
-            )));
-        }
-        Ok(Some(channel))
+        Self::connect_trusting(name, None)
     }
 
-    fn new(socket: PacketSocket) -> io::Result<Self> {
-        Ok(Self { peer: socket.peer()?, courier: Courier::new(socket) })
+    /// As [`Self::connect`], and the relay may also run as `relay_user`.
+    pub fn connect_trusting(
+        name: &ChannelName,
+        relay_user: Option<UserId>,
+    ) -> Result<Option<Self>> {
+        let Some(socket) = PacketSocket::connect(&name.socket())? else { return Ok(None) };
+        let peer = socket.peer()?;
+        check_relay(peer.user, relay_user)?;
+        Ok(Some(Self { courier: Courier::new(socket), peer, refusal: None }))
     }
 }
 
@@ -111,15 +107,8 @@ impl Pipe for SocketChannel {
     }
 
     fn receive_bytes(&mut self) -> Result<Option<Vec<u8>>> {
-        // An initiator has checked its relay before this. A relay turns a stranger away here,
-        // having read nothing of it, by the same path as any other connection that fails.
-        if !is_trusted(self.peer) {
-            let (theirs, ours) = (self.peer.user, host::user());
-            return Err(Error::Peer(format!(
-                "runs as user {theirs}, and this channel admits only user {ours} and root"
-            )));
-        }
-        self.courier.receive_bytes()
+        // A stranger ends here, with nothing of its own read, like any connection that fails.
+        self.refusal.take().map_or_else(|| self.courier.receive_bytes(), Err)
     }
 
     fn event(&self) -> Option<Event<'_>> {
@@ -141,7 +130,7 @@ impl InitiatorChannel for SocketChannel {
 
 impl RelayChannel for SocketChannel {
     fn peer(&self) -> String {
-        format!("process {} of user {}", self.peer.process, self.peer.user)
+        format!("process {} of {}", self.peer.process, self.peer.user)
     }
 
     fn import_region(&mut self, bytes: u64, _: &Blob) -> Result<LentRegion> {
@@ -155,24 +144,39 @@ impl RelayChannel for SocketChannel {
     }
 }
 
-/// A relay's software channel. It admits the relay's own user, and root.
+/// A relay's software channel.
 #[derive(Debug)]
-pub struct SocketListener(PacketListener);
+pub struct SocketListener {
+    listener: PacketListener,
+    guests: Guests,
+    spare: Spare,
+}
 
 impl SocketListener {
-    /// Claims the name.
+    /// Claims the name, for the relay's own user and root.
     pub fn bind(name: &ChannelName) -> io::Result<Self> {
-        PacketListener::bind(name.socket()).map(Self)
+        let listener = PacketListener::bind(name.socket())?;
+        Ok(Self { listener, guests: Guests::default(), spare: Spare::default() })
+    }
+
+    /// Admits `guests` too.
+    pub fn with_guests(self, guests: Guests) -> Self {
+        Self { guests, ..self }
     }
 }
 
 impl ChannelListener for SocketListener {
     fn accept(&mut self) -> io::Result<Option<Box<dyn RelayChannel>>> {
-        let Some(socket) = self.0.accept()? else { return Ok(None) };
-        Ok(Some(Box::new(SocketChannel::new(socket)?)))
+        let Some(Accepted { socket, shortage }) = self.listener.accept_with(&mut self.spare)?
+        else {
+            return Ok(None);
+        };
+        let peer = socket.peer()?;
+        let refusal = self.guests.check(&peer).err().or(shortage.map(Error::Local));
+        Ok(Some(Box::new(SocketChannel { courier: Courier::new(socket), peer, refusal })))
     }
 
     fn event(&self) -> Option<Event<'_>> {
-        Some(self.0.event())
+        Some(self.listener.event())
     }
 }

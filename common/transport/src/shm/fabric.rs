@@ -6,7 +6,7 @@
 
 use std::os::fd::AsFd;
 
-use zcstore_os::{Memory, PacketListener, PacketSocket, SealedFile, SocketName, host};
+use zcstore_os::{Memory, PacketListener, PacketSocket, SealedFile, SocketName, UserId, host};
 use zcstore_protocol::control::{Blob, Transport};
 use zcstore_protocol::{Checked, Depth};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -49,7 +49,7 @@ impl RelayFabric for Shm {
         let invitation: Invitation = crate::read_blob(invitation)?;
         let socket = PacketSocket::connect(&invitation.socket())?
             .ok_or_else(|| Error::peer("is not on the relay's machine, which shm needs"))?;
-        if socket.peer()?.user != host::user() {
+        if socket.peer()?.user != UserId::ours() {
             return Err(Error::peer("does not run as the relay's user, which shm needs"));
         }
         let mut courier = Courier::new(socket);
@@ -116,7 +116,7 @@ impl Relay {
                 }
                 Self::Invited(listener, token) => {
                     let socket = listener.accept()?.ok_or_else(absent)?;
-                    let same_user = socket.peer()?.user == host::user();
+                    let same_user = socket.peer()?.user == UserId::ours();
                     let mut courier = Courier::new(socket);
                     if same_user && matches!(courier.receive_bytes(), Ok(Some(it)) if it == *token)
                     {

@@ -8,6 +8,8 @@ mod courier;
 mod fabric;
 mod rings;
 mod target_queue;
+mod trust;
 
 pub use channel::{ChannelName, SocketChannel, SocketListener};
 pub use fabric::Shm;
+pub use trust::Guests;

@@ -1,6 +1,6 @@
 //! Set-up of the `tcp` fabric.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use zcstore_os::Memory;
 use zcstore_protocol::control::{Blob, Transport};
@@ -65,12 +65,18 @@ impl TargetFabric for TcpTarget {
         Transport::Tcp
     }
 
-    fn attach(&mut self, _: &Route) -> Result<(Box<dyn TargetAttachment>, Blob)> {
-        Ok((Box::new(self.clone()), Blob::default()))
+    fn attach(&mut self, route: &Route) -> Result<(Box<dyn TargetAttachment>, Blob)> {
+        let attachment = AtTarget { rendezvous: self.0.clone(), relay: route.peer.ip() };
+        Ok((Box::new(attachment), Blob::default()))
     }
 }
 
-impl TargetAttachment for TcpTarget {
+struct AtTarget {
+    rendezvous: Rendezvous,
+    relay: IpAddr,
+}
+
+impl TargetAttachment for AtTarget {
     /// Only the relay ever reaches into a region.
     fn import_region(&mut self, _: u64, _: &Blob) -> Result<()> {
         Ok(())
@@ -82,7 +88,7 @@ impl TargetAttachment for TcpTarget {
         _: &Blob,
         local: Memory,
     ) -> Result<Plan<dyn TargetQueue>> {
-        let queue = TargetStream::new(depth, self.0.expect()?, local);
+        let queue = TargetStream::new(depth, self.rendezvous.expect(self.relay)?, local);
         Ok(Box::new(|| Ok(Box::new(queue))))
     }
 }

@@ -57,7 +57,7 @@ impl RelayStream {
             replies: Backlog::new(depth.credits()),
         };
         let (writer, reader) = (Writer::new(depth), Reader::new(depth));
-        let greeting = Preamble { purpose: Purpose::Data }.encode().into();
+        let greeting = Preamble::clear(Purpose::Data).encode().into();
         Ok(Self {
             socket,
             target,

@@ -77,7 +77,7 @@ impl Responder for TargetStream {
 
 impl Endpoint for TargetStream {
     fn poll_address(&mut self) -> Poll<Result<Blob>> {
-        Poll::Ready(Ok(Blob(self.appointment.token.into())))
+        Poll::Ready(Ok(Blob(self.appointment.token().into())))
     }
 
     fn poll_open(&mut self) -> Poll<Result<()>> {

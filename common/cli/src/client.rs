@@ -1,0 +1,49 @@
+//! The flags of every client.
+
+use std::time::Duration;
+
+use clap::Args;
+use zcstore_client::{Error, Options};
+
+use crate::{ChannelFlag, Usage, units};
+
+/// Which volume to use, through which relay.
+#[derive(Args, Debug)]
+pub struct ClientFlags {
+    #[command(flatten)]
+    channel: ChannelFlag,
+
+    /// Also trust a relay that runs as this user, besides this one, root and zcstore
+    #[arg(long, value_name = "USER")]
+    relay_user: Option<String>,
+
+    /// Which of the target's volumes [default: its only one]
+    #[arg(long, value_name = "NAME")]
+    volume: Option<String>,
+
+    /// How long a peer may be silent while requests wait for it
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = units::positive_duration)]
+    io_timeout: Duration,
+}
+
+impl ClientFlags {
+    /// The library's options for them.
+    pub fn options(&self, device: Option<&str>, control_timeout: Duration) -> Options {
+        let mut options = Options::default();
+        options.channel = self.channel.name.to_string();
+        options.relay_user.clone_from(&self.relay_user);
+        options.volume.clone_from(&self.volume);
+        options.io_timeout = self.io_timeout;
+        options.control_timeout = control_timeout;
+        options.device = device.map(Into::into);
+        options
+    }
+}
+
+/// An argument that the library refuses came from a flag.
+pub fn blame_flags(error: Error) -> anyhow::Error {
+    match error {
+        Error::Invalid(what) => Usage::new(what).into(),
+        error => error.into(),
+    }
+}

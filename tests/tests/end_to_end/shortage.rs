@@ -1,0 +1,120 @@
+//! Servers that run out of something, or are kept busy by peers that say nothing.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+use zcstore_client::{Connection, Error};
+use zcstore_harness::{Deployment, Disk, Process, Wire, unique_channel, wait_for};
+use zcstore_os::{PacketSocket, SocketName, host};
+use zcstore_protocol::control::{Preamble, Purpose};
+
+fn set_limit(server: &Process, resource: Resource, limit: u64) {
+    let Rlimit { maximum, .. } = getrlimit(resource);
+    let pid = Pid::from_raw(server.id() as i32);
+    prlimit(pid, resource, Rlimit { current: Some(limit), maximum }).unwrap();
+}
+
+/// The limit under which it can open nothing more.
+fn first_free_descriptor(server: &Process) -> u64 {
+    (0..).find(|fd| std::fs::read_link(format!("/proc/{}/fd/{fd}", server.id())).is_err()).unwrap()
+}
+
+fn set_up(deployment: &Deployment, region_bytes: usize) -> Result<(), Error> {
+    let connection = Connection::open(&Deployment::options(&deployment.channel))?;
+    connection.lend(1, region_bytes)?;
+    connection.open_queue(4).map(drop)
+}
+
+#[test]
+fn whichever_descriptor_is_the_last_only_that_connection_is_refused() {
+    for wire in [Wire::Shm, Wire::Tcp] {
+        for name in ["relay", "target"] {
+            let deployment = Deployment::new(wire);
+            let mut bystander = Disk::new(deployment.connect(), 4096);
+            let server = if name == "relay" { &deployment.relay } else { &deployment.target };
+            // The lowest limit that any connection is served under is found from below.
+            let served_under = (first_free_descriptor(server)..100).find(|&limit| {
+                set_limit(server, Resource::Nofile, limit);
+                let refusal = set_up(&deployment, 4096).err().map(|error| error.to_string());
+                bystander.write(0, &[1; 4096]).unwrap();
+                let numbers = format!("all {limit} descriptors are in use: raise `ulimit -n`");
+                refusal
+                    .inspect(|it| {
+                        assert!(
+                            it.starts_with(&format!("the {name}")) && it.contains(&numbers),
+                            "{it}"
+                        )
+                    })
+                    .is_none()
+            });
+            assert!(served_under.is_some());
+        }
+    }
+}
+
+#[test]
+fn a_target_without_descriptors_tells_a_new_relay() {
+    let deployment = Deployment::new(Wire::Tcp);
+    set_limit(&deployment.target, Resource::Nofile, first_free_descriptor(&deployment.target));
+    let mut relay = Deployment::start_relay(&deployment.address, &unique_channel(), "");
+    relay.wait().exited(1).logged("descriptors are in use: raise `ulimit -n`");
+}
+
+#[test]
+fn a_region_that_cannot_be_mapped_is_refused_with_the_numbers() {
+    for wire in [Wire::Shm, Wire::Tcp] {
+        let deployment = Deployment::new(wire);
+        let mut bystander = Disk::new(deployment.connect(), 4096);
+        let server = if wire == Wire::Shm { &deployment.target } else { &deployment.relay };
+        let mapped = host::kibibytes(&format!("/proc/{}/status", server.id()), "VmSize:").unwrap();
+        let limit = mapped + (16 << 20);
+        set_limit(server, Resource::As, limit);
+        let refusal = set_up(&deployment, 32 << 20).unwrap_err().to_string();
+        assert!(refusal.contains("cannot map 33554432 bytes"), "{refusal}");
+        assert!(refusal.contains(&format!("the limit is {limit}: raise `ulimit -v`")), "{refusal}");
+        bystander.write(0, &[1; 4096]).unwrap();
+        set_up(&deployment, 4096).unwrap();
+    }
+}
+
+#[test]
+fn silent_peers_keep_nobody_out_and_do_not_flood_the_log() {
+    let patient = "--control-timeout 1h";
+    let deployment =
+        Deployment::with_flags(Wire::Tcp, &format!("--capacity 1M {patient}"), patient);
+    let channel = SocketName::Abstract(format!("zcstore/{}", deployment.channel));
+    let servers = [&deployment.relay, &deployment.target];
+    servers.iter().for_each(|server| set_limit(server, Resource::Nofile, 64));
+    let silent = |_| {
+        let on_channel = PacketSocket::connect(&channel).unwrap().unwrap();
+        (on_channel, TcpStream::connect(&deployment.address).unwrap())
+    };
+    let _silent: Vec<_> = (0..200).map(silent).collect();
+
+    deployment.benchmark("--run-limit-operation-count 100");
+    Deployment::start_relay(&deployment.address, &unique_channel(), "").prints("ready");
+    for server in servers {
+        server.logs("others are waiting");
+        assert!(server.log().lines().count() < 100);
+    }
+}
+
+#[test]
+fn a_peer_that_trickles_is_dropped_at_the_deadline() {
+    let brief = "--control-timeout 1s";
+    let deployment = Deployment::with_flags(Wire::Shm, &format!("--capacity 1M {brief}"), brief);
+    let channel = SocketName::Abstract(format!("zcstore/{}", deployment.channel));
+    let _silent = PacketSocket::connect(&channel).unwrap().unwrap();
+
+    let mut stream = TcpStream::connect(&deployment.address).unwrap();
+    stream.set_nonblocking(true).unwrap();
+    let opening = Preamble::clear(Purpose::Link).encode().into_iter().chain(4000u32.to_le_bytes());
+    let mut bytes = opening.chain(std::iter::repeat(0));
+    wait_for("the refusal", || {
+        let _ = stream.write(bytes.next().as_slice());
+        stream.read(&mut [0; 256]).ok()
+    });
+    deployment.target.logs("sent no hello in 1s");
+    deployment.relay.logs("did not open a connection within");
+}

@@ -1,0 +1,86 @@
+//! Relay and initiator as different users.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use tempfile::TempDir;
+use zcstore_harness::{Deployment, Process, binary, unique_channel};
+
+/// Copies of the programs that any user can run, in a folder that any user can write.
+pub struct Public(TempDir);
+
+impl Public {
+    pub fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        fs::set_permissions(&folder, Permissions::from_mode(0o777)).unwrap();
+        for program in ["comch_to_rdma", "initiator_comch"] {
+            fs::copy(binary(program), folder.path().join(program)).unwrap();
+        }
+        Self(folder)
+    }
+
+    /// Starts `program` as `user`, with `group` as a supplementary one.
+    pub fn start(&self, user: u32, group: u32, program: &str, flags: &str) -> Process {
+        let ids = format!("--reuid {user} --regid {user} --groups {group}");
+        let mut command = Command::new("setpriv");
+        command
+            .args(ids.split(' '))
+            .arg(self.0.path().join(program))
+            .args(flags.split_whitespace());
+        Process::spawn(&mut command)
+    }
+}
+
+#[test]
+#[ignore = "needs root: guest/test-verbs"]
+fn as_root_a_channel_admits_its_group_and_an_initiator_checks_its_relay() {
+    let public = Public::new();
+    let (_target, address) = Deployment::start_target("--listen-port 0 --capacity 1M");
+    for channel in [unique_channel(), format!("{}/channel", public.0.path().display())] {
+        let channel = format!("--command-channel-name {channel}");
+        let flags = format!("{channel} --storage-server {address} --channel-group 700");
+        let relay = public.start(5001, 1, "comch_to_rdma", &flags);
+        relay.prints("ready");
+        let run = |user, group, flags: &str| {
+            let flags = format!("{channel} --run-limit-operation-count 10 {flags}");
+            public.start(user, group, "initiator_comch", &flags).wait()
+        };
+        run(5001, 1, "").exited(0);
+        run(5002, 700, "--relay-user 5001").exited(0);
+        run(0, 1, "--relay-user 5001").exited(0);
+        run(5002, 700, "").exited(1).logged("give --relay-user 5001");
+        let refusal =
+            "runs as user 5002, and this channel admits only user 5001, group 700 and root";
+        run(5002, 701, "--relay-user 5001").exited(1).logged(refusal);
+        relay.logs(refusal);
+    }
+}
+
+#[test]
+#[ignore = "needs root: guest/test-verbs"]
+fn as_root_the_packaged_relay_is_trusted_without_a_flag() {
+    let (public, channel) = (Public::new(), unique_channel());
+    let (_target, address) = Deployment::start_target("--listen-port 0 --capacity 1M");
+    let flags = format!("--command-channel-name {channel} --storage-server {address}");
+    let relay = public.start(5001, 1, "comch_to_rdma", &flags);
+    relay.prints("ready");
+    for (service_user, status) in [(5001, 0), (5002, 1)] {
+        // The account exists only in the initiator's own mount namespace.
+        let accounts = public.0.path().join("passwd");
+        fs::write(&accounts, format!("zcstore:x:{service_user}:1::/:/bin/false\n")).unwrap();
+        let script = r#"mount --bind "$1" /etc/passwd && exec "$2" --duration 10ms --command-channel-name "$3""#;
+        let mut command = Command::new("unshare");
+        command
+            .args(["--mount", "sh", "-c", script, "-"])
+            .args([accounts, binary("initiator_comch")]);
+        Process::spawn(command.arg(&channel)).wait().exited(status);
+    }
+}
+
+#[test]
+fn an_unknown_user_or_group_is_a_usage_error() {
+    let refusal = |program, flag| Process::start(program, [flag, "no such"]).wait().exited(2);
+    refusal("comch_to_rdma", "--channel-group").logged("there is no group 'no such'");
+    refusal("initiator_comch", "--relay-user").logged("there is no user 'no such'");
+}
