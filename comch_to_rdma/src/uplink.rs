@@ -137,6 +137,13 @@ impl Uplink {
                 self.note(format!("it {error}"));
                 News::Down(error.blame(Role::Relay, Role::Target))
             }
+            Err(Parting::Dropped(fault)) => {
+                self.note(format!("it dropped the link: {fault}"));
+                News::Down(Fault::new(
+                    fault.role,
+                    format_args!("{}, and the link was dropped", fault.reason),
+                ))
+            }
             Err(Parting::Unfit(reason)) => {
                 self.note(format!("it {reason}"));
                 News::Rejected(Rejection { address: self.dialer.to_string(), reason })
@@ -190,6 +197,7 @@ impl Uplink {
 /// Why a link ends.
 enum Parting {
     Lost(Error),
+    Dropped(Fault),
     Unfit(Text),
 }
 
@@ -234,6 +242,7 @@ fn converse(
             News::Chatter
         }
         (ToRelay::Refused(reason), _) => return Err(Parting::Unfit(reason)),
+        (ToRelay::Dropped(fault), _) => return Err(Parting::Dropped(fault)),
         _ => return Err(Parting::Lost(Error::peer("sent a message out of turn"))),
     }))
 }

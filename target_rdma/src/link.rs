@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use zcstore_os::Event;
 use zcstore_protocol::control::link::{Answer, Call, ToRelay, ToTarget};
-use zcstore_protocol::control::{Features, Role, Text};
+use zcstore_protocol::control::{Fault, Features, Role, Text};
 use zcstore_protocol::limits::MAX_CONNECTIONS;
 use zcstore_protocol::{ConnectionId, RelayId, Verdict, Watchdog};
 use zcstore_transport::{Error, Link, Messages};
@@ -81,17 +81,21 @@ impl RelayLink {
         if let State::Dead = self.state {
             return false;
         }
-        let read = self.read(shared);
-        read.unwrap_or_else(|error| {
-            self.end(error, shared);
-            false
-        })
+        let outcome = match self.read(shared) {
+            Ok(true) => return true,
+            Ok(false) => self.mind_the_time(shared),
+            Err(error @ Error::Peer(_)) if self.origin.is_none() => {
+                self.part(error, refusal, shared);
+                Ok(())
+            }
+            Err(error) => Err(error),
+        };
+        outcome.unwrap_or_else(|error| self.end(error, shared));
+        false
     }
 
     fn read(&mut self, shared: &mut Shared) -> Result<bool, Error> {
-        let Some(message) = self.link.pipe.receive()? else {
-            return self.mind_the_time(shared).map(|()| false);
-        };
+        let Some(message) = self.link.pipe.receive()? else { return Ok(false) };
         self.watchdog.heard(shared.now);
         match (message, &self.state) {
             (ToTarget::Hello { features, relay, .. }, State::Greeting(_)) => {
@@ -204,6 +208,10 @@ impl RelayLink {
 
     /// Ends the link and fences its connections.
     pub fn end(&mut self, error: Error, shared: &mut Shared) {
+        self.part(error, ToRelay::Dropped, shared);
+    }
+
+    fn part(&mut self, error: Error, farewell: fn(Fault) -> ToRelay, shared: &mut Shared) {
         if let State::Dead = std::mem::replace(&mut self.state, State::Dead) {
             return;
         }
@@ -220,11 +228,14 @@ impl RelayLink {
                     shared.refusals.warn(shared.now, format_args!("relay {peer}: refused: {fault}"))
                 }
             }
-            let reason = Text::of(format_args!("dropped the link: {fault}"));
             // It is dropped whether or not it hears why.
-            let _ = self.link.pipe.send(&ToRelay::Refused(reason));
+            let _ = self.link.pipe.send(&farewell(fault));
         }
         self.connections.values_mut().for_each(|connection| connection.close(shared));
         self.connections.retain(|_, connection| !connection.is_over());
     }
+}
+
+fn refusal(fault: Fault) -> ToRelay {
+    ToRelay::Refused(Text::of(format_args!("refused the link: {fault}")))
 }

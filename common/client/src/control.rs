@@ -102,10 +102,11 @@ impl Control {
         on_channel: bool,
         mut step: impl FnMut(&mut Line) -> Poll<transport::Result<T>>,
     ) -> Result<T, Error> {
-        let start = self.clock.now();
+        let (mut waited, mut last) = (Duration::ZERO, self.clock.now());
         loop {
-            // Read before the step, so that an answer which came while we were stopped counts.
-            let waited = self.clock.now() - start;
+            // Time for which this process was stopped is not held against the relay.
+            let now = self.clock.now();
+            waited += (now - std::mem::replace(&mut last, now)).min(2 * CHECK_INTERVAL);
             if let Poll::Ready(result) = step(line) {
                 return result.map_err(|error| self.fail(line, error));
             }

@@ -57,8 +57,10 @@ fn whichever_descriptor_is_the_last_only_that_connection_is_refused() {
 fn a_target_without_descriptors_tells_a_new_relay() {
     let deployment = Deployment::new(Wire::Tcp);
     set_limit(&deployment.target, Resource::Nofile, first_free_descriptor(&deployment.target));
-    let mut relay = Deployment::start_relay(&deployment.address, &unique_channel(), "");
-    relay.wait().exited(1).logged("descriptors are in use: raise `ulimit -n`");
+    let relay = Deployment::start_relay(&deployment.address, &unique_channel(), "");
+    relay.logs("descriptors are in use: raise `ulimit -n`");
+    set_limit(&deployment.target, Resource::Nofile, 100);
+    relay.prints("ready");
 }
 
 #[test]

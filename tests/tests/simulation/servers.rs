@@ -58,7 +58,7 @@ impl Role {
             Self::Relay(Box::new(Relay::new(settings, io, stop, instant()).unwrap()))
         } else {
             let settings = target_rdma::Settings {
-                admits_other_machines: false,
+                keyless: target_rdma::Keyless::ThisMachine,
                 incarnation,
                 site,
                 workers,

@@ -34,7 +34,6 @@ impl Spare {
 
 pub struct Session {
     initiator: Process,
-    clock: Arc<VirtualClock>,
     serial: Serial,
     pub opened: Time,
     pub has_failed: bool,
@@ -50,7 +49,6 @@ impl Session {
     pub fn open(initiator: Process, channel: Box<dyn InitiatorChannel>) -> Self {
         let mut session = Self {
             initiator,
-            clock: Arc::new(VirtualClock::new(initiator)),
             serial: MODEL.with_borrow_mut(|model| model.open()),
             opened: now(),
             has_failed: false,
@@ -70,7 +68,7 @@ impl Session {
     fn set_up(&mut self, channel: Box<dyn InitiatorChannel>) -> Result<(), Error> {
         let mut options = Options::default();
         (options.io_timeout, options.control_timeout) = (IO_TIMEOUT, CONTROL_TIMEOUT);
-        let clock = self.clock.clone();
+        let clock = Arc::new(VirtualClock::new(self.initiator));
         let connection = self.connection.insert(Connection::open_on(channel, clock, &options)?);
         let queues = fastrand::usize(1..=2);
         for _ in 0..queues {
@@ -87,11 +85,7 @@ impl Session {
         if !std::mem::replace(&mut self.has_failed, true) {
             note(format_args!("{:?}: {stage:?} failed: {error}", self.serial));
             MODEL.with_borrow_mut(|model| model.end(self.serial));
-            // A step of set-up counts the time that the initiator itself was stopped.
-            let was_late_itself = stage == Stage::SetUp
-                && self.clock.has_overslept()
-                && error.to_string().starts_with("the relay did not answer");
-            if !was_late_itself && !self.initiator.was_killed_since(self.opened) {
+            if !self.initiator.was_killed_since(self.opened) {
                 verdict::check_blame(error, stage, self.opened);
             }
         }

@@ -21,8 +21,6 @@ pub fn check_blame(error: &Error, stage: Stage, opened: Time) {
         panic!("{stage:?} failed, and no peer is named: {error}");
     };
     let explains = |fault| match fault {
-        // A relay that thaws passes on the target's complaint as the target's fault.
-        Fault::Freeze(Process::Relay) if error.to_string().contains("link: the relay") => true,
         Fault::Freeze(process) | Fault::Kill(process) | Fault::Stop(process) => {
             matches!(
                 (process, peer),

@@ -5,16 +5,15 @@
 
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use zcstore_os::{Clock, Event};
 
+use crate::INITIATORS;
 use crate::faults::Process;
 use crate::initiator::Initiator;
 use crate::servers::{Ports, Server, Thread, WORKERS};
 use crate::timeline::{self, between, ms, now};
-use crate::{CONTROL_TIMEOUT, INITIATORS};
 
 /// Far beyond the end of any run.
 const END_OF_TIME: Duration = Duration::from_secs(30);
@@ -87,17 +86,11 @@ impl World {
 /// One initiator's clock.
 pub struct VirtualClock {
     initiator: Process,
-    has_overslept: AtomicBool,
 }
 
 impl VirtualClock {
     pub fn new(initiator: Process) -> Self {
-        Self { initiator, has_overslept: false.into() }
-    }
-
-    /// Whether one pause has taken most of the time that a call has.
-    pub fn has_overslept(&self) -> bool {
-        self.has_overslept.load(Ordering::Relaxed)
+        Self { initiator }
     }
 }
 
@@ -108,11 +101,9 @@ impl Clock for VirtualClock {
 
     fn pause(&self, _: Option<Event<'_>>, _: Duration) {
         let world = WORLD.with_borrow(|world| world.upgrade()).unwrap();
-        let start = now();
         world.tick();
         while self.initiator.is_frozen() {
             world.tick();
         }
-        self.has_overslept.fetch_or(now() - start > CONTROL_TIMEOUT / 2, Ordering::Relaxed);
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Blob, Features, Site, Text, Transport, Transports};
+use super::{Blob, Fault, Features, Site, Text, Transport, Transports};
 use crate::{ConnectionId, Depth, Geometry, Incarnation, RelayId};
 
 /// From the relay.
@@ -41,7 +41,7 @@ pub enum ToRelay {
         /// Where it runs.
         site: Site,
     },
-    /// The target will not serve this link, and closes it.
+    /// The target will not serve this relay as it is, and closes the link.
     Refused(Text),
     /// A step in one connection's life.
     Answer(ConnectionId, Answer),
@@ -51,6 +51,8 @@ pub enum ToRelay {
     Probe,
     /// Answers [`ToTarget::Probe`].
     Alive,
+    /// The target closes the link over a fault that may pass.
+    Dropped(Fault),
 }
 
 /// What a relay asks for a connection. It waits for each call's answer before it makes the next.

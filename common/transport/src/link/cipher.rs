@@ -95,7 +95,9 @@ impl Cipher {
                     self.seal(wire).map(|()| None)
                 }
                 // Nothing vouches for it, but whoever could forge it could also cut the link.
-                _ if noise.is_initiator() && matches!(decode(&frame), Ok(ToRelay::Refused(_))) => {
+                _ if noise.is_initiator()
+                    && matches!(decode(&frame), Ok(ToRelay::Refused(_) | ToRelay::Dropped(_))) =>
+                {
                     Ok(Some(frame))
                 }
                 _ => Err(Error::peer(

@@ -13,7 +13,7 @@ use zcstore_transport::link::our_site;
 const IO_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
 pub fn preamble(purpose: Purpose) -> [u8; Preamble::BYTES] {
-    Preamble { purpose }.encode()
+    Preamble::clear(purpose).encode()
 }
 
 pub fn open() -> channel::Call {

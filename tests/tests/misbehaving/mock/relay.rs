@@ -138,7 +138,7 @@ impl Stream {
     pub fn assert_refused(&self, why: &str) {
         let message = self.receive();
         assert!(
-            matches!(&message, ToRelay::Refused(reason) if reason.as_str().contains(why)),
+            matches!(&message, ToRelay::Refused(reason) | ToRelay::Dropped(zcstore_protocol::control::Fault { reason, .. }) if reason.as_str().contains(why)),
             "{message:?}, not {why}"
         );
     }
