@@ -1,5 +1,5 @@
-//! The target on another machine. `guest/test-verbs` starts two there: one with `--no-auth` on
-//! port 7420, and one without on 7421.
+//! The target on another machine. `guest/test-verbs` starts three there: one with `--no-auth` on
+//! port 7420, one without on 7421, and one with the key in `ZCSTORE_TEST_KEY` on 7422.
 
 use std::process::Command;
 use std::time::Duration;
@@ -75,6 +75,18 @@ fn ipv6_carries_both_fabrics() {
 #[ignore = "needs two guests: guest/test-verbs"]
 fn another_machine_is_refused_without_no_auth() {
     Relay::start("192.0.2.2:7421", "").process.wait().exited(1).logged("started with --no-auth");
+}
+
+#[test]
+#[ignore = "needs two guests: guest/test-verbs"]
+fn another_machine_is_served_with_the_key_and_refused_without() {
+    let (address, key) = ("192.0.2.2:7422", std::env::var("ZCSTORE_TEST_KEY").unwrap());
+    for transport in ["verbs", "tcp"] {
+        let flags = format!("--transport {transport}");
+        Relay::start(address, &flags).process.wait().exited(1).logged("--psk-file");
+        let relay = Relay::start(address, &format!("{flags} --psk-file {key}"));
+        assert_eq!(relay.write("4k", 8, 100).exited(0).json()["transport"], transport);
+    }
 }
 
 #[test]
