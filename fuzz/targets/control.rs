@@ -5,7 +5,7 @@
 use zcstore_fuzz::round_trip;
 use zcstore_protocol::Depth;
 use zcstore_protocol::control::link::{self, ToRelay, ToTarget};
-use zcstore_protocol::control::{Text, channel};
+use zcstore_protocol::control::{Fault, Text, channel};
 use zcstore_protocol::limits::{MAX_DEPTH, MAX_TEXT_BYTES};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
@@ -24,8 +24,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         Some(ToTarget::Call(_, link::Call::OpenQueue { depth, .. })) => is_in_range(depth),
         _ => {}
     }
-    if let Some(ToRelay::Refused(reason) | ToRelay::Answer(_, link::Answer::Failed(reason))) =
-        round_trip(bytes)
+    if let Some(
+        ToRelay::Refused(reason)
+        | ToRelay::Dropped(Fault { reason, .. })
+        | ToRelay::Answer(_, link::Answer::Failed(reason)),
+    ) = round_trip(bytes)
     {
         is_harmless(&reason);
     }

@@ -4,7 +4,7 @@
 
 use zcstore_fuzz::pieces;
 use zcstore_protocol::control::{CodecError, Deframer, Preamble, frame};
-use zcstore_protocol::limits::MAX_CONTROL_BYTES;
+use zcstore_protocol::limits::MAX_FRAME_BYTES;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     preamble(bytes);
@@ -40,7 +40,7 @@ fn messages(stream: &[u8], cuts: [u8; 4]) {
     });
     let rest = stream.strip_prefix(&*framed_again).expect("the messages are the stream's");
     match rest.split_first_chunk().map(|(it, rest)| (u32::from_le_bytes(*it) as usize, rest)) {
-        Some((length, _)) if length > MAX_CONTROL_BYTES => {
+        Some((length, _)) if length > MAX_FRAME_BYTES => {
             assert_eq!(outcome, Err(CodecError::TooLong(length)));
         }
         Some((length, rest)) => assert!(outcome.is_ok() && rest.len() < length),

@@ -2,6 +2,8 @@
 
 mod cipher;
 mod dialer;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod key;
 mod listener;
 mod pipe;

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 
 use zcstore_harness::Wire;
 use zcstore_protocol::control::link::{Answer, Call, ToRelay, ToTarget};
-use zcstore_protocol::control::{Blob, Purpose};
+use zcstore_protocol::control::{Blob, Fault, Purpose};
 use zcstore_protocol::{ConnectionId, Depth, Reply, Request};
 
 use super::{Lent, Packets, Queue, Rings, Stream, depth, greetings};
@@ -136,10 +136,11 @@ impl Stream {
     /// Asserts that the target drops this stream for a reason that holds `why`.
     #[track_caller]
     pub fn assert_refused(&self, why: &str) {
-        let message = self.receive();
-        assert!(
-            matches!(&message, ToRelay::Refused(reason) | ToRelay::Dropped(zcstore_protocol::control::Fault { reason, .. }) if reason.as_str().contains(why)),
-            "{message:?}, not {why}"
-        );
+        match self.receive() {
+            ToRelay::Refused(reason) | ToRelay::Dropped(Fault { reason, .. }) => {
+                assert!(reason.as_str().contains(why), "'{reason}', not '{why}'");
+            }
+            other => panic!("{other:?}"),
+        }
     }
 }
