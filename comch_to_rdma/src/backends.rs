@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind};
 
 use anyhow::anyhow;
 use zcstore_cli::{CommonFlags, RdmaFlags};
+use zcstore_os::outwait_predecessor;
 use zcstore_protocol::control::Transport;
 use zcstore_transport::shm::{ChannelName, Guests, Shm, SocketListener};
 use zcstore_transport::tcp::TcpRelay;
@@ -50,5 +51,12 @@ pub fn open(
         (None, Some(Transport::Tcp)) => vec![Box::new(TcpRelay)],
         (None, _) => vec![Box::new(Shm), Box::new(TcpRelay)],
     };
-    Ok((Box::new(SocketListener::bind(name).map_err(explain)?.with_guests(guests)), fabrics))
+    Ok((
+        Box::new(
+            outwait_predecessor(|| SocketListener::bind(name))
+                .map_err(explain)?
+                .with_guests(guests),
+        ),
+        fabrics,
+    ))
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use zcstore_protocol::control::channel::{Answer, Call};
 use zcstore_protocol::control::{
-    Blob, Fault, Features, Preamble, Purpose, Role, Text, Transport, link,
+    Access, Blob, Fault, Features, Preamble, Purpose, Role, Text, Transport, link,
 };
 use zcstore_protocol::{Bounds, ConnectionId, Depth, limits};
 use zcstore_transport::{Error, Messages, RelayAttachment, RelayChannel};
@@ -41,6 +41,7 @@ enum Phase {
     /// A link to the target, and the acknowledgement of earlier fences.
     Admission {
         volume: Text,
+        access: Access,
         place: Fence,
     },
     TargetOpened(Transport),
@@ -177,9 +178,9 @@ impl Connection {
             }
             // It crossed our shutdown, which is about to answer it.
             (_, Phase::Drain(_), _) => return Ok(()),
-            (Call::Open { volume, io_timeout, .. }, Phase::Open, _) => {
+            (Call::Open { volume, io_timeout, access, .. }, Phase::Open, _) => {
                 self.io_timeout = limits::io_timeout(io_timeout).map_err(excessive)?;
-                Phase::Admission { volume, place: shared.fences.present() }
+                Phase::Admission { volume, access, place: shared.fences.present() }
             }
             (Call::Lend { bytes, handle }, Phase::Call, Some(Attached { fabric, bounds })) => {
                 bounds.add_region(bytes).map_err(excessive)?;
@@ -210,12 +211,14 @@ impl Connection {
     }
 
     fn try_admission(&mut self, shared: &mut Shared) {
-        if let Phase::Admission { volume, place } = &self.phase
+        if let &Phase::Admission { ref volume, access, place } = &self.phase
             && let Some(transport) = shared.uplink.transport()
-            && shared.fences.is_clear_before(*place)
+            && shared.fences.is_clear_before(place)
         {
             let (tenant, volume, io_timeout) = (Text::default(), volume.clone(), self.io_timeout);
-            shared.uplink.call(self.id, link::Call::Open { tenant, volume, transport, io_timeout });
+            shared
+                .uplink
+                .call(self.id, link::Call::Open { tenant, volume, transport, io_timeout, access });
             self.phase = Phase::TargetOpened(transport);
         }
     }
@@ -236,7 +239,10 @@ impl Connection {
     /// Turns the target's answer into ours.
     fn pass_on(&mut self, answer: link::Answer, shared: &mut Shared) -> Result<(), Fault> {
         let ours = match (answer, &self.phase) {
-            (link::Answer::Opened { geometry, invitation }, &Phase::TargetOpened(transport)) => {
+            (
+                link::Answer::Opened { geometry, invitation, lineage },
+                &Phase::TargetOpened(transport),
+            ) => {
                 if !geometry.is_sound() {
                     let reason = format_args!("has an unsound geometry: {geometry:?}");
                     return Err(Fault::new(Role::Target, reason));
@@ -245,7 +251,7 @@ impl Connection {
                 self.attached = Some(Attached { fabric, bounds: Bounds::new(geometry) });
                 log::info!("{}: opened by {}", self.id, self.channel.peer());
                 self.deadline = None;
-                Answer::Opened { features: Features::OURS, geometry, transport }
+                Answer::Opened { features: Features::OURS, geometry, transport, lineage }
             }
             (link::Answer::Lent, Phase::TargetLent) => {
                 self.deadline = None;

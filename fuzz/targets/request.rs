@@ -6,13 +6,21 @@ use zcstore_protocol::limits::{MAX_REGION_BYTES, MAX_TRANSFER};
 use zcstore_protocol::{Bounds, Geometry, Request, Status};
 use zerocopy::FromBytes;
 
-type Input = ([u8; 32], u64, [u32; 4], [u64; 2]);
+type Input = ([u8; 32], u64, [u32; 5], bool, [u64; 2]);
 
 libfuzzer_sys::fuzz_target!(|input: Input| {
-    let (request, capacity, shape, regions) = input;
+    let (request, capacity, shape, read_only, regions) = input;
     let request = Request::read_from_bytes(&request).unwrap();
-    let [block_size, io_alignment, buffer_alignment, max_transfer] = shape;
-    let geometry = Geometry { capacity, block_size, io_alignment, buffer_alignment, max_transfer };
+    let [block_size, io_alignment, buffer_alignment, max_transfer, max_discard] = shape;
+    let geometry = Geometry {
+        capacity,
+        block_size,
+        io_alignment,
+        buffer_alignment,
+        max_transfer,
+        max_discard,
+        read_only,
+    };
     if !geometry.is_sound() {
         return;
     }
@@ -22,15 +30,23 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
 
     let Request { length, volume_offset, region_offset, .. } = request;
     let fits = |offset: u64, size: u64| u128::from(offset) + u128::from(length) <= size.into();
-    let is_sound = matches!((request.opcode.0, request.flags), (1 | 2, 0))
-        && (1..=max_transfer).contains(&length)
-        && length.is_multiple_of(io_alignment)
-        && volume_offset.0.is_multiple_of(io_alignment.into())
-        && region_offset.0.is_multiple_of(buffer_alignment.into())
-        && fits(volume_offset.0, capacity)
+    let is_in_volume = |longest| {
+        (1..=longest).contains(&length)
+            && length.is_multiple_of(io_alignment)
+            && volume_offset.0.is_multiple_of(io_alignment.into())
+            && fits(volume_offset.0, capacity)
+    };
+    let is_in_region = region_offset.0.is_multiple_of(buffer_alignment.into())
         && regions.get(request.region.index()).is_some_and(|&size| fits(region_offset.0, size));
+    let is_sound = request.flags < 4
+        && match (request.opcode.0, read_only) {
+            (1, _) | (2, false) => is_in_volume(max_transfer.min(MAX_TRANSFER)) && is_in_region,
+            (3, _) => length == 0,
+            (4 | 5, false) => is_in_volume(max_discard),
+            _ => false,
+        };
     match bounds.check(request) {
-        Ok(checked) => assert!(is_sound && *checked == request && length <= MAX_TRANSFER),
+        Ok(checked) => assert!(is_sound && *checked == request),
         Err(refusal) => assert!(!is_sound && refusal.status() != Status::OK),
     }
 });

@@ -9,7 +9,7 @@ use clap::CommandFactory;
 use zcstore_cli::{
     Invocation, NO_DOCA, Release, Usage, blame_flags, run_program, stats, stop_on_signal,
 };
-use zcstore_client::Connection;
+use zcstore_client::{Access, Connection};
 
 use crate::expected::Expected;
 use crate::flags::{Flags, OutputFormat, Strategy};
@@ -81,8 +81,11 @@ fn connect(flags: &Flags) -> anyhow::Result<Connection> {
     if wants_doca && !cfg!(feature = "doca") {
         bail!(Usage::new(NO_DOCA));
     }
-    let options =
+    let mut options =
         flags.client.options(flags.common.fabric.device.as_deref(), flags.common.control_timeout);
+    if flags.read_percent() == 100 {
+        options.access = Access::ReadOnly;
+    }
     let connection = Connection::open(&options).map_err(blame_flags)?;
 
     let transport = connection.transport();

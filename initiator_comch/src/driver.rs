@@ -122,7 +122,7 @@ impl<'a> Driver<'a> {
             schedule.issued(measured);
             unflushed += 1;
             if unflushed == self.team.workload.batch_size {
-                self.queue.flush();
+                self.queue.send();
                 unflushed = 0;
             }
         }

@@ -82,6 +82,10 @@ pub struct Flags {
     #[arg(long)]
     pub validate_writes: bool,
 
+    /// Let a load that writes destroy what a file-backed volume holds
+    #[arg(long)]
+    pub allow_overwrite: bool,
+
     /// How to print the results
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t = OutputFormat::Text)]
     pub output_format: OutputFormat,
@@ -96,6 +100,18 @@ pub struct Flags {
 impl Flags {
     pub fn workers(&self) -> usize {
         self.common.cpus.len().max(1)
+    }
+
+    pub fn mix(&self) -> Mix {
+        self.execution_strategy.map_or(self.operation, Strategy::mix)
+    }
+
+    pub fn read_percent(&self) -> u8 {
+        match self.mix() {
+            Mix::Read => 100,
+            Mix::Write => 0,
+            Mix::Mixed => self.read_percent.unwrap_or(70),
+        }
     }
 }
 

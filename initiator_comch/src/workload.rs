@@ -100,12 +100,16 @@ impl Workload {
             _ => flags.run_limit_operation_count,
         };
 
-        let operation = flags.execution_strategy.map_or(flags.operation, Strategy::mix);
-        let read_percent = match operation {
-            Mix::Read => 100,
-            Mix::Write => 0,
-            Mix::Mixed => flags.read_percent.unwrap_or(70),
-        };
+        let (operation, read_percent) = (flags.mix(), flags.read_percent());
+        if read_percent < 100 && volume.read_only {
+            return Err(Usage::new("the volume is read-only; use --operation read"));
+        }
+        if read_percent < 100 && volume.durable && !flags.allow_overwrite {
+            return Err(Usage::new(
+                "this load writes, and would destroy the data in the target's backing file; give \
+                 --allow-overwrite if you mean that",
+            ));
+        }
         if flags.validate_writes && read_percent == 100 {
             log::warn!("--validate-writes has nothing to check in a load that does not write");
         }

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
-use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -11,7 +10,7 @@ use clap::{CommandFactory, Parser};
 use zcstore_cli::{
     CommonFlags, Invocation, RdmaFlags, read_key, run_program, say_ready, stats, stop_on_signal,
 };
-use zcstore_os::{Clock, SystemClock, host};
+use zcstore_os::{Clock, SystemClock, disk, host, outwait_predecessor};
 use zcstore_protocol::Incarnation;
 use zcstore_transport::TargetFabric;
 use zcstore_transport::link::{TcpLinks, our_site};
@@ -68,20 +67,22 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
 fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     let release = invocation.release;
     // NVIDIA's target admits any peer, and scripts for it have no flag to say so.
-    flags.no_auth |= release.is_nvidia() && flags.psk_file.is_empty();
+    flags.no_auth |= release.is_nvidia() && flags.psk_file.is_empty() && flags.volume.is_memory();
     flags.common.start_logging();
     let keys = flags.psk_file.iter().map(|path| read_key(path)).collect::<Result<_, _>>()?;
     invocation.announce();
     host::raise_descriptor_limit();
+    disk::survive_file_size_limit();
     let recipe = flags.volume.check(release)?;
     let devices = crate::devices::open(&flags.common, &flags.rdma)?;
     let listener = flags.listen(!devices.is_empty())?.with_keys(keys);
     let address = listener.address()?;
     let volume = recipe.make()?;
 
+    let pages = Vec::from_iter(volume.pages().cloned());
     let mut fabrics: Vec<Box<dyn TargetFabric>> = vec![Box::new(Shm), Box::new(listener.fabric())];
     for device in devices {
-        fabrics.push(device(&[volume.memory().clone()])?);
+        fabrics.push(device(&pages)?);
     }
     if let Some(named) = flags.common.fabric.named() {
         fabrics.retain(|fabric| fabric.transport() == named);
@@ -93,13 +94,14 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
 
     let settings = Settings {
         keyless: flags.keyless(),
+        read_only: flags.volume.read_only,
         incarnation: Incarnation(host::random()?),
         site: our_site(),
         workers: Workers::Threads(flags.common.cpus.clone()),
         control_timeout: flags.common.control_timeout,
         once: flags.once,
     };
-    let io = Io { listener: Box::new(listener), fabrics, volume: Box::new(volume) };
+    let io = Io { listener: Box::new(listener), fabrics, volume };
     let target = Target::new(settings, io, stop_on_signal()?, SystemClock.now())?;
     say_ready(format_args!("listening on {address}"));
     stats::Workers { stats: &target.run(&SystemClock), cpus: &flags.common.cpus, release }.say();
@@ -117,13 +119,13 @@ impl Flags {
 
     fn listen(&self, has_device: bool) -> anyhow::Result<TcpLinks> {
         let port = self.listen_port;
-        let (host, bound) = match self.listen_address.as_deref() {
-            Some(host) => (host, TcpLinks::bind((host.trim_matches(['[', ']']), port))),
-            None if self.keyless() != Keyless::ThisMachine || has_device => {
-                ("every address", TcpLinks::bind_all(port))
-            }
-            None => ("127.0.0.1", TcpLinks::bind((Ipv4Addr::LOCALHOST, port))),
-        };
+        let is_public = self.keyless() != Keyless::ThisMachine || has_device;
+        let host = self.listen_address.as_deref().or((!is_public).then_some("127.0.0.1"));
+        let bound = outwait_predecessor(|| match host {
+            Some(host) => TcpLinks::bind((host.trim_matches(['[', ']']), port)),
+            None => TcpLinks::bind_all(port),
+        });
+        let host = host.unwrap_or("every address");
         bound.map_err(|error| {
             let fix = match error.kind() {
                 ErrorKind::AddrInUse => "stop what has the port, or choose another --listen-port",

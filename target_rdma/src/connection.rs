@@ -3,19 +3,21 @@
 use std::collections::BTreeSet;
 
 use zcstore_protocol::control::link::{Answer, Call};
-use zcstore_protocol::control::{Role, Text};
+use zcstore_protocol::control::{Access, Role, Text};
 use zcstore_protocol::{Bounds, limits};
 use zcstore_transport::{Error, Route, TargetAttachment};
 use zcstore_worker::{Notice, TaskId};
 
 use crate::target::{Owner, Shared};
 use crate::task::{Fence, QueuePlan, Report};
+use crate::writers::Permit;
 
 #[derive(Default)]
 pub struct Connection {
     attached: Option<(Box<dyn TargetAttachment>, Bounds)>,
     queues: BTreeSet<TaskId>,
     queues_opened: usize,
+    permit: Option<Permit>,
     /// It has failed or been closed, and takes no more calls.
     ended: bool,
     closed: bool,
@@ -56,7 +58,7 @@ impl Connection {
         shared: &mut Shared,
     ) -> Result<Option<Answer>, Error> {
         match (call, &mut self.attached) {
-            (Call::Open { tenant, volume, transport, .. }, None) => {
+            (Call::Open { tenant, volume, transport, access, .. }, None) => {
                 for (kind, name) in [("tenant", tenant), ("volume", volume)] {
                     if !name.as_str().is_empty() {
                         let why = format!("has no {kind} '{name}', only its default one");
@@ -67,9 +69,18 @@ impl Connection {
                 let unoffered =
                     || Error::Peer(format!("asked for {transport}, which is not offered"));
                 let (attachment, invitation) = fabric.ok_or_else(unoffered)?.attach(route)?;
-                let geometry = shared.volume.geometry();
+                let (mut geometry, mut lineage) =
+                    (shared.volume.geometry(), shared.volume.lineage());
+                geometry.read_only |= shared.settings.read_only || access == Access::ReadOnly;
+                if !geometry.read_only {
+                    let claim =
+                        if let Access::Exclusive(claim) = access { Some(claim) } else { None };
+                    let (permit, follows_another) =
+                        shared.writers.admit(claim).map_err(Error::local)?;
+                    (self.permit, lineage.follows_another) = (Some(permit), follows_another);
+                }
                 self.attached = Some((attachment, Bounds::new(geometry)));
-                Ok(Some(Answer::Opened { geometry, invitation }))
+                Ok(Some(Answer::Opened { geometry, invitation, lineage }))
             }
             (Call::Lend { bytes, handle }, Some((fabric, bounds))) => {
                 bounds.add_region(bytes).map_err(excessive)?;
@@ -79,7 +90,10 @@ impl Connection {
             (Call::OpenQueue { depth, address }, Some((fabric, bounds))) => {
                 self.queues_opened =
                     limits::one_more_queue(self.queues_opened).map_err(excessive)?;
-                let volume = shared.volume.plan_queue(depth).map_err(Error::Local)?;
+                let volume = shared
+                    .volume
+                    .plan_queue(depth, fabric.mapped_regions())
+                    .map_err(Error::Local)?;
                 let fabric = fabric.plan_queue(depth, &address, volume.pages.memory().clone())?;
                 let (bounds, patience) = (bounds.clone(), shared.settings.control_timeout);
                 let plan = QueuePlan { fabric, volume, depth, bounds, patience };

@@ -20,6 +20,7 @@ mod target;
 mod task;
 pub mod volume;
 mod volume_flags;
+mod writers;
 
 pub use command::{command_line, main};
 pub use target::{Io, Keyless, Settings, Target};

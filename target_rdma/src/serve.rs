@@ -3,7 +3,11 @@
 //! ```text
 //! read:   Received → Admitted →                   VolumeIo → SendingPayload → Replying
 //! write:  Received → Admitted → FetchingPayload → VolumeIo → (reply)
+//! other:  Received → Admitted →                   VolumeIo → (reply)
 //! ```
+//!
+//! A volume that reaches the regions itself needs nothing of the fabric, and takes reads and writes
+//! by the third path.
 //!
 //! Any stage may wait, and requests finish out of order. When nothing has to wait, as with a
 //! memory volume on `shm`, one poll takes a batch through all of them.
@@ -23,7 +27,7 @@ use crate::volume::{Pages, VolumeQueue};
 enum Stage {
     /// A buffer for its payload.
     Received,
-    /// Its turn at the fabric (a write) or the volume (a read).
+    /// Its turn at the fabric (a write) or the volume.
     Admitted,
     /// The payload to arrive from the region.
     FetchingPayload,
@@ -46,6 +50,7 @@ pub struct Server {
     pub relay: Downstream<dyn TargetQueue>,
     pub volume: Box<dyn VolumeQueue>,
     bounds: Bounds,
+    fabric_moves_payload: bool,
     slots: Slots,
     received: VecDeque<Ticket>,
     for_fabric: Backlog<Transfer>,
@@ -67,7 +72,7 @@ impl Server {
     ) -> Self {
         let credits = depth.credits();
         let staging = match pages {
-            Pages::Own(_) => None,
+            Pages::Own(_) | Pages::Lent(_) => None,
             Pages::Staging(memory) => Some(Staging::new(memory.bytes())),
         };
         let free = (0..credits as u16).rev().map(Ticket).collect();
@@ -75,6 +80,7 @@ impl Server {
             relay: Downstream::new(fabric, depth),
             volume,
             bounds,
+            fabric_moves_payload: !matches!(pages, Pages::Lent(_)),
             slots: Slots { held: vec![None; credits].into(), free, staging },
             received: VecDeque::with_capacity(credits),
             for_fabric: Backlog::new(credits),
@@ -126,8 +132,8 @@ impl Server {
         while let Some(transfer) = self.received.front().and_then(|&it| self.slots.admit(it)) {
             self.received.pop_front();
             match transfer.request.operation() {
-                Operation::Read => self.for_volume.push(transfer),
-                Operation::Write => self.for_fabric.push(transfer),
+                Operation::Write if self.fabric_moves_payload => self.for_fabric.push(transfer),
+                _ => self.for_volume.push(transfer),
             }
         }
         self.received.len() < waiting
@@ -174,7 +180,8 @@ impl Server {
         let finished = self.reap_volume();
         for &(ticket, status) in &self.stored[..finished] {
             let (_, transfer) = *self.slots.get(ticket);
-            if (transfer.request.operation(), status) == (Operation::Read, Status::OK) {
+            let has_read = (transfer.request.operation(), status) == (Operation::Read, Status::OK);
+            if has_read && self.fabric_moves_payload {
                 self.slots.enter(ticket, Stage::SendingPayload);
                 self.for_fabric.push(transfer);
             } else {
@@ -195,9 +202,9 @@ impl Server {
     /// Prepares to sleep.
     pub fn arm(&mut self) -> Result<Armed> {
         let told_again = !self.for_fabric.is_empty() || !self.for_volume.is_empty();
-        let must_poll = told_again || (self.in_volume > 0 && self.volume.event().is_none());
-        let armed = self.relay.arm(self.slots.in_use())?;
-        Ok(armed.min(if must_poll { Armed::NoEvent } else { Armed::Yes }))
+        let volume = if self.in_volume > 0 { self.volume.arm() } else { Armed::Yes };
+        let armed = self.relay.arm(self.slots.in_use())?.min(volume);
+        Ok(armed.min(if told_again { Armed::NoEvent } else { Armed::Yes }))
     }
 
     /// Starts nothing more, and waits out what was started. Once this returns true, none of the
@@ -224,7 +231,9 @@ impl Slots {
     /// Finds the request its pages, unless they are all taken.
     fn admit(&mut self, ticket: Ticket) -> Option<Transfer> {
         let (stage, transfer) = self.held[usize::from(ticket.0)].as_mut()?;
-        if let Some(staging) = &mut self.staging {
+        if let Some(staging) = &mut self.staging
+            && transfer.request.operation().has_payload()
+        {
             transfer.local_offset = staging.take(transfer.request.length)?;
         }
         *stage = Stage::Admitted;
@@ -241,7 +250,9 @@ impl Slots {
 
     fn release(&mut self, ticket: Ticket) {
         let (_, Transfer { request, local_offset, .. }) = *self.get(ticket);
-        if let Some(staging) = &mut self.staging {
+        if let Some(staging) = &mut self.staging
+            && request.operation().has_payload()
+        {
             staging.give_back(local_offset, request.length);
         }
         self.held[usize::from(ticket.0)] = None;

@@ -15,6 +15,7 @@ use zcstore_worker::{ACCEPT_RETRY, Lobby, Pool, Reactor, Stop, Throttle, WorkerS
 use crate::link::{Origin, RelayLink};
 use crate::task::TargetTask;
 use crate::volume::Volume;
+use crate::writers::Writers;
 
 /// How long a target that is shutting down waits for its relays to drain and close.
 const SHUTDOWN_TIME: Duration = Duration::from_millis(1200);
@@ -24,6 +25,8 @@ const SHUTDOWN_TIME: Duration = Duration::from_millis(1200);
 pub struct Settings {
     /// Which relays are served without a key.
     pub keyless: Keyless,
+    /// Whether no connection may change the volume.
+    pub read_only: bool,
     /// Which run of the target this is.
     pub incarnation: Incarnation,
     /// Where it runs.
@@ -70,6 +73,7 @@ pub struct Shared {
     pub workers: Pool<TargetTask, Owner>,
     pub fabrics: Vec<Box<dyn TargetFabric>>,
     pub volume: Box<dyn Volume>,
+    pub writers: Writers,
     pub settings: Settings,
     /// A connection that opened a queue has ended.
     pub has_served: bool,
@@ -116,6 +120,7 @@ impl Target {
                 workers,
                 fabrics,
                 volume,
+                writers: Writers::default(),
                 settings,
                 has_served: false,
                 refusals: Throttle::default(),

@@ -120,6 +120,11 @@ impl Task for TargetTask {
     }
 
     fn events(&self) -> impl Iterator<Item = Event<'_>> {
-        self.server.relay.end().event().into_iter().chain(self.server.volume.event())
+        self.server
+            .relay
+            .end()
+            .event()
+            .into_iter()
+            .chain(self.server.volume.events().into_iter().flatten())
     }
 }

@@ -10,7 +10,7 @@ use zcstore_os::host;
 
 use crate::content::Content;
 use crate::shape::{self, Shape};
-use crate::volume::MemoryVolume;
+use crate::volume::{FileRequest, FileVolume, MemoryVolume, Tuning, Volume};
 
 /// The size of the volume unless a flag gives another.
 pub const DEFAULT_CAPACITY: &str = "256MiB";
@@ -18,8 +18,18 @@ pub const DEFAULT_CAPACITY: &str = "256MiB";
 /// In its place under the name of DOCA 3.3.
 const DOCA_3_BLOCK_COUNT: u64 = 128;
 
+const DEFAULT_BLOCK_SIZE: u64 = 4096;
+
 #[derive(Args, Debug)]
 pub struct VolumeFlags {
+    /// Serve this raw image or block device in place of memory; --capacity creates a missing file
+    #[arg(long, value_name = "PATH", conflicts_with = "binary_content")]
+    backing_file: Option<PathBuf>,
+
+    /// Refuse every change to the volume
+    #[arg(long)]
+    pub read_only: bool,
+
     /// The size of the volume, a whole number of blocks [default: 256MiB; 128 blocks as doca_storage_target_rdma]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     capacity: Option<u64>,
@@ -28,35 +38,51 @@ pub struct VolumeFlags {
     #[arg(long, value_name = "N", conflicts_with = "capacity")]
     block_count: Option<u64>,
 
-    /// The preferred request size
-    #[arg(long, value_name = "SIZE", default_value = "4096", value_parser = units::size)]
-    block_size: u64,
+    /// The preferred request size, and on a file the smallest [default: 4096, or 512 if a file's size needs it]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    block_size: Option<u64>,
 
     /// Fill the volume from a raw file of exactly its size, or from an SBC file, which sets its size
     #[arg(long, value_name = "FILE")]
     binary_content: Option<PathBuf>,
 }
 
-/// A volume that has been checked but not allocated.
-pub struct Recipe {
-    shape: Shape,
-    content: Option<Content>,
+/// A volume that has been checked, but not allocated or opened.
+pub enum Recipe {
+    Memory(Shape, Option<Content>),
+    File(FileRequest),
 }
 
 impl VolumeFlags {
+    pub fn is_memory(&self) -> bool {
+        self.backing_file.is_none()
+    }
+
     pub fn check(&self, release: Release) -> anyhow::Result<Recipe> {
+        if let Some(path) = self.backing_file.clone() {
+            let counted = self.block_count.map(|_| self.shape(release)).transpose()?;
+            let capacity = self.capacity.or(counted.map(|shape| shape.capacity));
+            let request = FileRequest {
+                path,
+                capacity,
+                block_size: self.block_size,
+                read_only: self.read_only,
+            };
+            request.check()?;
+            return Ok(Recipe::File(request));
+        }
         let Some(path) = &self.binary_content else {
-            return Ok(Recipe { shape: self.shape(release)?, content: None });
+            return Ok(Recipe::Memory(self.shape(release)?, None));
         };
         let blame = |error| Usage::new(format!("--binary-content {}: {error:#}", path.display()));
         let content = Content::open(path).map_err(blame)?;
         let shape = content.shape.map_or_else(|| self.shape(release), Ok)?;
         content.check_fit(shape).map_err(blame)?;
-        Ok(Recipe { shape, content: Some(content) })
+        Ok(Recipe::Memory(shape, Some(content)))
     }
 
     fn shape(&self, release: Release) -> Result<Shape, Usage> {
-        let size = self.block_size;
+        let size = self.block_size.unwrap_or(DEFAULT_BLOCK_SIZE);
         let block_size = shape::check_block_size(size)
             .map_err(|rule| Usage::new(format!("--block-size {size}: {rule}")))?;
         let count = self.block_count.or((release == Release::Doca3).then_some(DOCA_3_BLOCK_COUNT));
@@ -82,11 +108,18 @@ impl VolumeFlags {
 }
 
 impl Recipe {
-    pub fn make(self) -> anyhow::Result<MemoryVolume> {
-        let Shape { capacity, block_size } = self.shape;
+    pub fn make(self) -> anyhow::Result<Box<dyn Volume>> {
+        Ok(match self {
+            Self::Memory(shape, content) => Box::new(Self::allocate(shape, content)?),
+            Self::File(request) => Box::new(FileVolume::new(request.open()?, Tuning::default())?),
+        })
+    }
+
+    fn allocate(shape: Shape, content: Option<Content>) -> anyhow::Result<MemoryVolume> {
+        let Shape { capacity, block_size } = shape;
         let volume = MemoryVolume::new(capacity, block_size)
             .context("cannot make the volume; choose a smaller --capacity")?;
-        if let Some(content) = self.content {
+        if let Some(content) = content {
             content.copy_to(volume.memory()).context("cannot load --binary-content")?;
         }
         log::info!(

@@ -108,6 +108,10 @@ impl TargetAttachment for Awkward<dyn TargetAttachment> {
         self.0.import_region(bytes, handle)
     }
 
+    fn mapped_regions(&self) -> Option<&[Memory]> {
+        self.0.mapped_regions()
+    }
+
     fn plan_queue(
         &mut self,
         depth: Depth,

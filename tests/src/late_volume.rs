@@ -6,7 +6,8 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use target_rdma::volume::{Pages, Volume, VolumePlan, VolumeQueue};
-use zcstore_os::{Event, Memory};
+use zcstore_os::Memory;
+use zcstore_protocol::control::Lineage;
 use zcstore_protocol::{Depth, Geometry, Operation, Status};
 use zcstore_transport::{Ticket, Transfer};
 
@@ -70,10 +71,16 @@ impl Volume for LateVolume {
             io_alignment: SECTOR as u32,
             buffer_alignment: SECTOR as u32,
             max_transfer: MAX_TRANSFER as u32,
+            max_discard: MAX_TRANSFER as u32,
+            read_only: false,
         }
     }
 
-    fn plan_queue(&self, _: Depth) -> io::Result<VolumePlan> {
+    fn lineage(&self) -> Lineage {
+        Lineage::default()
+    }
+
+    fn plan_queue(&self, _: Depth, _: Option<&[Memory]>) -> io::Result<VolumePlan> {
         let staging = Memory::private(MAX_TRANSFER)?;
         let pages = Pages::Staging(staging.clone());
         let rng = fastrand::Rng::with_seed(7420);
@@ -110,10 +117,6 @@ impl VolumeQueue for LateQueue {
         state.jobs -= count;
         count
     }
-
-    fn event(&self) -> Option<Event<'_>> {
-        None
-    }
 }
 
 impl State {
@@ -131,11 +134,12 @@ impl State {
             _ => {}
         }
         for within in (0..length).step_by(SECTOR) {
-            let span = staging.span(job.local_offset + within, SECTOR).unwrap();
+            let span = || staging.span(job.local_offset + within, SECTOR).unwrap();
             let at = offset + within;
             match operation {
-                Operation::Read => span.write(self.sectors.get(&at).unwrap_or(&[0; SECTOR])),
-                Operation::Write => span.read(self.sectors.entry(at).or_insert([0; SECTOR])),
+                Operation::Read => span().write(self.sectors.get(&at).unwrap_or(&[0; SECTOR])),
+                Operation::Write => span().read(self.sectors.entry(at).or_insert([0; SECTOR])),
+                _ => drop(self.sectors.remove(&at)),
             }
         }
         Status::OK

@@ -23,7 +23,7 @@ pub use deployment::{Deployment, Wire};
 pub use io::{Disk, complete};
 pub use late_volume::{LateVolume, Sabotage};
 pub use process::{Ended, Process};
-pub use stack::{Backend, Server, Stack};
+pub use stack::{Backend, Server, Stack, Store};
 
 /// How long a test waits for something that should happen at once. Only a failing test waits it out.
 pub const PATIENCE: Duration = Duration::from_secs(60);

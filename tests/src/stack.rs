@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use comch_to_rdma::Relay;
 use target_rdma::Target;
-use target_rdma::volume::{MemoryVolume, Volume};
+use target_rdma::volume::{FileRequest, FileVolume, MemoryVolume, Tuning, Volume};
 use zcstore_client::{Connection, Error, Options};
-use zcstore_os::{Memory, SystemClock, host};
+use zcstore_os::{SystemClock, host};
 use zcstore_protocol::{Incarnation, RelayId};
 use zcstore_transport::link::{TcpDialer, TcpLinks, our_site};
 use zcstore_transport::shm::{Shm, SocketChannel, SocketListener};
@@ -30,19 +30,37 @@ pub struct Backend {
     pub wire: Wire,
     /// Wrap channel and fabric in the worst behaviour that the seams allow.
     pub awkward: bool,
-    /// Serve a [`LateVolume`] even where a test does not ask for one.
-    pub late_volume: bool,
+    /// What is served where a test does not ask for a [`LateVolume`].
+    pub store: Store,
+}
+
+/// A kind of volume.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Store {
+    /// In memory.
+    Memory,
+    /// A [`LateVolume`].
+    Late,
+    /// A file with 512-byte blocks, through io_uring where the kernel allows.
+    File,
+    /// The same through threads.
+    FileByThreads,
 }
 
 impl Backend {
     /// A fabric as it ships, with a memory volume.
     pub const fn plain(wire: Wire) -> Self {
-        Self { wire, awkward: false, late_volume: false }
+        Self { wire, awkward: false, store: Store::Memory }
     }
 
     /// The same with a late volume, wrapped in the awkward back end.
     pub const fn worst(wire: Wire) -> Self {
-        Self { wire, awkward: true, late_volume: true }
+        Self { wire, awkward: true, store: Store::Late }
+    }
+
+    /// The same with another kind of volume.
+    pub const fn on(self, store: Store) -> Self {
+        Self { store, ..self }
     }
 
     /// An awkward NIC allows one RDMA READ at a time.
@@ -92,29 +110,34 @@ impl Stack {
 
     /// A stack with the backend's own kind of volume.
     pub fn new(backend: Backend) -> Self {
-        if backend.late_volume {
-            return Self::late(backend).0;
+        match backend.store {
+            Store::Memory => {
+                Self::serving(backend, MemoryVolume::new(Self::CAPACITY as u64, 4096).unwrap())
+            }
+            Store::Late => Self::late(backend).0,
+            Store::File | Store::FileByThreads => Self::on_file(backend, Tuning::default()),
         }
-        let volume = MemoryVolume::new(Self::CAPACITY as u64, 4096).unwrap();
-        let pages = volume.memory().clone();
-        Self::serving(backend, volume, Some(pages))
+    }
+
+    /// A stack on a file that has no name.
+    pub fn on_file(backend: Backend, tuning: Tuning) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, capacity) = (folder.path().join("volume"), Some(Self::CAPACITY as u64));
+        let file = FileRequest { path, capacity, block_size: Some(512), read_only: false }.open();
+        let tuning = Tuning { io_uring: backend.store != Store::FileByThreads, ..tuning };
+        Self::serving(backend, FileVolume::new(file.unwrap(), tuning).unwrap())
     }
 
     /// A stack with a late volume, and the handle that steers it.
     pub fn late(backend: Backend) -> (Self, LateVolume) {
         let volume = LateVolume::default();
-        (Self::serving(backend, volume.clone(), None), volume)
+        (Self::serving(backend, volume.clone()), volume)
     }
 
-    fn serving(
-        backend: Backend,
-        volume: impl Volume + Send + 'static,
-        pages: Option<Memory>,
-    ) -> Self {
+    fn serving(backend: Backend, volume: impl Volume + Send + 'static) -> Self {
         let links = TcpLinks::bind("127.0.0.1:0").unwrap();
         let address = links.address().unwrap().to_string();
-        let target =
-            Server::spawn(move |stop| run_target(backend, links, Box::new(volume), pages, stop));
+        let target = Server::spawn(move |stop| run_target(backend, links, Box::new(volume), stop));
 
         let channel = unique_channel();
         let name = channel.clone();
@@ -152,13 +175,8 @@ fn workers() -> Workers {
     Workers::Threads(host::allowed_cpus().unwrap().into_iter().take(2).collect())
 }
 
-fn run_target(
-    backend: Backend,
-    links: TcpLinks,
-    volume: Box<dyn Volume>,
-    pages: Option<Memory>,
-    stop: Stop,
-) {
+fn run_target(backend: Backend, links: TcpLinks, volume: Box<dyn Volume>, stop: Stop) {
+    let pages = volume.pages().cloned();
     let mut fabric: Box<dyn TargetFabric> = match backend.wire {
         Wire::Shm => Box::new(Shm),
         Wire::Tcp => Box::new(links.fabric()),
@@ -172,6 +190,7 @@ fn run_target(
     let io = target_rdma::Io { listener: Box::new(links), fabrics: vec![fabric], volume };
     let settings = target_rdma::Settings {
         keyless: target_rdma::Keyless::ThisMachine,
+        read_only: false,
         incarnation: Incarnation(host::random().unwrap()),
         site: our_site(),
         workers: workers(),

@@ -28,9 +28,8 @@ pub struct CommonFlags {
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::positive_duration)]
     pub control_timeout: Duration,
 
-    /// off, error, warn, info, debug or trace, or 10 (off) to 70 (trace)
-    #[arg(short, long, value_name = "LEVEL", default_value = "info", value_parser = log_level)]
-    pub log_level: LevelFilter,
+    #[command(flatten)]
+    log: LogFlag,
 
     /// The log level of the DOCA libraries, on the same scale
     #[arg(long, value_name = "LEVEL", default_value = "warn", value_parser = log_level)]
@@ -48,12 +47,27 @@ pub struct CommonFlags {
 impl CommonFlags {
     /// Sends the log to standard error.
     pub fn start_logging(&self) {
-        let mut logger = env_logger::Builder::new();
-        logger.filter_level(self.log_level).format_target(false).format_timestamp_millis().init();
+        self.log.start();
         #[cfg(feature = "doca")]
         if let Err(error) = crate::doca::sdk::log_to_stderr(self.sdk_log_level) {
             log::warn!("the DOCA SDK has no log: {error}");
         }
+    }
+}
+
+/// How much to log.
+#[derive(Args, Debug)]
+pub struct LogFlag {
+    /// off, error, warn, info, debug or trace, or 10 (off) to 70 (trace)
+    #[arg(short, long, value_name = "LEVEL", default_value = "info", value_parser = log_level)]
+    log_level: LevelFilter,
+}
+
+impl LogFlag {
+    /// Sends the log to standard error.
+    pub fn start(&self) {
+        let mut logger = env_logger::Builder::new();
+        logger.filter_level(self.log_level).format_target(false).format_timestamp_millis().init();
     }
 }
 

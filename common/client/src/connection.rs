@@ -1,16 +1,17 @@
 //! Set-up and teardown, as the application sees them.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use zcstore_os::{Clock, Region, SystemClock};
+use zcstore_os::{Clock, Region, SystemClock, host};
 use zcstore_protocol::control::channel::{Answer, Call};
-use zcstore_protocol::control::{Features, Preamble, Purpose, Text, Transport};
+use zcstore_protocol::control::{
+    self, Claim, Features, Lineage, Preamble, Purpose, Text, Transport,
+};
 use zcstore_protocol::{self as protocol, Bounds, Depth, limits};
 use zcstore_transport::{InitiatorChannel, Probe};
 
 use crate::control::{Control, Line};
-use crate::{Buffer, Error, MAX_DEPTH, Options, Queue};
+use crate::{Access, Buffer, Error, MAX_DEPTH, Options, Queue};
 
 /// A volume's size and the shape of the requests that it takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,8 +25,29 @@ pub struct Geometry {
     pub io_alignment: usize,
     /// The alignment of the buffers that [`Connection::lend`] returns.
     pub buffer_alignment: usize,
-    /// The longest request.
+    /// The longest read or write.
     pub max_transfer: usize,
+    /// The longest discard or write of zeroes.
+    pub max_discard: usize,
+    /// Whether this connection can only read and flush.
+    pub read_only: bool,
+    /// Whether the data outlives the target, as it does in a file and does not in memory.
+    pub durable: bool,
+}
+
+/// What has become of a volume between a connection and the one that [reopened](Connection::reopen)
+/// it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Continuity {
+    /// Every change that completed is there.
+    Intact,
+    /// The server was rebooted. Changes that had not been flushed or forced may be gone.
+    Rebooted,
+    /// The connection was [exclusive](Access::Exclusive), and another writer has been there since.
+    OtherWriter,
+    /// It is not the same volume: another file, or a memory volume that has started empty again.
+    OtherVolume,
 }
 
 /// An attachment to one volume. Share it between threads and give each its own [`Queue`].
@@ -35,7 +57,9 @@ pub struct Connection {
     control: Arc<Control>,
     geometry: protocol::Geometry,
     transport: Transport,
-    io_timeout: Duration,
+    lineage: Lineage,
+    access: control::Access,
+    options: Options,
 }
 
 impl Connection {
@@ -45,6 +69,24 @@ impl Connection {
         Self::open_on(crate::dial::dial(options)?, Arc::new(SystemClock), options)
     }
 
+    /// Opens a new connection like this one, which need not have ended, and says whether its
+    /// volume is as this one left it. None of this one's failed requests can land any more.
+    pub fn reopen(&self) -> Result<(Self, Continuity), Error> {
+        let (channel, clock) = (crate::dial::dial(&self.options)?, self.control.clock.clone());
+        let new = Self::attach(channel, clock, &self.options, self.access)?;
+        let (was, is) = (self.lineage, new.lineage);
+        let continuity = if (is.volume, new.geometry) != (was.volume, self.geometry) {
+            Continuity::OtherVolume
+        } else if is.follows_another && self.options.access == Access::Exclusive {
+            Continuity::OtherWriter
+        } else if is.cache != was.cache {
+            Continuity::Rebooted
+        } else {
+            Continuity::Intact
+        };
+        Ok((new, continuity))
+    }
+
     /// Connects over any channel and on any clock. For zcstore's own tests; not a stable interface.
     #[doc(hidden)]
     pub fn open_on(
@@ -52,21 +94,38 @@ impl Connection {
         clock: Arc<dyn Clock>,
         options: &Options,
     ) -> Result<Self, Error> {
+        let access = match options.access {
+            Access::ReadWrite => control::Access::ReadWrite,
+            Access::ReadOnly => control::Access::ReadOnly,
+            Access::Exclusive => {
+                control::Access::Exclusive(Claim(host::random().map_err(Error::resources)?))
+            }
+        };
+        Self::attach(channel, clock, options, access)
+    }
+
+    fn attach(
+        channel: Box<dyn InitiatorChannel>,
+        clock: Arc<dyn Clock>,
+        options: &Options,
+        access: control::Access,
+    ) -> Result<Self, Error> {
         let io_timeout = limits::io_timeout(options.io_timeout).map_err(invalid)?;
         let control = Arc::new(Control::new(channel, clock, options.control_timeout));
         let mut line = control.line()?;
         let greeted = line.channel.send_bytes(&Preamble::clear(Purpose::Channel).encode());
         greeted.map_err(|error| control.fail(&mut line, error))?;
         let volume = Text::of(options.volume.as_deref().unwrap_or_default());
-        let open = Call::Open { features: Features::OURS, volume, io_timeout };
-        let (geometry, transport) = control.call(&mut line, &open, |answer| match answer {
-            Answer::Opened { geometry, transport, .. } if geometry.is_sound() => {
-                Some((geometry, transport))
-            }
-            _ => None,
-        })?;
+        let open = Call::Open { features: Features::OURS, volume, io_timeout, access };
+        let (geometry, transport, lineage) =
+            control.call(&mut line, &open, |answer| match answer {
+                Answer::Opened { geometry, transport, lineage, .. } if geometry.is_sound() => {
+                    Some((geometry, transport, lineage))
+                }
+                _ => None,
+            })?;
         drop(line);
-        Ok(Self { control, geometry, transport, io_timeout })
+        Ok(Self { control, geometry, transport, lineage, access, options: options.clone() })
     }
 
     /// The volume's size and alignment.
@@ -77,6 +136,9 @@ impl Connection {
             io_alignment: self.geometry.io_alignment as usize,
             buffer_alignment: self.geometry.buffer_alignment as usize,
             max_transfer: self.geometry.max_transfer as usize,
+            max_discard: self.geometry.max_discard as usize,
+            read_only: self.geometry.read_only,
+            durable: self.lineage.is_durable,
         }
     }
 
@@ -130,7 +192,7 @@ impl Connection {
         let mut probe = Probe::default();
         control.drive(line, || probe.poll(&mut *end))?;
 
-        Ok(Queue::new(end, depth, self.bounds(line), control.clone(), self.io_timeout))
+        Ok(Queue::new(end, depth, self.bounds(line), control.clone(), self.options.io_timeout))
     }
 
     fn bounds(&self, line: &Line) -> Bounds {

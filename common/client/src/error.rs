@@ -3,8 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use zcstore_protocol::Status;
 use zcstore_protocol::control::{Fault, Role};
+use zcstore_protocol::{Refusal, Status};
 
 /// Why a call or a request failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -46,7 +46,7 @@ pub enum Error {
         /// What happened.
         reason: String,
     },
-    /// The connection ended with this write in flight. All, part or none of it may have landed.
+    /// The connection ended with this change in flight. All, part or none of it may have landed.
     #[error("outcome unknown: the {peer} {reason}")]
     #[non_exhaustive]
     OutcomeUnknown {
@@ -66,11 +66,24 @@ impl Error {
         Self::OutcomeUnknown { peer: Peer::of(fault.role), reason: fault.reason.to_string() }
     }
 
+    pub(crate) fn resources(error: std::io::Error) -> Self {
+        Self::Resources(error.to_string())
+    }
+
+    pub(crate) fn refused(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::ReadOnly => Self::Failed(Failure::ReadOnly),
+            refusal => Self::Invalid(refusal.to_string()),
+        }
+    }
+
     #[inline]
     pub(crate) fn unless_ok(status: Status) -> Result<(), Self> {
         Err(Self::Failed(match status {
             Status::OK => return Ok(()),
             Status::IO_ERROR => Failure::Io,
+            Status::NO_SPACE => Failure::NoSpace,
+            Status::READ_ONLY => Failure::ReadOnly,
             Status::UNSUPPORTED => Failure::Unsupported,
             Status(code) => Failure::Other(code),
         }))
@@ -84,6 +97,12 @@ pub enum Failure {
     /// The volume could not read or write.
     #[error("{}", Status::IO_ERROR)]
     Io,
+    /// The disk under the volume is full.
+    #[error("{}", Status::NO_SPACE)]
+    NoSpace,
+    /// The volume, or this connection to it, is read-only.
+    #[error("{}", Status::READ_ONLY)]
+    ReadOnly,
     /// The target lacks the operation.
     #[error("{}", Status::UNSUPPORTED)]
     Unsupported,

@@ -25,6 +25,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! A queue can also [join an event loop](Queue::descriptor). For simple programs, a [`Volume`] has
+//! blocking calls on plain slices. `examples/` shows both.
+//!
 //! # What to expect
 //!
 //! - Every request that [`Queue::submit`] accepts completes exactly once.
@@ -32,6 +35,9 @@
 //!   connection.
 //! - When a peer is lost, the connection is over: its requests complete with an error that names
 //!   the peer, and their buffers do not come back, since a late transfer could still reach them.
+//!   [`Connection::reopen`] starts again, and says whether anything was lost.
+//! - A completed write survives the target's death if the volume is [durable](Geometry::durable),
+//!   and a loss of power once it has been [flushed](Request::flush).
 
 #![forbid(unsafe_code)]
 
@@ -42,12 +48,14 @@ mod error;
 mod options;
 mod queue;
 mod request;
+mod volume;
 
-pub use connection::{Connection, Geometry};
+pub use connection::{Connection, Continuity, Geometry};
 pub use error::{Error, Failure, Peer};
-pub use options::Options;
+pub use options::{Access, Options};
 pub use queue::Queue;
-pub use request::{Buffer, Completion, Rejected, Request};
+pub use request::{Buffer, Completion, Rejected, Request, Unwritten};
+pub use volume::Volume;
 
 /// The most requests that a queue can have in flight.
 pub const MAX_DEPTH: usize = zcstore_protocol::limits::MAX_DEPTH as usize;

@@ -4,6 +4,19 @@ use std::time::Duration;
 
 use zcstore_transport::shm::ChannelName;
 
+/// Whether a connection writes, and whether others may.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Access {
+    /// It writes if the volume allows that, beside other writers. Refused if one is exclusive.
+    #[default]
+    ReadWrite,
+    /// It only reads, whoever writes.
+    ReadOnly,
+    /// It claims the volume: it is refused if there is another writer, and others are while it lasts.
+    Exclusive,
+}
+
 /// What [`Connection::open`](crate::Connection::open) needs to know. Start from the default and
 /// change fields.
 #[derive(Clone, Debug)]
@@ -19,6 +32,8 @@ pub struct Options {
     pub relay_user: Option<String>,
     /// Which volume; `None` for the target's default.
     pub volume: Option<String>,
+    /// Whether to write, and whether alone.
+    pub access: Access,
     /// How long a peer may be silent while requests wait for it (5 s; 10 ms to a day). It does not
     /// bound a request's age: a slow request on a live connection never times out.
     pub io_timeout: Duration,
@@ -33,6 +48,7 @@ impl Default for Options {
             device: None,
             relay_user: None,
             volume: None,
+            access: Access::default(),
             io_timeout: Duration::from_secs(5),
             control_timeout: Duration::from_secs(10),
         }

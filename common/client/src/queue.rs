@@ -1,16 +1,18 @@
 //! The initiator's data path.
 
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use zcstore_os::Pacer;
+use zcstore_os::{Alarm, Pacer};
 use zcstore_protocol::{
-    self as protocol, Bounds, Depth, Operation, RegionOffset, SlotTable, Tag, VolumeOffset,
+    self as protocol, Bounds, Depth, Operation, RegionId, RegionOffset, SlotTable, Tag,
+    VolumeOffset,
 };
 use zcstore_transport::{self as transport, Armed, Requester, Upstream};
 
 use crate::control::{CHECK_INTERVAL, Control};
-use crate::{Buffer, Completion, Error, Rejected, Request};
+use crate::{Buffer, Completion, Error, Rejected, Request, Unwritten};
 
 /// Polls of a connection that has ended. One poll need not bring all that has arrived, and these
 /// are enough for the deepest queue.
@@ -28,13 +30,14 @@ pub struct Queue {
     pacer: Pacer,
     next_check: Instant,
     empty_polls: u64,
+    alarm: Option<Alarm>,
     control: Arc<Control>,
 }
 
 struct InFlight {
     operation: Operation,
     user_data: u64,
-    buffer: Buffer,
+    buffer: Option<Buffer>,
 }
 
 impl Queue {
@@ -55,6 +58,7 @@ impl Queue {
             pacer: Pacer::default(),
             next_check: now,
             empty_polls: 0,
+            alarm: None,
             control,
         }
     }
@@ -70,13 +74,13 @@ impl Queue {
         self.empty_polls
     }
 
-    /// Queues a request. It is sent by the next [`flush`](Self::flush), [`poll`](Self::poll) or
+    /// Queues a request. It is sent by the next [`send`](Self::send), [`poll`](Self::poll) or
     /// [`wait`](Self::wait).
     #[inline]
     pub fn submit(&mut self, request: Request) -> Result<(), Rejected> {
         let message = match self.message_for(&request) {
             Ok(message) => message,
-            Err(error) => return Err(Rejected { error, buffer: Some(request.buffer) }),
+            Err(error) => return Err(Rejected { error, buffer: request.buffer }),
         };
         let Request { operation, user_data, buffer, .. } = request;
         let begun = self.slots.begin(message.tag, InFlight { operation, user_data, buffer });
@@ -88,33 +92,43 @@ impl Queue {
 
     #[inline]
     fn message_for(&self, request: &Request) -> Result<protocol::Request, Error> {
-        let &Request { operation, offset, length, ref buffer, .. } = request;
-        if let Some(fault) = self.control.fault() {
-            return Err(Error::ended(fault));
-        }
-        if buffer.lent_to != self.control.serial {
-            return Err(Error::Invalid("the buffer was lent to another connection".into()));
-        }
-        let (true, Ok(length)) = (length <= buffer.len(), u32::try_from(length)) else {
-            let most = buffer.len().min(self.bounds.geometry.max_transfer as usize);
-            return Err(Error::Invalid(format!("length {length} is more than the {most} allowed")));
+        let &Request { operation, offset, length, flags, ref buffer, .. } = request;
+        self.status()?;
+        let geometry = &self.bounds.geometry;
+        let (region, region_offset, most) = match buffer {
+            None => (RegionId(0), 0, geometry.max_discard as usize),
+            Some(it) if it.lent_to == self.control.serial => {
+                (it.region, it.piece.offset(), it.len().min(u32::MAX as usize))
+            }
+            Some(_) => {
+                return Err(Error::Invalid("the buffer was lent to another connection".into()));
+            }
         };
+        if length > most {
+            return Err(Error::Invalid(format!("length {length} is more than the {most} allowed")));
+        }
         let message = protocol::Request {
             tag: *self.free_tags.last().ok_or(Error::QueueFull)?,
-            length,
+            length: length as u32,
             opcode: operation.into(),
-            flags: 0,
-            region: buffer.region,
+            flags,
+            region,
             reserved: 0,
-            region_offset: RegionOffset(buffer.piece.offset()),
+            region_offset: RegionOffset(region_offset),
             volume_offset: VolumeOffset(offset),
         };
-        self.bounds.check(message).map_err(|refusal| Error::Invalid(refusal.to_string()))?;
+        self.bounds.check(message).map_err(Error::refused)?;
         Ok(message)
     }
 
+    /// Why the connection has ended, if that is known.
+    #[inline]
+    pub fn status(&self) -> Result<(), Error> {
+        self.control.fault().map_or(Ok(()), |fault| Err(Error::ended(fault)))
+    }
+
     /// Sends what has been submitted.
-    pub fn flush(&mut self) {
+    pub fn send(&mut self) {
         if self.control.fault().is_none()
             && let Err(error) = self.relay.send()
         {
@@ -122,10 +136,10 @@ impl Queue {
         }
     }
 
-    /// Flushes, then appends the completions that are ready and returns how many. Never waits.
+    /// Sends, then appends the completions that are ready and returns how many. Never waits.
     pub fn poll(&mut self, completions: &mut Vec<Completion>) -> usize {
         let before = completions.len();
-        self.flush();
+        self.send();
         if let Err(error) = self.collect(completions) {
             self.control.fail_from_queue(error);
             self.abandon(completions);
@@ -158,6 +172,37 @@ impl Queue {
         }
     }
 
+    /// A descriptor for an event loop, the same at every call. After [`arm`](Self::arm), it becomes
+    /// readable when [`poll`](Self::poll) should be called. Do not read from it.
+    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>, Error> {
+        let alarm = self.alarm.take().map_or_else(|| Alarm::new(self.relay.end().event()), Ok);
+        Ok(Alarm::as_fd(self.alarm.insert(alarm.map_err(Error::resources)?)))
+    }
+
+    /// Call before each wait for the [`descriptor`](Self::descriptor). It sends what has been
+    /// submitted. The descriptor also signals when a silent peer has to be probed, and for good
+    /// once the connection has [ended](Self::status).
+    pub fn arm(&mut self) {
+        self.send();
+        self.alarm.iter().for_each(Alarm::silence);
+        let now = self.control.clock.now();
+        self.check_now_and_then(now);
+        let due = (self.in_flight() > 0).then(|| self.until_due(now));
+        let timeout = match self.relay.arm() {
+            _ if self.status().is_err() => Some(Duration::ZERO),
+            Ok(Armed::Yes) => due,
+            Ok(Armed::NoEvent) => {
+                Some(due.map_or(CHECK_INTERVAL, |_| Pacer::back_off(Duration::ZERO)))
+            }
+            Ok(Armed::Busy) => Some(Duration::ZERO),
+            Err(error) => {
+                self.control.fail_from_queue(error);
+                Some(Duration::ZERO)
+            }
+        };
+        self.alarm.iter().for_each(|alarm| alarm.set(timeout));
+    }
+
     #[inline]
     fn collect(&mut self, completions: &mut Vec<Completion>) -> transport::Result<()> {
         self.relay.receive(|reply| {
@@ -165,7 +210,7 @@ impl Queue {
             let generation = reply.tag.generation.wrapping_add(1);
             self.free_tags.push(Tag { generation, ..reply.tag });
             let result = Error::unless_ok(reply.status);
-            completions.push(Completion { user_data, result, buffer: Some(buffer) });
+            completions.push(Completion { user_data, result, buffer, unwritten: None });
             Ok(())
         })?;
         Ok(())
@@ -174,10 +219,7 @@ impl Queue {
     /// Finds out whether a quiet connection is still there.
     fn mind_the_silence(&mut self, completions: &mut Vec<Completion>) {
         let now = self.control.clock.now();
-        if now >= self.next_check {
-            self.next_check = now + CHECK_INTERVAL;
-            self.control.check();
-        }
+        self.check_now_and_then(now);
         if let Err(error) = self.relay.watch(now) {
             self.control.fail_from_queue(error);
         }
@@ -190,9 +232,20 @@ impl Queue {
         }
     }
 
+    fn check_now_and_then(&mut self, now: Instant) {
+        if now >= self.next_check {
+            self.next_check = now + CHECK_INTERVAL;
+            self.control.check();
+        }
+    }
+
+    /// How long requests in flight can be left alone.
+    fn until_due(&self, now: Instant) -> Duration {
+        self.relay.deadline().min(self.next_check).saturating_duration_since(now)
+    }
+
     fn sleep(&mut self, now: Instant, waited: Duration, most: Duration) {
-        let until_due = self.relay.deadline().min(self.next_check).saturating_duration_since(now);
-        let most = most.min(until_due);
+        let most = most.min(self.until_due(now));
         match self.relay.arm() {
             Ok(Armed::Busy) => {}
             Ok(Armed::Yes) => self.control.clock.pause(self.relay.end().event(), most),
@@ -205,12 +258,15 @@ impl Queue {
     fn abandon(&mut self, completions: &mut Vec<Completion>) {
         let Some(fault) = self.control.fault() else { return };
         completions.extend(self.slots.abandon().map(
-            |InFlight { operation, user_data, .. }| {
-                let error = match operation {
-                    Operation::Read => Error::ended(fault),
-                    Operation::Write => Error::outcome_unknown(fault),
+            |InFlight { operation, user_data, buffer }| {
+                let error = if operation.modifies() {
+                    Error::outcome_unknown(fault)
+                } else {
+                    Error::ended(fault)
                 };
-                Completion { user_data, result: Err(error), buffer: None }
+                let unwritten =
+                    buffer.filter(|_| operation.modifies()).map(|it| Unwritten { piece: it.piece });
+                Completion { user_data, result: Err(error), buffer: None, unwritten }
             },
         ));
     }

@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 
 use zcstore_os::Piece;
-use zcstore_protocol::{Operation, RegionId};
+use zcstore_protocol::{self as protocol, Operation, RegionId};
 
 use crate::Error;
 use crate::control::Serial;
@@ -32,28 +32,76 @@ impl DerefMut for Buffer {
     }
 }
 
-/// A read or a write, ready to submit.
+/// The data of a write whose outcome is unknown, to be written again on a new connection. A late
+/// transfer may still be reading it, so it cannot be changed.
+#[derive(Debug)]
+pub struct Unwritten {
+    pub(crate) piece: Piece,
+}
+
+impl Deref for Unwritten {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.piece
+    }
+}
+
+/// Something to ask of a volume, ready to submit. Offsets and lengths are in bytes.
 #[derive(Debug)]
 #[must_use]
 pub struct Request {
     pub(crate) operation: Operation,
     pub(crate) offset: u64,
     pub(crate) length: usize,
-    pub(crate) buffer: Buffer,
+    pub(crate) flags: u8,
+    pub(crate) buffer: Option<Buffer>,
     pub(crate) user_data: u64,
 }
 
 impl Request {
+    #[inline]
+    fn new(operation: Operation, offset: u64, length: usize, buffer: Option<Buffer>) -> Self {
+        Self { operation, offset, length, flags: 0, buffer, user_data: 0 }
+    }
+
     /// Fills `buffer` from `offset` bytes into the volume.
     #[inline]
     pub fn read(offset: u64, buffer: Buffer) -> Self {
-        Self { operation: Operation::Read, offset, length: buffer.len(), buffer, user_data: 0 }
+        Self::new(Operation::Read, offset, buffer.len(), Some(buffer))
     }
 
     /// Stores `buffer` at `offset` bytes into the volume.
     #[inline]
     pub fn write(offset: u64, buffer: Buffer) -> Self {
-        Self { operation: Operation::Write, ..Self::read(offset, buffer) }
+        Self::new(Operation::Write, offset, buffer.len(), Some(buffer))
+    }
+
+    /// Makes every change that has completed so far, on any connection, survive a loss of power.
+    /// Once a flush has failed, all later ones do.
+    pub fn flush() -> Self {
+        Self::new(Operation::Flush, 0, 0, None)
+    }
+
+    /// Lets the volume forget a range, which may then read as anything until it is written.
+    pub fn discard(offset: u64, length: usize) -> Self {
+        Self::new(Operation::Discard, offset, length, None)
+    }
+
+    /// Makes a range read as zeros, and frees its space if the disk can.
+    pub fn write_zeroes(offset: u64, length: usize) -> Self {
+        Self::new(Operation::WriteZeroes, offset, length, None)
+    }
+
+    /// Has a change complete only once it would survive a loss of power.
+    #[inline]
+    pub fn force_unit_access(self) -> Self {
+        Self { flags: self.flags | protocol::Request::FORCE_UNIT_ACCESS, ..self }
+    }
+
+    /// Has [`write_zeroes`](Self::write_zeroes) keep the range's space.
+    pub fn keep_allocated(self) -> Self {
+        Self { flags: self.flags | protocol::Request::KEEP_ALLOCATED, ..self }
     }
 
     /// Moves only the first `length` bytes of the buffer.
@@ -77,8 +125,10 @@ pub struct Completion {
     pub user_data: u64,
     /// Whether it was carried out.
     pub result: Result<(), Error>,
-    /// Its buffer, unless the connection ended first.
+    /// Its buffer if it had one, unless the connection ended first.
     pub buffer: Option<Buffer>,
+    /// What a write's buffer held, if the connection ended first.
+    pub unwritten: Option<Unwritten>,
 }
 
 /// A request that was not submitted.

@@ -56,8 +56,12 @@ pub fn random<const N: usize>() -> io::Result<[u8; N]> {
 
 /// Equal for two processes exactly when they can reach the same abstract Unix sockets.
 pub fn socket_namespace() -> [u8; 16] {
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    lasting_id(&format!("{boot}/{}", network_namespace()))
+    lasting_id(&format!("{}/{}", boot().unwrap_or_default(), network_namespace()))
+}
+
+/// Names this run of the kernel.
+pub fn boot() -> Option<String> {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()
 }
 
 /// Tells this process's network namespace from the machine's others.
@@ -69,8 +73,12 @@ pub fn network_namespace() -> u64 {
 pub fn lasting_id(name: &str) -> [u8; 16] {
     let machine = fs::read_to_string("/etc/machine-id").unwrap_or_default();
     let host = rustix::system::uname();
-    let whole = format!("zcstore/{machine}/{:?}/{name}", host.nodename());
-    Uuid::new_v5(&Uuid::nil(), whole.as_bytes()).into_bytes()
+    digest(&format!("zcstore/{machine}/{:?}/{name}", host.nodename()))
+}
+
+/// An id for `text`, the same everywhere.
+pub fn digest(text: &str) -> [u8; 16] {
+    Uuid::new_v5(&Uuid::nil(), text.as_bytes()).into_bytes()
 }
 
 /// Refuses an allocation that the kernel would answer by killing a process.

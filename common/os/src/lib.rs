@@ -13,9 +13,12 @@ macro_rules! linux_only {
 linux_only! {
     #[allow(unsafe_code)]
     mod accounts;
+    mod alarm;
     mod clock;
     #[allow(unsafe_code)]
     mod copy;
+    #[allow(unsafe_code)]
+    pub mod disk;
     mod doorbell;
     mod error;
     pub mod host;
@@ -25,13 +28,17 @@ linux_only! {
     mod pacer;
     mod packet;
     mod poller;
+    mod predecessor;
     #[allow(unsafe_code)]
     mod region;
     mod spare;
     #[allow(unsafe_code)]
+    mod uring;
+    #[allow(unsafe_code)]
     mod vectored;
 
     pub use accounts::{Credentials, GroupId, UserId};
+    pub use alarm::Alarm;
     pub use clock::{Clock, SystemClock};
     pub use copy::Streamer;
     pub use doorbell::Doorbell;
@@ -41,7 +48,9 @@ linux_only! {
     pub use pacer::Pacer;
     pub use packet::{Packet, PacketListener, PacketSocket, SocketName};
     pub use poller::{Event, Poller, Waker};
+    pub use predecessor::outwait_predecessor;
     pub use region::{Lease, Piece, Region};
     pub use spare::{Accepted, Spare};
+    pub use uring::{DiskIo, DiskIoKind, DiskRing};
     pub use vectored::{receive_spans, send_spans};
 }

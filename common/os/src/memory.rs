@@ -41,12 +41,21 @@ impl Drop for Mapping {
 impl Memory {
     /// Zeroed memory of this process alone, on transparent huge pages where the system has them.
     pub fn private(bytes: usize) -> io::Result<Self> {
+        Self::anonymous(bytes, Advice::LinuxHugepage)
+    }
+
+    /// The same on small pages, so that only what is touched takes up any room.
+    pub fn sparse(bytes: usize) -> io::Result<Self> {
+        Self::anonymous(bytes, Advice::LinuxNoHugepage)
+    }
+
+    fn anonymous(bytes: usize, page_size: Advice) -> io::Result<Self> {
         // SAFETY: with no address given, `mmap` replaces nothing.
         let start =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), bytes, READ_WRITE, MapFlags::PRIVATE) };
         let memory = Self::adopt(start, bytes)?;
-        // SAFETY: this advice leaves the contents alone. Without it the memory is only slower.
-        let _ = unsafe { mm::madvise(memory.as_ptr().cast(), bytes, Advice::LinuxHugepage) };
+        // SAFETY: advice on the page size leaves the contents alone, and may be ignored.
+        let _ = unsafe { mm::madvise(memory.as_ptr().cast(), bytes, page_size) };
         Ok(memory)
     }
 
@@ -170,6 +179,12 @@ impl Span<'_> {
         // SAFETY: both are valid for this many bytes, and no live slice overlaps a span: a `Piece`'s
         // memory yields no spans, and a slice that became one is still borrowed.
         unsafe { ptr::copy_nonoverlapping(source.as_ptr(), self.start, self.bytes) };
+    }
+
+    /// Fills it with zeros.
+    pub fn clear(self) {
+        // SAFETY: the span is mapped for this many bytes.
+        unsafe { ptr::write_bytes(self.start, 0, self.bytes) };
     }
 
     /// Copies it into `destination`.

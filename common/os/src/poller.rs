@@ -16,7 +16,7 @@ const EVENTS_PER_CALL: usize = 256;
 /// A descriptor that signals when its owner should be polled.
 #[derive(Clone, Copy, Debug)]
 pub struct Event<'a> {
-    fd: BorrowedFd<'a>,
+    pub(crate) fd: BorrowedFd<'a>,
     on_space: bool,
 }
 

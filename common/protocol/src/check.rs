@@ -19,8 +19,12 @@ pub struct Geometry {
     pub io_alignment: u32,
     /// Region offsets must be multiples of this power of two.
     pub buffer_alignment: u32,
-    /// The longest request.
+    /// The longest read or write.
     pub max_transfer: u32,
+    /// The longest discard or write of zeroes.
+    pub max_discard: u32,
+    /// Whether the connection may only read and flush.
+    pub read_only: bool,
 }
 
 impl Geometry {
@@ -30,15 +34,22 @@ impl Geometry {
             && self.buffer_alignment.is_power_of_two()
             && (self.io_alignment..=self.max_transfer).contains(&self.block_size)
             && self.block_size.is_multiple_of(self.io_alignment)
-            && self.max_transfer <= MAX_TRANSFER
+            && self.max_transfer <= MAX_TRANSFER.min(self.max_discard)
+            && self.capacity.is_multiple_of(self.io_alignment.into())
+            && [self.max_transfer, self.max_discard].map(|it| it % self.io_alignment) == [0, 0]
     }
 
-    /// Checks the volume's side of a request.
+    /// Checks the volume's side of a read or a write.
     #[inline]
     pub fn check(&self, offset: VolumeOffset, length: u64) -> Result<(), Refusal> {
-        let Self { capacity, io_alignment: alignment, max_transfer, .. } = *self;
-        if length == 0 || length > max_transfer.into() {
-            return Err(Refusal::Length { length, min: alignment, max: max_transfer });
+        self.check_up_to(self.max_transfer, offset, length)
+    }
+
+    #[inline]
+    fn check_up_to(&self, max: u32, offset: VolumeOffset, length: u64) -> Result<(), Refusal> {
+        let Self { capacity, io_alignment: alignment, .. } = *self;
+        if length == 0 || length > max.into() {
+            return Err(Refusal::Length { length, min: alignment, max });
         }
         aligned("length", length, alignment)?;
         aligned("volume offset", offset.0, alignment)?;
@@ -77,17 +88,39 @@ impl Bounds {
     /// Accepts a request only if all of it lies inside the volume and inside one region.
     #[inline]
     pub fn check(&self, request: Request) -> Result<Checked, Refusal> {
-        let Request { opcode, flags, region, region_offset, .. } = request;
-        let (Some(operation), 0) = (opcode.operation(), flags) else {
+        let Request { opcode, flags, volume_offset, length, .. } = request;
+        let unknown_flags = flags & !(Request::FORCE_UNIT_ACCESS | Request::KEEP_ALLOCATED);
+        let (Some(operation), 0) = (opcode.operation(), unknown_flags) else {
             return Err(Refusal::Unsupported { opcode: opcode.0, flags });
         };
-        self.geometry.check(request.volume_offset, request.length.into())?;
+        let geometry = &self.geometry;
+        if geometry.read_only && operation.modifies() {
+            return Err(Refusal::ReadOnly);
+        }
+        match operation {
+            Operation::Read | Operation::Write => {
+                geometry.check(volume_offset, length.into())?;
+                self.check_buffer(&request)?;
+            }
+            Operation::Discard | Operation::WriteZeroes => {
+                geometry.check_up_to(geometry.max_discard, volume_offset, length.into())?;
+            }
+            Operation::Flush if length == 0 => {}
+            Operation::Flush => {
+                return Err(Refusal::Length { length: length.into(), min: 0, max: 0 });
+            }
+        }
+        Ok(Checked { request, operation })
+    }
+
+    #[inline]
+    fn check_buffer(&self, request: &Request) -> Result<(), Refusal> {
+        let &Request { region, region_offset, .. } = request;
         let Some(&region_bytes) = self.region_bytes.get(region.index()) else {
             return Err(Refusal::NoSuchRegion { region: region.0, count: self.region_bytes.len() });
         };
         aligned("buffer offset", region_offset.0, self.geometry.buffer_alignment)?;
-        within("region", region_offset.0, request.length.into(), region_bytes)?;
-        Ok(Checked { request, operation })
+        within("region", region_offset.0, request.length.into(), region_bytes)
     }
 }
 
@@ -121,6 +154,12 @@ impl Checked {
     pub fn operation(&self) -> Operation {
         self.operation
     }
+
+    /// Whether it has one of the flags that [`Request`] defines.
+    #[inline]
+    pub fn has_flag(&self, flag: u8) -> bool {
+        self.request.flags & flag != 0
+    }
 }
 
 impl Deref for Checked {
@@ -153,6 +192,8 @@ pub enum Refusal {
     Outside { what: &'static str, offset: u64, length: u64, size: u64 },
     #[error("region {region} is not one of the {count} lent before this queue was opened")]
     NoSuchRegion { region: u16, count: usize },
+    #[error("{}", Status::READ_ONLY)]
+    ReadOnly,
 }
 
 impl Refusal {
@@ -160,6 +201,7 @@ impl Refusal {
     pub fn status(&self) -> Status {
         match self {
             Self::Unsupported { .. } => Status::UNSUPPORTED,
+            Self::ReadOnly => Status::READ_ONLY,
             Self::Misaligned { .. } => Status::MISALIGNED,
             Self::Length { .. } | Self::Outside { .. } | Self::NoSuchRegion { .. } => {
                 Status::OUT_OF_RANGE

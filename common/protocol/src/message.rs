@@ -14,6 +14,26 @@ pub enum Operation {
     Read,
     /// Copy from the region to the volume.
     Write,
+    /// Make every write that has completed, on any connection, survive a loss of power.
+    Flush,
+    /// Let the volume forget a range.
+    Discard,
+    /// Make a range read as zeros.
+    WriteZeroes,
+}
+
+impl Operation {
+    /// Whether it has a buffer in a region.
+    #[inline]
+    pub fn has_payload(self) -> bool {
+        matches!(self, Self::Read | Self::Write)
+    }
+
+    /// Whether it changes what the volume holds.
+    #[inline]
+    pub fn modifies(self) -> bool {
+        matches!(self, Self::Write | Self::Discard | Self::WriteZeroes)
+    }
 }
 
 /// An operation as it travels, possibly one that this version does not know.
@@ -24,6 +44,9 @@ pub struct Opcode(pub u8);
 impl Opcode {
     const READ: Self = Self(1);
     const WRITE: Self = Self(2);
+    const FLUSH: Self = Self(3);
+    const DISCARD: Self = Self(4);
+    const WRITE_ZEROES: Self = Self(5);
 
     /// The operation that this code stands for.
     #[inline]
@@ -31,6 +54,9 @@ impl Opcode {
         match self {
             Self::READ => Some(Operation::Read),
             Self::WRITE => Some(Operation::Write),
+            Self::FLUSH => Some(Operation::Flush),
+            Self::DISCARD => Some(Operation::Discard),
+            Self::WRITE_ZEROES => Some(Operation::WriteZeroes),
             _ => None,
         }
     }
@@ -42,6 +68,9 @@ impl From<Operation> for Opcode {
         match operation {
             Operation::Read => Self::READ,
             Operation::Write => Self::WRITE,
+            Operation::Flush => Self::FLUSH,
+            Operation::Discard => Self::DISCARD,
+            Operation::WriteZeroes => Self::WRITE_ZEROES,
         }
     }
 }
@@ -52,11 +81,11 @@ impl From<Operation> for Opcode {
 pub struct Request {
     /// Comes back in the reply.
     pub tag: Tag,
-    /// Bytes to move.
+    /// Bytes to move, discard or zero.
     pub length: u32,
     /// What to do.
     pub opcode: Opcode,
-    /// None is defined yet; a request with any is refused.
+    /// [`Self::FORCE_UNIT_ACCESS`] and [`Self::KEEP_ALLOCATED`]; a request with any other is refused.
     pub flags: u8,
     /// Which of the connection's regions holds the buffer.
     pub region: RegionId,
@@ -69,6 +98,11 @@ pub struct Request {
 }
 
 impl Request {
+    /// Complete only once the change would survive a loss of power.
+    pub const FORCE_UNIT_ACCESS: u8 = 1;
+    /// Write zeroes without giving up the range's space.
+    pub const KEEP_ALLOCATED: u8 = 2;
+
     /// Asks the worker at the other end of this hop for a sign of life. It is never forwarded.
     pub fn probe() -> Self {
         Self { tag: Tag::PROBE, ..Self::new_zeroed() }
@@ -112,6 +146,10 @@ impl Status {
     pub const MISALIGNED: Self = Self(3);
     /// The volume failed to read or write.
     pub const IO_ERROR: Self = Self(4);
+    /// The disk under the volume is full.
+    pub const NO_SPACE: Self = Self(5);
+    /// The connection may not change the volume.
+    pub const READ_ONLY: Self = Self(6);
 }
 
 impl fmt::Display for Status {
@@ -122,6 +160,8 @@ impl fmt::Display for Status {
             Self::OUT_OF_RANGE => f.write_str("out of range"),
             Self::MISALIGNED => f.write_str("misaligned"),
             Self::IO_ERROR => f.write_str("I/O error on the volume"),
+            Self::NO_SPACE => f.write_str("no space left on the volume's disk"),
+            Self::READ_ONLY => f.write_str("the volume is read-only"),
             Self(code) => write!(f, "unknown status {code}"),
         }
     }

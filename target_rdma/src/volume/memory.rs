@@ -1,20 +1,25 @@
 //! A volume in the target's memory. The fabric reads and writes its pages in place, which leaves
-//! the volume itself nothing to do.
+//! the volume itself nothing to do but zero them.
 
 use std::io;
 
-use zcstore_os::{Event, Memory, host};
+use zcstore_os::{Memory, host};
+use zcstore_protocol::control::Lineage;
 use zcstore_protocol::limits::MAX_TRANSFER;
-use zcstore_protocol::{Depth, Geometry, Status};
+use zcstore_protocol::{Depth, Geometry, Operation, Status};
 use zcstore_transport::{Backlog, Ticket, Transfer};
 
 use super::{Pages, Volume, VolumePlan, VolumeQueue};
+
+/// Bytes zeroed before the worker turns to its other queues, unless one request has more.
+const ZEROING_BYTES: usize = 256 << 10;
 
 /// A volume that lasts as long as the process.
 #[derive(Debug)]
 pub struct MemoryVolume {
     memory: Memory,
     block_size: u32,
+    id: [u8; 16],
 }
 
 impl MemoryVolume {
@@ -27,7 +32,7 @@ impl MemoryVolume {
         host::check_available_memory(capacity)?;
         let memory = Memory::private(capacity.try_into().map_err(io::Error::other)?)?;
         memory.fault_in()?;
-        Ok(Self { memory, block_size })
+        Ok(Self { memory, block_size, id: host::random()? })
     }
 
     /// Its pages.
@@ -44,29 +49,50 @@ impl Volume for MemoryVolume {
             io_alignment: Self::ALIGNMENT,
             buffer_alignment: Self::ALIGNMENT,
             max_transfer: MAX_TRANSFER,
+            max_discard: MAX_TRANSFER,
+            read_only: false,
         }
     }
 
-    fn plan_queue(&self, depth: Depth) -> io::Result<VolumePlan> {
-        let queue = Immediate(Backlog::new(depth.credits()));
+    fn lineage(&self) -> Lineage {
+        Lineage { volume: self.id, ..Lineage::default() }
+    }
+
+    fn pages(&self) -> Option<&Memory> {
+        Some(&self.memory)
+    }
+
+    fn plan_queue(&self, depth: Depth, _: Option<&[Memory]>) -> io::Result<VolumePlan> {
+        let queue =
+            Immediate { memory: self.memory.clone(), finished: Backlog::new(depth.credits()) };
         let pages = Pages::Own(self.memory.clone());
         Ok(VolumePlan { pages, build: Box::new(|| Ok(Box::new(queue))) })
     }
 }
 
-struct Immediate(Backlog<(Ticket, Status)>);
+struct Immediate {
+    memory: Memory,
+    finished: Backlog<(Ticket, Status)>,
+}
 
 impl VolumeQueue for Immediate {
     fn submit(&mut self, jobs: &[Transfer]) -> usize {
-        jobs.iter().for_each(|job| self.0.push((job.ticket, Status::OK)));
+        let mut zeroed = 0;
+        for (index, Transfer { ticket, request, .. }) in jobs.iter().enumerate() {
+            if let Operation::Discard | Operation::WriteZeroes = request.operation() {
+                if zeroed >= ZEROING_BYTES {
+                    return index;
+                }
+                let pages = self.memory.span(request.volume_offset.0, request.length as usize);
+                pages.expect("a checked request is in bounds").clear();
+                zeroed += request.length as usize;
+            }
+            self.finished.push((*ticket, Status::OK));
+        }
         jobs.len()
     }
 
     fn reap(&mut self, finished: &mut [(Ticket, Status)]) -> usize {
-        self.0.pop_into(finished)
-    }
-
-    fn event(&self) -> Option<Event<'_>> {
-        None
+        self.finished.pop_into(finished)
     }
 }

@@ -4,12 +4,14 @@
 
 mod data;
 mod endings;
+mod operations;
 mod unruly;
 
 use data::*;
 use endings::*;
+use operations::*;
 use unruly::*;
-use zcstore_harness::{Backend, Wire, suite};
+use zcstore_harness::{Backend, Store, Wire, suite};
 
 macro_rules! conformance {
     ($module:ident, $backend:expr $(, $attribute:meta)*) => {
@@ -21,6 +23,10 @@ macro_rules! conformance {
             a_write_is_visible_on_another_connection,
             threads_share_a_connection_with_a_region_each,
             a_parked_queue_wakes_up,
+            zeroes_and_discards_reach_their_range_and_no_further,
+            blocking_calls_match_the_model_at_any_alignment,
+            a_claim_keeps_other_writers_out,
+            a_descriptor_signals_completions_and_the_end,
             offsets_have_64_bits,
             an_io_error_fails_only_its_request,
             a_slow_request_outlives_the_io_timeout,
@@ -37,8 +43,32 @@ macro_rules! conformance {
     };
 }
 
+/// A file volume changes only the tests that are about data.
+macro_rules! on_a_file {
+    ($module:ident, $wire:expr, $store:expr $(, $attribute:meta)*) => {
+        suite!($module, Backend::plain($wire).on($store), [$($attribute),*], [
+            every_size_comes_back_as_written,
+            a_random_load_matches_the_model,
+            a_full_queue_completes_each_request_once,
+            threads_share_a_connection_with_a_region_each,
+            a_parked_queue_wakes_up,
+            zeroes_and_discards_reach_their_range_and_no_further,
+            a_flush_is_acknowledged_only_after_a_sync_that_began_after_it,
+            after_a_failed_flush_none_succeeds,
+        ]);
+    };
+}
+
+on_a_file!(shm_file, Wire::Shm, Store::File);
+on_a_file!(shm_file_threads, Wire::Shm, Store::FileByThreads);
+on_a_file!(tcp_file, Wire::Tcp, Store::File);
+on_a_file!(tcp_file_threads, Wire::Tcp, Store::FileByThreads);
+on_a_file!(verbs_file, Wire::Verbs, Store::File, ignore = "needs an RDMA device: guest/test-verbs");
+#[cfg(feature = "doca")]
+on_a_file!(doca_file, Wire::Doca, Store::File);
+
 conformance!(shm, Backend::plain(Wire::Shm));
-conformance!(shm_late, Backend { late_volume: true, ..Backend::plain(Wire::Shm) });
+conformance!(shm_late, Backend::plain(Wire::Shm).on(Store::Late));
 conformance!(awkward, Backend { awkward: true, ..Backend::plain(Wire::Shm) });
 conformance!(awkward_late, Backend::worst(Wire::Shm));
 conformance!(tcp, Backend::plain(Wire::Tcp));
@@ -52,4 +82,4 @@ conformance!(
 #[cfg(feature = "doca")]
 conformance!(doca, Backend::plain(Wire::Doca));
 #[cfg(feature = "doca")]
-conformance!(doca_late, Backend { late_volume: true, ..Backend::plain(Wire::Doca) });
+conformance!(doca_late, Backend::plain(Wire::Doca).on(Store::Late));

@@ -6,7 +6,7 @@ use zcstore_client as client;
 use zcstore_harness::{Backend, Disk, PATIENCE, Stack, wait_for};
 use zcstore_os::Region;
 use zcstore_protocol::control::channel::{Answer, Call};
-use zcstore_protocol::control::{Features, Preamble, Purpose, Role, Text};
+use zcstore_protocol::control::{Access, Features, Preamble, Purpose, Role, Text};
 use zcstore_protocol::{
     Depth, Opcode, Operation, RegionId, RegionOffset, Reply, Request, Status, Tag, VolumeOffset,
 };
@@ -53,8 +53,12 @@ fn call(channel: &mut dyn InitiatorChannel, call: Call) -> Answer {
 pub fn attach(stack: &Stack) -> Box<dyn InitiatorChannel> {
     let mut channel = stack.open_channel();
     channel.send_bytes(&Preamble::clear(Purpose::Channel).encode()).unwrap();
-    let open =
-        Call::Open { features: Features::OURS, volume: Text::default(), io_timeout: PATIENCE };
+    let open = Call::Open {
+        features: Features::OURS,
+        volume: Text::default(),
+        io_timeout: PATIENCE,
+        access: Access::ReadWrite,
+    };
     assert!(matches!(call(&mut *channel, open), Answer::Opened { .. }));
     channel
 }

@@ -7,7 +7,8 @@ use std::rc::Rc;
 use std::sync::{Arc, Weak};
 
 use target_rdma::volume::{Pages, Volume, VolumePlan, VolumeQueue};
-use zcstore_os::{Event, Memory};
+use zcstore_os::Memory;
+use zcstore_protocol::control::Lineage;
 use zcstore_protocol::{Depth, Geometry, Operation, Status};
 use zcstore_transport::{Ticket, Transfer};
 
@@ -34,10 +35,16 @@ impl Volume for Disk {
             io_alignment: BLOCK_BYTES as u32,
             buffer_alignment: BLOCK_BYTES as u32,
             max_transfer: MAX_TRANSFER as u32,
+            max_discard: MAX_TRANSFER as u32,
+            read_only: false,
         }
     }
 
-    fn plan_queue(&self, _: Depth) -> io::Result<VolumePlan> {
+    fn lineage(&self) -> Lineage {
+        Lineage::default()
+    }
+
+    fn plan_queue(&self, _: Depth, _: Option<&[Memory]>) -> io::Result<VolumePlan> {
         let staging = Memory::private(STAGING_BYTES)?;
         let pages = Pages::Staging(staging.clone());
         let target_lives = Arc::downgrade(&self.target_lives);
@@ -67,7 +74,7 @@ impl Device {
             let block = (request.volume_offset.0 + within) as usize / BLOCK_BYTES;
             match request.operation() {
                 Operation::Read => pages.write(&MODEL.with_borrow(|it| it.stored(block)).bytes()),
-                Operation::Write => {
+                _ => {
                     let mut bytes = [0; BLOCK_BYTES];
                     pages.read(&mut bytes);
                     MODEL.with_borrow_mut(|model| model.land(block, &bytes));
@@ -99,9 +106,5 @@ impl VolumeQueue for DiskQueue {
         let ready = self.device.finished.take();
         finished[..ready.len()].copy_from_slice(&ready);
         ready.len()
-    }
-
-    fn event(&self) -> Option<Event<'_>> {
-        self.device.bell.event()
     }
 }

@@ -102,7 +102,7 @@ impl Device {
         let pages = self.local.span(local_offset, bytes).unwrap();
         match request.operation() {
             Operation::Read => buffer.copy_from(pages),
-            Operation::Write => pages.copy_from(buffer),
+            _ => pages.copy_from(buffer),
         }
         self.finished.borrow_mut().push(ticket);
     }
@@ -119,7 +119,7 @@ impl TargetQueue for MovingQueue {
         for &transfer in &transfers[..count] {
             let due = match transfer.request.operation() {
                 Operation::Read => self.end.socket.take_turn(),
-                Operation::Write => MEDIUM.arrival(),
+                _ => MEDIUM.arrival(),
             };
             let (device, bell) = (self.device.clone(), self.end.socket.bell.clone());
             at(due, move || {

@@ -59,6 +59,7 @@ impl Role {
         } else {
             let settings = target_rdma::Settings {
                 keyless: target_rdma::Keyless::ThisMachine,
+                read_only: false,
                 incarnation,
                 site,
                 workers,

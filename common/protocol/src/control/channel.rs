@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Blob, Fault, Features, Text, Transport};
+use super::{Access, Blob, Fault, Features, Lineage, Text, Transport};
 use crate::{Depth, Geometry};
 
 /// From the initiator.
@@ -19,6 +19,8 @@ pub enum Call {
         volume: Text,
         /// How long the initiator tolerates the relay's silence.
         io_timeout: Duration,
+        /// Whether it will write.
+        access: Access,
     },
     /// Add a region, with the next id.
     Lend {
@@ -49,6 +51,8 @@ pub enum Answer {
         geometry: Geometry,
         /// The fabric between relay and target.
         transport: Transport,
+        /// The volume's.
+        lineage: Lineage,
     },
     /// Answers [`Call::Lend`].
     Lent,

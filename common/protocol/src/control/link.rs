@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Blob, Fault, Features, Site, Text, Transport, Transports};
+use super::{Access, Blob, Fault, Features, Lineage, Site, Text, Transport, Transports};
 use crate::{ConnectionId, Depth, Geometry, Incarnation, RelayId};
 
 /// From the relay.
@@ -68,6 +68,8 @@ pub enum Call {
         transport: Transport,
         /// How long the initiator tolerates silence.
         io_timeout: Duration,
+        /// Whether it will write.
+        access: Access,
     },
     /// Add a region, with the next id.
     Lend {
@@ -96,6 +98,8 @@ pub enum Answer {
         geometry: Geometry,
         /// What the relay's end of the fabric needs to attach.
         invitation: Blob,
+        /// The volume's.
+        lineage: Lineage,
     },
     /// Answers [`Call::Lend`].
     Lent,

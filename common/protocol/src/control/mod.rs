@@ -8,6 +8,7 @@ mod framing;
 pub mod link;
 mod preamble;
 mod values;
+mod volume;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -15,6 +16,7 @@ use serde::de::DeserializeOwned;
 pub use framing::{Deframer, frame};
 pub use preamble::{Preamble, Purpose};
 pub use values::{Blob, Fault, Features, Role, Site, Text, Transport, Transports};
+pub use volume::{Access, Claim, Lineage};
 
 use crate::limits::MAX_CONTROL_BYTES;
 

@@ -9,6 +9,8 @@ const GEOMETRY: Geometry = Geometry {
     io_alignment: 512,
     buffer_alignment: 64,
     max_transfer: 8192,
+    max_discard: 16_384,
+    read_only: false,
 };
 const REGION_BYTES: [u64; 2] = [16_384, 1 << 33];
 
@@ -24,10 +26,11 @@ proptest! {
 
     #[test]
     fn a_request_is_accepted_exactly_when_it_is_inside_and_aligned(
-        opcode in 0..4u8,
-        flags in prop::sample::select(vec![0, 0, 0, 0, 1u8]),
+        opcode in 0..7u8,
+        read_only in prop::bool::weighted(0.2),
+        flags in prop::sample::select(vec![0, 0, 1, 2, 4u8]),
         region in 0..3u16,
-        length in near(&[0, 4096, 8192]),
+        length in near(&[0, 4096, 8192, 16_384]),
         region_offset in near(&[0, 16_384, 1 << 33]),
         volume_offset in near(&[0, 1 << 32, 1 << 33]),
     ) {
@@ -43,15 +46,21 @@ proptest! {
             volume_offset: VolumeOffset(volume_offset),
         };
         let fits = |offset: u64, size: u64| u128::from(offset) + u128::from(length) <= size.into();
-        let sound = matches!((opcode, flags), (1 | 2, 0))
-            && (1..=8192).contains(&length)
+        let is_in_volume = |longest| (1..=longest).contains(&length)
             && length.is_multiple_of(512)
             && volume_offset.is_multiple_of(512)
-            && region_offset.is_multiple_of(64)
-            && fits(volume_offset, GEOMETRY.capacity)
+            && fits(volume_offset, GEOMETRY.capacity);
+        let is_in_region = region_offset.is_multiple_of(64)
             && REGION_BYTES.get(usize::from(region)).is_some_and(|&size| fits(region_offset, size));
+        let sound = flags < 4 && match (opcode, read_only) {
+            (1, _) | (2, false) => is_in_volume(8192) && is_in_region,
+            (3, _) => length == 0,
+            (4 | 5, false) => is_in_volume(16_384),
+            _ => false,
+        };
 
-        let bounds = Bounds { geometry: GEOMETRY, region_bytes: REGION_BYTES.to_vec() };
+        let geometry = Geometry { read_only, ..GEOMETRY };
+        let bounds = Bounds { geometry, region_bytes: REGION_BYTES.to_vec() };
         match bounds.check(request) {
             Ok(checked) => prop_assert!(sound && *checked == request),
             Err(refusal) => prop_assert!(!sound && refusal.status() != Status::OK),

@@ -2,8 +2,8 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use zcstore_protocol::control::{
-    Blob, CodecError, Deframer, Fault, Features, Preamble, Purpose, Role, Text, Transport, channel,
-    decode, encode, frame, link,
+    Access, Blob, CodecError, Deframer, Fault, Features, Preamble, Purpose, Role, Text, Transport,
+    channel, decode, encode, frame, link,
 };
 use zcstore_protocol::limits::{MAX_CONTROL_BYTES, MAX_DEPTH, MAX_TEXT_BYTES};
 use zcstore_protocol::{
@@ -25,7 +25,7 @@ fn link_call() -> impl Strategy<Value = link::Call> {
     prop_oneof![
         (text(), text(), transport, any::<Duration>()).prop_map(
             |(tenant, volume, transport, io_timeout)| {
-                link::Call::Open { tenant, volume, transport, io_timeout }
+                link::Call::Open { tenant, volume, transport, io_timeout, access: Access::ReadOnly }
             }
         ),
         (any::<u64>(), bytes(3000))
@@ -147,6 +147,7 @@ fn the_wire_format_is_the_documented_one() {
         features: Features::OURS,
         volume: Text::of("db"),
         io_timeout: Duration::from_secs(5),
+        access: Access::ReadOnly,
     };
-    assert_eq!(encode(&open).unwrap(), [0, 0, 2, b'd', b'b', 5, 0]);
+    assert_eq!(encode(&open).unwrap(), [0, 0, 2, b'd', b'b', 5, 0, 1]);
 }

@@ -43,7 +43,7 @@ impl TargetQueue for DocaQueue {
             };
             let direction = match request.operation() {
                 Operation::Read => Direction::ToRegion,
-                Operation::Write => Direction::FromRegion,
+                _ => Direction::FromRegion,
             };
             let (buffer, bytes) =
                 ((request.region.index(), request.region_offset.0), request.length as usize);

@@ -42,6 +42,11 @@ pub trait TargetAttachment {
     /// Takes the connection's next region.
     fn import_region(&mut self, bytes: u64, handle: &Blob) -> Result<()>;
 
+    /// The regions imported so far, if they are in this process's own memory.
+    fn mapped_regions(&self) -> Option<&[Memory]> {
+        None
+    }
+
     /// Prepares a queue that moves payload between `local` and the regions imported so far.
     fn plan_queue(
         &mut self,

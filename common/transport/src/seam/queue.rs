@@ -101,7 +101,7 @@ pub trait Responder: Endpoint {
 /// A reply arrives after the payload of every read that was accepted before it, so a read can be
 /// answered without waiting for its transfer to finish.
 pub trait TargetQueue: Responder {
-    /// Accepts transfers: to the region for a read, from it for a write.
+    /// Accepts transfers: to the region for a read, from it for a write. It is given no others.
     fn start(&mut self, transfers: &[Transfer]) -> Result<usize>;
 
     /// Hands over the transfers that have finished with their local memory, in any order.

@@ -136,6 +136,10 @@ impl TargetAttachment for AtTarget {
         Ok(())
     }
 
+    fn mapped_regions(&self) -> Option<&[Memory]> {
+        Some(&self.regions)
+    }
+
     fn plan_queue(
         &mut self,
         depth: Depth,

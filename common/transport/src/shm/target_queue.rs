@@ -58,7 +58,7 @@ impl TargetQueue for CopyingQueue {
                     prefetch_next_read();
                     buffer.copy_from(pages);
                 }
-                Operation::Write => streamer.copy(pages, buffer),
+                _ => streamer.copy(pages, buffer),
             }
             if bytes < left {
                 self.partly_copied = done + bytes;

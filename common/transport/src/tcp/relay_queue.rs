@@ -185,7 +185,8 @@ impl Recipient<Reply, Tag> for Requests {
         for &reply in &head.messages {
             if reply.tag != Tag::PROBE {
                 match (self.slots.finish(reply.tag)?.0, reply.status) {
-                    (Payload::Moving, _) | (Payload::Unmoved(_), Status::OK) => {
+                    (Payload::Moving, _)
+                    | (Payload::Unmoved(Operation::Read | Operation::Write), Status::OK) => {
                         return Err(Error::peer("answered a request before its payload had moved"));
                     }
                     _ => {}
@@ -225,6 +226,8 @@ mod tests {
             io_alignment: 64,
             buffer_alignment: 64,
             max_transfer: 64,
+            max_discard: 64,
+            read_only: false,
         };
         let bounds = Bounds { geometry, region_bytes: vec![192] };
         let requests =

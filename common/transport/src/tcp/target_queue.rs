@@ -50,8 +50,8 @@ impl TargetQueue for TargetStream {
                 Operation::Read if !self.writer.has_room_for_payload() => return Ok(index),
                 Operation::Read => self.writer.add_payload(request.tag, extent),
                 // Only a relay that sends payload unasked, and reads nothing, gets this far.
-                Operation::Write if !self.writer.head.has_room_for_fetch() => return Ok(index),
-                Operation::Write => {
+                _ if !self.writer.head.has_room_for_fetch() => return Ok(index),
+                _ => {
                     self.writer.head.fetches.push(request.tag);
                     self.inbox.fetching.push_back((request.tag, extent));
                 }

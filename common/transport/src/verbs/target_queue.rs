@@ -75,7 +75,7 @@ impl TargetQueue for TargetPair {
             }
             let direction = match request.operation() {
                 Operation::Read => Direction::ToPeer,
-                Operation::Write => Direction::FromPeer,
+                _ => Direction::FromPeer,
             };
             let region = self.regions[request.region.index()];
             for done in (0..request.length).step_by(self.max_message as usize) {

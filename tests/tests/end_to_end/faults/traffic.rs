@@ -62,7 +62,7 @@ impl Traffic {
             self.outstanding.insert(self.submitted, kind);
             self.submitted += 1;
         }
-        self.queue.flush();
+        self.queue.send();
     }
 
     /// Asserts that a full queue of requests succeeds.

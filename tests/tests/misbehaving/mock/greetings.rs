@@ -5,7 +5,9 @@ use std::time::Duration;
 use zcstore_harness::Wire;
 use zcstore_os::host;
 use zcstore_protocol::control::link::{self, ToRelay, ToTarget};
-use zcstore_protocol::control::{Blob, Features, Preamble, Purpose, Text, Transport, channel};
+use zcstore_protocol::control::{
+    Access, Blob, Features, Lineage, Preamble, Purpose, Text, Transport, channel,
+};
 use zcstore_protocol::{Geometry, Incarnation, RelayId};
 use zcstore_transport::link::our_site;
 
@@ -21,7 +23,12 @@ pub fn open() -> channel::Call {
 }
 
 pub fn open_with(volume: &str, io_timeout: Duration) -> channel::Call {
-    channel::Call::Open { features: Features::OURS, volume: Text::of(volume), io_timeout }
+    channel::Call::Open {
+        features: Features::OURS,
+        volume: Text::of(volume),
+        io_timeout,
+        access: Access::ReadWrite,
+    }
 }
 
 /// From a relay that the target has not met.
@@ -41,11 +48,17 @@ pub fn welcome(wire: Wire) -> ToRelay {
 
 pub fn open_on_link(wire: Wire) -> link::Call {
     let (tenant, volume) = (Text::default(), Text::default());
-    link::Call::Open { tenant, volume, transport: transport(wire), io_timeout: IO_TIMEOUT }
+    link::Call::Open {
+        tenant,
+        volume,
+        transport: transport(wire),
+        io_timeout: IO_TIMEOUT,
+        access: Access::ReadWrite,
+    }
 }
 
 pub fn opened_on_link(geometry: Geometry, invitation: Blob) -> link::Answer {
-    link::Answer::Opened { geometry, invitation }
+    link::Answer::Opened { geometry, invitation, lineage: Lineage::default() }
 }
 
 fn transport(wire: Wire) -> Transport {

@@ -36,6 +36,8 @@ impl Target {
         io_alignment: 512,
         buffer_alignment: 512,
         max_transfer: 1 << 16,
+        max_discard: 1 << 16,
+        read_only: false,
     };
 
     /// Welcomes the relay that has `channel` and comes to `listener`.
