@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 use zcstore_cli::exit_status;
 
-use crate::{child, demo, doctor, keygen};
+use crate::{child, copy, demo, doctor, keygen, nbd};
 
 /// The operator's tool for zcstore: zero-copy remote block storage.
 #[derive(Debug, Parser)]
@@ -31,6 +31,15 @@ enum Command {
     /// Write a new key, for --psk-file on a target and its relays
     Keygen(keygen::Flags),
 
+    /// Copy a file or a pipe into a volume, and flush it
+    Put(copy::PutFlags),
+
+    /// Copy a volume, or part of it, to a file or a pipe
+    Get(copy::GetFlags),
+
+    /// Export a volume as a Network Block Device on a Unix socket
+    Nbd(nbd::Flags),
+
     #[command(name = child::SUBCOMMAND, hide = true)]
     Child(child::Flags),
 }
@@ -46,6 +55,9 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Demo(flags) => exit_status(demo::run(&flags)),
         Command::Doctor(flags) => exit_status(doctor::run(&flags)),
         Command::Keygen(flags) => exit_status(keygen::run(&flags)),
+        Command::Put(flags) => exit_status(copy::put(&flags)),
+        Command::Get(flags) => exit_status(copy::get(&flags)),
+        Command::Nbd(flags) => exit_status(nbd::run(&flags)),
         Command::Child(flags) => child::become_role(flags),
     }
 }

@@ -6,8 +6,11 @@
 
 mod child;
 mod command;
+mod connect;
+mod copy;
 mod demo;
 mod doctor;
 mod keygen;
+mod nbd;
 
 pub use command::{command_line, main};

@@ -1,0 +1,34 @@
+//! The flags of the subcommands that are clients.
+
+use std::time::Duration;
+
+use clap::Args;
+use zcstore_cli::{ClientFlags, LogFlag, blame_flags, units};
+use zcstore_client::{Access, Connection, Options};
+
+#[derive(Debug, Args)]
+pub struct ConnectFlags {
+    #[command(flatten)]
+    client: ClientFlags,
+
+    /// A BlueField's host function, to use DOCA Comch as the channel
+    #[arg(short, long)]
+    device: Option<String>,
+
+    /// How long to wait for the relay, and for each step of set-up and teardown
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::positive_duration)]
+    control_timeout: Duration,
+
+    #[command(flatten)]
+    log: LogFlag,
+}
+
+impl ConnectFlags {
+    /// Starts the log, and connects.
+    pub fn open(&self, access: Access) -> anyhow::Result<(Connection, Options)> {
+        self.log.start();
+        let mut options = self.client.options(self.device.as_deref(), self.control_timeout);
+        options.access = access;
+        Ok((Connection::open(&options).map_err(blame_flags)?, options))
+    }
+}

@@ -1,0 +1,154 @@
+//! `zcstore put` and `zcstore get`: a file or a pipe into the volume, and out of it.
+
+use std::fs::{File, TryLockError};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use clap::Args;
+use indicatif::{ProgressBar, ProgressStyle};
+use zcstore_cli::{Usage, units};
+use zcstore_client::{Access, Volume};
+
+use crate::connect::ConnectFlags;
+
+const CHUNK_BYTES: u64 = 2 << 20;
+
+#[derive(Debug, Args)]
+pub struct PutFlags {
+    /// What to store; - is standard input
+    file: PathBuf,
+
+    /// Where in the volume it goes
+    #[arg(long, value_name = "SIZE", default_value = "0", value_parser = units::size)]
+    offset: u64,
+
+    #[command(flatten)]
+    connect: ConnectFlags,
+}
+
+#[derive(Debug, Args)]
+pub struct GetFlags {
+    /// Where to save the data; - is standard output
+    file: PathBuf,
+
+    /// Where in the volume it starts
+    #[arg(long, value_name = "SIZE", default_value = "0", value_parser = units::size)]
+    offset: u64,
+
+    /// How much [default: all from --offset on]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    length: Option<u64>,
+
+    #[command(flatten)]
+    connect: ConnectFlags,
+}
+
+pub fn put(PutFlags { file: path, offset, connect }: &PutFlags) -> anyhow::Result<()> {
+    let unreadable = || format!("cannot read {}", path.display());
+    let (mut file, length) = open_source(path).with_context(unreadable)?;
+    let mut volume = Volume::new(connect.open(Access::ReadWrite)?.0)?;
+    ensure!(!volume.geometry().read_only, "the volume is read-only");
+    let capacity = volume.geometry().capacity;
+    check_range(*offset, length.unwrap_or(0), capacity)?;
+
+    let (bar, mut at, mut chunk) = (progress(length), *offset, Vec::new());
+    let is_all_stored = loop {
+        // Chunks end on boundaries, so that only the first and the last can have part of a block.
+        chunk.clear();
+        let wanted = CHUNK_BYTES - at % CHUNK_BYTES;
+        (&mut file).take(wanted).read_to_end(&mut chunk).with_context(unreadable)?;
+        let fits = chunk.len().min((capacity - at).min(wanted) as usize);
+        let stored = volume.write_at(&chunk[..fits], at);
+        stored
+            .with_context(|| format!("cannot write at offset {at}, after {} bytes", at - offset))?;
+        at += fits as u64;
+        bar.inc(fits as u64);
+        if (fits as u64) < wanted {
+            break fits == chunk.len();
+        }
+    };
+    volume.flush().context("cannot flush the volume")?;
+    bar.finish_and_clear();
+    ensure!(
+        is_all_stored,
+        "the volume ends at {capacity}: only the first {} bytes were stored",
+        at - offset
+    );
+    log::info!("stored {} bytes at offset {offset}", at - offset);
+    Ok(volume.close()?)
+}
+
+pub fn get(GetFlags { file: path, offset, length, connect }: &GetFlags) -> anyhow::Result<()> {
+    let mut volume = Volume::new(connect.open(Access::ReadOnly)?.0)?;
+    let capacity = volume.geometry().capacity;
+    let length = length.unwrap_or(capacity.saturating_sub(*offset));
+    check_range(*offset, length, capacity)?;
+
+    let unwritable = || format!("cannot write {}", path.display());
+    let mut file = open_destination(path).with_context(unwritable)?;
+    let (bar, end, mut chunk) =
+        (progress(Some(length)), offset + length, vec![0; CHUNK_BYTES as usize]);
+    for at in (*offset..end).step_by(chunk.len()) {
+        let chunk = &mut chunk[..CHUNK_BYTES.min(end - at) as usize];
+        volume.read_at(chunk, at).with_context(|| format!("cannot read at offset {at}"))?;
+        file.write_all(chunk).with_context(unwritable)?;
+        bar.inc(chunk.len() as u64);
+    }
+    bar.finish_and_clear();
+    Ok(volume.close()?)
+}
+
+fn check_range(offset: u64, length: u64, capacity: u64) -> Result<(), Usage> {
+    match offset.checked_add(length) {
+        Some(end) if end <= capacity => Ok(()),
+        _ => Err(Usage::new(format!(
+            "{length} bytes at --offset {offset} reach outside the volume, which has {capacity}; nothing was copied"
+        ))),
+    }
+}
+
+/// The file, and how much is left of it if that can be known.
+fn open_source(path: &Path) -> anyhow::Result<(File, Option<u64>)> {
+    let mut file = match path == "-" {
+        true => io::stdin().as_fd().try_clone_to_owned()?.into(),
+        false => File::open(path)?,
+    };
+    let metadata = file.metadata()?;
+    ensure!(!metadata.is_dir(), "it is a folder");
+    // Files under /proc have data and a size of zero.
+    if !(metadata.is_file() && metadata.len() > 0 || metadata.file_type().is_block_device()) {
+        return Ok((file, None));
+    }
+    let (start, end) = (file.stream_position()?, file.seek(SeekFrom::End(0))?);
+    file.seek(SeekFrom::Start(start))?;
+    Ok((file, Some(end.saturating_sub(start))))
+}
+
+fn open_destination(path: &Path) -> anyhow::Result<File> {
+    if path == "-" {
+        return Ok(io::stdout().as_fd().try_clone_to_owned()?.into());
+    }
+    let file = File::options().write(true).create(true).truncate(false).open(path)?;
+    if file.metadata()?.is_file() {
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            bail!("it is locked, as a target's backing file is; choose another");
+        }
+        file.set_len(0)?;
+    }
+    Ok(file)
+}
+
+/// It shows only on a terminal.
+fn progress(length: Option<u64>) -> ProgressBar {
+    let (bar, template) = match length {
+        Some(length) => (
+            ProgressBar::new(length),
+            "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left",
+        ),
+        None => (ProgressBar::no_length(), "{spinner} {bytes}, {bytes_per_sec}"),
+    };
+    bar.with_style(ProgressStyle::with_template(template).expect("the template is well formed"))
+}

@@ -1,0 +1,159 @@
+//! NBD's fixed newstyle negotiation, on a blocking stream. All integers are big-endian.
+
+use std::io::{self, ErrorKind, Read, Write};
+
+use zcstore_client::Geometry;
+
+use super::wire::MAX_PAYLOAD;
+
+const OPTION_MAGIC: &[u8; 8] = b"IHAVEOPT";
+const REPLY_MAGIC: u64 = 0x0003_E889_0455_65A9;
+
+const FIXED_NEWSTYLE: u16 = 1 << 0;
+const NO_ZEROES: u16 = 1 << 1;
+
+const OPT_EXPORT_NAME: u32 = 1;
+const OPT_ABORT: u32 = 2;
+const OPT_LIST: u32 = 3;
+const OPT_INFO: u32 = 6;
+const OPT_GO: u32 = 7;
+
+const REP_ACK: u32 = 1;
+const REP_SERVER: u32 = 2;
+const REP_INFO: u32 = 3;
+const REP_ERR_UNSUP: u32 = 1 << 31 | 1;
+const REP_ERR_INVALID: u32 = 1 << 31 | 3;
+const REP_ERR_UNKNOWN: u32 = 1 << 31 | 6;
+const REP_ERR_TOO_BIG: u32 = 1 << 31 | 9;
+
+const INFO_EXPORT: u16 = 0;
+const INFO_BLOCK_SIZE: u16 = 3;
+
+const HAS_FLAGS: u16 = 1 << 0;
+const READ_ONLY: u16 = 1 << 1;
+const SEND_FLUSH: u16 = 1 << 2;
+const SEND_FUA: u16 = 1 << 3;
+const SEND_TRIM: u16 = 1 << 5;
+const SEND_WRITE_ZEROES: u16 = 1 << 6;
+const CAN_MULTI_CONN: u16 = 1 << 8;
+
+/// A name has at most 4 KiB, and a client has a handful of options.
+const MAX_OPTION_BYTES: u32 = 64 << 10;
+const MAX_OPTIONS: usize = 256;
+
+/// What clients are told of the volume.
+#[derive(Clone, Debug)]
+pub struct Offer {
+    /// The export has this name, and also the empty one.
+    pub name: String,
+    pub capacity: u64,
+    pub read_only: bool,
+    pub preferred_size: u32,
+}
+
+impl Offer {
+    pub fn new(name: String, geometry: Geometry) -> Self {
+        let preferred_size = geometry.block_size.max(512).next_power_of_two() as u32;
+        Self { name, capacity: geometry.capacity, read_only: geometry.read_only, preferred_size }
+    }
+
+    fn is_named(&self, name: &[u8]) -> bool {
+        name.is_empty() || name == self.name.as_bytes()
+    }
+
+    fn size_and_flags(&self) -> Vec<u8> {
+        let changes =
+            if self.read_only { READ_ONLY } else { SEND_FUA | SEND_TRIM | SEND_WRITE_ZEROES };
+        // All connections share one queue, and a flush is the whole volume's.
+        let flags = HAS_FLAGS | SEND_FLUSH | CAN_MULTI_CONN | changes;
+        [&self.capacity.to_be_bytes()[..], &flags.to_be_bytes()].concat()
+    }
+
+    /// The replies to an option that does not end the negotiation by itself.
+    fn replies(&self, option: u32, data: &[u8]) -> Vec<(u32, Vec<u8>)> {
+        let refuse = |kind, why: &str| vec![(kind, why.into())];
+        let info = |kind: u16, data: &[u8]| (REP_INFO, [&kind.to_be_bytes(), data].concat());
+        match (option, requested_name(data)) {
+            (OPT_LIST, _) if data.is_empty() => {
+                let entry =
+                    [&(self.name.len() as u32).to_be_bytes(), self.name.as_bytes()].concat();
+                vec![(REP_SERVER, entry), (REP_ACK, Vec::new())]
+            }
+            (OPT_INFO | OPT_GO, Some(name)) if self.is_named(name) => {
+                let sizes = [1, self.preferred_size, MAX_PAYLOAD].map(u32::to_be_bytes);
+                let export = info(INFO_EXPORT, &self.size_and_flags());
+                vec![export, info(INFO_BLOCK_SIZE, sizes.as_flattened()), (REP_ACK, Vec::new())]
+            }
+            (OPT_INFO | OPT_GO, Some(_)) => {
+                refuse(REP_ERR_UNKNOWN, "no such export; leave the name out")
+            }
+            (OPT_LIST | OPT_INFO | OPT_GO, _) => refuse(REP_ERR_INVALID, "malformed option"),
+            _ => refuse(REP_ERR_UNSUP, ""),
+        }
+    }
+}
+
+/// The name in an `OPT_INFO` or `OPT_GO`. What it asks to be told is ignored: we tell all we have.
+fn requested_name(data: &[u8]) -> Option<&[u8]> {
+    let (length, rest) = data.split_first_chunk()?;
+    let (name, rest) = rest.split_at_checked(u32::from_be_bytes(*length) as usize)?;
+    let (count, requests) = rest.split_first_chunk()?;
+    (requests.len() == 2 * usize::from(u16::from_be_bytes(*count))).then_some(name)
+}
+
+/// Returns whether the client goes on to the transmission phase. It reads nothing of that.
+pub fn negotiate(stream: &mut (impl Read + Write), offer: &Offer) -> io::Result<bool> {
+    let ours = FIXED_NEWSTYLE | NO_ZEROES;
+    stream.write_all(&[&b"NBDMAGIC"[..], OPTION_MAGIC, &ours.to_be_bytes()].concat())?;
+    let theirs = u32::from_be_bytes(read(stream)?);
+    if theirs & !u32::from(ours) != 0 {
+        return Err(invalid("it set flags that were not offered"));
+    }
+    for _ in 0..MAX_OPTIONS {
+        if read(stream)? != *OPTION_MAGIC {
+            return Err(invalid("it sent no NBD option"));
+        }
+        let [option, length] = [read(stream)?, read(stream)?].map(u32::from_be_bytes);
+        if length > MAX_OPTION_BYTES {
+            reply(stream, option, REP_ERR_TOO_BIG, &[])?;
+            return Err(invalid("it sent an option of more than 64 KiB"));
+        }
+        let mut data = vec![0; length as usize];
+        stream.read_exact(&mut data)?;
+        match option {
+            OPT_EXPORT_NAME if offer.is_named(&data) => {
+                let padding = if theirs & u32::from(NO_ZEROES) == 0 { &[0; 124][..] } else { &[] };
+                return stream
+                    .write_all(&[&offer.size_and_flags(), padding].concat())
+                    .map(|()| true);
+            }
+            OPT_EXPORT_NAME => {
+                return Err(invalid("it asked for another export; leave the name out"));
+            }
+            // The client need not wait for the acknowledgement.
+            OPT_ABORT => return reply(stream, option, REP_ACK, &[]).or(Ok(())).map(|()| false),
+            _ => {}
+        }
+        for (kind, data) in offer.replies(option, &data) {
+            reply(stream, option, kind, &data)?;
+            if (option, kind) == (OPT_GO, REP_ACK) {
+                return Ok(true);
+            }
+        }
+    }
+    Err(invalid("it sent options without end"))
+}
+
+fn read<const N: usize>(stream: &mut impl Read) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    stream.read_exact(&mut bytes).map(|()| bytes)
+}
+
+fn reply(stream: &mut impl Write, option: u32, kind: u32, data: &[u8]) -> io::Result<()> {
+    let fields = [option, kind, data.len() as u32].map(u32::to_be_bytes);
+    stream.write_all(&[&REPLY_MAGIC.to_be_bytes(), fields.as_flattened(), data].concat())
+}
+
+fn invalid(why: &str) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, why)
+}
