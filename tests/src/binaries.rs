@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 static BUILT: LazyLock<HashMap<String, PathBuf>> = LazyLock::new(build);
 
-/// The path of one of the four programs, optimised if this code is.
+/// The path of one of the four programs or of an example, optimised if this code is.
 pub fn binary(name: &str) -> PathBuf {
     // A guest runs tests that were built outside it, by a script that has just built these too.
     match std::env::var_os("ZCSTORE_TEST_BINARIES") {
@@ -23,9 +23,8 @@ fn build() -> HashMap<String, PathBuf> {
     if cfg!(feature = "doca") {
         cargo.args(["--features", "doca"]);
     }
-    if !cfg!(debug_assertions) {
-        cargo.arg("--release");
-    }
+    // With the examples come the tests' own features, so the libraries are not built a second time.
+    cargo.arg(if cfg!(debug_assertions) { "--examples" } else { "--release" });
     // Build scripts that watch what cargo tells a running test would otherwise run again.
     for (name, _) in std::env::vars_os() {
         let text = name.to_string_lossy();
