@@ -58,7 +58,9 @@ impl Offer {
     }
 
     fn is_named(&self, name: &[u8]) -> bool {
-        name.is_empty() || name == self.name.as_bytes()
+        // `/etc/nbdtab` has no way to write the empty name.
+        let ours = if self.name.is_empty() { "default" } else { &self.name };
+        name.is_empty() || name == ours.as_bytes()
     }
 
     fn size_and_flags(&self) -> Vec<u8> {
