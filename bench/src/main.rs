@@ -8,6 +8,7 @@ mod report;
 mod rig;
 mod suites;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -37,6 +38,10 @@ struct Flags {
     #[arg(long, default_value = "")]
     only: String,
 
+    /// Where the file and nbd suites keep a file of 1 GiB: a folder on the disk to measure
+    #[arg(long, default_value = "/var/tmp")]
+    folder: PathBuf,
+
     /// Print JSON, with every sample, in place of the table
     #[arg(long)]
     json: bool,
@@ -47,6 +52,8 @@ enum Suite {
     Shm,
     Tcp,
     Verbs,
+    File,
+    Nbd,
 }
 
 fn main() -> ExitCode {
@@ -61,6 +68,8 @@ fn run(flags: Flags) -> anyhow::Result<()> {
             Suite::Shm => suites::shm::run(&mut rig)?,
             Suite::Tcp => suites::tcp::run(&mut rig)?,
             Suite::Verbs => suites::verbs::run(&mut rig)?,
+            Suite::File => suites::file::run(&mut rig, &flags.folder)?,
+            Suite::Nbd => suites::nbd::run(&mut rig, &flags.folder)?,
         }
     }
     match flags.json {

@@ -22,6 +22,9 @@ impl Samples {
 
 impl fmt::Display for Samples {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.is_empty() {
+            return Ok(());
+        }
         let digits = if self.median() >= 100.0 { 0 } else { 2 };
         write!(f, "{:.digits$}", self.median())?;
         match self.sorted()[..] {

@@ -1,8 +1,11 @@
 //! Runs the two sides of a comparison in turn, on the same two cores.
 
+use std::io::Write;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use tempfile::NamedTempFile;
 use zcstore_harness::{Deployment, Wire};
 use zcstore_os::host;
 
@@ -72,13 +75,12 @@ impl Rig {
         for _ in 0..self.rounds {
             match peer(self) {
                 Err(error) if error.is::<Missing>() => {
-                    self.rows.push(Row::missing(
-                        measure,
-                        unit,
-                        Samples(vec![ours(self)?]),
-                        name,
-                        error,
-                    ));
+                    let alone = match ours(self) {
+                        // What is missing is a client that both sides need.
+                        Err(error) if error.is::<Missing>() => Samples::default(),
+                        figure => Samples(vec![figure?]),
+                    };
+                    self.rows.push(Row::missing(measure, unit, alone, name, error));
                     return Ok(());
                 }
                 figure => theirs.0.push(figure?),
@@ -124,6 +126,22 @@ impl Rig {
 
 fn cpu_flag(pinned: bool, cpu: usize) -> String {
     if pinned { format!("--cpu {cpu}") } else { String::new() }
+}
+
+/// A temporary file with every block written and on the disk, so that no read is of a hole.
+pub fn random_file(folder: &Path, bytes: usize) -> Result<NamedTempFile> {
+    let write = || -> Result<_> {
+        let mut file = NamedTempFile::with_prefix_in("zcstore-bench-", folder)?;
+        let mut chunk = vec![0; 1 << 20];
+        for _ in 0..bytes.div_ceil(chunk.len()) {
+            fastrand::Rng::new().fill(&mut chunk);
+            file.write_all(&chunk)?;
+        }
+        file.as_file().sync_all()?;
+        Ok(file)
+    };
+    write()
+        .with_context(|| format!("cannot write in {}; choose another --folder", folder.display()))
 }
 
 /// A number in a JSON result.

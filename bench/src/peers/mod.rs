@@ -1,7 +1,9 @@
 //! What zcstore is measured against.
 
 pub mod bare_tcp;
+pub mod fio;
 pub mod memcpy;
+pub mod nbdkit;
 pub mod nvme_of;
 pub mod perftest;
 pub mod ring_chain;
@@ -19,7 +21,8 @@ use crate::rig::{Kind, Rig};
 #[error("{0}")]
 pub struct Missing(String);
 
-fn require(program: &str) -> Result<()> {
+/// Fails with [`Missing`] unless it is installed.
+pub fn require(program: &str) -> Result<()> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let found = std::env::split_paths(&path).any(|folder| folder.join(program).is_file());
     if found { Ok(()) } else { Err(Missing(format!("{program} is not installed")).into()) }

@@ -1,13 +1,11 @@
 //! The kernel's NVMe over Fabrics target on a RAM disk, over RDMA, driven by fio through the
 //! kernel's initiator. It reconfigures the kernel, so it runs only in a guest.
 
-use std::process::Command;
-
 use anyhow::{Result, ensure};
-use zcstore_harness::{Process, in_guest, is_guest};
+use zcstore_harness::{in_guest, is_guest};
 
-use super::Missing;
-use crate::rig::{BLOCK_BYTES, Kind, Rig, figure};
+use super::{Missing, fio};
+use crate::rig::{Kind, Rig};
 
 const DISK: &str = "/dev/nvme0n1";
 
@@ -17,17 +15,12 @@ pub fn iops(rig: &Rig, kind: Kind, depth: usize, capacity: usize) -> Result<f64>
     if !std::fs::exists(DISK)? {
         export(capacity);
     }
-    let flags = format!(
-        "--name=peer --filename={DISK} --direct=1 --ioengine=libaio --rw=rand{} --bs={BLOCK_BYTES} \
-         --iodepth={depth} --time_based --runtime={}ms --ramp_time={}ms --norandommap \
-         --cpus_allowed={} --output-format=json",
-        kind.name(),
-        rig.duration.as_millis(),
-        rig.warmup().as_millis(),
-        rig.host_cpu,
-    );
-    let result = Process::spawn(Command::new("fio").args(flags.split(' '))).wait().exited(0).json();
-    figure(&result, &format!("/jobs/0/{}/iops", kind.name()))
+    let flags = [
+        format!("--filename={DISK}"),
+        "--direct=1".into(),
+        format!("--cpus_allowed={}", rig.host_cpu),
+    ];
+    fio::run(rig, "libaio", &flags, kind, depth)?.iops()
 }
 
 /// The RAM disk is written first, so that reads copy real pages.

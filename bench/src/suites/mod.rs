@@ -1,5 +1,7 @@
-//! The measures, one file for each transport.
+//! The measures, one file for each suite.
 
+pub mod file;
+pub mod nbd;
 pub mod shm;
 pub mod tcp;
 pub mod verbs;

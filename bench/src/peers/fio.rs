@@ -1,0 +1,45 @@
+//! fio under a random load, on any of its engines.
+
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use serde_json::Value;
+use zcstore_harness::Process;
+
+use super::Missing;
+use crate::rig::{BLOCK_BYTES, Kind, Rig, figure};
+
+/// What fio says of the one direction that it ran in.
+pub struct Outcome(Value);
+
+impl Outcome {
+    pub fn iops(&self) -> Result<f64> {
+        figure(&self.0, "/iops")
+    }
+
+    /// From before the submission, as zcstore's benchmark counts.
+    pub fn mean_latency_us(&self) -> Result<f64> {
+        Ok(figure(&self.0, "/lat_ns/mean")? / 1e3)
+    }
+}
+
+/// `flags` say what the engine works on, and where it runs.
+pub fn run(rig: &Rig, engine: &str, flags: &[String], kind: Kind, depth: usize) -> Result<Outcome> {
+    super::require("fio")?;
+    let engines = Process::spawn(Command::new("fio").arg("--enghelp")).wait().stdout;
+    let has_engine = engines.split_whitespace().any(|it| it == engine);
+    ensure!(has_engine, Missing(format!("fio has no {engine} engine")));
+
+    let load = format!(
+        "--name=peer --ioengine={engine} --rw=rand{} --bs={BLOCK_BYTES} --iodepth={depth} \
+         --time_based --runtime={}ms --ramp_time={}ms --norandommap --output-format=json",
+        kind.name(),
+        rig.duration.as_millis(),
+        rig.warmup().as_millis(),
+    );
+    let mut fio = Command::new("fio");
+    let printed = Process::spawn(fio.args(load.split(' ')).args(flags)).wait().exited(0).stdout;
+    // The NBD engine announces its connection before the result.
+    let mut result: Value = serde_json::from_str(printed.trim_start_matches(|it| it != '{'))?;
+    Ok(Outcome(result["jobs"][0][kind.name()].take()))
+}
