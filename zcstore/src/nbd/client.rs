@@ -130,7 +130,8 @@ impl Client {
             self.is_leaving = true;
             return Ok(true);
         }
-        if self.jobs >= MAX_JOBS || (self.jobs > 0 && self.bytes + weight(&header) > MAX_BYTES) {
+        if self.jobs >= MAX_JOBS || (self.jobs > 0 && self.bytes + self.weight(&header) > MAX_BYTES)
+        {
             return Ok(false);
         }
         let job =
@@ -141,7 +142,7 @@ impl Client {
         let Some(job) = engine.admit(job) else { return Ok(false) };
         self.headers.drain(..HEADER_BYTES);
         self.jobs += 1;
-        self.bytes += weight(&header);
+        self.bytes += self.weight(&header);
         self.expects_write = header.command == Command::Write;
         match header.payload_bytes() {
             0 => engine.start(job),
@@ -210,19 +211,20 @@ impl Client {
         {
             self.sent_of_first = rest;
             self.jobs -= 1;
-            self.bytes -= weight(&job.header);
+            self.bytes -= self.weight(&job.header);
             self.answers.pop_front();
             engine.release(id);
         }
         Ok(self.can_write)
     }
-}
 
-/// About how much of the pool a request takes. One that is not small takes a large buffer.
-fn weight(header: &Header) -> usize {
-    match (header.command, header.length as usize) {
-        (Command::Read | Command::Write, length) if length > 4096 => length.max(128 << 10),
-        _ => 4096,
+    /// About how much of the pool a request takes. One whose blocks are not small takes a large buffer.
+    fn weight(&self, header: &Header) -> usize {
+        let lead = (header.offset % self.geometry.io_alignment as u64) as usize;
+        match (header.command, lead + header.length as usize) {
+            (Command::Read | Command::Write, span) if span > 4096 => span.max(128 << 10),
+            _ => 4096,
+        }
     }
 }
 
