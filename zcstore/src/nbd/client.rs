@@ -116,8 +116,9 @@ impl Client {
             }
             match self.read(engine) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => self.can_read = false,
-                Ok(0) if self.arriving.is_some() => return Err(ErrorKind::UnexpectedEof.into()),
-                count => (self.is_leaving, moved) = (count? == 0, true),
+                // It has gone without a goodbye, and its held writes must not follow a successor's.
+                Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+                count => moved |= count? > 0,
             }
         }
         Ok(moved)
