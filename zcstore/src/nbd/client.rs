@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::time::Instant;
 
 use rustix::net::{RecvFlags, recv, sockopt};
 use smallvec::SmallVec;
@@ -46,6 +47,8 @@ pub struct Client {
     can_read: bool,
     can_write: bool,
     is_leaving: bool,
+    /// When its socket last took or gave anything.
+    pub last_moved: Instant,
 }
 
 impl Client {
@@ -69,6 +72,7 @@ impl Client {
             can_read,
             can_write,
             is_leaving,
+            last_moved: Instant::now(),
         })
     }
 
@@ -91,6 +95,11 @@ impl Client {
     /// Whether it has said goodbye and has had all its answers.
     pub fn is_done(&self) -> bool {
         self.is_leaving && self.is_idle()
+    }
+
+    /// Since when it has held buffers that only its own next move can free.
+    pub fn stalled_since(&self) -> Option<Instant> {
+        (self.arriving.is_some() || !self.answers.is_empty()).then_some(self.last_moved)
     }
 
     /// Gives up the jobs that are not in the engine's hands.

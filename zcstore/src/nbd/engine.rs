@@ -64,6 +64,11 @@ impl Engine {
         self.waiting.is_empty() && self.in_flight.is_empty()
     }
 
+    /// Whether a client is waiting for buffers.
+    pub fn is_short(&self) -> bool {
+        self.first_in_line.is_some()
+    }
+
     /// Takes a job, unless it has to wait for buffers.
     pub fn admit(&mut self, mut job: Job) -> Option<JobId> {
         let is_its_turn = self.first_in_line.is_none_or(|first| first == job.client);

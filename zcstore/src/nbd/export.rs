@@ -29,6 +29,8 @@ pub struct Export {
     next_accept: Option<Instant>,
     clients: BTreeMap<ClientId, Client>,
     next_id: ClientId,
+    /// How long a client may sit on buffers that another waits for.
+    io_timeout: Duration,
     geometry: Geometry,
     engine: Engine,
     backend: Backend,
@@ -39,6 +41,7 @@ impl Export {
     pub fn new(
         connection: Connection,
         reconnect_timeout: Duration,
+        io_timeout: Duration,
         door: Door,
         waker: Waker,
         stop: Stop,
@@ -50,7 +53,18 @@ impl Export {
         let (geometry, engine) = (connection.geometry(), Engine::new(Pool::lend(&connection)?));
         let backend = Backend::new(connection, reconnect_timeout, &poller, waker, WAKE)?;
         let (next_accept, clients, next_id) = (None, BTreeMap::new(), ClientId(0));
-        Ok(Self { poller, door, next_accept, clients, next_id, geometry, engine, backend, stop })
+        Ok(Self {
+            poller,
+            door,
+            next_accept,
+            clients,
+            next_id,
+            io_timeout,
+            geometry,
+            engine,
+            backend,
+            stop,
+        })
     }
 
     /// Serves until stopped.
@@ -71,8 +85,15 @@ impl Export {
             } else if now < last_work + Pacer::linger(!self.engine.is_idle()) {
                 pacer.idle();
             } else {
-                let deadline =
-                    [self.backend.arm(), self.next_accept, exit_by].into_iter().flatten().min();
+                let deadline = [
+                    self.backend.arm(),
+                    self.next_accept,
+                    self.next_eviction().map(|it| it.0),
+                    exit_by,
+                ]
+                .into_iter()
+                .flatten()
+                .min();
                 self.poller.event().wait(deadline.map(|it| it.saturating_duration_since(now)));
             }
         }
@@ -85,7 +106,7 @@ impl Export {
             true => Some(Errno::Shutdown),
             false => self.backend.is_failing().then_some(Errno::Io),
         };
-        let mut moved = self.each_client(|client, engine| client.receive(engine, outage));
+        let mut moved = self.each_client(now, |client, engine| client.receive(engine, outage));
         moved |= self.backend.poll(&mut self.engine, &self.poller, now)?;
         let mut finished = std::mem::take(&mut self.engine.finished);
         for job in finished.drain(..) {
@@ -96,7 +117,22 @@ impl Export {
             }
         }
         self.engine.finished = finished;
-        Ok(self.each_client(Client::send) || moved)
+        moved |= self.each_client(now, Client::send);
+        if let Some((_, id)) = self.next_eviction().filter(|&(due, _)| now >= due)
+            && let Some(client) = self.clients.remove(&id)
+        {
+            log::warn!("a client was dropped: it has stalled, with buffers that others wait for");
+            client.abandon(&mut self.engine);
+            moved = true;
+        }
+        Ok(moved)
+    }
+
+    /// While buffers are short: when the client that has stalled longest must go, and which it is.
+    fn next_eviction(&self) -> Option<(Instant, ClientId)> {
+        let due =
+            |(&id, client): (_, &Client)| Some((client.stalled_since()? + self.io_timeout, id));
+        self.engine.is_short().then(|| self.clients.iter().filter_map(due).min())?
     }
 
     fn mind_events(&mut self, now: Instant) {
@@ -125,12 +161,15 @@ impl Export {
     /// Has each client `act`, and drops those that fail or are done. Returns whether any moved.
     fn each_client(
         &mut self,
+        now: Instant,
         act: impl Fn(&mut Client, &mut Engine) -> std::io::Result<bool>,
     ) -> bool {
         let mut moved = false;
         let gone = self.clients.extract_if(.., |_, client| {
             let acted = act(client, &mut self.engine).inspect_err(log_parting);
-            moved |= !matches!(acted, Ok(false));
+            if !matches!(acted, Ok(false)) {
+                (moved, client.last_moved) = (true, now);
+            }
             acted.is_err() || client.is_done()
         });
         for (_, client) in gone.collect::<Vec<_>>() {

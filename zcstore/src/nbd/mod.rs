@@ -62,7 +62,8 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
 
     let (waker, stop) = (Waker::new()?, stop_on_signal()?);
     let door = Door::open(&flags.socket, offer, options.control_timeout, waker.clone())?;
-    let export = Export::new(connection, flags.reconnect_timeout, door, waker, stop)?;
+    let export =
+        Export::new(connection, flags.reconnect_timeout, options.io_timeout, door, waker, stop)?;
     say_ready(ready);
     export.run()
 }
