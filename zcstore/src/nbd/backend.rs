@@ -144,7 +144,9 @@ impl Backend {
     /// Flushes what clients have left unflushed, if that takes less than `patience`.
     pub fn close(self, engine: &Engine, patience: Duration) -> anyhow::Result<()> {
         match self.state {
-            State::Up(mut queue) if engine.is_idle() && !engine.durability.is_clean() => {
+            State::Lost(why) => anyhow::bail!("the volume was given up: {why}"),
+            _ if engine.durability.is_clean() => Ok(()),
+            State::Up(mut queue) if engine.is_idle() => {
                 let mut done = Vec::new();
                 queue.submit(Request::flush())?;
                 anyhow::ensure!(
@@ -153,8 +155,9 @@ impl Backend {
                 );
                 Ok(done.into_iter().try_for_each(|completion| completion.result)?)
             }
-            State::Lost(why) => anyhow::bail!("the volume was given up: {why}"),
-            _ => Ok(()),
+            _ => {
+                anyhow::bail!("the volume does not answer, and some changes have not been flushed")
+            }
         }
     }
 }
