@@ -4,7 +4,11 @@ use std::time::Duration;
 
 use clap::Args;
 use zcstore_cli::{ClientFlags, LogFlag, blame_flags, units};
-use zcstore_client::{Access, Connection, Options};
+use zcstore_client::{Access, Connection, Error, Options, Peer};
+
+/// The claim of a program that was killed a moment ago lasts until the kernel has cleared it away.
+const CLAIM_RETRIES: usize = 10;
+const CLAIM_RETRY_INTERVAL: Duration = Duration::from_millis(150);
 
 #[derive(Debug, Args)]
 pub struct ConnectFlags {
@@ -29,6 +33,19 @@ impl ConnectFlags {
         self.log.start();
         let mut options = self.client.options(self.device.as_deref(), self.control_timeout);
         options.access = access;
-        Ok((Connection::open(&options).map_err(blame_flags)?, options))
+        Ok((connect(&options).map_err(blame_flags)?, options))
     }
+}
+
+fn connect(options: &Options) -> Result<Connection, Error> {
+    let retries = if options.access == Access::Exclusive { CLAIM_RETRIES } else { 0 };
+    for _ in 0..retries {
+        match Connection::open(options) {
+            Err(Error::Ended { peer: Peer::Target, .. }) => {
+                std::thread::sleep(CLAIM_RETRY_INTERVAL)
+            }
+            outcome => return outcome,
+        }
+    }
+    Connection::open(options)
 }
