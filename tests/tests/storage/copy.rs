@@ -1,0 +1,118 @@
+//! `zcstore put` and `zcstore get`.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::thread;
+
+use rustix::pty::{self, OpenptFlags};
+use zcstore_harness::{Ended, Process};
+
+use crate::rig::{CAPACITY, MEMORY, MIB, Rig, noise};
+
+fn put_from_pipe(rig: &Rig, offset: usize, data: &[u8]) -> Ended {
+    let (reader, mut writer) = io::pipe().unwrap();
+    let mut put = Process::spawn(rig.tool(&format!("put - --offset {offset}")).stdin(reader));
+    thread::scope(|scope| {
+        // A `put` that fails need not read it all.
+        scope.spawn(move || writer.write_all(data));
+        put.wait()
+    })
+}
+
+#[test]
+fn any_length_goes_in_and_comes_out_and_its_neighbours_are_kept() {
+    for rig in [Rig::new(MEMORY), Rig::new(crate::rig::FILE)] {
+        let mut image = noise(0, CAPACITY);
+        rig.folder.write("in", &image);
+        rig.run("put in").exited(0);
+        for (offset, length) in [
+            (5 * MIB, 2 * MIB),
+            (MIB + 3, 5 * MIB + 7),
+            (4095, 2),
+            (8192, 12_345),
+            (77, 1),
+            (CAPACITY - 1, 1),
+            (9, 0),
+            (CAPACITY, 0),
+        ] {
+            let data = noise(offset as u64, length);
+            image[offset..][..length].copy_from_slice(&data);
+            rig.folder.write("in", &data);
+            rig.run(&format!("put in --offset {offset}")).exited(0);
+            // It replaces a longer file, too.
+            rig.run(&format!("get out --offset {offset} --length {length}")).exited(0);
+            assert!(rig.folder.read("out") == data, "{length} bytes at {offset}");
+        }
+        rig.run("get out").exited(0);
+        assert!(rig.folder.read("out") == image);
+    }
+}
+
+#[test]
+fn pipes_go_in_and_come_out() {
+    let (rig, data) = (Rig::new(MEMORY), noise(1, 5 * MIB + 1));
+    let offset = CAPACITY - data.len();
+    put_from_pipe(&rig, 0, &[]).exited(0);
+    put_from_pipe(&rig, offset, &data).exited(0).logged("stored 5242881 bytes");
+    let got = rig.tool(&format!("get - --offset {offset}")).output().unwrap();
+    assert!(got.status.success() && got.stdout == data);
+}
+
+#[test]
+fn a_file_on_standard_input_is_taken_from_where_it_stands() {
+    let (rig, data) = (Rig::new(MEMORY), noise(1, CAPACITY + 100));
+    rig.folder.write("in", &data);
+    let mut file = File::open(rig.folder.path("in")).unwrap();
+    file.seek(SeekFrom::Start(100)).unwrap();
+    Process::spawn(rig.tool("put -").stdin(file)).wait().exited(0);
+    assert!(rig.contents() == data[100..]);
+}
+
+#[test]
+fn what_does_not_fit_is_refused_and_of_a_pipe_the_start_is_stored() {
+    let (rig, data) = (Rig::new(MEMORY), noise(1, MIB + 1));
+    rig.folder.write("file", &data);
+    for flags in [
+        "put file --offset 7M",
+        "put file --offset 18446744073709551615",
+        "get file --offset 7M --length 1048577",
+        "get file --offset 9M",
+    ] {
+        rig.run(flags).exited(2).logged("nothing was copied");
+    }
+    assert!(rig.contents() == [0; CAPACITY] && rig.folder.read("file") == data);
+
+    put_from_pipe(&rig, 7 * MIB, &data).exited(1).logged("only the first 1048576 bytes");
+    assert!(rig.contents()[7 * MIB..] == data[..MIB]);
+}
+
+#[test]
+fn a_file_that_cannot_be_used_is_named() {
+    let image = noise(1, MIB);
+    let rig = Rig::on_image(&image, "");
+    rig.run("put missing").exited(1).logged("cannot read missing");
+    rig.run("put .").exited(1).logged("it is a folder");
+    rig.run("get missing/out").exited(1).logged("cannot write missing/out");
+    rig.run("get disk.img").exited(1).logged("it is locked");
+    assert!(rig.contents() == image);
+}
+
+#[test]
+fn the_progress_bar_shows_on_a_terminal_only() {
+    let rig = Rig::new(MEMORY);
+    for flags in ["get file", "put file"] {
+        assert!(!rig.run(flags).exited(0).stderr.contains(" of 8.00 MiB"));
+
+        let mode = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let terminal = pty::openpt(mode).unwrap();
+        pty::unlockpt(&terminal).unwrap();
+        let screen = pty::ioctl_tiocgptpeer(&terminal, mode).unwrap();
+        let copy =
+            rig.tool(flags).env("TERM", "xterm").env_remove("NO_COLOR").stderr(screen).spawn();
+        // It ends with an error once the program has closed the terminal.
+        let mut shown = Vec::new();
+        let _ = File::from(terminal).read_to_end(&mut shown);
+        assert!(copy.unwrap().wait().unwrap().success());
+        assert!(String::from_utf8_lossy(&shown).contains(" of 8.00 MiB"), "{flags}");
+    }
+}

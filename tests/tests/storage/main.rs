@@ -1,0 +1,11 @@
+//! The real programs as a disk: file volumes, `put` and `get`, the library, and the NBD export.
+
+#![expect(clippy::unwrap_used, reason = "these functions are tests, or parts of them")]
+
+mod copy;
+mod files;
+mod kills;
+mod library;
+mod nbd;
+mod rig;
+mod trouble;

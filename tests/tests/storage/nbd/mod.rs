@@ -1,0 +1,52 @@
+//! `zcstore nbd`, through a client that shares no code with it.
+
+mod client;
+mod lifecycle;
+mod model;
+mod negotiation;
+mod recovery;
+mod transmission;
+
+use std::path::PathBuf;
+
+use zcstore_harness::Process;
+
+use self::client::{Client, Haggler};
+use crate::rig::{Folder, Rig};
+
+struct Export {
+    process: Process,
+    folder: Folder,
+}
+
+impl Export {
+    fn new(rig: &Rig, flags: &str) -> Self {
+        Self::on(&rig.servers.channel, flags)
+    }
+
+    fn on(channel: &str, flags: &str) -> Self {
+        // The path of a socket must be short.
+        let folder = Folder::under(std::env::temp_dir());
+        let process = Self::start(&folder, channel, flags);
+        process.prints("ready");
+        Self { process, folder }
+    }
+
+    /// One that may not be ready yet.
+    fn start(folder: &Folder, channel: &str, flags: &str) -> Process {
+        let flags = format!("nbd --socket socket --command-channel-name {channel} {flags}");
+        Process::spawn(&mut folder.command("zcstore", &flags))
+    }
+
+    fn socket(&self) -> PathBuf {
+        self.folder.path("socket")
+    }
+
+    fn haggle(&self) -> Haggler {
+        Haggler::new(&self.socket(), client::FIXED_NEWSTYLE | client::NO_ZEROES)
+    }
+
+    fn client(&self) -> Client {
+        self.haggle().go()
+    }
+}

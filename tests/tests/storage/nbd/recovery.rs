@@ -1,0 +1,159 @@
+//! An export whose relay or target is lost.
+
+use rustix::process::Signal;
+use zcstore_harness::{Wire, suite, wait_for};
+
+use super::Export;
+use super::client::{Client, EIO, FLUSH, READ, Request};
+use super::model::Load;
+use crate::rig::{FILE, Folder, MEMORY, Rig};
+
+const HOLDING: &str = "holding requests";
+
+fn a_load_on_a_file_notices_no_kill(wire: Wire) {
+    let mut rig = Rig::with(wire, Folder::new(), FILE);
+    let export = Export::new(&rig, "");
+    let load = Load::start(&rig, &export);
+    for round in 0..9 {
+        load.advance(2);
+        if round % 3 != 0 {
+            rig.restart_target(FILE);
+        }
+        if round % 3 != 1 {
+            rig.restart_relay();
+        }
+    }
+    load.advance(2);
+    load.finish(&rig);
+}
+
+fn a_load_on_memory_notices_no_kill_of_the_relay(wire: Wire) {
+    let mut rig = Rig::with(wire, Folder::new(), MEMORY);
+    let export = Export::new(&rig, "");
+    let load = Load::start(&rig, &export);
+    for _ in 0..5 {
+        load.advance(2);
+        rig.restart_relay();
+    }
+    load.advance(2);
+    load.finish(&rig);
+}
+
+suite!(
+    shm,
+    Wire::Shm,
+    [],
+    [a_load_on_a_file_notices_no_kill, a_load_on_memory_notices_no_kill_of_the_relay]
+);
+suite!(
+    tcp,
+    Wire::Tcp,
+    [],
+    [a_load_on_a_file_notices_no_kill, a_load_on_memory_notices_no_kill_of_the_relay]
+);
+
+#[track_caller]
+fn assert_all_fail(client: &Client) {
+    let batch =
+        [Request::new(READ, 0, 4), Request::write(0, &[9; 4096]), Request::new(FLUSH, 0, 0)];
+    assert_eq!(client.pipeline(&batch), [Err(EIO), Err(EIO), Err(EIO)]);
+}
+
+/// After `upset`, old and new clients get only errors, and the volume is left alone.
+fn gives_up(volume: &str, why: &str, upset: impl FnOnce(&mut Rig)) {
+    let mut rig = Rig::new(volume);
+    let mut export = Export::new(&rig, "--io-timeout 1h");
+    let client = export.client();
+    client.write(0, b"ours");
+    export.process.freeze();
+    upset(&mut rig);
+    let before = rig.contents();
+    export.process.signal(Signal::CONT);
+
+    assert_all_fail(&client);
+    assert!(export.process.logs("not resuming").contains(why));
+    assert_all_fail(&export.client());
+    assert!(rig.contents() == before);
+    export.process.comes_to_rest();
+    export.process.signal(Signal::TERM);
+    export.process.wait().exited(1).logged("the volume was given up");
+}
+
+#[test]
+fn restarted_memory_gives_errors_and_never_zeros() {
+    gives_up(MEMORY, "started empty", |rig| rig.restart_target(MEMORY));
+}
+
+#[test]
+fn another_file_gives_errors() {
+    gives_up(FILE, "another volume", |rig| rig.restart_target(&FILE.replace("disk", "other")));
+}
+
+#[test]
+fn another_writer_gives_errors() {
+    let restarts: [fn(&mut Rig); 2] = [Rig::restart_relay, |rig| rig.restart_target(FILE)];
+    for restart in restarts {
+        gives_up(FILE, "another writer", |rig| {
+            restart(rig);
+            rig.volume().write_at(b"theirs", 0).unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_shared_export_goes_on_after_another_writer() {
+    let mut rig = Rig::new(MEMORY);
+    let export = Export::new(&rig, "--shared --io-timeout 1h");
+    export.process.freeze();
+    rig.restart_relay();
+    rig.volume().write_at(b"theirs", 0).unwrap();
+    export.process.signal(Signal::CONT);
+    assert_eq!(export.client().read(0, 6).unwrap(), b"theirs");
+}
+
+#[test]
+fn after_the_reconnect_timeout_requests_fail_until_the_target_is_back() {
+    let mut rig = Rig::new(FILE);
+    let export = Export::new(&rig, "--reconnect-timeout 300ms");
+    let client = export.client();
+    client.write(0, b"kept");
+    let lost_at = std::time::Instant::now();
+    rig.servers.target.signal(Signal::KILL);
+    export.process.logs(HOLDING);
+    assert_all_fail(&client);
+    assert!(lost_at.elapsed().as_millis() >= 300);
+    assert_all_fail(&client);
+
+    rig.restart_target(FILE);
+    assert_eq!(wait_for("the export to resume", || client.read(0, 4).ok()), b"kept");
+}
+
+#[test]
+fn an_export_that_holds_requests_sleeps_and_admits_clients() {
+    let mut rig = Rig::new(FILE);
+    let export = Export::new(&rig, "");
+    rig.servers.target.signal(Signal::KILL);
+    export.process.logs(HOLDING);
+    let (client, batch) =
+        (export.client(), [Request::write(1, b"held"), Request::new(FLUSH, 0, 0)]);
+    client.send(&batch);
+    export.process.comes_to_rest();
+    rig.restart_target(FILE);
+    assert!(client.receive(&batch).iter().all(Result::is_ok));
+    assert_eq!(&rig.folder.read("disk.img")[..6], b"\0held\0");
+}
+
+#[test]
+fn the_held_write_of_a_client_that_has_died_never_lands() {
+    let mut rig = Rig::new(FILE);
+    let export = Export::new(&rig, "");
+    rig.servers.target.signal(Signal::KILL);
+    export.process.logs(HOLDING);
+    export.client().send(&[Request::write(0, &[1; 4096])]);
+    export.process.comes_to_rest();
+    rig.restart_target(FILE);
+    // A write to part of the block waits for every earlier one.
+    let successor = export.client();
+    successor.write(0, &[2]);
+    assert_eq!(successor.read(0, 2), Ok(vec![2, 0]));
+}

@@ -1,0 +1,145 @@
+//! Servers that can be killed and started again, with a folder for their files.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
+use tempfile::TempDir;
+use zcstore_client::{Access, Connection, Volume};
+use zcstore_harness::{Deployment, Process, Wire, binary, unique_channel, wait_for};
+
+pub const MIB: usize = 1 << 20;
+
+/// A target's flags for each kind of volume.
+pub const MEMORY: &str = "--capacity 8M";
+pub const FILE: &str = "--capacity 8M --backing-file disk.img";
+pub const CAPACITY: usize = 8 * MIB;
+
+/// Bytes that repeat nowhere.
+pub fn noise(seed: u64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+/// Lowers one of a running program's limits.
+pub fn limit(process: &Process, resource: Resource, most: usize) {
+    let limit = Rlimit { current: Some(most as u64), maximum: Some(most as u64) };
+    prlimit(Pid::from_raw(process.id() as i32), resource, limit).unwrap();
+}
+
+/// Where programs run, so that their flags can name files without a path.
+pub struct Folder(TempDir);
+
+impl Folder {
+    /// One on the build's disk, since `/tmp` may be in memory.
+    pub fn new() -> Self {
+        Self::under(env!("CARGO_TARGET_TMPDIR"))
+    }
+
+    pub fn under(parent: impl AsRef<Path>) -> Self {
+        Self(tempfile::tempdir_in(parent).unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap()
+    }
+
+    pub fn write(&self, name: &str, bytes: &[u8]) {
+        fs::write(self.path(name), bytes).unwrap();
+    }
+
+    pub fn command(&self, program: &str, flags: &str) -> Command {
+        let mut command = Command::new(binary(program));
+        command.current_dir(&self.0).args(flags.split_whitespace());
+        command
+    }
+
+    pub fn target(&self, flags: &str) -> Process {
+        Process::spawn(&mut self.command("target_rdma", &format!("--listen-port 0 {flags}")))
+    }
+}
+
+pub struct Rig {
+    pub servers: Deployment,
+    pub folder: Folder,
+    wire: Wire,
+}
+
+impl Rig {
+    pub fn new(volume: &str) -> Self {
+        Self::with(Wire::Shm, Folder::new(), volume)
+    }
+
+    pub fn with(wire: Wire, folder: Folder, volume: &str) -> Self {
+        // On a loopback address of its own, nobody takes the port while the target is away.
+        let [a, b, c] = [(); 3].map(|()| fastrand::u8(1..255));
+        let target = folder.target(&format!("--listen-address 127.{a}.{b}.{c} {volume}"));
+        let address = target.prints("listening on ").replace("listening on ", "");
+        let channel = unique_channel();
+        let relay = Deployment::start_relay(&address, &channel, &wire.flags());
+        relay.prints("ready");
+        Self { servers: Deployment { relay, target, address, channel }, folder, wire }
+    }
+
+    /// A rig whose file held `image` before the target started.
+    pub fn on_image(image: &[u8], flags: &str) -> Self {
+        let folder = Folder::new();
+        folder.write("disk.img", image);
+        Self::with(Wire::Shm, folder, &format!("--backing-file disk.img {flags}"))
+    }
+
+    /// Kills the target, and starts the next without waiting for it to die.
+    pub fn restart_target(&mut self, volume: &str) {
+        let (host, port) = self.servers.address.split_once(':').unwrap();
+        let flags = format!("--listen-address {host} --listen-port {port} {volume}");
+        self.servers.target.signal(Signal::KILL);
+        let next = Process::spawn(&mut self.folder.command("target_rdma", &flags));
+        next.prints("listening on ");
+        self.servers.target = next;
+    }
+
+    pub fn restart_relay(&mut self) {
+        let Deployment { relay, address, channel, .. } = &mut self.servers;
+        relay.signal(Signal::KILL);
+        let next = Deployment::start_relay(address, channel, &self.wire.flags());
+        next.prints("ready");
+        *relay = next;
+    }
+
+    /// Waits until the relay has a target that grants `access`.
+    #[track_caller]
+    pub fn connect(&self, access: Access) -> Connection {
+        let mut options = Deployment::options(&self.servers.channel);
+        options.access = access;
+        wait_for("a connection", || Connection::open(&options).ok())
+    }
+
+    #[track_caller]
+    pub fn volume(&self) -> Volume {
+        Volume::new(self.connect(Access::ReadWrite)).unwrap()
+    }
+
+    /// The whole volume, as a reader sees it.
+    pub fn contents(&self) -> Vec<u8> {
+        let mut volume = Volume::new(self.connect(Access::ReadOnly)).unwrap();
+        let mut bytes = vec![0xEE; volume.geometry().capacity as usize];
+        volume.read_at(&mut bytes, 0).unwrap();
+        bytes
+    }
+
+    /// One of the tool's clients.
+    pub fn tool(&self, flags: &str) -> Command {
+        let channel = &self.servers.channel;
+        self.folder.command("zcstore", &format!("{flags} --command-channel-name {channel}"))
+    }
+
+    pub fn run(&self, flags: &str) -> zcstore_harness::Ended {
+        Process::spawn(&mut self.tool(flags)).wait()
+    }
+}
