@@ -3,6 +3,7 @@
 //! Internal to zcstore: this crate's interface may change in any release.
 
 #![forbid(unsafe_code)]
+#![cfg_attr(fuzzing, allow(missing_docs, reason = "only the fuzz targets see the NBD types"))]
 
 mod child;
 mod command;
@@ -14,3 +15,5 @@ mod keygen;
 mod nbd;
 
 pub use command::{command_line, main};
+#[cfg(fuzzing)]
+pub use nbd::fuzzing;

@@ -15,6 +15,7 @@ use crate::{Access, Buffer, Error, MAX_DEPTH, Options, Queue};
 
 /// A volume's size and the shape of the requests that it takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(fuzzing, derive(Default))]
 #[non_exhaustive]
 pub struct Geometry {
     /// Bytes in the volume.

@@ -51,7 +51,7 @@ pub struct Part {
     pub offset: u64,
     pub length: usize,
     /// The bytes of those that the client asked for.
-    window: Range<usize>,
+    pub window: Range<usize>,
     pub payload: Payload,
     /// The client's bytes, while the buffer holds the rest of their block.
     patch: Vec<u8>,

@@ -8,6 +8,8 @@ mod client;
 mod door;
 mod engine;
 mod export;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod handshake;
 mod job;
 mod pool;
