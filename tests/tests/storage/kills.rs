@@ -77,7 +77,7 @@ impl Ledger {
     }
 }
 
-fn every_acknowledged_write_survives_100_kills(wire: Wire) {
+fn kill_again_and_again(wire: Wire) {
     let mut rig = Rig::with(wire, Folder::new(), VOLUME);
     let mut ledger = Ledger { blocks: vec![Block::default(); MIB / BLOCK], writes: 0 };
     let (mut rng, mut cut_short) = (fastrand::Rng::with_seed(1), 0);
@@ -85,9 +85,15 @@ fn every_acknowledged_write_survives_100_kills(wire: Wire) {
         cut_short += ledger.load_and_kill(&mut rig, &mut rng);
         ledger.audit(&rig.contents());
     }
-    println!("{} writes, of which {cut_short} were cut short", ledger.writes);
+    println!("{wire:?}: {} writes, of which {cut_short} were cut short", ledger.writes);
     assert!(cut_short > 0, "no kill met a write");
 }
 
-zcstore_harness::suite!(shm, Wire::Shm, [], [every_acknowledged_write_survives_100_kills]);
-zcstore_harness::suite!(tcp, Wire::Tcp, [], [every_acknowledged_write_survives_100_kills]);
+#[test]
+fn every_acknowledged_write_survives_100_kills() {
+    // Side by side, since each mostly waits for its relay to dial again.
+    std::thread::scope(|scope| {
+        scope.spawn(|| kill_again_and_again(Wire::Tcp));
+        kill_again_and_again(Wire::Shm);
+    });
+}
