@@ -1,4 +1,4 @@
-//! From the relay's flags to its channel and its fabrics.
+//! From the relay's flags to its channels and its fabrics.
 
 use std::io::{self, ErrorKind};
 
@@ -6,42 +6,41 @@ use anyhow::anyhow;
 use zcstore_cli::{CommonFlags, RdmaFlags};
 use zcstore_os::outwait_predecessor;
 use zcstore_protocol::control::Transport;
-use zcstore_transport::shm::{ChannelName, Guests, Shm, SocketListener};
+use zcstore_transport::shm::{Shm, SocketListener};
 use zcstore_transport::tcp::TcpRelay;
 use zcstore_transport::verbs::VerbsRelay;
 use zcstore_transport::{ChannelListener, RelayFabric};
 
-/// The channel, and the fabrics in order of preference.
-type Backends = (Box<dyn ChannelListener>, Vec<Box<dyn RelayFabric>>);
+use crate::tenants::Tenant;
+
+/// Each tenant's channel, and the fabrics in order of preference.
+type Backends = (Vec<Box<dyn ChannelListener>>, Vec<Box<dyn RelayFabric>>);
 
 pub fn open(
-    name: &ChannelName,
-    guests: Guests,
-    #[cfg_attr(not(feature = "doca"), expect(unused_variables))] representor: Option<&str>,
+    tenants: &[Tenant],
     common: &CommonFlags,
     rdma: &RdmaFlags,
 ) -> anyhow::Result<Backends> {
-    let explain = |error: io::Error| match error.kind() {
-        ErrorKind::AddrInUse => anyhow!(
-            "channel '{name}' is taken; stop the relay that has it, or give this one another \
-             --command-channel-name"
-        ),
-        _ => error.into(),
-    };
-
     #[cfg(feature = "doca")]
     {
+        use zcstore_cli::Usage;
         use zcstore_transport::doca::{ComchListener, DocaRelay, sdk};
         if let Some((device, settings)) = rdma.open_doca(common, sdk::Job::Server)? {
-            let Some(representor) = representor else {
-                anyhow::bail!(zcstore_cli::Usage::new(format!(
-                    "this device serves a host: give --representor one of: {}; or --transport verbs",
-                    device.representors()?.join("; ")
-                )));
-            };
-            let listener =
-                ComchListener::bind(&device, representor, name.as_str()).map_err(explain)?;
-            return Ok((Box::new(listener), vec![Box::new(DocaRelay::new(device, settings))]));
+            let listeners = listen(tenants, |tenant| {
+                if tenant.guests.user.is_some() || tenant.guests.group.is_some() {
+                    anyhow::bail!(Usage::new(
+                        "Comch knows no users or groups; give each tenant a representor"
+                    ));
+                }
+                let Some(representor) = &tenant.representor else {
+                    anyhow::bail!(Usage::new(format!(
+                        "this device serves a host: give --representor one of: {}; or --transport verbs",
+                        device.representors()?.join("; ")
+                    )));
+                };
+                Ok(Box::new(ComchListener::bind(&device, representor, tenant.channel.as_str())?))
+            })?;
+            return Ok((listeners, vec![Box::new(DocaRelay::new(device, settings))]));
         }
     }
 
@@ -51,12 +50,25 @@ pub fn open(
         (None, Some(Transport::Tcp)) => vec![Box::new(TcpRelay)],
         (None, _) => vec![Box::new(Shm), Box::new(TcpRelay)],
     };
-    Ok((
-        Box::new(
-            outwait_predecessor(|| SocketListener::bind(name))
-                .map_err(explain)?
-                .with_guests(guests),
-        ),
-        fabrics,
-    ))
+    let listeners = listen(tenants, |tenant| {
+        let listener = outwait_predecessor(|| SocketListener::bind(&tenant.channel))?;
+        Ok(Box::new(listener.with_guests(tenant.guests)))
+    })?;
+    Ok((listeners, fabrics))
+}
+
+fn listen(
+    tenants: &[Tenant],
+    bind: impl Fn(&Tenant) -> anyhow::Result<Box<dyn ChannelListener>>,
+) -> anyhow::Result<Vec<Box<dyn ChannelListener>>> {
+    let explain =
+        |tenant: &Tenant, error: anyhow::Error| match error.downcast_ref().map(io::Error::kind) {
+            Some(ErrorKind::AddrInUse) => anyhow!(
+                "channel '{}' is taken; stop the relay that has it, or give this one another \
+             --command-channel-name or --tenant",
+                tenant.channel
+            ),
+            _ => error,
+        };
+    tenants.iter().map(|tenant| bind(tenant).map_err(|error| explain(tenant, error))).collect()
 }

@@ -1,22 +1,23 @@
 //! The relay's command line.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use zcstore_cli::{
-    ChannelFlag, CommonFlags, Invocation, RdmaFlags, read_key, run_program, say_ready, stats,
+    CommonFlags, Invocation, MetricsFlags, RdmaFlags, read_key, run_program, say_ready, stats,
     stop_on_signal,
 };
-use zcstore_os::{Clock, GroupId, SystemClock, host};
-use zcstore_protocol::control::Transport;
+use zcstore_os::{Clock, SystemClock, host};
+use zcstore_protocol::control::{Role, Text, Transport};
 use zcstore_protocol::{Incarnation, RelayId};
-use zcstore_transport::link::{TcpDialer, our_site};
-use zcstore_transport::shm::Guests;
+use zcstore_transport::Dialer;
+use zcstore_transport::link::{Key, TcpDialer, our_site};
 use zcstore_worker::Workers;
 
-use crate::{Io, Relay, Settings};
+use crate::tenants::TenantFlags;
+use crate::{Channel, Io, Relay, Settings};
 
 /// zcstore's relay: forwards initiators' requests to a target, and never touches their data.
 #[derive(Debug, Parser)]
@@ -27,20 +28,11 @@ struct Flags {
     #[arg(overrides_with = "storage_server")]
     storage_server: String,
 
-    /// The PCI address of the host function's representor on a BlueField; means --transport doca
-    #[arg(short, long, value_name = "PCI")]
-    representor: Option<String>,
+    #[command(flatten)]
+    tenants: TenantFlags,
 
     #[command(flatten)]
-    channel: ChannelFlag,
-
-    /// Let the members of this group use the channel, besides the relay's user and root
-    #[arg(long, value_name = "GROUP", conflicts_with = "representor")]
-    channel_group: Option<GroupId>,
-
-    /// The file with the key that the target was given
-    #[arg(long, value_name = "FILE")]
-    psk_file: Option<PathBuf>,
+    metrics: MetricsFlags,
 
     /// Exit after serving one initiator
     #[arg(long)]
@@ -64,30 +56,34 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
 }
 
 fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
-    let Flags {
-        storage_server,
-        representor,
-        channel,
-        channel_group,
-        psk_file,
-        once,
-        mut common,
-        rdma,
-    } = flags;
-    if representor.is_some() {
+    let Flags { storage_server, tenants, metrics, once, mut common, rdma } = flags;
+    common.start_logging();
+    let tenants = tenants.tenants()?;
+    if tenants.iter().any(|tenant| tenant.representor.is_some()) {
         common.fabric.imply(Transport::Doca, "--representor")?;
     }
-    common.start_logging();
-    let key = psk_file.as_deref().map(read_key).transpose()?;
+    let keys = tenants.iter().map(|tenant| tenant.psk_file.as_deref().map(read_key).transpose());
+    let keys: Vec<_> = keys.collect::<Result<_, _>>()?;
     invocation.announce();
     host::raise_descriptor_limit();
-    let name = channel.name;
-    let guests = Guests { user: None, group: channel_group };
-    let (channel, fabrics) =
-        crate::backends::open(&name, guests, representor.as_deref(), &common, &rdma)?;
+    let (listeners, fabrics) = crate::backends::open(&tenants, &common, &rdma)?;
     let stop = stop_on_signal()?;
-    let dialer = TcpDialer::new(storage_server.clone(), common.control_timeout).with_key(key);
-    let io = Io { channel, dialer: Box::new(dialer), fabrics };
+
+    let (mut dialers, mut dialer_by_key) = (Vec::<Box<dyn Dialer>>::new(), BTreeMap::new());
+    let mut channels = Vec::new();
+    for ((tenant, listener), key) in tenants.iter().zip(listeners).zip(keys) {
+        let dialer = *dialer_by_key.entry(key.as_ref().map(Key::name)).or_insert_with(|| {
+            dialers.push(Box::new(
+                TcpDialer::new(storage_server.clone(), common.control_timeout).with_key(key),
+            ));
+            dialers.len() - 1
+        });
+        channels.push(Channel { tenant: Text::of(&tenant.name), listener, dialer });
+    }
+    let io = Io { channels, dialers, fabrics, meters: metrics.serve(Role::Relay)? };
+    let name = &tenants[0].channel;
+    let more =
+        if tenants.len() > 1 { format!(" and {} more", tenants.len() - 1) } else { String::new() };
     let settings = Settings {
         relay: RelayId(host::lasting_id(&name.identity())),
         incarnation: Incarnation(host::random()?),
@@ -100,7 +96,7 @@ fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     let relay = Relay::new(settings, io, stop, SystemClock.now())?;
     let workers = relay.run(&SystemClock, |transport| {
         say_ready(format_args!(
-            "ready on channel {name}, target {storage_server}, transport {transport}"
+            "ready on channel {name}{more}, target {storage_server}, transport {transport}"
         ));
     })?;
     stats::Workers { stats: &workers, cpus: &common.cpus, release: invocation.release }.say();

@@ -7,32 +7,23 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use zcstore_metrics::{Presence, Recorder};
 use zcstore_protocol::control::channel::{Answer, Call};
 use zcstore_protocol::control::{
     Access, Blob, Fault, Features, Preamble, Purpose, Role, Text, Transport, link,
 };
 use zcstore_protocol::{Bounds, ConnectionId, Depth, limits};
 use zcstore_transport::{Error, Messages, RelayAttachment, RelayChannel};
-use zcstore_worker::{Notice, Pool, TaskId, Throttle};
+use zcstore_worker::{Notice, TaskId};
 
-use crate::fences::{Fence, Fences};
+use crate::fences::Fence;
 use crate::forward::Broken;
-use crate::task::{Order, QueuePlan, RelayTask, Report};
-use crate::uplink::Uplink;
+use crate::shared::Shared;
+use crate::task::{Order, QueuePlan, Report};
+use crate::uplink::UplinkId;
 
 /// How long requests in flight get to finish when relay or target shuts down.
 const DRAIN_TIME: Duration = Duration::from_millis(700);
-
-/// The parts of the relay that connections share.
-pub struct Shared {
-    pub uplink: Uplink,
-    pub workers: Pool<RelayTask, ConnectionId>,
-    pub fences: Fences,
-    pub refusals: Throttle,
-    /// How long a step of set-up may take.
-    pub patience: Duration,
-    pub now: Instant,
-}
 
 /// What the connection is waiting for.
 enum Phase {
@@ -48,6 +39,7 @@ enum Phase {
     /// The initiator's next call.
     Call,
     TargetLent,
+    TargetSummary,
     QueueAddresses(TaskId, Depth),
     TargetQueueOpened {
         task: TaskId,
@@ -66,6 +58,9 @@ struct Attached {
 
 pub struct Connection {
     id: ConnectionId,
+    tenant: Text,
+    pub via: UplinkId,
+    presence: Option<Presence>,
     phase: Phase,
     deadline: Option<Instant>,
     io_timeout: Duration,
@@ -79,9 +74,18 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(id: ConnectionId, channel: Box<dyn RelayChannel>, shared: &Shared) -> Self {
+    pub fn new(
+        id: ConnectionId,
+        tenant: Text,
+        via: UplinkId,
+        channel: Box<dyn RelayChannel>,
+        shared: &Shared,
+    ) -> Self {
         Self {
             id,
+            tenant,
+            via,
+            presence: None,
             phase: Phase::Preamble,
             deadline: Some(shared.now + shared.patience),
             io_timeout: Duration::ZERO,
@@ -186,7 +190,7 @@ impl Connection {
                 bounds.add_region(bytes).map_err(excessive)?;
                 let region = self.channel.import_region(bytes, &handle).map_err(on_channel)?;
                 let handle = fabric.export_region(region).map_err(on_fabric)?;
-                shared.uplink.call(self.id, link::Call::Lend { bytes, handle });
+                shared.call(self.via, self.id, link::Call::Lend { bytes, handle });
                 Phase::TargetLent
             }
             (Call::OpenQueue { depth, address }, Phase::Call, Some(attached)) => {
@@ -198,10 +202,15 @@ impl Connection {
                     depth,
                     bounds: attached.bounds.clone(),
                     io_timeout: self.io_timeout,
+                    recorder: self.presence.as_ref().map(|it| Recorder::new(it, depth, shared.now)),
                 };
                 let task = shared.workers.place(self.id, plan);
                 self.queues.insert(task);
                 Phase::QueueAddresses(task, depth)
+            }
+            (Call::Summarize(index), Phase::Call, _) => {
+                shared.call(self.via, self.id, link::Call::Summarize(index));
+                Phase::TargetSummary
             }
             _ => return Err(out_of_turn(Role::Initiator)),
         };
@@ -212,13 +221,16 @@ impl Connection {
 
     fn try_admission(&mut self, shared: &mut Shared) {
         if let &Phase::Admission { ref volume, access, place } = &self.phase
-            && let Some(transport) = shared.uplink.transport()
+            && let Some(transport) = shared.uplinks[self.via.0].transport()
             && shared.fences.is_clear_before(place)
         {
-            let (tenant, volume, io_timeout) = (Text::default(), volume.clone(), self.io_timeout);
-            shared
-                .uplink
-                .call(self.id, link::Call::Open { tenant, volume, transport, io_timeout, access });
+            let (tenant, volume, io_timeout) =
+                (self.tenant.clone(), volume.clone(), self.io_timeout);
+            shared.call(
+                self.via,
+                self.id,
+                link::Call::Open { tenant, volume, transport, io_timeout, access },
+            );
             self.phase = Phase::TargetOpened(transport);
         }
     }
@@ -240,15 +252,22 @@ impl Connection {
     fn pass_on(&mut self, answer: link::Answer, shared: &mut Shared) -> Result<(), Fault> {
         let ours = match (answer, &self.phase) {
             (
-                link::Answer::Opened { geometry, invitation, lineage },
+                link::Answer::Opened { geometry, invitation, lineage, volume },
                 &Phase::TargetOpened(transport),
             ) => {
                 if !geometry.is_sound() {
                     let reason = format_args!("has an unsound geometry: {geometry:?}");
                     return Err(Fault::new(Role::Target, reason));
                 }
-                let fabric = shared.uplink.attach(&invitation).map_err(on_fabric)?;
+                let fabric = shared.uplinks[self.via.0]
+                    .attach(&mut shared.fabrics, &invitation)
+                    .map_err(on_fabric)?;
                 self.attached = Some(Attached { fabric, bounds: Bounds::new(geometry) });
+                let meter = shared
+                    .meters
+                    .as_ref()
+                    .map(|it| it.meter(self.tenant.as_str(), volume.as_str()));
+                self.presence = meter.map(Presence::new);
                 log::info!("{}: opened by {}", self.id, self.channel.peer());
                 self.deadline = None;
                 Answer::Opened { features: Features::OURS, geometry, transport, lineage }
@@ -256,6 +275,10 @@ impl Connection {
             (link::Answer::Lent, Phase::TargetLent) => {
                 self.deadline = None;
                 Answer::Lent
+            }
+            (link::Answer::Summary(summary), Phase::TargetSummary) => {
+                self.deadline = None;
+                Answer::Summary(summary)
             }
             // The deadline stands until the worker has probed the data path.
             (
@@ -279,7 +302,7 @@ impl Connection {
                 Notice::Report(Report::Addresses { channel, fabric }),
                 &Phase::QueueAddresses(expected, depth),
             ) if task == expected => {
-                shared.uplink.call(self.id, link::Call::OpenQueue { depth, address: fabric });
+                shared.call(self.via, self.id, link::Call::OpenQueue { depth, address: fabric });
                 self.phase = Phase::TargetQueueOpened { task, channel_address: channel };
             }
             (Notice::Report(Report::Open), phase) => {
@@ -300,6 +323,7 @@ impl Connection {
             Phase::Drain(_) => {}
             Phase::Call
             | Phase::TargetLent
+            | Phase::TargetSummary
             | Phase::QueueAddresses(..)
             | Phase::TargetQueueOpened { .. } => {
                 self.queues.iter().for_each(|&task| shared.workers.order(task, Order::Drain));
@@ -320,6 +344,7 @@ impl Connection {
     /// The link is gone, and with it any acknowledgement. The next link's greeting is the fence.
     pub fn lose_target(&mut self, fault: &Fault, shared: &mut Shared) {
         if self.is_known_to_target() {
+            shared.note_link_lost(self.via);
             self.abandon(fault.clone(), shared);
         }
     }
@@ -339,8 +364,8 @@ impl Connection {
             |role, what: &str| Fault::new(role, format!("{what} within {:?}", shared.patience));
         match &self.phase {
             Phase::Preamble | Phase::Open => late(Role::Initiator, "did not open a connection"),
-            Phase::Admission { .. } if shared.uplink.transport().is_none() => {
-                shared.uplink.absence()
+            Phase::Admission { .. } if shared.uplinks[self.via.0].transport().is_none() => {
+                shared.uplinks[self.via.0].absence()
             }
             Phase::Admission { .. } => late(Role::Target, "did not fence an earlier connection"),
             Phase::QueueAddresses(..) => late(Role::Relay, "could not create a queue"),
@@ -375,7 +400,7 @@ impl Connection {
             return self.close_queues(shared);
         }
         self.queues.iter().for_each(|&task| shared.workers.order(task, Order::Halt));
-        shared.uplink.call(self.id, link::Call::Close);
+        shared.call(self.via, self.id, link::Call::Close);
         self.phase = Phase::TargetClosed(shared.fences.raise());
         self.deadline = Some(shared.now + shared.patience);
     }

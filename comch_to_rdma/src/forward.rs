@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use zcstore_metrics::Recorder;
 use zcstore_protocol::control::{Fault, Role};
-use zcstore_protocol::{Bounds, Checked, Depth, SlotTable};
+use zcstore_protocol::{Bounds, Checked, Depth, Operation, SlotTable};
 use zcstore_transport::{Downstream, Error, Requester, Responder, Upstream};
 use zcstore_worker::Polled;
 
@@ -27,7 +28,8 @@ impl Broken {
 pub struct Forwarder {
     pub initiator: Downstream<dyn Responder>,
     pub target: Upstream<Checked>,
-    slots: SlotTable<()>,
+    slots: SlotTable<(Operation, u32)>,
+    recorder: Option<Recorder>,
     bounds: Bounds,
 }
 
@@ -38,6 +40,7 @@ impl Forwarder {
         depth: Depth,
         bounds: Bounds,
         io_timeout: Duration,
+        recorder: Option<Recorder>,
         now: Instant,
     ) -> Self {
         Self {
@@ -45,6 +48,7 @@ impl Forwarder {
             // Half, so that the initiator hears from us who is at fault before it blames us.
             target: Upstream::new(fabric, depth, io_timeout / 2, now),
             slots: SlotTable::new(depth),
+            recorder,
             bounds,
         }
     }
@@ -54,15 +58,23 @@ impl Forwarder {
     }
 
     /// Takes the initiator's new requests. Returns whether there was anything.
-    pub fn take_requests(&mut self) -> Result<bool, Broken> {
-        let Self { initiator, target, slots, bounds } = self;
+    pub fn take_requests(&mut self, now: Instant) -> Result<bool, Broken> {
+        let Self { initiator, target, slots, recorder, bounds } = self;
         let taken = initiator.receive(slots.in_flight(), |request| match bounds.check(request) {
             Ok(checked) => {
-                slots.begin(checked.tag, ())?;
+                slots.begin(checked.tag, (checked.operation(), checked.length))?;
+                recorder.iter_mut().for_each(|it| it.begin(checked.tag.slot, now));
                 target.push(checked);
                 Ok(None)
             }
-            Err(refusal) => Ok(Some(refusal.status())),
+            Err(refusal) => {
+                if let Some((recorder, operation)) =
+                    recorder.as_mut().zip(request.opcode.operation())
+                {
+                    recorder.count(operation, 0, refusal.status());
+                }
+                Ok(Some(refusal.status()))
+            }
         });
         taken.map_err(Broken::channel)
     }
@@ -75,15 +87,19 @@ impl Forwarder {
 
     /// Sends the requests that were taken to the target, and its replies to the initiator.
     pub fn exchange(&mut self, now: Instant) -> Result<Polled, Broken> {
-        let Self { initiator, target, slots, .. } = self;
+        let Self { initiator, target, slots, recorder, .. } = self;
         let forwarded = target.send().map_err(Broken::fabric)?;
 
         let before = slots.in_flight();
         let heard = target.receive(|reply| {
-            slots.finish(reply.tag)?;
+            let (operation, bytes) = slots.finish(reply.tag)?;
+            recorder
+                .iter_mut()
+                .for_each(|it| it.end(reply.tag.slot, operation, bytes, reply.status));
             initiator.push(reply);
             Ok(())
         });
+        recorder.iter_mut().for_each(Recorder::publish);
         // Replies that came ahead of a failure are still delivered.
         let replied = initiator.send().map_err(Broken::channel)?;
         let heard = heard.map_err(Broken::fabric)?;

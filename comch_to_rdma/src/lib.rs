@@ -12,9 +12,11 @@ mod connection;
 mod fences;
 mod forward;
 mod relay;
+mod shared;
 mod task;
+mod tenants;
 mod uplink;
 
 pub use command::{command_line, main};
-pub use relay::{Io, Relay, Settings};
+pub use relay::{Channel, Io, Relay, Settings};
 pub use uplink::Rejection;

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::time::{Duration, Instant};
 
+use zcstore_metrics::Registry;
 use zcstore_os::Clock;
 use zcstore_protocol::control::channel::Answer;
-use zcstore_protocol::control::{Fault, Role, Site, Transport};
+use zcstore_protocol::control::{Fault, Role, Site, Text, Transport};
 use zcstore_protocol::limits::MAX_CONNECTIONS;
 use zcstore_protocol::{ConnectionId, Incarnation, RelayId};
 use zcstore_transport::{ChannelListener, Dialer, Messages, RelayChannel, RelayFabric};
@@ -14,9 +15,10 @@ use zcstore_worker::{
     ACCEPT_RETRY, EVENTS_PER_VISIT, Lobby, Pool, Reactor, Stop, Throttle, WorkerStats, Workers,
 };
 
-use crate::connection::{Connection, Shared};
+use crate::connection::Connection;
 use crate::fences::Fences;
-use crate::uplink::{News, Rejection, Uplink};
+use crate::shared::Shared;
+use crate::uplink::{News, Rejection, Uplink, UplinkId};
 
 /// How long a relay that is shutting down waits for the target to acknowledge its closes.
 const SHUTDOWN_TIME: Duration = Duration::from_millis(1200);
@@ -38,14 +40,38 @@ pub struct Settings {
     pub once: bool,
 }
 
+/// One tenant's way in.
+pub struct Channel {
+    /// Empty for the default tenant.
+    pub tenant: Text,
+    /// Where its initiators come from.
+    pub listener: Box<dyn ChannelListener>,
+    /// Which of the dialers has its key.
+    pub dialer: usize,
+}
+
 /// A relay's ways to its peers.
 pub struct Io {
-    /// Where initiators come from.
-    pub channel: Box<dyn ChannelListener>,
-    /// The way to the target.
-    pub dialer: Box<dyn Dialer>,
+    /// One for each tenant.
+    pub channels: Vec<Channel>,
+    /// The ways to the target, one for each key.
+    pub dialers: Vec<Box<dyn Dialer>>,
     /// The fabrics that it may use, in order of preference.
     pub fabrics: Vec<Box<dyn RelayFabric>>,
+    /// Where to count, if anywhere.
+    pub meters: Option<Registry>,
+}
+
+impl Io {
+    /// Those of a relay with only the default tenant.
+    pub fn single(
+        listener: Box<dyn ChannelListener>,
+        dialer: Box<dyn Dialer>,
+        fabric: Box<dyn RelayFabric>,
+    ) -> Self {
+        let channels = vec![Channel { tenant: Text::default(), listener, dialer: 0 }];
+        Self { channels, dialers: vec![dialer], fabrics: vec![fabric], meters: None }
+    }
 }
 
 /// What the control thread waits on, in the order that it attends to them. Older connections come
@@ -53,10 +79,10 @@ pub struct Io {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
     Stop,
-    Uplink,
+    Uplink(UplinkId),
     Workers,
     Connection(ConnectionId),
-    Listener,
+    Channel(usize),
 }
 
 /// A running relay.
@@ -66,21 +92,31 @@ pub struct Relay {
     stop: Stop,
     /// Set once shutting down: when to stop waiting for the target.
     exit_by: Option<Instant>,
-    has_been_ready: bool,
+    /// The links that the target has yet to welcome for the first time.
+    unwelcomed: BTreeSet<UplinkId>,
     next_id: ConnectionId,
     awaiting_admission: BTreeSet<ConnectionId>,
-    lobby: Lobby<ConnectionId, ()>,
+    lobby: Lobby<ConnectionId, usize>,
     /// Before the connections, so that workers end before what their queues use is dropped.
     shared: Shared,
     connections: BTreeMap<ConnectionId, Connection>,
-    listener: Option<Box<dyn ChannelListener>>,
+    channels: Vec<Channel>,
 }
 
 impl Relay {
     /// Starts the workers.
     pub fn new(settings: Settings, io: Io, stop: Stop, now: Instant) -> io::Result<Self> {
+        let Io { channels, dialers, fabrics, meters } = io;
+        let unwelcomed: BTreeSet<_> = (0..dialers.len()).map(UplinkId).collect();
         let shared = Shared {
-            uplink: Uplink::new(io.dialer, io.fabrics, now),
+            uplinks: unwelcomed
+                .iter()
+                .zip(dialers)
+                .map(|(&id, it)| Uplink::new(id, it, now))
+                .collect(),
+            broken_uplinks: BTreeSet::new(),
+            fabrics,
+            meters,
             workers: Pool::start(&settings.workers, now)?,
             fences: Fences::default(),
             refusals: Throttle::default(),
@@ -91,20 +127,22 @@ impl Relay {
         let mut reactor = Reactor::new()?;
         reactor.watch(Source::Stop, Some(stop.event()));
         reactor.watch(Source::Workers, Some(shared.workers.event()));
-        reactor.watch(Source::Listener, io.channel.event());
-        reactor.revisit(Source::Uplink);
+        for (index, channel) in channels.iter().enumerate() {
+            reactor.watch(Source::Channel(index), channel.listener.event());
+        }
+        unwelcomed.iter().for_each(|&id| reactor.revisit(Source::Uplink(id)));
         Ok(Self {
             settings,
             reactor,
             stop,
             exit_by: None,
-            has_been_ready: false,
+            unwelcomed,
             next_id: ConnectionId(1),
             awaiting_admission: BTreeSet::new(),
             lobby: Lobby::default(),
             shared,
             connections: BTreeMap::new(),
-            listener: Some(io.channel),
+            channels,
         })
     }
 
@@ -142,7 +180,7 @@ impl Relay {
         for source in self.reactor.take_due(now) {
             match source {
                 Source::Stop => self.mind_stop(),
-                Source::Uplink => self.visit_uplink(ready)?,
+                Source::Uplink(id) => self.visit_uplink(id, ready)?,
                 Source::Workers => {
                     while let Some((id, task, notice)) = self.shared.workers.next_notice() {
                         self.with(id, |it, shared| it.on_notice(task, notice, shared));
@@ -153,63 +191,84 @@ impl Relay {
                         self.reactor.revisit(source);
                     }
                 }
-                Source::Listener => self.accept(),
+                Source::Channel(index) => self.accept(index),
             }
         }
-        if self.shared.uplink.has_failed() {
-            self.reactor.revisit(Source::Uplink);
+        while let Some(id) = self.shared.broken_uplinks.pop_first() {
+            self.reactor.revisit(Source::Uplink(id));
         }
         Ok(())
     }
 
-    fn visit_uplink(&mut self, ready: &mut impl FnMut(Transport)) -> Result<(), Rejection> {
-        for _ in 0..EVENTS_PER_VISIT {
-            let Shared { uplink, now, .. } = &mut self.shared;
-            let Some(news) = uplink.poll(&self.settings, &mut self.reactor, *now) else {
+    fn visit_uplink(
+        &mut self,
+        via: UplinkId,
+        ready: &mut impl FnMut(Transport),
+    ) -> Result<(), Rejection> {
+        for turn in 0..EVENTS_PER_VISIT {
+            let Shared { uplinks, fabrics, now, .. } = &mut self.shared;
+            let Some(news) = uplinks[via.0].poll(&self.settings, fabrics, &mut self.reactor, *now)
+            else {
                 return Ok(());
             };
-            match news {
-                News::Up(transport) => {
-                    if !std::mem::replace(&mut self.has_been_ready, true) {
-                        ready(transport);
-                    }
-                }
-                News::Answer(id, answer) => {
-                    self.with(id, |it, shared| it.on_answer(answer, shared));
-                }
-                News::Chatter => {}
-                News::Leaving => {
-                    self.with_all(|it, shared| it.drain(shutting_down(Role::Target), shared));
-                }
-                News::Rejected(rejection) if !self.has_been_ready => return Err(rejection),
-                News::Rejected(rejection) => {
-                    self.with_all(|it, shared| it.lose_target(&rejection.fault(), shared));
-                }
-                News::Down(fault) => self.with_all(|it, shared| it.lose_target(&fault, shared)),
-            }
-            for &id in &self.awaiting_admission {
-                self.reactor.revisit(Source::Connection(id));
+            self.on_news(via, news, ready)?;
+            if turn == 0 {
+                self.awaiting_admission
+                    .iter()
+                    .for_each(|&id| self.reactor.revisit(Source::Connection(id)));
             }
         }
-        self.reactor.revisit(Source::Uplink);
+        self.reactor.revisit(Source::Uplink(via));
         Ok(())
     }
 
-    fn accept(&mut self) {
-        let Some(listener) = &mut self.listener else { return };
-        let now = self.shared.now;
+    fn on_news(
+        &mut self,
+        via: UplinkId,
+        news: News,
+        ready: &mut impl FnMut(Transport),
+    ) -> Result<(), Rejection> {
+        match news {
+            News::Up(transport) => {
+                self.shared.note_link_answered(via);
+                if self.unwelcomed.remove(&via) && self.unwelcomed.is_empty() {
+                    ready(transport);
+                }
+            }
+            News::Answer(id, answer) => {
+                self.with(id, |it, shared| (it.via == via).then(|| it.on_answer(answer, shared)));
+            }
+            News::Chatter => {}
+            News::Leaving => {
+                self.with_all(Some(via), |it, shared| it.drain(shutting_down(Role::Target), shared))
+            }
+            News::Rejected(rejection) if self.unwelcomed.contains(&via) => return Err(rejection),
+            News::Rejected(rejection) => {
+                self.shared.note_link_answered(via);
+                self.with_all(Some(via), |it, shared| it.lose_target(&rejection.fault(), shared));
+            }
+            News::Down(fault) => {
+                self.with_all(Some(via), |it, shared| it.lose_target(&fault, shared))
+            }
+        }
+        Ok(())
+    }
+
+    fn accept(&mut self, index: usize) {
+        let Some(Channel { listener, .. }) = self.channels.get_mut(index) else { return };
+        let (source, now) = (Source::Channel(index), self.shared.now);
         let displaced = match listener.accept() {
             Ok(None) => return,
-            Ok(Some(channel)) => self.receive(channel),
+            Ok(Some(channel)) => self.receive(index, channel),
             Err(error) => match self.lobby.loiterer(now) {
                 None => {
                     self.shared.refusals.warn(now, error);
-                    return self.reactor.set_deadline(Source::Listener, Some(now + ACCEPT_RETRY));
+                    return self.reactor.set_deadline(source, Some(now + ACCEPT_RETRY));
                 }
                 loiterer => loiterer,
             },
         };
-        self.reactor.revisit(Source::Listener);
+        self.reactor.revisit(source);
         if let Some(id) = displaced {
             let idle = Fault::new(Role::Initiator, "opened no connection, and others are waiting");
             self.with(id, |it, shared| it.abandon(idle, shared));
@@ -217,7 +276,11 @@ impl Relay {
     }
 
     /// Starts a connection, and returns the newcomer that has to go for it.
-    fn receive(&mut self, mut channel: Box<dyn RelayChannel>) -> Option<ConnectionId> {
+    fn receive(
+        &mut self,
+        index: usize,
+        mut channel: Box<dyn RelayChannel>,
+    ) -> Option<ConnectionId> {
         if self.connections.len() >= MAX_CONNECTIONS {
             let reason = format!("has its limit of {MAX_CONNECTIONS} connections");
             // It is turned away whether or not it hears why.
@@ -227,23 +290,27 @@ impl Relay {
         let id = self.next_id;
         self.next_id.0 += 1;
         self.reactor.watch(Source::Connection(id), channel.event());
-        self.connections.insert(id, Connection::new(id, channel, &self.shared));
-        self.lobby.enter(id, (), self.shared.now)
+        let Channel { tenant, dialer, .. } = &self.channels[index];
+        self.connections.insert(
+            id,
+            Connection::new(id, tenant.clone(), UplinkId(*dialer), channel, &self.shared),
+        );
+        self.lobby.enter(id, index, self.shared.now)
     }
 
     fn mind_stop(&mut self) {
         match self.exit_by {
             None if self.stop.is_requested() => {
                 log::info!("shutting down");
-                if let Some(listener) = self.listener.take() {
-                    self.reactor.forget(Source::Listener, listener.event());
+                for (index, channel) in self.channels.drain(..).enumerate() {
+                    self.reactor.forget(Source::Channel(index), channel.listener.event());
                 }
                 self.exit_by = Some(self.shared.now + SHUTDOWN_TIME);
                 self.reactor.set_deadline(Source::Stop, self.exit_by);
-                self.with_all(|it, shared| it.drain(shutting_down(Role::Relay), shared));
+                self.with_all(None, |it, shared| it.drain(shutting_down(Role::Relay), shared));
             }
             Some(deadline) if self.shared.now >= deadline => {
-                self.with_all(|it, shared| it.abandon(shutting_down(Role::Relay), shared));
+                self.with_all(None, |it, shared| it.abandon(shutting_down(Role::Relay), shared));
             }
             _ => {}
         }
@@ -277,8 +344,10 @@ impl Relay {
         Some(result)
     }
 
-    fn with_all(&mut self, act: impl Fn(&mut Connection, &mut Shared)) {
-        for id in self.connections.keys().copied().collect::<Vec<_>>() {
+    /// Acts on the connections of one link, or of all.
+    fn with_all(&mut self, via: Option<UplinkId>, act: impl Fn(&mut Connection, &mut Shared)) {
+        let chosen = self.connections.iter().filter(|(_, it)| via.is_none_or(|via| via == it.via));
+        for id in chosen.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.with(id, &act);
         }
     }

@@ -3,6 +3,7 @@
 use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
+use zcstore_metrics::Recorder;
 use zcstore_os::Event;
 use zcstore_protocol::control::{Blob, Fault, Role};
 use zcstore_protocol::{Bounds, Checked, Depth};
@@ -17,6 +18,7 @@ pub struct QueuePlan {
     pub depth: Depth,
     pub bounds: Bounds,
     pub io_timeout: Duration,
+    pub recorder: Option<Recorder>,
 }
 
 pub enum Order {
@@ -59,7 +61,7 @@ impl RelayTask {
         let forwarder = &mut self.forwarder;
         match self.state {
             State::Forwarding => {
-                let took = forwarder.take_requests()?;
+                let took = forwarder.take_requests(now)?;
                 Ok(forwarder.exchange(now)?.or_worked(took))
             }
             State::Draining | State::Drained => {
@@ -141,10 +143,10 @@ impl Task for RelayTask {
     type Report = Report;
 
     fn build(plan: QueuePlan, now: Instant) -> Result<Self, Report> {
-        let QueuePlan { channel, fabric, depth, bounds, io_timeout } = plan;
+        let QueuePlan { channel, fabric, depth, bounds, io_timeout, recorder } = plan;
         let channel = channel().map_err(|error| Report::Failed(Broken::channel(error).fault()))?;
         let fabric = fabric().map_err(|error| Report::Failed(Broken::fabric(error).fault()))?;
-        let forwarder = Forwarder::new(channel, fabric, depth, bounds, io_timeout, now);
+        let forwarder = Forwarder::new(channel, fabric, depth, bounds, io_timeout, recorder, now);
         Ok(Self { state: State::Addressing, forwarder })
     }
 

@@ -1,4 +1,4 @@
-//! The relay's control link: dialing, greeting, choosing the fabric, and dialing again.
+//! One of the relay's control links: dialing, greeting, choosing the fabric, and dialing again.
 
 use std::task::Poll;
 use std::time::{Duration, Instant};
@@ -9,6 +9,7 @@ use zcstore_protocol::{ConnectionId, Verdict, Watchdog};
 use zcstore_transport::{Dialer, Error, Link, Messages, RelayAttachment, RelayFabric};
 use zcstore_worker::Reactor;
 
+use crate::fences::Fence;
 use crate::relay::{Settings, Source};
 
 const REDIAL_INTERVAL: Duration = Duration::from_millis(100);
@@ -49,8 +50,8 @@ enum State {
 struct Linked {
     link: Link,
     watchdog: Watchdog,
-    /// Known once the target has welcomed us: an index into our fabrics.
-    fabric: Option<usize>,
+    /// Known once the target has welcomed us.
+    transport: Option<Transport>,
     leaving: bool,
     /// Sending failed. It is acted on after what the target has said has been read.
     failure: Option<Error>,
@@ -64,26 +65,33 @@ impl Linked {
     }
 }
 
+/// An index into a relay's links, of which it has one for each key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct UplinkId(pub usize);
+
+/// In order of preference.
+pub type Fabrics = [Box<dyn RelayFabric>];
+
 pub struct Uplink {
+    source: Source,
     dialer: Box<dyn Dialer>,
-    /// In order of preference.
-    fabrics: Vec<Box<dyn RelayFabric>>,
     state: State,
     /// Why there is no link, as last logged.
     obstacle: String,
+    /// Stands for the connections that were lost with the link, until the target answers again.
+    pub unfenced: Option<Fence>,
 }
 
 impl Uplink {
-    pub fn new(dialer: Box<dyn Dialer>, fabrics: Vec<Box<dyn RelayFabric>>, now: Instant) -> Self {
-        Self { dialer, fabrics, state: State::Down { retry: now }, obstacle: String::new() }
+    pub fn new(id: UplinkId, dialer: Box<dyn Dialer>, now: Instant) -> Self {
+        let (source, state) = (Source::Uplink(id), State::Down { retry: now });
+        Self { source, dialer, state, obstacle: String::new(), unfenced: None }
     }
 
     /// The fabric for a new connection, if the target is there to take one.
     pub fn transport(&self) -> Option<Transport> {
         match &self.state {
-            State::Linked(Linked { fabric: Some(fabric), leaving: false, .. }) => {
-                Some(self.fabrics[*fabric].transport())
-            }
+            State::Linked(Linked { transport, leaving: false, .. }) => *transport,
             _ => None,
         }
     }
@@ -105,28 +113,34 @@ impl Uplink {
         matches!(self.state, State::Linked(Linked { failure: Some(_), .. }))
     }
 
-    pub fn attach(&mut self, invitation: &Blob) -> Result<Box<dyn RelayAttachment>, Error> {
-        let State::Linked(Linked { link, fabric: Some(fabric), .. }) = &self.state else {
+    pub fn attach(
+        &self,
+        fabrics: &mut Fabrics,
+        invitation: &Blob,
+    ) -> Result<Box<dyn RelayAttachment>, Error> {
+        let State::Linked(Linked { link, transport, .. }) = &self.state else {
             return Err(Error::Closed);
         };
-        self.fabrics[*fabric].attach(&link.route, invitation)
+        let fabric = fabrics.iter_mut().find(|fabric| Some(fabric.transport()) == *transport);
+        fabric.ok_or(Error::Closed)?.attach(&link.route, invitation)
     }
 
     /// The next thing that has happened.
     pub fn poll(
         &mut self,
         settings: &Settings,
+        fabrics: &Fabrics,
         reactor: &mut Reactor<Source>,
         now: Instant,
     ) -> Option<News> {
         if let State::Down { retry } = self.state {
             let next = if now < retry { retry } else { self.dial(settings, reactor, now) };
-            reactor.set_deadline(Source::Uplink, Some(next));
+            reactor.set_deadline(self.source, Some(next));
         }
         let State::Linked(linked) = &mut self.state else { return None };
-        let news = match converse(linked, &self.fabrics, settings, now) {
+        let news = match converse(linked, fabrics, settings, now) {
             Ok(news) => {
-                reactor.set_deadline(Source::Uplink, Some(linked.watchdog.deadline()));
+                reactor.set_deadline(self.source, Some(linked.watchdog.deadline()));
                 if let Some(News::Up(transport)) = news {
                     log::info!("linked to the target at {}, transport {transport}", self.dialer);
                     self.obstacle.clear();
@@ -152,9 +166,9 @@ impl Uplink {
         let is_rejected = matches!(news, News::Rejected(_));
         let retry = now + if is_rejected { REDIAL_AFTER_REJECTION } else { REDIAL_INTERVAL };
         if let State::Linked(old) = std::mem::replace(&mut self.state, State::Down { retry }) {
-            reactor.forget(Source::Uplink, old.link.pipe.event());
+            reactor.forget(self.source, old.link.pipe.event());
         }
-        reactor.set_deadline(Source::Uplink, Some(retry));
+        reactor.set_deadline(self.source, Some(retry));
         Some(news)
     }
 
@@ -173,10 +187,10 @@ impl Uplink {
                 now + REDIAL_INTERVAL
             }
             Poll::Ready(Ok(link)) => {
-                reactor.watch(Source::Uplink, link.pipe.event());
+                reactor.watch(self.source, link.pipe.event());
                 let watchdog = Watchdog::new(settings.control_timeout, now);
                 let mut linked =
-                    Linked { link, watchdog, fabric: None, leaving: false, failure: None };
+                    Linked { link, watchdog, transport: None, leaving: false, failure: None };
                 let &Settings { relay, incarnation, .. } = settings;
                 linked.send(&ToTarget::Hello { features: Features::OURS, relay, incarnation });
                 self.state = State::Linked(linked);
@@ -204,11 +218,11 @@ enum Parting {
 /// Reads until there is news.
 fn converse(
     linked: &mut Linked,
-    fabrics: &[Box<dyn RelayFabric>],
+    fabrics: &Fabrics,
     settings: &Settings,
     now: Instant,
 ) -> Result<Option<News>, Parting> {
-    let welcomed = linked.fabric.is_some();
+    let welcomed = linked.transport.is_some();
     let message = linked.link.pipe.receive().map_err(|error| match error {
         Error::Peer(what) if !welcomed => Parting::Unfit(what.into()),
         error => Parting::Lost(error),
@@ -224,9 +238,7 @@ fn converse(
     linked.watchdog.heard(now);
     Ok(Some(match (message, welcomed) {
         (ToRelay::Welcome { offers, site, .. }, false) => {
-            let fabric = choose(fabrics, offers, site == settings.site)?;
-            linked.fabric = Some(fabric);
-            News::Up(fabrics[fabric].transport())
+            News::Up(*linked.transport.insert(choose(fabrics, offers, site == settings.site)?))
         }
         (ToRelay::Answer(id, answer), true) => News::Answer(id, answer),
         (ToRelay::Leaving, _) => {
@@ -248,14 +260,10 @@ fn converse(
 }
 
 /// The first of our fabrics that the target offers and that can work between us.
-fn choose(
-    fabrics: &[Box<dyn RelayFabric>],
-    offers: Transports,
-    same_site: bool,
-) -> Result<usize, Parting> {
+fn choose(fabrics: &Fabrics, offers: Transports, same_site: bool) -> Result<Transport, Parting> {
     let ours = || fabrics.iter().map(|fabric| fabric.transport());
     let fits = |transport| offers.contains(transport) && (same_site || transport != Transport::Shm);
-    ours().position(fits).ok_or_else(|| {
+    ours().find(|&transport| fits(transport)).ok_or_else(|| {
         let ours: Transports = ours().collect();
         let both_have_shm = ours.contains(Transport::Shm) && offers.contains(Transport::Shm);
         let fix = match both_have_shm {

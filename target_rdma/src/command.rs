@@ -8,17 +8,20 @@ use std::process::ExitCode;
 use anyhow::anyhow;
 use clap::{CommandFactory, Parser};
 use zcstore_cli::{
-    CommonFlags, Invocation, RdmaFlags, read_key, run_program, say_ready, stats, stop_on_signal,
+    CommonFlags, Invocation, MetricsFlags, RdmaFlags, read_key, run_program, say, say_ready, stats,
+    stop_on_signal,
 };
 use zcstore_os::{Clock, SystemClock, disk, host, outwait_predecessor};
 use zcstore_protocol::Incarnation;
+use zcstore_protocol::control::Role;
 use zcstore_transport::TargetFabric;
 use zcstore_transport::link::{TcpLinks, our_site};
 use zcstore_transport::shm::Shm;
 use zcstore_worker::Workers;
 
-use crate::volume_flags::VolumeFlags;
-use crate::{Io, Keyless, Settings, Target};
+use crate::config::{Config, Shares};
+use crate::volume_flags::{Recipe, VolumeFlags};
+use crate::{Catalog, Io, Keyless, Settings, Target};
 
 /// zcstore's target: moves data straight between its volume and initiators' memory.
 #[derive(Debug, Parser)]
@@ -43,6 +46,21 @@ struct Flags {
     #[command(flatten)]
     volume: VolumeFlags,
 
+    /// Serve the volumes and tenants that this TOML file describes
+    #[arg(long, value_name = "FILE", conflicts_with = "volume")]
+    config: Option<PathBuf>,
+
+    /// Measure the devices of --config, print tables to add to it, and exit; no volume is written
+    #[arg(long, requires = "config")]
+    calibrate: bool,
+
+    /// Ignore the objectives, weights and limits of --config
+    #[arg(long, requires = "config", conflicts_with = "calibrate")]
+    no_scheduler: bool,
+
+    #[command(flatten)]
+    metrics: MetricsFlags,
+
     /// Exit after serving one initiator
     #[arg(long)]
     once: bool,
@@ -64,22 +82,45 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     run_program(arguments, run)
 }
 
+/// What is to be served. It has been checked, and nothing has been opened or created yet.
+enum Plan {
+    Single(Recipe),
+    Configured(Box<Config>, Shares),
+}
+
 fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     let release = invocation.release;
     // NVIDIA's target admits any peer, and scripts for it have no flag to say so.
-    flags.no_auth |= release.is_nvidia() && flags.psk_file.is_empty() && flags.volume.is_memory();
+    let is_memory_only = flags.volume.is_memory() && flags.config.is_none();
+    flags.no_auth |= release.is_nvidia() && flags.psk_file.is_empty() && is_memory_only;
     flags.common.start_logging();
-    let keys = flags.psk_file.iter().map(|path| read_key(path)).collect::<Result<_, _>>()?;
+    let keys: Vec<_> =
+        flags.psk_file.iter().map(|path| read_key(path)).collect::<Result<_, _>>()?;
     invocation.announce();
     host::raise_descriptor_limit();
     disk::survive_file_size_limit();
-    let recipe = flags.volume.check(release)?;
+    let mut all_keys = keys.clone();
+    let plan = match flags.config.as_deref().map(Config::read).transpose()? {
+        None => Plan::Single(flags.volume.check(release)?),
+        Some(config) if flags.calibrate => return config.calibrate().map(|it| say(it.trim_end())),
+        Some(config) => {
+            all_keys.extend(config.keys());
+            let workers = flags.common.cpus.len().max(1);
+            let shares =
+                if flags.no_scheduler { Shares::new() } else { config.schedule(workers)? };
+            Plan::Configured(Box::new(config), shares)
+        }
+    };
     let devices = crate::devices::open(&flags.common, &flags.rdma)?;
-    let listener = flags.listen(!devices.is_empty())?.with_keys(keys);
+    let listener = flags.listen(!devices.is_empty())?.with_keys(all_keys);
     let address = listener.address()?;
-    let volume = recipe.make()?;
+    let meters = flags.metrics.serve(Role::Target)?.unwrap_or_default();
+    let catalog = match plan {
+        Plan::Single(recipe) => Catalog::single(recipe.make()?, flags.volume.read_only, &meters),
+        Plan::Configured(config, shares) => config.open(&shares, &keys, &meters)?,
+    };
 
-    let pages = Vec::from_iter(volume.pages().cloned());
+    let pages = catalog.pages();
     let mut fabrics: Vec<Box<dyn TargetFabric>> = vec![Box::new(Shm), Box::new(listener.fabric())];
     for device in devices {
         fabrics.push(device(&pages)?);
@@ -94,14 +135,13 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
 
     let settings = Settings {
         keyless: flags.keyless(),
-        read_only: flags.volume.read_only,
         incarnation: Incarnation(host::random()?),
         site: our_site(),
         workers: Workers::Threads(flags.common.cpus.clone()),
         control_timeout: flags.common.control_timeout,
         once: flags.once,
     };
-    let io = Io { listener: Box::new(listener), fabrics, volume };
+    let io = Io { listener: Box::new(listener), fabrics, catalog };
     let target = Target::new(settings, io, stop_on_signal()?, SystemClock.now())?;
     say_ready(format_args!("listening on {address}"));
     stats::Workers { stats: &target.run(&SystemClock), cpus: &flags.common.cpus, release }.say();

@@ -2,22 +2,23 @@
 
 use std::collections::BTreeSet;
 
+use zcstore_metrics::Recorder;
 use zcstore_protocol::control::link::{Answer, Call};
-use zcstore_protocol::control::{Access, Role, Text};
+use zcstore_protocol::control::{Role, Text};
 use zcstore_protocol::{Bounds, limits};
-use zcstore_transport::{Error, Route, TargetAttachment};
+use zcstore_transport::{Error, Link, TargetAttachment};
 use zcstore_worker::{Notice, TaskId};
 
+use crate::catalog::Tenure;
+use crate::qos::Gate;
 use crate::target::{Owner, Shared};
 use crate::task::{Fence, QueuePlan, Report};
-use crate::writers::Permit;
 
 #[derive(Default)]
 pub struct Connection {
-    attached: Option<(Box<dyn TargetAttachment>, Bounds)>,
+    attached: Option<(Box<dyn TargetAttachment>, Bounds, Tenure)>,
     queues: BTreeSet<TaskId>,
     queues_opened: usize,
-    permit: Option<Permit>,
     /// It has failed or been closed, and takes no more calls.
     ended: bool,
     closed: bool,
@@ -38,7 +39,7 @@ impl Connection {
         &mut self,
         call: Call,
         owner: Owner,
-        route: &Route,
+        link: &Link,
         shared: &mut Shared,
     ) -> Option<Answer> {
         if call == Call::Close {
@@ -47,56 +48,58 @@ impl Connection {
         if self.ended {
             return None;
         }
-        self.carry_out(call, owner, route, shared).unwrap_or_else(|error| Some(self.fail(error)))
+        self.carry_out(call, owner, link, shared).unwrap_or_else(|error| Some(self.fail(error)))
     }
 
     fn carry_out(
         &mut self,
         call: Call,
         owner: Owner,
-        route: &Route,
+        link: &Link,
         shared: &mut Shared,
     ) -> Result<Option<Answer>, Error> {
         match (call, &mut self.attached) {
             (Call::Open { tenant, volume, transport, access, .. }, None) => {
-                for (kind, name) in [("tenant", tenant), ("volume", volume)] {
-                    if !name.as_str().is_empty() {
-                        let why = format!("has no {kind} '{name}', only its default one");
-                        return Err(Error::local(why));
-                    }
-                }
+                let tenure = shared
+                    .catalog
+                    .open(tenant, &volume, access, link.pipe.key())
+                    .map_err(Error::local)?;
                 let fabric = shared.fabrics.iter_mut().find(|it| it.transport() == transport);
                 let unoffered =
                     || Error::Peer(format!("asked for {transport}, which is not offered"));
-                let (attachment, invitation) = fabric.ok_or_else(unoffered)?.attach(route)?;
-                let (mut geometry, mut lineage) =
-                    (shared.volume.geometry(), shared.volume.lineage());
-                geometry.read_only |= shared.settings.read_only || access == Access::ReadOnly;
-                if !geometry.read_only {
-                    let claim =
-                        if let Access::Exclusive(claim) = access { Some(claim) } else { None };
-                    let (permit, follows_another) =
-                        shared.writers.admit(claim).map_err(Error::local)?;
-                    (self.permit, lineage.follows_another) = (Some(permit), follows_another);
-                }
-                self.attached = Some((attachment, Bounds::new(geometry)));
-                Ok(Some(Answer::Opened { geometry, invitation, lineage }))
+                let (attachment, invitation) = fabric.ok_or_else(unoffered)?.attach(&link.route)?;
+                let (geometry, lineage, volume) =
+                    (tenure.geometry, tenure.lineage, tenure.volume_name.clone());
+                self.attached = Some((attachment, Bounds::new(geometry), tenure));
+                Ok(Some(Answer::Opened { geometry, invitation, lineage, volume }))
             }
-            (Call::Lend { bytes, handle }, Some((fabric, bounds))) => {
+            (Call::Summarize(index), Some((_, _, tenure))) => {
+                Ok(Some(Answer::Summary(shared.catalog.summarize(tenure, index as usize))))
+            }
+            (Call::Lend { bytes, handle }, Some((fabric, bounds, _))) => {
                 bounds.add_region(bytes).map_err(excessive)?;
                 fabric.import_region(bytes, &handle)?;
                 Ok(Some(Answer::Lent))
             }
-            (Call::OpenQueue { depth, address }, Some((fabric, bounds))) => {
+            (Call::OpenQueue { depth, address }, Some((fabric, bounds, tenure))) => {
+                let presence = tenure
+                    .presence
+                    .as_ref()
+                    .ok_or_else(|| Error::peer("opened a queue for an observer"))?;
                 self.queues_opened =
                     limits::one_more_queue(self.queues_opened).map_err(excessive)?;
                 let volume = shared
-                    .volume
+                    .catalog
+                    .volume(tenure)
                     .plan_queue(depth, fabric.mapped_regions())
                     .map_err(Error::Local)?;
                 let fabric = fabric.plan_queue(depth, &address, volume.pages.memory().clone())?;
                 let (bounds, patience) = (bounds.clone(), shared.settings.control_timeout);
-                let plan = QueuePlan { fabric, volume, depth, bounds, patience };
+                let (recorder, gate) = (
+                    Recorder::new(presence, depth, shared.now),
+                    tenure.share.clone().map(Gate::new),
+                );
+                let plan = QueuePlan { fabric, volume, depth, bounds, recorder, gate, patience };
                 self.queues.insert(shared.workers.place(owner, plan));
                 Ok(None)
             }

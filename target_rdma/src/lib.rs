@@ -6,15 +6,19 @@
 
 #![forbid(unsafe_code)]
 
+mod catalog;
 mod command;
+mod config;
 mod connection;
 mod content;
 mod devices;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod link;
+mod qos;
 mod serve;
 mod shape;
+mod slots;
 mod staging;
 mod target;
 mod task;
@@ -22,6 +26,7 @@ pub mod volume;
 mod volume_flags;
 mod writers;
 
+pub use catalog::Catalog;
 pub use command::{command_line, main};
 pub use target::{Io, Keyless, Settings, Target};
 pub use volume_flags::DEFAULT_CAPACITY;

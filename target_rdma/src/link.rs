@@ -8,7 +8,7 @@ use zcstore_os::Event;
 use zcstore_protocol::control::link::{Answer, Call, ToRelay, ToTarget};
 use zcstore_protocol::control::{Fault, Features, Role, Text};
 use zcstore_protocol::limits::MAX_CONNECTIONS;
-use zcstore_protocol::{ConnectionId, RelayId, Verdict, Watchdog};
+use zcstore_protocol::{ConnectionId, Incarnation, RelayId, Verdict, Watchdog};
 use zcstore_transport::{Error, Link, Messages};
 use zcstore_worker::{Notice, TaskId};
 
@@ -35,6 +35,7 @@ pub struct RelayLink {
     link: Link,
     state: State,
     origin: Option<Origin>,
+    incarnation: Option<Incarnation>,
     watchdog: Watchdog,
     connections: BTreeMap<ConnectionId, Connection>,
 }
@@ -47,6 +48,7 @@ impl RelayLink {
             link,
             state: State::Greeting(shared.now + timeout),
             origin: None,
+            incarnation: None,
             watchdog: Watchdog::new(timeout, shared.now),
             connections: BTreeMap::new(),
         }
@@ -54,6 +56,17 @@ impl RelayLink {
 
     pub fn origin(&self) -> Option<Origin> {
         self.origin
+    }
+
+    /// A relay has one link for each key, and only those of its latest run.
+    pub fn replaces(&self, earlier: &Self) -> bool {
+        self.origin == earlier.origin
+            && (self.incarnation != earlier.incarnation
+                || self.link.pipe.key() == earlier.link.pipe.key())
+    }
+
+    pub fn awaits_welcome(&self) -> bool {
+        matches!(self.state, State::Unwelcomed(_))
     }
 
     pub fn event(&self) -> Option<Event<'_>> {
@@ -98,9 +111,10 @@ impl RelayLink {
         let Some(message) = self.link.pipe.receive()? else { return Ok(false) };
         self.watchdog.heard(shared.now);
         match (message, &self.state) {
-            (ToTarget::Hello { features, relay, .. }, State::Greeting(_)) => {
+            (ToTarget::Hello { features, relay, incarnation }, State::Greeting(_)) => {
                 self.check_keyless(shared.settings.keyless)?;
                 self.origin = Some((relay, self.link.route.peer.ip()));
+                self.incarnation = Some(incarnation);
                 self.state = State::Unwelcomed(features.shared());
             }
             (ToTarget::Call(id, call), State::Serving) => self.on_call(id, call, shared),
@@ -139,7 +153,7 @@ impl RelayLink {
         }
     }
 
-    /// Call when no earlier link of the same relay is left.
+    /// Call when no link that it replaces is left.
     pub fn welcome(&mut self, shared: &mut Shared) {
         let State::Unwelcomed(features) = self.state else { return };
         let key = self.link.pipe.key().map(|key| format!(" with {key}")).unwrap_or_default();
@@ -160,7 +174,7 @@ impl RelayLink {
             return self.end(Error::Peer(excess), shared);
         }
         let connection = self.connections.entry(id).or_default();
-        let answer = connection.on_call(call, (self.id, id), &self.link.route, shared);
+        let answer = connection.on_call(call, (self.id, id), &self.link, shared);
         self.follow_up(id, answer, shared);
     }
 

@@ -14,37 +14,19 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::time::Instant;
 
-use zcstore_protocol::{Bounds, Checked, Depth, Operation, Reply, Status};
+use zcstore_metrics::Recorder;
+use zcstore_protocol::{Bounds, Depth, Operation, Reply, Status};
 use zcstore_transport::{Armed, Backlog, Downstream, Result, TargetQueue, Ticket, Transfer};
 use zcstore_worker::Polled;
 
-use crate::staging::Staging;
+use crate::qos::{Flow, Gate, Wake};
+use crate::slots::{Slots, Stage};
 use crate::volume::{Pages, VolumeQueue};
 
-/// What a request is waiting for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Stage {
-    /// A buffer for its payload.
-    Received,
-    /// Its turn at the fabric (a write) or the volume.
-    Admitted,
-    /// The payload to arrive from the region.
-    FetchingPayload,
-    /// The volume.
-    VolumeIo,
-    /// The fabric to accept the payload for the region.
-    SendingPayload,
-    /// The fabric to finish with the buffer. The reply is on its way, behind the payload.
-    Replying,
-}
-
-/// The requests in flight, by ticket.
-struct Slots {
-    held: Box<[Option<(Stage, Transfer)>]>,
-    free: Vec<Ticket>,
-    staging: Option<Staging>,
-}
+/// The fewest requests that any fabric hands over at a time when it has more.
+const FULL_BATCH: usize = 16;
 
 pub struct Server {
     pub relay: Downstream<dyn TargetQueue>,
@@ -53,6 +35,10 @@ pub struct Server {
     fabric_moves_payload: bool,
     slots: Slots,
     received: VecDeque<Ticket>,
+    /// The tenant's way through the scheduler, and how many of `received` have passed it.
+    pub gate: Option<Gate>,
+    passed: usize,
+    recorder: Recorder,
     for_fabric: Backlog<Transfer>,
     for_volume: Backlog<Transfer>,
     in_fabric: usize,
@@ -69,19 +55,19 @@ impl Server {
         pages: &Pages,
         depth: Depth,
         bounds: Bounds,
+        recorder: Recorder,
+        gate: Option<Gate>,
     ) -> Self {
         let credits = depth.credits();
-        let staging = match pages {
-            Pages::Own(_) | Pages::Lent(_) => None,
-            Pages::Staging(memory) => Some(Staging::new(memory.bytes())),
-        };
-        let free = (0..credits as u16).rev().map(Ticket).collect();
         Self {
             relay: Downstream::new(fabric, depth),
             volume,
             bounds,
             fabric_moves_payload: !matches!(pages, Pages::Lent(_)),
-            slots: Slots { held: vec![None; credits].into(), free, staging },
+            slots: Slots::new(depth, pages),
+            gate,
+            passed: 0,
+            recorder,
             received: VecDeque::with_capacity(credits),
             for_fabric: Backlog::new(credits),
             for_volume: Backlog::new(credits),
@@ -93,12 +79,17 @@ impl Server {
         }
     }
 
-    pub fn has_requests(&self) -> bool {
+    fn has_requests(&self) -> bool {
         self.slots.in_use() > 0
     }
 
-    pub fn poll(&mut self) -> Result<Polled> {
-        let mut moved = self.receive()?;
+    /// Whether any of them is past the scheduler.
+    pub fn is_working(&self) -> bool {
+        self.slots.in_use() > self.received.len()
+    }
+
+    pub fn poll(&mut self, now: Instant) -> Result<Polled> {
+        let mut moved = self.receive(now)?;
         if self.has_requests() {
             // Old work first, so that its replies do not queue behind new payload.
             if self.reap_payload() {
@@ -106,30 +97,74 @@ impl Server {
                 self.use_volume();
                 self.relay.offer()?;
             }
+            self.schedule(now, moved);
             moved |= self.admit();
             moved |= self.start_payload()? | self.reap_payload();
             moved |= self.use_volume();
             moved |= self.start_payload()? | self.reap_payload();
+            self.settle(now);
         }
+        self.recorder.publish();
         moved |= self.relay.send()?;
         Ok(Polled::new(moved, std::mem::take(&mut self.completed)))
     }
 
     /// The relay has checked these too, but it is not trusted.
-    fn receive(&mut self) -> Result<bool> {
-        self.relay.receive(self.slots.in_use(), |request| match self.bounds.check(request) {
-            Ok(request) => {
-                self.received.push_back(self.slots.occupy(request));
-                Ok(None)
+    fn receive(&mut self, now: Instant) -> Result<bool> {
+        let mut is_alive = false;
+        loop {
+            let held = self.slots.in_use();
+            is_alive |= self.relay.receive(held, |request| match self.bounds.check(request) {
+                Ok(request) => {
+                    let ticket = self.slots.occupy(request);
+                    self.recorder.begin(ticket.0, now);
+                    self.received.push_back(ticket);
+                    Ok(None)
+                }
+                Err(refusal) => {
+                    request
+                        .opcode
+                        .operation()
+                        .into_iter()
+                        .for_each(|it| self.recorder.count(it, 0, refusal.status()));
+                    Ok(Some(refusal.status()))
+                }
+            })?;
+            // A fabric hands over a batch at a time, and the scheduler has to know of all that waits.
+            if self.gate.is_none() || self.slots.in_use() < held + FULL_BATCH {
+                return Ok(is_alive);
             }
-            Err(refusal) => Ok(Some(refusal.status())),
-        })
+        }
+    }
+
+    fn schedule(&mut self, now: Instant, has_moved: bool) {
+        self.settle(now);
+        let Some(gate) = &mut self.gate else { return self.passed = self.received.len() };
+        let flow = match (self.passed + self.for_fabric.len(), has_moved) {
+            (0, _) => Flow::Clear,
+            (_, true) => Flow::Busy,
+            (_, false) => Flow::Blocked,
+        };
+        let request = |index: usize| {
+            let (_, Transfer { request, .. }) = self.slots.get(self.received[self.passed + index]);
+            (request.operation(), request.length)
+        };
+        let passage = gate.pass(now, self.received.len() - self.passed, request, flow);
+        self.recorder.note_scheduling(passage.throttled, passage.waited, passage.cost);
+        self.passed += passage.passed;
+    }
+
+    fn settle(&mut self, now: Instant) {
+        self.gate.iter_mut().for_each(|gate| gate.settle(now, self.in_volume == 0));
     }
 
     /// In order of arrival, so that small requests cannot starve a large one of buffers.
     fn admit(&mut self) -> bool {
         let waiting = self.received.len();
-        while let Some(transfer) = self.received.front().and_then(|&it| self.slots.admit(it)) {
+        while self.passed > 0
+            && let Some(transfer) = self.slots.admit(self.received[0])
+        {
+            self.passed -= 1;
             self.received.pop_front();
             match transfer.request.operation() {
                 Operation::Write if self.fabric_moves_payload => self.for_fabric.push(transfer),
@@ -148,6 +183,7 @@ impl Server {
             } else {
                 self.slots.enter(ticket, Stage::Replying);
                 self.relay.push(Reply::new(request.tag, Status::OK));
+                self.recorder.end(ticket.0, Operation::Read, request.length, Status::OK);
                 self.completed += 1;
             }
         }
@@ -164,7 +200,7 @@ impl Server {
         for &ticket in &self.moved[..finished] {
             match self.slots.get(ticket) {
                 (Stage::FetchingPayload, transfer) => self.for_volume.push(*transfer),
-                _ => self.slots.release(ticket),
+                _ => release(&mut self.slots, &mut self.gate, ticket),
             }
         }
         finished > 0
@@ -185,8 +221,14 @@ impl Server {
                 self.slots.enter(ticket, Stage::SendingPayload);
                 self.for_fabric.push(transfer);
             } else {
-                self.slots.release(ticket);
+                release(&mut self.slots, &mut self.gate, ticket);
                 self.relay.push(Reply::new(transfer.request.tag, status));
+                self.recorder.end(
+                    ticket.0,
+                    transfer.request.operation(),
+                    transfer.request.length,
+                    status,
+                );
                 self.completed += 1;
             }
         }
@@ -199,12 +241,15 @@ impl Server {
         finished
     }
 
-    /// Prepares to sleep.
-    pub fn arm(&mut self) -> Result<Armed> {
+    /// Prepares to sleep, and returns until when at the latest.
+    pub fn arm(&mut self) -> Result<(Armed, Option<Instant>)> {
         let told_again = !self.for_fabric.is_empty() || !self.for_volume.is_empty();
         let volume = if self.in_volume > 0 { self.volume.arm() } else { Armed::Yes };
         let armed = self.relay.arm(self.slots.in_use())?.min(volume);
-        Ok(armed.min(if told_again { Armed::NoEvent } else { Armed::Yes }))
+        let wake = self.gate.as_ref().map_or(Wake::Never, Gate::wake);
+        let must_poll = told_again || wake == Wake::Soon;
+        let deadline = if let Wake::At(deadline) = wake { Some(deadline) } else { None };
+        Ok((armed.min(if must_poll { Armed::NoEvent } else { Armed::Yes }), deadline))
     }
 
     /// Starts nothing more, and waits out what was started. Once this returns true, none of the
@@ -216,46 +261,10 @@ impl Server {
     }
 }
 
-impl Slots {
-    fn in_use(&self) -> usize {
-        self.held.len() - self.free.len()
-    }
-
-    fn occupy(&mut self, request: Checked) -> Ticket {
-        let ticket = self.free.pop().expect("no more requests are taken than there are slots");
-        let transfer = Transfer { ticket, request, local_offset: request.volume_offset.0 };
-        self.held[usize::from(ticket.0)] = Some((Stage::Received, transfer));
-        ticket
-    }
-
-    /// Finds the request its pages, unless they are all taken.
-    fn admit(&mut self, ticket: Ticket) -> Option<Transfer> {
-        let (stage, transfer) = self.held[usize::from(ticket.0)].as_mut()?;
-        if let Some(staging) = &mut self.staging
-            && transfer.request.operation().has_payload()
-        {
-            transfer.local_offset = staging.take(transfer.request.length)?;
-        }
-        *stage = Stage::Admitted;
-        Some(*transfer)
-    }
-
-    fn get(&mut self, ticket: Ticket) -> &mut (Stage, Transfer) {
-        self.held[usize::from(ticket.0)].as_mut().expect("a back end returns each ticket once")
-    }
-
-    fn enter(&mut self, ticket: Ticket, stage: Stage) {
-        self.get(ticket).0 = stage;
-    }
-
-    fn release(&mut self, ticket: Ticket) {
-        let (_, Transfer { request, local_offset, .. }) = *self.get(ticket);
-        if let Some(staging) = &mut self.staging
-            && request.operation().has_payload()
-        {
-            staging.give_back(local_offset, request.length);
-        }
-        self.held[usize::from(ticket.0)] = None;
-        self.free.push(ticket);
+#[inline]
+fn release(slots: &mut Slots, gate: &mut Option<Gate>, ticket: Ticket) {
+    let request = slots.release(ticket);
+    if let Some(gate) = gate {
+        gate.finish(request.operation(), request.length);
     }
 }

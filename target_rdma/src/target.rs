@@ -12,10 +12,9 @@ use zcstore_protocol::{ConnectionId, Incarnation};
 use zcstore_transport::{Error, LinkListener, TargetFabric};
 use zcstore_worker::{ACCEPT_RETRY, Lobby, Pool, Reactor, Stop, Throttle, WorkerStats, Workers};
 
+use crate::Catalog;
 use crate::link::{Origin, RelayLink};
 use crate::task::TargetTask;
-use crate::volume::Volume;
-use crate::writers::Writers;
 
 /// How long a target that is shutting down waits for its relays to drain and close.
 const SHUTDOWN_TIME: Duration = Duration::from_millis(1200);
@@ -25,8 +24,6 @@ const SHUTDOWN_TIME: Duration = Duration::from_millis(1200);
 pub struct Settings {
     /// Which relays are served without a key.
     pub keyless: Keyless,
-    /// Whether no connection may change the volume.
-    pub read_only: bool,
     /// Which run of the target this is.
     pub incarnation: Incarnation,
     /// Where it runs.
@@ -56,8 +53,8 @@ pub struct Io {
     pub listener: Box<dyn LinkListener>,
     /// The fabrics that it offers.
     pub fabrics: Vec<Box<dyn TargetFabric>>,
-    /// What it serves.
-    pub volume: Box<dyn Volume>,
+    /// What it serves, and to whom.
+    pub catalog: Catalog,
 }
 
 /// Names a link, in order of arrival.
@@ -72,8 +69,7 @@ pub struct Shared {
     /// First, so that workers end before what their queues use is dropped.
     pub workers: Pool<TargetTask, Owner>,
     pub fabrics: Vec<Box<dyn TargetFabric>>,
-    pub volume: Box<dyn Volume>,
-    pub writers: Writers,
+    pub catalog: Catalog,
     pub settings: Settings,
     /// A connection that opened a queue has ended.
     pub has_served: bool,
@@ -105,7 +101,7 @@ pub struct Target {
 impl Target {
     /// Starts the workers.
     pub fn new(settings: Settings, io: Io, stop: Stop, now: Instant) -> io::Result<Self> {
-        let Io { listener, fabrics, volume } = io;
+        let Io { listener, fabrics, catalog } = io;
         let workers = Pool::start(&settings.workers, now)?;
         let mut reactor = Reactor::new()?;
         reactor.watch(Source::Stop, Some(stop.event()));
@@ -119,8 +115,7 @@ impl Target {
             shared: Shared {
                 workers,
                 fabrics,
-                volume,
-                writers: Writers::default(),
+                catalog,
                 settings,
                 has_served: false,
                 refusals: Throttle::default(),
@@ -249,21 +244,24 @@ impl Target {
         Some(result)
     }
 
-    /// A relay has one link: its newest, which is welcomed once the others have been fenced.
+    /// Welcomes a relay's new links, each once those that it replaces have been fenced.
     fn settle(&mut self, origin: Origin) {
-        let same = self.links.iter().filter(|(_, link)| link.origin() == Some(origin));
-        let links: Vec<_> = same.map(|(&id, _)| id).collect();
-        match links.as_slice() {
-            [] => {}
-            [only] if self.links.len() - self.lobby.seated() > MAX_LINKS => {
+        let is_new = |link: &RelayLink| link.origin() == Some(origin) && link.awaits_welcome();
+        let new: Vec<_> =
+            self.links.iter().filter(|(_, it)| is_new(it)).map(|(&id, _)| id).collect();
+        for id in new {
+            let Some(link) = self.links.get(&id).filter(|it| is_new(it)) else { continue };
+            let rivals = self.links.iter().filter(|&(&other, it)| other != id && link.replaces(it));
+            // A hello that was held up must not end a link that was made after it.
+            let losers: Vec<_> = rivals.map(|(&other, _)| other.min(id)).collect();
+            if losers.is_empty() && self.links.len() - self.lobby.seated() > MAX_LINKS {
                 let full = Error::local(format_args!("has its limit of {MAX_LINKS} links"));
-                self.with(*only, |link, shared| link.end(full, shared));
+                self.with(id, |link, shared| link.end(full, shared));
+            } else if losers.is_empty() {
+                self.with(id, RelayLink::welcome);
             }
-            [only] => _ = self.with(*only, RelayLink::welcome),
-            [earlier @ .., _] => {
-                for &id in earlier {
-                    self.with(id, |link, shared| link.end(Error::peer("has linked anew"), shared));
-                }
+            for loser in losers {
+                self.with(loser, |link, shared| link.end(Error::peer("has linked anew"), shared));
             }
         }
     }

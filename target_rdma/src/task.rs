@@ -3,12 +3,14 @@
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use zcstore_metrics::Recorder;
 use zcstore_os::Event;
 use zcstore_protocol::control::Blob;
 use zcstore_protocol::{Bounds, Depth};
 use zcstore_transport::{Armed, Error, Plan, TargetQueue};
 use zcstore_worker::{Polled, Rest, Task};
 
+use crate::qos::Gate;
 use crate::serve::Server;
 use crate::volume::VolumePlan;
 
@@ -17,6 +19,8 @@ pub struct QueuePlan {
     pub volume: VolumePlan,
     pub depth: Depth,
     pub bounds: Bounds,
+    pub recorder: Recorder,
+    pub gate: Option<Gate>,
     /// How long the relay may take to open its end.
     pub patience: Duration,
 }
@@ -41,12 +45,13 @@ pub struct TargetTask {
     state: State,
     server: Server,
     open_by: Instant,
+    is_urgent: bool,
 }
 
 impl TargetTask {
     fn advance(&mut self, now: Instant, report: &mut impl FnMut(Report)) -> Result<Polled, Error> {
         match self.state {
-            State::Serving => return self.server.poll(),
+            State::Serving => return self.server.poll(now),
             State::Addressing => {
                 if let Poll::Ready(address) = self.server.relay.end_mut().poll_address()? {
                     self.state = State::Opening;
@@ -56,7 +61,7 @@ impl TargetTask {
             State::Opening => {
                 if self.server.relay.end_mut().poll_open()?.is_ready() {
                     self.state = State::Serving;
-                    return self.server.poll();
+                    return self.server.poll(now);
                 } else if now >= self.open_by {
                     return Err(Error::peer("did not open its end of a queue in time"));
                 }
@@ -67,8 +72,13 @@ impl TargetTask {
         Ok(Polled::Idle)
     }
 
+    /// Stops serving, and so stops counting in the scheduler.
+    fn leave(&mut self, state: State) {
+        (self.state, self.server.gate) = (state, None);
+    }
+
     fn fail(&mut self, error: Error, report: &mut impl FnMut(Report)) {
-        self.state = State::Failed;
+        self.leave(State::Failed);
         report(Report::Failed(error));
     }
 }
@@ -79,17 +89,25 @@ impl Task for TargetTask {
     type Report = Report;
 
     fn build(
-        QueuePlan { fabric, volume, depth, bounds, patience }: QueuePlan,
+        QueuePlan { fabric, volume, depth, bounds, recorder, gate, patience }: QueuePlan,
         now: Instant,
     ) -> Result<Self, Report> {
         let queue = (volume.build)().map_err(|error| Report::Failed(Error::Local(error)))?;
-        let server =
-            Server::new(fabric().map_err(Report::Failed)?, queue, &volume.pages, depth, bounds);
-        Ok(Self { state: State::Addressing, server, open_by: now + patience })
+        let is_urgent = gate.as_ref().is_some_and(Gate::is_reserved);
+        let server = Server::new(
+            fabric().map_err(Report::Failed)?,
+            queue,
+            &volume.pages,
+            depth,
+            bounds,
+            recorder,
+            gate,
+        );
+        Ok(Self { state: State::Addressing, server, open_by: now + patience, is_urgent })
     }
 
     fn obey(&mut self, _: Fence) {
-        self.state = State::Fencing;
+        self.leave(State::Fencing);
     }
 
     fn poll(&mut self, now: Instant, mut report: impl FnMut(Report)) -> Polled {
@@ -100,15 +118,19 @@ impl Task for TargetTask {
     }
 
     fn is_expecting(&self) -> bool {
-        self.server.has_requests()
+        self.server.is_working()
+    }
+
+    fn is_urgent(&self) -> bool {
+        self.is_urgent
     }
 
     fn park(&mut self, mut report: impl FnMut(Report)) -> Rest {
         match self.state {
             State::Serving => match self.server.arm() {
-                Ok(Armed::Busy) => Rest::NotNow,
-                Ok(Armed::NoEvent) => Rest::OnTimer,
-                Ok(Armed::Yes) => Rest::OnEvent(None),
+                Ok((Armed::Busy, _)) => Rest::NotNow,
+                Ok((Armed::NoEvent, _)) => Rest::OnTimer,
+                Ok((Armed::Yes, deadline)) => Rest::OnEvent(deadline),
                 Err(error) => {
                     self.fail(error, &mut report);
                     Rest::UntilOrder

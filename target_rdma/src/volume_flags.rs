@@ -18,9 +18,10 @@ pub const DEFAULT_CAPACITY: &str = "256MiB";
 /// In its place under the name of DOCA 3.3.
 const DOCA_3_BLOCK_COUNT: u64 = 128;
 
-const DEFAULT_BLOCK_SIZE: u64 = 4096;
+pub const DEFAULT_BLOCK_SIZE: u64 = 4096;
 
 #[derive(Args, Debug)]
+#[group(id = "volume", multiple = true)]
 pub struct VolumeFlags {
     /// Serve this raw image or block device in place of memory; --capacity creates a missing file
     #[arg(long, value_name = "PATH", conflicts_with = "binary_content")]

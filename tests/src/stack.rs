@@ -187,10 +187,13 @@ fn run_target(backend: Backend, links: TcpLinks, volume: Box<dyn Volume>, stop: 
     if backend.awkward {
         fabric = Box::new(Awkward(fabric));
     }
-    let io = target_rdma::Io { listener: Box::new(links), fabrics: vec![fabric], volume };
+    let io = target_rdma::Io {
+        listener: Box::new(links),
+        fabrics: vec![fabric],
+        catalog: target_rdma::Catalog::single(volume, false, &Default::default()),
+    };
     let settings = target_rdma::Settings {
         keyless: target_rdma::Keyless::ThisMachine,
-        read_only: false,
         incarnation: Incarnation(host::random().unwrap()),
         site: our_site(),
         workers: workers(),
@@ -214,7 +217,7 @@ fn run_relay(backend: Backend, name: &str, target: String, stop: Stop, ready: mp
         (channel, fabric) = (Box::new(Awkward(channel)), Box::new(Awkward(fabric)));
     }
     let dialer = Box::new(TcpDialer::new(target, PATIENCE));
-    let io = comch_to_rdma::Io { channel, dialer, fabrics: vec![fabric] };
+    let io = comch_to_rdma::Io::single(channel, dialer, fabric);
     let settings = comch_to_rdma::Settings {
         relay: RelayId(host::random().unwrap()),
         incarnation: Incarnation(host::random().unwrap()),

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 use zcstore_cli::exit_status;
 
-use crate::{child, copy, demo, doctor, keygen, nbd};
+use crate::{child, copy, demo, doctor, keygen, nbd, status};
 
 /// The operator's tool for zcstore: zero-copy remote block storage.
 #[derive(Debug, Parser)]
@@ -30,6 +30,9 @@ enum Command {
 
     /// Write a new key, for --psk-file on a target and its relays
     Keygen(keygen::Flags),
+
+    /// Show a tenant's volumes and its live rates
+    Status(status::Flags),
 
     /// Copy a file or a pipe into a volume, and flush it
     Put(copy::PutFlags),
@@ -55,6 +58,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Demo(flags) => exit_status(demo::run(&flags)),
         Command::Doctor(flags) => exit_status(doctor::run(&flags)),
         Command::Keygen(flags) => exit_status(keygen::run(&flags)),
+        Command::Status(flags) => exit_status(status::run(&flags)),
         Command::Put(flags) => exit_status(copy::put(&flags)),
         Command::Get(flags) => exit_status(copy::get(&flags)),
         Command::Nbd(flags) => exit_status(nbd::run(&flags)),

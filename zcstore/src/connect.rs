@@ -28,10 +28,15 @@ pub struct ConnectFlags {
 }
 
 impl ConnectFlags {
-    /// Starts the log, and connects.
-    pub fn open(&self, access: Access) -> anyhow::Result<(Connection, Options)> {
+    /// Starts the log, and returns the library's options.
+    pub fn start(&self) -> Options {
         self.log.start();
-        let mut options = self.client.options(self.device.as_deref(), self.control_timeout);
+        self.client.options(self.device.as_deref(), self.control_timeout)
+    }
+
+    /// The same, and connects.
+    pub fn open(&self, access: Access) -> anyhow::Result<(Connection, Options)> {
+        let mut options = self.start();
         options.access = access;
         Ok((connect(&options).map_err(blame_flags)?, options))
     }

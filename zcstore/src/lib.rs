@@ -13,6 +13,7 @@ mod demo;
 mod doctor;
 mod keygen;
 mod nbd;
+mod status;
 
 pub use command::{command_line, main};
 #[cfg(fuzzing)]

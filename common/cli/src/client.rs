@@ -17,7 +17,7 @@ pub struct ClientFlags {
     #[arg(long, value_name = "USER")]
     relay_user: Option<String>,
 
-    /// Which of the target's volumes [default: its only one]
+    /// Which of the tenant's volumes [default: its only one]
     #[arg(long, value_name = "NAME")]
     volume: Option<String>,
 

@@ -36,6 +36,21 @@ pub struct Geometry {
     pub durable: bool,
 }
 
+impl Geometry {
+    pub(crate) fn new(geometry: protocol::Geometry, durable: bool) -> Self {
+        Self {
+            capacity: geometry.capacity,
+            block_size: geometry.block_size as usize,
+            io_alignment: geometry.io_alignment as usize,
+            buffer_alignment: geometry.buffer_alignment as usize,
+            max_transfer: geometry.max_transfer as usize,
+            max_discard: geometry.max_discard as usize,
+            read_only: geometry.read_only,
+            durable,
+        }
+    }
+}
+
 /// What has become of a volume between a connection and the one that [reopened](Connection::reopen)
 /// it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +70,7 @@ pub enum Continuity {
 ///
 /// It is closed when it and all its queues have been dropped.
 pub struct Connection {
-    control: Arc<Control>,
+    pub(crate) control: Arc<Control>,
     geometry: protocol::Geometry,
     transport: Transport,
     lineage: Lineage,
@@ -105,7 +120,7 @@ impl Connection {
         Self::attach(channel, clock, options, access)
     }
 
-    fn attach(
+    pub(crate) fn attach(
         channel: Box<dyn InitiatorChannel>,
         clock: Arc<dyn Clock>,
         options: &Options,
@@ -131,16 +146,7 @@ impl Connection {
 
     /// The volume's size and alignment.
     pub fn geometry(&self) -> Geometry {
-        Geometry {
-            capacity: self.geometry.capacity,
-            block_size: self.geometry.block_size as usize,
-            io_alignment: self.geometry.io_alignment as usize,
-            buffer_alignment: self.geometry.buffer_alignment as usize,
-            max_transfer: self.geometry.max_transfer as usize,
-            max_discard: self.geometry.max_discard as usize,
-            read_only: self.geometry.read_only,
-            durable: self.lineage.is_durable,
-        }
+        Geometry::new(self.geometry, self.lineage.is_durable)
     }
 
     /// The name of the fabric between relay and target, such as `shm`.

@@ -45,6 +45,7 @@ mod connection;
 mod control;
 mod dial;
 mod error;
+mod monitor;
 mod options;
 mod queue;
 mod request;
@@ -52,6 +53,7 @@ mod volume;
 
 pub use connection::{Connection, Continuity, Geometry};
 pub use error::{Error, Failure, Peer};
+pub use monitor::{Monitor, VolumeStatus};
 pub use options::{Access, Options};
 pub use queue::Queue;
 pub use request::{Buffer, Completion, Rejected, Request, Unwritten};

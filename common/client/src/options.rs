@@ -30,7 +30,7 @@ pub struct Options {
     /// A user, by name or number, whose relay may be lent memory. One that runs as this user, as
     /// root or as the package's `zcstore` always may.
     pub relay_user: Option<String>,
-    /// Which volume; `None` for the target's default.
+    /// Which volume; `None` for the tenant's only one.
     pub volume: Option<String>,
     /// Whether to write, and whether alone.
     pub access: Access,

@@ -50,7 +50,7 @@ linux_only! {
     pub use poller::{Event, Poller, Waker};
     pub use predecessor::outwait_predecessor;
     pub use region::{Lease, Piece, Region};
-    pub use spare::{Accepted, Spare};
+    pub use spare::{Accepted, accept_with_spare};
     pub use uring::{DiskIo, DiskIoKind, DiskRing};
     pub use vectored::{receive_spans, send_spans};
 }

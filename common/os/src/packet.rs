@@ -13,7 +13,7 @@ use rustix::net::{
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
-use crate::{Accepted, Credentials, Doing, Event, Spare};
+use crate::{Accepted, Credentials, Doing, Event, accept_with_spare};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const MAX_DESCRIPTORS: usize = 2;
@@ -92,9 +92,9 @@ impl PacketListener {
         }
     }
 
-    /// As [`Self::accept`], even if that takes the `spare` descriptor.
-    pub fn accept_with(&self, spare: &mut Spare) -> io::Result<Option<Accepted<PacketSocket>>> {
-        spare.accept(|| net::accept_with(&self.fd, FLAGS).map(PacketSocket))
+    /// As [`Self::accept`], even if that takes the process's spare descriptor.
+    pub fn accept_with_spare(&self) -> io::Result<Option<Accepted<PacketSocket>>> {
+        accept_with_spare(|| net::accept_with(&self.fd, FLAGS).map(PacketSocket))
     }
 
     /// Signals when a peer is waiting.

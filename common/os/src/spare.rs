@@ -2,14 +2,14 @@
 
 use std::fs::File;
 use std::io;
+use std::sync::{Mutex, PoisonError};
 
 use rustix::io::Errno;
 
 use crate::Doing;
 
-/// Holds a place in the descriptor table.
-#[derive(Debug)]
-pub struct Spare(Option<File>);
+/// One for all of a process's listeners.
+static SPARE: Mutex<Option<File>> = Mutex::new(None);
 
 /// A peer that a listener has accepted.
 #[derive(Debug)]
@@ -20,37 +20,28 @@ pub struct Accepted<T> {
     pub shortage: Option<io::Error>,
 }
 
-impl Default for Spare {
-    fn default() -> Self {
-        Self(File::open("/").ok())
-    }
+/// Sets the descriptor aside, unless that is done or there is none.
+fn reserve_spare() {
+    let mut spare = SPARE.lock().unwrap_or_else(PoisonError::into_inner);
+    *spare = spare.take().or_else(|| File::open("/").ok());
 }
 
-impl Spare {
-    /// Calls `accept`, and if descriptors have run out, again with the spare given up.
-    pub fn accept<T>(
-        &mut self,
-        accept: impl Fn() -> Result<T, Errno>,
-    ) -> io::Result<Option<Accepted<T>>> {
-        let mut shortage = None;
-        let accepted = loop {
-            if self.0.is_none() && shortage.is_none() {
-                *self = Self::default();
+/// Calls `accept`, and if descriptors have run out, again with the spare one given up.
+pub fn accept_with_spare<T>(accept: impl Fn() -> Result<T, Errno>) -> io::Result<Option<Accepted<T>>> {
+    let give_up_spare = || SPARE.lock().unwrap_or_else(PoisonError::into_inner).take().is_some();
+    let mut shortage = None;
+    reserve_spare();
+    loop {
+        match accept() {
+            Err(Errno::CONNABORTED | Errno::INTR) => {}
+            Err(error @ (Errno::MFILE | Errno::NFILE)) if give_up_spare() => {
+                shortage = Err::<(), _>(error).doing("take another connection").err();
             }
-            match accept() {
-                Err(Errno::CONNABORTED | Errno::INTR) => {}
-                Err(error @ (Errno::MFILE | Errno::NFILE)) if self.0.take().is_some() => {
-                    shortage = Err::<(), _>(error).doing("take another connection").err();
-                }
-                accepted => break accepted,
-            }
-        };
-        match accepted {
             Err(Errno::AGAIN) => {
-                self.0 = self.0.take().or_else(|| Self::default().0);
-                Ok(None)
+                reserve_spare();
+                return Ok(None);
             }
-            socket => Ok(Some(Accepted { socket: socket.doing("accept a peer")?, shortage })),
+            socket => return Ok(Some(Accepted { socket: socket.doing("accept a peer")?, shortage })),
         }
     }
 }

@@ -21,6 +21,9 @@ pub const MAX_REGION_BYTES: u64 = 256 << 30;
 /// Connections on one relay, and on one control link.
 pub const MAX_CONNECTIONS: usize = 16_384;
 
+/// Tenants of one relay or target, and volumes of one target.
+pub const MAX_TENANTS: usize = 16_384;
+
 /// Control links at one target.
 pub const MAX_LINKS: usize = 16_384;
 

@@ -23,6 +23,15 @@ pub enum Operation {
 }
 
 impl Operation {
+    /// Every operation, by its place in this enum.
+    pub const ALL: [Self; 5] =
+        [Self::Read, Self::Write, Self::Flush, Self::Discard, Self::WriteZeroes];
+
+    /// Its name in metrics.
+    pub fn name(self) -> &'static str {
+        ["read", "write", "flush", "discard", "write_zeroes"][self as usize]
+    }
+
     /// Whether it has a buffer in a region.
     #[inline]
     pub fn has_payload(self) -> bool {

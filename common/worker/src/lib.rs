@@ -8,6 +8,7 @@
 mod lobby;
 mod pool;
 mod reactor;
+mod roster;
 mod stop;
 mod task;
 mod throttle;

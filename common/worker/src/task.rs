@@ -25,6 +25,11 @@ pub trait Task: Sized + 'static {
     /// Whether it has requests under way.
     fn is_expecting(&self) -> bool;
 
+    /// Whether it is polled between any two turns of the others. It never changes.
+    fn is_urgent(&self) -> bool {
+        false
+    }
+
     /// Prepares to leave the poll list.
     fn park(&mut self, report: impl FnMut(Self::Report)) -> Rest;
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 use zcstore_os::{Pacer, Poller, Waker};
 
+use crate::roster::Roster;
 use crate::timers::Timers;
 use crate::{Notice, Polled, Rest, Task, TaskId};
 
@@ -65,7 +66,7 @@ pub struct Worker<T: Task> {
     wiring: Wiring<T>,
     tasks: Slab<Entry<T>>,
     keys: HashMap<TaskId, usize>,
-    active: Vec<usize>,
+    active: Roster,
     timers: Timers,
     /// How long to poll an idle task, by whether it expects an answer.
     linger: fn(bool) -> Duration,
@@ -80,7 +81,7 @@ impl<T: Task> Worker<T> {
             wiring,
             tasks: Slab::new(),
             keys: HashMap::new(),
-            active: Vec::new(),
+            active: Roster::default(),
             timers: Timers::default(),
             linger,
             next_check: now,
@@ -93,13 +94,13 @@ impl<T: Task> Worker<T> {
     pub fn run(mut self) -> WorkerStats {
         let mut pacer = Pacer::default();
         while !self.dismissed {
-            if self.active.is_empty() {
+            if self.active.len() == 0 {
                 self.sleep();
             }
             if self.round(Instant::now()) {
                 self.stats.hits += 1;
                 pacer.worked();
-            } else if !self.active.is_empty() {
+            } else if self.active.len() > 0 {
                 self.stats.misses += 1;
                 pacer.idle();
             }
@@ -116,7 +117,7 @@ impl<T: Task> Worker<T> {
         self.collect_events(deadline.is_none(), Instant::now);
     }
 
-    /// Polls each active task once. Returns whether any had work.
+    /// Polls the urgent tasks, and then the others for a stretch. Returns whether any had work.
     pub fn round(&mut self, now: Instant) -> bool {
         if now >= self.next_check {
             self.collect_events(false, || now);
@@ -124,33 +125,50 @@ impl<T: Task> Worker<T> {
         let Self { timers, tasks, active, .. } = self;
         timers.expire(now, |key| activate(tasks, active, key));
 
-        let mut worked = false;
+        let mut worked = 0;
         let mut position = 0;
-        while let Some(&key) = self.active.get(position) {
-            let Entry { id, task, last_work, .. } = &mut self.tasks[key];
-            let report = |report| self.wiring.notices.send(*id, Notice::Report(report));
-            let stays = match task.poll(now, report) {
-                Polled::Worked { completed } => {
-                    self.stats.operations += completed as u64;
-                    *last_work = now;
-                    worked = true;
-                    true
-                }
-                Polled::Idle => {
-                    now < *last_work + (self.linger)(task.is_expecting()) || !self.park(key, now)
-                }
-                Polled::Closed => {
-                    self.remove(key);
-                    false
-                }
-            };
-            if stays {
-                position += 1;
-            } else {
-                self.active.swap_remove(position);
+        while let Some(&key) = self.active.urgent.get(position) {
+            match self.poll(key, now, &mut worked) {
+                true => position += 1,
+                false => drop(self.active.urgent.swap_remove(position)),
             }
         }
-        worked
+        let enough = worked.saturating_add(self.active.stretch());
+        for _ in 0..self.active.ordinary.len() {
+            let Roster { ordinary, cursor, .. } = &self.active;
+            let position = if *cursor < ordinary.len() { *cursor } else { 0 };
+            let stays = self.poll(ordinary[position], now, &mut worked);
+            if !stays {
+                self.active.ordinary.swap_remove(position);
+            }
+            self.active.cursor = position + usize::from(stays);
+            if worked == enough {
+                break;
+            }
+        }
+        worked > 0
+    }
+
+    /// Returns whether the task stays active.
+    #[inline]
+    fn poll(&mut self, key: usize, now: Instant, worked: &mut usize) -> bool {
+        let Entry { id, task, last_work, .. } = &mut self.tasks[key];
+        let report = |report| self.wiring.notices.send(*id, Notice::Report(report));
+        match task.poll(now, report) {
+            Polled::Worked { completed } => {
+                self.stats.operations += completed as u64;
+                *last_work = now;
+                *worked += 1;
+                true
+            }
+            Polled::Idle => {
+                now < *last_work + (self.linger)(task.is_expecting()) || !self.park(key, now)
+            }
+            Polled::Closed => {
+                self.remove(key);
+                false
+            }
+        }
     }
 
     /// Returns whether the task agreed to rest.
@@ -179,6 +197,7 @@ impl<T: Task> Worker<T> {
     fn remove(&mut self, key: usize) {
         let Entry { id, task, .. } = self.tasks.remove(key);
         task.events().for_each(|event| self.wiring.poller.forget(event));
+        self.active.strike_off(task.is_urgent());
         drop(task);
         self.keys.remove(&id);
         self.wiring.notices.send(id, Notice::Gone);
@@ -221,12 +240,12 @@ impl<T: Task> Worker<T> {
     fn build(&mut self, id: TaskId, plan: T::Plan, now: Instant) {
         match T::build(plan, now) {
             Ok(task) => {
+                let is_urgent = task.is_urgent();
                 let entry = Entry { id, task, last_work: now, active: true, watched: false };
                 let key = self.tasks.insert(entry);
                 self.keys.insert(id, key);
                 self.timers.make_room_for(key);
-                self.active.reserve(self.tasks.len());
-                self.active.push(key);
+                self.active.enrol(key, is_urgent, self.tasks.len());
             }
             Err(report) => {
                 self.wiring.notices.send(id, Notice::Report(report));
@@ -236,9 +255,9 @@ impl<T: Task> Worker<T> {
     }
 }
 
-fn activate<T>(tasks: &mut Slab<Entry<T>>, active: &mut Vec<usize>, key: usize) {
+fn activate<T: Task>(tasks: &mut Slab<Entry<T>>, active: &mut Roster, key: usize) {
     if let Some(entry) = tasks.get_mut(key).filter(|entry| !entry.active) {
         entry.active = true;
-        active.push(key);
+        active.activate(key, entry.task.is_urgent());
     }
 }

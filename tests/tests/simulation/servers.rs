@@ -50,16 +50,15 @@ impl Role {
                 control_timeout: CONTROL_TIMEOUT,
                 once: false,
             };
-            let io = comch_to_rdma::Io {
-                channel: ports.channel.listen(),
-                dialer: Box::new(ports.link.clone()),
-                fabrics: vec![Box::new(Fabric)],
-            };
+            let io = comch_to_rdma::Io::single(
+                ports.channel.listen(),
+                Box::new(ports.link.clone()),
+                Box::new(Fabric),
+            );
             Self::Relay(Box::new(Relay::new(settings, io, stop, instant()).unwrap()))
         } else {
             let settings = target_rdma::Settings {
                 keyless: target_rdma::Keyless::ThisMachine,
-                read_only: false,
                 incarnation,
                 site,
                 workers,
@@ -69,7 +68,11 @@ impl Role {
             let io = target_rdma::Io {
                 listener: ports.link.listen(),
                 fabrics: vec![Box::new(Fabric)],
-                volume: Box::new(Disk::default()),
+                catalog: target_rdma::Catalog::single(
+                    Box::new(Disk::default()),
+                    false,
+                    &Default::default(),
+                ),
             };
             Self::Target(Box::new(Target::new(settings, io, stop, instant()).unwrap()))
         }

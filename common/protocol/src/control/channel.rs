@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Access, Blob, Fault, Features, Lineage, Text, Transport};
+use super::{Access, Blob, Fault, Features, Lineage, Summary, Text, Transport};
 use crate::{Depth, Geometry};
 
 /// From the initiator.
@@ -38,6 +38,8 @@ pub enum Call {
     },
     /// End the connection. Allowed at any time.
     Close,
+    /// Describe the tenant's volume with this number, from 0.
+    Summarize(u32),
 }
 
 /// From the relay.
@@ -65,4 +67,6 @@ pub enum Answer {
     Closed,
     /// The connection is over. It may come at any time, and is the only way a call fails.
     Ended(Fault),
+    /// Answers [`Call::Summarize`]; `None` past the last volume.
+    Summary(Option<Summary>),
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Access, Blob, Fault, Features, Lineage, Site, Text, Transport, Transports};
+use super::{Access, Blob, Fault, Features, Lineage, Site, Summary, Text, Transport, Transports};
 use crate::{ConnectionId, Depth, Geometry, Incarnation, RelayId};
 
 /// From the relay.
@@ -87,6 +87,8 @@ pub enum Call {
     },
     /// Fence the connection and let go of its regions. Allowed at any time.
     Close,
+    /// Describe the tenant's volume with this number, from 0.
+    Summarize(u32),
 }
 
 /// What a target says about a connection.
@@ -100,6 +102,8 @@ pub enum Answer {
         invitation: Blob,
         /// The volume's.
         lineage: Lineage,
+        /// Its name, which the call may have left out.
+        volume: Text,
     },
     /// Answers [`Call::Lend`].
     Lent,
@@ -112,4 +116,6 @@ pub enum Answer {
     Closed,
     /// The connection cannot go on. It may come at any time; the relay still has to close it.
     Failed(Text),
+    /// Answers [`Call::Summarize`]; `None` past the last volume.
+    Summary(Option<Summary>),
 }

@@ -1,6 +1,9 @@
-//! What a connection asks of its volume, and what it is told about that volume's past.
+//! What a connection asks of its volume, and what it is told about that volume's past and present.
 
 use serde::{Deserialize, Serialize};
+
+use super::Text;
+use crate::Geometry;
 
 /// What a connection wants to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -11,6 +14,8 @@ pub enum Access {
     ReadOnly,
     /// Be the only writer, with any other connection that has the same claim.
     Exclusive(Claim),
+    /// As `ReadOnly`, for a connection that only asks for summaries. It need name no volume.
+    Observe,
 }
 
 /// Names a sole writer, across its connections. It is random.
@@ -28,4 +33,33 @@ pub struct Lineage {
     pub is_durable: bool,
     /// The last writer that this run of the target admitted was not this connection's claim.
     pub follows_another: bool,
+}
+
+/// One of a tenant's volumes, as that tenant sees it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Summary {
+    /// Empty for the default tenant.
+    pub tenant: Text,
+    /// Empty for the default volume.
+    pub volume: Text,
+    /// Its size, and whether the tenant may write it.
+    pub geometry: Geometry,
+    /// Whether the data outlives the target.
+    pub is_durable: bool,
+    /// The tenant's own use of it.
+    pub activity: Activity,
+}
+
+/// What is under way now, and totals since the target started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "each is a count of what it names")]
+pub struct Activity {
+    pub connections: u64,
+    pub in_flight: u64,
+    pub reads: u64,
+    pub read_bytes: u64,
+    pub writes: u64,
+    pub written_bytes: u64,
+    pub errors: u64,
+    pub throttled: u64,
 }

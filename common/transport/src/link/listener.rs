@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketA
 use std::sync::Arc;
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
-use zcstore_os::{Accepted, Event, Spare};
+use zcstore_os::{Accepted, Event, accept_with_spare};
 
 use super::Key;
 use super::pipe::{Reception, TcpPipe};
@@ -20,7 +20,6 @@ pub struct TcpLinks {
     listener: TcpListener,
     rendezvous: Rendezvous,
     keys: Arc<[Key]>,
-    spare: Spare,
 }
 
 impl TcpLinks {
@@ -45,8 +44,8 @@ impl TcpLinks {
         listener.set_nonblocking(true)?;
         // The standard library's backlog is too short for many queues that open at once.
         net::listen(&listener, BACKLOG)?;
-        let (rendezvous, keys, spare) = Default::default();
-        Ok(Self { listener, rendezvous, keys, spare })
+        let (rendezvous, keys) = Default::default();
+        Ok(Self { listener, rendezvous, keys })
     }
 
     /// Lets relays authenticate with any of `keys`. Whether they have to is the target's to say.
@@ -68,7 +67,7 @@ impl TcpLinks {
 impl LinkListener for TcpLinks {
     fn accept(&mut self) -> io::Result<Option<Link>> {
         let accept = || net::accept_with(&self.listener, SocketFlags::CLOEXEC).map(TcpStream::from);
-        while let Some(Accepted { socket, shortage }) = self.spare.accept(accept)? {
+        while let Some(Accepted { socket, shortage }) = accept_with_spare(accept)? {
             // A peer that has reset the connection already has no address, and needs no answer.
             if let Ok(route) = super::prepare(&socket) {
                 let (rendezvous, keys) = (self.rendezvous.clone(), self.keys.clone());

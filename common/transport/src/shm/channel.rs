@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use zcstore_os::{
     Accepted, Credentials, Event, PacketListener, PacketSocket, Region, SealedFile, SocketName,
-    Spare, UserId, host,
+    UserId, host,
 };
 use zcstore_protocol::control::Blob;
 use zcstore_protocol::{Depth, Request};
@@ -149,14 +149,13 @@ impl RelayChannel for SocketChannel {
 pub struct SocketListener {
     listener: PacketListener,
     guests: Guests,
-    spare: Spare,
 }
 
 impl SocketListener {
     /// Claims the name, for the relay's own user and root.
     pub fn bind(name: &ChannelName) -> io::Result<Self> {
         let listener = PacketListener::bind(name.socket())?;
-        Ok(Self { listener, guests: Guests::default(), spare: Spare::default() })
+        Ok(Self { listener, guests: Guests::default() })
     }
 
     /// Admits `guests` too.
@@ -167,8 +166,7 @@ impl SocketListener {
 
 impl ChannelListener for SocketListener {
     fn accept(&mut self) -> io::Result<Option<Box<dyn RelayChannel>>> {
-        let Some(Accepted { socket, shortage }) = self.listener.accept_with(&mut self.spare)?
-        else {
+        let Some(Accepted { socket, shortage }) = self.listener.accept_with_spare()? else {
             return Ok(None);
         };
         let peer = socket.peer()?;

@@ -29,7 +29,10 @@ impl Guests {
         let user = self.user.map(|user| format!(", {user}")).unwrap_or_default();
         let (group, fix) = match self.group {
             Some(group) => (format!(", {group}"), "join that group and log in again"),
-            None => (String::new(), "start the relay with --channel-group"),
+            None => (
+                String::new(),
+                "the relay can admit others with --channel-group, or a --tenant's user or group",
+            ),
         };
         Err(Error::Peer(format!(
             "runs as {}, and this channel admits only {}{user}{group} and root; {fix}",

@@ -58,7 +58,12 @@ pub fn open_on_link(wire: Wire) -> link::Call {
 }
 
 pub fn opened_on_link(geometry: Geometry, invitation: Blob) -> link::Answer {
-    link::Answer::Opened { geometry, invitation, lineage: Lineage::default() }
+    link::Answer::Opened {
+        geometry,
+        invitation,
+        lineage: Lineage::default(),
+        volume: Text::default(),
+    }
 }
 
 fn transport(wire: Wire) -> Transport {

@@ -1,0 +1,168 @@
+//! The flags that say which channels a relay opens, and for whom.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use clap::Args;
+use zcstore_cli::{ChannelFlag, Usage, read_text};
+use zcstore_os::GroupId;
+use zcstore_protocol::limits::MAX_TENANTS;
+use zcstore_transport::shm::{ChannelName, Guests};
+
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+#[derive(Args, Debug)]
+pub struct TenantFlags {
+    #[command(flatten)]
+    channel: ChannelFlag,
+
+    /// Let the members of this group use the channel, besides the relay's user and root
+    #[arg(long, value_name = "GROUP", conflicts_with = "representor")]
+    channel_group: Option<GroupId>,
+
+    /// The PCI address of the host function's representor on a BlueField; means --transport doca
+    #[arg(short, long, value_name = "PCI")]
+    representor: Option<String>,
+
+    /// The file with the key that the target was given
+    #[arg(long, value_name = "FILE")]
+    psk_file: Option<PathBuf>,
+
+    /// Open a channel for a tenant: NAME[,user=U][,group=G][,representor=R][,psk-file=F][,channel=C]; repeat it for more
+    #[arg(long, value_name = "TENANT")]
+    tenant: Vec<Tenant>,
+
+    /// Read tenants from this file, one on each line, as --tenant takes them
+    #[arg(long, value_name = "FILE")]
+    tenant_file: Option<PathBuf>,
+}
+
+/// Whoever may open one channel.
+#[derive(Clone, Debug)]
+pub struct Tenant {
+    /// Empty for the default one.
+    pub name: String,
+    pub channel: ChannelName,
+    pub guests: Guests,
+    pub representor: Option<String>,
+    pub psk_file: Option<PathBuf>,
+}
+
+impl Tenant {
+    fn new(name: &str, channel: ChannelName) -> Self {
+        Self {
+            name: name.into(),
+            channel,
+            guests: Guests::default(),
+            representor: None,
+            psk_file: None,
+        }
+    }
+
+    /// All who can get in as this tenant, but for the relay's user and root if there are others.
+    fn principals(&self) -> Vec<String> {
+        let Guests { user, group } = self.guests;
+        let representor = self.representor.as_ref().map(|it| format!("representor {it}"));
+        let named = [user.map(|it| it.to_string()), group.map(|it| it.to_string()), representor];
+        let named: Vec<_> = named.into_iter().flatten().collect();
+        if named.is_empty() { vec!["the relay's own user".into()] } else { named }
+    }
+}
+
+impl FromStr for Tenant {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut fields = text.split(',').map(str::trim);
+        let name = fields.next().unwrap_or_default();
+        let mut tenant = Self::new(name, name.parse()?);
+        let mut seen = BTreeSet::new();
+        for field in fields {
+            let (key, value) = field.split_once('=').unwrap_or((field, ""));
+            match (key.trim_end(), value.trim_start()) {
+                (key, _) if !seen.insert(key) => return Err(format!("'{key}' is given twice")),
+                (key, "") => return Err(format!("'{key}' has no value; write it as user=alice")),
+                ("user", user) => tenant.guests.user = Some(user.parse()?),
+                ("group", group) => tenant.guests.group = Some(group.parse()?),
+                ("representor", address) => tenant.representor = Some(address.into()),
+                ("psk-file", path) => tenant.psk_file = Some(path.into()),
+                ("channel", name) => tenant.channel = name.parse()?,
+                (key, _) => {
+                    return Err(format!(
+                        "'{key}' is none of user, group, representor, psk-file and channel"
+                    ));
+                }
+            }
+        }
+        Ok(tenant)
+    }
+}
+
+impl TenantFlags {
+    /// At least one tenant, in the order of their names, each with the flags that it inherits.
+    pub fn tenants(self) -> Result<Vec<Tenant>, Usage> {
+        let mut tenants = self.tenant;
+        if let Some(path) = &self.tenant_file {
+            tenants.extend(
+                read_file(path).map_err(|why| Usage::new(format!("{}: {why}", path.display())))?,
+            );
+        }
+        if tenants.is_empty() || self.channel.name.as_str() != ChannelName::DEFAULT {
+            tenants.push(Tenant::new("", self.channel.name));
+        }
+        if tenants.len() > MAX_TENANTS {
+            return Err(Usage::new(format!(
+                "{} tenants are more than the {MAX_TENANTS} allowed",
+                tenants.len()
+            )));
+        }
+        tenants.sort_by(|a, b| a.name.cmp(&b.name));
+        let mut channels = BTreeSet::new();
+        for tenant in &mut tenants {
+            if !channels.insert(tenant.channel.to_string()) {
+                return Err(Usage::new(format!("channel '{}' is given twice", tenant.channel)));
+            }
+            tenant.guests.group = tenant.guests.group.or(self.channel_group);
+            tenant.representor = tenant.representor.take().or(self.representor.clone());
+            tenant.psk_file = tenant.psk_file.take().or(self.psk_file.clone());
+        }
+        warn_of_sharing(&tenants);
+        Ok(tenants)
+    }
+}
+
+fn read_file(path: &Path) -> Result<Vec<Tenant>, String> {
+    let text = read_text(path, MAX_FILE_BYTES).map_err(|error| format!("{error:#}"))?;
+    let lines = (1..).zip(text.lines().map(str::trim));
+    let lines = lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
+    let parse = |(number, line): (usize, &str)| {
+        let mut tenant: Tenant = line.parse().map_err(|why| format!("line {number}: {why}"))?;
+        tenant.psk_file = tenant.psk_file.map(|key| path.with_file_name("").join(key));
+        Ok(tenant)
+    };
+    let tenants: Vec<_> = lines.take(MAX_TENANTS + 1).map(parse).collect::<Result<_, String>>()?;
+    if tenants.is_empty() { Err("it names no tenant".into()) } else { Ok(tenants) }
+}
+
+fn warn_of_sharing(tenants: &[Tenant]) {
+    let mut sharers: BTreeMap<String, Vec<&ChannelName>> = BTreeMap::new();
+    for tenant in tenants {
+        tenant
+            .principals()
+            .into_iter()
+            .for_each(|it| sharers.entry(it).or_default().push(&tenant.channel));
+    }
+    for (principal, names) in sharers {
+        if let [first, second, others @ ..] = &names[..] {
+            let more = if others.is_empty() {
+                String::new()
+            } else {
+                format!(" (and {} more)", others.len())
+            };
+            log::warn!(
+                "tenants '{first}' and '{second}'{more} share {principal}, so they are not isolated from each other"
+            );
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! As much HTTP as a scrape needs, on threads that no worker ever waits for.
+
+use std::collections::VecDeque;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::Duration;
+
+use zcstore_protocol::control::Role;
+
+use crate::Registry;
+use crate::page::Page;
+
+/// Requests at a time. One more ends the oldest, so that silent peers keep nobody out.
+const MAX_OPEN: usize = 16;
+const MAX_REQUEST_BYTES: u64 = 16 << 10;
+const SILENCE: Duration = Duration::from_secs(10);
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// Serves `/metrics` for as long as the process lives.
+pub fn serve(listener: TcpListener, registry: Registry, role: Role) -> io::Result<()> {
+    let named = || thread::Builder::new().name("metrics".into());
+    let accept = move || {
+        let mut open: VecDeque<Weak<TcpStream>> = VecDeque::new();
+        for stream in listener.incoming() {
+            let Ok(stream) = stream.map(Arc::new) else {
+                thread::sleep(ACCEPT_RETRY);
+                continue;
+            };
+            open.retain(|it| it.strong_count() > 0);
+            open.push_back(Arc::downgrade(&stream));
+            if open.len() > MAX_OPEN
+                && let Some(oldest) = open.pop_front().and_then(|it| it.upgrade())
+            {
+                let _ = oldest.shutdown(Shutdown::Both);
+            }
+            let registry = registry.clone();
+            // A scrape that fails is tried again by whoever made it.
+            let _ = named().spawn(move || answer(&stream, &Page(&registry, role)));
+        }
+    };
+    named().spawn(accept).map(drop)
+}
+
+fn answer(mut stream: &TcpStream, page: &Page<'_>) -> io::Result<()> {
+    stream.set_read_timeout(Some(SILENCE))?;
+    stream.set_write_timeout(Some(SILENCE))?;
+    let lines = BufReader::new(stream.take(MAX_REQUEST_BYTES)).lines();
+    let head: Vec<_> = lines
+        .take_while(|it| !it.as_ref().is_ok_and(String::is_empty))
+        .collect::<io::Result<_>>()?;
+    let mut words = head.first().into_iter().flat_map(|line| line.split([' ', '?']));
+    let (method, path) = (words.next(), words.next());
+    let (status, body) = match (method, path) {
+        (Some("GET" | "HEAD"), Some("/" | "/metrics")) => ("200 OK", page.to_string()),
+        (Some("GET" | "HEAD"), _) => ("404 Not Found", "try /metrics\n".into()),
+        _ => ("405 Method Not Allowed", "try GET /metrics\n".into()),
+    };
+    let head = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
+         Content-Length: {}\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n",
+        body.len()
+    );
+    stream.write_all((head + if method == Some("HEAD") { "" } else { &body }).as_bytes())
+}

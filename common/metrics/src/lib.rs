@@ -1,0 +1,17 @@
+//! What a server has done, by tenant and volume.
+//!
+//! Each queue counts in a [`Recorder`] of its own, and adds that to its tenant's [`Meter`] once for
+//! a batch. A [`Registry`] holds the meters and prints them for Prometheus.
+//!
+//! Internal to zcstore: this crate's interface may change in any release.
+
+#![forbid(unsafe_code)]
+
+mod http;
+mod meter;
+mod page;
+mod recorder;
+
+pub use http::serve;
+pub use meter::{Meter, Presence, Registry};
+pub use recorder::Recorder;

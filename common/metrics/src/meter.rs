@@ -1,0 +1,118 @@
+//! The shared counters.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use zcstore_protocol::Operation;
+use zcstore_protocol::control::Activity;
+
+/// The upper bounds of the latency buckets but the last, which has none.
+pub(crate) const BOUNDS_US: [u64; 18] = [
+    10, 20, 50, 100, 200, 500, 1_000, 2_000, 5_000, 10_000, 20_000, 50_000, 100_000, 200_000,
+    500_000, 1_000_000, 2_000_000, 5_000_000,
+];
+
+/// A number that any thread may change. A gauge goes down by wrapping round.
+#[derive(Debug, Default)]
+pub(crate) struct Count(AtomicU64);
+
+impl Count {
+    #[inline]
+    pub fn add(&self, amount: u64) {
+        if amount != 0 {
+            self.0.fetch_add(amount, Relaxed);
+        }
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct ByOperation {
+    pub succeeded: Count,
+    pub bytes: Count,
+    pub failed: Count,
+    pub latencies: [Count; BOUNDS_US.len() + 1],
+    pub latency_ns: Count,
+}
+
+/// One tenant's use of one volume.
+#[derive(Debug, Default)]
+pub struct Meter {
+    pub(crate) operations: [ByOperation; Operation::ALL.len()],
+    pub(crate) connections: Count,
+    pub(crate) in_flight: Count,
+    pub(crate) throttled: Count,
+    pub(crate) throttled_ns: Count,
+    pub(crate) cost_ns: Count,
+    pub(crate) is_timed: bool,
+}
+
+impl Meter {
+    /// Its counts now.
+    pub fn activity(&self) -> Activity {
+        let [reads, writes] =
+            [Operation::Read, Operation::Write].map(|it| &self.operations[it as usize]);
+        Activity {
+            connections: self.connections.get(),
+            in_flight: self.in_flight.get(),
+            reads: reads.succeeded.get(),
+            read_bytes: reads.bytes.get(),
+            writes: writes.succeeded.get(),
+            written_bytes: writes.bytes.get(),
+            errors: self.operations.iter().map(|it| it.failed.get()).sum(),
+            throttled: self.throttled.get(),
+        }
+    }
+}
+
+/// Counts as one of a meter's connections while it lasts.
+#[derive(Debug)]
+pub struct Presence(pub(crate) Arc<Meter>);
+
+impl Presence {
+    /// One more connection.
+    pub fn new(meter: Arc<Meter>) -> Self {
+        meter.connections.add(1);
+        Self(meter)
+    }
+}
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        self.0.connections.add(1u64.wrapping_neg());
+    }
+}
+
+/// By tenant and volume.
+type Meters = BTreeMap<[String; 2], Arc<Meter>>;
+
+/// A server's meters. Clones are handles on the same ones.
+#[derive(Clone, Debug, Default)]
+pub struct Registry {
+    meters: Arc<Mutex<Meters>>,
+    is_timed: bool,
+}
+
+impl Registry {
+    /// One whose meters also record latencies, which costs a clock reading for each batch.
+    pub fn timed() -> Self {
+        Self { is_timed: true, ..Self::default() }
+    }
+
+    /// The meter for these names. An empty one is the default tenant or volume.
+    pub fn meter(&self, tenant: &str, volume: &str) -> Arc<Meter> {
+        let names =
+            [tenant, volume].map(|name| if name.is_empty() { "default" } else { name }.into());
+        let new = || Arc::new(Meter { is_timed: self.is_timed, ..Meter::default() });
+        let mut meters = self.meters.lock().unwrap_or_else(PoisonError::into_inner);
+        meters.entry(names).or_insert_with(new).clone()
+    }
+
+    pub(crate) fn all(&self) -> Meters {
+        self.meters.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}

@@ -1,0 +1,140 @@
+//! Prometheus's text format.
+
+use std::fmt::{self, Display, Formatter};
+
+use zcstore_protocol::Operation;
+use zcstore_protocol::control::Role;
+
+use crate::meter::{BOUNDS_US, ByOperation};
+use crate::{Meter, Registry};
+
+/// A metric's name, type and help, and how to read it.
+type Family<T> = (&'static str, &'static str, &'static str, fn(&T) -> f64);
+
+const BY_OPERATION: [Family<ByOperation>; 3] = [
+    ("operations_total", "counter", "Requests that succeeded.", |it| it.succeeded.get() as f64),
+    ("bytes_total", "counter", "Their bytes.", |it| it.bytes.get() as f64),
+    ("errors_total", "counter", "Requests that failed.", |it| it.failed.get() as f64),
+];
+
+const GAUGES: [Family<Meter>; 2] = [
+    ("connections", "gauge", "Open connections.", |it| it.connections.get() as f64),
+    ("queue_depth", "gauge", "Requests taken and not yet answered.", |it| {
+        it.in_flight.get() as f64
+    }),
+];
+
+const SCHEDULING: [Family<Meter>; 3] = [
+    ("throttled_total", "counter", "Requests that the scheduler made wait.", |it| {
+        it.throttled.get() as f64
+    }),
+    ("throttled_seconds_total", "counter", "How long queues had such requests.", |it| {
+        seconds(it.throttled_ns.get())
+    }),
+    ("cost_seconds_total", "counter", "The device time that it charged.", |it| {
+        seconds(it.cost_ns.get())
+    }),
+];
+
+fn seconds(ns: u64) -> f64 {
+    ns as f64 / 1e9
+}
+
+/// All of a server's metrics.
+pub struct Page<'a>(pub &'a Registry, pub Role);
+
+impl Display for Page<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Self(registry, role) = self;
+        let meters = registry.all();
+        let label = |[tenant, volume]: &[String; 2]| {
+            format!("tenant=\"{}\",volume=\"{}\"", escape(tenant), escape(volume))
+        };
+        let meters: Vec<_> = meters.iter().map(|(names, meter)| (label(names), meter)).collect();
+        let operations = || {
+            let all =
+                meters.iter().flat_map(|meter| Operation::ALL.map(|operation| (meter, operation)));
+            // The rare operations show once they have been used.
+            all.map(|((labels, meter), it)| (labels, it, &meter.operations[it as usize]))
+                .filter(|(_, it, counts)| {
+                    it.has_payload() || counts.succeeded.get() + counts.failed.get() > 0
+                })
+                .map(|(labels, it, counts)| {
+                    (format!("{labels},operation=\"{}\"", it.name()), counts)
+                })
+        };
+        let open = |f: &mut Formatter<'_>, name, kind, help| {
+            let name = format!("zcstore_{role}_{name}");
+            writeln!(f, "# HELP {name} {help}\n# TYPE {name} {kind}").map(|()| name)
+        };
+
+        for (name, kind, help, value) in BY_OPERATION {
+            let name = open(f, name, kind, help)?;
+            operations()
+                .try_for_each(|(labels, it)| writeln!(f, "{name}{{{labels}}} {}", value(it)))?;
+        }
+        let scheduling = SCHEDULING.into_iter().filter(|_| *role == Role::Target);
+        for (name, kind, help, value) in GAUGES.into_iter().chain(scheduling) {
+            let name = open(f, name, kind, help)?;
+            meters
+                .iter()
+                .try_for_each(|(labels, it)| writeln!(f, "{name}{{{labels}}} {}", value(it)))?;
+        }
+        let name =
+            open(f, "latency_seconds", "histogram", "From taking a request to answering it.")?;
+        operations().try_for_each(|(labels, counts)| histogram(f, &name, &labels, counts))
+    }
+}
+
+fn histogram(f: &mut Formatter<'_>, name: &str, labels: &str, counts: &ByOperation) -> fmt::Result {
+    let bounds = BOUNDS_US.iter().map(|us| seconds(us * 1000).to_string()).chain(["+Inf".into()]);
+    let mut total = 0;
+    for (bound, count) in bounds.zip(&counts.latencies) {
+        total += count.get();
+        writeln!(f, "{name}_bucket{{{labels},le=\"{bound}\"}} {total}")?;
+    }
+    writeln!(f, "{name}_sum{{{labels}}} {}", seconds(counts.latency_ns.get()))?;
+    writeln!(f, "{name}_count{{{labels}}} {total}")
+}
+
+fn escape(value: &str) -> String {
+    value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use zcstore_protocol::{Depth, Status};
+
+    use super::*;
+    use crate::{Presence, Recorder};
+
+    #[test]
+    fn counts_show_under_escaped_names_and_gauges_come_back_to_zero() {
+        let (registry, now) = (Registry::timed(), Instant::now());
+        let presence = Presence::new(registry.meter("a\"} 1\nb\\", ""));
+        let mut recorder = Recorder::new(&presence, Depth::new(4).unwrap(), now);
+        (0..3).for_each(|slot| recorder.begin(slot, now - Duration::from_secs(6)));
+        recorder.end(0, Operation::Write, 512, Status::OK);
+        recorder.end(1, Operation::Write, 512, Status::IO_ERROR);
+        recorder.publish();
+
+        let has = |name: &str, rest: &str| {
+            let line =
+                format!(r#"zcstore_relay_{name}{{tenant="a\"}} 1\nb\\",volume="default"{rest}"#);
+            assert!(
+                Page(&registry, Role::Relay).to_string().lines().any(|it| it == line),
+                "{line}"
+            );
+        };
+        has("bytes_total", r#",operation="write"} 512"#);
+        has("errors_total", r#",operation="write"} 1"#);
+        has("latency_seconds_bucket", r#",operation="write",le="5"} 0"#);
+        has("latency_seconds_bucket", r#",operation="write",le="+Inf"} 2"#);
+        has("queue_depth", "} 1");
+        drop((recorder, presence));
+        has("queue_depth", "} 0");
+        has("connections", "} 0");
+    }
+}

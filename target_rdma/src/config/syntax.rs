@@ -1,0 +1,134 @@
+//! The configuration file as it is written, with the place of each value.
+
+use std::fmt;
+use std::ops::Range;
+
+use serde::de::{self, Deserialize, Deserializer, Visitor};
+use toml::Spanned;
+use zcstore_cli::units;
+
+use crate::qos::{Cost, Point};
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct File {
+    #[serde(default)]
+    pub volume: Vec<Volume>,
+    #[serde(default)]
+    pub tenant: Vec<Tenant>,
+    #[serde(default)]
+    pub calibration: Vec<Calibration>,
+}
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[volume]] table")]
+pub struct Volume {
+    pub name: Spanned<String>,
+    pub file: Option<Spanned<String>>,
+    pub memory: Option<Spanned<Size>>,
+    pub capacity: Option<Spanned<Size>>,
+    pub block_size: Option<Spanned<Size>>,
+    #[serde(default)]
+    pub read_only: bool,
+}
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[tenant]] table")]
+pub struct Tenant {
+    pub name: Spanned<String>,
+    #[serde(default)]
+    pub volumes: Vec<Spanned<String>>,
+    #[serde(default)]
+    pub read_only_volumes: Vec<Spanned<String>>,
+    pub slo: Option<Slo>,
+    pub weight: Option<Spanned<i64>>,
+    pub max_iops: Option<Spanned<i64>>,
+    pub psk_file: Option<Spanned<String>>,
+}
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { iops = 10000, p95_latency_us = 500 }")]
+pub struct Slo {
+    pub iops: Spanned<i64>,
+    pub p95_latency_us: Spanned<i64>,
+    pub read_percent: Option<Spanned<i64>>,
+    pub request_size: Option<Spanned<Size>>,
+    pub burst_ms: Option<Spanned<i64>>,
+}
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[calibration]] table")]
+pub struct Calibration {
+    pub volume: Spanned<String>,
+    pub read: Cost,
+    pub write: Cost,
+    pub curve: Spanned<Vec<Point>>,
+}
+
+/// A number of bytes, or a text with a unit.
+#[derive(Clone, Copy)]
+pub struct Size(pub u64);
+
+impl<'de> Deserialize<'de> for Size {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_any(Size(0))
+    }
+}
+
+impl Visitor<'_> for Size {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a size such as 4096 or \"256MiB\"")
+    }
+
+    fn visit_i64<E: de::Error>(self, bytes: i64) -> Result<Self, E> {
+        self.visit_str(&bytes.to_string())
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Self, E> {
+        units::size(text).map(Size).map_err(E::custom)
+    }
+}
+
+/// Something wrong at a place in the file.
+#[derive(Debug)]
+pub struct Mistake {
+    pub place: Range<usize>,
+    pub key: String,
+    pub why: String,
+}
+
+impl Mistake {
+    pub fn new<T>(value: &Spanned<T>, key: &str, why: impl fmt::Display) -> Self {
+        Self { place: value.span(), key: key.into(), why: why.to_string() }
+    }
+
+    pub fn line(&self, text: &str) -> usize {
+        1 + text.bytes().take(self.place.start).filter(|&byte| byte == b'\n').count()
+    }
+}
+
+pub fn parse(text: &str) -> Result<File, Mistake> {
+    toml::from_str(text).map_err(|error| {
+        let (place, why) =
+            (error.span().unwrap_or_default(), error.message().trim().replace(" field", " key"));
+        Mistake { key: key_at(text, &place).into(), place, why }
+    })
+}
+
+/// The key at `place`, or else the one whose value is there. The parser tells only the place.
+fn key_at<'a>(text: &'a str, place: &Range<usize>) -> &'a str {
+    let is_key = |c: char| c.is_alphanumeric() || "_-".contains(c);
+    let Some((before, rest)) = text.split_at_checked(place.start) else { return "" };
+    let after_word = rest.trim_start_matches(is_key);
+    let line = before.rsplit('\n').next().unwrap_or_default();
+    if rest.len() > after_word.len() && after_word.trim_start_matches(' ').starts_with('=') {
+        &rest[..rest.len() - after_word.len()]
+    } else if line.is_empty() && rest.starts_with('[') {
+        rest.trim_start_matches('[').split(|c| !is_key(c)).next().unwrap_or_default()
+    } else {
+        let (key, _) = line.rsplit_once('=').unwrap_or_default();
+        key.trim_end().rsplit(|c| !is_key(c)).next().unwrap_or_default()
+    }
+}

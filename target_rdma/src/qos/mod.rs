@@ -1,0 +1,24 @@
+//! Sharing a device among tenants. All but `calibrate.rs` is pure logic, with time as a parameter.
+//!
+//! A request's *cost* is the time that it takes of its device when that is saturated (`model.rs`).
+//! A tenant with an objective spends a reservation (`bucket.rs`) and waits for nobody. The others
+//! take turns by weight, and only so much of their work is in the device at a time, its *window*
+//! (`arbiter.rs`), so that a reserved request never finds a long queue there. `terms.rs` works
+//! out reservations and windows, and `gate.rs` applies all this to one queue.
+
+mod arbiter;
+mod bucket;
+pub mod calibrate;
+mod gate;
+mod model;
+mod terms;
+#[cfg(test)]
+mod tests;
+mod turns;
+
+pub use gate::{Flow, Gate, Share, Wake};
+pub use model::{Cost, Model, Point, Slo};
+pub use terms::{Device, Wish, cap};
+
+/// A time or a cost.
+type Nanos = u64;

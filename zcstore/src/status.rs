@@ -1,0 +1,121 @@
+//! `zcstore status`: a tenant's volumes, and its rates on them.
+
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use clap::Args;
+use initiator_comch::OutputFormat;
+use serde_json::{Value, json};
+use zcstore_cli::{blame_flags, units};
+use zcstore_client::{Monitor, VolumeStatus};
+
+use crate::connect::ConnectFlags;
+
+/// Each column's title, its field in the JSON result, and what that is divided by.
+const RATES: [(&str, &str, f64); 8] = [
+    ("CONNECTIONS", "connections", 1.0),
+    ("IN FLIGHT", "in_flight", 1.0),
+    ("READS/s", "read_iops", 1.0),
+    ("READ MiB/s", "read_bytes_per_second", 1_048_576.0),
+    ("WRITES/s", "write_iops", 1.0),
+    ("WRITE MiB/s", "write_bytes_per_second", 1_048_576.0),
+    ("THROTTLED/s", "throttled_per_second", 1.0),
+    ("ERRORS", "errors", 1.0),
+];
+
+#[derive(Debug, Args)]
+pub struct Flags {
+    /// How long to measure the rates for
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = units::positive_duration)]
+    interval: Duration,
+
+    /// How to print the result
+    #[arg(long, value_enum, value_name = "FORMAT", default_value_t = OutputFormat::Text)]
+    output_format: OutputFormat,
+
+    #[command(flatten)]
+    connect: ConnectFlags,
+}
+
+pub fn run(flags: &Flags) -> anyhow::Result<()> {
+    let options = flags.connect.start();
+    let monitor = Monitor::open(&options).map_err(blame_flags)?;
+    let (start, before) = (Instant::now(), monitor.volumes()?);
+    std::thread::sleep(flags.interval);
+    let (seconds, after) = (start.elapsed().as_secs_f64(), monitor.volumes()?);
+
+    let chosen = before
+        .iter()
+        .zip(&after)
+        .filter(|(it, _)| options.volume.iter().all(|name| name.is_empty() || *name == it.name));
+    let volumes: Vec<_> = chosen.map(|(before, after)| describe(before, after, seconds)).collect();
+    let (tenant, transport) =
+        (or_default(after.first().map_or("", |it| &it.tenant)), monitor.transport());
+    let text = match flags.output_format {
+        OutputFormat::Text => {
+            format!("tenant {tenant}, transport {transport}\n{}", table(&volumes))
+        }
+        OutputFormat::Json => {
+            let version = zcstore_cli::VERSION;
+            format!(
+                "{:#}",
+                json!({ "version": version, "tenant": tenant, "transport": transport, "seconds": seconds, "volumes": volumes })
+            )
+        }
+    };
+    Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+fn or_default(name: &str) -> &str {
+    if name.is_empty() { "default" } else { name }
+}
+
+fn describe(before: &VolumeStatus, now: &VolumeStatus, seconds: f64) -> Value {
+    let rate =
+        |count: fn(&VolumeStatus) -> u64| count(now).saturating_sub(count(before)) as f64 / seconds;
+    json!({
+        "name": or_default(&now.name),
+        "capacity": now.geometry.capacity,
+        "block_size": now.geometry.block_size,
+        "durable": now.geometry.durable,
+        "read_only": now.geometry.read_only,
+        "connections": now.connections,
+        "in_flight": now.in_flight,
+        "read_iops": rate(|it| it.reads),
+        "read_bytes_per_second": rate(|it| it.read_bytes),
+        "write_iops": rate(|it| it.writes),
+        "write_bytes_per_second": rate(|it| it.written_bytes),
+        "throttled_per_second": rate(|it| it.throttled),
+        "reads": now.reads,
+        "read_bytes": now.read_bytes,
+        "writes": now.writes,
+        "written_bytes": now.written_bytes,
+        "errors": now.errors,
+    })
+}
+
+fn table(volumes: &[Value]) -> String {
+    let row = |volume: &Value| {
+        let words = [
+            volume["name"].as_str().unwrap_or_default().into(),
+            units::format_size(volume["capacity"].as_u64().unwrap_or_default()),
+            if volume["durable"] == true { "file" } else { "memory" }.into(),
+            if volume["read_only"] == true { "read-only" } else { "read-write" }.into(),
+        ];
+        let figures = RATES.map(|(_, field, unit)| {
+            format!("{:.0}", volume[field].as_f64().unwrap_or_default() / unit)
+        });
+        [&words[..], &figures].concat()
+    };
+    let titles = ["VOLUME", "SIZE", "KIND", "ACCESS"].into_iter().chain(RATES.map(|it| it.0));
+    let rows: Vec<Vec<String>> =
+        [titles.map(Into::into).collect()].into_iter().chain(volumes.iter().map(row)).collect();
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}"));
+        cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
