@@ -54,6 +54,7 @@ enum Suite {
     Verbs,
     File,
     Nbd,
+    Tenants,
 }
 
 fn main() -> ExitCode {
@@ -69,6 +70,7 @@ fn run(flags: Flags) -> anyhow::Result<()> {
             Suite::Tcp => suites::tcp::run(&mut rig)?,
             Suite::Verbs => suites::verbs::run(&mut rig)?,
             Suite::File => suites::file::run(&mut rig, &flags.folder)?,
+            Suite::Tenants => suites::tenants::run(&mut rig, &flags.folder)?,
             Suite::Nbd => suites::nbd::run(&mut rig, &flags.folder)?,
         }
     }

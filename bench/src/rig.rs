@@ -91,6 +91,30 @@ impl Rig {
         Ok(())
     }
 
+    /// Fills several rows from the same runs. Each has a measure, a unit and perhaps a peer, and
+    /// each run gives our figure and the peer's for all of them.
+    pub fn tabulate<const N: usize>(
+        &mut self,
+        rows: [(String, &'static str, Option<&str>); N],
+        run: impl Fn(&Rig) -> Result<[(f64, f64); N]>,
+    ) -> Result<()> {
+        if !rows.iter().any(|(measure, ..)| measure.contains(&self.only)) {
+            return Ok(());
+        }
+        eprintln!("{}", rows[0].0);
+        let runs: Vec<_> = (0..self.rounds).map(|_| run(self)).collect::<Result<_>>()?;
+        for (index, (measure, unit, peer)) in rows.into_iter().enumerate() {
+            let (ours, theirs) = runs.iter().map(|figures| figures[index]).unzip();
+            self.rows.push(Row::new(
+                &measure,
+                unit,
+                Samples(ours),
+                peer.map(|name| (name, Samples(theirs))),
+            ));
+        }
+        Ok(())
+    }
+
     /// Records a figure that has no peer.
     pub fn record(&mut self, measure: &str, unit: &'static str, ours: Run) -> Result<()> {
         if measure.contains(&self.only) {

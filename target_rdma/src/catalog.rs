@@ -132,8 +132,8 @@ impl Catalog {
         let (mut geometry, mut lineage) = (served.volume.geometry(), served.volume.lineage());
         geometry.read_only |= read_only || matches!(access, Access::ReadOnly | Access::Observe);
         let claim = if let Access::Exclusive(claim) = access { Some(claim) } else { None };
-        let admitted = (!geometry.read_only).then(|| served.writers.admit(claim)).transpose()?;
-        lineage.follows_another = admitted.as_ref().is_some_and(|&(_, follows)| follows);
+        let permit = (!geometry.read_only).then(|| served.writers.admit(claim)).transpose()?;
+        lineage.handovers = served.writers.handovers;
         Ok(Tenure {
             tenant,
             volume,
@@ -142,7 +142,7 @@ impl Catalog {
             lineage,
             share: share.clone(),
             presence: (access != Access::Observe).then(|| Presence::new(meter.clone())),
-            _permit: admitted.map(|(permit, _)| permit),
+            _permit: permit,
         })
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use zcstore_metrics::Recorder;
 use zcstore_protocol::control::link::{Answer, Call};
-use zcstore_protocol::control::{Role, Text};
+use zcstore_protocol::control::{Lineage, Role, Text};
 use zcstore_protocol::{Bounds, limits};
 use zcstore_transport::{Error, Link, TargetAttachment};
 use zcstore_worker::{Notice, TaskId};
@@ -68,8 +68,8 @@ impl Connection {
                 let unoffered =
                     || Error::Peer(format!("asked for {transport}, which is not offered"));
                 let (attachment, invitation) = fabric.ok_or_else(unoffered)?.attach(&link.route)?;
-                let (geometry, lineage, volume) =
-                    (tenure.geometry, tenure.lineage, tenure.volume_name.clone());
+                let (geometry, volume) = (tenure.geometry, tenure.volume_name.clone());
+                let lineage = Lineage { run: shared.settings.incarnation.0, ..tenure.lineage };
                 self.attached = Some((attachment, Bounds::new(geometry), tenure));
                 Ok(Some(Answer::Opened { geometry, invitation, lineage, volume }))
             }

@@ -12,11 +12,12 @@ pub type Permit = Rc<Option<Claim>>;
 pub struct Writers {
     present: Weak<Option<Claim>>,
     latest: Option<Option<Claim>>,
+    /// How often the writer has changed, the first one included.
+    pub handovers: u64,
 }
 
 impl Writers {
-    /// A permit, and whether the writer before this one was somebody else.
-    pub fn admit(&mut self, claim: Option<Claim>) -> Result<(Permit, bool), &'static str> {
+    pub fn admit(&mut self, claim: Option<Claim>) -> Result<Permit, &'static str> {
         let permit = self.present.upgrade().unwrap_or_else(|| Rc::new(claim));
         if *permit != claim {
             return Err(match *permit {
@@ -30,7 +31,8 @@ impl Writers {
             });
         }
         self.present = Rc::downgrade(&permit);
-        Ok((permit, self.latest.replace(claim).is_some_and(|latest| latest != claim)))
+        self.handovers += u64::from(self.latest.replace(claim) != Some(claim));
+        Ok(permit)
     }
 }
 
@@ -45,11 +47,13 @@ mod tests {
         let held = [ours, ours].map(|claim| writers.admit(claim).unwrap());
         assert!(writers.admit(None).is_err() && writers.admit(theirs).is_err());
         drop(held);
-        assert!(!writers.admit(ours).unwrap().1);
+        writers.admit(ours).unwrap();
+        assert_eq!(writers.handovers, 1);
 
         let shared = [None, None].map(|claim| writers.admit(claim).unwrap());
         assert!(writers.admit(ours).is_err());
         drop(shared);
-        assert!(writers.admit(ours).unwrap().1);
+        writers.admit(ours).unwrap();
+        assert_eq!(writers.handovers, 3);
     }
 }

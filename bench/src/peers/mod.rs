@@ -58,7 +58,7 @@ pub fn run_if_child() -> Option<Result<()>> {
 }
 
 /// Runs `work` on a thread that is pinned to `cpu`.
-fn on_cpu<T: Send>(cpu: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+pub fn on_cpu<T: Send>(cpu: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let pinned = || {
         zcstore_os::host::pin_thread(cpu)?;
         work()

@@ -4,4 +4,5 @@ pub mod file;
 pub mod nbd;
 pub mod shm;
 pub mod tcp;
+pub mod tenants;
 pub mod verbs;

@@ -91,9 +91,10 @@ impl Connection {
         let (channel, clock) = (crate::dial::dial(&self.options)?, self.control.clock.clone());
         let new = Self::attach(channel, clock, &self.options, self.access)?;
         let (was, is) = (self.lineage, new.lineage);
+        let own_handovers = if is.run == was.run { was.handovers } else { 1 };
         let continuity = if (is.volume, new.geometry) != (was.volume, self.geometry) {
             Continuity::OtherVolume
-        } else if is.follows_another && self.options.access == Access::Exclusive {
+        } else if is.handovers > own_handovers && self.options.access == Access::Exclusive {
             Continuity::OtherWriter
         } else if is.cache != was.cache {
             Continuity::Rebooted

@@ -177,7 +177,11 @@ fn volume(
             ));
         }
         (Some(_), Some(memory), _) => {
-            return Err(Mistake::new(memory, "memory", "a volume has `file` or `memory`, not both"));
+            return Err(Mistake::new(
+                memory,
+                "memory",
+                "a volume has `file` or `memory`, not both",
+            ));
         }
         (None, None, _) => {
             return Err(Mistake::new(&name, "name", "this volume needs `file` or `memory`"));

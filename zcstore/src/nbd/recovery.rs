@@ -17,12 +17,8 @@ pub type Reopened = (Connection, Continuity, Pool);
 /// Tries on a thread of its own, until it has a new connection.
 pub fn reopen(old: Arc<Connection>, waker: Waker) -> std::io::Result<Receiver<Reopened>> {
     let (sender, receiver) = mpsc::channel();
-    let mut has_met_writer = false;
-    let mut attempt = move || -> Result<Reopened, Error> {
+    let attempt = move || -> Result<Reopened, Error> {
         let (connection, continuity) = old.reopen()?;
-        // Only the first connection after another writer is told, and its attempt may yet fail.
-        has_met_writer |= continuity == Continuity::OtherWriter;
-        let continuity = if has_met_writer { Continuity::OtherWriter } else { continuity };
         Pool::lend(&connection).map(|pool| (connection, continuity, pool))
     };
     thread::Builder::new().name("recovery".into()).spawn(move || {

@@ -31,8 +31,10 @@ pub struct Lineage {
     pub cache: [u8; 16],
     /// Whether the data outlives the target.
     pub is_durable: bool,
-    /// The last writer that this run of the target admitted was not this connection's claim.
-    pub follows_another: bool,
+    /// Which run of the target this is.
+    pub run: [u8; 16],
+    /// How often in this run the volume has gone to a new claim, or to writers without one.
+    pub handovers: u64,
 }
 
 /// One of a tenant's volumes, as that tenant sees it.

@@ -65,6 +65,6 @@ pub fn lineage(file: &File, capacity: u64) -> io::Result<Lineage> {
         volume: host::digest(&format!("{identity} {capacity}")),
         cache: host::boot().map_or_else(host::random, |boot| Ok(host::digest(&boot)))?,
         is_durable: true,
-        follows_another: false,
+        ..Lineage::default()
     })
 }
