@@ -76,6 +76,10 @@ impl FromStr for Tenant {
     fn from_str(text: &str) -> Result<Self, String> {
         let mut fields = text.split(',').map(str::trim);
         let name = fields.next().unwrap_or_default();
+        // Taken for a name, it would open a channel without the user or the key that was meant.
+        if name.contains('=') {
+            return Err("start with the tenant's name and a comma, as in oltp,user=alice".into());
+        }
         let mut tenant = Self::new(name, name.parse()?);
         let mut seen = BTreeSet::new();
         for field in fields {
@@ -134,8 +138,8 @@ impl TenantFlags {
 
 fn read_file(path: &Path) -> Result<Vec<Tenant>, String> {
     let text = read_text(path, MAX_FILE_BYTES).map_err(|error| format!("{error:#}"))?;
-    let lines = (1..).zip(text.lines().map(str::trim));
-    let lines = lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
+    let lines = (1..).zip(text.lines().map(without_comment));
+    let lines = lines.filter(|(_, line)| !line.is_empty());
     let parse = |(number, line): (usize, &str)| {
         let mut tenant: Tenant = line.parse().map_err(|why| format!("line {number}: {why}"))?;
         tenant.psk_file = tenant.psk_file.map(|key| path.with_file_name("").join(key));
@@ -143,6 +147,13 @@ fn read_file(path: &Path) -> Result<Vec<Tenant>, String> {
     };
     let tenants: Vec<_> = lines.take(MAX_TENANTS + 1).map(parse).collect::<Result<_, String>>()?;
     if tenants.is_empty() { Err("it names no tenant".into()) } else { Ok(tenants) }
+}
+
+/// As in a shell, a `#` starts a comment only where it starts a word.
+fn without_comment(line: &str) -> &str {
+    let starts_word = |&at: &usize| at == 0 || line[..at].ends_with(char::is_whitespace);
+    let comment = line.match_indices('#').map(|(at, _)| at).find(starts_word);
+    line[..comment.unwrap_or(line.len())].trim()
 }
 
 fn warn_of_sharing(tenants: &[Tenant]) {
