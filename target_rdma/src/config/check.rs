@@ -52,8 +52,9 @@ pub fn check(file: syntax::File, folder: &Path) -> Result<Plans, Mistake> {
     }
     let places = index_names(file.volume.iter().map(|it| &it.name), "volume")?;
     index_names(file.tenant.iter().map(|it| &it.name), "tenant")?;
-    let mut paths = BTreeSet::new();
-    let volumes = file.volume.into_iter().map(|it| volume(it, folder, &mut paths));
+    let (mut paths, mut memory_bytes) = (BTreeSet::new(), 0);
+    let volumes =
+        file.volume.into_iter().map(|it| volume(it, folder, &mut paths, &mut memory_bytes));
     let volumes: Vec<_> = volumes.collect::<Result<_, _>>()?;
     let tenants = file.tenant.into_iter().map(|it| tenant(it, &places, folder));
     let mut tenants: Vec<_> = tenants.collect::<Result<_, _>>()?;
@@ -120,10 +121,12 @@ fn find(
     places.get(name.get_ref()).copied().ok_or_else(unknown)
 }
 
+/// `paths` and `memory_bytes` are what the volumes before it have taken.
 fn volume(
     written: syntax::Volume,
     folder: &Path,
     paths: &mut BTreeSet<PathBuf>,
+    memory_bytes: &mut u64,
 ) -> Result<VolumePlan, Mistake> {
     let syntax::Volume { name, file, memory, capacity, block_size, read_only } = written;
     let bytes = |size: &Option<Spanned<Size>>| size.as_ref().map(|it| it.get_ref().0);
@@ -165,7 +168,8 @@ fn volume(
                     format_args!("it must be a positive multiple of the block size, {block_size}"),
                 ));
             }
-            zcstore_os::host::check_available_memory(capacity)
+            *memory_bytes = memory_bytes.saturating_add(capacity);
+            zcstore_os::host::check_available_memory(*memory_bytes)
                 .map_err(|error| Mistake::new(memory, "memory", error))?;
             Recipe::Memory(Shape { capacity, block_size }, None)
         }

@@ -125,10 +125,13 @@ fn key_at<'a>(text: &'a str, place: &Range<usize>) -> &'a str {
     let line = before.rsplit('\n').next().unwrap_or_default();
     if rest.len() > after_word.len() && after_word.trim_start_matches(' ').starts_with('=') {
         &rest[..rest.len() - after_word.len()]
-    } else if line.is_empty() && rest.starts_with('[') {
+    } else if matches!((line.trim(), rest.starts_with('[')), ("", true) | ("[" | "[[", _)) {
         rest.trim_start_matches('[').split(|c| !is_key(c)).next().unwrap_or_default()
     } else {
-        let (key, _) = line.rsplit_once('=').unwrap_or_default();
+        // An array may have begun on an earlier line.
+        let since_key = before.rsplit('=').next().unwrap_or_default();
+        let is_element = since_key.trim_start().starts_with('[') && !since_key.contains(']');
+        let (key, _) = if is_element { before } else { line }.rsplit_once('=').unwrap_or_default();
         key.trim_end().rsplit(|c| !is_key(c)).next().unwrap_or_default()
     }
 }
