@@ -11,6 +11,8 @@ mod command;
 mod connection;
 mod fences;
 mod forward;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod relay;
 mod shared;
 mod task;

@@ -1,9 +1,10 @@
-//! The fuzz targets' way to the content file's reader.
+//! The fuzz targets' way to the readers of content files and of `--config`.
 
 use std::path::Path;
 
 use zcstore_os::Memory;
 
+use crate::config::Config;
 use crate::content::Content;
 
 /// The block size that the file declares and the volume that it makes, unless it is refused.
@@ -18,4 +19,9 @@ pub fn load(path: &Path) -> Option<(Option<u32>, Vec<u8>)> {
         volume.span(0, bytes.len())?.read(&mut bytes);
     }
     Some((shape.map(|shape| shape.block_size), bytes))
+}
+
+/// What is wrong with a configuration, if anything. No volume is opened, created or measured.
+pub fn mistake_in(path: &Path) -> Option<String> {
+    Config::read(path).err().map(|usage| usage.to_string())
 }
