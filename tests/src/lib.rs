@@ -14,6 +14,7 @@ mod io;
 mod late_volume;
 pub mod model;
 mod process;
+mod public;
 mod stack;
 
 use std::time::{Duration, Instant};
@@ -23,6 +24,7 @@ pub use deployment::{Deployment, Wire};
 pub use io::{Disk, complete};
 pub use late_volume::{LateVolume, Sabotage};
 pub use process::{Ended, Process};
+pub use public::Public;
 pub use stack::{Backend, Server, Stack, Store};
 
 /// How long a test waits for something that should happen at once. Only a failing test waits it out.

@@ -80,6 +80,33 @@ fn each_lost_peer_is_survived_or_named() {
 }
 
 #[test]
+fn tenants_are_served_on_a_representor_and_warned_that_they_share_it() {
+    let config = tempfile::NamedTempFile::new().unwrap();
+    let text = r#"
+        volume = [{ name = "db", memory = "1MiB" }, { name = "logs", memory = "1MiB" }]
+        tenant = [{ name = "ann", volumes = ["db"] }, { name = "bob", volumes = ["logs"] }]
+    "#;
+    std::fs::write(&config, text).unwrap();
+    let flags = format!("-d {STORAGE} --listen-address 127.0.0.1 --listen-port 0");
+    let (_target, address) =
+        Deployment::start_target(&format!("{flags} --config {}", config.path().display()));
+    let [ann, bob] = [unique_channel(), unique_channel()];
+    let tenants = format!(
+        "--tenant ann,representor={HOST},channel={ann} --tenant bob,representor={HOST},channel={bob}"
+    );
+    let relay =
+        start("comch_to_rdma", &format!("-d {DPU} --storage-server {address} {tenants}"), false);
+    relay.prints("transport doca");
+    relay.logs(&format!("share representor {HOST}"));
+    let run = |channel: &str| {
+        let flags = format!("{LOAD} -d {HOST} --volume logs --run-limit-operation-count 200");
+        Deployment::start_initiator(channel, &flags).wait()
+    };
+    assert_eq!(run(&bob).exited(0).json()["transport"], "doca");
+    run(&ann).exited(1).logged("no volume 'logs' for this tenant");
+}
+
+#[test]
 fn a_wrong_device_or_representor_lists_the_candidates() {
     let cases = [
         (

@@ -1,43 +1,16 @@
 //! Relay and initiator as different users.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
 use std::process::Command;
 
-use tempfile::TempDir;
-use zcstore_harness::{Deployment, Process, binary, unique_channel};
-
-/// Copies of the programs that any user can run, in a folder that any user can write.
-pub struct Public(TempDir);
-
-impl Public {
-    pub fn new() -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        fs::set_permissions(&folder, Permissions::from_mode(0o777)).unwrap();
-        for program in ["comch_to_rdma", "initiator_comch"] {
-            fs::copy(binary(program), folder.path().join(program)).unwrap();
-        }
-        Self(folder)
-    }
-
-    /// Starts `program` as `user`, with `group` as a supplementary one.
-    pub fn start(&self, user: u32, group: u32, program: &str, flags: &str) -> Process {
-        let ids = format!("--reuid {user} --regid {user} --groups {group}");
-        let mut command = Command::new("setpriv");
-        command
-            .args(ids.split(' '))
-            .arg(self.0.path().join(program))
-            .args(flags.split_whitespace());
-        Process::spawn(&mut command)
-    }
-}
+use zcstore_harness::{Deployment, Process, Public, binary, unique_channel};
 
 #[test]
 #[ignore = "needs root: guest/test-verbs"]
 fn as_root_a_channel_admits_its_group_and_an_initiator_checks_its_relay() {
     let public = Public::new();
     let (_target, address) = Deployment::start_target("--listen-port 0 --capacity 1M");
-    for channel in [unique_channel(), format!("{}/channel", public.0.path().display())] {
+    for channel in [unique_channel(), format!("{}/channel", public.path().display())] {
         let channel = format!("--command-channel-name {channel}");
         let flags = format!("{channel} --storage-server {address} --channel-group 700");
         let relay = public.start(5001, 1, "comch_to_rdma", &flags);
@@ -67,7 +40,7 @@ fn as_root_the_packaged_relay_is_trusted_without_a_flag() {
     relay.prints("ready");
     for (service_user, status) in [(5001, 0), (5002, 1)] {
         // The account exists only in the initiator's own mount namespace.
-        let accounts = public.0.path().join("passwd");
+        let accounts = public.path().join("passwd");
         fs::write(&accounts, format!("zcstore:x:{service_user}:1::/:/bin/false\n")).unwrap();
         let script = r#"mount --bind "$1" /etc/passwd && exec "$2" --duration 10ms --command-channel-name "$3""#;
         let mut command = Command::new("unshare");

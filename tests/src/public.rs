@@ -1,0 +1,39 @@
+//! Programs that run as other users, which takes root.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::{Process, binary};
+
+/// Copies of the programs that any user can run, in a folder that any user can write.
+pub struct Public(TempDir);
+
+impl Public {
+    /// Copies the relay and the initiator.
+    #[expect(clippy::new_without_default, reason = "it copies files")]
+    pub fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        fs::set_permissions(&folder, Permissions::from_mode(0o777)).unwrap();
+        for program in ["comch_to_rdma", "initiator_comch"] {
+            fs::copy(binary(program), folder.path().join(program)).unwrap();
+        }
+        Self(folder)
+    }
+
+    /// The folder.
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    /// Starts `program` as `user`, with `group` as a supplementary one.
+    pub fn start(&self, user: u32, group: u32, program: &str, flags: &str) -> Process {
+        let ids = format!("--reuid {user} --regid {user} --groups {group}");
+        let mut command = Command::new("setpriv");
+        command.args(ids.split(' ')).arg(self.path().join(program)).args(flags.split_whitespace());
+        Process::spawn(&mut command)
+    }
+}
