@@ -1,19 +1,25 @@
 //! The benchmark from start to end: set-up, data path, teardown.
 
 use std::ffi::OsString;
+use std::fmt::Display;
+use std::fs::File;
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, bail};
 use clap::CommandFactory;
+use serde::Serialize;
 use zcstore_cli::{
     Invocation, NO_DOCA, Release, Usage, blame_flags, run_program, stats, stop_on_signal,
 };
-use zcstore_client::{Access, Connection};
+use zcstore_client::{Access, Buffer, Connection};
 
 use crate::expected::Expected;
 use crate::flags::{Flags, OutputFormat, Strategy};
 use crate::report::Report;
+use crate::sweep::Sweep;
+use crate::tally::Tally;
 use crate::workload::{self, Workload};
 
 /// The command line, for manual pages and completions.
@@ -35,25 +41,71 @@ fn run(flags: &Flags, invocation: &Invocation) -> anyhow::Result<()> {
     workload::check(flags, release)?;
     let connection = connect(flags)?;
     let volume = connection.geometry();
-    let workload = Workload::new(flags, volume, release)?;
+    // A point that does not fit the volume is refused before any has run.
+    let fit = |point| Workload::new(flags, point, volume, release);
+    let workloads = flags.points().into_iter().map(fit).collect::<Result<Vec<_>, _>>()?;
     let compares = flags.execution_strategy.is_some_and(Strategy::compares);
     let expected = compares
         .then(|| Expected::new(flags.storage_plain_content.as_deref(), volume.capacity))
         .transpose()?;
-    let buffers = connection
-        .lend(
-            workload.workers.saturating_mul(workload.buffers_per_worker),
-            workload.buffer_size as usize,
-        )
-        .map_err(blame_flags)?;
+    if flags.is_sweep() {
+        return sweep(flags, connection, &workloads, expected.as_ref());
+    }
+    let workload = &workloads[0];
+    let buffers = lend(&connection, workload)?;
 
     // Until here there is nothing to drain or report, and a signal just ends the process.
     let interrupt = stop_on_signal()?;
-    let tally = crate::run::run(&connection, &workload, expected.as_ref(), buffers, &interrupt)?;
-    let report = Report::new(&workload, &tally, connection.transport(), interrupt.is_requested());
+    let tally = crate::run::run(&connection, workload, expected.as_ref(), buffers, &interrupt)?;
+    let report = Report::new(workload, &tally, connection.transport(), interrupt.is_requested());
     print(&report, flags.output_format, release == Release::Doca3 && tally.errors > 0)
         .context("cannot print the results")?;
 
+    close(connection, tally)
+}
+
+/// Each point has a connection of its own, since only closing one gives back its queues and memory.
+fn sweep(
+    flags: &Flags,
+    first: Connection,
+    workloads: &[Workload],
+    expected: Option<&Expected>,
+) -> anyhow::Result<()> {
+    let plot = flags.plot.as_deref().map(create_plot).transpose()?;
+    let interrupt = stop_on_signal()?;
+    let transport = first.transport().to_owned();
+    let (mut first, mut points) = (Some(first), Vec::new());
+    let outcome = workloads.iter().try_for_each(|workload| {
+        if interrupt.is_requested() && first.is_none() {
+            return Ok(());
+        }
+        log::info!("point {} of {}", points.len() + 1, workloads.len());
+        let connection = first.take().map_or_else(|| connect(flags), Ok)?;
+        let buffers = lend(&connection, workload)?;
+        let tally = crate::run::run(&connection, workload, expected, buffers, &interrupt)?;
+        points.push(Report::new(workload, &tally, &transport, interrupt.is_requested()));
+        close(connection, tally)
+    });
+
+    // The points before a failure stand.
+    let sweep = Sweep { points: &points, interrupted: interrupt.is_requested() };
+    print(&sweep, flags.output_format, false).context("cannot print the results")?;
+    if let Some(mut file) = plot {
+        file.write_all(sweep.plot().to_string().as_bytes()).context("cannot write the plot")?;
+    }
+    outcome
+}
+
+fn create_plot(path: &Path) -> Result<File, Usage> {
+    File::create(path).map_err(|error| Usage::new(format!("--plot {}: {error}", path.display())))
+}
+
+fn lend(connection: &Connection, workload: &Workload) -> anyhow::Result<Vec<Buffer>> {
+    let count = workload.workers.saturating_mul(workload.buffers_per_worker);
+    connection.lend(count, workload.buffer_size as usize).map_err(blame_flags)
+}
+
+fn close(connection: Connection, tally: Tally) -> anyhow::Result<()> {
     let closed = connection.close();
     if let Some(error) = tally.first_error {
         bail!(error);
@@ -66,7 +118,11 @@ fn run(flags: &Flags, invocation: &Invocation) -> anyhow::Result<()> {
 }
 
 /// With `only_verdict`, text is what DOCA 3.3 prints for a failed run.
-fn print(report: &Report, format: OutputFormat, only_verdict: bool) -> io::Result<()> {
+fn print(
+    report: &(impl Display + Serialize),
+    format: OutputFormat,
+    only_verdict: bool,
+) -> io::Result<()> {
     match format {
         OutputFormat::Text if only_verdict => {
             writeln!(io::stderr(), "{0}\n| Test failed!!\n{0}", stats::RULE)

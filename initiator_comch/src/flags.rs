@@ -3,13 +3,15 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Parser, ValueEnum, value_parser};
+use clap::{ArgGroup, Parser, ValueEnum, value_parser};
 use serde::Serialize;
 use zcstore_cli::{ClientFlags, CommonFlags, units};
+use zcstore_client::MAX_DEPTH;
 
 /// zcstore's benchmark: lends its memory and drives a load through a relay.
 #[derive(Debug, Parser)]
 #[command(name = "initiator_comch", version = zcstore_cli::VERSION_LINE, disable_version_flag = true)]
+#[command(group = ArgGroup::new("sweep").multiple(true))]
 pub struct Flags {
     /// What the requests do
     #[arg(long, value_enum, ignore_case = true, default_value_t = Mix::Read)]
@@ -86,6 +88,21 @@ pub struct Flags {
     #[arg(long)]
     pub allow_overwrite: bool,
 
+    /// Run the load at each of these depths, such as 1,4,16
+    #[arg(long, value_name = "N", value_delimiter = ',', group = "sweep")]
+    #[arg(conflicts_with = "per_cpu_buffer_count")]
+    #[arg(value_parser = value_parser!(u32).range(1..=MAX_DEPTH as i64))]
+    pub sweep_depths: Vec<u32>,
+
+    /// Run the load with each of these request sizes, such as 4k,128k
+    #[arg(long, value_name = "SIZE", value_delimiter = ',', group = "sweep")]
+    #[arg(conflicts_with_all = ["buffer_size", "blocks_per_io"], value_parser = units::size)]
+    pub sweep_sizes: Vec<u64>,
+
+    /// Write an SVG plot of a sweep's latency against its throughput
+    #[arg(long, value_name = "FILE", requires = "sweep")]
+    pub plot: Option<PathBuf>,
+
     /// How to print the results
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t = OutputFormat::Text)]
     pub output_format: OutputFormat,
@@ -98,6 +115,24 @@ pub struct Flags {
 }
 
 impl Flags {
+    pub fn is_sweep(&self) -> bool {
+        !self.sweep_depths.is_empty() || !self.sweep_sizes.is_empty()
+    }
+
+    /// Where to run the load, size by size. Without a sweep there is one point.
+    pub fn points(&self) -> Vec<Point> {
+        let mut sizes: Vec<_> = self.sweep_sizes.iter().copied().map(Some).collect();
+        if sizes.is_empty() {
+            sizes.push(self.buffer_size);
+        }
+        let depths = match &self.sweep_depths[..] {
+            [] => &[self.per_cpu_buffer_count],
+            depths => depths,
+        };
+        let line = |size| depths.iter().map(move |&depth| Point { size, depth });
+        sizes.into_iter().flat_map(line).collect()
+    }
+
     pub fn workers(&self) -> usize {
         self.common.cpus.len().max(1)
     }
@@ -113,6 +148,14 @@ impl Flags {
             Mix::Mixed => self.read_percent.unwrap_or(70),
         }
     }
+}
+
+/// The settings that a sweep varies.
+#[derive(Clone, Copy, Debug)]
+pub struct Point {
+    /// Bytes in each request, if a flag gives them.
+    pub size: Option<u64>,
+    pub depth: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]

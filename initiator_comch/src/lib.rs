@@ -18,6 +18,7 @@ mod run;
 mod schedule;
 mod sizing;
 mod stamp;
+mod sweep;
 mod tally;
 mod workload;
 

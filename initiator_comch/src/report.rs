@@ -12,27 +12,27 @@ use crate::workload::Workload;
 #[derive(Serialize)]
 pub struct Report<'a> {
     version: &'static str,
-    transport: &'a str,
+    pub transport: &'a str,
     seconds: f64,
     #[serde(flatten)]
-    total: Figures,
-    errors: u64,
+    pub total: Figures,
+    pub errors: u64,
     read: Figures,
     write: Figures,
     blocks_checked: u64,
     interrupted: bool,
     cpu_seconds: f64,
-    settings: &'a Workload,
+    pub settings: &'a Workload,
     #[serde(skip)]
     polls: (u64, u64),
 }
 
 #[derive(Serialize)]
-struct Figures {
+pub struct Figures {
     operations: u64,
-    iops: f64,
-    bytes_per_second: f64,
-    latency_ns: Summary,
+    pub iops: f64,
+    pub bytes_per_second: f64,
+    pub latency_ns: Summary,
 }
 
 impl<'a> Report<'a> {

@@ -3,7 +3,7 @@
 use zcstore_cli::{Release, Usage};
 use zcstore_client::{Geometry, MAX_DEPTH};
 
-use crate::flags::Flags;
+use crate::flags::{Flags, Point};
 
 pub struct Sizing {
     /// Bytes in each request.
@@ -18,14 +18,19 @@ pub struct Sizing {
 }
 
 impl Sizing {
-    pub fn new(flags: &Flags, volume: Geometry, release: Release) -> Result<Self, Usage> {
+    pub fn new(
+        flags: &Flags,
+        point: Point,
+        volume: Geometry,
+        release: Release,
+    ) -> Result<Self, Usage> {
         let workers = flags.workers() as u64;
-        let (buffer_size, requests_per_operation) = request_size(flags, volume, release)?;
+        let (buffer_size, requests_per_operation) = request_size(flags, point, volume, release)?;
         let alignment = volume.io_alignment as u64;
         require("--offset", flags.offset, alignment, 0, volume.capacity - buffer_size)?;
         let room = volume.capacity - flags.offset;
 
-        let wanted = u64::from(flags.per_cpu_buffer_count).saturating_mul(requests_per_operation);
+        let wanted = u64::from(point.depth).saturating_mul(requests_per_operation);
         let size = match (flags.size, release) {
             (Some(size), _) => size,
             (None, Release::Doca2) => own_slots(wanted.saturating_mul(workers * buffer_size), room),
@@ -65,20 +70,26 @@ impl Sizing {
 }
 
 /// The bytes in a request, and how many requests make an operation.
-fn request_size(flags: &Flags, volume: Geometry, release: Release) -> Result<(u64, u64), Usage> {
+fn request_size(
+    flags: &Flags,
+    point: Point,
+    volume: Geometry,
+    release: Release,
+) -> Result<(u64, u64), Usage> {
     let (alignment, block_size) = (volume.io_alignment as u64, volume.block_size as u64);
     let longest = volume.capacity.min(volume.max_transfer as u64);
     if let Some(blocks) = flags.blocks_per_io {
         require("--blocks-per-io", blocks, 1, 1, longest / block_size)?;
         return Ok((blocks * block_size, 1));
     }
-    let size = flags.buffer_size.unwrap_or(block_size);
+    let size = point.size.unwrap_or(block_size);
+    let flag = if flags.sweep_sizes.is_empty() { "--buffer-size" } else { "--sweep-sizes" };
     if release != Release::Doca2 {
-        require("--buffer-size", size, alignment, alignment, longest)?;
+        require(flag, size, alignment, alignment, longest)?;
         return Ok((size, 1));
     }
     // DOCA 2.10 takes any buffer size below 2^31, since its target sizes itself to the initiator.
-    require("--buffer-size", size, alignment, alignment, 1 << 31)?;
+    require(flag, size, alignment, alignment, 1 << 31)?;
     let share = longest.min(volume.capacity / flags.workers() as u64);
     let parts = size.div_ceil((share - share % alignment).max(alignment));
     let part = size.div_ceil(parts).next_multiple_of(alignment);

@@ -7,7 +7,7 @@ use serde::{Serialize, Serializer};
 use zcstore_cli::{Release, Usage};
 use zcstore_client::{Geometry, MAX_DEPTH, MAX_QUEUES};
 
-use crate::flags::{Flags, Mix, Order, Strategy};
+use crate::flags::{Flags, Mix, Order, Point, Strategy};
 use crate::ledger::Ledger;
 use crate::sizing::{Sizing, require};
 
@@ -83,9 +83,14 @@ pub fn check(flags: &Flags, release: Release) -> Result<(), Usage> {
 }
 
 impl Workload {
-    pub fn new(flags: &Flags, volume: Geometry, release: Release) -> Result<Self, Usage> {
+    pub fn new(
+        flags: &Flags,
+        point: Point,
+        volume: Geometry,
+        release: Release,
+    ) -> Result<Self, Usage> {
         let Sizing { buffer_size, requests_per_operation, size, queue_depth, buffers_per_worker } =
-            Sizing::new(flags, volume, release)?;
+            Sizing::new(flags, point, volume, release)?;
         let workers = flags.workers();
         let batch_size = match (flags.batch_size, release) {
             (0, Release::Doca2) => (queue_depth / (2 * workers)).max(1),

@@ -15,6 +15,7 @@ mod loads;
 mod output;
 mod rdma;
 mod shortage;
+mod sweep;
 mod usage;
 mod users;
 mod validation;
