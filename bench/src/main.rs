@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 mod peers;
+mod plots;
 mod report;
 mod rig;
 mod suites;
@@ -12,7 +13,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use clap::{Parser, ValueEnum};
 use zcstore_cli::{exit_status, units};
 
@@ -22,8 +23,8 @@ use crate::rig::Rig;
 #[derive(Debug, Parser)]
 #[command(name = "zcstore-bench", args_override_self = true)]
 struct Flags {
-    /// What to measure
-    #[arg(value_enum, default_values_t = [Suite::Shm, Suite::Tcp])]
+    /// What to measure [default: everything]
+    #[arg(value_enum)]
     suites: Vec<Suite>,
 
     /// How often each side of a comparison runs
@@ -41,6 +42,14 @@ struct Flags {
     /// Where the file and nbd suites keep a file of 1 GiB: a folder on the disk to measure
     #[arg(long, default_value = "/var/tmp")]
     folder: PathBuf,
+
+    /// A built SPDK source tree, to measure as a peer [default: $ZCSTORE_SPDK]
+    #[arg(long, value_name = "FOLDER")]
+    spdk: Option<PathBuf>,
+
+    /// Write an SVG plot of each comparison there
+    #[arg(long, value_name = "FOLDER")]
+    plots: Option<PathBuf>,
 
     /// Print JSON, with every sample, in place of the table
     #[arg(long)]
@@ -64,11 +73,17 @@ fn main() -> ExitCode {
 fn run(flags: Flags) -> anyhow::Result<()> {
     ensure!(!cfg!(debug_assertions), "measure an optimised build: add --release");
     let mut rig = Rig::new(flags.rounds, flags.duration, flags.only)?;
-    for suite in flags.suites {
+    let spdk = flags.spdk.or_else(|| std::env::var_os("ZCSTORE_SPDK").map(PathBuf::from));
+    if let Some(folder) = &flags.plots {
+        std::fs::create_dir_all(folder)
+            .with_context(|| format!("cannot create --plots {}", folder.display()))?;
+    }
+    let suites = if flags.suites.is_empty() { Suite::value_variants() } else { &flags.suites };
+    for suite in suites {
         match suite {
             Suite::Shm => suites::shm::run(&mut rig)?,
-            Suite::Tcp => suites::tcp::run(&mut rig)?,
-            Suite::Verbs => suites::verbs::run(&mut rig)?,
+            Suite::Tcp => suites::tcp::run(&mut rig, spdk.as_deref())?,
+            Suite::Verbs => suites::verbs::run(&mut rig, spdk.as_deref())?,
             Suite::File => suites::file::run(&mut rig, &flags.folder)?,
             Suite::Tenants => suites::tenants::run(&mut rig, &flags.folder)?,
             Suite::Nbd => suites::nbd::run(&mut rig, &flags.folder)?,
@@ -78,5 +93,5 @@ fn run(flags: Flags) -> anyhow::Result<()> {
         true => println!("{}", serde_json::to_string_pretty(&rig.rows)?),
         false => print!("{}", report::Table(&rig.rows)),
     }
-    Ok(())
+    flags.plots.map_or(Ok(()), |folder| plots::write(&rig.rows, &folder))
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::Serialize;
+use zcstore_plot::{Bar, Bars};
 
 #[derive(Default, Serialize)]
 pub struct Samples(pub Vec<f64>);
@@ -17,6 +18,12 @@ impl Samples {
     fn median(&self) -> f64 {
         let sorted = self.sorted();
         (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2.0
+    }
+
+    fn bar(&self, name: &str) -> Bar {
+        let sorted = self.sorted();
+        let spread = [sorted[0], sorted[sorted.len() - 1]];
+        Bar { label: format!("{name}: {self}"), median: self.median(), spread }
     }
 }
 
@@ -65,6 +72,16 @@ impl Row {
             samples,
         });
         Self { measure: measure.into(), unit, zcstore, peer, missing: None }
+    }
+
+    /// Both sides, if both ran.
+    pub fn chart(&self) -> Option<Bars> {
+        let Peer { name, samples, ratio } = self.peer.as_ref()?;
+        Some(Bars {
+            title: format!("{}, against {name}", self.measure),
+            unit: format!("{}: median and range; the ratio is {ratio:.2}", self.unit),
+            bars: vec![self.zcstore.bar("zcstore"), samples.bar(name)],
+        })
     }
 
     pub fn missing(

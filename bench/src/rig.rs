@@ -1,11 +1,13 @@
 //! Runs the two sides of a comparison in turn, on the same two cores.
 
+use std::fmt;
 use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use tempfile::NamedTempFile;
+use zcstore_cli::units::format_size;
 use zcstore_harness::{Deployment, Wire};
 use zcstore_os::host;
 
@@ -39,6 +41,26 @@ impl Kind {
         match self {
             Self::Read => "read",
             Self::Write => "write",
+        }
+    }
+}
+
+/// Random requests on a memory volume, the same for both sides.
+#[derive(Clone, Copy, Debug)]
+pub struct Load {
+    pub kind: Kind,
+    pub depth: usize,
+    /// In each request.
+    pub bytes: usize,
+    pub capacity: usize,
+}
+
+impl fmt::Display for Load {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, depth {}", self.kind.name(), self.depth)?;
+        match self.bytes {
+            BLOCK_BYTES => Ok(()),
+            bytes => write!(f, ", {}", format_size(bytes as u64)),
         }
     }
 }
@@ -132,8 +154,9 @@ impl Rig {
     }
 
     /// zcstore's rate on fresh servers, with every worker pinned.
-    pub fn iops(&self, wire: Wire, kind: Kind, depth: usize, capacity: usize) -> Result<f64> {
-        figure(&self.deploy(wire, capacity, true).benchmark(&self.load(kind, depth, true)), "/iops")
+    pub fn iops(&self, wire: Wire, Load { kind, depth, bytes, capacity }: Load) -> Result<f64> {
+        let flags = format!("{} --buffer-size {bytes}", self.load(kind, depth, true));
+        figure(&self.deploy(wire, capacity, true).benchmark(&flags), "/iops")
     }
 
     /// The initiator's flags for a random load.

@@ -8,26 +8,27 @@ use anyhow::{Context, Result, ensure};
 use zcstore_harness::Process;
 use zcstore_os::{Memory, Span, receive_spans, send_spans};
 
-use crate::rig::{BLOCK_BYTES, Kind, Rig};
+use crate::rig::{Kind, Load, Rig};
 
 /// A batch opens with the number of each of its blocks.
 type BlockNumber = [u8; 4];
 
-pub fn iops(rig: &Rig, kind: Kind, depth: usize, capacity: usize) -> Result<f64> {
+pub fn iops(rig: &Rig, Load { kind, depth, bytes, capacity }: Load) -> Result<f64> {
     let batch = depth / 2;
-    let part = format!("tcp-server {} {batch} {capacity}", kind.name());
+    let part = format!("tcp-server {} {batch} {bytes} {capacity}", kind.name());
     let server = Process::spawn(&mut super::child(&part, rig.target_cpu)?);
     let stream = TcpStream::connect(server.prints(":"))?;
     stream.set_nodelay(true)?;
 
     super::on_cpu(rig.host_cpu, || {
-        let buffers = &super::volume(2 * batch * BLOCK_BYTES)?;
+        let buffers = &super::volume(2 * batch * bytes)?;
         let half = |half: usize| half * batch..(half + 1) * batch;
         let mut rng = fastrand::Rng::with_seed(0);
         let mut numbers = vec![BlockNumber::default(); batch];
         let mut ask = |which: usize| {
-            numbers.fill_with(|| rng.u32(..(capacity / BLOCK_BYTES) as u32).to_le_bytes());
-            let payload = half(which).filter(|_| kind == Kind::Write).map(|it| block(buffers, it));
+            numbers.fill_with(|| rng.u32(..(capacity / bytes) as u32).to_le_bytes());
+            let payload =
+                half(which).filter(|_| kind == Kind::Write).map(|it| block(buffers, it, bytes));
             let head = Span::from(numbers.as_flattened_mut());
             send_all(&stream, once(head).chain(payload))
         };
@@ -37,7 +38,9 @@ pub fn iops(rig: &Rig, kind: Kind, depth: usize, capacity: usize) -> Result<f64>
         super::rate(rig, || {
             let which = turns.next().unwrap_or_default();
             match kind {
-                Kind::Read => receive_all(&stream, half(which).map(|it| block(buffers, it)))?,
+                Kind::Read => {
+                    receive_all(&stream, half(which).map(|it| block(buffers, it, bytes)))?
+                }
                 Kind::Write => receive_all(&stream, once([0].as_mut_slice().into()))?,
             }
             ask(which).map(|()| batch)
@@ -45,7 +48,7 @@ pub fn iops(rig: &Rig, kind: Kind, depth: usize, capacity: usize) -> Result<f64>
     })
 }
 
-pub fn serve(kind: Kind, batch: usize, capacity: usize) -> Result<()> {
+pub fn serve(kind: Kind, batch: usize, bytes: usize, capacity: usize) -> Result<()> {
     let volume = super::volume(capacity)?;
     let listener = TcpListener::bind("127.0.0.1:0")?;
     println!("{}", listener.local_addr()?);
@@ -54,8 +57,9 @@ pub fn serve(kind: Kind, batch: usize, capacity: usize) -> Result<()> {
     let mut numbers = vec![BlockNumber::default(); batch];
     loop {
         receive_all(&stream, once(numbers.as_flattened_mut().into()))?;
-        let blocks =
-            numbers.iter().map(|&number| block(&volume, u32::from_le_bytes(number) as usize));
+        let blocks = numbers
+            .iter()
+            .map(|&number| block(&volume, u32::from_le_bytes(number) as usize, bytes));
         match kind {
             Kind::Read => send_all(&stream, blocks)?,
             Kind::Write => {
@@ -66,8 +70,8 @@ pub fn serve(kind: Kind, batch: usize, capacity: usize) -> Result<()> {
     }
 }
 
-fn block(memory: &Memory, index: usize) -> Span<'_> {
-    memory.span((index * BLOCK_BYTES) as u64, BLOCK_BYTES).expect("the client stays inside")
+fn block(memory: &Memory, index: usize, bytes: usize) -> Span<'_> {
+    memory.span((index * bytes) as u64, bytes).expect("the client stays inside")
 }
 
 fn send_all<'a>(stream: &TcpStream, spans: impl Iterator<Item = Span<'a>> + Clone) -> Result<()> {

@@ -7,12 +7,15 @@ pub mod nbdkit;
 pub mod nvme_of;
 pub mod perftest;
 pub mod ring_chain;
+pub mod spdk;
 
 use std::process::Command;
 use std::time::Instant;
 
 use anyhow::Result;
+use zcstore_harness::Wire;
 use zcstore_os::Memory;
+use zcstore_verbs::inventory::Inventory;
 
 use crate::rig::{Kind, Rig};
 
@@ -26,6 +29,12 @@ pub fn require(program: &str) -> Result<()> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let found = std::env::split_paths(&path).any(|folder| folder.join(program).is_file());
     if found { Ok(()) } else { Err(Missing(format!("{program} is not installed")).into()) }
+}
+
+/// Fails with [`Missing`] unless there is an RDMA device.
+pub fn require_rdma() -> Result<()> {
+    let device = Inventory::default().find(Wire::Verbs.device().as_deref());
+    device.map(drop).map_err(|_| Missing("no usable RDMA device; try guest/bench".into()).into())
 }
 
 /// Set in the environment of this program when it runs as a part of a peer.
@@ -47,9 +56,9 @@ pub fn run_if_child() -> Option<Result<()>> {
         match words[1..] {
             ["chain-relay"] => ring_chain::relay(),
             ["chain-target", capacity] => ring_chain::target(capacity.parse()?),
-            ["tcp-server", kind, batch, capacity] => {
+            ["tcp-server", kind, batch, bytes, capacity] => {
                 let kind = if kind == Kind::Read.name() { Kind::Read } else { Kind::Write };
-                bare_tcp::serve(kind, batch.parse()?, capacity.parse()?)
+                bare_tcp::serve(kind, batch.parse()?, bytes.parse()?, capacity.parse()?)
             }
             _ => anyhow::bail!("unknown part {role}"),
         }

@@ -8,7 +8,7 @@ use zcstore_harness::{Deployment, Disk, Process, Wire};
 use zcstore_os::host;
 
 use crate::peers::{memcpy, ring_chain};
-use crate::rig::{BLOCK_BYTES, Kind, Rig, figure};
+use crate::rig::{BLOCK_BYTES, Kind, Load, Rig, figure};
 
 const CAPACITY: usize = 256 << 20;
 const DEPTH: usize = 64;
@@ -33,7 +33,24 @@ pub fn run(rig: &mut Rig) -> Result<()> {
         &mut |rig| Ok(figure(&benchmark(rig, Kind::Read, 1, true), "/latency_ns/mean")? / 1e3),
         ("bare ring chain", &mut |rig| ring_chain::latency_us(rig, CAPACITY)),
     )?;
+    scaling(rig)?;
     footprint(rig)
+}
+
+/// The ratio to `memcpy` should hold when the volume or the depth is ten times as large.
+fn scaling(rig: &mut Rig) -> Result<()> {
+    for (depth, capacity) in [(DEPTH, 10 * CAPACITY), (10 * DEPTH, CAPACITY)] {
+        for kind in Kind::BOTH {
+            let load = Load { kind, depth, bytes: BLOCK_BYTES, capacity };
+            rig.compare(
+                &format!("shm {load}, on {} MiB", capacity >> 20),
+                "k IOPS",
+                &mut |rig| Ok(rig.iops(Wire::Shm, load)? / 1e3),
+                ("memcpy loop", &mut |rig| Ok(memcpy::iops(rig, kind, depth, capacity)? / 1e3)),
+            )?;
+        }
+    }
+    Ok(())
 }
 
 fn footprint(rig: &mut Rig) -> Result<()> {

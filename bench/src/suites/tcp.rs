@@ -1,22 +1,40 @@
-//! `tcp` on loopback, against the bare wire.
+//! `tcp` on loopback, against the bare wire and SPDK.
+
+use std::path::Path;
 
 use anyhow::Result;
 use zcstore_harness::Wire;
 
 use crate::peers::bare_tcp;
-use crate::rig::{Kind, Rig};
+use crate::peers::spdk::{self, Fabric};
+use crate::rig::{BLOCK_BYTES, Kind, Load, Rig};
 
-const CAPACITY: usize = 256 << 20;
-const DEPTH: usize = 64;
+const READ: Load = Load { kind: Kind::Read, depth: 64, bytes: BLOCK_BYTES, capacity: 256 << 20 };
+const WRITE: Load = Load { kind: Kind::Write, ..READ };
+const SMALL_READ: Load = Load { bytes: 1 << 10, ..READ };
+const LARGE_READ: Load = Load { bytes: 128 << 10, depth: 16, ..READ };
 
-pub fn run(rig: &mut Rig) -> Result<()> {
-    for kind in Kind::BOTH {
-        rig.compare(
-            &format!("tcp {}, depth {DEPTH}", kind.name()),
-            "k IOPS",
-            &mut |rig| Ok(rig.iops(Wire::Tcp, kind, DEPTH, CAPACITY)? / 1e3),
-            ("bare TCP exchange", &mut |rig| Ok(bare_tcp::iops(rig, kind, DEPTH, CAPACITY)? / 1e3)),
-        )?;
+pub fn run(rig: &mut Rig, spdk: Option<&Path>) -> Result<()> {
+    for load in [READ, WRITE, SMALL_READ] {
+        compare(rig, load, "bare TCP exchange", |rig| bare_tcp::iops(rig, load))?;
+    }
+    for load in [READ, WRITE, LARGE_READ] {
+        let name = spdk::name(Fabric::Tcp, load);
+        compare(rig, load, &name, |rig| spdk::iops(rig, spdk, Fabric::Tcp, load))?;
     }
     Ok(())
+}
+
+fn compare(
+    rig: &mut Rig,
+    load: Load,
+    name: &str,
+    peer: impl Fn(&Rig) -> Result<f64>,
+) -> Result<()> {
+    rig.compare(
+        &format!("tcp {load}"),
+        "k IOPS",
+        &mut |rig| Ok(rig.iops(Wire::Tcp, load)? / 1e3),
+        (name, &mut |rig| Ok(peer(rig)? / 1e3)),
+    )
 }

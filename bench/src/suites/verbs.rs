@@ -1,27 +1,35 @@
-//! `verbs` with both ends on one device, against bare RDMA and the kernel's NVMe-oF.
+//! `verbs` with both ends on one device, against bare RDMA, two NVMe-oF targets and `tcp`.
+
+use std::path::Path;
 
 use anyhow::Result;
 use zcstore_harness::Wire;
 
-use crate::peers::{nvme_of, perftest};
-use crate::rig::{Kind, Rig};
+use crate::peers::spdk::{self, Fabric};
+use crate::peers::{nvme_of, perftest, require_rdma};
+use crate::rig::{BLOCK_BYTES, Kind, Load, Rig, Run};
 
 /// Small, since an emulated guest is slow to fault it in.
 const CAPACITY: usize = 64 << 20;
 const DEPTH: usize = 32;
 
-pub fn run(rig: &mut Rig) -> Result<()> {
+pub fn run(rig: &mut Rig, spdk: Option<&Path>) -> Result<()> {
     for kind in Kind::BOTH {
-        let measure = format!("verbs {}, depth {DEPTH}", kind.name());
-        let ours = &mut |rig: &Rig| rig.iops(Wire::Verbs, kind, DEPTH, CAPACITY);
-        rig.compare(
-            &measure,
-            "IOPS",
-            ours,
+        let load = Load { kind, depth: DEPTH, bytes: BLOCK_BYTES, capacity: CAPACITY };
+        let peers: [(&str, Run); 4] = [
             ("perftest", &mut |rig| perftest::iops(rig, kind, DEPTH)),
-        )?;
-        let kernel = &mut |rig: &Rig| nvme_of::iops(rig, kind, DEPTH, CAPACITY);
-        rig.compare(&measure, "IOPS", ours, ("kernel NVMe-oF with fio", kernel))?;
+            ("kernel NVMe-oF with fio", &mut |rig| nvme_of::iops(rig, kind, DEPTH, CAPACITY)),
+            (&spdk::name(Fabric::Rdma, load), &mut |rig| spdk::iops(rig, spdk, Fabric::Rdma, load)),
+            ("zcstore on tcp", &mut |rig| rig.iops(Wire::Tcp, load)),
+        ];
+        for (name, peer) in peers {
+            rig.compare(
+                &format!("verbs {load}"),
+                "IOPS",
+                &mut |rig| require_rdma().and_then(|()| rig.iops(Wire::Verbs, load)),
+                (name, &mut |rig| require_rdma().and_then(|()| peer(rig))),
+            )?;
+        }
     }
     Ok(())
 }

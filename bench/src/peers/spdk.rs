@@ -1,0 +1,141 @@
+//! SPDK's NVMe over Fabrics target on a malloc bdev, under SPDK's own perf tool. Each polls on a
+//! core of its own.
+
+use std::net::TcpListener;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use zcstore_harness::{Process, in_guest, is_guest};
+use zcstore_os::host;
+
+use super::Missing;
+use crate::rig::{BLOCK_BYTES, Load, Rig};
+
+const SUBSYSTEM: &str = "nqn.2016-06.io.spdk:peer";
+const TARGET: &str = "build/bin/nvmf_tgt";
+const PERF: &str = "build/bin/spdk_nvme_perf";
+
+/// What each program needs for its pools, besides the volume.
+const TARGET_MEBIBYTES: usize = 512;
+const PERF_MEBIBYTES: usize = 256;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Fabric {
+    Tcp,
+    Rdma,
+}
+
+impl Fabric {
+    /// SPDK's name for it, and this machine's address on it.
+    fn endpoint(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Tcp => ("TCP", "127.0.0.1"),
+            Self::Rdma => ("RDMA", "192.0.2.1"),
+        }
+    }
+}
+
+/// Its name in results, which owns up to the handicap of small pages.
+pub fn name(fabric: Fabric, load: Load) -> String {
+    let pages = if fabric == Fabric::Rdma || has_huge_pages(load) { "" } else { ", no huge pages" };
+    format!("SPDK NVMe/{}{pages}", fabric.endpoint().0)
+}
+
+pub fn iops(rig: &Rig, build: Option<&Path>, fabric: Fabric, load: Load) -> Result<f64> {
+    let build = build.ok_or(Missing("name a build with --spdk or ZCSTORE_SPDK".into()))?;
+    for program in [TARGET, PERF].map(|program| build.join(program)) {
+        ensure!(program.is_file(), Missing(format!("there is no {}", program.display())));
+    }
+    if fabric == Fabric::Rdma {
+        ensure!(is_guest(), Missing("it runs only under guest/bench".into()));
+        reserve_huge_pages(load);
+    }
+    let (folder, huge) = (tempfile::tempdir()?, has_huge_pages(load));
+    let command = |program: &str, mebibytes: usize| {
+        let mut command = Command::new(build.join(program));
+        // DPDK keeps its files in the runtime directory.
+        command.env("RUNTIME_DIRECTORY", folder.path());
+        command.env("LD_LIBRARY_PATH", build.join("build/lib"));
+        command.args(["-s", &mebibytes.to_string(), "--iova-mode", "va"]);
+        command.args((!huge).then_some("--no-huge"));
+        command
+    };
+
+    let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+    let config = folder.path().join("config.json");
+    std::fs::write(&config, configuration(fabric, port, load).to_string())?;
+    let mut target = command(TARGET, TARGET_MEBIBYTES + (load.capacity >> 20));
+    target.args(["--no-pci", "--disable-cpumask-locks", "--num-trace-entries", "0"]);
+    target.args(["-m", &format!("[{}]", rig.target_cpu)]).args(huge.then_some("--huge-unlink"));
+    target.arg("--json").arg(config).arg("--rpc-socket").arg(folder.path().join("rpc"));
+    let target = Process::spawn(&mut target);
+    target.logs("Target Listening");
+
+    // It takes whole seconds.
+    let [seconds, warmup] = [rig.duration, rig.warmup()].map(|time| time.as_secs_f64().ceil());
+    let Load { kind, depth, bytes, .. } = load;
+    let (transport, address) = fabric.endpoint();
+    let flags = format!("-w rand{} -q {depth} -o {bytes} -t {seconds} -a {warmup}", kind.name());
+    let mut perf = command(PERF, PERF_MEBIBYTES);
+    perf.args(flags.split(' ')).args(["-c", &format!("[{}]", rig.host_cpu), "-r"]).arg(format!(
+        "trtype:{transport} adrfam:IPv4 traddr:{address} trsvcid:{port} subnqn:{SUBSYSTEM}"
+    ));
+    let printed = Process::spawn(&mut perf).wait().exited(0).stdout;
+    let total = printed.lines().find(|line| line.starts_with("Total"));
+    let iops = total.and_then(|line| line.split_whitespace().nth(2));
+    Ok(iops.with_context(|| format!("no result in: {printed}"))?.parse()?)
+}
+
+/// A write's data travels with its command, no request is split, and TCP sends straight from the
+/// volume's memory.
+fn configuration(fabric: Fabric, port: u16, load: Load) -> Value {
+    let (transport, address) = fabric.endpoint();
+    let call = |method: &str, params: Value| json!({ "method": method, "params": params });
+    let blocks = load.capacity / BLOCK_BYTES;
+    let volume = json!({ "name": "volume", "block_size": BLOCK_BYTES, "num_blocks": blocks });
+    let tuning = json!({
+        "trtype": transport,
+        "in_capsule_data_size": BLOCK_BYTES,
+        "max_io_size": 128 << 10,
+        "zcopy": fabric == Fabric::Tcp,
+    });
+    let listener = json!({
+        "trtype": transport, "adrfam": "IPv4", "traddr": address, "trsvcid": port.to_string(),
+    });
+    let namespace = json!({ "nqn": SUBSYSTEM, "namespace": { "bdev_name": "volume" } });
+    let nvmf = [
+        call("nvmf_create_transport", tuning),
+        call("nvmf_create_subsystem", json!({ "nqn": SUBSYSTEM, "allow_any_host": true })),
+        call("nvmf_subsystem_add_ns", namespace),
+        call(
+            "nvmf_subsystem_add_listener",
+            json!({ "nqn": SUBSYSTEM, "listen_address": listener }),
+        ),
+    ];
+    json!({ "subsystems": [
+        { "subsystem": "bdev", "config": [call("bdev_malloc_create", volume)] },
+        { "subsystem": "nvmf", "config": nvmf },
+    ]})
+}
+
+fn mebibytes(load: Load) -> usize {
+    TARGET_MEBIBYTES + PERF_MEBIBYTES + (load.capacity >> 20)
+}
+
+/// Whether enough are reserved already, and this user may take them.
+fn has_huge_pages(load: Load) -> bool {
+    let reserved = host::kibibytes("/proc/meminfo", "Hugetlb:").unwrap_or(0);
+    reserved as usize >> 20 >= mebibytes(load) && tempfile::tempfile_in("/dev/hugepages").is_ok()
+}
+
+/// The guest is thrown away, so it may be reconfigured.
+fn reserve_huge_pages(load: Load) {
+    let script = format!(
+        "echo {} >/proc/sys/vm/nr_hugepages; mkdir -p /dev/hugepages
+         mountpoint -q /dev/hugepages || mount -t hugetlbfs none /dev/hugepages",
+        mebibytes(load).div_ceil(2),
+    );
+    in_guest(&script).exited(0);
+}
