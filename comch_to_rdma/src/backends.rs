@@ -9,7 +9,7 @@ use zcstore_protocol::control::Transport;
 use zcstore_transport::shm::{Shm, SocketListener};
 use zcstore_transport::tcp::TcpRelay;
 use zcstore_transport::verbs::VerbsRelay;
-use zcstore_transport::{ChannelListener, RelayFabric};
+use zcstore_transport::{ChannelListener, RelayFabric, WriteMode};
 
 use crate::tenants::Tenant;
 
@@ -18,6 +18,7 @@ type Backends = (Vec<Box<dyn ChannelListener>>, Vec<Box<dyn RelayFabric>>);
 
 pub fn open(
     tenants: &[Tenant],
+    mode: WriteMode,
     common: &CommonFlags,
     rdma: &RdmaFlags,
 ) -> anyhow::Result<Backends> {
@@ -26,6 +27,11 @@ pub fn open(
         use zcstore_cli::Usage;
         use zcstore_transport::doca::{ComchListener, DocaRelay, sdk};
         if let Some((device, settings)) = rdma.open_doca(common, sdk::Job::Server)? {
+            if mode == WriteMode::Push {
+                anyhow::bail!(Usage::new(
+                    "doca has no memory windows, and cannot push writes; use --write-mode auto"
+                ));
+            }
             let listeners = listen(tenants, |tenant| {
                 if tenant.guests.user.is_some() || tenant.guests.group.is_some() {
                     anyhow::bail!(Usage::new(
@@ -45,10 +51,10 @@ pub fn open(
     }
 
     let fabrics: Vec<Box<dyn RelayFabric>> = match (rdma.open(common)?, common.fabric.named()) {
-        (Some(nic), _) => vec![Box::new(VerbsRelay::new(nic))],
+        (Some(nic), _) => vec![Box::new(VerbsRelay::new(nic, mode))],
         (None, Some(Transport::Shm)) => vec![Box::new(Shm)],
-        (None, Some(Transport::Tcp)) => vec![Box::new(TcpRelay)],
-        (None, _) => vec![Box::new(Shm), Box::new(TcpRelay)],
+        (None, Some(Transport::Tcp)) => vec![Box::new(TcpRelay(mode))],
+        (None, _) => vec![Box::new(Shm), Box::new(TcpRelay(mode))],
     };
     let listeners = listen(tenants, |tenant| {
         let listener = outwait_predecessor(|| SocketListener::bind(&tenant.channel))?;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{CommandFactory, Parser};
 use zcstore_cli::{
     CommonFlags, Invocation, MetricsFlags, RdmaFlags, read_key, run_program, say_ready, stats,
@@ -12,8 +13,8 @@ use zcstore_cli::{
 use zcstore_os::{Clock, SystemClock, host};
 use zcstore_protocol::control::{Role, Text, Transport};
 use zcstore_protocol::{Incarnation, RelayId};
-use zcstore_transport::Dialer;
 use zcstore_transport::link::{Key, TcpDialer, our_site};
+use zcstore_transport::{Dialer, WriteMode};
 use zcstore_worker::Workers;
 
 use crate::tenants::TenantFlags;
@@ -33,6 +34,10 @@ struct Flags {
 
     #[command(flatten)]
     metrics: MetricsFlags,
+
+    /// Whether a write's payload goes with its request (push), is fetched by the target (pull), or either by size
+    #[arg(long, value_name = "MODE", default_value = "auto", value_parser = write_mode())]
+    write_mode: WriteMode,
 
     /// Exit after serving one initiator
     #[arg(long)]
@@ -56,7 +61,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
 }
 
 fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
-    let Flags { storage_server, tenants, metrics, once, mut common, rdma } = flags;
+    let Flags { storage_server, tenants, metrics, write_mode, once, mut common, rdma } = flags;
     common.start_logging();
     let tenants = tenants.tenants()?;
     if tenants.iter().any(|tenant| tenant.representor.is_some()) {
@@ -66,7 +71,7 @@ fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     let keys: Vec<_> = keys.collect::<Result<_, _>>()?;
     invocation.announce();
     host::raise_descriptor_limit();
-    let (listeners, fabrics) = crate::backends::open(&tenants, &common, &rdma)?;
+    let (listeners, fabrics) = crate::backends::open(&tenants, write_mode, &common, &rdma)?;
     let stop = stop_on_signal()?;
 
     let (mut dialers, mut dialer_by_key) = (Vec::<Box<dyn Dialer>>::new(), BTreeMap::new());
@@ -101,6 +106,14 @@ fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     })?;
     stats::Workers { stats: &workers, cpus: &common.cpus, release: invocation.release }.say();
     Ok(())
+}
+
+fn write_mode() -> impl TypedValueParser<Value = WriteMode> {
+    PossibleValuesParser::new(["auto", "pull", "push"]).map(|name| match name.as_str() {
+        "pull" => WriteMode::Pull,
+        "push" => WriteMode::Push,
+        _ => WriteMode::Auto,
+    })
 }
 
 /// Checks the form only: the host is looked up at each attempt, and may not exist yet.

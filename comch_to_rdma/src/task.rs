@@ -174,7 +174,7 @@ impl Task for RelayTask {
         match self.state {
             State::Forwarding => match self.arm() {
                 Ok(Armed::Busy) => Rest::NotNow,
-                Ok(Armed::NoEvent) => Rest::OnTimer,
+                Ok(Armed::NoEvent) => Rest::OnEventOrTimer,
                 Ok(Armed::Yes) => {
                     let waiting = self.forwarder.in_flight() > 0;
                     Rest::OnEvent(waiting.then(|| self.forwarder.target.deadline()))

@@ -9,7 +9,7 @@ use anyhow::anyhow;
 use clap::{CommandFactory, Parser};
 use zcstore_cli::{
     CommonFlags, Invocation, MetricsFlags, RdmaFlags, read_key, run_program, say, say_ready, stats,
-    stop_on_signal,
+    stop_on_signal, units,
 };
 use zcstore_os::{Clock, SystemClock, disk, host, outwait_predecessor};
 use zcstore_protocol::Incarnation;
@@ -61,6 +61,10 @@ struct Flags {
     #[command(flatten)]
     metrics: MetricsFlags,
 
+    /// The most memory to pin for writes that relays push over verbs; 0 has them all pulled
+    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = landing_size)]
+    landing_memory: u32,
+
     /// Exit after serving one initiator
     #[arg(long)]
     once: bool,
@@ -111,7 +115,7 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
             Plan::Configured(Box::new(config), shares)
         }
     };
-    let devices = crate::devices::open(&flags.common, &flags.rdma)?;
+    let devices = crate::devices::open(&flags.common, &flags.rdma, flags.landing_memory)?;
     let listener = flags.listen(!devices.is_empty())?.with_keys(all_keys);
     let address = listener.address()?;
     let meters = flags.metrics.serve(Role::Target)?.unwrap_or_default();
@@ -146,6 +150,10 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     say_ready(format_args!("listening on {address}"));
     stats::Workers { stats: &target.run(&SystemClock), cpus: &flags.common.cpus, release }.say();
     Ok(())
+}
+
+fn landing_size(text: &str) -> Result<u32, String> {
+    units::size(text)?.try_into().map_err(|_| "it must be less than 4 GiB".into())
 }
 
 impl Flags {

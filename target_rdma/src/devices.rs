@@ -10,7 +10,11 @@ use zcstore_transport::verbs::VerbsTarget;
 /// opened first, so that a wrong flag is reported before a large volume is allocated.
 pub type Device = Box<dyn FnOnce(&[Memory]) -> anyhow::Result<Box<dyn TargetFabric>>>;
 
-pub fn open(common: &CommonFlags, rdma: &RdmaFlags) -> anyhow::Result<Vec<Device>> {
+pub fn open(
+    common: &CommonFlags,
+    rdma: &RdmaFlags,
+    landing_bytes: u32,
+) -> anyhow::Result<Vec<Device>> {
     #[cfg(feature = "doca")]
     {
         use zcstore_transport::doca::{DocaTarget, sdk};
@@ -20,7 +24,7 @@ pub fn open(common: &CommonFlags, rdma: &RdmaFlags) -> anyhow::Result<Vec<Device
                 Ok(Box::new(fabric.context("cannot register the volume with DOCA")?))
             })];
             if common.fabric.named().is_none() {
-                match verbs(common, rdma) {
+                match verbs(common, rdma, landing_bytes) {
                     Ok(verbs) => devices.extend(verbs),
                     Err(error) => log::info!("{error:#}"),
                 }
@@ -28,13 +32,17 @@ pub fn open(common: &CommonFlags, rdma: &RdmaFlags) -> anyhow::Result<Vec<Device
             return Ok(devices);
         }
     }
-    Ok(Vec::from_iter(verbs(common, rdma)?))
+    Ok(Vec::from_iter(verbs(common, rdma, landing_bytes)?))
 }
 
-fn verbs(common: &CommonFlags, rdma: &RdmaFlags) -> anyhow::Result<Option<Device>> {
+fn verbs(
+    common: &CommonFlags,
+    rdma: &RdmaFlags,
+    landing_bytes: u32,
+) -> anyhow::Result<Option<Device>> {
     let Some(nic) = rdma.open(common)? else { return Ok(None) };
-    Ok(Some(Box::new(|volumes| {
-        let fabric = VerbsTarget::new(nic, volumes);
+    Ok(Some(Box::new(move |volumes| {
+        let fabric = VerbsTarget::new(nic, volumes, landing_bytes);
         Ok(Box::new(fabric.context("cannot register the volume with the RDMA device")?))
     })))
 }

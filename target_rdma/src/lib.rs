@@ -19,7 +19,6 @@ mod qos;
 mod serve;
 mod shape;
 mod slots;
-mod staging;
 mod target;
 mod task;
 pub mod volume;

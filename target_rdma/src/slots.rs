@@ -1,9 +1,8 @@
 //! The requests that one queue has in flight at the target, and their buffers.
 
 use zcstore_protocol::{Checked, Depth};
-use zcstore_transport::{Ticket, Transfer};
+use zcstore_transport::{FirstFit, Ticket, Transfer};
 
-use crate::staging::Staging;
 use crate::volume::Pages;
 
 /// What a request is waiting for.
@@ -27,14 +26,14 @@ pub enum Stage {
 pub struct Slots {
     held: Box<[Option<(Stage, Transfer)>]>,
     free: Vec<Ticket>,
-    staging: Option<Staging>,
+    staging: Option<FirstFit>,
 }
 
 impl Slots {
     pub fn new(depth: Depth, pages: &Pages) -> Self {
         let staging = match pages {
             Pages::Own(_) | Pages::Lent(_) => None,
-            Pages::Staging(memory) => Some(Staging::new(memory.bytes())),
+            Pages::Staging(memory) => Some(FirstFit::new(memory.bytes())),
         };
         let free = (0..depth.credits() as u16).rev().map(Ticket).collect();
         Self { held: vec![None; depth.credits()].into(), free, staging }

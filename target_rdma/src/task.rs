@@ -129,7 +129,7 @@ impl Task for TargetTask {
         match self.state {
             State::Serving => match self.server.arm() {
                 Ok((Armed::Busy, _)) => Rest::NotNow,
-                Ok((Armed::NoEvent, _)) => Rest::OnTimer,
+                Ok((Armed::NoEvent, _)) => Rest::OnEventOrTimer,
                 Ok((Armed::Yes, deadline)) => Rest::OnEvent(deadline),
                 Err(error) => {
                     self.fail(error, &mut report);

@@ -14,7 +14,7 @@ use zcstore_transport::link::{TcpDialer, TcpLinks, our_site};
 use zcstore_transport::shm::{Shm, SocketChannel, SocketListener};
 use zcstore_transport::tcp::TcpRelay;
 use zcstore_transport::verbs::{self, Nic, VerbsRelay, VerbsTarget};
-use zcstore_transport::{ChannelListener, InitiatorChannel, RelayFabric, TargetFabric};
+use zcstore_transport::{ChannelListener, InitiatorChannel, RelayFabric, TargetFabric, WriteMode};
 use zcstore_worker::{Stop, Workers};
 
 use crate::awkward::Awkward;
@@ -22,6 +22,9 @@ use crate::{Deployment, LateVolume, PATIENCE, Wire, unique_channel};
 
 /// Long enough that the control link is quiet during a test.
 const CONTROL_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// Room for the longest write.
+const LANDING_BYTES: u32 = 16 << 20;
 
 /// What a stack runs on.
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +35,8 @@ pub struct Backend {
     pub awkward: bool,
     /// What is served where a test does not ask for a [`LateVolume`].
     pub store: Store,
+    /// How writes travel.
+    pub write_mode: WriteMode,
 }
 
 /// A kind of volume.
@@ -50,17 +55,22 @@ pub enum Store {
 impl Backend {
     /// A fabric as it ships, with a memory volume.
     pub const fn plain(wire: Wire) -> Self {
-        Self { wire, awkward: false, store: Store::Memory }
+        Self { wire, awkward: false, store: Store::Memory, write_mode: WriteMode::Auto }
     }
 
-    /// The same with a late volume, wrapped in the awkward back end.
+    /// The same with a late volume and pulled writes, wrapped in the awkward back end.
     pub const fn worst(wire: Wire) -> Self {
-        Self { wire, awkward: true, store: Store::Late }
+        Self { wire, awkward: true, store: Store::Late, write_mode: WriteMode::Pull }
     }
 
     /// The same with another kind of volume.
     pub const fn on(self, store: Store) -> Self {
         Self { store, ..self }
+    }
+
+    /// The same with every write pushed.
+    pub const fn pushing(self) -> Self {
+        Self { write_mode: WriteMode::Push, ..self }
     }
 
     /// An awkward NIC allows one RDMA READ at a time.
@@ -180,7 +190,9 @@ fn run_target(backend: Backend, links: TcpLinks, volume: Box<dyn Volume>, stop: 
     let mut fabric: Box<dyn TargetFabric> = match backend.wire {
         Wire::Shm => Box::new(Shm),
         Wire::Tcp => Box::new(links.fabric()),
-        Wire::Verbs => Box::new(VerbsTarget::new(backend.nic(), pages.as_slice()).unwrap()),
+        Wire::Verbs => {
+            Box::new(VerbsTarget::new(backend.nic(), pages.as_slice(), LANDING_BYTES).unwrap())
+        }
         #[cfg(feature = "doca")]
         Wire::Doca => crate::doca::target_fabric(pages.as_slice()),
     };
@@ -208,8 +220,8 @@ fn run_relay(backend: Backend, name: &str, target: String, stop: Stop, ready: mp
     let (mut channel, mut fabric): (Box<dyn ChannelListener>, Box<dyn RelayFabric>) =
         match backend.wire {
             Wire::Shm => (socket(), Box::new(Shm)),
-            Wire::Tcp => (socket(), Box::new(TcpRelay)),
-            Wire::Verbs => (socket(), Box::new(VerbsRelay::new(backend.nic()))),
+            Wire::Tcp => (socket(), Box::new(TcpRelay(backend.write_mode))),
+            Wire::Verbs => (socket(), Box::new(VerbsRelay::new(backend.nic(), backend.write_mode))),
             #[cfg(feature = "doca")]
             Wire::Doca => crate::doca::relay_ends(name),
         };

@@ -113,7 +113,7 @@ impl Queue {
             opcode: operation.into(),
             flags,
             region,
-            reserved: 0,
+            landing: 0,
             region_offset: RegionOffset(region_offset),
             volume_offset: VolumeOffset(offset),
         };

@@ -84,7 +84,7 @@ impl From<Operation> for Opcode {
     }
 }
 
-/// A request, which the relay forwards unchanged.
+/// A request, which the relay forwards unchanged but for its landing place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Request {
@@ -98,8 +98,9 @@ pub struct Request {
     pub flags: u8,
     /// Which of the connection's regions holds the buffer.
     pub region: RegionId,
-    /// Sent as zero, and ignored.
-    pub reserved: u32,
+    /// Zero, unless the relay has pushed a write's payload: then 1 more than its offset in the
+    /// landing memory. What an initiator puts here is ignored.
+    pub landing: u32,
     /// Where the buffer starts in the region.
     pub region_offset: RegionOffset,
     /// Where the data starts in the volume.

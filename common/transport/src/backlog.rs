@@ -71,6 +71,12 @@ impl<T> Backlog<T> {
         Ok(self.0.drain(..taken))
     }
 
+    /// Takes the first.
+    #[inline]
+    pub fn pop(&mut self) -> Option<T> {
+        (!self.0.is_empty()).then(|| self.0.remove(0))
+    }
+
     /// Moves as much of the front as fits to `into`, and returns how much.
     #[inline]
     pub fn pop_into(&mut self, into: &mut [T]) -> usize

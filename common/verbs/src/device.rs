@@ -16,6 +16,9 @@ use crate::inventory::DeviceEntry;
 /// `IBV_QPF_GRH_REQUIRED`, a macro that bindgen leaves out.
 const GRH_REQUIRED: u8 = 1;
 
+/// `IBV_DEVICE_MEM_WINDOW_TYPE_2A` and `2B`.
+const TYPE_2_WINDOWS: u32 = 1 << 23 | 1 << 24;
+
 /// Never unloaded, so its function pointers stay valid.
 static LIBRARY: LazyLock<Result<sys::Library, Obstacle>> = LazyLock::new(|| {
     // SAFETY: the bindings describe this library, whose ABI is fixed for as long as its soname is.
@@ -118,6 +121,7 @@ pub struct Device {
     pub(crate) library: &'static sys::Library,
     name: String,
     limits: Limits,
+    has_windows: bool,
 }
 
 impl Device {
@@ -146,7 +150,8 @@ impl Device {
             reads_issued: attributes.max_qp_init_rd_atom.clamp(0, 255) as u8,
             reads_served: attributes.max_qp_rd_atom.clamp(0, 255) as u8,
         };
-        Ok(Arc::new(Self { context, library, name, limits }))
+        let has_windows = attributes.device_cap_flags & TYPE_2_WINDOWS != 0;
+        Ok(Arc::new(Self { context, library, name, limits, has_windows }))
     }
 
     /// Its name, such as `mlx5_0`.
@@ -157,6 +162,11 @@ impl Device {
     /// What it can do.
     pub fn limits(&self) -> Limits {
         self.limits
+    }
+
+    /// Whether it can open memory to one queue pair alone, with a [`Window`](crate::Window).
+    pub fn has_windows(&self) -> bool {
+        self.has_windows
     }
 
     /// Asks for a port's settings.

@@ -35,7 +35,7 @@ impl Domain {
 
 /// Memory that this domain's own work requests can use. No peer can.
 pub struct Registration {
-    mr: Owned<sys::ibv_mr>,
+    pub(crate) mr: Owned<sys::ibv_mr>,
     key: u32,
     memory: Memory,
     _domain: Arc<Domain>,
@@ -90,15 +90,35 @@ pub struct Remote {
     pub key: u32,
 }
 
-/// A file's pages, which the peers of this domain can read and write and this process cannot.
-pub struct Exposed(Registration);
+/// What a peer's RDMA operations may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PeerAccess {
+    /// Nothing.
+    None,
+    /// Only write.
+    Write,
+    /// Both.
+    ReadWrite,
+}
+
+impl PeerAccess {
+    pub(crate) fn flags(self) -> u32 {
+        match self {
+            Self::None => 0,
+            Self::Write => sys::IBV_ACCESS_REMOTE_WRITE,
+            Self::ReadWrite => sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE,
+        }
+    }
+}
+
+/// A file's pages, which the peers of this domain can reach and this process cannot.
+pub struct Exposed(pub(crate) Registration);
 
 impl Exposed {
     /// Registers `file`, and then takes away the mapping's permissions: the NIC goes by the pinned
     /// pages, and any touch by our CPU would now fault.
-    pub fn new(domain: &Arc<Domain>, file: &SealedFile) -> io::Result<Self> {
-        let remote = sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE;
-        let access = sys::IBV_ACCESS_LOCAL_WRITE | remote;
+    pub fn new(domain: &Arc<Domain>, file: &SealedFile, peers: PeerAccess) -> io::Result<Self> {
+        let access = sys::IBV_ACCESS_LOCAL_WRITE | peers.flags();
         let registration = Registration::with_access(domain, Memory::shared(file)?, access)?;
         let memory = &registration.memory;
         // SAFETY: this is the mapping's only handle, and this type never lets it out or uses it.
@@ -112,5 +132,43 @@ impl Exposed {
         // SAFETY: the region is alive, and its keys never change.
         let key = unsafe { (*self.0.mr.as_ptr()).rkey };
         Remote { address: self.0.memory.as_ptr().addr() as u64, key }
+    }
+}
+
+/// Memory behind a type 2 window. Once [bound](crate::WorkQueues::bind), that one queue pair's
+/// peer can write it, and nobody can read it. Dropping it revokes that before the memory goes.
+pub struct Window {
+    pub(crate) mw: Owned<sys::ibv_mw>,
+    pub(crate) registration: Registration,
+    key: u32,
+}
+
+impl Window {
+    /// Pins `memory`, with no access for any peer yet.
+    pub fn new(domain: &Arc<Domain>, memory: Memory) -> io::Result<Self> {
+        let access = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_MW_BIND;
+        let registration = Registration::with_access(domain, memory, access)?;
+        // SAFETY: the context is open, and its table never changes.
+        let table = unsafe { (*domain.device.context.as_ptr()).ops };
+        let (allocate, free) =
+            table.alloc_mw.zip(table.dealloc_mw).ok_or(io::ErrorKind::Unsupported)?;
+        let verb = format_args!("ibv_alloc_mw({})", domain.device.name());
+        // SAFETY: the registration holds the domain, and outlives the window.
+        let mw =
+            unsafe { Owned::new(allocate(domain.pd.as_ptr(), sys::IBV_MW_TYPE_2), free, verb)? };
+        // SAFETY: the window is alive.
+        let key = unsafe { (*mw.as_ptr()).rkey };
+        // A binding brings its own low byte, which must differ from the last.
+        Ok(Self { mw, registration, key: key ^ 1 })
+    }
+
+    /// What is behind it.
+    pub fn memory(&self) -> &Memory {
+        &self.registration.memory
+    }
+
+    /// What the peer needs to reach its first byte.
+    pub fn remote(&self) -> Remote {
+        Remote { address: self.memory().as_ptr().addr() as u64, key: self.key }
     }
 }

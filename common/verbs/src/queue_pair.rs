@@ -11,7 +11,7 @@ use zcstore_verbs_sys as sys;
 
 use crate::device::Owned;
 use crate::error::{blame_memlock, check};
-use crate::{Domain, Mtu};
+use crate::{Domain, Mtu, PeerAccess};
 
 /// Inline sizes to ask for, in turn. No verb says what a device allows.
 const INLINE_BYTES: [u32; 3] = [256, 64, 0];
@@ -39,8 +39,8 @@ pub struct Shape {
     pub sends: usize,
     /// Entries in the receive queue.
     pub receives: usize,
-    /// Whether the peer may read and write the domain's exposed memory.
-    pub serves_rdma: bool,
+    /// What the peer may do with memory that it has a key to.
+    pub peer_access: PeerAccess,
 }
 
 /// The way to the peer's queue pair, as both ends have agreed on it.
@@ -154,11 +154,10 @@ impl QueuePair {
             create(most).or_else(|_| create(less)).or_else(|_| create(none))?;
 
         let pair = Self { qp, cq, channel, domain: domain.clone(), shape, inline_bytes };
-        let remote = sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE;
         let attributes = sys::ibv_qp_attr {
             qp_state: sys::IBV_QPS_INIT,
             port_num: shape.port,
-            qp_access_flags: if shape.serves_rdma { remote } else { 0 },
+            qp_access_flags: shape.peer_access.flags(),
             ..Default::default()
         };
         let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS;

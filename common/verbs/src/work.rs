@@ -11,7 +11,7 @@ use zcstore_os::{Event, Memory};
 use zcstore_verbs_sys as sys;
 
 use crate::error::check;
-use crate::{QueuePair, Registration, Remote};
+use crate::{Exposed, QueuePair, Registration, Remote, Window};
 
 /// A send queue's entries are freed only by a later completion, so one in this many asks for one.
 const SIGNAL_INTERVAL: u64 = 32;
@@ -20,10 +20,11 @@ const SIGNAL_INTERVAL: u64 = 32;
 const BATCH: usize = 64;
 
 /// The kind of work is kept in the low bits of its id, since a failed completion does not give it.
-const KIND_BITS: u32 = 2;
-const KIND_NAMES: [&str; 4] = ["SEND", "RDMA WRITE", "RDMA READ", "RECV"];
+const KIND_BITS: u32 = 3;
+const KIND_NAMES: [&str; 5] = ["SEND", "RDMA WRITE", "RDMA READ", "RECV", "window BIND"];
 const SEND: u64 = 0;
 const RECEIVE: u64 = 3;
+const BIND: u64 = 4;
 
 /// Which way an RDMA operation moves its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -204,6 +205,33 @@ impl WorkQueues {
                 remote_addr: remote.address,
                 rkey: remote.key,
             };
+    }
+
+    /// Adds an RDMA WRITE from pages that only the NIC can read.
+    #[inline]
+    pub fn push_from_exposed(&mut self, local: &Exposed, offset: u64, bytes: u32, remote: Remote) {
+        self.push_rdma(Direction::ToPeer, &local.0, offset, bytes, remote);
+    }
+
+    /// Opens `window` to this queue pair's peer, ahead of any later SEND. It posts at once, since
+    /// the provider reads the window's own structure.
+    pub fn bind(&mut self, window: &Window) -> io::Result<()> {
+        let Remote { address, key } = window.remote();
+        let bind_info = sys::ibv_mw_bind_info {
+            mr: window.registration.mr.as_ptr(),
+            addr: address,
+            length: window.memory().bytes() as u64,
+            mw_access_flags: sys::IBV_ACCESS_REMOTE_WRITE,
+        };
+        let request = self.push(BIND, sys::IBV_WR_BIND_MW, sys::ibv_sge::default());
+        request.num_sge = 0;
+        request.__bindgen_anon_2.bind_mw = sys::ibv_send_wr__bindgen_ty_4__bindgen_ty_1 {
+            mw: window.mw.as_ptr(),
+            rkey: key,
+            bind_info,
+        };
+        // If the receives fail, the request must not stay behind with its pointers.
+        self.post().inspect_err(|_| self.sends.clear())
     }
 
     #[inline]

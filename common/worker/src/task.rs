@@ -72,6 +72,8 @@ pub enum Rest {
     NotNow,
     /// Ever less often, for want of an event.
     OnTimer,
+    /// The same, and when one of its events signals.
+    OnEventOrTimer,
     /// When one of its events signals, or at this deadline.
     OnEvent(Option<Instant>),
     /// Only after an order.

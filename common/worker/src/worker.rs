@@ -175,7 +175,7 @@ impl<T: Task> Worker<T> {
     fn park(&mut self, key: usize, now: Instant) -> bool {
         let Entry { id, task, last_work, active, watched } = &mut self.tasks[key];
         let rest = task.park(|report| self.wiring.notices.send(*id, Notice::Report(report)));
-        if matches!(rest, Rest::OnEvent(_)) && !*watched {
+        if matches!(rest, Rest::OnEvent(_) | Rest::OnEventOrTimer) && !*watched {
             let poller = &self.wiring.poller;
             *watched = task.events().all(|event| poller.watch(event, key as u64).is_ok());
             if !*watched {

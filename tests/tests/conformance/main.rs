@@ -59,6 +59,19 @@ macro_rules! on_a_file {
     };
 }
 
+suite!(
+    verbs_push,
+    Backend::plain(Wire::Verbs).pushing(),
+    [ignore = "needs an RDMA device: guest/test-verbs"],
+    [
+        every_size_comes_back_as_written,
+        a_random_load_matches_the_model,
+        a_full_queue_completes_each_request_once,
+        a_new_connection_waits_for_an_old_write,
+        a_stopping_relay_finishes_what_it_forwarded,
+    ]
+);
+
 on_a_file!(shm_file, Wire::Shm, Store::File);
 on_a_file!(shm_file_threads, Wire::Shm, Store::FileByThreads);
 on_a_file!(tcp_file, Wire::Tcp, Store::File);
@@ -73,6 +86,7 @@ conformance!(awkward, Backend { awkward: true, ..Backend::plain(Wire::Shm) });
 conformance!(awkward_late, Backend::worst(Wire::Shm));
 conformance!(tcp, Backend::plain(Wire::Tcp));
 conformance!(tcp_worst, Backend::worst(Wire::Tcp));
+conformance!(tcp_worst_push, Backend::worst(Wire::Tcp).pushing());
 conformance!(verbs, Backend::plain(Wire::Verbs), ignore = "needs an RDMA device: guest/test-verbs");
 conformance!(
     verbs_worst,

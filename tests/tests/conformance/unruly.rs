@@ -18,7 +18,7 @@ const SOUND: Request = Request {
     opcode: Opcode(1),
     flags: 0,
     region: RegionId(0),
-    reserved: 0,
+    landing: 0,
     region_offset: RegionOffset(0),
     volume_offset: VolumeOffset(0),
 };

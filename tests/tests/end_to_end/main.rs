@@ -13,12 +13,14 @@ mod keys;
 mod lifecycle;
 mod loads;
 mod output;
+mod push;
 mod rdma;
 mod shortage;
 mod sweep;
 mod usage;
 mod users;
 mod validation;
+mod windows;
 
 use churn::*;
 use demo::*;

@@ -41,7 +41,7 @@ proptest! {
             opcode: Opcode(opcode),
             flags,
             region: RegionId(region),
-            reserved: 0,
+            landing: 0,
             region_offset: RegionOffset(region_offset),
             volume_offset: VolumeOffset(volume_offset),
         };

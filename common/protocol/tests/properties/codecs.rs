@@ -130,7 +130,7 @@ fn the_wire_format_is_the_documented_one() {
         opcode: Operation::Write.into(),
         flags: 0,
         region: RegionId(1),
-        reserved: 0,
+        landing: 0,
         region_offset: RegionOffset(0x2000),
         volume_offset: VolumeOffset(1 << 32),
     };

@@ -11,12 +11,12 @@ use super::relay_queue::RelayStream;
 use super::target_queue::TargetStream;
 use crate::{
     LentRegion, Plan, RelayAttachment, RelayFabric, Requester, Result, Route, TargetAttachment,
-    TargetFabric, TargetQueue,
+    TargetFabric, TargetQueue, WriteMode,
 };
 
 /// The `tcp` fabric at a relay.
 #[derive(Clone, Copy, Debug)]
-pub struct TcpRelay;
+pub struct TcpRelay(pub WriteMode);
 
 impl RelayFabric for TcpRelay {
     fn transport(&self) -> Transport {
@@ -24,12 +24,13 @@ impl RelayFabric for TcpRelay {
     }
 
     fn attach(&mut self, route: &Route, _: &Blob) -> Result<Box<dyn RelayAttachment>> {
-        Ok(Box::new(AtRelay { target: route.peer, regions: Vec::new() }))
+        Ok(Box::new(AtRelay { target: route.peer, mode: self.0, regions: Vec::new() }))
     }
 }
 
 struct AtRelay {
     target: SocketAddr,
+    mode: WriteMode,
     regions: Vec<Memory>,
 }
 
@@ -45,7 +46,7 @@ impl RelayAttachment for AtRelay {
     }
 
     fn plan_queue(&mut self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
-        let queue = RelayStream::new(depth, self.target, self.regions.clone())?;
+        let queue = RelayStream::new(depth, self.target, self.regions.clone(), self.mode)?;
         Ok(Box::new(|| Ok(Box::new(queue))))
     }
 }
@@ -88,7 +89,7 @@ impl TargetAttachment for AtTarget {
         _: &Blob,
         local: Memory,
     ) -> Result<Plan<dyn TargetQueue>> {
-        let queue = TargetStream::new(depth, self.rendezvous.expect(self.relay)?, local);
+        let queue = TargetStream::new(depth, self.rendezvous.expect(self.relay)?, local)?;
         Ok(Box::new(|| Ok(Box::new(queue))))
     }
 }

@@ -55,6 +55,10 @@ impl<M: Message> Head<M> {
         self.messages.is_empty() && self.payloads.is_empty() && self.fetches.is_empty()
     }
 
+    pub fn has_room_for_message(&self) -> bool {
+        self.messages.len() < self.credits
+    }
+
     pub fn has_room_for_fetch(&self) -> bool {
         self.fetches.len() < self.credits
     }

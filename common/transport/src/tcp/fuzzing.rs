@@ -61,7 +61,7 @@ struct Recorder<'a> {
 }
 
 impl<M: Message> Recipient<M, ()> for Recorder<'_> {
-    fn place(&mut self, tag: Tag) -> Result<Extent<()>> {
+    fn place(&mut self, tag: Tag, _: &mut std::slice::Iter<'_, M>) -> Result<Extent<()>> {
         let (offset, bytes) = (self.placed as u64, payload_bytes(tag));
         self.placed += bytes;
         Ok(Extent { memory: 0, offset, bytes, token: () })

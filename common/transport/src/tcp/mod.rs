@@ -4,8 +4,9 @@
 //! each payload's place to be known before it is read, so a frame lists all its payloads in its
 //! head, and one vectored call then moves them all.
 //!
-//! The target pulls a write's payload when it has a place for it, as it would with RDMA. So a
-//! request that has to wait holds up nothing behind it in the stream.
+//! A write's payload is either pushed with its request, into landing memory that the relay knows to
+//! be free, or pulled when the target has a place for it. Either way, a request that has to wait
+//! holds up nothing behind it in the stream.
 
 mod fabric;
 mod frame;
@@ -18,3 +19,6 @@ mod target_queue;
 
 pub use fabric::{TcpRelay, TcpTarget};
 pub(crate) use rendezvous::{Rendezvous, Token};
+
+/// Each queue's landing memory. It is not pinned, and takes up only what its load has touched.
+const LANDING_BYTES: u32 = 1 << 20;

@@ -12,10 +12,14 @@ use zcstore_os::{Doing, Event, Memory};
 use zcstore_protocol::control::{Blob, Preamble, Purpose};
 use zcstore_protocol::{Checked, Depth, Operation, Reply, Request, SlotTable, Status, Tag};
 
-use super::Token;
 use super::frame::Head;
 use super::stream::{Extent, Reader, Recipient, Socket, Writer};
-use crate::{Armed, Backlog, Endpoint, Error, Requester, Result};
+use super::{LANDING_BYTES, Token};
+use crate::push::{Berths, forwarded};
+use crate::{Armed, Backlog, Endpoint, Error, Requester, Result, WriteMode};
+
+/// The longest write for which a round trip costs more than a copy at the target.
+const WORTH_PUSHING: u32 = 32 << 10;
 
 pub struct RelayStream {
     socket: Socket,
@@ -26,6 +30,8 @@ pub struct RelayStream {
     writer: Writer<Request, Tag>,
     reader: Reader<Reply, Tag>,
     requests: Requests,
+    mode: WriteMode,
+    berths: Berths,
     /// The target has taken payload since the last call to `progress`.
     payload_taken: bool,
 }
@@ -45,7 +51,12 @@ enum Payload {
 }
 
 impl RelayStream {
-    pub fn new(depth: Depth, target: SocketAddr, regions: Vec<Memory>) -> Result<Self> {
+    pub fn new(
+        depth: Depth,
+        target: SocketAddr,
+        regions: Vec<Memory>,
+        mode: WriteMode,
+    ) -> Result<Self> {
         let family = if target.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = net::socket_with(family, SocketType::STREAM, flags, None);
@@ -66,6 +77,8 @@ impl RelayStream {
             writer,
             reader,
             requests,
+            mode,
+            berths: Berths::new(LANDING_BYTES, depth),
             payload_taken: false,
         })
     }
@@ -81,18 +94,29 @@ impl Requester<Checked> for RelayStream {
     }
 
     fn submit(&mut self, requests: &[Checked]) -> Result<usize> {
-        let count = self.writer.head.add_messages(requests.iter().map(|request| **request));
-        for request in &requests[..count] {
+        for (index, request) in requests.iter().enumerate() {
+            let may_push = self.mode.favours(request, WORTH_PUSHING);
+            if !self.writer.head.has_room_for_message()
+                || (may_push && !self.writer.has_room_for_payload())
+            {
+                return Ok(index);
+            }
             let extent = Extent {
                 memory: request.region.index(),
                 offset: request.region_offset.0,
                 bytes: request.length as usize,
                 token: request.tag,
             };
-            let held = (Payload::Unmoved(request.operation()), extent);
-            self.requests.slots.begin(request.tag, held).map_err(Error::local)?;
+            let pushed_to = may_push.then(|| self.berths.take(request)).flatten();
+            self.writer.head.messages.push(forwarded(request, pushed_to));
+            let mut payload = Payload::Unmoved(request.operation());
+            if pushed_to.is_some() {
+                self.writer.add_payload(request.tag, extent);
+                payload = Payload::Moving;
+            }
+            self.requests.slots.begin(request.tag, (payload, extent)).map_err(Error::local)?;
         }
-        Ok(count)
+        Ok(requests.len())
     }
 
     fn probe(&mut self) -> Result<bool> {
@@ -100,7 +124,9 @@ impl Requester<Checked> for RelayStream {
     }
 
     fn receive(&mut self, replies: &mut [Reply]) -> Result<usize> {
-        Ok(self.requests.replies.pop_into(replies))
+        let count = self.requests.replies.pop_into(replies);
+        self.berths.note_replies(&replies[..count]);
+        Ok(count)
     }
 }
 
@@ -172,7 +198,7 @@ impl Requests {
 }
 
 impl Recipient<Reply, Tag> for Requests {
-    fn place(&mut self, tag: Tag) -> Result<Extent<Tag>> {
+    fn place(&mut self, tag: Tag, _: &mut std::slice::Iter<'_, Reply>) -> Result<Extent<Tag>> {
         self.claim(tag, Operation::Read)
     }
 
@@ -216,7 +242,8 @@ mod tests {
         let (listener, depth) = (TcpListener::bind("127.0.0.1:0").unwrap(), Depth::new(2).unwrap());
         let region = Memory::private(192).unwrap();
         let address = listener.local_addr().unwrap();
-        let mut relay = RelayStream::new(depth, address, vec![region.clone()]).unwrap();
+        let mut relay =
+            RelayStream::new(depth, address, vec![region.clone()], WriteMode::Pull).unwrap();
         relay.connect(&Blob(vec![0; 16])).unwrap();
         let (mut target, _) = listener.accept().unwrap();
 

@@ -3,6 +3,7 @@
 
 use std::iter::once;
 use std::net::{Shutdown, TcpStream};
+use std::slice;
 
 use zcstore_os::{Event, Memory, Span, receive_spans, send_spans};
 use zcstore_protocol::{Depth, Tag};
@@ -132,8 +133,9 @@ impl<M: Message, T: Copy> Writer<M, T> {
 
 /// What a queue does with the frames that it is sent.
 pub trait Recipient<M, T> {
-    /// Where the payload of the request with this tag goes, if it is expected.
-    fn place(&mut self, tag: Tag) -> Result<Extent<T>>;
+    /// Where the payload of the request with this tag goes, if it is expected. `messages` are
+    /// those of its frame that no earlier payload has looked at.
+    fn place(&mut self, tag: Tag, messages: &mut slice::Iter<'_, M>) -> Result<Extent<T>>;
 
     /// A frame has arrived whole.
     fn deliver(&mut self, head: &Head<M>, landed: impl Iterator<Item = T>) -> Result<()>;
@@ -216,8 +218,9 @@ impl<M: Message, T: Copy> Reader<M, T> {
             return Ok(false);
         }
         (self.head_received, self.head_expected) = (0, MIN_HEAD_BYTES);
+        let mut messages = self.head.messages.iter();
         for &tag in &self.head.payloads {
-            self.coming.push(recipient.place(tag)?);
+            self.coming.push(recipient.place(tag, &mut messages)?);
         }
         Ok(true)
     }

@@ -3,57 +3,81 @@
 use std::collections::VecDeque;
 use std::task::Poll;
 
-use zcstore_os::{Event, Memory};
+use zcstore_os::{Event, Memory, Streamer};
 use zcstore_protocol::control::Blob;
 use zcstore_protocol::{Depth, Operation, Reply, Request, Tag};
 
+use super::LANDING_BYTES;
 use super::frame::Head;
 use super::rendezvous::Appointment;
 use super::stream::{Extent, Reader, Recipient, Socket, Writer};
+use crate::push::{self, COPY_BYTES};
 use crate::{Armed, Backlog, Endpoint, Error, Responder, Result, TargetQueue, Ticket, Transfer};
+
+/// The places of the two memories.
+const LOCAL: usize = 0;
+const LANDING: usize = 1;
 
 pub struct TargetStream {
     appointment: Appointment,
     socket: Option<Socket>,
-    local: [Memory; 1],
+    memories: [Memory; 2],
     writer: Writer<Reply, Ticket>,
-    reader: Reader<Request, Ticket>,
+    reader: Reader<Request, Option<Ticket>>,
     inbox: Inbox,
 }
 
 struct Inbox {
     requests: Backlog<Request>,
     /// The writes whose payloads were asked for, which must come in this order.
-    fetching: VecDeque<(Tag, Extent<Ticket>)>,
+    fetching: VecDeque<(Tag, Extent<Option<Ticket>>)>,
     finished: Backlog<Ticket>,
+    landing: Memory,
 }
 
 impl TargetStream {
-    pub fn new(depth: Depth, appointment: Appointment, local: Memory) -> Self {
+    pub fn new(depth: Depth, appointment: Appointment, local: Memory) -> Result<Self> {
+        let landing = Memory::sparse(LANDING_BYTES as usize)?;
         let credits = depth.credits();
         let inbox = Inbox {
             requests: Backlog::new(credits),
             fetching: VecDeque::with_capacity(credits),
             finished: Backlog::new(credits),
+            landing: landing.clone(),
         };
         let (writer, reader) = (Writer::new(depth), Reader::new(depth));
-        Self { appointment, socket: None, local: [local], writer, reader, inbox }
+        Ok(Self { appointment, socket: None, memories: [local, landing], writer, reader, inbox })
     }
 }
 
 impl TargetQueue for TargetStream {
     fn start(&mut self, transfers: &[Transfer]) -> Result<usize> {
-        for (index, &Transfer { ticket, request, local_offset }) in transfers.iter().enumerate() {
+        // Dropped on return, so the copies are complete before they are reaped.
+        let (mut streamer, mut copied) = (None::<Streamer>, 0);
+        for (index, transfer) in transfers.iter().enumerate() {
+            let &Transfer { ticket, request, local_offset: offset } = transfer;
             let bytes = request.length as usize;
-            let extent = Extent { memory: 0, offset: local_offset, bytes, token: ticket };
-            match request.operation() {
-                Operation::Read if !self.writer.has_room_for_payload() => return Ok(index),
-                Operation::Read => self.writer.add_payload(request.tag, extent),
+            match (request.operation(), request.landing) {
+                (Operation::Read, _) if !self.writer.has_room_for_payload() => return Ok(index),
+                (Operation::Read, _) => self.writer.add_payload(
+                    request.tag,
+                    Extent { memory: LOCAL, offset, bytes, token: ticket },
+                ),
                 // Only a relay that sends payload unasked, and reads nothing, gets this far.
-                _ if !self.writer.head.has_room_for_fetch() => return Ok(index),
-                _ => {
+                (_, 0) if !self.writer.head.has_room_for_fetch() => return Ok(index),
+                (_, 0) => {
                     self.writer.head.fetches.push(request.tag);
-                    self.inbox.fetching.push_back((request.tag, extent));
+                    self.inbox.fetching.push_back((
+                        request.tag,
+                        Extent { memory: LOCAL, offset, bytes, token: Some(ticket) },
+                    ));
+                }
+                _ if copied >= COPY_BYTES => return Ok(index),
+                _ => {
+                    let [local, landing] = &self.memories;
+                    push::unload(transfer, Some(landing), local, streamer.get_or_insert_default())?;
+                    self.inbox.finished.push(ticket);
+                    copied += bytes;
                 }
             }
         }
@@ -89,12 +113,14 @@ impl Endpoint for TargetStream {
 
     fn progress(&mut self) -> Result<bool> {
         let socket = self.socket.as_ref().ok_or(Error::Closed)?;
-        self.reader.receive(socket, &self.local, &mut self.inbox)
+        self.reader.receive(socket, &self.memories, &mut self.inbox)
     }
 
     fn flush(&mut self) -> Result<()> {
         let socket = self.socket.as_ref().ok_or(Error::Closed)?;
-        self.writer.send(socket, &self.local, |ticket| self.inbox.finished.push(ticket)).map(drop)
+        self.writer
+            .send(socket, &self.memories, |ticket| self.inbox.finished.push(ticket))
+            .map(drop)
     }
 
     fn arm(&mut self) -> Result<Armed> {
@@ -113,20 +139,30 @@ impl Endpoint for TargetStream {
     }
 }
 
-impl Recipient<Request, Ticket> for Inbox {
-    fn place(&mut self, tag: Tag) -> Result<Extent<Ticket>> {
-        match self.fetching.pop_front() {
-            Some((expected, extent)) if expected == tag => Ok(extent),
-            _ => Err(Error::peer("sent a payload that was not the next one asked for")),
+/// A payload that was fetched has a ticket. A pushed one is ahead of its request, and has none.
+impl Recipient<Request, Option<Ticket>> for Inbox {
+    fn place(
+        &mut self,
+        tag: Tag,
+        requests: &mut std::slice::Iter<'_, Request>,
+    ) -> Result<Extent<Option<Ticket>>> {
+        if let Some((_, extent)) = self.fetching.pop_front_if(|(expected, _)| *expected == tag) {
+            return Ok(extent);
         }
+        let Some(write) = requests.find(|it| it.tag == tag && it.landing > 0 && it.length > 0)
+        else {
+            return Err(Error::peer("sent a payload that was not the next one asked for"));
+        };
+        let bytes = push::landing_span(write, Some(&self.landing))?.bytes();
+        Ok(Extent { memory: LANDING, offset: (write.landing - 1).into(), bytes, token: None })
     }
 
     fn deliver(
         &mut self,
         head: &Head<Request>,
-        landed: impl Iterator<Item = Ticket>,
+        landed: impl Iterator<Item = Option<Ticket>>,
     ) -> Result<()> {
-        landed.for_each(|ticket| self.finished.push(ticket));
+        landed.flatten().for_each(|ticket| self.finished.push(ticket));
         head.messages.iter().try_for_each(|&request| self.requests.admit(request))
     }
 }

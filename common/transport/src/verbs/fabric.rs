@@ -9,17 +9,22 @@ use serde::{Deserialize, Serialize};
 use zcstore_os::{Memory, host};
 use zcstore_protocol::control::{Blob, Transport, decode, encode};
 use zcstore_protocol::{Checked, Depth};
-use zcstore_verbs::{Domain, Exposed, GlobalRoute, Limits, Mtu, Path, Registration, Remote};
+use zcstore_verbs::{
+    Domain, Exposed, GlobalRoute, Limits, Mtu, Path, PeerAccess, Registration, Remote,
+};
 
+use super::budget::Budget;
+use super::landing::Landing;
 use super::messenger::{Messenger, Side};
 use super::nic::{Nic, Offer, Options};
 use super::opening::Opening;
 use super::pairing::{self, Candidate};
+use super::pusher::{BUFFER_BYTES, Pusher};
 use super::relay_queue::RelayPair;
 use super::target_queue::{self, TargetPair};
 use crate::{
     Error, LentRegion, Plan, RelayAttachment, RelayFabric, Requester, Result, Route,
-    TargetAttachment, TargetFabric, TargetQueue,
+    TargetAttachment, TargetFabric, TargetQueue, WriteMode,
 };
 
 /// One end of a queue, as the other end is told of it.
@@ -131,13 +136,14 @@ fn blob(value: &impl Serialize) -> Result<Blob> {
 /// The `verbs` fabric at a relay.
 pub struct VerbsRelay {
     nic: Nic,
+    mode: WriteMode,
     last_path: String,
 }
 
 impl VerbsRelay {
     /// The fabric on `nic`.
-    pub fn new(nic: Nic) -> Self {
-        Self { nic, last_path: String::new() }
+    pub fn new(nic: Nic, mode: WriteMode) -> Self {
+        Self { nic, mode, last_path: String::new() }
     }
 }
 
@@ -148,6 +154,12 @@ impl RelayFabric for VerbsRelay {
 
     fn attach(&mut self, route: &Route, invitation: &Blob) -> Result<Box<dyn RelayAttachment>> {
         let theirs: Offer = decode(&invitation.0)?;
+        let landing_bytes = theirs.landing_bytes / BUFFER_BYTES * BUFFER_BYTES;
+        if self.mode == WriteMode::Push && landing_bytes == 0 {
+            return Err(Error::peer(
+                "takes no pushed writes: its device has no type 2 memory windows, or its --landing-memory is 0; give the relay --write-mode auto",
+            ));
+        }
         // Its own domain, so that no other connection's queue pair can use its regions' keys.
         let domain = Domain::new(&self.nic.device)?;
         let mut end = End::new(&mut self.nic, domain)?;
@@ -163,14 +175,32 @@ impl RelayFabric for VerbsRelay {
         let terms = Terms::new(&end, pair, &theirs)?;
         terms.announce(&mut self.last_path);
         end.offer.candidates = pair.into();
-        Ok(Box::new(AtRelay { regions: Vec::new(), end, terms }))
+        let max_message = end.offer.max_message.min(theirs.max_message);
+        Ok(Box::new(AtRelay {
+            regions: Vec::new(),
+            end,
+            terms,
+            mode: self.mode,
+            landing_bytes,
+            max_message,
+        }))
     }
 }
 
 struct AtRelay {
-    regions: Vec<Exposed>,
+    regions: Vec<Arc<Exposed>>,
     end: End,
     terms: Terms,
+    mode: WriteMode,
+    landing_bytes: u32,
+    max_message: u32,
+}
+
+impl AtRelay {
+    /// A target that is pushed every write has no business reading.
+    fn target_access(&self) -> PeerAccess {
+        if self.mode == WriteMode::Push { PeerAccess::Write } else { PeerAccess::ReadWrite }
+    }
 }
 
 impl RelayAttachment for AtRelay {
@@ -180,16 +210,25 @@ impl RelayAttachment for AtRelay {
 
     fn export_region(&mut self, region: LentRegion) -> Result<Blob> {
         let file = region.into_memfd()?;
-        let region = Exposed::new(&self.end.domain, &file)?;
+        let region = Exposed::new(&self.end.domain, &file, self.target_access())?;
         let Remote { address, key } = region.remote();
-        self.regions.push(region);
+        self.regions.push(Arc::new(region));
         blob(&(address, key))
     }
 
     fn plan_queue(&mut self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
-        let (messenger, queue) = self.end.queue(Side::Relay, depth, &self.terms)?;
+        let longest_chain = target_queue::longest_chain(self.max_message)?;
+        let side = Side { longest_chain, peer_access: self.target_access() };
+        let (messenger, queue) = self.end.queue(side, depth, &self.terms)?;
         let address = blob(&RelayAddress { queue, offer: self.end.offer.clone() })?;
-        let pair = RelayPair::new(Opening::new(messenger, address), queue, self.terms.clone());
+        let pair = RelayPair {
+            pair: Opening::new(messenger, address),
+            ours: queue,
+            terms: self.terms.clone(),
+            regions: self.regions.clone(),
+            max_message: self.max_message,
+            pusher: Pusher::new(self.mode, depth, self.landing_bytes),
+        };
         Ok(Box::new(|| Ok(Box::new(pair))))
     }
 }
@@ -198,18 +237,21 @@ impl RelayAttachment for AtRelay {
 pub struct VerbsTarget {
     nic: Nic,
     /// One for all connections, since each registration counts against the memlock limit. Nothing
-    /// in it can be reached by a peer.
+    /// in it can be reached by a peer but through a window.
     domain: Arc<Domain>,
     volumes: Vec<Arc<Registration>>,
+    budget: Arc<Budget>,
 }
 
 impl VerbsTarget {
-    /// The fabric on `nic`, with the memory of each of `volumes` registered once and for all.
-    pub fn new(nic: Nic, volumes: &[Memory]) -> std::io::Result<Self> {
+    /// The fabric on `nic`, with the memory of each of `volumes` registered once and for all,
+    /// and up to `landing_bytes` more for pushed writes.
+    pub fn new(nic: Nic, volumes: &[Memory], landing_bytes: u32) -> std::io::Result<Self> {
         let domain = Domain::new(&nic.device)?;
         let register = |memory: &Memory| Registration::new(&domain, memory.clone()).map(Arc::new);
         Ok(Self {
             volumes: volumes.iter().map(register).collect::<std::io::Result<_>>()?,
+            budget: Budget::new(if nic.device.has_windows() { landing_bytes } else { 0 }),
             nic,
             domain,
         })
@@ -222,10 +264,16 @@ impl TargetFabric for VerbsTarget {
     }
 
     fn attach(&mut self, _: &Route) -> Result<(Box<dyn TargetAttachment>, Blob)> {
-        let end = End::new(&mut self.nic, self.domain.clone())?;
+        let mut end = End::new(&mut self.nic, self.domain.clone())?;
+        end.offer.landing_bytes = self.budget.bytes;
         let invitation = blob(&end.offer)?;
         Ok((
-            Box::new(AtTarget { end, volumes: self.volumes.clone(), regions: Vec::new() }),
+            Box::new(AtTarget {
+                end,
+                volumes: self.volumes.clone(),
+                budget: self.budget.clone(),
+                regions: Vec::new(),
+            }),
             invitation,
         ))
     }
@@ -234,6 +282,7 @@ impl TargetFabric for VerbsTarget {
 struct AtTarget {
     end: End,
     volumes: Vec<Arc<Registration>>,
+    budget: Arc<Budget>,
     regions: Vec<Remote>,
 }
 
@@ -268,10 +317,14 @@ impl TargetAttachment for AtTarget {
             Some(volume) => volume.clone(),
             None => Arc::new(Registration::new(&self.end.domain, local)?),
         };
-        let (messenger, ours) = self.end.queue(Side::Target { longest_chain }, depth, &terms)?;
+        let peer_access = if self.budget.bytes > 0 { PeerAccess::Write } else { PeerAccess::None };
+        let (messenger, ours) =
+            self.end.queue(Side { longest_chain, peer_access }, depth, &terms)?;
         let mut opening = Opening::new(messenger, blob(&ours)?);
         opening.connect(terms.path(ours, theirs))?;
-        let pair = TargetPair::new(opening, depth, local, self.regions.clone(), max_message);
+        let landing = Landing::new(self.end.domain.clone(), self.budget.clone());
+        let pair =
+            TargetPair::new(opening, landing, depth, local, self.regions.clone(), max_message);
         Ok(Box::new(|| Ok(Box::new(pair))))
     }
 }

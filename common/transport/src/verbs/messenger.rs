@@ -9,10 +9,11 @@
 use std::sync::Arc;
 
 use zcstore_protocol::Depth;
-use zcstore_verbs::{Completion, Domain, Limits, QueuePair, Shape, WorkQueues};
+use zcstore_verbs::{Completion, Domain, Limits, PeerAccess, QueuePair, Shape, WorkQueues};
 use zerocopy::IntoBytes;
 
 use super::fabric::Terms;
+use super::notice::{MAX_NOTICES, NOTICE_BYTES, Notice};
 use crate::{Armed, Backlog, Error, Message, Result};
 
 /// The most messages in one SEND. Each receive must have room for that many.
@@ -20,24 +21,20 @@ const PER_SEND: usize = 64;
 
 const GREETINGS: usize = 1;
 
+/// What one end needs of its queue pair.
 #[derive(Clone, Copy)]
-pub enum Side {
-    Relay,
-    /// With the most work requests that one transfer can need.
-    Target {
-        longest_chain: usize,
-    },
+pub struct Side {
+    /// The most work requests that one transfer can need.
+    pub longest_chain: usize,
+    pub peer_access: PeerAccess,
 }
 
 impl Side {
     /// A queue pair that is large enough for `depth`, as far as the device allows.
     pub fn shape(self, port: u8, depth: Depth, limits: Limits) -> Result<Shape> {
-        let receives = depth.credits() + GREETINGS;
-        let (least, wanted) = match self {
-            Self::Relay => (1, receives),
-            // A transfer and a reply for each request.
-            Self::Target { longest_chain } => (longest_chain, longest_chain + 2 * receives),
-        };
+        let receives = depth.credits() + GREETINGS + MAX_NOTICES;
+        // A transfer and a message for each request.
+        let (least, wanted) = (self.longest_chain, self.longest_chain + 2 * receives);
         let [least, wanted] = [least, wanted].map(WorkQueues::sends_needed);
         let sends =
             wanted.min(limits.work_requests).min(limits.completions.saturating_sub(receives));
@@ -49,7 +46,7 @@ impl Side {
                 depth.get()
             )));
         }
-        Ok(Shape { port, sends, receives, serves_rdma: matches!(self, Self::Relay) })
+        Ok(Shape { port, sends, receives, peer_access: self.peer_access })
     }
 }
 
@@ -59,6 +56,8 @@ pub struct Messenger<Out, In> {
     pub path: String,
     pub inbox: Backlog<In>,
     outbox: Backlog<Out>,
+    notices_in: Backlog<Notice>,
+    notices_out: Backlog<Notice>,
     arrivals: Vec<Completion>,
     unpacked: Box<[In]>,
     /// The buffer starts with a ring for what is sent; the receives' places follow it. The ring
@@ -74,15 +73,17 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
     pub fn new(domain: &Arc<Domain>, shape: Shape, depth: Depth, terms: &Terms) -> Result<Self> {
         let credits = depth.credits();
         let unpacked: Box<[In]> = vec![In::new_zeroed(); credits.min(PER_SEND)].into();
-        let ring_bytes = (credits + 2 * unpacked.len()) * size_of::<Out>();
-        let receive_bytes = unpacked.as_bytes().len();
+        let ring_bytes =
+            (credits + 2 * unpacked.len()) * size_of::<Out>() + (MAX_NOTICES + 2) * NOTICE_BYTES;
+        let (receives, receive_bytes) =
+            (credits + MAX_NOTICES, unpacked.as_bytes().len().max(NOTICE_BYTES));
 
         let pair = QueuePair::new(domain, shape)?;
         let (greeting_offset, greeting_bytes) =
-            (ring_bytes + credits * receive_bytes, terms.mtu().bytes());
+            (ring_bytes + receives * receive_bytes, terms.mtu().bytes());
         let mut work = WorkQueues::new(pair, greeting_offset + greeting_bytes as usize)?;
         work.push_receive(greeting_offset as u64, greeting_bytes);
-        for index in 0..credits {
+        for index in 0..receives {
             work.push_receive((ring_bytes + index * receive_bytes) as u64, receive_bytes as u32);
         }
         work.post()?;
@@ -93,6 +94,8 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
             unsent_greeting: Some(greeting_bytes),
             inbox: Backlog::new(credits),
             outbox: Backlog::new(credits),
+            notices_in: Backlog::new(MAX_NOTICES),
+            notices_out: Backlog::new(MAX_NOTICES),
             arrivals: Vec::with_capacity(shape.receives),
             unpacked,
             ring_bytes: ring_bytes as u64,
@@ -105,6 +108,23 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
         self.outbox.fill(messages)
     }
 
+    pub fn has_room(&self) -> bool {
+        self.outbox.room() > 0
+    }
+
+    pub fn notify(&mut self, notice: Notice) -> Result<()> {
+        self.notices_out.admit(notice)
+    }
+
+    #[inline]
+    pub fn next_notice(&mut self) -> Option<Notice> {
+        self.notices_in.pop()
+    }
+
+    fn can_send(&self) -> bool {
+        self.outbox.len() + self.notices_out.len() > 0 && self.work.room() > 0
+    }
+
     /// Posts everything.
     pub fn flush(&mut self) -> Result<()> {
         self.pack()?;
@@ -113,22 +133,28 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
 
     /// Adds the waiting messages to the chain, behind the work that is in it already.
     pub fn pack(&mut self) -> Result<()> {
-        while !self.outbox.is_empty() && self.work.room() > 0 {
+        while self.can_send() {
             if let Some(bytes) = self.unsent_greeting.take() {
                 self.work.push_send(self.greeting_offset, bytes);
                 continue;
             }
-            self.outbox.offer(|waiting| {
-                let messages = &waiting[..waiting.len().min(self.unpacked.len())];
-                let bytes = messages.as_bytes();
-                if self.ring_position + bytes.len() as u64 > self.ring_bytes {
-                    self.ring_position = 0;
+            let Self { work, ring_position, ring_bytes, .. } = self;
+            let mut send = |bytes: &[u8]| {
+                if *ring_position + bytes.len() as u64 > *ring_bytes {
+                    *ring_position = 0;
                 }
-                span(&self.work, self.ring_position, bytes.len())?.write(bytes);
-                self.work.push_send(self.ring_position, bytes.len() as u32);
-                self.ring_position += bytes.len() as u64;
-                Ok::<_, Error>(messages.len())
-            })?;
+                span(work, *ring_position, bytes.len())?.write(bytes);
+                work.push_send(*ring_position, bytes.len() as u32);
+                *ring_position += bytes.len() as u64;
+                Ok::<_, Error>(())
+            };
+            match self.notices_out.pop() {
+                Some(notice) => send(&notice.encode())?,
+                None => drop(self.outbox.offer(|waiting| {
+                    let messages = &waiting[..waiting.len().min(self.unpacked.len())];
+                    send(messages.as_bytes()).map(|()| messages.len())
+                })?),
+            }
         }
         Ok(())
     }
@@ -139,12 +165,19 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
         let any = polled.map_err(|error| {
             Error::Peer(format!("cannot be reached by RDMA on the path {}: {error}", self.path))
         })?;
-        let receive_bytes = self.unpacked.as_bytes().len() as u32;
+        let receive_bytes = self.unpacked.as_bytes().len().max(NOTICE_BYTES) as u32;
         for Completion { offset, bytes } in self.arrivals.drain(..) {
             if offset == self.greeting_offset {
                 continue;
             }
-            self.inbox.unpack(span(&self.work, offset, bytes)?, &mut self.unpacked)?;
+            let received = span(&self.work, offset, bytes)?;
+            if bytes == NOTICE_BYTES {
+                let mut notice = [0; NOTICE_BYTES];
+                received.read(&mut notice);
+                self.notices_in.admit(Notice::decode(notice)?)?;
+            } else {
+                self.inbox.unpack(received, &mut self.unpacked)?;
+            }
             self.work.push_receive(offset, receive_bytes);
         }
         Ok(any)
@@ -152,8 +185,8 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
 
     pub fn arm(&mut self) -> Result<Armed> {
         self.work.arm()?;
-        let can_send = !self.outbox.is_empty() && self.work.room() > 0;
-        let is_busy = self.progress()? || !self.inbox.is_empty() || can_send;
+        let is_busy =
+            self.progress()? || self.inbox.len() + self.notices_in.len() > 0 || self.can_send();
         Ok(if is_busy { Armed::Busy } else { Armed::Yes })
     }
 }
@@ -172,13 +205,16 @@ mod tests {
     fn a_queue_pair_is_clamped_to_the_device_or_refused() {
         let shape = |depth, work_requests, completions| {
             let limits = Limits { work_requests, completions, reads_issued: 1, reads_served: 1 };
-            let shape =
-                Side::Target { longest_chain: 2 }.shape(1, Depth::new(depth).unwrap(), limits);
+            let shape = Side { longest_chain: 2, peer_access: PeerAccess::None }.shape(
+                1,
+                Depth::new(depth).unwrap(),
+                limits,
+            );
             shape.map(|shape| (shape.sends, shape.receives)).map_err(|error| error.to_string())
         };
-        assert_eq!(shape(128, 16_384, 16_384), Ok((294, 130)));
-        assert_eq!(shape(128, 200, 16_384), Ok((200, 130)));
-        assert_eq!(shape(128, 16_384, 200), Ok((70, 130)));
+        assert_eq!(shape(128, 16_384, 16_384), Ok((302, 134)));
+        assert_eq!(shape(128, 200, 16_384), Ok((200, 134)));
+        assert_eq!(shape(128, 16_384, 200), Ok((66, 134)));
         assert!(shape(128, 128, 16_384).unwrap_err().contains("too few for a depth of 128"));
         assert!(shape(128, 16_384, 150).is_err());
     }

@@ -1,16 +1,21 @@
 //! The `verbs` fabric: a reliable queue pair for each queue, on any RoCE or InfiniBand NIC.
 //!
 //! The relay registers the initiator's own pages, in a protection domain for that connection alone.
-//! The target serves a read with an RDMA WRITE and a write with an RDMA READ. Requests and replies
-//! travel in SENDs, as many in each as are waiting.
+//! The target serves a read with an RDMA WRITE and a write with an RDMA READ, unless the relay's
+//! NIC has pushed that write's payload ahead. Requests and replies travel in SENDs, as many in each
+//! as are waiting.
 
+mod budget;
 mod fabric;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod landing;
 mod messenger;
 mod nic;
+mod notice;
 mod opening;
 mod pairing;
+mod pusher;
 mod relay_queue;
 mod target_queue;
 

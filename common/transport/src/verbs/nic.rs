@@ -53,6 +53,8 @@ pub struct Offer {
     pub max_message: u32,
     pub reads_served: u8,
     pub candidates: Vec<Candidate>,
+    /// The most that a target can set aside for pushed writes.
+    pub landing_bytes: u32,
 }
 
 impl Nic {
@@ -135,6 +137,7 @@ impl Nic {
                 .reads_served
                 .min(self.options.read_depth.unwrap_or(u8::MAX)),
             candidates: allowed(&self.port.gids, &self.options).take(MAX_CANDIDATES).collect(),
+            landing_bytes: 0,
         })
     }
 }

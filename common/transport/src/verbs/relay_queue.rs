@@ -1,25 +1,27 @@
 //! The data path of the `verbs` fabric at the relay. Payload is the NIC's business alone.
 
+use std::sync::Arc;
 use std::task::Poll;
 
 use zcstore_os::Event;
 use zcstore_protocol::control::{Blob, decode};
 use zcstore_protocol::{Checked, Reply, Request};
+use zcstore_verbs::{Exposed, Remote};
 
 use super::fabric::{QueueAddress, Terms};
 use super::opening::Opening;
+use super::pusher::{Pusher, Way};
+use crate::push::forwarded;
 use crate::{Armed, Endpoint, Requester, Result};
 
 pub struct RelayPair {
-    pair: Opening<Request, Reply>,
-    ours: QueueAddress,
-    terms: Terms,
-}
-
-impl RelayPair {
-    pub fn new(pair: Opening<Request, Reply>, ours: QueueAddress, terms: Terms) -> Self {
-        Self { pair, ours, terms }
-    }
+    /// Before `regions`, so that the NIC is done with those before they are deregistered.
+    pub pair: Opening<Request, Reply>,
+    pub ours: QueueAddress,
+    pub terms: Terms,
+    pub regions: Vec<Arc<Exposed>>,
+    pub max_message: u32,
+    pub pusher: Pusher,
 }
 
 impl Requester<Checked> for RelayPair {
@@ -28,7 +30,40 @@ impl Requester<Checked> for RelayPair {
     }
 
     fn submit(&mut self, requests: &[Checked]) -> Result<usize> {
-        Ok(self.pair.open()?.send(requests.iter().map(|request| **request)))
+        let target = self.pair.open()?;
+        for (index, request) in requests.iter().enumerate() {
+            let parts = if request.operation().has_payload() {
+                request.length.div_ceil(self.max_message)
+            } else {
+                0
+            };
+            if !target.has_room() || target.work.room() < parts as usize {
+                return Ok(index);
+            }
+            let pushed_to = match self.pusher.route(request, target)? {
+                Way::Alone => None,
+                Way::Later => return Ok(index),
+                Way::Pushed(offset, remote) => {
+                    let region = &self.regions[request.region.index()];
+                    for done in (0..request.length).step_by(self.max_message as usize) {
+                        let (bytes, done) =
+                            (self.max_message.min(request.length - done), u64::from(done));
+                        let remote =
+                            Remote { address: remote.address.wrapping_add(done), ..remote };
+                        target.work.push_from_exposed(
+                            region,
+                            request.region_offset.0 + done,
+                            bytes,
+                            remote,
+                        );
+                    }
+                    Some(offset)
+                }
+            };
+            // A queue pair delivers in order, so the SEND that this joins arrives after the payload.
+            target.send([forwarded(request, pushed_to)].into_iter());
+        }
+        Ok(requests.len())
     }
 
     fn probe(&mut self) -> Result<bool> {
@@ -36,7 +71,9 @@ impl Requester<Checked> for RelayPair {
     }
 
     fn receive(&mut self, replies: &mut [Reply]) -> Result<usize> {
-        Ok(self.pair.open()?.inbox.pop_into(replies))
+        let count = self.pair.open()?.inbox.pop_into(replies);
+        self.pusher.note_replies(&replies[..count]);
+        Ok(count)
     }
 }
 
@@ -52,15 +89,21 @@ impl Endpoint for RelayPair {
     /// The target's NIC acknowledges our sends even if its process is frozen, so only messages
     /// count as life.
     fn progress(&mut self) -> Result<bool> {
-        self.pair.open()?.progress().map(|_| false)
+        let target = self.pair.open()?;
+        target.progress()?;
+        std::iter::from_fn(|| target.next_notice())
+            .try_for_each(|notice| self.pusher.heed(notice))?;
+        Ok(false)
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.pair.open()?.flush()
+        let target = self.pair.open()?;
+        self.pusher.flush(target)?;
+        target.flush()
     }
 
     fn arm(&mut self) -> Result<Armed> {
-        self.pair.open()?.arm()
+        if self.pusher.has_return_due() { Ok(Armed::Busy) } else { self.pair.open()?.arm() }
     }
 
     fn event(&self) -> Option<Event<'_>> {

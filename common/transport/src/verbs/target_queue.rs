@@ -7,14 +7,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::{Poll, ready};
 
-use zcstore_os::Event;
+use zcstore_os::{Event, Streamer};
 use zcstore_protocol::control::Blob;
 use zcstore_protocol::limits::MAX_TRANSFER;
 use zcstore_protocol::{Depth, Operation, Reply, Request};
 use zcstore_verbs::{Direction, Registration, Remote};
 
+use super::landing::Landing;
 use super::opening::Opening;
-use crate::{Armed, Endpoint, Error, Responder, Result, TargetQueue, Ticket, Transfer};
+use crate::push::{self, COPY_BYTES};
+use crate::{Armed, Backlog, Endpoint, Error, Responder, Result, TargetQueue, Ticket, Transfer};
 
 /// Transfers in one chain. A chain has one completion, and its replies go out together.
 const CHAIN: usize = 16;
@@ -28,6 +30,9 @@ pub fn longest_chain(max_message: u32) -> Result<usize> {
 }
 
 pub struct TargetPair {
+    /// Before `pair`, which its window is bound to.
+    landing: Landing,
+    unloaded: Backlog<Ticket>,
     /// Before `local`, so that the NIC is done with that before it is deregistered.
     pair: Opening<Reply, Request>,
     local: Arc<Registration>,
@@ -47,13 +52,23 @@ struct Started {
 impl TargetPair {
     pub fn new(
         pair: Opening<Reply, Request>,
+        landing: Landing,
         depth: Depth,
         local: Arc<Registration>,
         regions: Vec<Remote>,
         max_message: u32,
     ) -> Self {
         let in_flight = VecDeque::with_capacity(depth.credits());
-        Self { pair, local, regions, max_message, in_flight, bytes_in_flight: 0 }
+        Self {
+            landing,
+            unloaded: Backlog::new(depth.credits()),
+            pair,
+            local,
+            regions,
+            max_message,
+            in_flight,
+            bytes_in_flight: 0,
+        }
     }
 
     fn has_finished(&self) -> bool {
@@ -68,7 +83,25 @@ impl TargetQueue for TargetPair {
         messenger.pack()?;
         let work = &mut messenger.work;
         let mut started = 0;
-        for &Transfer { ticket, request, local_offset } in transfers.iter().take(CHAIN) {
+        // Dropped on return, so the copies are complete before they are reaped.
+        let (mut streamer, mut copied) = (None::<Streamer>, 0);
+        for transfer in transfers.iter().take(CHAIN) {
+            let &Transfer { ticket, request, local_offset } = transfer;
+            if request.operation() == Operation::Write && request.landing > 0 {
+                if copied >= COPY_BYTES {
+                    break;
+                }
+                push::unload(
+                    transfer,
+                    self.landing.memory(),
+                    self.local.memory(),
+                    streamer.get_or_insert_default(),
+                )?;
+                self.unloaded.push(ticket);
+                copied += request.length as usize;
+                started += 1;
+                continue;
+            }
             let parts = request.length.div_ceil(self.max_message) as usize;
             if self.bytes_in_flight >= crate::RDMA_WINDOW_BYTES || work.room() < parts {
                 break;
@@ -102,7 +135,7 @@ impl TargetQueue for TargetPair {
     }
 
     fn reap(&mut self, finished: &mut [Ticket]) -> usize {
-        let mut count = 0;
+        let mut count = self.unloaded.pop_into(finished);
         while count < finished.len()
             && self.has_finished()
             && let Some(Started { ticket, bytes, .. }) = self.in_flight.pop_front()
@@ -134,7 +167,9 @@ impl Endpoint for TargetPair {
     }
 
     fn progress(&mut self) -> Result<bool> {
-        self.pair.open()?.progress()
+        let relay = self.pair.open()?;
+        let is_alive = relay.progress()?;
+        self.landing.progress(relay).map(|()| is_alive)
     }
 
     fn flush(&mut self) -> Result<()> {
@@ -143,7 +178,10 @@ impl Endpoint for TargetPair {
 
     fn arm(&mut self) -> Result<Armed> {
         let armed = self.pair.open()?.arm()?;
-        Ok(if self.has_finished() { Armed::Busy } else { armed })
+        if self.has_finished() || !self.unloaded.is_empty() {
+            return Ok(Armed::Busy);
+        }
+        Ok(armed.min(if self.landing.is_active() { Armed::NoEvent } else { Armed::Yes }))
     }
 
     fn event(&self) -> Option<Event<'_>> {
@@ -151,6 +189,7 @@ impl Endpoint for TargetPair {
     }
 
     fn poll_close(&mut self) -> Poll<()> {
+        ready!(self.landing.poll_close());
         self.pair.poll_close()
     }
 }

@@ -1,17 +1,18 @@
-//! Shares a queue's staging memory among its requests.
+//! Shares a piece of memory among one queue's requests.
 
 /// Buffers start on multiples of this, which suits direct I/O on any common disk.
 const UNIT_BYTES: u64 = 4096;
 
 /// A first-fit allocator of whole units.
 #[derive(Debug)]
-pub struct Staging {
+pub struct FirstFit {
     used: Box<[bool]>,
     /// No unit before this one is free.
     first_free: usize,
 }
 
-impl Staging {
+impl FirstFit {
+    /// One for `bytes`, of which none are taken.
     pub fn new(bytes: usize) -> Self {
         Self { used: vec![false; bytes / UNIT_BYTES as usize].into(), first_free: 0 }
     }
@@ -32,6 +33,7 @@ impl Staging {
         Some(first as u64 * UNIT_BYTES)
     }
 
+    /// Frees what was taken with the same `bytes`.
     pub fn give_back(&mut self, offset: u64, bytes: u32) {
         let first = (offset / UNIT_BYTES) as usize;
         self.used[first..first + units(bytes)].fill(false);
@@ -51,21 +53,21 @@ mod tests {
     fn buffers_never_overlap_and_all_of_the_memory_comes_back() {
         const BYTES: u32 = 64 << 10;
         let mut rng = fastrand::Rng::with_seed(7420);
-        let mut staging = Staging::new(BYTES as usize);
+        let mut space = FirstFit::new(BYTES as usize);
         let mut held: Vec<(u64, u32)> = Vec::new();
         for _ in 0..10_000 {
             let bytes = rng.u32(1..20_000);
-            if let Some(offset) = staging.take(bytes) {
+            if let Some(offset) = space.take(bytes) {
                 let end = offset + u64::from(bytes);
                 assert!(end <= BYTES.into());
                 assert!(held.iter().all(|&(at, size)| end <= at || at + u64::from(size) <= offset));
                 held.push((offset, bytes));
             } else {
                 let (offset, bytes) = held.swap_remove(rng.usize(..held.len()));
-                staging.give_back(offset, bytes);
+                space.give_back(offset, bytes);
             }
         }
-        held.into_iter().for_each(|(offset, bytes)| staging.give_back(offset, bytes));
-        assert_eq!(staging.take(BYTES), Some(0));
+        held.into_iter().for_each(|(offset, bytes)| space.give_back(offset, bytes));
+        assert_eq!(space.take(BYTES), Some(0));
     }
 }

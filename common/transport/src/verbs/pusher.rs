@@ -1,0 +1,144 @@
+//! The relay's side of one queue's landing memory: asking for it, using it and returning it.
+
+use zcstore_protocol::{Checked, Depth, Reply, Request};
+use zcstore_verbs::Remote;
+
+use super::messenger::Messenger;
+use super::notice::{Notice, out_of_turn};
+use crate::push::Berths;
+use crate::{Error, Result, WriteMode};
+
+/// The longest write for which a round trip costs more than a copy at the target.
+const WORTH_PUSHING: u32 = 16 << 10;
+
+/// A queue asks for room for its depth of writes, up to this unless one write is longer.
+const USUAL_GRANT: u32 = 1 << 20;
+
+/// Grants are whole buffers of this size, and a long write takes several in a row.
+pub const BUFFER_BYTES: u32 = 4096;
+
+/// Writes that are pulled after a denial, before asking again.
+const PULLS_AFTER_DENIAL: u32 = 4096;
+
+/// How one request goes.
+pub enum Way {
+    Alone,
+    /// Behind its payload, which goes to this offset and address.
+    Pushed(u32, Remote),
+    /// Not until there is room.
+    Later,
+}
+
+enum State {
+    Without { pulls_left: u32 },
+    Asked(u32),
+    Holding(Held),
+}
+
+struct Held {
+    remote: Remote,
+    bytes: u32,
+    berths: Berths,
+    is_used: bool,
+    is_leaving: bool,
+}
+
+pub struct Pusher {
+    mode: WriteMode,
+    depth: Depth,
+    /// The most that the target would ever grant.
+    budget: u32,
+    state: State,
+}
+
+impl Pusher {
+    pub fn new(mode: WriteMode, depth: Depth, budget: u32) -> Self {
+        Self { mode, depth, budget, state: State::Without { pulls_left: 0 } }
+    }
+
+    #[inline]
+    pub fn route(
+        &mut self,
+        request: &Checked,
+        target: &mut Messenger<Request, Reply>,
+    ) -> Result<Way> {
+        if !self.mode.favours(request, WORTH_PUSHING.min(self.budget)) {
+            return Ok(Way::Alone);
+        }
+        let (insists, length) =
+            (self.mode == WriteMode::Push, request.length.next_multiple_of(BUFFER_BYTES));
+        if length > self.budget {
+            let budget = self.budget;
+            return Err(Error::Peer(format!(
+                "has {budget} bytes for pushed writes, too few for one of {length}; raise its --landing-memory"
+            )));
+        }
+        let bytes = length
+            .saturating_mul(self.depth.get() as u32)
+            .min(USUAL_GRANT)
+            .min(self.budget)
+            .max(length);
+        match &mut self.state {
+            // A grant is always used once, so that a queue whose every grant is recalled moves on.
+            State::Holding(held) if !held.is_leaving || !held.is_used => {
+                held.is_used = true;
+                if let Some(offset) = held.berths.take(request) {
+                    let address = held.remote.address.wrapping_add(offset.into());
+                    return Ok(Way::Pushed(offset, Remote { address, ..held.remote }));
+                }
+                held.is_leaving |= length > held.bytes || bytes / 2 >= held.bytes;
+            }
+            State::Without { pulls_left: 0 } => {
+                target.notify(Notice::Want { bytes, insists })?;
+                self.state = State::Asked(bytes);
+            }
+            State::Without { pulls_left } => *pulls_left -= 1,
+            State::Holding(_) | State::Asked(_) => {}
+        }
+        Ok(if insists { Way::Later } else { Way::Alone })
+    }
+
+    /// A reply gives its write's buffers back.
+    #[inline]
+    pub fn note_replies(&mut self, replies: &[Reply]) {
+        if let State::Holding(held) = &mut self.state {
+            held.berths.note_replies(replies);
+        }
+    }
+
+    pub fn heed(&mut self, notice: Notice) -> Result<()> {
+        match (notice, &mut self.state) {
+            (Notice::Grant { bytes, remote }, &mut State::Asked(asked)) if bytes == asked => {
+                let berths = Berths::new(bytes, self.depth);
+                self.state = State::Holding(Held {
+                    remote,
+                    bytes,
+                    berths,
+                    is_used: false,
+                    is_leaving: false,
+                });
+            }
+            (Notice::Deny, State::Asked(_)) if self.mode == WriteMode::Auto => {
+                self.state = State::Without { pulls_left: PULLS_AFTER_DENIAL };
+            }
+            (Notice::Recall, State::Holding(held)) => held.is_leaving = true,
+            // It crossed our return.
+            (Notice::Recall, _) => {}
+            _ => return Err(out_of_turn()),
+        }
+        Ok(())
+    }
+
+    pub fn has_return_due(&self) -> bool {
+        matches!(&self.state, State::Holding(held) if held.is_leaving && held.berths.is_empty())
+    }
+
+    #[inline]
+    pub fn flush(&mut self, target: &mut Messenger<Request, Reply>) -> Result<()> {
+        if self.has_return_due() {
+            self.state = State::Without { pulls_left: 0 };
+            target.notify(Notice::Return)?;
+        }
+        Ok(())
+    }
+}

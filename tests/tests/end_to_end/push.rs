@@ -1,0 +1,68 @@
+//! Writes whose payload goes with their request.
+
+use zcstore_client::Connection;
+use zcstore_harness::{Deployment, Disk, Process, Wire, wait_for};
+use zcstore_os::host;
+
+fn pinned_bytes(server: &Process) -> u64 {
+    host::kibibytes(&format!("/proc/{}/status", server.id()), "VmPin:").unwrap()
+}
+
+/// Validated loads side by side, each on 2 MiB of its own.
+fn write_together(deployment: &Deployment, sizes: &[&str], count: u32) {
+    let start = |(part, size): (usize, &&str)| {
+        deployment.initiator(&format!(
+            "--operation write --validate-writes --pattern random --queue-depth 8 --io-timeout 60s \
+             --buffer-size {size} --offset {}M --size 2M --run-limit-operation-count {count}",
+            2 * part
+        ))
+    };
+    let loads: Vec<_> = sizes.iter().enumerate().map(start).collect();
+    loads.into_iter().for_each(|mut load| drop(load.wait().exited(0)));
+}
+
+#[test]
+fn tcp_carries_writes_of_every_size_in_every_mode() {
+    for mode in ["pull", "push", "auto"] {
+        let deployment =
+            Deployment::with_flags(Wire::Tcp, "--capacity 8M", &format!("--write-mode {mode}"));
+        write_together(&deployment, &["64", "4k", "512k", "2M"], 100);
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device: guest/test-verbs"]
+fn on_verbs_queues_take_turns_at_scarce_landing_memory() {
+    for mode in ["push", "auto"] {
+        let target = "--capacity 8M --landing-memory 64k";
+        let deployment =
+            Deployment::with_flags(Wire::Verbs, target, &format!("--write-mode {mode}"));
+        write_together(&deployment, &["4k", "16k", "64k"], 200);
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device: guest/test-verbs"]
+fn on_verbs_landing_memory_is_pinned_only_while_it_is_used() {
+    let deployment = Deployment::with_flags(Wire::Verbs, "--capacity 8M", "--write-mode push");
+    let mut disk = Disk::new(deployment.connect(), 1 << 20);
+    let idle = pinned_bytes(&deployment.target);
+    for value in 1..3 {
+        wait_for("a grant to show", || {
+            disk.write(0, &vec![value; 1 << 20]).unwrap();
+            (pinned_bytes(&deployment.target) == idle + (1 << 20)).then_some(())
+        });
+        wait_for("its recall", || (pinned_bytes(&deployment.target) == idle).then_some(()));
+        assert!(disk.read(0, 1 << 20).unwrap() == vec![value; 1 << 20]);
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device: guest/test-verbs"]
+fn on_verbs_without_landing_memory_auto_pulls_and_push_is_refused() {
+    let deploy =
+        |mode| Deployment::with_flags(Wire::Verbs, "--capacity 8M --landing-memory 0", mode);
+    write_together(&deploy("--write-mode auto"), &["4k"], 20);
+    let refusal = Connection::open(&Deployment::options(&deploy("--write-mode push").channel));
+    assert!(refusal.unwrap_err().to_string().contains("the target takes no pushed writes"));
+}
