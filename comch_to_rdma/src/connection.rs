@@ -54,6 +54,7 @@ enum Phase {
 struct Attached {
     fabric: Box<dyn RelayAttachment>,
     bounds: Bounds,
+    is_urgent: bool,
 }
 
 pub struct Connection {
@@ -186,7 +187,7 @@ impl Connection {
                 self.io_timeout = limits::io_timeout(io_timeout).map_err(excessive)?;
                 Phase::Admission { volume, access, place: shared.fences.present() }
             }
-            (Call::Lend { bytes, handle }, Phase::Call, Some(Attached { fabric, bounds })) => {
+            (Call::Lend { bytes, handle }, Phase::Call, Some(Attached { fabric, bounds, .. })) => {
                 bounds.add_region(bytes).map_err(excessive)?;
                 let region = self.channel.import_region(bytes, &handle).map_err(on_channel)?;
                 let handle = fabric.export_region(region).map_err(on_fabric)?;
@@ -202,6 +203,7 @@ impl Connection {
                     depth,
                     bounds: attached.bounds.clone(),
                     io_timeout: self.io_timeout,
+                    is_urgent: attached.is_urgent,
                     recorder: self.presence.as_ref().map(|it| Recorder::new(it, depth, shared.now)),
                 };
                 let task = shared.workers.place(self.id, plan);
@@ -252,7 +254,7 @@ impl Connection {
     fn pass_on(&mut self, answer: link::Answer, shared: &mut Shared) -> Result<(), Fault> {
         let ours = match (answer, &self.phase) {
             (
-                link::Answer::Opened { geometry, invitation, lineage, volume },
+                link::Answer::Opened { geometry, invitation, lineage, volume, is_urgent },
                 &Phase::TargetOpened(transport),
             ) => {
                 if !geometry.is_sound() {
@@ -262,7 +264,7 @@ impl Connection {
                 let fabric = shared.uplinks[self.via.0]
                     .attach(&mut shared.fabrics, &invitation)
                     .map_err(on_fabric)?;
-                self.attached = Some(Attached { fabric, bounds: Bounds::new(geometry) });
+                self.attached = Some(Attached { fabric, bounds: Bounds::new(geometry), is_urgent });
                 let meter = shared
                     .meters
                     .as_ref()

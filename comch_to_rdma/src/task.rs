@@ -18,6 +18,7 @@ pub struct QueuePlan {
     pub depth: Depth,
     pub bounds: Bounds,
     pub io_timeout: Duration,
+    pub is_urgent: bool,
     pub recorder: Option<Recorder>,
 }
 
@@ -54,6 +55,7 @@ enum State {
 pub struct RelayTask {
     state: State,
     forwarder: Forwarder,
+    is_urgent: bool,
 }
 
 impl RelayTask {
@@ -143,11 +145,11 @@ impl Task for RelayTask {
     type Report = Report;
 
     fn build(plan: QueuePlan, now: Instant) -> Result<Self, Report> {
-        let QueuePlan { channel, fabric, depth, bounds, io_timeout, recorder } = plan;
+        let QueuePlan { channel, fabric, depth, bounds, io_timeout, is_urgent, recorder } = plan;
         let channel = channel().map_err(|error| Report::Failed(Broken::channel(error).fault()))?;
         let fabric = fabric().map_err(|error| Report::Failed(Broken::fabric(error).fault()))?;
         let forwarder = Forwarder::new(channel, fabric, depth, bounds, io_timeout, recorder, now);
-        Ok(Self { state: State::Addressing, forwarder })
+        Ok(Self { state: State::Addressing, forwarder, is_urgent })
     }
 
     fn obey(&mut self, order: Order) {
@@ -166,8 +168,12 @@ impl Task for RelayTask {
         })
     }
 
-    fn is_expecting(&self) -> bool {
-        self.forwarder.in_flight() > 0
+    fn in_flight(&self) -> usize {
+        self.forwarder.in_flight()
+    }
+
+    fn is_urgent(&self) -> bool {
+        self.is_urgent
     }
 
     fn park(&mut self, mut report: impl FnMut(Report)) -> Rest {

@@ -10,7 +10,7 @@ use zcstore_transport::{Error, Link, TargetAttachment};
 use zcstore_worker::{Notice, TaskId};
 
 use crate::catalog::Tenure;
-use crate::qos::Gate;
+use crate::qos::{Gate, Share};
 use crate::target::{Owner, Shared};
 use crate::task::{Fence, QueuePlan, Report};
 
@@ -70,8 +70,9 @@ impl Connection {
                 let (attachment, invitation) = fabric.ok_or_else(unoffered)?.attach(&link.route)?;
                 let (geometry, volume) = (tenure.geometry, tenure.volume_name.clone());
                 let lineage = Lineage { run: shared.settings.incarnation.0, ..tenure.lineage };
+                let is_urgent = tenure.share.as_ref().is_some_and(Share::is_reserved);
                 self.attached = Some((attachment, Bounds::new(geometry), tenure));
-                Ok(Some(Answer::Opened { geometry, invitation, lineage, volume }))
+                Ok(Some(Answer::Opened { geometry, invitation, lineage, volume, is_urgent }))
             }
             (Call::Summarize(index), Some((_, _, tenure))) => {
                 Ok(Some(Answer::Summary(shared.catalog.summarize(tenure, index as usize))))

@@ -79,18 +79,13 @@ impl Server {
         }
     }
 
-    fn has_requests(&self) -> bool {
-        self.slots.in_use() > 0
-    }
-
-    /// Whether any of them is past the scheduler.
-    pub fn is_working(&self) -> bool {
-        self.slots.in_use() > self.received.len()
+    pub fn in_flight(&self) -> usize {
+        self.slots.in_use()
     }
 
     pub fn poll(&mut self, now: Instant) -> Result<Polled> {
         let mut moved = self.receive(now)?;
-        if self.has_requests() {
+        if self.in_flight() > 0 {
             // Old work first, so that its replies do not queue behind new payload.
             if self.reap_payload() {
                 moved = true;

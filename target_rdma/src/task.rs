@@ -117,8 +117,8 @@ impl Task for TargetTask {
         })
     }
 
-    fn is_expecting(&self) -> bool {
-        self.server.is_working()
+    fn in_flight(&self) -> usize {
+        self.server.in_flight()
     }
 
     fn is_urgent(&self) -> bool {

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use zcstore_os::{Alarm, Pacer};
+use zcstore_os::{Alarm, Linger, Pacer};
 use zcstore_protocol::{
     self as protocol, Bounds, Depth, Operation, RegionId, RegionOffset, SlotTable, Tag,
     VolumeOffset,
@@ -28,6 +28,7 @@ pub struct Queue {
     free_tags: Vec<Tag>,
     bounds: Bounds,
     pacer: Pacer,
+    linger: Linger,
     next_check: Instant,
     empty_polls: u64,
     alarm: Option<Alarm>,
@@ -56,6 +57,7 @@ impl Queue {
             free_tags: (0..depth.get()).rev().map(tag).collect(),
             bounds,
             pacer: Pacer::default(),
+            linger: Linger::new(Linger::usual()),
             next_check: now,
             empty_polls: 0,
             alarm: None,
@@ -147,6 +149,7 @@ impl Queue {
             self.empty_polls += 1;
             self.mind_the_silence(completions);
         }
+        self.linger.note(completions.len() - before);
         completions.len() - before
     }
 
@@ -164,7 +167,7 @@ impl Queue {
             let waited = now - *start.get_or_insert(now);
             if waited >= timeout {
                 return 0;
-            } else if waited < Pacer::linger(true) {
+            } else if waited < self.linger.time(now, self.slots.in_flight()) {
                 self.pacer.idle();
             } else {
                 self.sleep(now, waited, timeout - waited);

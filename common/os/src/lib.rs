@@ -22,6 +22,7 @@ linux_only! {
     mod doorbell;
     mod error;
     pub mod host;
+    mod linger;
     mod memfd;
     #[allow(unsafe_code)]
     mod memory;
@@ -43,6 +44,7 @@ linux_only! {
     pub use copy::Streamer;
     pub use doorbell::Doorbell;
     pub use error::Doing;
+    pub use linger::Linger;
     pub use memfd::SealedFile;
     pub use memory::{Memory, Span};
     pub use pacer::Pacer;

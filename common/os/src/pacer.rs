@@ -1,6 +1,5 @@
 //! How a polling thread waits: spin briefly, then yield. Sleeping is its owner's next step.
 
-use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 /// Empty polls between two yields, on a core that nobody else wants.
@@ -9,32 +8,20 @@ const SPINS: u32 = 32;
 /// A yield that takes longer than this ran another thread.
 const SWITCHED: Duration = Duration::from_nanos(1200);
 
+/// How often a busy thread makes way, and how long a yield takes if it ran one that never does.
+const MAKE_WAY: Duration = Duration::from_micros(20);
+const HOGGED: Duration = Duration::from_millis(1);
+
 /// Paces a polling loop.
 #[derive(Debug, Default)]
 pub struct Pacer {
     spun: u32,
     /// The thread that we wait for may be the one that wants this core, and spinning delays it.
     core_is_shared: bool,
+    next_way: Option<Instant>,
 }
 
 impl Pacer {
-    /// How long to go on polling after the last work. A sleep and its wake-up cost as much as a few
-    /// hundred system calls, so a busy queue must not take one between batches. On a slow core or
-    /// in an emulator both take longer, and so does this. A queue that is `expecting` an answer
-    /// waits longer still, since its sleep would certainly be cut short.
-    pub fn linger(expecting: bool) -> Duration {
-        static LINGER: LazyLock<Duration> = LazyLock::new(|| {
-            let system_call = |_| {
-                let start = Instant::now();
-                let _ = rustix::process::getppid();
-                start.elapsed()
-            };
-            let fastest = (0..32).map(system_call).min().unwrap_or_default();
-            (fastest * 1000).clamp(Duration::from_micros(200), Duration::from_millis(5))
-        });
-        if expecting { *LINGER * 4 } else { *LINGER }
-    }
-
     /// How long to sleep between polls of something that has no event and has been idle for `idle`.
     pub fn back_off(idle: Duration) -> Duration {
         (idle / 8).clamp(Duration::from_micros(20), Duration::from_millis(5))
@@ -44,6 +31,17 @@ impl Pacer {
     #[inline]
     pub fn worked(&mut self) {
         self.spun = 0;
+    }
+
+    /// Yields now and then although there is work, so that a peer on this core need not wait for a
+    /// time slice to end. A neighbour that keeps its whole slice is offered far fewer.
+    pub fn make_way(&mut self, now: Instant) {
+        if self.next_way.is_none_or(|due| now >= due) {
+            let before = Instant::now();
+            std::thread::yield_now();
+            let away = before.elapsed();
+            self.next_way = Some(before + away + if away > HOGGED { away.min(4 * HOGGED) * 2 } else { MAKE_WAY });
+        }
     }
 
     /// The last poll found none.

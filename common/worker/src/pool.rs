@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use zcstore_os::{Doing, Event, Pacer, Poller, Waker, host};
+use zcstore_os::{Doing, Event, Linger, Poller, Waker, host};
 
 use crate::worker::{MAIL_TOKEN, Mail, Outbox, Wiring, Worker};
 use crate::{Task, WorkerStats};
@@ -54,7 +54,7 @@ impl<T: Task> Runner<T> {
         let (tell_pinned, pinned) = mpsc::channel();
         let thread = thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
             let _ = tell_pinned.send(cpu.map_or(Ok(()), host::pin_thread));
-            Worker::new(wiring, Pacer::linger, Instant::now()).run()
+            Worker::new(wiring, Linger::usual(), Instant::now()).run()
         });
         let thread = thread.doing("start a worker")?;
         pinned.recv().map_err(io::Error::other)?.map(|()| Self::Thread(thread))
@@ -97,7 +97,7 @@ impl<T: Task, Owner: Copy> Pool<T, Owner> {
             let runner = match workers {
                 Workers::Threads(cpus) => Runner::spawn(wiring, index, cpus.get(index).copied())?,
                 Workers::Stepped(_) => {
-                    Runner::Stepped(Box::new(Worker::new(wiring, |_| STEPPED_LINGER, now)))
+                    Runner::Stepped(Box::new(Worker::new(wiring, STEPPED_LINGER, now)))
                 }
             };
             pool.members.push(Member { mail, waker, runner, tasks: 0 });

@@ -30,6 +30,10 @@ impl Roster {
         if is_urgent { &mut self.urgent } else { &mut self.ordinary }.push(key);
     }
 
+    pub fn has_urgent(&self) -> bool {
+        self.urgent_members > 0
+    }
+
     pub fn len(&self) -> usize {
         self.urgent.len() + self.ordinary.len()
     }

@@ -22,8 +22,8 @@ pub trait Task: Sized + 'static {
     /// Does a bounded amount of whatever work is ready.
     fn poll(&mut self, now: Instant, report: impl FnMut(Self::Report)) -> Polled;
 
-    /// Whether it has requests under way.
-    fn is_expecting(&self) -> bool;
+    /// How many requests it has under way.
+    fn in_flight(&self) -> usize;
 
     /// Whether it is polled between any two turns of the others. It never changes.
     fn is_urgent(&self) -> bool {

@@ -3,14 +3,18 @@
 //! Only a task that waits for something has one, so the list stays as short as the load, and once
 //! there is room for every task, nothing here allocates.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+/// Expiring walks the list, so a long one is walked less often, and its timers fire this much later
+/// for each entry.
+const SLACK_PER_TIMER: Duration = Duration::from_nanos(100);
 
 #[derive(Debug, Default)]
 pub struct Timers {
     running: Vec<(Instant, usize)>,
     /// For each task, where it is in `running`.
     positions: Vec<Option<usize>>,
-    /// No deadline is earlier. It may belong to a timer that was cancelled.
+    /// When to look again. It may be for a timer that was cancelled.
     earliest: Option<Instant>,
 }
 
@@ -51,7 +55,8 @@ impl Timers {
                 each(task);
             }
         }
-        self.earliest = self.running.iter().map(|&(deadline, _)| deadline).min();
+        let soonest = now + SLACK_PER_TIMER * self.running.len() as u32;
+        self.earliest = self.running.iter().map(|&(deadline, _)| deadline.max(soonest)).min();
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, Sender, TryRecvError};
 use std::time::{Duration, Instant};
 
 use slab::Slab;
-use zcstore_os::{Pacer, Poller, Waker};
+use zcstore_os::{Linger, Pacer, Poller, Waker};
 
 use crate::roster::Roster;
 use crate::timers::Timers;
@@ -17,6 +17,10 @@ const CHECK_PARKED: Duration = Duration::from_micros(50);
 
 /// How often it looks when only the control thread can be ringing.
 const CHECK_MAIL: Duration = Duration::from_millis(1);
+
+/// Among many busy tasks, a round outlasts any linger, and each would sleep between its own turns.
+/// So it stays for a number of polls too, up to about the cost of sleeping and being woken.
+const POLLS_WORTH_A_SLEEP: usize = 256;
 
 pub const MAIL_TOKEN: u64 = u64::MAX;
 
@@ -58,6 +62,8 @@ struct Entry<T> {
     id: TaskId,
     task: T,
     last_work: Instant,
+    linger: Linger,
+    idle_polls: usize,
     active: bool,
     watched: bool,
 }
@@ -68,15 +74,15 @@ pub struct Worker<T: Task> {
     keys: HashMap<TaskId, usize>,
     active: Roster,
     timers: Timers,
-    /// How long to poll an idle task, by whether it expects an answer.
-    linger: fn(bool) -> Duration,
+    /// How long an idle task is usually polled for.
+    linger: Duration,
     next_check: Instant,
     dismissed: bool,
     stats: WorkerStats,
 }
 
 impl<T: Task> Worker<T> {
-    pub fn new(wiring: Wiring<T>, linger: fn(bool) -> Duration, now: Instant) -> Self {
+    pub fn new(wiring: Wiring<T>, linger: Duration, now: Instant) -> Self {
         Self {
             wiring,
             tasks: Slab::new(),
@@ -97,9 +103,14 @@ impl<T: Task> Worker<T> {
             if self.active.len() == 0 {
                 self.sleep();
             }
-            if self.round(Instant::now()) {
+            let now = Instant::now();
+            if self.round(now) {
                 self.stats.hits += 1;
                 pacer.worked();
+                if self.active.has_urgent() {
+                    // An urgent queue's peer may be waiting for this core.
+                    pacer.make_way(now);
+                }
             } else if self.active.len() > 0 {
                 self.stats.misses += 1;
                 pacer.idle();
@@ -152,17 +163,22 @@ impl<T: Task> Worker<T> {
     /// Returns whether the task stays active.
     #[inline]
     fn poll(&mut self, key: usize, now: Instant, worked: &mut usize) -> bool {
-        let Entry { id, task, last_work, .. } = &mut self.tasks[key];
+        let Entry { id, task, last_work, linger, idle_polls, .. } = &mut self.tasks[key];
         let report = |report| self.wiring.notices.send(*id, Notice::Report(report));
         match task.poll(now, report) {
             Polled::Worked { completed } => {
                 self.stats.operations += completed as u64;
-                *last_work = now;
+                (*last_work, *idle_polls) = (now, 0);
+                linger.note(completed);
                 *worked += 1;
                 true
             }
             Polled::Idle => {
-                now < *last_work + (self.linger)(task.is_expecting()) || !self.park(key, now)
+                *idle_polls += 1;
+                let lingers = now < *last_work + linger.time(now, task.in_flight());
+                lingers
+                    || *idle_polls < self.active.len().min(POLLS_WORTH_A_SLEEP)
+                    || !self.park(key, now)
             }
             Polled::Closed => {
                 self.remove(key);
@@ -173,7 +189,7 @@ impl<T: Task> Worker<T> {
 
     /// Returns whether the task agreed to rest.
     fn park(&mut self, key: usize, now: Instant) -> bool {
-        let Entry { id, task, last_work, active, watched } = &mut self.tasks[key];
+        let Entry { id, task, last_work, active, watched, .. } = &mut self.tasks[key];
         let rest = task.park(|report| self.wiring.notices.send(*id, Notice::Report(report)));
         if matches!(rest, Rest::OnEvent(_) | Rest::OnEventOrTimer) && !*watched {
             let poller = &self.wiring.poller;
@@ -241,7 +257,15 @@ impl<T: Task> Worker<T> {
         match T::build(plan, now) {
             Ok(task) => {
                 let is_urgent = task.is_urgent();
-                let entry = Entry { id, task, last_work: now, active: true, watched: false };
+                let entry = Entry {
+                    id,
+                    task,
+                    last_work: now,
+                    linger: Linger::new(self.linger),
+                    idle_polls: 0,
+                    active: true,
+                    watched: false,
+                };
                 let key = self.tasks.insert(entry);
                 self.keys.insert(id, key);
                 self.timers.make_room_for(key);

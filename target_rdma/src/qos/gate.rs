@@ -29,6 +29,12 @@ pub struct Share {
     pub(super) cap: Option<Arc<Bucket>>,
 }
 
+impl Share {
+    pub fn is_reserved(&self) -> bool {
+        matches!(self.class, Class::Reserved { .. })
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(super) enum Class {
     Reserved { reservation: Arc<Bucket>, window: Nanos },
@@ -107,7 +113,7 @@ impl Gate {
     }
 
     pub fn is_reserved(&self) -> bool {
-        matches!(self.share.class, Class::Reserved { .. })
+        self.share.is_reserved()
     }
 
     /// Lets the first of `count` waiting requests go, given each one's operation and length.

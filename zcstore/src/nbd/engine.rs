@@ -1,9 +1,11 @@
 //! Takes jobs through the volume: in order of arrival, and again if their connection is lost.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use slab::Slab;
 use zcstore_client::{Completion, Error, Failure, Queue, Rejected};
+use zcstore_os::Linger;
 
 use super::job::{Action, ClientId, Job, Part, Payload};
 use super::pool::Pool;
@@ -31,6 +33,7 @@ pub struct Engine {
     /// The blocks that are being read, changed and written back.
     patching: Vec<(u64, PartId)>,
     completions: Vec<Completion>,
+    linger: Linger,
     pub finished: Vec<JobId>,
     pub durability: Durability,
 }
@@ -47,6 +50,7 @@ impl Engine {
             in_flight,
             patching,
             completions,
+            linger: Linger::new(Linger::usual()),
             finished,
             durability,
         }
@@ -58,6 +62,11 @@ impl Engine {
 
     pub fn job_mut(&mut self, id: JobId) -> &mut Job {
         &mut self.jobs[id.0]
+    }
+
+    /// How long to go on polling after a turn that moved nothing.
+    pub fn linger(&mut self, now: Instant) -> Duration {
+        self.linger.time(now, self.in_flight.len())
     }
 
     pub fn is_idle(&self) -> bool {
@@ -122,6 +131,7 @@ impl Engine {
         let count = queue.poll(&mut completions);
         completions.drain(..).for_each(|completion| self.complete(completion));
         self.completions = completions;
+        self.linger.note(count);
         count > 0
     }
 

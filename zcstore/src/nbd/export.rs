@@ -82,7 +82,7 @@ impl Export {
             if self.turn(now)? {
                 last_work = now;
                 pacer.worked();
-            } else if now < last_work + Pacer::linger(!self.engine.is_idle()) {
+            } else if now < last_work + self.engine.linger(now) {
                 pacer.idle();
             } else {
                 let deadline = [

@@ -104,6 +104,8 @@ pub enum Answer {
         lineage: Lineage,
         /// Its name, which the call may have left out.
         volume: Text,
+        /// Whether its tenant has a latency objective.
+        is_urgent: bool,
     },
     /// Answers [`Call::Lend`].
     Lent,

@@ -63,6 +63,7 @@ pub fn opened_on_link(geometry: Geometry, invitation: Blob) -> link::Answer {
         invitation,
         lineage: Lineage::default(),
         volume: Text::default(),
+        is_urgent: false,
     }
 }
 

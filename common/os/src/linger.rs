@@ -1,0 +1,86 @@
+//! How long a queue is polled after its last work, before it sleeps.
+//!
+//! A sleep and its wake-up cost as much as a few hundred system calls, so a fast queue must not take
+//! one between batches. A queue whose requests take far longer than that, as many at a disk do,
+//! loses next to nothing by sleeping, and leaves the core to whoever does the work.
+
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+/// A latency beside which a wake-up does not count.
+const SLOW: Duration = Duration::from_micros(300);
+
+/// Learns from one queue how long its requests take.
+#[derive(Debug)]
+pub struct Linger {
+    usual: Duration,
+    latency: Duration,
+    /// When the present measurement began, the requests in flight then, and those completed since.
+    sample: Option<(Instant, usize)>,
+    completed: usize,
+}
+
+impl Linger {
+    /// The time of a thousand system calls, which is longer on a slow core or in an emulator.
+    pub fn usual() -> Duration {
+        static USUAL: LazyLock<Duration> = LazyLock::new(|| {
+            let system_call = |_| {
+                let start = Instant::now();
+                let _ = rustix::process::getppid();
+                start.elapsed()
+            };
+            let fastest = (0..32).map(system_call).min().unwrap_or_default();
+            (fastest * 1000).clamp(Duration::from_micros(200), Duration::from_millis(5))
+        });
+        *USUAL
+    }
+
+    /// One that starts from `usual`.
+    pub fn new(usual: Duration) -> Self {
+        Self { usual, latency: Duration::ZERO, sample: None, completed: 0 }
+    }
+
+    /// Requests have completed.
+    #[inline]
+    pub fn note(&mut self, completed: usize) {
+        self.completed += completed;
+    }
+
+    /// How long to linger, for a queue that has just found nothing to do.
+    #[inline]
+    pub fn time(&mut self, now: Instant, in_flight: usize) -> Duration {
+        if let Some((start, depth)) = self.sample.take_if(|(_, depth)| self.completed >= *depth) {
+            // Little's law. One stall does not count for much.
+            let latency = (now - start).mul_f64(depth as f64 / self.completed as f64);
+            self.latency = (self.latency * 3 + latency.min(self.usual * 4)) / 4;
+        }
+        if self.sample.is_none() && in_flight > 0 {
+            (self.sample, self.completed) = (Some((now, in_flight)), 0);
+        }
+        match in_flight {
+            _ if self.latency > SLOW.max(self.usual / 2) => self.usual / 16,
+            0 => self.usual,
+            // This sleep would certainly be cut short.
+            _ => self.usual * 4,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_queue_that_keeps_being_slow_sleeps_early() {
+        let (mut linger, mut now) = (Linger::new(Duration::from_micros(200)), Instant::now());
+        let mut after = |turns, latency_us| {
+            for _ in 0..turns {
+                linger.time(now, 8);
+                now += Duration::from_micros(latency_us);
+                linger.note(8);
+            }
+            linger.time(now, 8).as_micros()
+        };
+        assert_eq!([after(9, 50), after(1, 25_000), after(9, 700), after(9, 50)], [800, 800, 12, 800]);
+    }
+}
