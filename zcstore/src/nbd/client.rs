@@ -27,8 +27,8 @@ const READS_PER_TURN: usize = 16;
 const MAX_JOBS: usize = 256;
 const MAX_BYTES: usize = 8 << 20;
 
-/// The system's limit applies. The more fits, the fewer calls a long reply takes.
-const SEND_BUFFER_BYTES: usize = 4 << 20;
+/// Room for a long reply in one call, but not for more than stays in the cache.
+const SEND_BUFFER_BYTES: usize = 256 << 10;
 
 pub struct Client {
     id: ClientId,
@@ -229,10 +229,11 @@ impl Client {
     }
 
     /// About how much of the pool a request takes. One whose blocks are not small takes a large buffer.
+    /// Long ones count fourfold, so that their data is still in the cache when it is sent.
     fn weight(&self, header: &Header) -> usize {
         let lead = (header.offset % self.geometry.io_alignment as u64) as usize;
         match (header.command, lead + header.length as usize) {
-            (Command::Read | Command::Write, span) if span > 4096 => span.max(128 << 10),
+            (Command::Read | Command::Write, span) if span > 4096 => (4 * span).max(128 << 10),
             _ => 4096,
         }
     }

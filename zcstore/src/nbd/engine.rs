@@ -15,6 +15,8 @@ use super::wire::Errno;
 /// Requests in flight.
 pub const DEPTH: usize = 256;
 
+const LONG_BYTES: u32 = 64 << 10;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct JobId(usize);
 
@@ -34,6 +36,8 @@ pub struct Engine {
     patching: Vec<(u64, PartId)>,
     completions: Vec<Completion>,
     linger: Linger,
+    /// The last job was long. Copying such costs far more than a wake-up, and needs the cores.
+    is_streaming: bool,
     pub finished: Vec<JobId>,
     pub durability: Durability,
 }
@@ -51,6 +55,7 @@ impl Engine {
             patching,
             completions,
             linger: Linger::new(Linger::usual()),
+            is_streaming: false,
             finished,
             durability,
         }
@@ -66,7 +71,7 @@ impl Engine {
 
     /// How long to go on polling after a turn that moved nothing.
     pub fn linger(&mut self, now: Instant) -> Duration {
-        self.linger.time(now, self.in_flight.len())
+        if self.is_streaming { Duration::ZERO } else { self.linger.time(now, self.in_flight.len()) }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -90,6 +95,7 @@ impl Engine {
 
     /// Call once a job's payload, if it has one, has arrived.
     pub fn start(&mut self, id: JobId) {
+        self.is_streaming = self.job(id).header.length >= LONG_BYTES;
         match self.job(id).parts.len() {
             0 => self.conclude(id),
             parts => self.waiting.extend((0..parts).map(|part| PartId(id, part))),

@@ -15,7 +15,7 @@ use crate::peers::on_cpu;
 use crate::rig::{BLOCK_BYTES, Kind, Rig, figure};
 
 const RESERVED_IOPS: u32 = 10_000;
-const OBJECTIVE_US: u32 = 500;
+const OBJECTIVE_US: u32 = 1000;
 
 /// Each tenant's weight, depth and request size.
 const WEIGHTED: [(u32, usize, usize); 3] =
@@ -31,7 +31,15 @@ pub fn run(rig: &mut Rig, folder: &Path) -> Result<()> {
     for folder in [None, Some(folder)] {
         let site = Site::new(folder)?;
         for wire in [Wire::Shm, Wire::Tcp] {
-            isolation(rig, &site, wire)?;
+            isolation(rig, &site, wire, "")?;
+        }
+        if folder.is_some() {
+            // A virtual machine may pay for its disk's emulation out of its own cores.
+            let host_cpu = std::mem::replace(&mut rig.host_cpu, rig.target_cpu);
+            [Wire::Shm, Wire::Tcp]
+                .into_iter()
+                .try_for_each(|wire| isolation(rig, &site, wire, ", one core"))?;
+            rig.host_cpu = host_cpu;
         }
         shares(rig, &site)?;
         CROWDS.into_iter().try_for_each(|count| crowd(rig, &site, count))?;
@@ -40,7 +48,7 @@ pub fn run(rig: &mut Rig, folder: &Path) -> Result<()> {
     Ok(())
 }
 
-fn isolation(rig: &mut Rig, site: &Site, wire: Wire) -> Result<()> {
+fn isolation(rig: &mut Rig, site: &Site, wire: Wire, placement: &str) -> Result<()> {
     let slo = format!("slo = {{ iops = {RESERVED_IOPS}, p95_latency_us = {OBJECTIVE_US} }}");
     // The flood's MiB/s, and the reserved tenant's IOPS and p95.
     let run = |rig: &Rig, flags: &str, is_alone: bool| -> Result<[f64; 3]> {
@@ -64,7 +72,7 @@ fn isolation(rig: &mut Rig, site: &Site, wire: Wire) -> Result<()> {
             of_reserved("/latency_ns/p95")? / 1e3,
         ])
     };
-    let name = format!("{} on {}", site.name, wire.name());
+    let name = format!("{} on {}{placement}", site.name, wire.name());
     rig.tabulate(
         [
             (format!("{name}: reserved tenant's p95"), "us", Some("scheduler off")),
