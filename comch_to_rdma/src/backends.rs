@@ -71,7 +71,7 @@ fn listen(
         |tenant: &Tenant, error: anyhow::Error| match error.downcast_ref().map(io::Error::kind) {
             Some(ErrorKind::AddrInUse) => anyhow!(
                 "channel '{}' is taken; stop the relay that has it, or give this one another \
-             --command-channel-name or --tenant",
+                 --command-channel-name or --tenant",
                 tenant.channel
             ),
             _ => error,

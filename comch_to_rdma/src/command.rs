@@ -104,7 +104,7 @@ fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
             "ready on channel {name}{more}, target {storage_server}, transport {transport}"
         ));
     })?;
-    stats::Workers { stats: &workers, cpus: &common.cpus, release: invocation.release }.say();
+    stats::ServerBlock { stats: &workers, cpus: &common.cpus, release: invocation.release }.say();
     Ok(())
 }
 

@@ -68,11 +68,7 @@ impl Forwarder {
                 Ok(None)
             }
             Err(refusal) => {
-                if let Some((recorder, operation)) =
-                    recorder.as_mut().zip(request.opcode.operation())
-                {
-                    recorder.count(operation, 0, refusal.status());
-                }
+                recorder.iter_mut().for_each(|it| it.refuse(request.opcode, refusal.status()));
                 Ok(Some(refusal.status()))
             }
         });

@@ -14,11 +14,13 @@ mod forward;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod relay;
+mod settings;
 mod shared;
 mod task;
 mod tenants;
 mod uplink;
 
 pub use command::{command_line, main};
-pub use relay::{Channel, Io, Relay, Settings};
+pub use relay::Relay;
+pub use settings::{Channel, Io, Settings};
 pub use uplink::Rejection;

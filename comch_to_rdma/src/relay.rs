@@ -4,75 +4,25 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::time::{Duration, Instant};
 
-use zcstore_metrics::Registry;
 use zcstore_os::Clock;
+use zcstore_protocol::ConnectionId;
 use zcstore_protocol::control::channel::Answer;
-use zcstore_protocol::control::{Fault, Role, Site, Text, Transport};
+use zcstore_protocol::control::{Fault, Role, Transport};
 use zcstore_protocol::limits::MAX_CONNECTIONS;
-use zcstore_protocol::{ConnectionId, Incarnation, RelayId};
-use zcstore_transport::{ChannelListener, Dialer, Messages, RelayChannel, RelayFabric};
-use zcstore_worker::{
-    ACCEPT_RETRY, EVENTS_PER_VISIT, Lobby, Pool, Reactor, Stop, Throttle, WorkerStats, Workers,
-};
+use zcstore_transport::{Messages, RelayChannel};
+use zcstore_worker::{ACCEPT_RETRY, Lobby, Pool, Reactor, Stop, Throttle, WorkerStats};
 
 use crate::connection::Connection;
 use crate::fences::Fences;
+use crate::settings::{Channel, Io, Settings};
 use crate::shared::Shared;
 use crate::uplink::{News, Rejection, Uplink, UplinkId};
 
 /// How long a relay that is shutting down waits for the target to acknowledge its closes.
 const SHUTDOWN_TIME: Duration = Duration::from_millis(1200);
 
-/// How a relay behaves.
-#[derive(Clone, Debug)]
-pub struct Settings {
-    /// Which relay this is, across restarts.
-    pub relay: RelayId,
-    /// Which run of it.
-    pub incarnation: Incarnation,
-    /// Where it runs.
-    pub site: Site,
-    /// What runs its workers.
-    pub workers: Workers,
-    /// How long a peer may take over a step of set-up, and the target may be silent.
-    pub control_timeout: Duration,
-    /// Shut down when the first connection that opened a queue has ended.
-    pub once: bool,
-}
-
-/// One tenant's way in.
-pub struct Channel {
-    /// Empty for the default tenant.
-    pub tenant: Text,
-    /// Where its initiators come from.
-    pub listener: Box<dyn ChannelListener>,
-    /// Which of the dialers has its key.
-    pub dialer: usize,
-}
-
-/// A relay's ways to its peers.
-pub struct Io {
-    /// One for each tenant.
-    pub channels: Vec<Channel>,
-    /// The ways to the target, one for each key.
-    pub dialers: Vec<Box<dyn Dialer>>,
-    /// The fabrics that it may use, in order of preference.
-    pub fabrics: Vec<Box<dyn RelayFabric>>,
-    /// Where to count, if anywhere.
-    pub meters: Option<Registry>,
-}
-
-impl Io {
-    /// Those of a relay with only the default tenant.
-    pub fn single(
-        listener: Box<dyn ChannelListener>,
-        dialer: Box<dyn Dialer>,
-        fabric: Box<dyn RelayFabric>,
-    ) -> Self {
-        let channels = vec![Channel { tenant: Text::default(), listener, dialer: 0 }];
-        Self { channels, dialers: vec![dialer], fabrics: vec![fabric], meters: None }
-    }
-}
+/// How much one link may bring up before the other sources get their turn.
+const NEWS_PER_VISIT: usize = 64;
 
 /// What the control thread waits on, in the order that it attends to them. Older connections come
 /// first, so that an initiator's close is seen before its next open.
@@ -165,7 +115,7 @@ impl Relay {
         self.exit_by.is_some() && self.connections.is_empty()
     }
 
-    /// Runs one round of a [stepped](Workers::Stepped) worker. Returns whether it found work.
+    /// Runs one round of a [stepped](zcstore_worker::Workers::Stepped) worker. Returns whether it found work.
     pub fn step_worker(&mut self, worker: usize, now: Instant) -> bool {
         self.shared.workers.step(worker, now)
     }
@@ -205,7 +155,7 @@ impl Relay {
         via: UplinkId,
         ready: &mut impl FnMut(Transport),
     ) -> Result<(), Rejection> {
-        for turn in 0..EVENTS_PER_VISIT {
+        for turn in 0..NEWS_PER_VISIT {
             let Shared { uplinks, fabrics, now, .. } = &mut self.shared;
             let Some(news) = uplinks[via.0].poll(&self.settings, fabrics, &mut self.reactor, *now)
             else {

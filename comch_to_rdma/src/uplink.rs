@@ -10,7 +10,8 @@ use zcstore_transport::{Dialer, Error, Link, Messages, RelayAttachment, RelayFab
 use zcstore_worker::Reactor;
 
 use crate::fences::Fence;
-use crate::relay::{Settings, Source};
+use crate::relay::Source;
+use crate::settings::Settings;
 
 const REDIAL_INTERVAL: Duration = Duration::from_millis(100);
 /// A target that has refused us will do so again until somebody changes its flags.

@@ -11,12 +11,13 @@ use anyhow::{Context, bail};
 use clap::CommandFactory;
 use serde::Serialize;
 use zcstore_cli::{
-    Invocation, NO_DOCA, Release, Usage, blame_flags, run_program, stats, stop_on_signal,
+    Invocation, NO_DOCA, OutputFormat, Release, Usage, blame_flags, run_program, stats,
+    stop_on_signal,
 };
 use zcstore_client::{Access, Buffer, Connection};
 
 use crate::expected::Expected;
-use crate::flags::{Flags, OutputFormat, Strategy};
+use crate::flags::{Flags, Strategy};
 use crate::report::Report;
 use crate::sweep::Sweep;
 use crate::tally::Tally;

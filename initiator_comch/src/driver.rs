@@ -9,13 +9,13 @@ use zcstore_client::{Buffer, Completion, Error, Queue, Request};
 use zcstore_os::host;
 use zcstore_worker::Stop;
 
+use crate::checker::Checker;
 use crate::expected::Expected;
 use crate::flags::Mix;
 use crate::ledger::Ledger;
 use crate::pattern::{Access, Direction, Pattern};
 use crate::progress::Counter;
 use crate::schedule::{Schedule, Turn};
-use crate::stamp;
 use crate::tally::Tally;
 use crate::workload::Workload;
 
@@ -49,7 +49,7 @@ pub struct Driver<'a> {
     team: &'a Team<'a>,
     queue: Queue,
     pattern: Pattern,
-    ledger: Option<Ledger>,
+    checker: Checker<'a>,
     /// Each buffer keeps its index, which is its requests' user data.
     idle: VecDeque<(usize, Buffer)>,
     pending: Vec<Option<Pending>>,
@@ -65,12 +65,11 @@ impl<'a> Driver<'a> {
         let mut idle: VecDeque<_> = buffers.into_iter().enumerate().collect();
         // Random bytes, so that nothing below can take a short cut over zeros.
         idle.iter_mut().for_each(|(_, buffer)| fastrand::fill(buffer));
-        let ledger = || Ledger::new(workload.blocks_of(worker), fastrand::u32(..));
         Self {
             team,
             queue,
             pattern: Pattern::new(workload, worker),
-            ledger: workload.validate_writes.then(ledger),
+            checker: Checker::new(workload, team.expected, worker),
             idle,
             pending: vec![None; count],
             completions: Vec::with_capacity(workload.queue_depth),
@@ -103,27 +102,27 @@ impl<'a> Driver<'a> {
         self.tally.elapsed = now.saturating_duration_since(schedule.measure_from());
         self.tally.cpu_time =
             cpu_at_start.map_or(Duration::ZERO, |it| host::thread_cpu_time() - it);
-        self.sweep();
+        self.read_back();
         self.tally
     }
 
     /// Submits all that the schedule and the buffers allow. Returns the first turn not taken.
     fn issue(&mut self, schedule: &mut Schedule, now: Instant) -> Turn {
-        let mut unflushed = 0;
+        let mut unsent = 0;
         loop {
             let turn = schedule.turn(now);
             let Turn::Go { since, measured } = turn else { return turn };
-            if !self.has_room() || self.ledger.as_ref().is_some_and(|it| !it.has_idle_block()) {
+            if !self.has_room() || self.checker.ledger().is_some_and(|it| !it.has_idle_block()) {
                 return turn;
             }
             let wanted = self.pattern.next();
-            let access = self.ledger.as_mut().map_or(wanted, |ledger| ledger.begin(wanted));
+            let access = self.checker.ledger().map_or(wanted, |ledger| ledger.begin(wanted));
             self.submit(Pending { access, since: measured.then_some(since) });
             schedule.issued(measured);
-            unflushed += 1;
-            if unflushed == self.team.workload.batch_size {
+            unsent += 1;
+            if unsent == self.team.workload.batch_size {
                 self.queue.send();
-                unflushed = 0;
+                unsent = 0;
             }
         }
     }
@@ -145,17 +144,7 @@ impl<'a> Driver<'a> {
     fn submit_in(&mut self, index: usize, mut buffer: Buffer, pending: Pending) {
         let access = pending.access;
         let offset = self.team.workload.offset_of(access.block);
-        let generation = self.ledger.as_ref().and_then(|ledger| ledger.generation(access.block));
-        match (access.direction, generation) {
-            (_, None) => {}
-            (Direction::Write, Some(generation)) => stamp::apply(&mut buffer, offset, generation),
-            (Direction::Read, Some(_)) => buffer.fill(stamp::POISON),
-        }
-        match (access.direction, self.team.expected) {
-            (_, None) => {}
-            (Direction::Write, Some(expected)) => expected.fill(&mut buffer, offset),
-            (Direction::Read, Some(expected)) => expected.poison(&mut buffer, offset),
-        }
+        self.checker.prepare(access, offset, &mut buffer);
         let request = match access.direction {
             Direction::Read => Request::read(offset, buffer),
             Direction::Write => Request::write(offset, buffer),
@@ -196,46 +185,28 @@ impl<'a> Driver<'a> {
                 (Some(since), false) => self.tally.reads.record(now - since),
                 (Some(since), true) => self.tally.writes.record(now - since),
             }
-            self.validate(access, &buffer);
-            self.compare(access, &buffer);
+            self.check(access, &buffer);
         }
         self.idle.push_back((index, buffer));
     }
 
-    fn compare(&mut self, access: Access, buffer: &Buffer) {
-        let Some(expected) = self.team.expected else { return };
-        self.tally.blocks_checked += 1;
+    fn check(&mut self, access: Access, buffer: &Buffer) {
         let offset = self.team.workload.offset_of(access.block);
-        if let Some(difference) = expected.difference(buffer, offset) {
-            self.tally.fail(1, || format!("mismatch at offset {offset}: {difference}"));
-            self.team.failed.store(true, Ordering::Relaxed);
-        }
-    }
-
-    fn validate(&mut self, access: Access, buffer: &Buffer) {
-        let Some(ledger) = &mut self.ledger else { return };
-        ledger.finish(access);
-        let (Direction::Read, Some(expected)) = (access.direction, ledger.generation(access.block))
-        else {
-            return;
-        };
-        self.tally.blocks_checked += 1;
-        let offset = self.team.workload.offset_of(access.block);
-        if let Err(damage) = stamp::check(buffer, offset, expected) {
-            self.tally.fail(1, || {
-                format!("mismatch at offset {offset}, written as generation {expected}: the block is {damage}")
-            });
+        let outcome = self.checker.finish(access, offset, buffer);
+        self.tally.blocks_checked += u64::from(outcome != Ok(false));
+        if let Err(mismatch) = outcome {
+            self.tally.fail(1, || mismatch);
             self.team.failed.store(true, Ordering::Relaxed);
         }
     }
 
     /// Reads back, unmeasured, the writes that the load itself did not.
-    fn sweep(&mut self) {
+    fn read_back(&mut self) {
         loop {
             let now = Instant::now();
             while !self.must_stop(now)
                 && self.has_room()
-                && let Some(access) = self.ledger.as_mut().and_then(Ledger::begin_sweep)
+                && let Some(access) = self.checker.ledger().and_then(Ledger::begin_read_back)
             {
                 self.submit(Pending { access, since: None });
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Parser, ValueEnum, value_parser};
 use serde::Serialize;
-use zcstore_cli::{ClientFlags, CommonFlags, units};
+use zcstore_cli::{ClientFlags, CommonFlags, OutputFormat, units};
 use zcstore_client::MAX_DEPTH;
 
 /// zcstore's benchmark: lends its memory and drives a load through a relay.
@@ -201,13 +201,4 @@ pub enum Mix {
 pub enum Order {
     Sequential,
     Random,
-}
-
-/// How results are printed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum OutputFormat {
-    /// For people
-    Text,
-    /// One object, for programs
-    Json,
 }

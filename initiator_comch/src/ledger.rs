@@ -20,8 +20,8 @@ pub struct Ledger {
     busy: usize,
     /// Writes that became read-backs. As many later reads become writes, which keeps the mix.
     writes_owed: u64,
-    /// How far the closing sweep has got.
-    swept: usize,
+    /// How far the closing read-back has got.
+    read_back_to: usize,
 }
 
 impl Ledger {
@@ -30,7 +30,7 @@ impl Ledger {
 
     pub fn new(blocks: Range<u64>, run: u32) -> Self {
         let states = vec![0; (blocks.end - blocks.start) as usize];
-        Self { run, first_block: blocks.start, states, busy: 0, writes_owed: 0, swept: 0 }
+        Self { run, first_block: blocks.start, states, busy: 0, writes_owed: 0, read_back_to: 0 }
     }
 
     pub fn has_idle_block(&self) -> bool {
@@ -54,14 +54,14 @@ impl Ledger {
     }
 
     /// The next write that is still to be read back, once the load is over.
-    pub fn begin_sweep(&mut self) -> Option<Access> {
-        let rest = &self.states[self.swept..];
+    pub fn begin_read_back(&mut self) -> Option<Access> {
+        let rest = &self.states[self.read_back_to..];
         let Some(distance) = rest.iter().position(|state| state & UNCHECKED != 0) else {
-            self.swept = self.states.len();
+            self.read_back_to = self.states.len();
             return None;
         };
-        self.swept += distance + 1;
-        Some(self.occupy(self.swept - 1, Direction::Read))
+        self.read_back_to += distance + 1;
+        Some(self.occupy(self.read_back_to - 1, Direction::Read))
     }
 
     /// What the block should hold; `None` if this run has not written it.
@@ -114,7 +114,7 @@ mod tests {
             }
         }
         in_flight.into_iter().for_each(|access| ledger.finish(access));
-        std::iter::from_fn(|| ledger.begin_sweep()).for_each(note);
+        std::iter::from_fn(|| ledger.begin_read_back()).for_each(note);
         assert!(unchecked.is_empty());
     }
 }

@@ -1,11 +1,12 @@
 //! The benchmark: it lends its memory to a relay and drives a load through the client library.
 //!
-//! `driver.rs` is one worker's loop.
+//! `driver.rs` is one worker's loop, and `checker.rs` judges what it reads back.
 //!
 //! Internal to zcstore: this crate's interface may change in any release.
 
 #![forbid(unsafe_code)]
 
+mod checker;
 mod command;
 mod driver;
 mod expected;
@@ -23,4 +24,3 @@ mod tally;
 mod workload;
 
 pub use command::{command_line, main};
-pub use flags::OutputFormat;

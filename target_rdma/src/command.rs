@@ -20,7 +20,8 @@ use zcstore_transport::shm::Shm;
 use zcstore_worker::Workers;
 
 use crate::config::{Config, Shares};
-use crate::volume_flags::{Recipe, VolumeFlags};
+use crate::recipe::Recipe;
+use crate::volume_flags::VolumeFlags;
 use crate::{Catalog, Io, Keyless, Settings, Target};
 
 /// zcstore's target: moves data straight between its volume and initiators' memory.
@@ -148,7 +149,8 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     let io = Io { listener: Box::new(listener), fabrics, catalog };
     let target = Target::new(settings, io, stop_on_signal()?, SystemClock.now())?;
     say_ready(format_args!("listening on {address}"));
-    stats::Workers { stats: &target.run(&SystemClock), cpus: &flags.common.cpus, release }.say();
+    stats::ServerBlock { stats: &target.run(&SystemClock), cpus: &flags.common.cpus, release }
+        .say();
     Ok(())
 }
 

@@ -11,7 +11,7 @@ use zcstore_worker::{Notice, TaskId};
 
 use crate::catalog::Tenure;
 use crate::qos::{Gate, Share};
-use crate::target::{Owner, Shared};
+use crate::shared::{Owner, Shared};
 use crate::task::{Fence, QueuePlan, Report};
 
 #[derive(Default)]

@@ -10,7 +10,7 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 use zcstore_os::Memory;
 
-use crate::shape::{self, Shape};
+use crate::recipe::{Shape, check_block_size};
 
 const SBC_MAGIC: [u8; 8] = 0xDEAD_F00D_1337_FADE_u64.to_be_bytes();
 const SBC_HEADER_BYTES: u64 = 16;
@@ -43,7 +43,7 @@ impl Content {
         };
         let [block_size, count] = [size, count].map(u32::from_be_bytes);
         let declared = format!("its SBC header declares {count} blocks of {block_size} bytes");
-        shape::check_block_size(block_size.into())
+        check_block_size(block_size.into())
             .map_err(anyhow::Error::msg)
             .context(declared.clone())?;
         ensure!(count > 0, "{declared}, and a volume needs at least one");

@@ -8,18 +8,18 @@ use zcstore_transport::verbs::VerbsTarget;
 
 /// A device that is open, and becomes a fabric once there is a volume to register with it. It is
 /// opened first, so that a wrong flag is reported before a large volume is allocated.
-pub type Device = Box<dyn FnOnce(&[Memory]) -> anyhow::Result<Box<dyn TargetFabric>>>;
+pub type PendingFabric = Box<dyn FnOnce(&[Memory]) -> anyhow::Result<Box<dyn TargetFabric>>>;
 
 pub fn open(
     common: &CommonFlags,
     rdma: &RdmaFlags,
     landing_bytes: u32,
-) -> anyhow::Result<Vec<Device>> {
+) -> anyhow::Result<Vec<PendingFabric>> {
     #[cfg(feature = "doca")]
     {
         use zcstore_transport::doca::{DocaTarget, sdk};
         if let Some((device, settings)) = rdma.open_doca(common, sdk::Job::Rdma)? {
-            let mut devices: Vec<Device> = vec![Box::new(move |volumes| {
+            let mut devices: Vec<PendingFabric> = vec![Box::new(move |volumes| {
                 let fabric = DocaTarget::new(device, settings, volumes);
                 Ok(Box::new(fabric.context("cannot register the volume with DOCA")?))
             })];
@@ -39,7 +39,7 @@ fn verbs(
     common: &CommonFlags,
     rdma: &RdmaFlags,
     landing_bytes: u32,
-) -> anyhow::Result<Option<Device>> {
+) -> anyhow::Result<Option<PendingFabric>> {
     let Some(nic) = rdma.open(common)? else { return Ok(None) };
     Ok(Some(Box::new(move |volumes| {
         let fabric = VerbsTarget::new(nic, volumes, landing_bytes);

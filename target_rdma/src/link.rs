@@ -13,7 +13,8 @@ use zcstore_transport::{Error, Link, Messages};
 use zcstore_worker::{Notice, TaskId};
 
 use crate::connection::Connection;
-use crate::target::{Keyless, LinkId, Shared};
+use crate::settings::Keyless;
+use crate::shared::{LinkId, Shared};
 use crate::task::Report;
 
 /// Which relay a link comes from. The address keeps machines cloned from one image, which would

@@ -117,11 +117,7 @@ impl Server {
                     Ok(None)
                 }
                 Err(refusal) => {
-                    request
-                        .opcode
-                        .operation()
-                        .into_iter()
-                        .for_each(|it| self.recorder.count(it, 0, refusal.status()));
+                    self.recorder.refuse(request.opcode, refusal.status());
                     Ok(Some(refusal.status()))
                 }
             })?;

@@ -6,76 +6,16 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use zcstore_os::Clock;
-use zcstore_protocol::control::Site;
 use zcstore_protocol::limits::MAX_LINKS;
-use zcstore_protocol::{ConnectionId, Incarnation};
-use zcstore_transport::{Error, LinkListener, TargetFabric};
-use zcstore_worker::{ACCEPT_RETRY, Lobby, Pool, Reactor, Stop, Throttle, WorkerStats, Workers};
+use zcstore_transport::{Error, LinkListener};
+use zcstore_worker::{ACCEPT_RETRY, Lobby, Pool, Reactor, Stop, Throttle, WorkerStats};
 
-use crate::Catalog;
 use crate::link::{Origin, RelayLink};
-use crate::task::TargetTask;
+use crate::settings::{Io, Settings};
+use crate::shared::{LinkId, Shared};
 
 /// How long a target that is shutting down waits for its relays to drain and close.
 const SHUTDOWN_TIME: Duration = Duration::from_millis(1200);
-
-/// How a target behaves.
-#[derive(Clone, Debug)]
-pub struct Settings {
-    /// Which relays are served without a key.
-    pub keyless: Keyless,
-    /// Which run of the target this is.
-    pub incarnation: Incarnation,
-    /// Where it runs.
-    pub site: Site,
-    /// What runs its workers.
-    pub workers: Workers,
-    /// How long a relay may be silent.
-    pub control_timeout: Duration,
-    /// Shut down when the first connection that opened a queue has ended.
-    pub once: bool,
-}
-
-/// Which relays a target serves although nothing proves who they are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Keyless {
-    /// None.
-    Nobody,
-    /// Those on its own machine.
-    ThisMachine,
-    /// All that can reach its port.
-    Anybody,
-}
-
-/// A target's ways to its peers and its data.
-pub struct Io {
-    /// Where relays come from.
-    pub listener: Box<dyn LinkListener>,
-    /// The fabrics that it offers.
-    pub fabrics: Vec<Box<dyn TargetFabric>>,
-    /// What it serves, and to whom.
-    pub catalog: Catalog,
-}
-
-/// Names a link, in order of arrival.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct LinkId(u64);
-
-/// Whose a queue is.
-pub type Owner = (LinkId, ConnectionId);
-
-/// The parts of the target that connections share.
-pub struct Shared {
-    /// First, so that workers end before what their queues use is dropped.
-    pub workers: Pool<TargetTask, Owner>,
-    pub fabrics: Vec<Box<dyn TargetFabric>>,
-    pub catalog: Catalog,
-    pub settings: Settings,
-    /// A connection that opened a queue has ended.
-    pub has_served: bool,
-    pub refusals: Throttle,
-    pub now: Instant,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Source {
@@ -141,7 +81,7 @@ impl Target {
         self.exit_by.is_some() && !self.links.values().any(RelayLink::has_connections)
     }
 
-    /// Runs one round of a [stepped](Workers::Stepped) worker. Returns whether it found work.
+    /// Runs one round of a [stepped](zcstore_worker::Workers::Stepped) worker. Returns whether it found work.
     pub fn step_worker(&mut self, worker: usize, now: Instant) -> bool {
         self.shared.workers.step(worker, now)
     }

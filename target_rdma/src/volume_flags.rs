@@ -1,24 +1,19 @@
-//! The flags that describe the volume, and the volume that they make.
+//! The flags that describe the volume.
 
 use std::path::PathBuf;
 
-use anyhow::Context;
 use clap::Args;
-use zcstore_cli::units::{self, format_size};
-use zcstore_cli::{Release, Usage};
-use zcstore_os::host;
+use zcstore_cli::{Release, Usage, units};
 
 use crate::content::Content;
-use crate::shape::{self, Shape};
-use crate::volume::{FileRequest, FileVolume, MemoryVolume, Tuning, Volume};
+use crate::recipe::{DEFAULT_BLOCK_SIZE, Recipe, Shape, check_block_size};
+use crate::volume::FileRequest;
 
 /// The size of the volume unless a flag gives another.
 pub const DEFAULT_CAPACITY: &str = "256MiB";
 
 /// In its place under the name of DOCA 3.3.
 const DOCA_3_BLOCK_COUNT: u64 = 128;
-
-pub const DEFAULT_BLOCK_SIZE: u64 = 4096;
 
 #[derive(Args, Debug)]
 #[group(id = "volume", multiple = true)]
@@ -46,12 +41,6 @@ pub struct VolumeFlags {
     /// Fill the volume from a raw file of exactly its size, or from an SBC file, which sets its size
     #[arg(long, value_name = "FILE")]
     binary_content: Option<PathBuf>,
-}
-
-/// A volume that has been checked, but not allocated or opened.
-pub enum Recipe {
-    Memory(Shape, Option<Content>),
-    File(FileRequest),
 }
 
 impl VolumeFlags {
@@ -84,7 +73,7 @@ impl VolumeFlags {
 
     fn shape(&self, release: Release) -> Result<Shape, Usage> {
         let size = self.block_size.unwrap_or(DEFAULT_BLOCK_SIZE);
-        let block_size = shape::check_block_size(size)
+        let block_size = check_block_size(size)
             .map_err(|rule| Usage::new(format!("--block-size {size}: {rule}")))?;
         let count = self.block_count.or((release == Release::Doca3).then_some(DOCA_3_BLOCK_COUNT));
         let capacity = match (self.capacity, count) {
@@ -105,31 +94,5 @@ impl VolumeFlags {
             )));
         }
         Ok(Shape { capacity, block_size })
-    }
-}
-
-impl Recipe {
-    pub fn make(self) -> anyhow::Result<Box<dyn Volume>> {
-        Ok(match self {
-            Self::Memory(shape, content) => Box::new(Self::allocate(shape, content)?),
-            Self::File(request) => Box::new(FileVolume::new(request.open()?, Tuning::default())?),
-        })
-    }
-
-    fn allocate(shape: Shape, content: Option<Content>) -> anyhow::Result<MemoryVolume> {
-        let Shape { capacity, block_size } = shape;
-        let volume = MemoryVolume::new(capacity, block_size)
-            .context("cannot make the volume; choose a smaller --capacity")?;
-        if let Some(content) = content {
-            content.copy_to(volume.memory()).context("cannot load --binary-content")?;
-        }
-        log::info!(
-            "memory volume of {} in blocks of {}; {}% on huge pages, the rest on pages of {}",
-            format_size(capacity),
-            format_size(block_size.into()),
-            100 * host::huge_page_bytes().min(capacity) / capacity,
-            format_size(host::page_bytes() as u64),
-        );
-        Ok(volume)
     }
 }

@@ -3,8 +3,7 @@
 use std::io::{self, Write};
 
 use clap::Args;
-use initiator_comch::OutputFormat;
-use zcstore_cli::{TransportFlags, stop_on_signal};
+use zcstore_cli::{OutputFormat, TransportFlags, stop_on_signal};
 use zcstore_os::host;
 
 use crate::child::{Child, Role};

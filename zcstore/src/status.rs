@@ -4,15 +4,15 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use initiator_comch::OutputFormat;
 use serde_json::{Value, json};
-use zcstore_cli::{blame_flags, units};
+use zcstore_cli::{OutputFormat, blame_flags, units};
 use zcstore_client::{Monitor, VolumeStatus};
+use zcstore_protocol::control::shown_name;
 
 use crate::connect::ConnectFlags;
 
 /// Each column's title, its field in the JSON result, and what that is divided by.
-const RATES: [(&str, &str, f64); 8] = [
+const FIGURES: [(&str, &str, f64); 8] = [
     ("CONNECTIONS", "connections", 1.0),
     ("IN FLIGHT", "in_flight", 1.0),
     ("READS/s", "read_iops", 1.0),
@@ -50,31 +50,30 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
         .filter(|(it, _)| options.volume.iter().all(|name| name.is_empty() || *name == it.name));
     let volumes: Vec<_> = chosen.map(|(before, after)| describe(before, after, seconds)).collect();
     let (tenant, transport) =
-        (or_default(after.first().map_or("", |it| &it.tenant)), monitor.transport());
+        (shown_name(after.first().map_or("", |it| &it.tenant)), monitor.transport());
     let text = match flags.output_format {
         OutputFormat::Text => {
             format!("tenant {tenant}, transport {transport}\n{}", table(&volumes))
         }
         OutputFormat::Json => {
-            let version = zcstore_cli::VERSION;
-            format!(
-                "{:#}",
-                json!({ "version": version, "tenant": tenant, "transport": transport, "seconds": seconds, "volumes": volumes })
-            )
+            let result = json!({
+                "version": zcstore_cli::VERSION,
+                "tenant": tenant,
+                "transport": transport,
+                "seconds": seconds,
+                "volumes": volumes,
+            });
+            format!("{result:#}")
         }
     };
     Ok(writeln!(io::stdout(), "{text}")?)
-}
-
-fn or_default(name: &str) -> &str {
-    if name.is_empty() { "default" } else { name }
 }
 
 fn describe(before: &VolumeStatus, now: &VolumeStatus, seconds: f64) -> Value {
     let rate =
         |count: fn(&VolumeStatus) -> u64| count(now).saturating_sub(count(before)) as f64 / seconds;
     json!({
-        "name": or_default(&now.name),
+        "name": shown_name(&now.name),
         "capacity": now.geometry.capacity,
         "block_size": now.geometry.block_size,
         "durable": now.geometry.durable,
@@ -102,12 +101,12 @@ fn table(volumes: &[Value]) -> String {
             if volume["durable"] == true { "file" } else { "memory" }.into(),
             if volume["read_only"] == true { "read-only" } else { "read-write" }.into(),
         ];
-        let figures = RATES.map(|(_, field, unit)| {
+        let figures = FIGURES.map(|(_, field, unit)| {
             format!("{:.0}", volume[field].as_f64().unwrap_or_default() / unit)
         });
         [&words[..], &figures].concat()
     };
-    let titles = ["VOLUME", "SIZE", "KIND", "ACCESS"].into_iter().chain(RATES.map(|it| it.0));
+    let titles = ["VOLUME", "SIZE", "KIND", "ACCESS"].into_iter().chain(FIGURES.map(|it| it.0));
     let rows: Vec<Vec<String>> =
         [titles.map(Into::into).collect()].into_iter().chain(volumes.iter().map(row)).collect();
     let width =

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{ArgAction, Args};
+use clap::{ArgAction, Args, ValueEnum};
 use log::LevelFilter;
 use zcstore_os::host;
 use zcstore_protocol::control::Transport;
@@ -109,6 +109,15 @@ pub struct ChannelFlag {
     /// The channel between initiator and relay; a name with a '/' is a socket's path
     #[arg(long = "command-channel-name", value_name = "NAME", default_value = ChannelName::DEFAULT)]
     pub name: ChannelName,
+}
+
+/// How results are printed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum OutputFormat {
+    /// For people
+    Text,
+    /// One object, for programs
+    Json,
 }
 
 /// Parses a transport's name.

@@ -10,7 +10,7 @@ use crate::Release;
 pub const RULE: &str = "+================================================+";
 
 /// Separates the parts of a block.
-pub const THIN_RULE: &str = "+------------------------------------------------+";
+const THIN_RULE: &str = "+------------------------------------------------+";
 
 /// The three lines that open a block.
 pub fn header(f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -25,7 +25,7 @@ pub fn hit_rate(f: &mut fmt::Formatter<'_>, hits: u64, misses: u64) -> fmt::Resu
 
 /// What a server prints when it exits.
 #[derive(Debug)]
-pub struct Workers<'a> {
+pub struct ServerBlock<'a> {
     /// Each worker's counts.
     pub stats: &'a [WorkerStats],
     /// The CPUs that they were pinned to, if any.
@@ -34,7 +34,7 @@ pub struct Workers<'a> {
     pub release: Release,
 }
 
-impl Workers<'_> {
+impl ServerBlock<'_> {
     fn by_thread(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         header(f)?;
         for (index, stats) in self.stats.iter().enumerate() {
@@ -63,7 +63,7 @@ impl Workers<'_> {
     }
 }
 
-impl Display for Workers<'_> {
+impl Display for ServerBlock<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.release == Release::Doca3 { self.by_core(f) } else { self.by_thread(f) }
     }

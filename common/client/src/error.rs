@@ -106,7 +106,7 @@ pub enum Failure {
     /// The target lacks the operation.
     #[error("{}", Status::UNSUPPORTED)]
     Unsupported,
-    /// Any other status, by its number in the protocol.
+    /// Any other status, by its number in the protocol. A later release may give it a name.
     #[error("{}", Status(*.0))]
     Other(u16),
 }

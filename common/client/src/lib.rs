@@ -26,7 +26,7 @@
 //! ```
 //!
 //! A queue can also [join an event loop](Queue::descriptor). For simple programs, a [`Volume`] has
-//! blocking calls on plain slices. `examples/` shows both.
+//! blocking calls on plain slices. `examples/` shows both. A [`Monitor`] lists a tenant's volumes.
 //!
 //! # What to expect
 //!
@@ -64,3 +64,10 @@ pub const MAX_DEPTH: usize = zcstore_protocol::limits::MAX_DEPTH as usize;
 
 /// The most queues that a connection can open in its life.
 pub const MAX_QUEUES: usize = zcstore_protocol::limits::MAX_QUEUES;
+
+// Which types may cross threads is part of the interface, and a new field could change it unseen.
+const _: () = {
+    const fn crosses_threads<T: Send + Sync>() {}
+    crosses_threads::<(Connection, Monitor, Options, VolumeStatus)>();
+    crosses_threads::<(Buffer, Request, Completion, Rejected, Error)>();
+};

@@ -13,6 +13,7 @@ const BUFFER_BYTES: usize = 128 << 10;
 ///
 /// It copies through buffers of its own, where a [`Queue`] copies nothing. To change part of a
 /// block it reads the block and writes it back, so nobody else may write that block meanwhile.
+/// Like a queue, it stays on the thread that opened it.
 #[derive(Debug)]
 pub struct Volume {
     queue: Queue,
@@ -54,7 +55,7 @@ impl Volume {
         })
     }
 
-    /// Stores `data` at `offset`.
+    /// Stores `data` at `offset`. After an error, any part of it may have been stored.
     pub fn write_at(&mut self, data: &[u8], offset: u64) -> Result<(), Error> {
         let part = |at: u64, length: usize| &data[(at - offset) as usize..][..length];
         let whole = self.patch_ends(offset, data.len() as u64, |at, it| {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use zcstore_protocol::Operation;
-use zcstore_protocol::control::Activity;
+use zcstore_protocol::control::{Activity, shown_name};
 
 /// The upper bounds of the latency buckets but the last, which has none.
 pub(crate) const BOUNDS_US: [u64; 18] = [
@@ -105,8 +105,7 @@ impl Registry {
 
     /// The meter for these names. An empty one is the default tenant or volume.
     pub fn meter(&self, tenant: &str, volume: &str) -> Arc<Meter> {
-        let names =
-            [tenant, volume].map(|name| if name.is_empty() { "default" } else { name }.into());
+        let names = [tenant, volume].map(|name| shown_name(name).into());
         let new = || Arc::new(Meter { is_timed: self.is_timed, ..Meter::default() });
         let mut meters = self.meters.lock().unwrap_or_else(PoisonError::into_inner);
         meters.entry(names).or_insert_with(new).clone()

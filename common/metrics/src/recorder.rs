@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use zcstore_protocol::{Depth, Operation, Status};
+use zcstore_protocol::{Depth, Opcode, Operation, Status};
 
 use crate::meter::BOUNDS_US;
 use crate::{Meter, Presence};
@@ -56,9 +56,16 @@ impl Recorder {
         self.count(operation, bytes, status);
     }
 
-    /// A request has been answered without taking a slot.
+    /// A request has been refused, and took no slot. An unknown operation has no counter.
     #[inline]
-    pub fn count(&mut self, operation: Operation, bytes: u32, status: Status) {
+    pub fn refuse(&mut self, opcode: Opcode, status: Status) {
+        if let Some(operation) = opcode.operation() {
+            self.count(operation, 0, status);
+        }
+    }
+
+    #[inline]
+    fn count(&mut self, operation: Operation, bytes: u32, status: Status) {
         self.has_ended_any = true;
         let tally = &mut self.tallies[operation as usize];
         if status == Status::OK {

@@ -9,7 +9,7 @@ pub const MAX_DEPTH: u16 = 4096;
 /// Bytes in one request. A volume may allow fewer.
 pub const MAX_TRANSFER: u32 = 16 << 20;
 
-/// Queues of one connection.
+/// Queues that one connection opens in its life.
 pub const MAX_QUEUES: usize = 256;
 
 /// Regions of one connection.

@@ -17,7 +17,7 @@ mod worker;
 
 pub use lobby::Lobby;
 pub use pool::{Notice, Pool, TaskId, Workers};
-pub use reactor::{ACCEPT_RETRY, EVENTS_PER_VISIT, Reactor};
+pub use reactor::{ACCEPT_RETRY, Reactor};
 pub use stop::Stop;
 pub use task::{Polled, Rest, Task};
 pub use throttle::Throttle;

@@ -10,9 +10,6 @@ use zcstore_os::{Clock, Event, Poller};
 /// How often a source that has no event is visited.
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
-/// How much one source may bring up before the others get their turn.
-pub const EVENTS_PER_VISIT: usize = 64;
-
 /// When to try a listener again after `accept` failed, since no new event will say.
 pub const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 

@@ -2,6 +2,8 @@
 
 mod check;
 mod syntax;
+mod tenant;
+mod volume;
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -14,11 +16,12 @@ use zcstore_cli::{Usage, read_text};
 use zcstore_metrics::Registry;
 use zcstore_transport::link::Key;
 
-use self::check::Plans;
+use self::check::CheckedFile;
 use self::syntax::Mistake;
+use self::volume::CheckedVolume;
 use crate::Catalog;
 use crate::qos::{Device, Model, Share, calibrate};
-use crate::volume_flags::Recipe;
+use crate::recipe::Recipe;
 
 const MAX_BYTES: u64 = 16 << 20;
 
@@ -33,7 +36,7 @@ type DeviceId = Option<u64>;
 pub struct Config {
     path: PathBuf,
     text: String,
-    plans: Plans,
+    checked: CheckedFile,
     /// Each volume's.
     devices: Vec<DeviceId>,
 }
@@ -45,24 +48,27 @@ impl Config {
     pub fn read(path: &Path) -> Result<Self, Usage> {
         let text = read_text(path, MAX_BYTES)
             .map_err(|error| Usage::new(format!("{}: {error:#}", path.display())))?;
-        let plans =
+        let checked =
             syntax::parse(&text).and_then(|file| check::check(file, &path.with_file_name("")));
-        let plans = plans.map_err(|mistake| report(path, &text, &mistake))?;
-        let devices = plans.volumes.iter().map(|it| device_of(&it.recipe)).collect();
-        Ok(Self { path: path.into(), text, plans, devices })
+        let checked = checked.map_err(|mistake| report(path, &text, &mistake))?;
+        let devices = checked.volumes.iter().map(|it| device_of(&it.recipe)).collect();
+        Ok(Self { path: path.into(), text, checked, devices })
     }
 
     /// The tenants' own keys.
     pub fn keys(&self) -> impl Iterator<Item = Key> {
-        self.plans.tenants.iter().filter_map(|tenant| tenant.key.clone())
+        self.checked.tenants.iter().filter_map(|tenant| tenant.key.clone())
     }
 
     /// Measures every device, and returns tables to add to the file.
     pub fn calibrate(&self) -> anyhow::Result<String> {
         let mut tables = String::new();
         for volume in self.first_volumes().into_values() {
-            let name =
-                self.plans.volumes[volume].name.get_ref().replace('\\', r"\\").replace('"', "\\\"");
+            let name = self.checked.volumes[volume]
+                .name
+                .get_ref()
+                .replace('\\', r"\\")
+                .replace('"', "\\\"");
             write!(
                 tables,
                 "\n[[calibration]]\nvolume = \"{name}\"\n{}\n",
@@ -77,20 +83,20 @@ impl Config {
     }
 
     fn measure(&self, volume: usize, step: Duration) -> anyhow::Result<Model> {
-        let plan = &self.plans.volumes[volume];
-        log::info!("measuring the device of volume '{}'", plan.name.get_ref());
-        let model = match &plan.recipe {
+        let volume = &self.checked.volumes[volume];
+        log::info!("measuring the device of volume '{}'", volume.name.get_ref());
+        let model = match &volume.recipe {
             Recipe::Memory(..) => calibrate::memory(step),
             Recipe::File(request) => calibrate::disk(request, step),
         };
         model.with_context(|| {
-            format!("cannot measure the device of volume '{}'", plan.name.get_ref())
+            format!("cannot measure the device of volume '{}'", volume.name.get_ref())
         })
     }
 
     /// Divides each device among its tenants, unless it has only one and that asks for nothing.
     pub fn schedule(&self, workers: usize) -> anyhow::Result<Shares> {
-        let Plans { tenants, models, .. } = &self.plans;
+        let CheckedFile { tenants, models, .. } = &self.checked;
         let (mut shares, epoch) = (Shares::new(), Instant::now());
         for (device, volume) in self.first_volumes() {
             let is_on_it = |&tenant: &usize| {
@@ -133,12 +139,11 @@ impl Config {
         meters: &Registry,
     ) -> anyhow::Result<Catalog> {
         let mut catalog = Catalog::new(shared_keys.iter().map(Key::name).collect());
-        for plan in self.plans.volumes {
-            let volume =
-                plan.recipe.make().with_context(|| format!("volume '{}'", plan.name.get_ref()))?;
-            catalog.add_volume(plan.name.into_inner(), volume, plan.read_only);
+        for CheckedVolume { name, recipe, read_only } in self.checked.volumes {
+            let volume = recipe.make().with_context(|| format!("volume '{}'", name.get_ref()))?;
+            catalog.add_volume(name.into_inner(), volume, read_only);
         }
-        for (index, tenant) in self.plans.tenants.into_iter().enumerate() {
+        for (index, tenant) in self.checked.tenants.into_iter().enumerate() {
             let share = |volume: usize| shares.get(&(index, self.devices[volume])).cloned();
             let grants =
                 tenant.grants.iter().map(|&(volume, read_only)| (volume, read_only, share(volume)));

@@ -1,13 +1,12 @@
 //! One queue's way through the scheduler. Its requests pass in order: first the tenant's rates,
 //! then, for a best-effort tenant, the arbiter. That costs a lock twice for each batch.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use zcstore_protocol::Operation;
 
 use super::arbiter::{Demand, LaneId};
-use super::bucket::Bucket;
+use super::terms::{Class, Share};
 use super::turns::Seat;
 use super::{Device, Nanos};
 
@@ -19,27 +18,6 @@ const GUARDED_TURN_BYTES: u64 = 64 << 10;
 
 /// A peer that moves no payload for this long no longer holds the window against others.
 const STALL: Nanos = 20_000_000;
-
-/// A tenant's rights on one device. All its queues there have a clone.
-#[derive(Clone, Debug)]
-pub struct Share {
-    pub(super) device: Arc<Device>,
-    pub(super) class: Class,
-    /// `max_iops`, over all its devices.
-    pub(super) cap: Option<Arc<Bucket>>,
-}
-
-impl Share {
-    pub fn is_reserved(&self) -> bool {
-        matches!(self.class, Class::Reserved { .. })
-    }
-}
-
-#[derive(Clone, Debug)]
-pub(super) enum Class {
-    Reserved { reservation: Arc<Bucket>, window: Nanos },
-    BestEffort(LaneId),
-}
 
 /// How the requests that have passed are getting on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

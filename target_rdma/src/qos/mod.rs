@@ -1,4 +1,4 @@
-//! Sharing a device among tenants. All but `calibrate.rs` is pure logic, with time as a parameter.
+//! Sharing a device among tenants. All but `calibrate/` is pure logic, with time as a parameter.
 //!
 //! A request's *cost* is the time that it takes of its device when that is saturated (`model.rs`).
 //! A tenant with an objective spends a reservation (`bucket.rs`) and waits for nobody. The others
@@ -16,9 +16,9 @@ mod terms;
 mod tests;
 mod turns;
 
-pub use gate::{Flow, Gate, Share, Wake};
+pub use gate::{Flow, Gate, Wake};
 pub use model::{Cost, Model, Point, Slo};
-pub use terms::{Device, Wish, cap};
+pub use terms::{Device, Share, Wish, cap};
 
 /// A time or a cost.
 type Nanos = u64;

@@ -3,9 +3,8 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::arbiter::Arbiter;
+use super::arbiter::{Arbiter, LaneId};
 use super::bucket::Bucket;
-use super::gate::{Class, Share};
 use super::model::{LARGE_BYTES, Point};
 use super::{Model, Nanos, Slo};
 
@@ -42,6 +41,27 @@ pub struct Device {
     pub(super) model: Model,
     arbiter: Mutex<Arbiter>,
     epoch: Instant,
+}
+
+/// A tenant's rights on one device. All its queues there have a clone.
+#[derive(Clone, Debug)]
+pub struct Share {
+    pub(super) device: Arc<Device>,
+    pub(super) class: Class,
+    /// `max_iops`, over all its devices.
+    pub(super) cap: Option<Arc<Bucket>>,
+}
+
+impl Share {
+    pub fn is_reserved(&self) -> bool {
+        matches!(self.class, Class::Reserved { .. })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Class {
+    Reserved { reservation: Arc<Bucket>, window: Nanos },
+    BestEffort(LaneId),
 }
 
 /// An objective that cannot be met.

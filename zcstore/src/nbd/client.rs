@@ -228,8 +228,8 @@ impl Client {
         Ok(self.can_write)
     }
 
-    /// About how much of the pool a request takes. One whose blocks are not small takes a large buffer.
-    /// Long ones count fourfold, so that their data is still in the cache when it is sent.
+    /// About how much of the pool a request takes: a large buffer, unless its blocks fit a small
+    /// one. Long ones count fourfold, so that their data is still in the cache when it is sent.
     fn weight(&self, header: &Header) -> usize {
         let lead = (header.offset % self.geometry.io_alignment as u64) as usize;
         match (header.command, lead + header.length as usize) {

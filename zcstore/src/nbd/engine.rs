@@ -15,6 +15,7 @@ use super::wire::Errno;
 /// Requests in flight.
 pub const DEPTH: usize = 256;
 
+/// A job of this length is taken to be part of a stream.
 const LONG_BYTES: u32 = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

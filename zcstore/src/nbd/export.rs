@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use zcstore_client::{Connection, Geometry};
 use zcstore_os::{Pacer, Poller, Waker};
-use zcstore_worker::{ACCEPT_RETRY, Stop};
+use zcstore_worker::Stop;
 
 use super::backend::Backend;
 use super::client::{Client, log_parting};
@@ -21,6 +21,9 @@ const WAKE: u64 = u64::MAX - 1;
 
 /// How long a shutdown waits for requests under way, and then for its flush.
 const DRAIN_TIME: Duration = Duration::from_millis(700);
+
+/// When to try the door again after it failed, which is logged each time.
+const ACCEPT_RETRY: Duration = Duration::from_secs(1);
 
 pub struct Export {
     poller: Poller,
@@ -145,7 +148,7 @@ impl Export {
             && let Err(error) = self.door.accept(self.clients.len())
         {
             log::warn!("{error}");
-            self.next_accept = Some(now + 20 * ACCEPT_RETRY);
+            self.next_accept = Some(now + ACCEPT_RETRY);
         }
         while let Some(socket) = self.door.next_admitted() {
             let id = self.next_id;

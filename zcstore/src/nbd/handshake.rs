@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind, Read, Write};
 
 use zcstore_client::Geometry;
+use zcstore_protocol::control::shown_name;
 
 use super::wire::MAX_PAYLOAD;
 
@@ -59,8 +60,7 @@ impl Offer {
 
     fn is_named(&self, name: &[u8]) -> bool {
         // `/etc/nbdtab` has no way to write the empty name.
-        let ours = if self.name.is_empty() { "default" } else { &self.name };
-        name.is_empty() || name == ours.as_bytes()
+        name.is_empty() || name == shown_name(&self.name).as_bytes()
     }
 
     fn size_and_flags(&self) -> Vec<u8> {

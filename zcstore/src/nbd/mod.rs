@@ -1,7 +1,8 @@
 //! `zcstore nbd`: a volume as a Network Block Device on a Unix socket.
 //!
 //! A request comes in through `client.rs`, is cut up by `job.rs`, goes through the volume in
-//! `engine.rs`, and is answered by `client.rs` again.
+//! `engine.rs`, and is answered by `client.rs` again. `export.rs` is the loop that turns them.
+//! `door.rs` and `handshake.rs` let clients in, and `backend.rs` keeps the connection alive.
 
 mod backend;
 mod client;

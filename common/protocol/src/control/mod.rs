@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 pub use framing::{Deframer, frame};
 pub use preamble::{Preamble, Purpose};
 pub use values::{Blob, Fault, Features, Role, Site, Text, Transport, Transports};
-pub use volume::{Access, Activity, Claim, Lineage, Summary};
+pub use volume::{Access, Activity, Claim, Lineage, Summary, shown_name};
 
 use crate::limits::MAX_CONTROL_BYTES;
 

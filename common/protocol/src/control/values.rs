@@ -37,8 +37,7 @@ impl Text {
 
 impl From<String> for Text {
     fn from(mut text: String) -> Self {
-        let end = (0..=MAX_TEXT_BYTES).rfind(|&end| text.is_char_boundary(end));
-        text.truncate(end.unwrap_or(0));
+        text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
         Self(text)
     }
 }

@@ -5,6 +5,11 @@ use serde::{Deserialize, Serialize};
 use super::Text;
 use crate::Geometry;
 
+/// What people are shown for a tenant's or a volume's name, since the default one's is empty.
+pub fn shown_name(name: &str) -> &str {
+    if name.is_empty() { "default" } else { name }
+}
+
 /// What a connection wants to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Access {

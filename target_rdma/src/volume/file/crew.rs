@@ -45,11 +45,11 @@ impl Job {
 pub struct Crew {
     jobs: Sender<Job>,
     flushes: Sender<Job>,
-    site: Arc<Site>,
+    disk: Arc<Disk>,
 }
 
 /// What the threads work on.
-pub struct Site {
+pub struct Disk {
     pub data: Arc<File>,
     pub is_device: bool,
     pub name: String,
@@ -58,18 +58,18 @@ pub struct Site {
 }
 
 impl Crew {
-    pub fn start(site: Site, threads: usize, sync: File, how: SyncFile) -> io::Result<Self> {
+    pub fn start(disk: Disk, threads: usize, sync: File, how: SyncFile) -> io::Result<Self> {
         let ((jobs, waiting), (flushes, unflushed)) = (mpsc::channel(), mpsc::channel());
-        let (site, waiting) = (Arc::new(site), Arc::new(Mutex::new(waiting)));
+        let (disk, waiting) = (Arc::new(disk), Arc::new(Mutex::new(waiting)));
         let named = |name: &str| thread::Builder::new().name(name.into());
         for _ in 0..threads {
-            let (site, waiting, flushes) = (site.clone(), waiting.clone(), flushes.clone());
-            named("disk").spawn(move || site.work(&waiting, &flushes)).doing("start a thread")?;
+            let (disk, waiting, flushes) = (disk.clone(), waiting.clone(), flushes.clone());
+            named("disk").spawn(move || disk.work(&waiting, &flushes)).doing("start a thread")?;
         }
-        let flusher = site.clone();
+        let flusher = disk.clone();
         let flush = move || flusher.flush(&unflushed, || how(&sync));
         named("flusher").spawn(flush).doing("start a thread")?;
-        Ok(Self { jobs, flushes, site })
+        Ok(Self { jobs, flushes, disk })
     }
 
     pub fn take(&self, job: Job) {
@@ -80,7 +80,7 @@ impl Crew {
 
     /// A sync has failed somewhere else.
     pub fn note_loss(&self, error: &io::Error) {
-        self.site.note_loss(error);
+        self.disk.note_loss(error);
     }
 }
 
@@ -93,7 +93,7 @@ pub fn status_of(error: &io::Error) -> Status {
     }
 }
 
-impl Site {
+impl Disk {
     fn work(&self, waiting: &Mutex<Receiver<Job>>, flushes: &Sender<Job>) {
         let next = || waiting.lock().unwrap_or_else(PoisonError::into_inner).recv().ok();
         while let Some(job) = next() {

@@ -15,7 +15,7 @@ use zcstore_os::{DiskRing, Memory};
 use zcstore_protocol::control::Lineage;
 use zcstore_protocol::{Depth, Geometry};
 
-use self::crew::{Crew, Site};
+use self::crew::{Crew, Disk};
 use self::queue::FileQueue;
 use super::{Pages, Volume, VolumePlan};
 
@@ -116,9 +116,9 @@ impl FileVolume {
             read_only,
         };
         let lineage = probe::lineage(&data, capacity)?;
-        let site = Site { data: data.clone(), is_device, name, lost: OnceLock::new() };
+        let disk = Disk { data: data.clone(), is_device, name, lost: OnceLock::new() };
         let threads = if has_io_uring { THREADS_WITH_RING } else { THREADS_WITHOUT };
-        let crew = Crew::start(site, threads, sync, tuning.sync)?;
+        let crew = Crew::start(disk, threads, sync, tuning.sync)?;
         Ok(Self { data, geometry, lineage, has_io_uring, crew, fallbacks: Arc::new(fallbacks) })
     }
 }

@@ -1,28 +1,25 @@
 //! Measures a device's [`Model`], on scratch memory or in a scratch file beside the volume.
 
+mod load;
+
 use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use zcstore_os::{Memory, Pacer, Streamer, host};
-use zcstore_protocol::{Bounds, Depth, Operation, RegionOffset, Request, Status, VolumeOffset};
-use zcstore_transport::{Ticket, Transfer};
+use zcstore_os::{Memory, Streamer, host};
+use zcstore_protocol::Operation;
+use zcstore_transport::Ticket;
 
+use self::load::{DEPTH, Load, Outcome};
 use super::Model;
 use super::model::{Cost, LARGE_BYTES, Point, SMALL_BYTES};
-use crate::volume::{FileRequest, FileVolume, Tuning, Volume, VolumeQueue};
+use crate::volume::{FileRequest, FileVolume, Tuning};
 
 const SCRATCH_BYTES: u64 = 64 << 20;
 
 /// The curve's windows, in large writes.
 const WINDOWS: [usize; 5] = [1, 2, 3, 4, 8];
-
-/// Requests in flight that saturate a disk.
-const DEPTH: usize = 64;
-
-/// The curve's small reads come at this interval, however long each takes.
-const PROBE_INTERVAL: Duration = Duration::from_micros(200);
 
 /// What a write costs in reads where none may be made; typical of flash.
 const ASSUMED_WRITE_FACTOR: f64 = 10.0;
@@ -120,124 +117,6 @@ fn scratch(volume: &Path) -> anyhow::Result<Load> {
         while load.reap()?.is_empty() {}
     }
     Ok(load)
-}
-
-/// One queue on a file volume. What its buffers hold does not matter, so they are all one.
-struct Load {
-    queue: Box<dyn VolumeQueue>,
-    bounds: Bounds,
-    pacer: Pacer,
-}
-
-struct Outcome {
-    /// Between two of the flood's completions.
-    mean_ns: f64,
-    elapsed_ns: f64,
-    latencies: Vec<Duration>,
-}
-
-impl Load {
-    fn new(volume: FileVolume) -> anyhow::Result<Self> {
-        let geometry = volume.geometry();
-        ensure!(geometry.capacity >= LARGE_BYTES.into(), "the volume is too small to measure");
-        let plan = volume.plan_queue(Depth::new(2 * DEPTH).context("no such depth")?, None)?;
-        // A disk may store zeros for free.
-        let noise: Vec<_> = std::iter::repeat_with(|| fastrand::u8(..)).take(1 << 20).collect();
-        plan.pages
-            .memory()
-            .span(0, noise.len())
-            .context("too little staging memory")?
-            .write(&noise);
-        let bounds = Bounds { geometry, region_bytes: vec![u64::MAX] };
-        Ok(Self { queue: (plan.build)()?, bounds, pacer: Pacer::default() })
-    }
-
-    fn submit(
-        &mut self,
-        ticket: Ticket,
-        operation: Operation,
-        offset: u64,
-        length: u32,
-    ) -> anyhow::Result<()> {
-        let (opcode, region_offset, volume_offset) =
-            (operation.into(), RegionOffset(0), VolumeOffset(offset));
-        let request = self.bounds.check(Request {
-            opcode,
-            length,
-            region_offset,
-            volume_offset,
-            ..Request::probe()
-        })?;
-        self.queue.submit(&[Transfer { ticket, request, local_offset: 0 }]);
-        Ok(())
-    }
-
-    fn reap(&mut self) -> anyhow::Result<Vec<Ticket>> {
-        let mut finished = [(Ticket(0), Status::OK); DEPTH];
-        let count = self.queue.reap(&mut finished);
-        if count == 0 {
-            self.pacer.idle()
-        } else {
-            self.pacer.worked()
-        }
-        let check = |&(ticket, status)| {
-            if status == Status::OK { Ok(ticket) } else { Err(anyhow::anyhow!("{status}")) }
-        };
-        finished[..count].iter().map(check).collect()
-    }
-
-    /// Keeps `depth` requests in flight, and if `probing`, times small reads beside them.
-    fn run(
-        &mut self,
-        operation: Operation,
-        bytes: u32,
-        depth: usize,
-        duration: Duration,
-        probing: bool,
-    ) -> anyhow::Result<Outcome> {
-        let capacity = self.bounds.geometry.capacity;
-        let tickets =
-            |range: std::ops::Range<usize>| range.map(|it| Ticket(it as u16)).collect::<Vec<_>>();
-        let (mut idle, mut idle_probes) = (tickets(0..depth), tickets(DEPTH..2 * DEPTH));
-        let (start, mut completed, mut latencies) = (Instant::now(), 0, Vec::new());
-        let (mut next_probe, mut sent) = (start, [start; 2 * DEPTH]);
-        loop {
-            let now = Instant::now();
-            if now < start + duration || completed == 0 {
-                while let Some(ticket) = idle.pop() {
-                    self.submit(ticket, operation, random_offset(capacity, bytes), bytes)?;
-                }
-                if probing
-                    && now >= next_probe
-                    && let Some(ticket) = idle_probes.pop()
-                {
-                    self.submit(
-                        ticket,
-                        Operation::Read,
-                        random_offset(capacity, SMALL_BYTES),
-                        SMALL_BYTES,
-                    )?;
-                    (sent[usize::from(ticket.0)], next_probe) = (now, now + PROBE_INTERVAL);
-                }
-            } else if idle.len() == depth && idle_probes.len() == DEPTH {
-                let elapsed_ns = start.elapsed().as_nanos() as f64;
-                return Ok(Outcome {
-                    mean_ns: elapsed_ns / f64::from(completed),
-                    elapsed_ns,
-                    latencies,
-                });
-            }
-            for ticket in self.reap()? {
-                if usize::from(ticket.0) < DEPTH {
-                    completed += 1;
-                    idle.push(ticket);
-                } else {
-                    latencies.push(sent[usize::from(ticket.0)].elapsed());
-                    idle_probes.push(ticket);
-                }
-            }
-        }
-    }
 }
 
 fn random_offset(capacity: u64, bytes: u32) -> u64 {
