@@ -8,6 +8,7 @@ use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvFlags, recv, sockopt};
 use smallvec::SmallVec;
 use zcstore_client::Geometry;
@@ -46,6 +47,8 @@ pub struct Client {
     bytes: usize,
     can_read: bool,
     can_write: bool,
+    /// There has been an event since we last asked whether it has hung up.
+    may_have_gone: bool,
     is_leaving: bool,
     /// When its socket last took or gave anything.
     pub last_moved: Instant,
@@ -71,6 +74,7 @@ impl Client {
             bytes,
             can_read,
             can_write,
+            may_have_gone: false,
             is_leaving,
             last_moved: Instant::now(),
         })
@@ -81,7 +85,7 @@ impl Client {
     }
 
     pub fn on_event(&mut self) {
-        (self.can_read, self.can_write) = (true, true);
+        (self.can_read, self.can_write, self.may_have_gone) = (true, true, true);
     }
 
     pub fn answer(&mut self, job: JobId) {
@@ -116,7 +120,7 @@ impl Client {
             while self.arriving.is_none() && !self.is_leaving && self.headers.len() >= HEADER_BYTES
             {
                 if !self.take_request(engine, outage)? {
-                    return Ok(moved);
+                    return self.check_presence().map(|()| moved);
                 }
                 moved = true;
             }
@@ -131,6 +135,19 @@ impl Client {
             }
         }
         Ok(moved)
+    }
+
+    /// While there is no room for its requests it is not read, and with no answer to send either,
+    /// nothing else would find out that it has died.
+    fn check_presence(&mut self) -> io::Result<()> {
+        if self.answers.is_empty() && std::mem::take(&mut self.may_have_gone) {
+            let mut socket = [PollFd::new(&self.socket, PollFlags::empty())];
+            rustix::io::retry_on_intr(|| poll(&mut socket, Some(&Timespec::default())))?;
+            if socket[0].revents().contains(PollFlags::HUP) {
+                return Err(ErrorKind::UnexpectedEof.into());
+            }
+        }
+        Ok(())
     }
 
     /// Returns whether there was room for it.

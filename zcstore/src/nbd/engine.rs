@@ -112,9 +112,13 @@ impl Engine {
         }
     }
 
-    /// Fails the waiting parts of the clients that `chosen` picks, so that they can never land.
+    /// Fails the jobs of the clients that `chosen` picks: no more of their requests are sent.
     pub fn cancel(&mut self, chosen: impl Fn(ClientId) -> bool) {
         self.first_in_line.take_if(|client| chosen(*client));
+        for (_, &(PartId(job, _), _)) in &self.in_flight {
+            let job = &mut self.jobs[job.0];
+            job.error = job.error.or(chosen(job.client).then_some(Errno::Io));
+        }
         for id in std::mem::take(&mut self.waiting) {
             match chosen(self.job(id.0).client) {
                 true => self.finish(id, Some(Errno::Io)),
@@ -191,11 +195,9 @@ impl Engine {
         let mut error = match result {
             Ok(()) if part.action == Action::PatchRead => {
                 part.apply_patch();
-                return self.waiting.push_front(id);
+                return self.resubmit(id);
             }
-            Err(Error::Ended { .. } | Error::OutcomeUnknown { .. }) => {
-                return self.waiting.push_front(id);
-            }
+            Err(Error::Ended { .. } | Error::OutcomeUnknown { .. }) => return self.resubmit(id),
             Ok(()) => None,
             Err(Error::Failed(Failure::NoSpace)) => Some(Errno::NoSpace),
             Err(Error::Failed(Failure::ReadOnly)) => Some(Errno::Permission),
@@ -206,6 +208,14 @@ impl Engine {
         }
         self.durability.changes += u64::from(part.modifies() && !header.is_forced());
         self.finish(id, error);
+    }
+
+    /// Unless its job has failed: a dead client's write must not follow a successor's.
+    fn resubmit(&mut self, id: PartId) {
+        match self.job(id.0).error {
+            None => self.waiting.push_front(id),
+            Some(_) => self.finish(id, None),
+        }
     }
 
     fn finish(&mut self, id: PartId, error: Option<Errno>) {

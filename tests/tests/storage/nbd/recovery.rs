@@ -157,3 +157,33 @@ fn the_held_write_of_a_client_that_has_died_never_lands() {
     successor.write(0, &[2]);
     assert_eq!(successor.read(0, 2), Ok(vec![2, 0]));
 }
+
+#[test]
+fn nor_do_those_of_a_client_that_dies_at_its_limit_of_requests() {
+    let mut rig = Rig::new(FILE);
+    let export = Export::new(&rig, "");
+    rig.servers.target.signal(Signal::KILL);
+    export.process.logs(HOLDING);
+    export.client().0.send(&Request::write(0, &[1, 1]).encode(0).repeat(300));
+    export.process.comes_to_rest();
+    rig.restart_target(FILE);
+    let successor = export.client();
+    successor.write(0, &[2]);
+    assert_eq!(successor.read(0, 2), Ok(vec![2, 0]));
+}
+
+#[test]
+fn a_write_that_was_in_flight_is_not_reissued_for_a_client_that_has_died() {
+    let mut rig = Rig::new(FILE);
+    let export = Export::new(&rig, "--io-timeout 1h");
+    rig.servers.target.freeze();
+    let client = export.client();
+    client.send(&[Request::write(0, &[1; 4096])]);
+    export.process.comes_to_rest();
+    drop(client);
+    export.process.comes_to_rest();
+    rig.restart_target(FILE);
+    let successor = export.client();
+    successor.write(0, &[2]);
+    assert_eq!(successor.read(0, 2), Ok(vec![2, 0]));
+}
