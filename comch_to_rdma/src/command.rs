@@ -63,7 +63,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
 fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     let Flags { storage_server, tenants, metrics, write_mode, once, mut common, rdma } = flags;
     common.start_logging();
-    let tenants = tenants.tenants()?;
+    let tenants = tenants.tenants(invocation.release)?;
     if tenants.iter().any(|tenant| tenant.representor.is_some()) {
         common.fabric.imply(Transport::Doca, "--representor")?;
     }

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use clap::Args;
-use zcstore_cli::{ChannelFlag, Usage, read_text};
+use zcstore_cli::{ChannelFlag, Release, Usage, read_text};
 use zcstore_os::GroupId;
+use zcstore_protocol::control::shown_name;
 use zcstore_protocol::limits::MAX_TENANTS;
 use zcstore_transport::shm::{ChannelName, Guests};
 
@@ -105,14 +106,21 @@ impl FromStr for Tenant {
 
 impl TenantFlags {
     /// At least one tenant, in the order of their names, each with the flags that it inherits.
-    pub fn tenants(self) -> Result<Vec<Tenant>, Usage> {
+    pub fn tenants(self, release: Release) -> Result<Vec<Tenant>, Usage> {
         let mut tenants = self.tenant;
         if let Some(path) = &self.tenant_file {
             tenants.extend(
                 read_file(path).map_err(|why| Usage::new(format!("{}: {why}", path.display())))?,
             );
         }
-        if tenants.is_empty() || self.channel.name.as_str() != ChannelName::DEFAULT {
+        if tenants.is_empty() || self.channel.name.as_str() != release.usual_channel() {
+            // No target serves both, since one with named tenants has no default one.
+            if tenants.iter().any(|tenant| tenant.name == shown_name("")) {
+                return Err(Usage::new(
+                    "tenant 'default' and the unnamed one of --command-channel-name would share \
+                     their metrics; leave that flag out, or write --tenant default,channel=NAME",
+                ));
+            }
             tenants.push(Tenant::new("", self.channel.name));
         }
         if tenants.len() > MAX_TENANTS {

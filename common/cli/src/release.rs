@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::path::Path;
 
 use clap::Command;
+use zcstore_transport::shm::ChannelName;
 
 /// Whose defaults and output a program takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,12 +38,17 @@ impl Release {
         self != Self::Own
     }
 
+    /// The channel's name unless a flag gives another.
+    pub fn usual_channel(self) -> &'static str {
+        if self == Self::Doca3 { "doca_storage_comch" } else { ChannelName::DEFAULT }
+    }
+
     /// Replaces the defaults that are plain values, so that `--help` shows them too. Those that
     /// depend on other flags or on the volume are worked out by the roles.
     pub(crate) fn set_defaults(self, command: Command) -> Command {
         command.mut_args(|flag| match (self, flag.get_long()) {
             (Self::Doca2 | Self::Doca3, Some("once")) => flag.default_value("true"),
-            (Self::Doca3, Some("command-channel-name")) => flag.default_value("doca_storage_comch"),
+            (_, Some("command-channel-name")) => flag.default_value(self.usual_channel()),
             (Self::Doca3, Some("control-timeout")) => flag.default_value("5s"),
             (Self::Doca3, Some("local-io-region-size")) => flag.default_value("0"),
             _ => flag,

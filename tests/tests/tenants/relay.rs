@@ -1,6 +1,9 @@
 //! The relay's `--tenant` and `--tenant-file`.
 
-use zcstore_harness::Process;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use zcstore_harness::{Process, binary};
 
 use crate::rig::{NEIGHBOURS, Site};
 
@@ -61,4 +64,24 @@ fn a_mistake_in_a_tenant_is_a_usage_error() {
     }
     refusal("--tenant-file", &site.write("list", "ann\nann\n")).logged("'ann' is given twice");
     refusal("--tenant-file", &site.write("list", "# Nobody\n")).logged("names no tenant");
+}
+
+#[test]
+fn a_tenant_named_default_cannot_share_a_relay_with_the_default_tenant() {
+    let site = Site::calibrated(&NEIGHBOURS.replace("ann", "default"));
+    let (_target, address) = site.target("");
+    let unnamed = format!("--command-channel-name {}", site.channel("unnamed"));
+    site.relay(&address, &["default"], &unnamed).wait().exited(2).logged("share their metrics");
+    site.relay(&address, &["default"], "").prints("ready");
+}
+
+#[test]
+fn tenants_replace_the_usual_channel_of_doca_3_too() {
+    let site = Site::calibrated(NEIGHBOURS);
+    let ((_target, address), ann) = (site.target(""), site.channel("ann"));
+    let flags = format!("--storage-server {address} --tenant ann,channel={ann}");
+    let mut command = Command::new(binary("comch_to_rdma"));
+    command.arg0("doca_storage_comch_to_rdma_zero_copy").args(flags.split(' '));
+    let ready = Process::spawn(&mut command).prints("ready");
+    assert!(ready.starts_with(&format!("ready on channel {ann}, ")), "{ready}");
 }
