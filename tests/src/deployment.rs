@@ -2,7 +2,7 @@
 
 use zcstore_client::{Connection, Options};
 
-use crate::{PATIENCE, Process, unique_channel};
+use crate::{FREE_PORT, PATIENCE, Process, unique_channel};
 
 /// Which fabric a rig uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,8 +63,7 @@ impl Deployment {
     /// Servers with more flags.
     pub fn with_flags(wire: Wire, target_flags: &str, relay_flags: &str) -> Self {
         let wire = wire.flags();
-        let private = "--listen-address 127.0.0.1 --listen-port 0";
-        let (target, address) = Self::start_target(&format!("{wire} {private} {target_flags}"));
+        let (target, address) = Self::start_target(&format!("{wire} {FREE_PORT} {target_flags}"));
         let channel = unique_channel();
         let relay = Self::start_relay(&address, &channel, &format!("{wire} {relay_flags}"));
         relay.prints("ready");
@@ -74,7 +73,7 @@ impl Deployment {
     /// A target that is ready, and its address.
     pub fn start_target(flags: &str) -> (Process, String) {
         let target = Process::start("target_rdma", flags.split_whitespace());
-        let address = target.prints("listening on ").replace("listening on ", "");
+        let address = target.address();
         (target, address)
     }
 

@@ -10,22 +10,26 @@ mod binaries;
 mod deployment;
 #[cfg(feature = "doca")]
 pub mod doca;
+mod fixtures;
 mod io;
 mod late_volume;
 pub mod model;
 mod process;
 mod public;
 mod stack;
+mod terminal;
 
 use std::time::{Duration, Instant};
 
 pub use binaries::binary;
 pub use deployment::{Deployment, Wire};
+pub use fixtures::{FREE_PORT, READ, any_cpu, file_flag, noise, private_host, unique_channel};
 pub use io::{Disk, complete};
 pub use late_volume::{LateVolume, Sabotage};
 pub use process::{Ended, Process};
 pub use public::Public;
 pub use stack::{Backend, Server, Stack, Store};
+pub use terminal::on_a_terminal;
 
 /// How long a test waits for something that should happen at once. Only a failing test waits it out.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -53,11 +57,6 @@ pub fn is_guest() -> bool {
 pub fn in_guest(script: &str) -> Ended {
     assert!(is_guest(), "run this with guest/test-verbs");
     Process::spawn(std::process::Command::new("bash").args(["-ec", script])).wait()
-}
-
-/// A channel name that no other test has.
-pub fn unique_channel() -> String {
-    format!("test-{:016x}", u64::from_le_bytes(zcstore_os::host::random().unwrap()))
 }
 
 /// Turns functions that take one argument into a module of tests that pass them `$argument`.

@@ -6,7 +6,9 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
-use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
+use rustix::process::{
+    Pid, PidfdFlags, Resource, Rlimit, Signal, getrlimit, kill_process, pidfd_open, prlimit,
+};
 use zcstore_os::Event;
 
 use crate::{PATIENCE, binary, wait_for};
@@ -98,6 +100,12 @@ impl Process {
         self.stdout.line_with(&self.name, needle)
     }
 
+    /// Waits until a target is ready, and returns where it listens.
+    #[track_caller]
+    pub fn address(&self) -> String {
+        self.prints("listening on ").replace("listening on ", "")
+    }
+
     /// Waits for a line on standard error that contains `needle`.
     #[track_caller]
     pub fn logs(&self, needle: &str) -> String {
@@ -112,6 +120,12 @@ impl Process {
     /// Sends it a signal.
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Sets one of its soft limits.
+    pub fn limit(&self, resource: Resource, most: u64) {
+        let limit = Rlimit { current: Some(most), ..getrlimit(resource) };
+        prlimit(Some(Pid::from_child(&self.child)), resource, limit).unwrap();
     }
 
     /// Stops it, and waits until every thread has stopped. `Signal::CONT` thaws it.

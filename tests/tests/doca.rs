@@ -6,7 +6,7 @@ use std::process::Command;
 
 use rustix::process::Signal;
 use zcstore_harness::doca::{DPU, HOST, STORAGE};
-use zcstore_harness::{Deployment, Process, binary, unique_channel};
+use zcstore_harness::{Deployment, FREE_PORT, Process, any_cpu, binary, file_flag, unique_channel};
 
 const LOAD: &str = "--operation write --validate-writes --pattern random --output-format json";
 
@@ -19,10 +19,9 @@ fn start(program: &str, flags: &str, orderly: bool) -> Process {
 
 /// No flag names the transport: it follows from the devices.
 fn deploy(orderly: bool) -> Deployment {
-    let flags = format!("-d {STORAGE} --listen-address 127.0.0.1 --listen-port 0 --capacity 16M");
+    let flags = format!("-d {STORAGE} {FREE_PORT} --capacity 16M");
     let target = start("target_rdma", &flags, orderly);
-    let (address, channel) =
-        (target.prints("listening on ").replace("listening on ", ""), unique_channel());
+    let (address, channel) = (target.address(), unique_channel());
     let flags =
         format!("-d {DPU} -r {HOST} --storage-server {address} --command-channel-name {channel}");
     let relay = start("comch_to_rdma", &flags, orderly);
@@ -33,7 +32,7 @@ fn deploy(orderly: bool) -> Deployment {
 #[test]
 fn three_processes_run_validated_loads_and_tear_down_in_order() {
     let mut deployment = deploy(true);
-    let cpu = zcstore_os::host::allowed_cpus().unwrap()[0];
+    let cpu = any_cpu();
     let shapes = [
         (format!("-d {HOST} --cpu {cpu} --cpu {cpu}"), 5000),
         ("-d mlx5_0 --buffer-size 192 --queue-depth 300".into(), 2000),
@@ -81,15 +80,13 @@ fn each_lost_peer_is_survived_or_named() {
 
 #[test]
 fn tenants_are_served_on_a_representor_and_warned_that_they_share_it() {
-    let config = tempfile::NamedTempFile::new().unwrap();
     let text = r#"
         volume = [{ name = "db", memory = "1MiB" }, { name = "logs", memory = "1MiB" }]
         tenant = [{ name = "ann", volumes = ["db"] }, { name = "bob", volumes = ["logs"] }]
     "#;
-    std::fs::write(&config, text).unwrap();
-    let flags = format!("-d {STORAGE} --listen-address 127.0.0.1 --listen-port 0");
+    let (_file, config) = file_flag("--config", text);
     let (_target, address) =
-        Deployment::start_target(&format!("{flags} --config {}", config.path().display()));
+        Deployment::start_target(&format!("-d {STORAGE} {FREE_PORT} {config}"));
     let [ann, bob] = [unique_channel(), unique_channel()];
     let tenants = format!(
         "--tenant ann,representor={HOST},channel={ann} --tenant bob,representor={HOST},channel={bob}"

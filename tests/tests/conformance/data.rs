@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use zcstore_client::{Error, Failure, MAX_DEPTH, Request};
-use zcstore_harness::{Backend, Disk, Sabotage, Stack, complete, model};
+use zcstore_harness::{Backend, Disk, Sabotage, Stack, complete, model, noise};
 
 pub fn every_size_comes_back_as_written(backend: Backend) {
     let stack = Stack::new(backend);
@@ -13,8 +13,7 @@ pub fn every_size_comes_back_as_written(backend: Backend) {
     let (unit, longest) = (connection.geometry().io_alignment, connection.geometry().max_transfer);
     let mut disk = Disk::new(connection, longest);
     for length in [unit, 3 * unit, 4096, 4096 + unit, 128 << 10, (1 << 20) - unit, longest] {
-        let mut data = vec![0; length];
-        fastrand::Rng::with_seed(length as u64).fill(&mut data);
+        let data = noise(length as u64, length);
         let offset = (Stack::CAPACITY - length) as u64;
         disk.write(offset, &data).unwrap();
         assert!(disk.read(offset, length).unwrap() == data, "{length} bytes");

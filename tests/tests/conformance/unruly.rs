@@ -3,7 +3,7 @@
 use std::task::Poll;
 
 use zcstore_client as client;
-use zcstore_harness::{Backend, Disk, PATIENCE, Stack, wait_for};
+use zcstore_harness::{Backend, Disk, PATIENCE, READ, Stack, wait_for};
 use zcstore_os::Region;
 use zcstore_protocol::control::channel::{Answer, Call};
 use zcstore_protocol::control::{Access, Features, Preamble, Purpose, Role, Text};
@@ -11,17 +11,6 @@ use zcstore_protocol::{
     Depth, Opcode, Operation, RegionId, RegionOffset, Reply, Request, Status, Tag, VolumeOffset,
 };
 use zcstore_transport::{InitiatorChannel, Messages, Requester};
-
-const SOUND: Request = Request {
-    tag: Tag { slot: 0, generation: 0 },
-    length: 4096,
-    opcode: Opcode(1),
-    flags: 0,
-    region: RegionId(0),
-    landing: 0,
-    region_offset: RegionOffset(0),
-    volume_offset: VolumeOffset(0),
-};
 
 /// An initiator with an 8 KiB region that sends whatever it is told to.
 struct Raw {
@@ -108,16 +97,16 @@ pub fn the_relay_refuses_a_bad_request(backend: Backend) {
     let stack = Stack::new(backend);
     let mut raw = Raw::connect(&stack);
     let cases = [
-        (Request { opcode: Opcode(99), ..SOUND }, Status::UNSUPPORTED),
-        (Request { flags: 0x80, ..SOUND }, Status::UNSUPPORTED),
-        (Request { length: 0, ..SOUND }, Status::OUT_OF_RANGE),
-        (Request { length: 100, ..SOUND }, Status::MISALIGNED),
-        (Request { region: RegionId(1), ..SOUND }, Status::OUT_OF_RANGE),
-        (Request { region_offset: RegionOffset(4608), ..SOUND }, Status::OUT_OF_RANGE),
-        (Request { region_offset: RegionOffset(!4095), ..SOUND }, Status::OUT_OF_RANGE),
-        (Request { volume_offset: VolumeOffset(1), ..SOUND }, Status::MISALIGNED),
-        (Request { volume_offset: VolumeOffset(!4095), ..SOUND }, Status::OUT_OF_RANGE),
-        (Request { opcode: Operation::Write.into(), ..SOUND }, Status::OK),
+        (Request { opcode: Opcode(99), ..READ }, Status::UNSUPPORTED),
+        (Request { flags: 0x80, ..READ }, Status::UNSUPPORTED),
+        (Request { length: 0, ..READ }, Status::OUT_OF_RANGE),
+        (Request { length: 100, ..READ }, Status::MISALIGNED),
+        (Request { region: RegionId(1), ..READ }, Status::OUT_OF_RANGE),
+        (Request { region_offset: RegionOffset(4608), ..READ }, Status::OUT_OF_RANGE),
+        (Request { region_offset: RegionOffset(!4095), ..READ }, Status::OUT_OF_RANGE),
+        (Request { volume_offset: VolumeOffset(1), ..READ }, Status::MISALIGNED),
+        (Request { volume_offset: VolumeOffset(!4095), ..READ }, Status::OUT_OF_RANGE),
+        (Request { opcode: Operation::Write.into(), ..READ }, Status::OK),
     ];
     for (request, status) in cases {
         assert_eq!(raw.status_of(request), status, "{request:?}");
@@ -129,8 +118,8 @@ pub fn reusing_a_slot_ends_only_that_connection(backend: Backend) {
     let mut bystander = Disk::new(stack.connect(), 4096);
     let mut raw = Raw::connect(&stack);
     volume.set_stalled(true);
-    raw.send(SOUND);
-    raw.send(SOUND);
+    raw.send(READ);
+    raw.send(READ);
     let answer: Answer = wait_for("the end", || {
         // It fails once the relay has closed the queue.
         let _ = raw.queue.flush().and_then(|()| raw.queue.progress());

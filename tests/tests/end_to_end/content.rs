@@ -1,15 +1,12 @@
 //! Content files: the target's `--binary-content` and the initiator's `--storage-plain-content`.
 
-use tempfile::NamedTempFile;
-use zcstore_harness::{Deployment, Disk, Process, Wire};
+use zcstore_harness::{Deployment, Disk, Process, Wire, file_flag, noise};
 
 /// More than the target loads at once.
 const BYTES: usize = 1025 * 1024;
 
 fn content() -> Vec<u8> {
-    let mut bytes = vec![0; BYTES];
-    fastrand::Rng::with_seed(7420).fill(&mut bytes);
-    bytes
+    noise(7420, BYTES)
 }
 
 fn sbc(block_size: u32, count: u32, blocks: &[u8]) -> Vec<u8> {
@@ -17,16 +14,8 @@ fn sbc(block_size: u32, count: u32, blocks: &[u8]) -> Vec<u8> {
     [&magic[..], &block_size.to_be_bytes(), &count.to_be_bytes(), blocks].concat()
 }
 
-/// A file that holds `bytes`, and `flag` with its path.
-fn file(flag: &str, bytes: &[u8]) -> (NamedTempFile, String) {
-    let file = NamedTempFile::new().unwrap();
-    std::fs::write(&file, bytes).unwrap();
-    let flag = format!("{flag} {}", file.path().display());
-    (file, flag)
-}
-
 fn serve(bytes: &[u8], flags: &str) -> Deployment {
-    let (_file, content) = file("--binary-content", bytes);
+    let (_file, content) = file_flag("--binary-content", bytes);
     Deployment::with_flags(Wire::Shm, &format!("{content} {flags}"), "")
 }
 
@@ -63,7 +52,7 @@ fn a_bad_content_file_is_explained() {
         (sbc(100, 1, &[0; 100]), "a block size is a multiple of 64"),
         (sbc(64, 0, &[]), "needs at least one"),
     ] {
-        let (_file, content) = file("--binary-content", &bytes);
+        let (_file, content) = file_flag("--binary-content", &bytes);
         refusal(&content).logged(&content).logged(message);
     }
     refusal("--binary-content /").logged("not a regular file");
@@ -74,7 +63,7 @@ fn a_bad_content_file_is_explained() {
 fn the_validity_strategies_follow_the_plain_file() {
     let deployment = serve(&sbc(1024, 1025, &content()), "");
     let run = |strategy: &str, plain: &[u8]| {
-        let (_file, plain) = file("--storage-plain-content", plain);
+        let (_file, plain) = file_flag("--storage-plain-content", plain);
         let count = "--run-limit-operation-count 1025 --output-format json";
         let strategy = format!("--execution-strategy {strategy}_data_validity_test");
         deployment.initiator(&format!("{strategy} {plain} {count}")).wait()

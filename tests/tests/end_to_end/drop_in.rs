@@ -4,7 +4,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use zcstore_harness::{Ended, Process, binary, unique_channel};
+use zcstore_harness::{Ended, FREE_PORT, Process, any_cpu, binary, file_flag, unique_channel};
 
 /// A release's names for target, relay and initiator.
 type Names = [&'static str; 3];
@@ -32,9 +32,8 @@ fn start(names: Names, role: usize, flags: &str) -> Process {
 
 /// One run, after which both servers must exit by themselves. Returns target, relay and initiator.
 fn run(names: Names, target_flags: &str, flags: &str) -> [Ended; 3] {
-    let private = "--listen-address 127.0.0.1 --listen-port 0";
-    let mut target = start(names, 0, &format!("{private} {target_flags}"));
-    let address = target.prints("listening on ").replace("listening on ", "");
+    let mut target = start(names, 0, &format!("{FREE_PORT} {target_flags}"));
+    let address = target.address();
     let channel = format!("--command-channel-name {}", unique_channel());
     let mut relay = start(names, 1, &format!("{channel} --storage-server {address}"));
     relay.prints("ready on");
@@ -49,7 +48,7 @@ fn result(names: Names, target_flags: &str, flags: &str) -> Value {
 }
 
 fn two_workers() -> String {
-    format!("--cpu {0} --cpu {0}", zcstore_os::host::allowed_cpus().unwrap()[0])
+    format!("--cpu {0} --cpu {0}", any_cpu())
 }
 
 /// The labels of the stats block.
@@ -169,12 +168,8 @@ fn a_3_3_run_is_a_million_operations_and_keeps_its_layout() {
 
 #[test]
 fn a_failed_3_3_run_prints_a_verdict_and_no_stats() {
-    let plain = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&plain, vec![1; 128 * 4096]).unwrap();
-    let flags = format!(
-        "--execution-strategy read_only_data_validity_test --storage-plain-content {}",
-        plain.path().display()
-    );
+    let (_file, plain) = file_flag("--storage-plain-content", vec![1; 128 * 4096]);
+    let flags = format!("--execution-strategy read_only_data_validity_test {plain}");
     let [.., initiator] = run(DOCA_3, "", &flags);
     assert!(labels(&initiator).is_empty());
     let verdict = format!("{RULE}\n| Test failed!!\n{RULE}\nEXCEPTION: mismatch at offset");

@@ -1,8 +1,7 @@
 //! `--json`.
 
 use serde_json::{Value, json};
-use tempfile::NamedTempFile;
-use zcstore_harness::{Deployment, Process, Wire, unique_channel};
+use zcstore_harness::{Deployment, Process, Wire, any_cpu, file_flag, unique_channel};
 
 const SAMPLE: &str = r#"{
     // The flags of every program.
@@ -18,16 +17,9 @@ const SAMPLE: &str = r#"{
     }
 }"#;
 
-fn file(bytes: impl AsRef<[u8]>) -> (NamedTempFile, String) {
-    let file = NamedTempFile::new().unwrap();
-    std::fs::write(&file, bytes).unwrap();
-    let flag = format!("-j {}", file.path().display());
-    (file, flag)
-}
-
 fn settings(deployment: &Deployment, bytes: impl AsRef<[u8]>, flags: &str) -> Value {
-    let (_file, json) = file(bytes);
-    let cpu = zcstore_os::host::allowed_cpus().unwrap()[0];
+    let (_file, json) = file_flag("-j", bytes);
+    let cpu = any_cpu();
     let settings = &deployment.benchmark(&format!("{json} --cpu {cpu} {flags}"))["settings"];
     assert_eq!(settings["cpus"], json!([cpu]));
     let keys = ["operation", "validate_writes", "buffer_size", "queue_depth", "operation_count"];
@@ -58,7 +50,8 @@ fn the_command_line_wins() {
 
 #[test]
 fn the_servers_take_files_and_the_last_storage_server_counts() {
-    let (_file, json) = file(
+    let (_file, json) = file_flag(
+        "-j",
         r#"{"doca_program_flags": {"listen-port": 0, "block-count": 3, "device": "no_such_nic"}}"#,
     );
     let (target, address) =
@@ -68,7 +61,7 @@ fn the_servers_take_files_and_the_last_storage_server_counts() {
         "storage-server": ["127.0.0.1:1", address],
         "command-channel-name": unique_channel(),
     }});
-    let (_file, json) = file(flags.to_string());
+    let (_file, json) = file_flag("-j", flags.to_string());
     Process::start("comch_to_rdma", json.split(' '))
         .prints(&format!("target {address}, transport tcp"));
 }
@@ -95,7 +88,7 @@ fn a_bad_file_is_explained() {
         ("[".repeat(500_000), "not valid JSON"),
         (" ".repeat((1 << 20) + 1), "larger than the 1048576 bytes allowed"),
     ] {
-        let (file, json) = file(text);
+        let (file, json) = file_flag("-j", text);
         let ended = Process::start("initiator_comch", json.split(' ')).wait().exited(2);
         ended.logged(&format!("--json {}: ", file.path().display())).logged(message);
     }

@@ -7,18 +7,20 @@ use std::os::unix::fs::MetadataExt;
 use std::thread;
 
 use tempfile::TempDir;
-use zcstore_harness::{Deployment, Process, Wire, unique_channel};
+use zcstore_harness::{Deployment, FREE_PORT, Process, Wire, unique_channel};
 
-const TARGET: &str = "--listen-address 127.0.0.1 --listen-port 0 --capacity 1M";
+fn start_target(flags: &str) -> (Process, String) {
+    Deployment::start_target(&format!("{FREE_PORT} --capacity 1M {flags}"))
+}
 
 /// A key file from `zcstore keygen`.
-pub struct KeyFile {
-    pub path: String,
+struct KeyFile {
+    path: String,
     _folder: TempDir,
 }
 
 impl KeyFile {
-    pub fn new() -> Self {
+    fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let path = format!("{}/key", folder.path().display());
         Process::start("zcstore", ["keygen", &path]).wait().exited(0);
@@ -66,7 +68,7 @@ fn a_refusal_tells_both_ends_which_flag_to_use() {
         (ours.flag(), other.flag(), "and the target another; give both the same --psk-file"),
         (String::new(), ours.flag(), "and the target has none; give both the same --psk-file"),
     ] {
-        let (target, address) = Deployment::start_target(&format!("{TARGET} {at_target}"));
+        let (target, address) = start_target(&at_target);
         Deployment::start_relay(&address, &unique_channel(), &at_relay)
             .wait()
             .exited(1)
@@ -78,8 +80,7 @@ fn a_refusal_tells_both_ends_which_flag_to_use() {
 #[test]
 fn a_target_can_hold_an_old_key_and_a_new_one() {
     let keys = [KeyFile::new(), KeyFile::new()];
-    let flags = format!("{TARGET} {} {}", keys[0].flag(), keys[1].flag());
-    let (_target, address) = Deployment::start_target(&flags);
+    let (_target, address) = start_target(&format!("{} {}", keys[0].flag(), keys[1].flag()));
     for key in &keys {
         Deployment::start_relay(&address, &unique_channel(), &key.flag()).prints("ready");
     }
@@ -89,7 +90,7 @@ fn a_target_can_hold_an_old_key_and_a_new_one() {
 fn nothing_on_a_keyed_link_can_be_read() {
     /// Whether the name of a volume shows on a link through a tap.
     fn shows(flags: &str) -> bool {
-        let (_target, address) = Deployment::start_target(&format!("{TARGET} {flags}"));
+        let (_target, address) = start_target(flags);
         let (tap, channel) = (TcpListener::bind("127.0.0.1:0").unwrap(), unique_channel());
         let relay =
             Deployment::start_relay(&tap.local_addr().unwrap().to_string(), &channel, flags);
@@ -119,7 +120,7 @@ fn nothing_on_a_keyed_link_can_be_read() {
 #[test]
 fn a_key_file_works_as_editors_save_it() {
     let key = KeyFile::new();
-    let (_target, address) = Deployment::start_target(&format!("{TARGET} {}", key.flag()));
+    let (_target, address) = start_target(&key.flag());
     let text = fs::read_to_string(&key.path).unwrap();
     let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let windows = format!("\u{feff}{}\r\n", text.replace('\n', "\r\n"));

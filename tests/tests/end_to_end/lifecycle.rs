@@ -4,12 +4,9 @@
 //! status of 0 also shows that it was in time.
 
 use rustix::process::Signal;
-use zcstore_harness::{Deployment, Disk, Ended, Process, Wire, unique_channel, wait_for};
-
-/// A loopback address of its own, so that no other test can take a port while it is free.
-pub fn private_host() -> String {
-    format!("127.{}.{}.1", fastrand::u8(1..), fastrand::u8(..))
-}
+use zcstore_harness::{
+    Deployment, Disk, Ended, Process, Wire, private_host, unique_channel, wait_for,
+};
 
 /// An endless load, once its writes have begun to land.
 pub fn load(deployment: &Deployment, flags: &str) -> Process {
@@ -27,10 +24,15 @@ fn assert_measured_something(initiator: &Ended) {
     assert!(initiator.json()["operations"].as_u64().unwrap() > 0);
 }
 
-fn assert_worker_stats(server: &Ended) {
+/// From the stats of a server's first worker.
+pub fn operation_count(server: &Ended) -> u64 {
     let count = server.stdout.lines().find_map(|line| line.strip_prefix("| Operation count: "));
+    count.unwrap().parse().unwrap()
+}
+
+fn assert_worker_stats(server: &Ended) {
     assert!(server.stdout.contains("| Thread[0]\n| PE hit rate: "), "{}", server.stdout);
-    assert!(count.unwrap().parse::<u64>().unwrap() > 0);
+    assert!(operation_count(server) > 0);
 }
 
 pub fn a_signal_ends_the_initiator_with_its_results(wire: Wire) {
@@ -94,7 +96,7 @@ pub fn servers_given_once_exit_after_one_run(wire: Wire) {
     let mut deployment = Deployment::with_flags(wire, "--capacity 16M --once", "--once");
     deployment.benchmark("--run-limit-operation-count 777");
     for server in [&mut deployment.relay, &mut deployment.target] {
-        assert!(server.wait().exited(0).stdout.contains("| Operation count: 777\n"));
+        assert_eq!(operation_count(&server.wait().exited(0)), 777);
     }
 }
 

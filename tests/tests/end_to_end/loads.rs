@@ -1,10 +1,10 @@
 //! Loads that must come out right.
 
-use zcstore_harness::{Deployment, Disk, Wire, model, unique_channel, wait_for};
+use zcstore_harness::{Deployment, Disk, Wire, any_cpu, model, unique_channel, wait_for};
 
 pub fn validated_loads_of_every_shape_pass(wire: Wire) {
     let deployment = Deployment::new(wire);
-    let cpu = zcstore_os::host::allowed_cpus().unwrap()[0];
+    let cpu = any_cpu();
     let shapes = [
         ("--operation write", 1000),
         ("--operation write --pattern random --size 64k --batch-size 4", 1000),

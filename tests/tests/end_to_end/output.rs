@@ -1,12 +1,11 @@
 //! What the benchmark measures and prints.
 
-use std::fs::File;
-use std::io::Read;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
-use rustix::pty::{self, OpenptFlags};
-use zcstore_harness::{Backend, Deployment, Stack, Wire, binary, wait_for};
+use zcstore_harness::{Backend, Deployment, Stack, Wire, binary, on_a_terminal, wait_for};
+
+use crate::lifecycle::operation_count;
 
 #[test]
 fn the_text_result_has_the_layout_that_scripts_parse() {
@@ -61,7 +60,7 @@ fn the_warm_up_runs_but_is_not_counted() {
     let mut deployment = Deployment::with_flags(Wire::Shm, "--capacity 1M --once", "");
     let result = deployment.benchmark("--warmup 300ms --run-limit-operation-count 5");
     assert_eq!(result["operations"], 5);
-    assert!(!deployment.target.wait().stdout.contains("| Operation count: 5\n"));
+    assert!(operation_count(&deployment.target.wait().exited(0)) > 5);
 }
 
 #[test]
@@ -94,21 +93,7 @@ fn the_progress_bar_shows_on_a_terminal_only() {
     let deployment = Deployment::new(Wire::Shm);
     assert!(!deployment.initiator("--duration 500ms").wait().exited(0).stderr.contains("IOPS"));
 
-    let terminal =
-        pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
-    pty::unlockpt(&terminal).unwrap();
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let mut initiator = Command::new(binary("initiator_comch"))
-        .args(["--command-channel-name", &deployment.channel, "--duration", "1s"])
-        .env("TERM", "xterm")
-        .env_remove("NO_COLOR")
-        .stdout(Stdio::null())
-        .stderr(pty::ioctl_tiocgptpeer(&terminal, flags).unwrap())
-        .spawn()
-        .unwrap();
-    // It ends with an error once the program has closed the terminal.
-    let mut shown = Vec::new();
-    let _ = File::from(terminal).read_to_end(&mut shown);
-    assert!(initiator.wait().unwrap().success());
-    assert!(String::from_utf8_lossy(&shown).contains(" IOPS, "));
+    let mut initiator = Command::new(binary("initiator_comch"));
+    initiator.args(["--command-channel-name", &deployment.channel, "--duration", "1s"]);
+    assert!(on_a_terminal(initiator).contains(" IOPS, "));
 }

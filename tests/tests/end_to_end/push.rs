@@ -1,12 +1,7 @@
 //! Writes whose payload goes with their request.
 
 use zcstore_client::Connection;
-use zcstore_harness::{Deployment, Disk, Process, Wire, wait_for};
-use zcstore_os::host;
-
-fn pinned_bytes(server: &Process) -> u64 {
-    host::kibibytes(&format!("/proc/{}/status", server.id()), "VmPin:").unwrap()
-}
+use zcstore_harness::{Deployment, Disk, Wire, wait_for};
 
 /// Validated loads side by side, each on 2 MiB of its own.
 fn write_together(deployment: &Deployment, sizes: &[&str], count: u32) {
@@ -46,13 +41,14 @@ fn on_verbs_queues_take_turns_at_scarce_landing_memory() {
 fn on_verbs_landing_memory_is_pinned_only_while_it_is_used() {
     let deployment = Deployment::with_flags(Wire::Verbs, "--capacity 8M", "--write-mode push");
     let mut disk = Disk::new(deployment.connect(), 1 << 20);
-    let idle = pinned_bytes(&deployment.target);
+    let pinned_bytes = || deployment.target.memory("VmPin:");
+    let idle = pinned_bytes();
     for value in 1..3 {
         wait_for("a grant to show", || {
             disk.write(0, &vec![value; 1 << 20]).unwrap();
-            (pinned_bytes(&deployment.target) == idle + (1 << 20)).then_some(())
+            (pinned_bytes() == idle + (1 << 20)).then_some(())
         });
-        wait_for("its recall", || (pinned_bytes(&deployment.target) == idle).then_some(()));
+        wait_for("its recall", || (pinned_bytes() == idle).then_some(()));
         assert!(disk.read(0, 1 << 20).unwrap() == vec![value; 1 << 20]);
     }
 }

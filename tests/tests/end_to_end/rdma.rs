@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use zcstore_harness::{Deployment, Disk, Process, Wire, binary, unique_channel};
+use zcstore_harness::{Deployment, Disk, FREE_PORT, Process, Wire, binary, unique_channel};
 
 /// A program that may lock 2 MiB, even if we are root.
 fn with_little_memlock(program: &str, flags: &str) -> Process {
@@ -37,8 +37,7 @@ fn on_verbs_the_relay_cannot_touch_the_payload_that_passes() {
 fn on_verbs_the_volume_is_registered_once() {
     let deployment = Deployment::new(Wire::Verbs);
     let _connections = [(); 3].map(|()| Disk::new(deployment.connect(), 4096));
-    let status = format!("/proc/{}/status", deployment.target.id());
-    let pinned = zcstore_os::host::kibibytes(&status, "VmPin:").unwrap();
+    let pinned = deployment.target.memory("VmPin:");
     assert!((16 << 20..32 << 20).contains(&pinned), "{pinned} bytes are pinned");
 }
 
@@ -49,7 +48,7 @@ fn on_verbs_a_low_memlock_limit_is_explained() {
     let explained = |ended: zcstore_harness::Ended| {
         ended.logged("bytes of locked memory").logged("limit is 2097152").logged("LimitMEMLOCK")
     };
-    let flags = format!("{verbs} --listen-address 127.0.0.1 --listen-port 0 --capacity 16M");
+    let flags = format!("{verbs} {FREE_PORT} --capacity 16M");
     explained(with_little_memlock("target_rdma", &flags).wait().exited(1)).logged("16777216 bytes");
     let doctor = with_little_memlock("zcstore", "doctor --require verbs").wait().exited(1);
     assert!(doctor.stdout.contains("memlock limit too low: it is 2 MiB"), "{}", doctor.stdout);

@@ -3,17 +3,11 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+use rustix::process::Resource;
 use zcstore_client::{Connection, Error};
 use zcstore_harness::{Deployment, Disk, Process, Wire, unique_channel, wait_for};
-use zcstore_os::{PacketSocket, SocketName, host};
+use zcstore_os::{PacketSocket, SocketName};
 use zcstore_protocol::control::{Preamble, Purpose};
-
-fn set_limit(server: &Process, resource: Resource, limit: u64) {
-    let Rlimit { maximum, .. } = getrlimit(resource);
-    let pid = Pid::from_raw(server.id() as i32);
-    prlimit(pid, resource, Rlimit { current: Some(limit), maximum }).unwrap();
-}
 
 /// The limit under which it can open nothing more.
 fn first_free_descriptor(server: &Process) -> u64 {
@@ -35,7 +29,7 @@ fn whichever_descriptor_is_the_last_only_that_connection_is_refused() {
             let server = if name == "relay" { &deployment.relay } else { &deployment.target };
             // The lowest limit that any connection is served under is found from below.
             let served_under = (first_free_descriptor(server)..100).find(|&limit| {
-                set_limit(server, Resource::Nofile, limit);
+                server.limit(Resource::Nofile, limit);
                 let refusal = set_up(&deployment, 4096).err().map(|error| error.to_string());
                 bystander.write(0, &[1; 4096]).unwrap();
                 let numbers = format!("all {limit} descriptors are in use: raise `ulimit -n`");
@@ -56,10 +50,10 @@ fn whichever_descriptor_is_the_last_only_that_connection_is_refused() {
 #[test]
 fn a_target_without_descriptors_tells_a_new_relay() {
     let deployment = Deployment::new(Wire::Tcp);
-    set_limit(&deployment.target, Resource::Nofile, first_free_descriptor(&deployment.target));
+    deployment.target.limit(Resource::Nofile, first_free_descriptor(&deployment.target));
     let relay = Deployment::start_relay(&deployment.address, &unique_channel(), "");
     relay.logs("descriptors are in use: raise `ulimit -n`");
-    set_limit(&deployment.target, Resource::Nofile, 100);
+    deployment.target.limit(Resource::Nofile, 100);
     relay.prints("ready");
 }
 
@@ -69,9 +63,8 @@ fn a_region_that_cannot_be_mapped_is_refused_with_the_numbers() {
         let deployment = Deployment::new(wire);
         let mut bystander = Disk::new(deployment.connect(), 4096);
         let server = if wire == Wire::Shm { &deployment.target } else { &deployment.relay };
-        let mapped = host::kibibytes(&format!("/proc/{}/status", server.id()), "VmSize:").unwrap();
-        let limit = mapped + (16 << 20);
-        set_limit(server, Resource::As, limit);
+        let limit = server.memory("VmSize:") + (16 << 20);
+        server.limit(Resource::As, limit);
         let refusal = set_up(&deployment, 32 << 20).unwrap_err().to_string();
         assert!(refusal.contains("cannot map 33554432 bytes"), "{refusal}");
         assert!(refusal.contains(&format!("the limit is {limit}: raise `ulimit -v`")), "{refusal}");
@@ -87,7 +80,7 @@ fn silent_peers_keep_nobody_out_and_do_not_flood_the_log() {
         Deployment::with_flags(Wire::Tcp, &format!("--capacity 1M {patient}"), patient);
     let channel = SocketName::Abstract(format!("zcstore/{}", deployment.channel));
     let servers = [&deployment.relay, &deployment.target];
-    servers.iter().for_each(|server| set_limit(server, Resource::Nofile, 64));
+    servers.iter().for_each(|server| server.limit(Resource::Nofile, 64));
     let silent = |_| {
         let on_channel = PacketSocket::connect(&channel).unwrap().unwrap();
         (on_channel, TcpStream::connect(&deployment.address).unwrap())

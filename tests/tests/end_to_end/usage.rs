@@ -10,6 +10,7 @@ fn a_bad_flag_names_the_value_and_what_is_allowed() {
         ("target_rdma --block-size 100", "multiple of 64, from 64 to 16777216"),
         ("target_rdma --block-count 0", "--block-count 0 is outside the allowed range of 1 to"),
         ("target_rdma --listen-port 70000", "70000 is not in 0..=65535"),
+        ("target_rdma --landing-memory 4G", "less than 4 GiB"),
         ("target_rdma --cpu 99999", "may run on CPUs"),
         ("target_rdma --transport carrier-pigeon", "auto, shm, verbs, tcp, doca"),
         ("comch_to_rdma --storage-server nowhere", "HOST:PORT"),
@@ -21,6 +22,7 @@ fn a_bad_flag_names_the_value_and_what_is_allowed() {
         ("comch_to_rdma --gid-index 3", "need --device"),
         ("comch_to_rdma --mtu 1500", "256, 512, 1024, 2048 or 4096"),
         ("comch_to_rdma --service-level 16", "16 is not in 0..=15"),
+        ("comch_to_rdma --write-mode shove", "auto, pull, push"),
         ("comch_to_rdma -l 55", "10, 20 ... 70"),
         ("initiator_comch --queue-depth 0", "0 is not in 1..=4096"),
         ("initiator_comch --operation erase", "read, write, mixed"),
@@ -107,10 +109,8 @@ fn every_program_gives_its_version() {
 }
 
 #[test]
+#[cfg(not(feature = "doca"))]
 fn asking_for_doca_without_it_gives_the_build_command() {
-    if !Process::start("comch_to_rdma", ["-v"]).wait().stdout.contains("without DOCA") {
-        return;
-    }
     for (program, flag) in [
         ("comch_to_rdma", "--representor=3b:00.0"),
         ("comch_to_rdma", "--transport=doca"),

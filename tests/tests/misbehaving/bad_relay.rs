@@ -154,11 +154,18 @@ fn an_unsound_frame_fails_its_connection() {
     let write = Request { opcode: Operation::Write.into(), ..READ };
     let stale = Tag { generation: 1, ..write.tag };
     let payload = |tag| Frame::<Request> { payloads: &[tag], ..Frame::of(&[]) }.bytes();
+    // It starts on the last byte of the 1 MiB.
+    let astray = [Request { landing: 1 << 20, ..write }];
     let cases = [
         (vec![0xFF; 256], "more entries than it has credits for"),
         (Frame::of(&[READ; CREDITS + 1]).bytes(), "more entries than it has credits for"),
         (payload(READ.tag), "not the next one asked for"),
         ([Frame::of(&[write]).bytes(), payload(stale)].concat(), "not the next one asked for"),
+        (
+            Frame { payloads: &[write.tag], ..Frame::of(&astray) }.bytes(),
+            "outside its landing memory",
+        ),
+        (Frame::of(&astray).bytes(), "outside its landing memory"),
     ];
     for (bytes, why) in cases {
         let (_, queue) = relay.ready();

@@ -1,13 +1,12 @@
 //! `zcstore put` and `zcstore get`.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::thread;
 
-use rustix::pty::{self, OpenptFlags};
-use zcstore_harness::{Ended, Process};
+use zcstore_harness::{Ended, Process, noise, on_a_terminal};
 
-use crate::rig::{CAPACITY, MEMORY, MIB, Rig, noise};
+use crate::rig::{CAPACITY, MEMORY, MIB, Rig};
 
 fn put_from_pipe(rig: &Rig, offset: usize, data: &[u8]) -> Ended {
     let (reader, mut writer) = io::pipe().unwrap();
@@ -102,17 +101,6 @@ fn the_progress_bar_shows_on_a_terminal_only() {
     let rig = Rig::new(MEMORY);
     for flags in ["get file", "put file"] {
         assert!(!rig.run(flags).exited(0).stderr.contains(" of 8.00 MiB"));
-
-        let mode = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let terminal = pty::openpt(mode).unwrap();
-        pty::unlockpt(&terminal).unwrap();
-        let screen = pty::ioctl_tiocgptpeer(&terminal, mode).unwrap();
-        let copy =
-            rig.tool(flags).env("TERM", "xterm").env_remove("NO_COLOR").stderr(screen).spawn();
-        // It ends with an error once the program has closed the terminal.
-        let mut shown = Vec::new();
-        let _ = File::from(terminal).read_to_end(&mut shown);
-        assert!(copy.unwrap().wait().unwrap().success());
-        assert!(String::from_utf8_lossy(&shown).contains(" of 8.00 MiB"), "{flags}");
+        assert!(on_a_terminal(rig.tool(flags)).contains(" of 8.00 MiB"), "{flags}");
     }
 }

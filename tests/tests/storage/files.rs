@@ -4,9 +4,9 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 
 use zcstore_client::{Access, Error, Failure};
-use zcstore_harness::{Disk, Process, Wire};
+use zcstore_harness::{Disk, Process, Wire, noise};
 
-use crate::rig::{CAPACITY, FILE, Folder, MEMORY, MIB, Rig, noise};
+use crate::rig::{CAPACITY, FILE, Folder, MEMORY, MIB, Rig};
 
 #[test]
 fn a_missing_file_is_created_sparse_and_private() {

@@ -4,10 +4,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
+use rustix::process::Signal;
 use tempfile::TempDir;
 use zcstore_client::{Access, Connection, Volume};
-use zcstore_harness::{Deployment, Process, Wire, binary, unique_channel, wait_for};
+use zcstore_harness::{Deployment, Process, Wire, binary, private_host, unique_channel, wait_for};
 
 pub const MIB: usize = 1 << 20;
 
@@ -15,19 +15,6 @@ pub const MIB: usize = 1 << 20;
 pub const MEMORY: &str = "--capacity 8M";
 pub const FILE: &str = "--capacity 8M --backing-file disk.img";
 pub const CAPACITY: usize = 8 * MIB;
-
-/// Bytes that repeat nowhere.
-pub fn noise(seed: u64, length: usize) -> Vec<u8> {
-    let mut bytes = vec![0; length];
-    fastrand::Rng::with_seed(seed).fill(&mut bytes);
-    bytes
-}
-
-/// Lowers one of a running program's limits.
-pub fn limit(process: &Process, resource: Resource, most: usize) {
-    let limit = Rlimit { current: Some(most as u64), maximum: Some(most as u64) };
-    prlimit(Pid::from_raw(process.id() as i32), resource, limit).unwrap();
-}
 
 /// Where programs run, so that their flags can name files without a path.
 pub struct Folder(TempDir);
@@ -77,10 +64,8 @@ impl Rig {
     }
 
     pub fn with(wire: Wire, folder: Folder, volume: &str) -> Self {
-        // On a loopback address of its own, nobody takes the port while the target is away.
-        let [a, b, c] = [(); 3].map(|()| fastrand::u8(1..255));
-        let target = folder.target(&format!("--listen-address 127.{a}.{b}.{c} {volume}"));
-        let address = target.prints("listening on ").replace("listening on ", "");
+        let target = folder.target(&format!("--listen-address {} {volume}", private_host()));
+        let address = target.address();
         let channel = unique_channel();
         let relay = Deployment::start_relay(&address, &channel, &wire.flags());
         relay.prints("ready");

@@ -5,9 +5,9 @@ use std::fs::File;
 use rustix::process::Resource;
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use zcstore_client::{Access, Error, Failure};
-use zcstore_harness::{Disk, Wire, model};
+use zcstore_harness::{Disk, Wire, model, noise};
 
-use crate::rig::{CAPACITY, FILE, Folder, MIB, Rig, limit, noise};
+use crate::rig::{CAPACITY, FILE, Folder, MIB, Rig};
 
 #[test]
 fn a_file_on_tmpfs_works_and_says_so() {
@@ -22,7 +22,7 @@ fn a_low_memlock_limit_works_and_says_so() {
     let _ = remove_capability_from_bounding_set(CapabilitySet::IPC_LOCK);
     for (wire, most) in [(Wire::Shm, MIB), (Wire::Tcp, MIB), (Wire::Shm, 0)] {
         let rig = Rig::with(wire, Folder::new(), FILE);
-        limit(&rig.servers.target, Resource::Memlock, most);
+        rig.servers.target.limit(Resource::Memlock, most as u64);
         model::run(&rig.connect(Access::ReadWrite), 0..CAPACITY, 1, 1000);
         // Some kernels count the ring itself against the limit.
         let warnings = ["using unregistered buffers", "using threads in place of io_uring"];
@@ -37,7 +37,7 @@ fn a_full_disk_fails_only_the_writes_that_do_not_fit() {
         let rig = Rig::with(wire, Folder::new(), FILE);
         let (mut disk, data) = (Disk::new(rig.connect(Access::ReadWrite), 8192), noise(1, 8192));
         // The limit is on every file, so it must leave room for the next connection's rings.
-        limit(&rig.servers.target, Resource::Fsize, 4 * MIB);
+        rig.servers.target.limit(Resource::Fsize, 4 * MIB as u64);
         for offset in [4 * MIB - 4096, 5 * MIB] {
             assert_eq!(disk.write(offset as u64, &data), Err(Error::Failed(Failure::NoSpace)));
         }

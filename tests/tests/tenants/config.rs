@@ -4,9 +4,9 @@ use std::fs;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use zcstore_harness::{Disk, Process, binary};
+use zcstore_harness::{Disk, FREE_PORT, Process, binary, noise};
 
-use crate::rig::{BRIEF, CALIBRATION, NEIGHBOURS, PRIVATE, Site};
+use crate::rig::{BRIEF, CALIBRATION, NEIGHBOURS, Site};
 
 const EXAMPLE: &str = r#"[[volume]]
 name = "db"
@@ -102,11 +102,13 @@ fn config_excludes_the_volume_flags_under_every_name_and_in_a_flag_file() {
     for name in ["target_rdma", "doca_storage_zero_copy_target_rdma", "doca_storage_target_rdma"] {
         let start = |flags: &str| {
             let mut command = Command::new(binary("target_rdma"));
-            Process::spawn(command.arg0(name).args(format!("{PRIVATE} {flags}").split_whitespace()))
+            Process::spawn(
+                command.arg0(name).args(format!("{FREE_PORT} {flags}").split_whitespace()),
+            )
         };
         for config in [&site.config_flag(), &json] {
             let target = start(config);
-            let address = target.prints("listening on ").replace("listening on ", "");
+            let address = target.address();
             let _relay = site.relay(&address, &["ann"], "");
             site.initiator("ann", &format!("{BRIEF} --volume db")).wait().exited(0);
         }
@@ -123,7 +125,7 @@ fn calibration_changes_nothing_and_its_output_completes_the_file() {
     // What a busy machine measures must not decide whether the objective is met.
     let config = EXAMPLE.replace("10000", "1").replace("= 500", "= 60000000");
     let site = Site::new(&config);
-    let bytes: Vec<_> = std::iter::repeat_with(|| fastrand::u8(..)).take(1 << 20).collect();
+    let bytes = noise(1, 1 << 20);
     let image = site.write("db.img", &bytes);
     let tables = site.run_target("--calibrate").exited(0).stdout;
     assert!(fs::read(image).unwrap() == bytes);

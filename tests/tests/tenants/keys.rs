@@ -1,6 +1,6 @@
 //! Tenants with keys of their own, each of which takes a link.
 
-use zcstore_harness::{Deployment, Process, wait_for};
+use zcstore_harness::{Deployment, Process, private_host, wait_for};
 
 use crate::rig::{BRIEF, Site};
 
@@ -47,8 +47,8 @@ fn a_tenant_with_a_key_is_served_only_to_a_relay_that_holds_it() {
         let ended = site.initiator(tenant, BRIEF).wait();
         ended.exited(refusal.is_some().into()).logged(refusal.unwrap_or("connected"));
     }
-    relay(&keyed, "ann", Some("wrong.key")).wait().exited(1).logged("key");
-    relay(&keyed, "ann", None).wait().exited(1).logged("key");
+    relay(&keyed, "ann", Some("wrong.key")).wait().exited(1).logged("and the target another");
+    relay(&keyed, "ann", None).wait().exited(1).logged("has no key");
 }
 
 #[test]
@@ -74,11 +74,15 @@ fn several_links_come_back_after_either_server_is_killed() {
     };
     let all_are_served = || load(BRIEF).into_iter().for_each(|mut it| drop(it.wait().exited(0)));
 
-    let (target, address) = site.target("");
+    let host = private_host();
+    let start_target = |port: &str| {
+        let place = format!("--listen-address {host} --listen-port {port}");
+        Deployment::start_target(&format!("{place} {}", site.config_flag()))
+    };
+    let (target, address) = start_target("0");
     let relay = site.relay(&address, &[], &list);
     kill_under_load(target, "the target ");
-    let port = address.rsplit(':').next().unwrap();
-    let _target = Deployment::start_target(&format!("--listen-port {port} {}", site.config_flag()));
+    let _target = start_target(address.rsplit(':').next().unwrap());
     all_are_served();
 
     kill_under_load(relay, "the relay ");

@@ -5,9 +5,8 @@ use std::fs;
 use serde_json::Value;
 use tempfile::TempDir;
 use zcstore_client::{Connection, Error};
-use zcstore_harness::{Deployment, Ended, Process, unique_channel};
+use zcstore_harness::{Deployment, Ended, FREE_PORT, Process, unique_channel};
 
-pub const PRIVATE: &str = "--listen-address 127.0.0.1 --listen-port 0";
 pub const BRIEF: &str = "--run-limit-operation-count 10";
 
 /// Two tenants with volumes of their own, and one that only `ann` may write.
@@ -75,7 +74,7 @@ impl Site {
 
     /// Runs a target that ends by itself.
     pub fn run_target(&self, flags: &str) -> Ended {
-        let flags = format!("{PRIVATE} {} {flags}", self.config_flag());
+        let flags = format!("{FREE_PORT} {} {flags}", self.config_flag());
         Process::start("target_rdma", flags.split_whitespace()).wait()
     }
 
@@ -96,7 +95,7 @@ impl Site {
 
     /// A target that is ready, and its address.
     pub fn target(&self, flags: &str) -> (Process, String) {
-        Deployment::start_target(&format!("{PRIVATE} {} {flags}", self.config_flag()))
+        Deployment::start_target(&format!("{FREE_PORT} {} {flags}", self.config_flag()))
     }
 
     /// A relay and its target, both ready, and both given `flags`.

@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 use zcstore_client::{Connection, Error, Options, Peer};
-use zcstore_harness::{Deployment, Disk, Process, Wire, unique_channel};
+use zcstore_harness::{Deployment, Disk, Process, Wire, private_host, unique_channel};
 
 use super::traffic::BLOCK;
-use crate::lifecycle::private_host;
 
 /// For a timeout that a test waits out. A busy machine must not trip it by itself.
 pub const SHORT: Duration = Duration::from_secs(2);

@@ -14,21 +14,10 @@ pub use queue::{Frame, Queue};
 pub use relay::Relay;
 pub use sockets::{Packets, Stream};
 pub use target::{Served, Target};
-use zcstore_protocol::{Depth, Opcode, RegionId, RegionOffset, Request, Tag, VolumeOffset};
+pub use zcstore_harness::READ;
+use zcstore_protocol::Depth;
 
-pub const BLOCK: usize = 4096;
-
-/// A read that every mock's connection allows.
-pub const READ: Request = Request {
-    tag: Tag { slot: 0, generation: 0 },
-    length: BLOCK as u32,
-    opcode: Opcode(1),
-    flags: 0,
-    region: RegionId(0),
-    landing: 0,
-    region_offset: RegionOffset(0),
-    volume_offset: VolumeOffset(0),
-};
+pub const BLOCK: usize = READ.length as usize;
 
 /// The credits of a mock's queue, and the entries of each of its rings.
 pub const CREDITS: usize = 8;

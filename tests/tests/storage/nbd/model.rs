@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 
 use zcstore_client::Access;
-use zcstore_harness::wait_for;
+use zcstore_harness::{noise, wait_for};
 
 use super::Export;
 use super::client::{Client, FLUSH, FUA, NO_HOLE, READ, Request, TRIM, WRITE, WRITE_ZEROES};
-use crate::rig::{Rig, noise};
+use crate::rig::Rig;
 
 const CONNECTIONS: usize = 4;
 const LONGEST_BATCH: usize = 48;

@@ -5,12 +5,12 @@ use std::os::unix::fs::MetadataExt;
 use std::thread;
 
 use rustix::process::Resource;
-use zcstore_harness::{Wire, suite};
+use zcstore_harness::{Wire, noise, suite};
 
 use super::Export;
 use super::client::*;
 use super::model::Load;
-use crate::rig::{CAPACITY, FILE, Folder, MEMORY, MIB, Rig, limit, noise};
+use crate::rig::{CAPACITY, FILE, Folder, MEMORY, MIB, Rig};
 
 fn a_load_on_several_connections_matches_the_model((wire, volume): (Wire, &str)) {
     let rig = Rig::with(wire, Folder::new(), volume);
@@ -102,7 +102,7 @@ fn the_disks_errors_reach_the_client() {
     let rig = Rig::new(FILE);
     let export = Export::new(&rig, "");
     let client = export.client();
-    limit(&rig.servers.target, Resource::Fsize, MIB);
+    rig.servers.target.limit(Resource::Fsize, MIB as u64);
     assert_eq!(client.run(Request::write(0, &vec![1; 2 * MIB])), Err(ENOSPC));
     let file = File::options().write(true).open(rig.folder.path("disk.img")).unwrap();
     file.set_len(MIB as u64).unwrap();
