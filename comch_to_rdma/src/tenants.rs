@@ -83,7 +83,7 @@ impl FromStr for Tenant {
         }
         let mut tenant = Self::new(name, name.parse()?);
         let mut seen = BTreeSet::new();
-        for field in fields {
+        for field in fields.filter(|field| !field.is_empty()) {
             let (key, value) = field.split_once('=').unwrap_or((field, ""));
             match (key.trim_end(), value.trim_start()) {
                 (key, _) if !seen.insert(key) => return Err(format!("'{key}' is given twice")),

@@ -111,8 +111,10 @@ impl Mistake {
 
 pub fn parse(text: &str) -> Result<File, Mistake> {
     toml::from_str(text).map_err(|error| {
-        let (place, why) =
-            (error.span().unwrap_or_default(), error.message().trim().replace(" field", " key"));
+        let place = error.span().unwrap_or_default();
+        // The parser speaks of Rust's fields and types.
+        let why = error.message().trim().replace(" field", " key");
+        let why = why.replace("expected i64", "expected a whole number");
         Mistake { key: key_at(text, &place).into(), place, why }
     })
 }

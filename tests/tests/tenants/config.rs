@@ -55,7 +55,7 @@ fn a_mistake_names_its_line_and_key_and_nothing_is_created() {
         ("[\"db\"]", "\"db\"", 7, "volumes", "invalid type"),
         ("[\"db\"]", "[\n  \"db\",\n  5,\n]", 9, "volumes", "invalid type"),
         ("10000", "0", 8, "iops", "outside the allowed range"),
-        ("10000", "\"many\"", 8, "iops", "invalid type"),
+        ("10000", "\"10000\"", 8, "iops", "expected a whole number"),
         ("= 100,", "= 101,", 8, "read_percent", "0 to 100"),
         (", p95_latency_us = 500", "", 8, "slo", "missing key `p95_latency_us`"),
         ("500 }\n", "500 }\nweight = 2", 9, "weight", "best-effort"),

@@ -28,12 +28,12 @@ fn tenants_that_share_a_way_in_are_warned_of() {
 }
 
 #[test]
-fn a_tenant_file_may_have_comments_and_come_from_windows() {
+fn a_tenant_file_may_have_comments_and_trailing_commas_and_come_from_windows() {
     let site = Site::calibrated(NEIGHBOURS);
     let (_target, address) = site.target("");
     let [ann, bob] = ["ann", "bob"].map(|tenant| site.channel(tenant));
     let text =
-        format!("\u{feff}# Ours\r\n\r\n ann, channel = {ann}\r\nbob,channel={bob} # new\r\n");
+        format!("\u{feff}# Ours\r\n\r\n ann, channel = {ann},\r\nbob,channel={bob} # new\r\n");
     let relay = site.relay(&address, &[], &format!("--tenant-file {}", site.write("list", text)));
     relay.prints(&format!("ready on channel {ann} and 1 more"));
     site.connect("ann", "db").unwrap();
