@@ -32,8 +32,9 @@ impl Scene {
     fn new(wire: Wire) -> Self {
         let (listener, channel) = (TcpListener::bind("127.0.0.1:0").unwrap(), unique_channel());
         let address = listener.local_addr().unwrap().to_string();
-        let relay =
-            Deployment::start_relay(&address, &channel, &format!("{} {PATIENT}", wire.flags()));
+        // A pushed write's payload has moved before the target can misbehave about it.
+        let flags = format!("{} {PATIENT} --write-mode pull", wire.flags());
+        let relay = Deployment::start_relay(&address, &channel, &flags);
         let target = Target::new(listener, channel, wire);
         relay.prints("ready");
         Self { bystander: reading(&target), target, relay }
