@@ -50,7 +50,7 @@ pub struct Server {
 
 impl Server {
     pub fn new(
-        fabric: Box<dyn TargetQueue>,
+        mut fabric: Box<dyn TargetQueue>,
         volume: Box<dyn VolumeQueue>,
         pages: &Pages,
         depth: Depth,
@@ -58,6 +58,9 @@ impl Server {
         recorder: Recorder,
         gate: Option<Gate>,
     ) -> Self {
+        if matches!(pages, Pages::Own(_)) {
+            fabric.note_local_is_volume();
+        }
         let credits = depth.credits();
         Self {
             relay: Downstream::new(fabric, depth),

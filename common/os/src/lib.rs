@@ -34,6 +34,8 @@ linux_only! {
     mod region;
     mod spare;
     #[allow(unsafe_code)]
+    mod splice;
+    #[allow(unsafe_code)]
     mod uring;
     #[allow(unsafe_code)]
     mod vectored;
@@ -53,6 +55,7 @@ linux_only! {
     pub use predecessor::outwait_predecessor;
     pub use region::{Lease, Piece, Region};
     pub use spare::{Accepted, accept_with_spare};
+    pub use splice::Splicer;
     pub use uring::{DiskIo, DiskIoKind, DiskRing};
     pub use vectored::{receive_spans, send_spans};
 }

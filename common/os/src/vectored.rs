@@ -36,8 +36,23 @@ pub fn receive_spans<'a>(
 
 fn call<'a>(
     spans: impl Iterator<Item = Span<'a>>,
-    mut skip: usize,
+    skip: usize,
     system_call: impl FnOnce(&mut libc::msghdr) -> isize,
+) -> io::Result<Option<usize>> {
+    with_vectors(spans, skip, |vectors| {
+        // SAFETY: all zeros is a message with no address and no control data.
+        let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+        message.msg_iov = vectors.as_mut_ptr();
+        message.msg_iovlen = vectors.len() as _;
+        system_call(&mut message)
+    })
+}
+
+/// Makes a system call on `spans`, less their first `skip` bytes. `None` if it would have blocked.
+pub(crate) fn with_vectors<'a>(
+    spans: impl Iterator<Item = Span<'a>>,
+    mut skip: usize,
+    system_call: impl FnOnce(&mut [libc::iovec]) -> isize,
 ) -> io::Result<Option<usize>> {
     let remaining = spans.filter_map(|span| {
         let skipped = skip.min(span.bytes());
@@ -47,12 +62,9 @@ fn call<'a>(
     });
     let mut vectors = [MaybeUninit::uninit(); MAX_SPANS];
     let count = vectors.iter_mut().zip(remaining).map(|(place, it)| place.write(it)).count();
-
-    // SAFETY: all zeros is a message with no address and no control data.
-    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
-    message.msg_iov = vectors.as_mut_ptr().cast();
-    message.msg_iovlen = count as _;
-    match usize::try_from(system_call(&mut message)).map_err(|_| io::Error::last_os_error()) {
+    // SAFETY: this many have just been written.
+    let moved = system_call(unsafe { vectors[..count].assume_init_mut() });
+    match usize::try_from(moved).map_err(|_| io::Error::last_os_error()) {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
         moved => moved.map(Some),
     }

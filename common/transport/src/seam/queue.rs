@@ -101,6 +101,11 @@ pub trait Responder: Endpoint {
 /// A reply arrives after the payload of every read that was accepted before it, so a read can be
 /// answered without waiting for its transfer to finish.
 pub trait TargetQueue: Responder {
+    /// Says that the local memory is the volume itself. A read may then be reaped while its pages
+    /// are still to be sent: only a write can change them before its reply arrives, and the two
+    /// are unordered.
+    fn note_local_is_volume(&mut self) {}
+
     /// Accepts transfers: to the region for a read, from it for a write. It is given no others.
     fn start(&mut self, transfers: &[Transfer]) -> Result<usize>;
 

@@ -46,8 +46,8 @@ impl RelayAttachment for AtRelay {
     }
 
     fn plan_queue(&mut self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
-        let queue = RelayStream::new(depth, self.target, self.regions.clone(), self.mode)?;
-        Ok(Box::new(|| Ok(Box::new(queue))))
+        let (target, regions, mode) = (self.target, self.regions.clone(), self.mode);
+        Ok(Box::new(move || Ok(Box::new(RelayStream::new(depth, target, regions, mode)?))))
     }
 }
 
@@ -89,7 +89,7 @@ impl TargetAttachment for AtTarget {
         _: &Blob,
         local: Memory,
     ) -> Result<Plan<dyn TargetQueue>> {
-        let queue = TargetStream::new(depth, self.rendezvous.expect(self.relay)?, local)?;
-        Ok(Box::new(|| Ok(Box::new(queue))))
+        let appointment = self.rendezvous.expect(self.relay)?;
+        Ok(Box::new(move || Ok(Box::new(TargetStream::new(depth, appointment, local)?))))
     }
 }

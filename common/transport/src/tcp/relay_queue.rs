@@ -67,7 +67,10 @@ impl RelayStream {
             fetched: VecDeque::with_capacity(depth.get()),
             replies: Backlog::new(depth.credits()),
         };
-        let (writer, reader) = (Writer::new(depth), Reader::new(depth));
+        let (mut writer, reader) = (Writer::new(depth), Reader::new(depth));
+        // The initiator leaves a buffer alone until its reply, which the target sends after it has
+        // taken the payload.
+        writer.send_by_reference();
         let greeting = Preamble::clear(Purpose::Data).encode().into();
         Ok(Self {
             socket,

@@ -1,11 +1,14 @@
 //! Frames on a non-blocking socket, for either end. No call here waits, and each moves a bounded
 //! amount, so a slow or stalled peer costs its worker's other queues nothing.
 
+use std::io;
 use std::iter::once;
 use std::net::{Shutdown, TcpStream};
+use std::rc::Rc;
 use std::slice;
 
-use zcstore_os::{Event, Memory, Span, receive_spans, send_spans};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use zcstore_os::{Event, Memory, Span, Splicer, receive_spans, send_spans};
 use zcstore_protocol::{Depth, Tag};
 
 use super::frame::{Head, MIN_HEAD_BYTES};
@@ -16,6 +19,13 @@ use crate::{Error, Result};
 /// effect only at its end, so smaller ones let the two ends overlap; larger ones save system calls.
 const FRAME_PAYLOADS: usize = 32;
 const FRAME_BYTES: usize = 256 << 10;
+
+/// The least that a frame's payloads must come to, in all and on average, for references to their
+/// pages to cost less than a copy.
+const WORTH_SPLICING: usize = 16 << 10;
+const WORTH_SPLICING_EACH: usize = 4 << 10;
+fn knob(name: &str, usual: usize) -> usize { std::env::var(name).map_or(usual, |it| it.parse().unwrap()) }
+static K: std::sync::LazyLock<[usize; 4]> = std::sync::LazyLock::new(|| [knob("K0", WORTH_SPLICING), knob("K1", WORTH_SPLICING_EACH), knob("K2", FRAME_BYTES), knob("K3", FRAME_PAYLOADS)]);
 
 /// Where a payload lies, with what its queue wants back when it has been moved.
 #[derive(Clone, Copy, Debug)]
@@ -49,6 +59,10 @@ impl<T: Copy> Payloads<T> {
         })
     }
 
+    fn are_worth_splicing(&self) -> bool {
+        self.bytes >= K[0].max(self.extents.len() * K[1])
+    }
+
     fn finish(&mut self) -> impl Iterator<Item = T> {
         self.bytes = 0;
         self.extents.drain(..).map(|extent| extent.token)
@@ -63,6 +77,7 @@ pub struct Writer<M, T> {
     going: Payloads<T>,
     sent: usize,
     is_blocked: bool,
+    splicer: Option<Rc<Splicer>>,
 }
 
 impl<M: Message, T: Copy> Writer<M, T> {
@@ -75,11 +90,17 @@ impl<M: Message, T: Copy> Writer<M, T> {
             going: Payloads::new(FRAME_PAYLOADS),
             sent: 0,
             is_blocked: false,
+            splicer: None,
         }
     }
 
+    /// From now on a payload that has gone may still be read, until the peer has it.
+    pub fn send_by_reference(&mut self) {
+        self.splicer = Splicer::of_thread();
+    }
+
     pub fn has_room_for_payload(&self) -> bool {
-        self.filling.extents.len() < FRAME_PAYLOADS && self.filling.bytes < FRAME_BYTES
+        self.filling.extents.len() < K[3] && self.filling.bytes < K[2]
     }
 
     pub fn add_payload(&mut self, tag: Tag, extent: Extent<T>) {
@@ -105,19 +126,15 @@ impl<M: Message, T: Copy> Writer<M, T> {
         mut gone: impl FnMut(T),
     ) -> Result<bool> {
         let mut moved_payload = false;
-        self.is_blocked = false;
         while !self.is_empty() {
             if self.wire_head.is_empty() {
                 self.head.encode(&mut self.wire_head);
                 std::mem::swap(&mut self.filling, &mut self.going);
             }
             let whole = self.wire_head.len() + self.going.bytes;
-            let spans =
-                once(self.wire_head.as_mut_slice().into()).chain(self.going.spans(memories));
-            let Some(sent) = send_spans(&socket.0, spans, self.sent)? else {
-                self.is_blocked = true;
-                break;
-            };
+            let sent = self.send_some(socket, memories)?;
+            self.is_blocked = sent.is_none();
+            let Some(sent) = sent else { break };
             self.sent += sent;
             moved_payload |= self.going.bytes > 0;
             if self.sent < whole {
@@ -128,6 +145,17 @@ impl<M: Message, T: Copy> Writer<M, T> {
             self.sent = 0;
         }
         Ok(moved_payload)
+    }
+
+    /// Makes one try at the rest of the frame that is going out.
+    fn send_some(&mut self, socket: &Socket, memories: &[Memory]) -> io::Result<Option<usize>> {
+        let (head, payloads) = (self.wire_head.as_mut_slice(), self.going.spans(memories));
+        match self.splicer.as_ref().filter(|_| self.going.are_worth_splicing()) {
+            // Finding out by a splice would take and drop a reference to every page.
+            Some(_) if self.is_blocked && !socket.has_space() => Ok(None),
+            Some(splicer) => splicer.send(&socket.0, head, payloads, self.sent),
+            None => send_spans(&socket.0, once(head.into()).chain(payloads), self.sent),
+        }
     }
 }
 
@@ -238,6 +266,11 @@ pub struct Socket(pub TcpStream);
 impl Socket {
     pub fn event(&self) -> Event<'_> {
         Event::input_or_space(&self.0)
+    }
+
+    /// Whether a send would take something, or fail.
+    fn has_space(&self) -> bool {
+        poll(&mut [PollFd::new(&self.0, PollFlags::OUT)], Some(&Timespec::default())) != Ok(0)
     }
 
     pub fn hang_up(&self) {

@@ -51,6 +51,10 @@ impl TargetStream {
 }
 
 impl TargetQueue for TargetStream {
+    fn note_local_is_volume(&mut self) {
+        self.writer.send_by_reference();
+    }
+
     fn start(&mut self, transfers: &[Transfer]) -> Result<usize> {
         // Dropped on return, so the copies are complete before they are reaped.
         let (mut streamer, mut copied) = (None::<Streamer>, 0);
