@@ -48,6 +48,8 @@ enum State {
     Draining,
     /// It still answers probes, since the connection's other queues may take longer.
     Drained,
+    /// The initiator has dropped it. The target may yet recall what the fabric holds.
+    Abandoned,
     Halted,
     Closing,
 }
@@ -75,6 +77,10 @@ impl RelayTask {
                     report(Report::Drained);
                 }
                 Ok(polled)
+            }
+            State::Abandoned => {
+                forwarder.target.receive(|_| Ok(())).map_err(Broken::fabric)?;
+                forwarder.target.send().map(|_| Polled::Idle).map_err(Broken::fabric)
             }
             State::Closing => {
                 let fabric = forwarder.target.end_mut().poll_close();
@@ -123,19 +129,25 @@ impl RelayTask {
 
     fn arm(&mut self) -> Result<Armed, Broken> {
         let in_flight = self.forwarder.in_flight();
-        let channel = self.forwarder.initiator.arm(in_flight).map_err(Broken::channel)?;
+        let channel = match self.state {
+            State::Abandoned => Armed::Yes,
+            _ => self.forwarder.initiator.arm(in_flight).map_err(Broken::channel)?,
+        };
         Ok(channel.min(self.forwarder.target.arm().map_err(Broken::fabric)?))
     }
 
     fn fail(&mut self, broken: Broken, report: &mut impl FnMut(Report)) {
-        self.state = State::Halted;
-        report(match broken {
+        match (std::mem::replace(&mut self.state, State::Halted), broken) {
+            (State::Abandoned, _) => {}
             // An initiator may drop a queue that it no longer needs.
-            Broken(Role::Initiator, Error::Closed) if self.forwarder.in_flight() == 0 => {
-                Report::Drained
+            (was, Broken(Role::Initiator, Error::Closed)) if self.forwarder.in_flight() == 0 => {
+                if let State::Forwarding = was {
+                    self.state = State::Abandoned;
+                }
+                report(Report::Drained);
             }
-            broken => Report::Failed(broken.fault()),
-        });
+            (_, broken) => report(Report::Failed(broken.fault())),
+        }
     }
 }
 
@@ -178,7 +190,7 @@ impl Task for RelayTask {
 
     fn park(&mut self, mut report: impl FnMut(Report)) -> Rest {
         match self.state {
-            State::Forwarding => match self.arm() {
+            State::Forwarding | State::Abandoned => match self.arm() {
                 Ok(Armed::Busy) => Rest::NotNow,
                 Ok(Armed::NoEvent) => Rest::OnEventOrTimer,
                 Ok(Armed::Yes) => {
@@ -187,7 +199,7 @@ impl Task for RelayTask {
                 }
                 Err(broken) => {
                     self.fail(broken, &mut report);
-                    Rest::UntilOrder
+                    Rest::NotNow
                 }
             },
             State::AwaitingPeer | State::Halted => Rest::UntilOrder,

@@ -43,19 +43,20 @@ fn prefetch_line(line: *const u8) {
 /// Such stores are not ordered by a later release store. They are complete for every observer once
 /// the streamer has been dropped, and one wait for a whole batch is much cheaper than one for each.
 #[derive(Debug, Default)]
-pub struct Streamer {
+pub struct Streamer<'a> {
     /// The fence has to run on the thread that made the stores.
     not_send: PhantomData<*const ()>,
+    destinations: PhantomData<Span<'a>>,
 }
 
-impl Streamer {
+impl<'a> Streamer<'a> {
     /// Copies `source` to `destination`.
     ///
     /// # Panics
     ///
     /// If their sizes differ.
     #[inline]
-    pub fn copy(&mut self, destination: Span<'_>, source: Span<'_>) {
+    pub fn copy(&mut self, destination: Span<'a>, source: Span<'_>) {
         assert_eq!(destination.bytes(), source.bytes());
         #[cfg(target_arch = "x86_64")]
         if (destination.as_ptr().addr() | destination.bytes()).is_multiple_of(LINE_BYTES) {
@@ -65,7 +66,7 @@ impl Streamer {
             for line in 0..destination.bytes() / LINE_BYTES {
                 for part in 0..4 {
                     // SAFETY: both spans are mapped for this many whole lines, and the destination
-                    // is aligned. It is only ever reached by raw pointer, and `drop` fences.
+                    // is aligned. It stays borrowed as a span until `drop` has fenced.
                     unsafe {
                         let value = _mm_loadu_si128(from.add(line).cast::<__m128i>().add(part));
                         _mm_stream_si128(to.add(line).cast::<__m128i>().add(part), value);
@@ -79,7 +80,7 @@ impl Streamer {
     }
 }
 
-impl Drop for Streamer {
+impl Drop for Streamer<'_> {
     #[inline]
     fn drop(&mut self) {
         #[cfg(target_arch = "x86_64")]

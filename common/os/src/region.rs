@@ -54,7 +54,7 @@ impl Region {
         Lease(self.memory.clone())
     }
 
-    /// The file to pass to a peer.
+    /// The file to pass to a peer. Whoever maps it, in this process too, is such a trusted peer.
     pub fn file(&self) -> &SealedFile {
         &self.file
     }
@@ -81,8 +81,8 @@ impl Deref for Piece {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: `Region::create` put the piece inside the mapping, apart from all others, and
-        // let out no other safe way to those bytes.
+        // SAFETY: `Region::create` put the piece inside the mapping, apart from all others. Only
+        // a peer has another way to those bytes, and takes it only while the piece is lent.
         unsafe { slice::from_raw_parts(self.memory.as_ptr().add(self.offset), self.bytes) }
     }
 }

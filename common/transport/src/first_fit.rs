@@ -1,7 +1,7 @@
 //! Shares a piece of memory among one queue's requests.
 
 /// Buffers start on multiples of this, which suits direct I/O on any common disk.
-const UNIT_BYTES: u64 = 4096;
+pub(crate) const UNIT_BYTES: u64 = 4096;
 
 /// A first-fit allocator of whole units.
 #[derive(Debug)]

@@ -6,8 +6,11 @@ use zcstore_protocol::{Checked, Depth, Operation, Reply, Request};
 
 use crate::{Error, FirstFit, Result, Transfer};
 
+/// Landing memory is whole buffers of this size, and a long write takes several in a row.
+pub const BUFFER_BYTES: u32 = crate::first_fit::UNIT_BYTES as u32;
+
 /// Bytes copied out of landing memory before the worker turns to its other queues.
-pub const COPY_BYTES: usize = 256 << 10;
+const COPY_BYTES: usize = 256 << 10;
 
 /// Who starts a write's payload on its way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -89,16 +92,32 @@ pub fn landing_span<'a>(write: &Request, landing: Option<&'a Memory>) -> Result<
     span.ok_or_else(|| Error::peer("pushed a write outside its landing memory"))
 }
 
-/// Moves a pushed write's payload to its place in `local`.
-#[inline]
-pub fn unload(
-    transfer: &Transfer,
-    landing: Option<&Memory>,
-    local: &Memory,
-    streamer: &mut Streamer,
-) -> Result<()> {
-    let payload = landing_span(&transfer.request, landing)?;
-    let place = local.span(transfer.local_offset, payload.bytes());
-    streamer.copy(place.expect("a checked request is in bounds"), payload);
-    Ok(())
+/// Moves one batch of pushed payloads to their places. They are there once it has been dropped.
+pub struct Unloader<'a> {
+    landing: Option<&'a Memory>,
+    local: &'a Memory,
+    /// Made at first use, since dropping one costs a fence.
+    streamer: Option<Streamer<'a>>,
+    copied: usize,
+}
+
+impl<'a> Unloader<'a> {
+    #[inline]
+    pub fn new(landing: Option<&'a Memory>, local: &'a Memory) -> Self {
+        Self { landing, local, streamer: None, copied: 0 }
+    }
+
+    /// Says "again" with `false`.
+    #[inline]
+    pub fn unload(&mut self, transfer: &Transfer) -> Result<bool> {
+        if self.copied >= COPY_BYTES {
+            return Ok(false);
+        }
+        let payload = landing_span(&transfer.request, self.landing)?;
+        let place = self.local.span(transfer.local_offset, payload.bytes());
+        let place = place.expect("a checked request is in bounds");
+        self.streamer.get_or_insert_default().copy(place, payload);
+        self.copied += payload.bytes();
+        Ok(true)
+    }
 }

@@ -61,9 +61,12 @@ impl<T> Owned<T> {
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
-        // SAFETY: `new` was promised this, and the object is destroyed only here. If that fails,
-        // the device has gone away, and has taken the object with it.
-        unsafe { (self.destroy)(self.as_ptr()) };
+        // SAFETY: `new` was promised this, and the object is destroyed only here.
+        let code = unsafe { (self.destroy)(self.as_ptr()) };
+        if code != 0 {
+            let (kind, why) = (std::any::type_name::<T>(), io::Error::from_raw_os_error(code));
+            log::warn!("cannot destroy a {kind}: {why}");
+        }
     }
 }
 

@@ -90,6 +90,14 @@ pub struct Remote {
     pub key: u32,
 }
 
+impl Remote {
+    /// The same memory, further on. Its owner's NIC checks that this is still inside.
+    #[inline]
+    pub fn at(self, offset: u64) -> Self {
+        Self { address: self.address.wrapping_add(offset), ..self }
+    }
+}
+
 /// What a peer's RDMA operations may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PeerAccess {

@@ -1,6 +1,8 @@
 //! Writes whose payload goes with their request.
 
-use zcstore_client::Connection;
+use std::time::Duration;
+
+use zcstore_client::{Connection, Request};
 use zcstore_harness::{Deployment, Disk, Wire, wait_for};
 
 /// Validated loads side by side, each on 2 MiB of its own.
@@ -51,6 +53,22 @@ fn on_verbs_landing_memory_is_pinned_only_while_it_is_used() {
         wait_for("its recall", || (pinned_bytes() == idle).then_some(()));
         assert!(disk.read(0, 1 << 20).unwrap() == vec![value; 1 << 20]);
     }
+}
+
+#[test]
+#[ignore = "needs an RDMA device: guest/test-verbs"]
+fn on_verbs_a_queue_that_was_dropped_still_returns_its_landing_memory() {
+    let deployment = Deployment::with_flags(Wire::Verbs, "--capacity 8M", "--write-mode push");
+    let connection = deployment.connect();
+    let buffer = connection.lend(1, 1 << 20).unwrap().remove(0);
+    let mut queue = connection.open_queue(1).unwrap();
+    let idle = pinned_bytes(&deployment.target);
+    queue.submit(Request::write(0, buffer)).unwrap();
+    let mut completions = Vec::new();
+    assert_eq!(queue.wait(&mut completions, Duration::MAX), 1);
+    assert!(completions[0].result.is_ok());
+    drop(queue);
+    wait_for("its recall", || (pinned_bytes(&deployment.target) == idle).then_some(()));
 }
 
 #[test]

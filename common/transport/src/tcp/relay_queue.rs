@@ -229,7 +229,7 @@ impl Recipient<Reply, Tag> for Requests {
 
 #[cfg(test)]
 mod tests {
-    use std::net::TcpListener;
+    use std::net::{TcpListener, TcpStream};
     use std::time::Duration;
 
     use zcstore_protocol::{Bounds, Geometry, RegionId, RegionOffset, VolumeOffset};
@@ -242,13 +242,30 @@ mod tests {
     /// With a read and a write of 64 bytes in flight, what comes of a target sending this frame:
     /// the error if any, and the region afterwards.
     fn outcome(payloads: &[Tag], fetches: &[Tag], replies: &[Tag]) -> (Option<String>, [u8; 192]) {
+        let (mut relay, mut target, region) = submitted(WriteMode::Pull);
+
+        let (mut head, mut wire) = (Head::new(Depth::new(2).unwrap()), Vec::new());
+        head.payloads.extend(payloads);
+        head.fetches.extend(fetches);
+        head.add_messages(replies.iter().map(|&tag| Reply::new(tag, Status::OK)));
+        head.encode(&mut wire);
+        wire.resize(wire.len() + 64 * payloads.len(), 7);
+        target.write_all(&wire).unwrap();
+
+        relay.socket.event().wait(Some(Duration::from_secs(60)));
+        let error = relay.progress().err().map(|error| error.to_string());
+        let mut bytes = [0; 192];
+        region.span(0, 192).unwrap().read(&mut bytes);
+        (error, bytes)
+    }
+
+    fn submitted(mode: WriteMode) -> (RelayStream, TcpStream, Memory) {
         let (listener, depth) = (TcpListener::bind("127.0.0.1:0").unwrap(), Depth::new(2).unwrap());
         let region = Memory::private(192).unwrap();
         let address = listener.local_addr().unwrap();
-        let mut relay =
-            RelayStream::new(depth, address, vec![region.clone()], WriteMode::Pull).unwrap();
+        let mut relay = RelayStream::new(depth, address, vec![region.clone()], mode).unwrap();
         relay.connect(&Blob(vec![0; 16])).unwrap();
-        let (mut target, _) = listener.accept().unwrap();
+        let (target, _) = listener.accept().unwrap();
 
         let geometry = Geometry {
             capacity: 64,
@@ -274,20 +291,14 @@ mod tests {
                 bounds.check(request).unwrap()
             });
         assert_eq!(relay.submit(&requests).unwrap(), 2);
+        (relay, target, region)
+    }
 
-        let (mut head, mut wire) = (Head::new(depth), Vec::new());
-        head.payloads.extend(payloads);
-        head.fetches.extend(fetches);
-        head.add_messages(replies.iter().map(|&tag| Reply::new(tag, Status::OK)));
-        head.encode(&mut wire);
-        wire.resize(wire.len() + 64 * payloads.len(), 7);
-        target.write_all(&wire).unwrap();
-
-        relay.socket.event().wait(Some(Duration::from_secs(60)));
-        let error = relay.progress().err().map(|error| error.to_string());
-        let mut bytes = [0; 192];
-        region.span(0, 192).unwrap().read(&mut bytes);
-        (error, bytes)
+    #[test]
+    fn a_push_that_only_our_own_socket_has_taken_is_no_sign_of_the_target() {
+        let (mut relay, _target, _) = submitted(WriteMode::Push);
+        relay.flush().unwrap();
+        assert!(relay.writer.can_sleep() && !relay.progress().unwrap());
     }
 
     #[test]

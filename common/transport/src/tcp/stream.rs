@@ -118,14 +118,14 @@ impl<M: Message, T: Copy> Writer<M, T> {
     }
 
     /// Sends what the socket takes, and passes on the tokens of the payloads that have gone.
-    /// Returns whether any payload was taken.
+    /// Returns whether a full socket took more, which only the peer can have brought about.
     pub fn send(
         &mut self,
         socket: &Socket,
         memories: &[Memory],
         mut gone: impl FnMut(T),
     ) -> Result<bool> {
-        let mut moved_payload = false;
+        let mut was_drained = false;
         while !self.is_empty() {
             if self.wire_head.is_empty() {
                 self.head.encode(&mut self.wire_head);
@@ -133,10 +133,10 @@ impl<M: Message, T: Copy> Writer<M, T> {
             }
             let whole = self.wire_head.len() + self.going.bytes;
             let sent = self.send_some(socket, memories)?;
+            was_drained |= self.is_blocked && sent.is_some();
             self.is_blocked = sent.is_none();
             let Some(sent) = sent else { break };
             self.sent += sent;
-            moved_payload |= self.going.bytes > 0;
             if self.sent < whole {
                 break;
             }
@@ -144,7 +144,7 @@ impl<M: Message, T: Copy> Writer<M, T> {
             self.wire_head.clear();
             self.sent = 0;
         }
-        Ok(moved_payload)
+        Ok(was_drained)
     }
 
     /// Makes one try at the rest of the frame that is going out.

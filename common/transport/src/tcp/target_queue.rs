@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::task::Poll;
 
-use zcstore_os::{Event, Memory, Streamer};
+use zcstore_os::{Event, Memory};
 use zcstore_protocol::control::Blob;
 use zcstore_protocol::{Depth, Operation, Reply, Request, Tag};
 
@@ -11,7 +11,7 @@ use super::LANDING_BYTES;
 use super::frame::Head;
 use super::rendezvous::Appointment;
 use super::stream::{Extent, Reader, Recipient, Socket, Writer};
-use crate::push::{self, COPY_BYTES};
+use crate::push::{self, Unloader};
 use crate::{Armed, Backlog, Endpoint, Error, Responder, Result, TargetQueue, Ticket, Transfer};
 
 /// The places of the two memories.
@@ -56,8 +56,7 @@ impl TargetQueue for TargetStream {
     }
 
     fn start(&mut self, transfers: &[Transfer]) -> Result<usize> {
-        // Dropped on return, so the copies are complete before they are reaped.
-        let (mut streamer, mut copied) = (None::<Streamer>, 0);
+        let mut unloader = Unloader::new(Some(&self.memories[LANDING]), &self.memories[LOCAL]);
         for (index, transfer) in transfers.iter().enumerate() {
             let &Transfer { ticket, request, local_offset: offset } = transfer;
             let bytes = request.length as usize;
@@ -76,13 +75,8 @@ impl TargetQueue for TargetStream {
                         Extent { memory: LOCAL, offset, bytes, token: Some(ticket) },
                     ));
                 }
-                _ if copied >= COPY_BYTES => return Ok(index),
-                _ => {
-                    let [local, landing] = &self.memories;
-                    push::unload(transfer, Some(landing), local, streamer.get_or_insert_default())?;
-                    self.inbox.finished.push(ticket);
-                    copied += bytes;
-                }
+                _ if unloader.unload(transfer)? => self.inbox.finished.push(ticket),
+                _ => return Ok(index),
             }
         }
         Ok(transfers.len())

@@ -53,8 +53,13 @@ impl Budget {
         }
     }
 
+    /// Only one who has to wait joins the line, and so makes others give their memory back.
     pub fn apply(self: &Arc<Self>, bytes: u32, insists: bool) -> Allowance {
         let mut ledger = self.ledger();
+        if ledger.line.is_empty() && bytes <= ledger.free {
+            ledger.free -= bytes;
+            return Allowance { budget: self.clone(), bytes, insists, number: None };
+        }
         let number = ledger.next_number;
         ledger.next_number += 1;
         ledger.line.insert(number);
@@ -114,6 +119,7 @@ mod tests {
         assert_eq!(budget.pressure(), Pressure::Wanted);
         drop((small, large));
         assert_eq!(budget.pressure(), Pressure::None);
-        assert!(budget.apply(10, false).is_granted());
+        let mut all = budget.apply(10, true);
+        assert!(budget.pressure() == Pressure::None && all.is_granted());
     }
 }

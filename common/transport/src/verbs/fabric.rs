@@ -10,7 +10,7 @@ use zcstore_os::{Memory, host};
 use zcstore_protocol::control::{Blob, Transport, decode, encode};
 use zcstore_protocol::{Checked, Depth};
 use zcstore_verbs::{
-    Domain, Exposed, GlobalRoute, Limits, Mtu, Path, PeerAccess, Registration, Remote,
+    Domain, Exposed, GlobalRoute, Limits, Mtu, Path, PeerAccess, Registration, Remote, Window,
 };
 
 use super::budget::Budget;
@@ -19,9 +19,11 @@ use super::messenger::{Messenger, Side};
 use super::nic::{Nic, Offer, Options};
 use super::opening::Opening;
 use super::pairing::{self, Candidate};
-use super::pusher::{BUFFER_BYTES, Pusher};
+use super::parts::longest_chain;
+use super::pusher::Pusher;
 use super::relay_queue::RelayPair;
-use super::target_queue::{self, TargetPair};
+use super::target_queue::TargetPair;
+use crate::push::BUFFER_BYTES;
 use crate::{
     Error, LentRegion, Plan, RelayAttachment, RelayFabric, Requester, Result, Route,
     TargetAttachment, TargetFabric, TargetQueue, WriteMode,
@@ -217,7 +219,7 @@ impl RelayAttachment for AtRelay {
     }
 
     fn plan_queue(&mut self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
-        let longest_chain = target_queue::longest_chain(self.max_message)?;
+        let longest_chain = longest_chain(self.max_message)?;
         let side = Side { longest_chain, peer_access: self.target_access() };
         let (messenger, queue) = self.end.queue(side, depth, &self.terms)?;
         let address = blob(&RelayAddress { queue, offer: self.end.offer.clone() })?;
@@ -249,9 +251,12 @@ impl VerbsTarget {
     pub fn new(nic: Nic, volumes: &[Memory], landing_bytes: u32) -> std::io::Result<Self> {
         let domain = Domain::new(&nic.device)?;
         let register = |memory: &Memory| Registration::new(&domain, memory.clone()).map(Arc::new);
+        // Some devices report windows that their provider cannot allocate.
+        let has_windows = nic.device.has_windows()
+            && Window::new(&domain, Memory::private(BUFFER_BYTES as usize)?).is_ok();
         Ok(Self {
             volumes: volumes.iter().map(register).collect::<std::io::Result<_>>()?,
-            budget: Budget::new(if nic.device.has_windows() { landing_bytes } else { 0 }),
+            budget: Budget::new(if has_windows { landing_bytes } else { 0 }),
             nic,
             domain,
         })
@@ -310,7 +315,7 @@ impl TargetAttachment for AtTarget {
             return Err(Error::local("and the relay have no RDMA READ depth in common"));
         }
         let max_message = self.end.offer.max_message.min(offer.max_message);
-        let longest_chain = target_queue::longest_chain(max_message)?;
+        let longest_chain = longest_chain(max_message)?;
 
         let known = self.volumes.iter().find(|it| it.memory().as_ptr() == local.as_ptr());
         let local = match known {
@@ -322,7 +327,7 @@ impl TargetAttachment for AtTarget {
             self.end.queue(Side { longest_chain, peer_access }, depth, &terms)?;
         let mut opening = Opening::new(messenger, blob(&ours)?);
         opening.connect(terms.path(ours, theirs))?;
-        let landing = Landing::new(self.end.domain.clone(), self.budget.clone());
+        let landing = Landing::new(self.end.domain.clone(), self.budget.clone(), depth);
         let pair =
             TargetPair::new(opening, landing, depth, local, self.regions.clone(), max_message);
         Ok(Box::new(|| Ok(Box::new(pair))))

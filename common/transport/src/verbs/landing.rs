@@ -8,27 +8,18 @@ use std::io;
 use std::sync::Arc;
 use std::task::Poll;
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use zcstore_os::{Doing, Memory};
-use zcstore_protocol::{Reply, Request};
+use zcstore_protocol::limits::MAX_TRANSFER;
+use zcstore_protocol::{Depth, Reply, Request};
 use zcstore_verbs::{Domain, Window};
 
-use super::budget::{Allowance, Budget, Pressure};
+use super::budget::{Allowance, Budget};
 use super::messenger::Messenger;
 use super::notice::{Notice, out_of_turn};
+use super::usage::{Step, TURN, Usage};
 use crate::{Error, Result};
-
-/// A grant is recalled when it has been idle for this long, or for the shorter time if others wait.
-const IDLE: Duration = Duration::from_secs(1);
-const IDLE_UNDER_PRESSURE: Duration = Duration::from_millis(10);
-
-/// How long a busy queue keeps a grant that another cannot do without, and how long one that can
-/// do without waits for it.
-const TURN: Duration = Duration::from_millis(100);
-
-/// A relay that neither uses nor returns a recalled grant for this long loses it, and its queue.
-const LAST_CALL: Duration = Duration::from_secs(60);
 
 /// The window goes first, so that access is revoked before anybody else has the allowance.
 struct Grant {
@@ -38,41 +29,41 @@ struct Grant {
 
 enum State {
     None,
-    Pinning(JoinHandle<io::Result<Grant>>, bool),
-    Granted { grant: Grant, since: Instant, is_recalled: bool },
+    /// In line for an allowance.
+    Waiting(Allowance, Instant),
+    Pinning(JoinHandle<io::Result<Grant>>, Wish),
+    Granted(Grant, Usage),
     Revoking(JoinHandle<()>),
+}
+
+#[derive(Clone, Copy)]
+struct Wish {
+    bytes: u32,
+    insists: bool,
 }
 
 pub struct Landing {
     domain: Arc<Domain>,
     budget: Arc<Budget>,
+    depth: Depth,
     state: State,
-    wish: Option<(Allowance, Instant)>,
-    is_used: bool,
-    last_used: Instant,
+    /// It is taken up once the last grant's allowance has gone back.
+    wish: Option<Wish>,
 }
 
 impl Landing {
-    pub fn new(domain: Arc<Domain>, budget: Arc<Budget>) -> Self {
-        Self {
-            domain,
-            budget,
-            state: State::None,
-            wish: None,
-            is_used: false,
-            last_used: Instant::now(),
-        }
+    pub fn new(domain: Arc<Domain>, budget: Arc<Budget>, depth: Depth) -> Self {
+        Self { domain, budget, depth, state: State::None, wish: None }
     }
 
-    /// The memory, for a write that was pushed into it.
     #[inline]
-    pub fn memory(&mut self) -> Option<&Memory> {
-        self.is_used = true;
-        if let State::Granted { grant, .. } = &self.state {
-            Some(grant.window.memory())
-        } else {
-            None
-        }
+    pub fn memory(&self) -> Option<&Memory> {
+        if let State::Granted(grant, _) = &self.state { Some(grant.window.memory()) } else { None }
+    }
+
+    #[inline]
+    pub fn usage(&mut self) -> Option<&mut Usage> {
+        if let State::Granted(_, usage) = &mut self.state { Some(usage) } else { None }
     }
 
     /// Whether it has to be polled although nothing arrives.
@@ -91,95 +82,89 @@ impl Landing {
     fn heed(&mut self, notice: Notice) -> Result<()> {
         match (notice, &self.state) {
             (Notice::Want { bytes, insists }, State::None | State::Revoking(_))
-                if self.wish.is_none() && bytes <= self.budget.bytes =>
+                if self.wish.is_none() && bytes <= self.budget.bytes.min(MAX_TRANSFER) =>
             {
-                self.wish = Some((self.budget.apply(bytes, insists), Instant::now()));
+                self.wish = Some(Wish { bytes, insists });
             }
-            (Notice::Return, State::Granted { .. }) => self.revoke(),
+            (Notice::Return, State::Granted(..)) => self.revoke(),
             _ => return Err(out_of_turn()),
         }
         Ok(())
     }
 
     fn advance(&mut self, relay: &mut Messenger<Reply, Request>, now: Instant) -> Result<()> {
-        match &mut self.state {
-            State::None => self.apply(relay, now)?,
-            State::Revoking(thread) if thread.is_finished() => self.state = State::None,
-            State::Pinning(thread, _) if thread.is_finished() => self.announce(relay, now)?,
-            State::Revoking(_) | State::Pinning(..) => {}
-            State::Granted { since, is_recalled, .. } => {
-                if std::mem::take(&mut self.is_used) {
-                    self.last_used = now;
-                }
-                let (idle, pressure) = (now - self.last_used, self.budget.pressure());
-                let is_due = idle
-                    >= if pressure == Pressure::None { IDLE } else { IDLE_UNDER_PRESSURE }
-                    || (pressure == Pressure::Needed && now >= *since + TURN);
-                if is_due && !std::mem::replace(is_recalled, true) {
-                    relay.notify(Notice::Recall)?;
-                }
-                if idle >= LAST_CALL && pressure == Pressure::Needed {
-                    self.revoke();
-                    return Err(Error::peer("did not return landing memory that others need"));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn apply(&mut self, relay: &mut Messenger<Reply, Request>, now: Instant) -> Result<()> {
-        if let Some((allowance, _)) = self.wish.take_if(|(it, _)| it.is_granted()) {
-            let (domain, insists) = (self.domain.clone(), allowance.insists);
-            let pin = move || {
-                let window = Window::new(&domain, Memory::private(allowance.bytes as usize)?)?;
-                Ok(Grant { window, _allowance: allowance })
+        if let State::Granted(_, usage) = &mut self.state {
+            return match usage.review(now, self.budget.pressure()) {
+                Step::Wait => Ok(()),
+                Step::Recall => relay.notify(Notice::Recall),
+                Step::Seize => Err(Error::peer("did not return landing memory that was recalled")),
             };
-            self.state = State::Pinning(named().spawn(pin).doing("start a thread")?, insists);
-        } else if self.wish.take_if(|(it, since)| !it.insists && now >= *since + TURN).is_some() {
-            relay.notify(Notice::Deny)?;
         }
+        self.state = match std::mem::replace(&mut self.state, State::None) {
+            State::None => self.wish.take().map_or(State::None, |Wish { bytes, insists }| {
+                State::Waiting(self.budget.apply(bytes, insists), now)
+            }),
+            State::Waiting(mut allowance, since) => {
+                if allowance.is_granted() {
+                    self.pin(allowance)?
+                } else if allowance.insists || now < since + TURN {
+                    State::Waiting(allowance, since)
+                } else {
+                    return relay.notify(Notice::Deny);
+                }
+            }
+            State::Pinning(thread, wish) if thread.is_finished() && relay.work.room() > 0 => {
+                match thread.join().map_err(|_| Error::local("could not pin landing memory"))? {
+                    Ok(grant) => {
+                        relay.work.bind(&grant.window)?;
+                        let remote = grant.window.remote();
+                        relay.notify(Notice::Grant { bytes: wish.bytes, remote })?;
+                        State::Granted(grant, Usage::new(self.depth, now))
+                    }
+                    Err(error) if wish.insists => return Err(Error::Local(error)),
+                    Err(_) => return relay.notify(Notice::Deny),
+                }
+            }
+            State::Revoking(thread) if thread.is_finished() => State::None,
+            unchanged => unchanged,
+        };
         Ok(())
     }
 
-    fn announce(&mut self, relay: &mut Messenger<Reply, Request>, now: Instant) -> Result<()> {
-        if relay.work.room() == 0 {
-            return Ok(());
-        }
-        let State::Pinning(thread, insists) = std::mem::replace(&mut self.state, State::None)
-        else {
-            return Ok(());
+    fn pin(&self, allowance: Allowance) -> Result<State> {
+        let domain = self.domain.clone();
+        let wish = Wish { bytes: allowance.bytes, insists: allowance.insists };
+        let pin = move || {
+            let window = Window::new(&domain, Memory::private(allowance.bytes as usize)?)?;
+            Ok(Grant { window, _allowance: allowance })
         };
-        match thread.join().map_err(|_| Error::local("could not pin landing memory"))? {
-            Ok(grant) => {
-                relay.work.bind(&grant.window)?;
-                let (bytes, remote) = (grant.window.memory().bytes() as u32, grant.window.remote());
-                (self.state, self.last_used) =
-                    (State::Granted { grant, since: now, is_recalled: false }, now);
-                relay.notify(Notice::Grant { bytes, remote })
-            }
-            Err(error) if insists => Err(Error::Local(error)),
-            Err(_) => relay.notify(Notice::Deny),
-        }
+        Ok(State::Pinning(named().spawn(pin).doing("start a thread")?, wish))
     }
 
-    fn revoke(&mut self) {
-        let held = std::mem::replace(&mut self.state, State::None);
-        // If no thread can be had, the closure is dropped here, and the grant with it.
-        self.state = named().spawn(|| drop(held)).map_or(State::None, State::Revoking);
+    /// Starts giving up whatever it holds or waits for.
+    pub fn revoke(&mut self) {
+        self.wish = None;
+        self.state = match std::mem::replace(&mut self.state, State::None) {
+            State::None | State::Waiting(..) => State::None,
+            State::Revoking(thread) => State::Revoking(thread),
+            State::Pinning(thread, _) => release(|| drop(thread.join())),
+            State::Granted(grant, _) => release(|| drop(grant)),
+        };
     }
 
     /// Ready once no window is bound to the queue pair, which cannot be destroyed before that.
     pub fn poll_close(&mut self) -> Poll<()> {
-        self.wish = None;
+        self.revoke();
         match &self.state {
-            State::None => return Poll::Ready(()),
-            State::Revoking(thread) if thread.is_finished() => return Poll::Ready(()),
-            State::Pinning(thread, _) if !thread.is_finished() => {}
-            State::Revoking(_) => {}
-            State::Pinning(..) | State::Granted { .. } => self.revoke(),
+            State::Revoking(thread) if !thread.is_finished() => Poll::Pending,
+            _ => Poll::Ready(()),
         }
-        Poll::Pending
     }
+}
+
+/// If no thread can be had, `let_go` is dropped here, and what it holds with it.
+fn release(let_go: impl FnOnce() + Send + 'static) -> State {
+    named().spawn(let_go).map_or(State::None, State::Revoking)
 }
 
 fn named() -> thread::Builder {

@@ -19,6 +19,9 @@ use crate::{Armed, Backlog, Error, Message, Result};
 /// The most messages in one SEND. Each receive must have room for that many.
 const PER_SEND: usize = 64;
 
+/// Enough to keep any NIC busy. mlx5 reports eight times as many, but counts quarters of ours.
+const MOST_SENDS: usize = 4096;
+
 const GREETINGS: usize = 1;
 
 /// What one end needs of its queue pair.
@@ -37,7 +40,7 @@ impl Side {
         let (least, wanted) = (self.longest_chain, self.longest_chain + 2 * receives);
         let [least, wanted] = [least, wanted].map(WorkQueues::sends_needed);
         let sends =
-            wanted.min(limits.work_requests).min(limits.completions.saturating_sub(receives));
+            wanted.min(least.max(MOST_SENDS)).min(limits.work_requests).min(limits.completions.saturating_sub(receives));
         if receives > limits.work_requests || sends < least {
             let Limits { work_requests, completions, .. } = limits;
             return Err(Error::local(format_args!(
@@ -60,6 +63,7 @@ pub struct Messenger<Out, In> {
     notices_out: Backlog<Notice>,
     arrivals: Vec<Completion>,
     unpacked: Box<[In]>,
+    receive_bytes: u32,
     /// The buffer starts with a ring for what is sent; the receives' places follow it. The ring
     /// holds more than the credits allow to be undelivered, so it needs no completions to be reused.
     ring_bytes: u64,
@@ -98,6 +102,7 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
             notices_out: Backlog::new(MAX_NOTICES),
             arrivals: Vec::with_capacity(shape.receives),
             unpacked,
+            receive_bytes: receive_bytes as u32,
             ring_bytes: ring_bytes as u64,
             ring_position: 0,
         })
@@ -165,7 +170,6 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
         let any = polled.map_err(|error| {
             Error::Peer(format!("cannot be reached by RDMA on the path {}: {error}", self.path))
         })?;
-        let receive_bytes = self.unpacked.as_bytes().len().max(NOTICE_BYTES) as u32;
         for Completion { offset, bytes } in self.arrivals.drain(..) {
             if offset == self.greeting_offset {
                 continue;
@@ -178,7 +182,7 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
             } else {
                 self.inbox.unpack(received, &mut self.unpacked)?;
             }
-            self.work.push_receive(offset, receive_bytes);
+            self.work.push_receive(offset, self.receive_bytes);
         }
         Ok(any)
     }
@@ -213,6 +217,7 @@ mod tests {
             shape.map(|shape| (shape.sends, shape.receives)).map_err(|error| error.to_string())
         };
         assert_eq!(shape(128, 16_384, 16_384), Ok((302, 134)));
+        assert_eq!(shape(4096, 32_768, 1 << 22), Ok((4096, 4102)));
         assert_eq!(shape(128, 200, 16_384), Ok((200, 134)));
         assert_eq!(shape(128, 16_384, 200), Ok((66, 134)));
         assert!(shape(128, 128, 16_384).unwrap_err().contains("too few for a depth of 128"));

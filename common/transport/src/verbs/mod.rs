@@ -15,9 +15,11 @@ mod nic;
 mod notice;
 mod opening;
 mod pairing;
+mod parts;
 mod pusher;
 mod relay_queue;
 mod target_queue;
+mod usage;
 
 pub use fabric::{VerbsRelay, VerbsTarget};
 pub use nic::{Nic, Options};

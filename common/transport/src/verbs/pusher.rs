@@ -5,7 +5,7 @@ use zcstore_verbs::Remote;
 
 use super::messenger::Messenger;
 use super::notice::{Notice, out_of_turn};
-use crate::push::Berths;
+use crate::push::{BUFFER_BYTES, Berths};
 use crate::{Error, Result, WriteMode};
 
 /// The longest write for which a round trip costs more than a copy at the target.
@@ -13,9 +13,6 @@ const WORTH_PUSHING: u32 = 16 << 10;
 
 /// A queue asks for room for its depth of writes, up to this unless one write is longer.
 const USUAL_GRANT: u32 = 1 << 20;
-
-/// Grants are whole buffers of this size, and a long write takes several in a row.
-pub const BUFFER_BYTES: u32 = 4096;
 
 /// Writes that are pulled after a denial, before asking again.
 const PULLS_AFTER_DENIAL: u32 = 4096;
@@ -83,8 +80,7 @@ impl Pusher {
             State::Holding(held) if !held.is_leaving || !held.is_used => {
                 held.is_used = true;
                 if let Some(offset) = held.berths.take(request) {
-                    let address = held.remote.address.wrapping_add(offset.into());
-                    return Ok(Way::Pushed(offset, Remote { address, ..held.remote }));
+                    return Ok(Way::Pushed(offset, held.remote.at(offset.into())));
                 }
                 held.is_leaving |= length > held.bytes || bytes / 2 >= held.bytes;
             }

@@ -6,10 +6,11 @@ use std::task::Poll;
 use zcstore_os::Event;
 use zcstore_protocol::control::{Blob, decode};
 use zcstore_protocol::{Checked, Reply, Request};
-use zcstore_verbs::{Exposed, Remote};
+use zcstore_verbs::Exposed;
 
 use super::fabric::{QueueAddress, Terms};
 use super::opening::Opening;
+use super::parts::parts;
 use super::pusher::{Pusher, Way};
 use crate::push::forwarded;
 use crate::{Armed, Endpoint, Requester, Result};
@@ -32,12 +33,9 @@ impl Requester<Checked> for RelayPair {
     fn submit(&mut self, requests: &[Checked]) -> Result<usize> {
         let target = self.pair.open()?;
         for (index, request) in requests.iter().enumerate() {
-            let parts = if request.operation().has_payload() {
-                request.length.div_ceil(self.max_message)
-            } else {
-                0
-            };
-            if !target.has_room() || target.work.room() < parts as usize {
+            let length = if request.operation().has_payload() { request.length } else { 0 };
+            let parts = parts(length, self.max_message);
+            if !target.has_room() || target.work.room() < parts.len() {
                 return Ok(index);
             }
             let pushed_to = match self.pusher.route(request, target)? {
@@ -45,17 +43,9 @@ impl Requester<Checked> for RelayPair {
                 Way::Later => return Ok(index),
                 Way::Pushed(offset, remote) => {
                     let region = &self.regions[request.region.index()];
-                    for done in (0..request.length).step_by(self.max_message as usize) {
-                        let (bytes, done) =
-                            (self.max_message.min(request.length - done), u64::from(done));
-                        let remote =
-                            Remote { address: remote.address.wrapping_add(done), ..remote };
-                        target.work.push_from_exposed(
-                            region,
-                            request.region_offset.0 + done,
-                            bytes,
-                            remote,
-                        );
+                    for (done, bytes) in parts {
+                        let from = request.region_offset.0 + done;
+                        target.work.push_from_exposed(region, from, bytes, remote.at(done));
                     }
                     Some(offset)
                 }

@@ -7,27 +7,19 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::{Poll, ready};
 
-use zcstore_os::{Event, Streamer};
+use zcstore_os::Event;
 use zcstore_protocol::control::Blob;
-use zcstore_protocol::limits::MAX_TRANSFER;
 use zcstore_protocol::{Depth, Operation, Reply, Request};
 use zcstore_verbs::{Direction, Registration, Remote};
 
 use super::landing::Landing;
 use super::opening::Opening;
-use crate::push::{self, COPY_BYTES};
-use crate::{Armed, Backlog, Endpoint, Error, Responder, Result, TargetQueue, Ticket, Transfer};
+use super::parts::parts;
+use crate::push::Unloader;
+use crate::{Armed, Backlog, Endpoint, Responder, Result, TargetQueue, Ticket, Transfer};
 
 /// Transfers in one chain. A chain has one completion, and its replies go out together.
 const CHAIN: usize = 16;
-
-/// How many work requests the longest transfer takes on a path with this limit.
-pub fn longest_chain(max_message: u32) -> Result<usize> {
-    match max_message {
-        0 => Err(Error::peer("has an RDMA port that carries no messages")),
-        _ => Ok(MAX_TRANSFER.div_ceil(max_message) as usize),
-    }
-}
 
 pub struct TargetPair {
     /// Before `pair`, which its window is bound to.
@@ -75,35 +67,31 @@ impl TargetPair {
         let (oldest, messenger) = (self.in_flight.front(), self.pair.get());
         oldest.zip(messenger).is_some_and(|(oldest, it)| oldest.last_work <= it.work.completed())
     }
-}
 
-impl TargetQueue for TargetPair {
-    fn start(&mut self, transfers: &[Transfer]) -> Result<usize> {
+    /// A failed queue is polled no more, and must not keep other queues from landing memory.
+    #[inline]
+    fn or_give_up<T>(&mut self, step: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        step(self).inspect_err(|_| self.landing.revoke())
+    }
+
+    fn start_chain(&mut self, transfers: &[Transfer]) -> Result<usize> {
         let messenger = self.pair.open()?;
         messenger.pack()?;
         let work = &mut messenger.work;
         let mut started = 0;
-        // Dropped on return, so the copies are complete before they are reaped.
-        let (mut streamer, mut copied) = (None::<Streamer>, 0);
+        let mut unloader = Unloader::new(self.landing.memory(), self.local.memory());
         for transfer in transfers.iter().take(CHAIN) {
             let &Transfer { ticket, request, local_offset } = transfer;
             if request.operation() == Operation::Write && request.landing > 0 {
-                if copied >= COPY_BYTES {
+                if !unloader.unload(transfer)? {
                     break;
                 }
-                push::unload(
-                    transfer,
-                    self.landing.memory(),
-                    self.local.memory(),
-                    streamer.get_or_insert_default(),
-                )?;
                 self.unloaded.push(ticket);
-                copied += request.length as usize;
                 started += 1;
                 continue;
             }
-            let parts = request.length.div_ceil(self.max_message) as usize;
-            if self.bytes_in_flight >= crate::RDMA_WINDOW_BYTES || work.room() < parts {
+            let parts = parts(request.length, self.max_message);
+            if self.bytes_in_flight >= crate::RDMA_WINDOW_BYTES || work.room() < parts.len() {
                 break;
             }
             let direction = match request.operation() {
@@ -111,19 +99,10 @@ impl TargetQueue for TargetPair {
                 _ => Direction::FromPeer,
             };
             let region = self.regions[request.region.index()];
-            for done in (0..request.length).step_by(self.max_message as usize) {
-                let bytes = self.max_message.min(request.length - done);
+            for (done, bytes) in parts {
                 // The relay chose the base, and its NIC checks the sum.
-                let address =
-                    region.address.wrapping_add(request.region_offset.0 + u64::from(done));
-                let remote = Remote { address, ..region };
-                work.push_rdma(
-                    direction,
-                    &self.local,
-                    local_offset + u64::from(done),
-                    bytes,
-                    remote,
-                );
+                let remote = region.at(request.region_offset.0 + done);
+                work.push_rdma(direction, &self.local, local_offset + done, bytes, remote);
             }
             let bytes = request.length as usize;
             self.in_flight.push_back(Started { last_work: work.pushed(), ticket, bytes });
@@ -132,6 +111,12 @@ impl TargetQueue for TargetPair {
         }
         work.signal_last();
         Ok(started)
+    }
+}
+
+impl TargetQueue for TargetPair {
+    fn start(&mut self, transfers: &[Transfer]) -> Result<usize> {
+        self.or_give_up(|it| it.start_chain(transfers))
     }
 
     fn reap(&mut self, finished: &mut [Ticket]) -> usize {
@@ -151,11 +136,15 @@ impl TargetQueue for TargetPair {
 impl Responder for TargetPair {
     fn receive(&mut self, requests: &mut [Request]) -> Result<usize> {
         let most = requests.len().min(CHAIN);
-        Ok(self.pair.open()?.inbox.pop_into(&mut requests[..most]))
+        let count = self.pair.open()?.inbox.pop_into(&mut requests[..most]);
+        self.landing.usage().into_iter().for_each(|it| it.note_requests(&requests[..count]));
+        Ok(count)
     }
 
     fn reply(&mut self, replies: &[Reply]) -> Result<usize> {
-        Ok(self.pair.open()?.send(replies.iter().copied()))
+        let count = self.pair.open()?.send(replies.iter().copied());
+        self.landing.usage().into_iter().for_each(|it| it.note_replies(&replies[..count]));
+        Ok(count)
     }
 }
 
@@ -167,17 +156,19 @@ impl Endpoint for TargetPair {
     }
 
     fn progress(&mut self) -> Result<bool> {
-        let relay = self.pair.open()?;
-        let is_alive = relay.progress()?;
-        self.landing.progress(relay).map(|()| is_alive)
+        self.or_give_up(|Self { pair, landing, .. }| {
+            let relay = pair.open()?;
+            let is_alive = relay.progress()?;
+            landing.progress(relay).map(|()| is_alive)
+        })
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.pair.open()?.flush()
+        self.or_give_up(|it| it.pair.open()?.flush())
     }
 
     fn arm(&mut self) -> Result<Armed> {
-        let armed = self.pair.open()?.arm()?;
+        let armed = self.or_give_up(|it| it.pair.open()?.arm())?;
         if self.has_finished() || !self.unloaded.is_empty() {
             return Ok(Armed::Busy);
         }
