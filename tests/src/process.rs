@@ -67,7 +67,7 @@ impl Capture {
             let text = self.text();
             let line =
                 text.split_inclusive('\n').find(|it| it.contains(needle) && it.ends_with('\n'));
-            assert!(line.is_some() || !complete, "{name} ended without printing '{needle}'");
+            assert!(line.is_some() || !complete, "{name} ended before '{needle}':\n{text}");
             line.map(|line| line.trim_end().into())
         })
     }

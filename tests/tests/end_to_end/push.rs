@@ -62,13 +62,13 @@ fn on_verbs_a_queue_that_was_dropped_still_returns_its_landing_memory() {
     let connection = deployment.connect();
     let buffer = connection.lend(1, 1 << 20).unwrap().remove(0);
     let mut queue = connection.open_queue(1).unwrap();
-    let idle = pinned_bytes(&deployment.target);
+    let idle = deployment.target.memory("VmPin:");
     queue.submit(Request::write(0, buffer)).unwrap();
     let mut completions = Vec::new();
     assert_eq!(queue.wait(&mut completions, Duration::MAX), 1);
     assert!(completions[0].result.is_ok());
     drop(queue);
-    wait_for("its recall", || (pinned_bytes(&deployment.target) == idle).then_some(()));
+    wait_for("its recall", || (deployment.target.memory("VmPin:") == idle).then_some(()));
 }
 
 #[test]

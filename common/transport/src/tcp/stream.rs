@@ -12,8 +12,7 @@ use zcstore_os::{Event, Memory, Span, Splicer, receive_spans, send_spans};
 use zcstore_protocol::{Depth, Tag};
 
 use super::frame::{Head, MIN_HEAD_BYTES};
-use crate::Message;
-use crate::{Error, Result};
+use crate::{Error, Message, Result};
 
 /// Payloads in one frame, and the bytes after which no more are added. A frame's messages take
 /// effect only at its end, so smaller ones let the two ends overlap; larger ones save system calls.
@@ -24,8 +23,6 @@ const FRAME_BYTES: usize = 256 << 10;
 /// pages to cost less than a copy.
 const WORTH_SPLICING: usize = 16 << 10;
 const WORTH_SPLICING_EACH: usize = 4 << 10;
-fn knob(name: &str, usual: usize) -> usize { std::env::var(name).map_or(usual, |it| it.parse().unwrap()) }
-static K: std::sync::LazyLock<[usize; 4]> = std::sync::LazyLock::new(|| [knob("K0", WORTH_SPLICING), knob("K1", WORTH_SPLICING_EACH), knob("K2", FRAME_BYTES), knob("K3", FRAME_PAYLOADS)]);
 
 /// Where a payload lies, with what its queue wants back when it has been moved.
 #[derive(Clone, Copy, Debug)]
@@ -60,7 +57,7 @@ impl<T: Copy> Payloads<T> {
     }
 
     fn are_worth_splicing(&self) -> bool {
-        self.bytes >= K[0].max(self.extents.len() * K[1])
+        self.bytes >= WORTH_SPLICING.max(self.extents.len() * WORTH_SPLICING_EACH)
     }
 
     fn finish(&mut self) -> impl Iterator<Item = T> {
@@ -100,7 +97,7 @@ impl<M: Message, T: Copy> Writer<M, T> {
     }
 
     pub fn has_room_for_payload(&self) -> bool {
-        self.filling.extents.len() < K[3] && self.filling.bytes < K[2]
+        self.filling.extents.len() < FRAME_PAYLOADS && self.filling.bytes < FRAME_BYTES
     }
 
     pub fn add_payload(&mut self, tag: Tag, extent: Extent<T>) {

@@ -39,8 +39,10 @@ impl Side {
         // A transfer and a message for each request.
         let (least, wanted) = (self.longest_chain, self.longest_chain + 2 * receives);
         let [least, wanted] = [least, wanted].map(WorkQueues::sends_needed);
-        let sends =
-            wanted.min(least.max(MOST_SENDS)).min(limits.work_requests).min(limits.completions.saturating_sub(receives));
+        let sends = wanted
+            .min(least.max(MOST_SENDS))
+            .min(limits.work_requests)
+            .min(limits.completions.saturating_sub(receives));
         if receives > limits.work_requests || sends < least {
             let Limits { work_requests, completions, .. } = limits;
             return Err(Error::local(format_args!(

@@ -95,7 +95,8 @@ impl Usage {
             Pressure::Needed => self.idle >= IDLE_UNDER_PRESSURE || now >= self.since + TURN,
         };
         // A whole depth of writes can cross the recall.
-        self.grace = is_due.then(|| Grace { time: LAST_CALL, writes: 2 * self.is_pushed.len() + 2 });
+        self.grace =
+            is_due.then(|| Grace { time: LAST_CALL, writes: 2 * self.is_pushed.len() + 2 });
         if is_due { Step::Recall } else { Step::Wait }
     }
 }
