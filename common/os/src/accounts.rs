@@ -36,7 +36,10 @@ fn look_up(
     by_name: impl FnOnce() -> nix::Result<Option<u32>>,
 ) -> Result<u32, String> {
     text.parse().ok().or_else(|| by_name().ok()?).ok_or_else(|| {
-        format!("there is no {kind} '{}' on this machine; give a name or a number", text.escape_debug())
+        format!(
+            "there is no {kind} '{}' on this machine; give a name or a number",
+            text.escape_debug()
+        )
     })
 }
 

@@ -35,7 +35,8 @@ impl Alarm {
     pub fn set(&self, timeout: Option<Duration>) {
         // Zero would stop it.
         let value = timeout.and_then(|it| it.max(Duration::from_nanos(1)).try_into().ok());
-        let once = Itimerspec { it_interval: Timespec::default(), it_value: value.unwrap_or_default() };
+        let once =
+            Itimerspec { it_interval: Timespec::default(), it_value: value.unwrap_or_default() };
         // It fails only for a time that is out of range.
         let _ = time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);
     }

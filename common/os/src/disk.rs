@@ -11,13 +11,17 @@ use crate::Span;
 /// Fills `span` from `offset`. The end of the file is an error.
 pub fn read_span(file: &File, span: Span<'_>, offset: u64) -> io::Result<()> {
     // SAFETY: `repeat` passes a part of the span, which is mapped and may be written.
-    repeat(span, offset, |start, bytes, at| unsafe { libc::pread(file.as_raw_fd(), start, bytes, at) })
+    repeat(span, offset, |start, bytes, at| unsafe {
+        libc::pread(file.as_raw_fd(), start, bytes, at)
+    })
 }
 
 /// Stores all of `span` at `offset`.
 pub fn write_span(file: &File, span: Span<'_>, offset: u64) -> io::Result<()> {
     // SAFETY: `repeat` passes a part of the span, which is mapped.
-    repeat(span, offset, |start, bytes, at| unsafe { libc::pwrite(file.as_raw_fd(), start, bytes, at) })
+    repeat(span, offset, |start, bytes, at| unsafe {
+        libc::pwrite(file.as_raw_fd(), start, bytes, at)
+    })
 }
 
 fn repeat(

@@ -2,15 +2,10 @@
 //!
 //! Internal to zcstore: this crate's interface may change in any release.
 
-#[cfg(not(target_os = "linux"))]
-compile_error!("zcstore runs on Linux only: it needs memfd, epoll and abstract Unix sockets");
-
-/// Keeps a build for another system down to the one error above.
-macro_rules! linux_only {
-    ($($item:item)*) => { $(#[cfg(target_os = "linux")] $item)* };
-}
-
-linux_only! {
+// A build for another system gets the one error. Unlike a macro of ours, rustfmt looks inside this.
+cfg_if::cfg_if! { if #[cfg(not(target_os = "linux"))] {
+    compile_error!("zcstore runs on Linux only: it needs memfd, epoll and abstract Unix sockets");
+} else {
     #[allow(unsafe_code)]
     mod accounts;
     mod alarm;
@@ -58,4 +53,4 @@ linux_only! {
     pub use splice::Splicer;
     pub use uring::{DiskIo, DiskIoKind, DiskRing};
     pub use vectored::{receive_spans, send_spans};
-}
+}}

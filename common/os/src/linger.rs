@@ -81,6 +81,9 @@ mod tests {
             }
             linger.time(now, 8).as_micros()
         };
-        assert_eq!([after(9, 50), after(1, 25_000), after(9, 700), after(9, 50)], [800, 800, 12, 800]);
+        assert_eq!(
+            [after(9, 50), after(1, 25_000), after(9, 700), after(9, 50)],
+            [800, 800, 12, 800]
+        );
     }
 }

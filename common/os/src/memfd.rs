@@ -35,7 +35,9 @@ impl SealedFile {
         // the size means nothing until it cannot shrink.
         let seals = fs::fcntl_get_seals(&fd).unwrap_or(SealFlags::empty());
         if !seals.contains(SealFlags::SHRINK) {
-            return Err(refuse("passed memory that is not a memfd sealed against shrinking".into()));
+            return Err(refuse(
+                "passed memory that is not a memfd sealed against shrinking".into(),
+            ));
         }
         if seals.intersects(SealFlags::WRITE | SealFlags::FUTURE_WRITE)
             || !fs::fcntl_getfl(&fd)?.contains(OFlags::RDWR)

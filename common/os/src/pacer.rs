@@ -40,7 +40,9 @@ impl Pacer {
             let before = Instant::now();
             std::thread::yield_now();
             let away = before.elapsed();
-            self.next_way = Some(before + away + if away > HOGGED { away.min(4 * HOGGED) * 2 } else { MAKE_WAY });
+            self.next_way = Some(
+                before + away + if away > HOGGED { away.min(4 * HOGGED) * 2 } else { MAKE_WAY },
+            );
         }
     }
 

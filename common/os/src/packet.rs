@@ -164,8 +164,7 @@ impl PacketSocket {
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
         let received = loop {
-            match net::recvmsg(&self.0, &mut [IoSliceMut::new(buffer)], &mut ancillary, flags)
-            {
+            match net::recvmsg(&self.0, &mut [IoSliceMut::new(buffer)], &mut ancillary, flags) {
                 Err(Errno::AGAIN) => return Ok(Packet::Again),
                 // Reported once, ahead of the last words of a peer that left ours unread.
                 Err(Errno::CONNRESET) => {}

@@ -11,7 +11,9 @@ pub fn outwait_predecessor<T>(mut take: impl FnMut() -> io::Result<T>) -> io::Re
     let start = Instant::now();
     loop {
         match take() {
-            Err(error) if is_held(&error) && start.elapsed() < PATIENCE => std::thread::sleep(PATIENCE / 100),
+            Err(error) if is_held(&error) && start.elapsed() < PATIENCE => {
+                std::thread::sleep(PATIENCE / 100)
+            }
             taken => return taken,
         }
     }
@@ -27,7 +29,8 @@ mod tests {
 
     #[test]
     fn only_what_is_held_is_tried_again() {
-        let mut errors = [ErrorKind::AddrInUse, ErrorKind::ResourceBusy, ErrorKind::NotFound].into_iter();
+        let mut errors =
+            [ErrorKind::AddrInUse, ErrorKind::ResourceBusy, ErrorKind::NotFound].into_iter();
         let outcome = outwait_predecessor(|| errors.next().map_or(Ok(()), |it| Err(it.into())));
         assert_eq!(outcome.unwrap_err().kind(), ErrorKind::NotFound);
     }

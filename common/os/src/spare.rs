@@ -27,7 +27,9 @@ fn reserve_spare() {
 }
 
 /// Calls `accept`, and if descriptors have run out, again with the spare one given up.
-pub fn accept_with_spare<T>(accept: impl Fn() -> Result<T, Errno>) -> io::Result<Option<Accepted<T>>> {
+pub fn accept_with_spare<T>(
+    accept: impl Fn() -> Result<T, Errno>,
+) -> io::Result<Option<Accepted<T>>> {
     let give_up_spare = || SPARE.lock().unwrap_or_else(PoisonError::into_inner).take().is_some();
     let mut shortage = None;
     reserve_spare();
@@ -41,7 +43,9 @@ pub fn accept_with_spare<T>(accept: impl Fn() -> Result<T, Errno>) -> io::Result
                 reserve_spare();
                 return Ok(None);
             }
-            socket => return Ok(Some(Accepted { socket: socket.doing("accept a peer")?, shortage })),
+            socket => {
+                return Ok(Some(Accepted { socket: socket.doing("accept a peer")?, shortage }));
+            }
         }
     }
 }

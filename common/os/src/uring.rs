@@ -65,7 +65,8 @@ impl DiskRing {
 
     /// Pins the memories once, so that the kernel need not for each transfer.
     pub fn register(&mut self) -> io::Result<()> {
-        let vector = |it: &Memory| libc::iovec { iov_base: it.as_ptr().cast(), iov_len: it.bytes() };
+        let vector =
+            |it: &Memory| libc::iovec { iov_base: it.as_ptr().cast(), iov_len: it.bytes() };
         let vectors: Vec<_> = self.memories.iter().map(vector).collect();
         // SAFETY: the memories stay mapped until after the ring is closed.
         unsafe { self.ring.submitter().register_buffers(&vectors) }?;
@@ -86,9 +87,13 @@ impl DiskRing {
         let (fd, index) = (types::Fd(self.file.as_raw_fd()), memory as u16);
         let sync = if kind == DiskIoKind::SyncedWrite { libc::RWF_DSYNC } else { 0 };
         let entry = match (kind, self.is_registered) {
-            (DiskIoKind::Read, true) => opcode::ReadFixed::new(fd, start, bytes, index).offset(at).build(),
+            (DiskIoKind::Read, true) => {
+                opcode::ReadFixed::new(fd, start, bytes, index).offset(at).build()
+            }
             (DiskIoKind::Read, false) => opcode::Read::new(fd, start, bytes).offset(at).build(),
-            (_, true) => opcode::WriteFixed::new(fd, start, bytes, index).offset(at).rw_flags(sync).build(),
+            (_, true) => {
+                opcode::WriteFixed::new(fd, start, bytes, index).offset(at).rw_flags(sync).build()
+            }
             (_, false) => opcode::Write::new(fd, start, bytes).offset(at).rw_flags(sync).build(),
         };
         // SAFETY: the buffer is inside one of our memories, which `drop` keeps mapped, and the file

@@ -19,7 +19,9 @@ pub fn send_spans<'a>(
 ) -> io::Result<Option<usize>> {
     let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
     // SAFETY: the message describes spans that stay mapped for the call.
-    call(spans, skip, |message| unsafe { libc::sendmsg(socket.as_fd().as_raw_fd(), message, flags) })
+    call(spans, skip, |message| unsafe {
+        libc::sendmsg(socket.as_fd().as_raw_fd(), message, flags)
+    })
 }
 
 /// Receives into `spans`, less their first `skip` bytes. Returns how many bytes came, which is 0
@@ -31,7 +33,9 @@ pub fn receive_spans<'a>(
 ) -> io::Result<Option<usize>> {
     let flags = libc::MSG_DONTWAIT;
     // SAFETY: the message describes spans that stay mapped for the call, and may be written.
-    call(spans, skip, |message| unsafe { libc::recvmsg(socket.as_fd().as_raw_fd(), message, flags) })
+    call(spans, skip, |message| unsafe {
+        libc::recvmsg(socket.as_fd().as_raw_fd(), message, flags)
+    })
 }
 
 fn call<'a>(
