@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 
 use super::fabric::{QueueAddress, RelayAddress};
 use super::nic::Offer;
-use super::{pairing, target_queue};
+use super::{pairing, parts};
 use crate::{Backlog, Message, Route};
 
 /// The bytes of the requests that an empty inbox takes from one SEND, unless it refuses it.
@@ -37,8 +37,8 @@ pub fn check_blobs(blob: &[u8]) {
     round_trip::<RelayAddress>(blob);
     let Some(Offer { mtu, max_message, candidates, .. }) = round_trip(blob) else { return };
     assert!(Mtu::from_bytes(mtu).is_none_or(|it| it.bytes() == mtu));
-    if let Ok(parts) = target_queue::longest_chain(max_message) {
-        assert!(parts as u64 * u64::from(max_message) >= MAX_TRANSFER.into());
+    if let Ok(count) = parts::longest_chain(max_message) {
+        assert!(count as u64 * u64::from(max_message) >= MAX_TRANSFER.into());
     }
 
     let (ours, theirs) = candidates.split_at(candidates.len() / 2);
