@@ -56,7 +56,7 @@ pub fn churn_leaves_nothing_behind(wire: Wire) {
     see_a_write_land(&mut watcher, 8 << 20);
 
     let mut churn = |cycles| {
-        let steady = servers.map(|server| Holdings::of(server, wire));
+        let steady = servers.map(|server| Holdings::under_load(server, wire));
         (0..cycles).for_each(|cycle| connect_run_and_kill(&deployment, &mut watcher, cycle));
         steady.iter().zip(servers).for_each(|(steady, server)| steady.are_regained_by(server));
         servers.map(footprint)

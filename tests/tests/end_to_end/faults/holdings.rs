@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use zcstore_harness::{PATIENCE, Process, Wire};
+use zcstore_harness::{PATIENCE, Process, Wire, wait_for};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Holdings {
@@ -12,7 +12,7 @@ pub struct Holdings {
     /// Regions, rings and a device's queues. The private ones are the allocator's to keep.
     shared_mappings: usize,
     threads: usize,
-    pinned_bytes: u64,
+    pinned_bytes: Option<u64>,
     queue_pairs: usize,
 }
 
@@ -20,10 +20,18 @@ impl Holdings {
     /// What a server holds once it has nothing left to do.
     pub fn at_rest(server: &Process, wire: Wire) -> Self {
         server.comes_to_rest();
+        if wire == Wire::Verbs {
+            stops_waking(server);
+        }
         Self::of(server, wire)
     }
 
-    pub fn of(server: &Process, wire: Wire) -> Self {
+    /// What a busy server holds, but for pinned memory, which follows the load.
+    pub fn under_load(server: &Process, wire: Wire) -> Self {
+        Self { pinned_bytes: None, ..Self::of(server, wire) }
+    }
+
+    fn of(server: &Process, wire: Wire) -> Self {
         let count = |folder| std::fs::read_dir(format!("/proc/{}/{folder}", server.id())).unwrap();
         let is_shared = |line: &&str| line.split(' ').nth(1).is_some_and(|it| it.ends_with('s'));
         Self {
@@ -31,7 +39,7 @@ impl Holdings {
             descriptors: count("fd").count(),
             shared_mappings: server.proc_file("maps").lines().filter(is_shared).count(),
             threads: count("task").count(),
-            pinned_bytes: server.memory("VmPin:"),
+            pinned_bytes: Some(server.memory("VmPin:")),
             queue_pairs: if wire == Wire::Verbs { queue_pairs(server) } else { 0 },
         }
     }
@@ -48,13 +56,24 @@ impl Holdings {
     #[track_caller]
     pub fn are_regained_by(&self, server: &Process) {
         let start = Instant::now();
-        while let now = Self::of(server, self.wire)
+        let measure = if self.pinned_bytes.is_some() { Self::of } else { Self::under_load };
+        while let now = measure(server, self.wire)
             && now != *self
         {
             assert!(start.elapsed() < PATIENCE, "{now:?} is still held, after {self:?}");
             std::thread::sleep(Duration::from_millis(5));
         }
     }
+}
+
+/// A target wakes every few milliseconds until it has recalled its landing memory.
+fn stops_waking(server: &Process) {
+    let (mut used, mut naps) = (0.0, 0);
+    wait_for("the server to stop waking", || {
+        let before = std::mem::replace(&mut used, server.cpu_seconds());
+        naps = if used == before { naps + 1 } else { 0 };
+        (naps == 20).then_some(())
+    });
 }
 
 fn queue_pairs(server: &Process) -> usize {
