@@ -7,9 +7,6 @@
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-/// A latency beside which a wake-up does not count.
-const SLOW: Duration = Duration::from_micros(300);
-
 /// Learns from one queue how long its requests take.
 #[derive(Debug)]
 pub struct Linger {
@@ -58,7 +55,8 @@ impl Linger {
             (self.sample, self.completed) = (Some((now, in_flight)), 0);
         }
         match in_flight {
-            _ if self.latency > SLOW.max(self.usual / 2) => self.usual / 16,
+            // Beside this latency, a wake-up does not count.
+            _ if self.latency > self.usual * 3 / 2 => self.usual / 16,
             0 => self.usual,
             // This sleep would certainly be cut short.
             _ => self.usual * 4,
@@ -70,17 +68,27 @@ impl Linger {
 mod tests {
     use super::*;
 
-    #[test]
-    fn only_a_queue_that_keeps_being_slow_sleeps_early() {
-        let (mut linger, mut now) = (Linger::new(Duration::from_micros(200)), Instant::now());
-        let mut after = |turns, latency_us| {
+    /// Takes a number of turns at a latency, and then gives the time to linger, all in µs.
+    fn queue(usual_us: u64) -> impl FnMut(u32, u64) -> u128 {
+        let (mut linger, mut now) = (Linger::new(Duration::from_micros(usual_us)), Instant::now());
+        move |turns, latency_us| {
             for _ in 0..turns {
                 linger.time(now, 8);
                 now += Duration::from_micros(latency_us);
                 linger.note(8);
             }
             linger.time(now, 8).as_micros()
-        };
+        }
+    }
+
+    #[test]
+    fn what_is_slow_depends_on_the_core() {
+        assert_eq!([200, 1000].map(|usual| queue(usual)(20, 1000)), [12, 4000]);
+    }
+
+    #[test]
+    fn only_a_queue_that_keeps_being_slow_sleeps_early() {
+        let mut after = queue(200);
         assert_eq!(
             [after(9, 50), after(1, 25_000), after(9, 700), after(9, 50)],
             [800, 800, 12, 800]
