@@ -11,7 +11,11 @@ use crate::{Error, Result, WriteMode};
 /// The longest write for which a round trip costs more than a copy at the target.
 const WORTH_PUSHING: u32 = 16 << 10;
 
-/// A queue asks for room for its depth of writes, up to this unless one write is longer.
+/// Under `auto`, the writes that a queue has room for. More than these hide each other's round
+/// trips, so the rest are pulled: that spares the target a copy, and both ends post transfers.
+const PUSHED_AT_ONCE: usize = 12;
+
+/// The most that a queue asks for, unless one write is longer.
 const USUAL_GRANT: u32 = 1 << 20;
 
 /// Writes that are pulled after a denial, before asking again.
@@ -70,11 +74,7 @@ impl Pusher {
                 "has {budget} bytes for pushed writes, too few for one of {length}; raise its --landing-memory"
             )));
         }
-        let bytes = length
-            .saturating_mul(self.depth.get() as u32)
-            .min(USUAL_GRANT)
-            .min(self.budget)
-            .max(length);
+        let bytes = grant_bytes(length, self.depth, insists).min(self.budget);
         match &mut self.state {
             // A grant is always used once, so that a queue whose every grant is recalled moves on.
             State::Holding(held) if !held.is_leaving || !held.is_used => {
@@ -136,5 +136,25 @@ impl Pusher {
             target.notify(Notice::Return)?;
         }
         Ok(())
+    }
+}
+
+/// What a queue would like to have for writes of `length`.
+fn grant_bytes(length: u32, depth: Depth, insists: bool) -> u32 {
+    let writes = if insists { depth.get() } else { depth.get().min(PUSHED_AT_ONCE) };
+    length.saturating_mul(writes as u32).min(USUAL_GRANT).max(length)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_queue_that_insists_asks_for_its_whole_depth() {
+        let kib = |length: u32, depth, insists| {
+            grant_bytes(length << 10, Depth::new(depth).unwrap(), insists) >> 10
+        };
+        assert_eq!([kib(4, 1, false), kib(4, 32, false), kib(4, 32, true)], [4, 48, 128]);
+        assert_eq!([kib(128, 32, true), kib(2048, 32, true)], [1024, 2048]);
     }
 }
