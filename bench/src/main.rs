@@ -47,6 +47,10 @@ struct Flags {
     #[arg(long, value_name = "FOLDER")]
     spdk: Option<PathBuf>,
 
+    /// For the push suite: a running verbs target, with --no-auth and a memory volume to overwrite
+    #[arg(long, value_name = "HOST:PORT")]
+    remote_target: Option<String>,
+
     /// Write an SVG plot of each comparison there
     #[arg(long, value_name = "FOLDER")]
     plots: Option<PathBuf>,
@@ -61,6 +65,7 @@ enum Suite {
     Shm,
     Tcp,
     Verbs,
+    Push,
     File,
     Nbd,
     Tenants,
@@ -84,6 +89,7 @@ fn run(flags: Flags) -> anyhow::Result<()> {
             Suite::Shm => suites::shm::run(&mut rig)?,
             Suite::Tcp => suites::tcp::run(&mut rig, spdk.as_deref())?,
             Suite::Verbs => suites::verbs::run(&mut rig, spdk.as_deref())?,
+            Suite::Push => suites::push::run(&mut rig, flags.remote_target.as_deref())?,
             Suite::File => suites::file::run(&mut rig, &flags.folder)?,
             Suite::Tenants => suites::tenants::run(&mut rig, &flags.folder)?,
             Suite::Nbd => suites::nbd::run(&mut rig, &flags.folder)?,

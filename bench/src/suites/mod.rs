@@ -2,6 +2,7 @@
 
 pub mod file;
 pub mod nbd;
+pub mod push;
 pub mod shm;
 pub mod tcp;
 pub mod tenants;

@@ -12,13 +12,13 @@ use crate::rig::{BLOCK_BYTES, Kind, Load, Rig};
 const READ: Load = Load { kind: Kind::Read, depth: 64, bytes: BLOCK_BYTES, capacity: 256 << 20 };
 const WRITE: Load = Load { kind: Kind::Write, ..READ };
 const SMALL_READ: Load = Load { bytes: 1 << 10, ..READ };
-const LARGE_READ: Load = Load { bytes: 128 << 10, depth: 16, ..READ };
+const LARGE_READ: Load = Load { bytes: 128 << 10, ..READ };
 
 pub fn run(rig: &mut Rig, spdk: Option<&Path>) -> Result<()> {
     for load in [READ, WRITE, SMALL_READ] {
         compare(rig, load, "bare TCP exchange", |rig| bare_tcp::iops(rig, load))?;
     }
-    for load in [READ, WRITE, LARGE_READ] {
+    for load in [READ, WRITE, LARGE_READ, Load { depth: 16, ..LARGE_READ }] {
         let name = spdk::name(Fabric::Tcp, load);
         compare(rig, load, &name, |rig| spdk::iops(rig, spdk, Fabric::Tcp, load))?;
     }

@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use anyhow::Result;
-use zcstore_harness::{Deployment, Wire};
+use zcstore_harness::Wire;
 
 use crate::peers::spdk::{self, Fabric};
 use crate::peers::{nvme_of, perftest, require_rdma};
-use crate::rig::{BLOCK_BYTES, Kind, Load, Rig, Run, figure};
+use crate::rig::{BLOCK_BYTES, Kind, Load, Rig, Run};
 
 /// Small, since an emulated guest is slow to fault it in.
 const CAPACITY: usize = 64 << 20;
@@ -31,28 +31,5 @@ pub fn run(rig: &mut Rig, spdk: Option<&Path>) -> Result<()> {
             )?;
         }
     }
-    [(1, 4), (1, 16), (1, 64), (DEPTH, 4)]
-        .into_iter()
-        .try_for_each(|(depth, kib)| push(rig, depth, kib << 10))
-}
-
-fn push(rig: &mut Rig, depth: usize, bytes: usize) -> Result<()> {
-    let latency = |rig: &Rig, mode| {
-        require_rdma()?;
-        let target = format!("--capacity {CAPACITY} --cpu {}", rig.target_cpu);
-        let servers = Deployment::with_flags(
-            Wire::Verbs,
-            &target,
-            &format!("--cpu {} --write-mode {mode}", rig.host_cpu),
-        );
-        let flags = format!("{} --buffer-size {bytes}", rig.load(Kind::Write, depth, true));
-        Ok(figure(&servers.benchmark(&flags), "/latency_ns/mean")? / 1e3)
-    };
-    let load = Load { kind: Kind::Write, depth, bytes, capacity: CAPACITY };
-    rig.compare(
-        &format!("verbs pushed {load}, mean latency"),
-        "us",
-        &mut |rig| latency(rig, "push"),
-        ("pulled", &mut |rig| latency(rig, "pull")),
-    )
+    Ok(())
 }
