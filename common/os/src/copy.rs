@@ -4,20 +4,28 @@
 //! the source on a read, and on a write for destination lines that it is about to overwrite.
 
 use std::marker::PhantomData;
+use std::sync::LazyLock;
 
 use crate::Span;
 
 const LINE_BYTES: usize = 64;
 
-/// Past this much of a span, the CPU's own prefetcher has taken over.
-const PREFETCH_BYTES: usize = 4096;
+/// How much of a span to ask for, before leaving it to the CPU's own prefetcher. Zen 3 is fastest
+/// with a whole page. Ice Lake stalls on that many requests, and is then slower than with none.
+static PREFETCH_BYTES: LazyLock<usize> = LazyLock::new(|| if is_amd() { 4096 } else { 1024 });
+
+fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ecx.to_le_bytes() == *b"cAMD";
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
 
 impl Span<'_> {
-    /// Starts fetching the front of the span into the second-level cache, which can wait for many
-    /// more lines at once than a copy's own loads can.
+    /// Starts fetching the front of the span into the second-level cache.
     #[inline]
     pub fn prefetch(self) {
-        for offset in (0..self.bytes().min(PREFETCH_BYTES)).step_by(LINE_BYTES) {
+        for offset in (0..self.bytes().min(*PREFETCH_BYTES)).step_by(LINE_BYTES) {
             prefetch_line(self.as_ptr().wrapping_add(offset));
         }
     }
