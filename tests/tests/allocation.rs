@@ -16,7 +16,8 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 const DEPTH: usize = 32;
 
-fn allocations_during_a_load(wire: Wire) -> usize {
+/// The allocations during each of `LOADS` equal loads on one queue.
+fn allocations<const LOADS: usize>(wire: Wire) -> [usize; LOADS] {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock();
     let stack = Stack::new(Backend::plain(wire));
@@ -32,35 +33,40 @@ fn allocations_during_a_load(wire: Wire) -> usize {
         (counted.change_and_reset().allocations == 0).then_some(())
     });
 
-    for round in 0..400 {
-        for (block, buffer) in (round..).zip(idle.drain(..)) {
-            let kind = if block % 3 == 0 { Request::write } else { Request::read };
-            queue.submit(kind(block * 4096, buffer)).unwrap();
+    let counts = [(); LOADS].map(|()| {
+        for round in 0..400 {
+            for (block, buffer) in (round..).zip(idle.drain(..)) {
+                let kind = if block % 3 == 0 { Request::write } else { Request::read };
+                queue.submit(kind(block * 4096, buffer)).unwrap();
+            }
+            while queue.in_flight() > if round % 50 == 49 { 0 } else { DEPTH / 2 } {
+                assert!(queue.wait(&mut completions, PATIENCE) > 0);
+                idle.extend(
+                    completions.drain(..).map(|it| it.result.map(|()| it.buffer.unwrap()).unwrap()),
+                );
+            }
+            // Long enough for the queues to park, which must not allocate either.
+            if round % 50 == 49 {
+                std::thread::sleep(Duration::from_millis(5));
+            }
         }
-        while queue.in_flight() > if round % 50 == 49 { 0 } else { DEPTH / 2 } {
-            assert!(queue.wait(&mut completions, PATIENCE) > 0);
-            idle.extend(
-                completions.drain(..).map(|it| it.result.map(|()| it.buffer.unwrap()).unwrap()),
-            );
-        }
-        // Long enough for the queues to park, which must not allocate either.
-        if round % 50 == 49 {
-            std::thread::sleep(Duration::from_millis(5));
-        }
-    }
-    let during = counted.change_and_reset();
+        let during = counted.change_and_reset();
+        during.allocations + during.reallocations
+    });
     drop(std::hint::black_box(Box::new(0u8)));
     assert_eq!(counted.change().allocations, 1, "the counter does not count");
-    during.allocations + during.reallocations
+    counts
 }
 
 #[test]
 fn shm_and_tcp_allocate_nothing() {
-    assert_eq!([Wire::Shm, Wire::Tcp].map(allocations_during_a_load), [0, 0]);
+    assert_eq!([Wire::Shm, Wire::Tcp].map(allocations), [[0], [0]]);
 }
 
 #[test]
 #[ignore = "needs an RDMA device: guest/test-verbs"]
-fn verbs_allocates_nothing() {
-    assert_eq!(allocations_during_a_load(Wire::Verbs), 0);
+fn verbs_allocates_only_for_a_grant_of_landing_memory() {
+    // The first load brings a grant, and a stall in a later one may bring another.
+    let [first, later @ ..] = allocations::<3>(Wire::Verbs);
+    assert!(first < 50 && later.contains(&0), "{first} allocations, and then {later:?}");
 }
