@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use zcstore_cli::Usage;
-use zcstore_os::outwait_predecessor;
+use zcstore_os::{Memory, disk, outwait_predecessor};
 
 use super::probe;
 
@@ -99,11 +99,10 @@ impl FileRequest {
         let capacity = data.seek(SeekFrom::End(0))?;
         let block_size = self.block_size_for(capacity)?;
 
-        let direct = probe::check_direct(&data, &metadata, block_size).and_then(|()| {
-            let set =
-                fcntl_getfl(&data).and_then(|flags| fcntl_setfl(&data, flags | OFlags::DIRECT));
-            set.map_err(|error| format!("its file system refuses it ({error})"))
-        });
+        let direct = match probe::check_direct(&data, &metadata, block_size) {
+            Ok(()) => try_direct(&data, block_size)?,
+            Err(why) => Err(why),
+        };
         if let Err(why) = &direct {
             log::warn!("{}: using the page cache in place of O_DIRECT: {why}", path.display());
         }
@@ -163,6 +162,23 @@ fn explain(error: io::Error) -> anyhow::Error {
         }
         _ => error.into(),
     }
+}
+
+/// Turns O_DIRECT on, or says why not. An overlay takes the flag even if the layer below it will
+/// refuse every transfer, so one block is read as a trial.
+fn try_direct(data: &File, block_size: u32) -> io::Result<Result<(), String>> {
+    let (flags, block) = (fcntl_getfl(data)?, Memory::private(block_size as usize)?);
+    let block = block.span(0, block_size as usize).expect("it is that large");
+    let refusal = match fcntl_setfl(data, flags | OFlags::DIRECT) {
+        Err(error) => error.into(),
+        Ok(()) => match disk::read_span(data, block, 0) {
+            Err(error) if error.kind() == ErrorKind::InvalidInput => error,
+            // A bad sector is for the request that needs it to report.
+            _ => return Ok(Ok(())),
+        },
+    };
+    fcntl_setfl(data, flags)?;
+    Ok(Err(format!("its file system refuses it ({refusal})")))
 }
 
 /// A sparse file that a loss of power cannot take away again.
