@@ -97,7 +97,14 @@ impl Deployment {
     /// The JSON result of a benchmark that must succeed.
     #[track_caller]
     pub fn benchmark(&self, flags: &str) -> serde_json::Value {
-        self.initiator(&format!("--output-format json {flags}")).wait().exited(0).json()
+        Self::benchmark_on(&self.channel, flags)
+    }
+
+    /// The same on any channel.
+    #[track_caller]
+    pub fn benchmark_on(channel: &str, flags: &str) -> serde_json::Value {
+        let flags = format!("--output-format json {flags}");
+        Self::start_initiator(channel, &flags).wait().exited(0).json()
     }
 
     /// Options for a connection that a busy machine does not time out.

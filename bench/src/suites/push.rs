@@ -36,8 +36,7 @@ fn latency_us(rig: &Rig, remote_target: Option<&str>, load: Load, mode: &str) ->
             let (channel, verbs) = (unique_channel(), Wire::Verbs.flags());
             let relay = Deployment::start_relay(address, &channel, &format!("{verbs} {relay}"));
             relay.prints("ready");
-            let flags = format!("{flags} --output-format json");
-            Deployment::start_initiator(&channel, &flags).wait().exited(0).json()
+            Deployment::benchmark_on(&channel, &flags)
         }
     };
     Ok(figure(&result, "/latency_ns/mean")? / 1e3)

@@ -158,11 +158,8 @@ fn idlers(rig: &mut Rig, site: &Site, count: usize) -> Result<()> {
         |rig| {
             let (servers, channels) = site.deploy(rig, Wire::Shm, &vec![""; count + 1], "")?;
             let busy = || {
-                let flags = format!("{} --output-format json", rig.load(Kind::Read, DEPTH, true));
-                figure(
-                    &Deployment::start_initiator(&channels[count], &flags).wait().exited(0).json(),
-                    "/iops",
-                )
+                let flags = rig.load(Kind::Read, DEPTH, true);
+                figure(&Deployment::benchmark_on(&channels[count], &flags), "/iops")
             };
             let (alone, before) = (busy()?, memory(&servers)?);
             let idle = channels[..count].iter().map(|it| Reader::idle(it, DEPTH, REGION_BYTES));
