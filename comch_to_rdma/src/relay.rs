@@ -220,7 +220,11 @@ impl Relay {
         };
         self.reactor.revisit(source);
         if let Some(id) = displaced {
-            let idle = Fault::new(Role::Initiator, "opened no connection, and others are waiting");
+            let idle = Fault::new(
+                Role::Initiator,
+                zcstore_protocol::control::Cause::Unknown,
+                "opened no connection, and others are waiting",
+            );
             self.with(id, |it, shared| it.abandon(idle, shared));
         }
     }
@@ -234,7 +238,11 @@ impl Relay {
         if self.connections.len() >= MAX_CONNECTIONS {
             let reason = format!("has its limit of {MAX_CONNECTIONS} connections");
             // It is turned away whether or not it hears why.
-            let _ = channel.send(&Answer::Ended(Fault::new(Role::Relay, reason)));
+            let _ = channel.send(&Answer::Ended(Fault::new(
+                Role::Relay,
+                zcstore_protocol::control::Cause::Unknown,
+                reason,
+            )));
             return None;
         }
         let id = self.next_id;
@@ -304,5 +312,5 @@ impl Relay {
 }
 
 fn shutting_down(role: Role) -> Fault {
-    Fault::new(role, "is shutting down")
+    Fault::new(role, zcstore_protocol::control::Cause::ShuttingDown, "is shutting down")
 }

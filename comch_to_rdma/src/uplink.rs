@@ -28,7 +28,7 @@ pub struct Rejection {
 
 impl Rejection {
     pub(crate) fn fault(&self) -> Fault {
-        Fault { role: Role::Target, reason: self.reason.clone() }
+        Fault::new(Role::Target, zcstore_protocol::control::Cause::Denied, self.reason.as_str())
     }
 }
 
@@ -100,7 +100,7 @@ impl Uplink {
     /// Why a connection cannot be had now.
     pub fn absence(&self) -> Fault {
         let reason = format!("at {} is not answering the relay: {}", self.dialer, self.obstacle);
-        Fault::new(Role::Target, reason)
+        Fault::new(Role::Target, zcstore_protocol::control::Cause::Unknown, reason)
     }
 
     pub fn call(&mut self, id: ConnectionId, call: Call) {
@@ -156,6 +156,7 @@ impl Uplink {
                 self.note(format!("it dropped the link: {fault}"));
                 News::Down(Fault::new(
                     fault.role,
+                    zcstore_protocol::control::Cause::Unknown,
                     format_args!("{}, and the link was dropped", fault.reason),
                 ))
             }
@@ -193,7 +194,7 @@ impl Uplink {
                 let mut linked =
                     Linked { link, watchdog, transport: None, leaving: false, failure: None };
                 let &Settings { relay, incarnation, .. } = settings;
-                linked.send(&ToTarget::Hello { features: Features::OURS, relay, incarnation });
+                linked.send(&ToTarget::Hello { features: Features::NONE, relay, incarnation });
                 self.state = State::Linked(linked);
                 now
             }
@@ -225,7 +226,7 @@ fn converse(
 ) -> Result<Option<News>, Parting> {
     let welcomed = linked.transport.is_some();
     let message = linked.link.pipe.receive().map_err(|error| match error {
-        Error::Peer(what) if !welcomed => Parting::Unfit(what.into()),
+        Error::Peer(what) | Error::Denied(what) if !welcomed => Parting::Unfit(what.into()),
         error => Parting::Lost(error),
     })?;
     let Some(message) = message else {

@@ -27,7 +27,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Some(
         ToRelay::Refused(reason)
         | ToRelay::Dropped(Fault { reason, .. })
-        | ToRelay::Answer(_, link::Answer::Failed(reason)),
+        | ToRelay::Answer(_, link::Answer::Failed(reason, _)),
     ) = round_trip(bytes)
     {
         is_harmless(&reason);

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use zcstore_protocol::limits::{MAX_REGION_BYTES, MAX_TRANSFER};
+use zcstore_protocol::limits::{MAX_REGION_BYTES, MAX_TRANSFER, next_region};
 use zcstore_protocol::{Bounds, Geometry, Request, Status};
 use zerocopy::FromBytes;
 
@@ -24,8 +24,12 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
     if !geometry.is_sound() {
         return;
     }
-    let mut bounds = Bounds::new(geometry);
-    let regions: Vec<_> = regions.into_iter().filter(|&it| bounds.add_region(it).is_ok()).collect();
+    let mut bounds = Bounds::new(geometry, []);
+    let lend = |&bytes: &u64| {
+        let id = next_region(&bounds.region_bytes, bytes);
+        id.map(|id| bounds.region_bytes.set(id.index(), Some(bytes))).is_ok()
+    };
+    let regions: Vec<_> = regions.into_iter().filter(lend).collect();
     assert!(regions.iter().all(|bytes| (1..=MAX_REGION_BYTES).contains(bytes)));
 
     let Request { length, volume_offset, region_offset, .. } = request;

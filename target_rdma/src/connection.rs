@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use zcstore_metrics::Recorder;
 use zcstore_protocol::control::link::{Answer, Call};
-use zcstore_protocol::control::{Lineage, Role, Text};
+use zcstore_protocol::control::{Lineage, Role, Text, Trailer};
 use zcstore_protocol::{Bounds, limits};
 use zcstore_transport::{Error, Link, TargetAttachment};
 use zcstore_worker::{Notice, TaskId};
@@ -71,14 +71,22 @@ impl Connection {
                 let (geometry, volume) = (tenure.geometry, tenure.volume_name.clone());
                 let lineage = Lineage { run: shared.settings.incarnation.0, ..tenure.lineage };
                 let is_urgent = tenure.share.as_ref().is_some_and(Share::is_reserved);
-                self.attached = Some((attachment, Bounds::new(geometry), tenure));
-                Ok(Some(Answer::Opened { geometry, invitation, lineage, volume, is_urgent }))
+                self.attached = Some((attachment, Bounds::new(geometry, []), tenure));
+                Ok(Some(Answer::Opened {
+                    geometry,
+                    invitation,
+                    lineage,
+                    volume,
+                    is_urgent,
+                    admission: Trailer::NONE,
+                }))
             }
             (Call::Summarize(index), Some((_, _, tenure))) => {
                 Ok(Some(Answer::Summary(shared.catalog.summarize(tenure, index as usize))))
             }
             (Call::Lend { bytes, handle }, Some((fabric, bounds, _))) => {
-                bounds.add_region(bytes).map_err(excessive)?;
+                let id = limits::next_region(&bounds.region_bytes, bytes).map_err(excessive)?;
+                bounds.region_bytes.set(id.index(), Some(bytes));
                 fabric.import_region(bytes, &handle)?;
                 Ok(Some(Answer::Lent))
             }
@@ -87,8 +95,8 @@ impl Connection {
                     .presence
                     .as_ref()
                     .ok_or_else(|| Error::peer("opened a queue for an observer"))?;
-                self.queues_opened =
-                    limits::one_more_queue(self.queues_opened).map_err(excessive)?;
+                limits::next_queue(&(0..self.queues_opened).collect()).map_err(excessive)?;
+                self.queues_opened += 1;
                 let volume = shared
                     .catalog
                     .volume(tenure)
@@ -131,10 +139,13 @@ impl Connection {
     fn fail(&mut self, error: Error) -> Answer {
         self.ended = true;
         let fault = error.blame(Role::Target, Role::Relay);
-        Answer::Failed(match fault.role {
-            Role::Target => fault.reason,
-            _ => Text::of(format_args!("reports that {fault}")),
-        })
+        Answer::Failed(
+            match fault.role {
+                Role::Target => fault.reason.clone(),
+                _ => Text::of(format_args!("reports that {fault}")),
+            },
+            Trailer::NONE,
+        )
     }
 }
 

@@ -98,7 +98,7 @@ impl RelayLink {
         let outcome = match self.read(shared) {
             Ok(true) => return true,
             Ok(false) => self.mind_the_time(shared),
-            Err(error @ Error::Peer(_)) if self.origin.is_none() => {
+            Err(error @ (Error::Peer(_) | Error::Denied(_))) if self.origin.is_none() => {
                 self.part(error, refusal, shared);
                 Ok(())
             }
@@ -116,7 +116,7 @@ impl RelayLink {
                 self.check_keyless(shared.settings.keyless)?;
                 self.origin = Some((relay, self.link.route.peer.ip()));
                 self.incarnation = Some(incarnation);
-                self.state = State::Unwelcomed(features.shared());
+                self.state = State::Unwelcomed(features & Features::NONE);
             }
             (ToTarget::Call(id, call), State::Serving) => self.on_call(id, call, shared),
             (ToTarget::Probe, State::Unwelcomed(_) | State::Serving) => {
@@ -197,7 +197,7 @@ impl RelayLink {
             shared.has_served |= served;
             answer = Some(Answer::Closed);
         }
-        if let Some(Answer::Failed(reason)) = &answer {
+        if let Some(Answer::Failed(reason, _)) = &answer {
             log::warn!("relay {}: {id} failed: the target {reason}", self.link.route.peer);
         }
         if let Some(answer) = answer {

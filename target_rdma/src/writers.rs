@@ -2,7 +2,7 @@
 
 use std::rc::{Rc, Weak};
 
-use zcstore_protocol::control::Claim;
+use zcstore_protocol::control::ClientId as Claim;
 
 /// Held by each connection that may write, until none of its requests can land. Those that share
 /// the volume have no claim.

@@ -7,7 +7,7 @@ use std::task::Poll;
 
 use zcstore_os::{Event, Memory, Region};
 use zcstore_protocol::control::{Blob, Transport};
-use zcstore_protocol::{Checked, Depth, Reply, Request};
+use zcstore_protocol::{Checked, Depth, RegionId, Reply, Request};
 use zcstore_transport::{
     Armed, ChannelListener, Endpoint, InitiatorChannel, LentRegion, Pipe, Plan, RelayAttachment,
     RelayChannel, RelayFabric, Requester, Responder, Result, Route, TargetAttachment, TargetFabric,
@@ -32,8 +32,8 @@ impl<T: Pipe + ?Sized> Pipe for Awkward<T> {
 }
 
 impl InitiatorChannel for Awkward<dyn InitiatorChannel> {
-    fn export_region(&mut self, region: &Region) -> Result<Blob> {
-        self.0.export_region(region)
+    fn export_region(&mut self, id: RegionId, region: &Region) -> Result<Blob> {
+        self.0.export_region(id, region)
     }
 
     fn plan_queue(&mut self, depth: Depth) -> Result<Plan<dyn Requester<Request>>> {

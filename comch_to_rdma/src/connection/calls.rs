@@ -2,7 +2,7 @@
 
 use zcstore_metrics::{Presence, Recorder};
 use zcstore_protocol::control::channel::{Answer, Call};
-use zcstore_protocol::control::{Fault, Features, Preamble, Purpose, Role, link};
+use zcstore_protocol::control::{Fault, Features, Preamble, Purpose, Role, Trailer, link};
 use zcstore_protocol::{Bounds, limits};
 use zcstore_transport::{Error, Messages};
 
@@ -43,15 +43,16 @@ impl Connection {
                 Phase::Admission { volume, access, place: shared.fences.present() }
             }
             (Call::Lend { bytes, handle }, Phase::Call, Some(Attached { fabric, bounds, .. })) => {
-                bounds.add_region(bytes).map_err(excessive)?;
+                let id = limits::next_region(&bounds.region_bytes, bytes).map_err(excessive)?;
+                bounds.region_bytes.set(id.index(), Some(bytes));
                 let region = self.channel.import_region(bytes, &handle).map_err(on_channel)?;
                 let handle = fabric.export_region(region).map_err(on_fabric)?;
                 shared.call(self.via, self.id, link::Call::Lend { bytes, handle });
                 Phase::TargetLent
             }
             (Call::OpenQueue { depth, address }, Phase::Call, Some(attached)) => {
-                self.queues_opened =
-                    limits::one_more_queue(self.queues_opened).map_err(excessive)?;
+                limits::next_queue(&(0..self.queues_opened).collect()).map_err(excessive)?;
+                self.queues_opened += 1;
                 let plan = QueuePlan {
                     channel: self.channel.plan_queue(depth, &address).map_err(on_channel)?,
                     fabric: attached.fabric.plan_queue(depth).map_err(on_fabric)?,
@@ -86,7 +87,14 @@ impl Connection {
             shared.call(
                 self.via,
                 self.id,
-                link::Call::Open { tenant, volume, transport, io_timeout, access },
+                link::Call::Open {
+                    tenant,
+                    volume,
+                    transport,
+                    io_timeout,
+                    access,
+                    more: Trailer::NONE,
+                },
             );
             self.phase = Phase::TargetOpened(transport);
         }
@@ -95,7 +103,9 @@ impl Connection {
     pub fn on_answer(&mut self, answer: link::Answer, shared: &mut Shared) {
         let result = match (answer, &self.phase) {
             (link::Answer::Closed, Phase::TargetClosed(_)) => return self.close_queues(shared),
-            (link::Answer::Failed(reason), _) => Err(Fault { role: Role::Target, reason }),
+            (link::Answer::Failed(reason, cause), _) => {
+                Err(Fault::new(Role::Target, cause.into(), reason.as_str()))
+            }
             // It crossed our shutdown or our close.
             (_, Phase::Drain(_) | Phase::TargetClosed(_) | Phase::QueuesClosed) => return,
             (answer, _) => self.pass_on(answer, shared),
@@ -109,17 +119,22 @@ impl Connection {
     fn pass_on(&mut self, answer: link::Answer, shared: &mut Shared) -> Result<(), Fault> {
         let ours = match (answer, &self.phase) {
             (
-                link::Answer::Opened { geometry, invitation, lineage, volume, is_urgent },
+                link::Answer::Opened { geometry, invitation, lineage, volume, is_urgent, .. },
                 &Phase::TargetOpened(transport),
             ) => {
                 if !geometry.is_sound() {
                     let reason = format_args!("has an unsound geometry: {geometry:?}");
-                    return Err(Fault::new(Role::Target, reason));
+                    return Err(Fault::new(
+                        Role::Target,
+                        zcstore_protocol::control::Cause::Unknown,
+                        reason,
+                    ));
                 }
                 let fabric = shared.uplinks[self.via.0]
                     .attach(&mut shared.fabrics, &invitation)
                     .map_err(on_fabric)?;
-                self.attached = Some(Attached { fabric, bounds: Bounds::new(geometry), is_urgent });
+                self.attached =
+                    Some(Attached { fabric, bounds: Bounds::new(geometry, []), is_urgent });
                 let meter = shared
                     .meters
                     .as_ref()
@@ -127,7 +142,13 @@ impl Connection {
                 self.presence = meter.map(Presence::new);
                 log::info!("{}: opened by {}", self.id, self.channel.peer());
                 self.deadline = None;
-                Answer::Opened { features: Features::OURS, geometry, transport, lineage }
+                Answer::Opened {
+                    features: Features::NONE,
+                    geometry,
+                    transport,
+                    lineage,
+                    more: Trailer::NONE,
+                }
             }
             (link::Answer::Lent, Phase::TargetLent) => {
                 self.deadline = None;
@@ -161,9 +182,13 @@ fn on_fabric(error: Error) -> Fault {
 }
 
 fn out_of_turn(role: Role) -> Fault {
-    Fault::new(role, "sent a message out of turn")
+    Fault::new(role, zcstore_protocol::control::Cause::Unknown, "sent a message out of turn")
 }
 
 fn excessive(excess: limits::Excess) -> Fault {
-    Fault::new(Role::Initiator, format_args!("asked too much: {excess}"))
+    Fault::new(
+        Role::Initiator,
+        zcstore_protocol::control::Cause::Unknown,
+        format_args!("asked too much: {excess}"),
+    )
 }

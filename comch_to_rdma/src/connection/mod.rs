@@ -166,8 +166,13 @@ impl Connection {
     }
 
     fn lateness(&self, shared: &Shared) -> Fault {
-        let late =
-            |role, what: &str| Fault::new(role, format!("{what} within {:?}", shared.patience));
+        let late = |role, what: &str| {
+            Fault::new(
+                role,
+                zcstore_protocol::control::Cause::Unknown,
+                format!("{what} within {:?}", shared.patience),
+            )
+        };
         match &self.phase {
             Phase::Preamble | Phase::Open => late(Role::Initiator, "did not open a connection"),
             Phase::Admission { .. } if shared.uplinks[self.via.0].transport().is_none() => {

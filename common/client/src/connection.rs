@@ -5,7 +5,7 @@ use std::sync::Arc;
 use zcstore_os::{Clock, Region, SystemClock, host};
 use zcstore_protocol::control::channel::{Answer, Call};
 use zcstore_protocol::control::{
-    self, Claim, Features, Lineage, Preamble, Purpose, Text, Transport,
+    self, ClientId, Features, Lineage, Preamble, Purpose, Text, Trailer, Transport,
 };
 use zcstore_protocol::{self as protocol, Bounds, Depth, limits};
 use zcstore_transport::{InitiatorChannel, Probe};
@@ -115,7 +115,7 @@ impl Connection {
             Access::ReadWrite => control::Access::ReadWrite,
             Access::ReadOnly => control::Access::ReadOnly,
             Access::Exclusive => {
-                control::Access::Exclusive(Claim(host::random().map_err(Error::resources)?))
+                control::Access::Exclusive(ClientId(host::random().map_err(Error::resources)?))
             }
         };
         Self::attach(channel, clock, options, access)
@@ -133,7 +133,13 @@ impl Connection {
         let greeted = line.channel.send_bytes(&Preamble::clear(Purpose::Channel).encode());
         greeted.map_err(|error| control.fail(&mut line, error))?;
         let volume = Text::of(options.volume.as_deref().unwrap_or_default());
-        let open = Call::Open { features: Features::OURS, volume, io_timeout, access };
+        let open = Call::Open {
+            features: Features::NONE,
+            volume,
+            io_timeout,
+            access,
+            client: Trailer::NONE,
+        };
         let (geometry, transport, lineage) =
             control.call(&mut line, &open, |answer| match answer {
                 Answer::Opened { geometry, transport, lineage, .. } if geometry.is_sound() => {
@@ -164,10 +170,10 @@ impl Connection {
         let stride = stride.unwrap_or(usize::MAX);
         let bytes = stride.saturating_mul(count) as u64;
         let mut line = self.control.line()?;
-        let id = self.bounds(&line).add_region(bytes).map_err(invalid)?;
+        let id = limits::next_region(&self.bounds(&line).region_bytes, bytes).map_err(invalid)?;
         let (region, pieces) = Region::create(count, size, stride)
             .map_err(|error| Error::Resources(format!("{error}; lend fewer or smaller buffers")))?;
-        let exported = line.channel.export_region(&region);
+        let exported = line.channel.export_region(id, &region);
         line.regions.push(region);
         let handle = exported.map_err(|error| self.control.fail(&mut line, error))?;
         let lend = Call::Lend { bytes, handle };
@@ -186,7 +192,8 @@ impl Connection {
         })?;
         let control = &self.control;
         let line = &mut *control.line()?;
-        line.queues_opened = limits::one_more_queue(line.queues_opened).map_err(invalid)?;
+        limits::next_queue(&(0..line.queues_opened).collect()).map_err(invalid)?;
+        line.queues_opened += 1;
         let built = line.channel.plan_queue(depth).and_then(|build| build());
         let mut end = built.map_err(|error| control.fail(line, error))?;
 
@@ -204,8 +211,7 @@ impl Connection {
     }
 
     fn bounds(&self, line: &Line) -> Bounds {
-        let region_bytes = line.regions.iter().map(|it| it.file().bytes() as u64).collect();
-        Bounds { geometry: self.geometry, region_bytes }
+        Bounds::new(self.geometry, line.regions.iter().map(|it| it.file().bytes() as u64))
     }
 
     /// Closes the connection, and waits until target and relay have let go of its regions.

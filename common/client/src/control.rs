@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use zcstore_os::{Clock, Pacer, Region};
 use zcstore_protocol::control::channel::{Answer, Call};
-use zcstore_protocol::control::{Fault, Role};
+use zcstore_protocol::control::{Cause, Fault, Role};
 use zcstore_transport::{self as transport, InitiatorChannel, Messages};
 
 use crate::Error;
@@ -78,7 +78,11 @@ impl Control {
             Answer::Ended(fault) => fault,
             answer => match expected(answer) {
                 Some(value) => return Ok(value),
-                None => Fault::new(Role::Relay, "sent an answer that does not fit the call"),
+                None => Fault::new(
+                    Role::Relay,
+                    Cause::Protocol,
+                    "sent an answer that does not fit the call",
+                ),
             },
         };
         Err(self.end(line, fault))
@@ -115,7 +119,7 @@ impl Control {
             }
             if waited >= self.timeout {
                 let reason = format!("did not answer within {:?}", self.timeout);
-                return Err(self.end(line, Fault::new(Role::Relay, reason)));
+                return Err(self.end(line, Fault::new(Role::Relay, Cause::TimedOut, reason)));
             }
             let event = line.channel.event().filter(|_| on_channel);
             let pause = if event.is_some() { CHECK_INTERVAL } else { Pacer::back_off(waited) };
@@ -156,7 +160,7 @@ impl Control {
         let fault = match line.channel.receive() {
             Ok(None) => return,
             Ok(Some(Answer::Ended(fault))) => fault,
-            Ok(Some(_)) => Fault::new(Role::Relay, "sent an answer to no call"),
+            Ok(Some(_)) => Fault::new(Role::Relay, Cause::Protocol, "sent an answer to no call"),
             Err(error) => error.blame(Role::Initiator, Role::Relay),
         };
         self.end(line, fault);
@@ -173,7 +177,8 @@ impl Control {
     pub fn close(&self) -> Result<(), Error> {
         let mut line = self.line()?;
         let closed = self.call(&mut line, &Call::Close, |it| (it == Answer::Closed).then_some(()));
-        self.fault.get_or_init(|| Fault::new(Role::Initiator, "closed the connection"));
+        self.fault
+            .get_or_init(|| Fault::new(Role::Initiator, Cause::Closed, "closed the connection"));
         closed
     }
 }

@@ -2,11 +2,13 @@
 
 use std::borrow::Borrow;
 use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
-use crate::limits::{Excess, MAX_REGION_BYTES, MAX_REGIONS, MAX_TRANSFER};
-use crate::{Operation, RegionId, Request, Status, VolumeOffset};
+use crate::limits::MAX_TRANSFER;
+use crate::{IdTable, Operation, Request, Status, VolumeOffset};
 
 /// A volume's size and the shape of the requests that it takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,32 +59,50 @@ impl Geometry {
     }
 }
 
+/// A volume's size, which one thread may raise while others check requests against it.
+#[derive(Clone, Debug)]
+pub struct Capacity(Arc<AtomicU64>);
+
+impl Capacity {
+    /// One that starts at `bytes`.
+    pub fn new(bytes: u64) -> Self {
+        Self(Arc::new(bytes.into()))
+    }
+
+    /// Its present value.
+    #[inline]
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Acquire)
+    }
+
+    /// Raises it to `bytes`, and returns whether that was a change. It never falls.
+    pub fn grow(&self, bytes: u64) -> bool {
+        self.0.fetch_max(bytes, Ordering::AcqRel) < bytes
+    }
+}
+
 /// Everything that a queue's requests may reach.
 #[derive(Clone, Debug)]
 pub struct Bounds {
-    /// The connection's volume.
+    /// The connection's volume, as it was opened.
     pub geometry: Geometry,
-    /// The size of each region, by id.
-    pub region_bytes: Vec<u64>,
+    /// Its size now. Clones of the bounds share it.
+    pub capacity: Capacity,
+    /// The size of each region.
+    pub region_bytes: IdTable<u64>,
 }
 
 impl Bounds {
-    /// The bounds of a connection that has no region yet.
-    pub fn new(geometry: Geometry) -> Self {
-        Self { geometry, region_bytes: Vec::new() }
+    /// The bounds of a connection whose regions have these sizes.
+    pub fn new(geometry: Geometry, region_bytes: impl IntoIterator<Item = u64>) -> Self {
+        let capacity = Capacity::new(geometry.capacity);
+        Self { geometry, capacity, region_bytes: region_bytes.into_iter().collect() }
     }
 
-    /// Adds the next region, if the limits allow it.
-    pub fn add_region(&mut self, bytes: u64) -> Result<RegionId, Excess> {
-        let id = self.region_bytes.len();
-        if id >= MAX_REGIONS {
-            return Err(Excess::Regions);
-        }
-        if !(1..=MAX_REGION_BYTES).contains(&bytes) {
-            return Err(Excess::RegionBytes(bytes));
-        }
-        self.region_bytes.push(bytes);
-        Ok(RegionId(id as u16))
+    /// The volume as it is now.
+    #[inline]
+    pub fn present_geometry(&self) -> Geometry {
+        Geometry { capacity: self.capacity.get(), ..self.geometry }
     }
 
     /// Accepts a request only if all of it lies inside the volume and inside one region.
@@ -93,7 +113,7 @@ impl Bounds {
         let (Some(operation), 0) = (opcode.operation(), unknown_flags) else {
             return Err(Refusal::Unsupported { opcode: opcode.0, flags });
         };
-        let geometry = &self.geometry;
+        let geometry = self.present_geometry();
         if geometry.read_only && operation.modifies() {
             return Err(Refusal::ReadOnly);
         }
@@ -117,7 +137,7 @@ impl Bounds {
     fn check_buffer(&self, request: &Request) -> Result<(), Refusal> {
         let &Request { region, region_offset, .. } = request;
         let Some(&region_bytes) = self.region_bytes.get(region.index()) else {
-            return Err(Refusal::NoSuchRegion { region: region.0, count: self.region_bytes.len() });
+            return Err(Refusal::NoSuchRegion { region: region.0 });
         };
         aligned("buffer offset", region_offset.0, self.geometry.buffer_alignment)?;
         within("region", region_offset.0, request.length.into(), region_bytes)
@@ -190,8 +210,8 @@ pub enum Refusal {
     Misaligned { what: &'static str, value: u64, alignment: u32 },
     #[error("{length} bytes at offset {offset} reach outside the {what}, which spans 0 to {size}")]
     Outside { what: &'static str, offset: u64, length: u64, size: u64 },
-    #[error("region {region} is not one of the {count} lent before this queue was opened")]
-    NoSuchRegion { region: u16, count: usize },
+    #[error("region {region} is not lent to this queue")]
+    NoSuchRegion { region: u16 },
     #[error("{}", Status::READ_ONLY)]
     ReadOnly,
 }

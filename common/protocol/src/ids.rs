@@ -17,8 +17,10 @@ pub struct VolumeOffset(pub u64);
 #[repr(transparent)]
 pub struct RegionOffset(pub u64);
 
-/// One of a connection's regions, numbered from 0 in the order they were lent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+/// One of a connection's regions.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, Serialize, Deserialize,
+)]
 #[repr(transparent)]
 pub struct RegionId(pub u16);
 
@@ -29,6 +31,21 @@ impl RegionId {
         self.0.into()
     }
 }
+
+/// One of a connection's queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QueueId(pub u16);
+
+impl QueueId {
+    /// The queue's place in a connection's table of them.
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+/// The target's own name for a request in flight, below the queue's credits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ticket(pub u16);
 
 /// Names a request on its queue. The generation tells a reply to the slot's present request
 /// from a reply to an earlier one.
@@ -89,7 +106,7 @@ impl fmt::Display for ConnectionId {
 
 /// Names a relay. It survives the relay's restarts, so that the target can fence what the
 /// previous process left behind.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct RelayId(pub [u8; 16]);
 
 /// Names one run of a process, drawn at random when it starts.

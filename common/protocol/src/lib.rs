@@ -15,12 +15,15 @@ mod ids;
 pub mod limits;
 mod message;
 mod slots;
+mod table;
 mod watchdog;
 
-pub use check::{Bounds, Checked, Geometry, Refusal};
+pub use check::{Bounds, Capacity, Checked, Geometry, Refusal};
 pub use ids::{
-    ConnectionId, Depth, Incarnation, KeyName, RegionId, RegionOffset, RelayId, Tag, VolumeOffset,
+    ConnectionId, Depth, Incarnation, KeyName, QueueId, RegionId, RegionOffset, RelayId, Tag,
+    Ticket, VolumeOffset,
 };
 pub use message::{Opcode, Operation, Reply, Request, Status};
 pub use slots::{SlotError, SlotTable};
+pub use table::IdTable;
 pub use watchdog::{Verdict, Watchdog};

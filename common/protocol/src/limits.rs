@@ -3,13 +3,15 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use crate::{IdTable, QueueId, RegionId};
+
 /// Requests in flight on one queue.
 pub const MAX_DEPTH: u16 = 4096;
 
 /// Bytes in one request. A volume may allow fewer.
 pub const MAX_TRANSFER: u32 = 16 << 20;
 
-/// Queues that one connection opens in its life.
+/// Queues of one connection.
 pub const MAX_QUEUES: usize = 256;
 
 /// Regions of one connection.
@@ -69,7 +71,19 @@ pub fn io_timeout(timeout: Duration) -> Result<Duration, Excess> {
     if IO_TIMEOUT.contains(&timeout) { Ok(timeout) } else { Err(Excess::IoTimeout(timeout)) }
 }
 
-/// The count of a connection's queues after one more, if that is allowed.
-pub fn one_more_queue(opened: usize) -> Result<usize, Excess> {
-    if opened < MAX_QUEUES { Ok(opened + 1) } else { Err(Excess::Queues) }
+/// The id of a connection's next region, if one of this size is allowed.
+pub fn next_region<T>(regions: &IdTable<T>, bytes: u64) -> Result<RegionId, Excess> {
+    match regions.next_index() {
+        MAX_REGIONS.. => Err(Excess::Regions),
+        _ if !(1..=MAX_REGION_BYTES).contains(&bytes) => Err(Excess::RegionBytes(bytes)),
+        index => Ok(RegionId(index as u16)),
+    }
+}
+
+/// The id of a connection's next queue, if one more is allowed.
+pub fn next_queue<T>(queues: &IdTable<T>) -> Result<QueueId, Excess> {
+    match queues.next_index() {
+        MAX_QUEUES.. => Err(Excess::Queues),
+        index => Ok(QueueId(index as u16)),
+    }
 }

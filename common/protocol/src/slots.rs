@@ -64,6 +64,11 @@ impl<T> SlotTable<T> {
         Ok(value)
     }
 
+    /// What was recorded for each request in flight.
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.slots.iter().flatten().map(|(_, value)| value)
+    }
+
     /// Forgets every request, for when no reply will come.
     pub fn abandon(&mut self) -> impl Iterator<Item = T> {
         self.slots.iter_mut().filter_map(|slot| {

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
 
-use zcstore_protocol::control::{CodecError, Fault, Role};
+use zcstore_protocol::control::{Cause, CodecError, Fault, Role};
 use zcstore_protocol::{SlotError, Watchdog};
 
 /// The result of a call across a seam.
@@ -15,9 +15,18 @@ pub enum Error {
     /// The peer went away.
     #[error("closed the connection or died")]
     Closed,
-    /// The peer broke the protocol, or cannot be reached.
+    /// The peer broke the protocol.
     #[error("{0}")]
     Peer(String),
+    /// The peer cannot be reached.
+    #[error("{0}")]
+    Unreachable(String),
+    /// The peer was silent, or did not finish a step in time.
+    #[error("{0}")]
+    TimedOut(String),
+    /// The peer's user or key is not admitted.
+    #[error("{0}")]
+    Denied(String),
     /// This process ran into a limit or a fault of its own.
     #[error(transparent)]
     Local(io::Error),
@@ -31,7 +40,7 @@ impl Error {
 
     /// The peer has been given up by `watchdog`.
     pub fn silent(watchdog: &Watchdog) -> Self {
-        Self::Peer(format!("fell silent (the limit is {:?})", watchdog.timeout()))
+        Self::TimedOut(format!("fell silent (the limit is {:?})", watchdog.timeout()))
     }
 
     /// A failure of this process.
@@ -41,7 +50,16 @@ impl Error {
 
     /// The fault, as seen by `us` when talking to `peer`.
     pub fn blame(self, us: Role, peer: Role) -> Fault {
-        Fault::new(if matches!(self, Self::Local(_)) { us } else { peer }, self)
+        let cause = match &self {
+            Self::Closed => Cause::Disconnected,
+            Self::Peer(_) => Cause::Protocol,
+            Self::Unreachable(_) => Cause::Unreachable,
+            Self::TimedOut(_) => Cause::TimedOut,
+            Self::Denied(_) => Cause::Denied,
+            Self::Local(error) if error.kind() == ErrorKind::OutOfMemory => Cause::Shortage,
+            Self::Local(_) => Cause::System,
+        };
+        Fault::new(if matches!(self, Self::Local(_)) { us } else { peer }, cause, self)
     }
 }
 
@@ -53,7 +71,9 @@ impl From<io::Error> for Error {
             ErrorKind::ConnectionRefused
             | ErrorKind::TimedOut
             | ErrorKind::HostUnreachable
-            | ErrorKind::NetworkUnreachable => Self::Peer(format!("cannot be reached: {error}")),
+            | ErrorKind::NetworkUnreachable => {
+                Self::Unreachable(format!("cannot be reached: {error}"))
+            }
             _ => Self::Local(error),
         }
     }

@@ -29,8 +29,9 @@ pub use push::WriteMode;
 pub use seam::channel::{ChannelListener, InitiatorChannel, LentRegion, RelayChannel};
 pub use seam::control::{Dialer, Link, LinkListener, Messages, Pipe, Route};
 pub use seam::fabric::{RelayAttachment, RelayFabric, TargetAttachment, TargetFabric};
-pub use seam::queue::{Armed, Endpoint, Plan, Requester, Responder, TargetQueue, Ticket, Transfer};
+pub use seam::queue::{Armed, Endpoint, Plan, Requester, Responder, TargetQueue, Transfer};
 pub use upstream::{Probe, Upstream};
+pub use zcstore_protocol::Ticket;
 
 /// Payload in flight on one RDMA queue, after which no more is started. It is several times what a
 /// 400 Gb/s link holds, and bounds how long a reply can be stuck behind payload.

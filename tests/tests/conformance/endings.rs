@@ -7,7 +7,7 @@ use std::time::Duration;
 use zcstore_client::{Connection, Error, Peer, Queue, Request};
 use zcstore_harness::{Backend, Disk, LateVolume, Server, Stack, complete, wait_for};
 use zcstore_protocol::control::channel::Answer;
-use zcstore_protocol::control::{Fault, Role};
+use zcstore_protocol::control::{Cause, Fault, Role};
 use zcstore_transport::Messages;
 
 /// A queue with `count` writes of ones that the stalled volume has started.
@@ -63,7 +63,7 @@ fn stopping_finishes_what_was_started(backend: Backend, who: Role, server: fn(&S
     // The idle connection has nothing to drain, so its end shows that the shutdown has begun.
     let ended: Answer = wait_for("the shutdown", || idle.receive().unwrap());
     volume.set_stalled(false);
-    assert_eq!(ended, Answer::Ended(Fault::new(who, "is shutting down")));
+    assert_eq!(ended, Answer::Ended(Fault::new(who, Cause::ShuttingDown, "is shutting down")));
     assert_eq!(complete(&mut queue).iter().filter(|it| it.result.is_ok()).count(), 8);
 }
 

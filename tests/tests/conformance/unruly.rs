@@ -6,7 +6,7 @@ use zcstore_client as client;
 use zcstore_harness::{Backend, Disk, PATIENCE, READ, Stack, wait_for};
 use zcstore_os::Region;
 use zcstore_protocol::control::channel::{Answer, Call};
-use zcstore_protocol::control::{Access, Features, Preamble, Purpose, Role, Text};
+use zcstore_protocol::control::{Access, Features, Preamble, Purpose, Role, Text, Trailer};
 use zcstore_protocol::{
     Depth, Opcode, Operation, RegionId, RegionOffset, Reply, Request, Status, Tag, VolumeOffset,
 };
@@ -43,7 +43,8 @@ pub fn attach(stack: &Stack) -> Box<dyn InitiatorChannel> {
     let mut channel = stack.open_channel();
     channel.send_bytes(&Preamble::clear(Purpose::Channel).encode()).unwrap();
     let open = Call::Open {
-        features: Features::OURS,
+        features: Features::NONE,
+        client: Trailer::NONE,
         volume: Text::default(),
         io_timeout: PATIENCE,
         access: Access::ReadWrite,
@@ -55,7 +56,8 @@ pub fn attach(stack: &Stack) -> Box<dyn InitiatorChannel> {
 impl Raw {
     fn connect(stack: &Stack) -> Self {
         let mut channel = attach(stack);
-        let handle = channel.export_region(&Region::create(1, 8192, 8192).unwrap().0).unwrap();
+        let handle =
+            channel.export_region(RegionId(0), &Region::create(1, 8192, 8192).unwrap().0).unwrap();
         assert_eq!(call(&mut *channel, Call::Lend { bytes: 8192, handle }), Answer::Lent);
 
         let depth = Depth::new(4).unwrap();

@@ -9,7 +9,7 @@ use std::{fmt, io};
 
 use zcstore_os::{Event, Region, SealedFile};
 use zcstore_protocol::control::Blob;
-use zcstore_protocol::{Depth, Request};
+use zcstore_protocol::{Depth, RegionId, Request};
 use zcstore_transport::{
     ChannelListener, Dialer, Error, InitiatorChannel, LentRegion, Link, LinkListener, Pipe, Plan,
     RelayChannel, Requester, Responder, Result, Route,
@@ -134,7 +134,7 @@ impl Pipe for End {
 }
 
 impl InitiatorChannel for End {
-    fn export_region(&mut self, region: &Region) -> Result<Blob> {
+    fn export_region(&mut self, _: RegionId, region: &Region) -> Result<Blob> {
         Ok(deposit(region.file().as_fd().try_clone_to_owned()?))
     }
 

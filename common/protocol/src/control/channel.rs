@@ -5,8 +5,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Access, Blob, Fault, Features, Lineage, Summary, Text, Transport};
-use crate::{Depth, Geometry};
+use super::{
+    Access, Admission, Blob, Client, Fault, Features, Lineage, Notice, Summary, Text, Trailer,
+    Transport,
+};
+use crate::{Depth, Geometry, QueueId, RegionId};
 
 /// From the initiator.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,15 +24,17 @@ pub enum Call {
         io_timeout: Duration,
         /// Whether it will write.
         access: Access,
+        /// Who it is, if it has a client id.
+        client: Trailer<Client>,
     },
-    /// Add a region, with the next id.
+    /// Add a region, with the lowest id that is free.
     Lend {
         /// Its size.
         bytes: u64,
         /// How the channel's back end finds it.
         handle: Blob,
     },
-    /// Add a queue, which may use every region lent so far.
+    /// Add a queue, with the lowest id that is free.
     OpenQueue {
         /// Its depth.
         depth: Depth,
@@ -40,6 +45,10 @@ pub enum Call {
     Close,
     /// Describe the tenant's volume with this number, from 0.
     Summarize(u32),
+    /// Take a region back. It needs [`Features::LIVE`].
+    Reclaim(RegionId),
+    /// Close a queue. It needs [`Features::LIVE`].
+    CloseQueue(QueueId),
 }
 
 /// From the relay.
@@ -47,7 +56,7 @@ pub enum Call {
 pub enum Answer {
     /// Answers [`Call::Open`].
     Opened {
-        /// The features that both ends have.
+        /// The features that initiator, relay and target all have.
         features: Features,
         /// The volume's.
         geometry: Geometry,
@@ -55,6 +64,8 @@ pub enum Answer {
         transport: Transport,
         /// The volume's.
         lineage: Lineage,
+        /// What a relay of the first release leaves out.
+        more: Trailer<OpenedTrailer>,
     },
     /// Answers [`Call::Lend`].
     Lent,
@@ -65,8 +76,25 @@ pub enum Answer {
     },
     /// Answers [`Call::Close`], once target and relay have both let go of the regions.
     Closed,
-    /// The connection is over. It may come at any time, and is the only way a call fails.
+    /// The connection is over. It may come at any time, in place of any answer.
     Ended(Fault),
     /// Answers [`Call::Summarize`]; `None` past the last volume.
     Summary(Option<Summary>),
+    /// Answers [`Call::Reclaim`], once target and relay have both let go of the region.
+    Reclaimed,
+    /// Answers [`Call::CloseQueue`].
+    QueueClosed,
+    /// The call failed, and changed nothing. It needs [`Features::LIVE`].
+    Refused(Fault),
+    /// It may come at any time, and answers no call. It needs [`Features::NOTICES`].
+    Notice(Notice),
+}
+
+/// The rest of [`Answer::Opened`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OpenedTrailer {
+    /// The relay's own features, which tell who lacks one that the connection lacks.
+    pub relay_features: Features,
+    /// For a client that the target has fenced by its id.
+    pub admission: Option<Admission>,
 }

@@ -4,13 +4,16 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Access, Blob, Fault, Features, Lineage, Site, Summary, Text, Transport, Transports};
-use crate::{ConnectionId, Depth, Geometry, Incarnation, RelayId};
+use super::{
+    Access, Admission, Blob, Cause, Client, Fault, Features, Lineage, Notice, Process, Site,
+    Summary, Text, Trailer, Transport, Transports,
+};
+use crate::{ConnectionId, Depth, Geometry, Incarnation, QueueId, RegionId, RelayId};
 
 /// From the relay.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToTarget {
-    /// Always first. The target fences this relay's earlier links before it answers.
+    /// Always first. The target ends this relay's earlier link with the same key.
     Hello {
         /// What the relay can do beyond version 1.
         features: Features,
@@ -70,15 +73,17 @@ pub enum Call {
         io_timeout: Duration,
         /// Whether it will write.
         access: Access,
+        /// What a relay of the first release leaves out.
+        more: Trailer<OpenTrailer>,
     },
-    /// Add a region, with the next id.
+    /// Add a region, with the lowest id that is free.
     Lend {
         /// Its size.
         bytes: u64,
         /// How the fabric reaches it.
         handle: Blob,
     },
-    /// Add a queue, which may use every region lent so far.
+    /// Add a queue, with the lowest id that is free.
     OpenQueue {
         /// Its depth.
         depth: Depth,
@@ -89,6 +94,21 @@ pub enum Call {
     Close,
     /// Describe the tenant's volume with this number, from 0.
     Summarize(u32),
+    /// Let go of a region. It needs [`Features::LIVE`].
+    Reclaim(RegionId),
+    /// Close a queue. It needs [`Features::LIVE`].
+    CloseQueue(QueueId),
+}
+
+/// The rest of [`Call::Open`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OpenTrailer {
+    /// The features that initiator, relay and target all have.
+    pub features: Features,
+    /// Who the initiator is, if it has a client id.
+    pub client: Option<Client>,
+    /// Its process, if the channel can tell.
+    pub process: Option<Process>,
 }
 
 /// What a target says about a connection.
@@ -106,6 +126,8 @@ pub enum Answer {
         volume: Text,
         /// Whether its tenant has a latency objective.
         is_urgent: bool,
+        /// For a connection with a client id.
+        admission: Trailer<Admission>,
     },
     /// Answers [`Call::Lend`].
     Lent,
@@ -117,7 +139,15 @@ pub enum Answer {
     /// Answers [`Call::Close`]: none of the connection's requests can land any more.
     Closed,
     /// The connection cannot go on. It may come at any time; the relay still has to close it.
-    Failed(Text),
+    Failed(Text, Trailer<Cause>),
     /// Answers [`Call::Summarize`]; `None` past the last volume.
     Summary(Option<Summary>),
+    /// Answers [`Call::Reclaim`].
+    Reclaimed,
+    /// Answers [`Call::CloseQueue`].
+    QueueClosed,
+    /// The call failed, and changed nothing. It needs [`Features::LIVE`].
+    Refused(Fault),
+    /// It may come at any time, and answers no call. It needs [`Features::NOTICES`].
+    Notice(Notice),
 }

@@ -1,22 +1,31 @@
 //! Set-up and teardown messages, in the postcard encoding.
 //!
 //! Variants are numbered by position and bytes after a message are ignored, so a later version may
-//! append variants and fields but must never reorder them.
+//! append variants and fields but must never reorder them. An appended field is a [`Trailer`], and
+//! an appended variant is sent only to a peer that has its feature.
 
 pub mod channel;
+mod client;
+mod fault;
+mod features;
 mod framing;
 pub mod link;
 mod preamble;
+mod trailer;
 mod values;
 mod volume;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use client::{Admission, Client, ClientId, Epoch, Intent, Process};
+pub use fault::{Cause, Fault, Role};
+pub use features::Features;
 pub use framing::{Deframer, frame};
 pub use preamble::{Preamble, Purpose};
-pub use values::{Blob, Fault, Features, Role, Site, Text, Transport, Transports};
-pub use volume::{Access, Activity, Claim, Lineage, Summary, shown_name};
+pub use trailer::Trailer;
+pub use values::{Blob, Site, Text, Transport, Transports};
+pub use volume::{Access, Activity, Lineage, Notice, Summary, VolumeId, shown_name};
 
 use crate::limits::MAX_CONTROL_BYTES;
 

@@ -51,20 +51,6 @@ impl fmt::Display for Text {
     }
 }
 
-/// Optional abilities, one bit each. Version 1 defines none.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Features(pub u64);
-
-impl Features {
-    /// The ones that this build has.
-    pub const OURS: Self = Self(0);
-
-    /// The ones that both this build and the peer have.
-    pub fn shared(self) -> Self {
-        Self(self.0 & Self::OURS.0)
-    }
-}
-
 /// A kind of fabric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Transport {
@@ -131,42 +117,4 @@ pub struct Site {
     pub machine: [u8; 16],
     /// The effective user id.
     pub user: u32,
-}
-
-/// One of the three programs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Role {
-    /// Owns the buffers.
-    Initiator,
-    /// Forwards requests.
-    Relay,
-    /// Owns the volume.
-    Target,
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Initiator => "initiator",
-            Self::Relay => "relay",
-            Self::Target => "target",
-        })
-    }
-}
-
-/// Why a connection ended before its initiator closed it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-#[error("the {role} {reason}")]
-pub struct Fault {
-    /// Who was lost, or refused, or broke the rules.
-    pub role: Role,
-    /// What it did, as the rest of a sentence that starts with its name.
-    pub reason: Text,
-}
-
-impl Fault {
-    /// A fault of `role`.
-    pub fn new(role: Role, reason: impl fmt::Display) -> Self {
-        Self { role, reason: Text::of(reason) }
-    }
 }

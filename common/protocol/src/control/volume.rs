@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Text;
+use super::{ClientId, Text};
 use crate::Geometry;
 
 /// What people are shown for a tenant's or a volume's name, since the default one's is empty.
@@ -17,20 +17,27 @@ pub enum Access {
     ReadWrite,
     /// Only read. Never refused.
     ReadOnly,
-    /// Be the only writer, with any other connection that has the same claim.
-    Exclusive(Claim),
+    /// Claim the volume: be its only writer, but for other connections of the same client.
+    Exclusive(ClientId),
     /// As `ReadOnly`, for a connection that only asks for summaries. It need name no volume.
     Observe,
 }
 
-/// Names a sole writer, across its connections. It is random.
+/// Names a volume for as long as it keeps its flushed data, whatever its size and block size.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VolumeId(pub [u8; 16]);
+
+/// What a target tells a connection without being asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Claim(pub [u8; 16]);
+pub enum Notice {
+    /// The volume now has this many bytes.
+    Grown(u64),
+}
 
 /// Lets an initiator that connects again tell whether the volume is as it left it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lineage {
-    /// The same for as long as the flushed data is: for a file, across restarts.
+    /// The same for as long as the flushed data and the capacity are: for a file, across restarts.
     pub volume: [u8; 16],
     /// The same for as long as writes that were not flushed are kept: for a file, until a reboot.
     pub cache: [u8; 16],

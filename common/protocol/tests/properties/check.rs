@@ -60,7 +60,7 @@ proptest! {
         };
 
         let geometry = Geometry { read_only, ..GEOMETRY };
-        let bounds = Bounds { geometry, region_bytes: REGION_BYTES.to_vec() };
+        let bounds = Bounds::new(geometry, REGION_BYTES);
         match bounds.check(request) {
             Ok(checked) => prop_assert!(sound && *checked == request),
             Err(refusal) => prop_assert!(!sound && refusal.status() != Status::OK),

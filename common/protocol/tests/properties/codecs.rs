@@ -2,8 +2,8 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use zcstore_protocol::control::{
-    Access, Blob, CodecError, Deframer, Fault, Features, Preamble, Purpose, Role, Text, Transport,
-    channel, decode, encode, frame, link,
+    Access, Blob, Cause, Client, ClientId, CodecError, Deframer, Epoch, Fault, Features, Intent,
+    Preamble, Purpose, Role, Text, Trailer, Transport, channel, decode, encode, frame, link,
 };
 use zcstore_protocol::limits::{MAX_CONTROL_BYTES, MAX_DEPTH, MAX_TEXT_BYTES};
 use zcstore_protocol::{
@@ -25,7 +25,14 @@ fn link_call() -> impl Strategy<Value = link::Call> {
     prop_oneof![
         (text(), text(), transport, any::<Duration>()).prop_map(
             |(tenant, volume, transport, io_timeout)| {
-                link::Call::Open { tenant, volume, transport, io_timeout, access: Access::ReadOnly }
+                link::Call::Open {
+                    tenant,
+                    volume,
+                    transport,
+                    io_timeout,
+                    access: Access::ReadOnly,
+                    more: Trailer::NONE,
+                }
             }
         ),
         (any::<u64>(), bytes(3000))
@@ -52,7 +59,7 @@ proptest! {
 
     #[test]
     fn the_longest_explanation_fits_a_message(reason in text()) {
-        let answer = channel::Answer::Ended(Fault { role: Role::Target, reason });
+        let answer = channel::Answer::Ended(Fault::new(Role::Target, Cause::Io, reason.as_str()));
         prop_assert_eq!(decode(&encode(&answer).unwrap()), Ok(answer));
     }
 
@@ -144,10 +151,38 @@ fn the_wire_format_is_the_documented_one() {
     assert_eq!(Reply::new(tag, Status::MISALIGNED).as_bytes(), [3, 0, 9, 0, 3, 0, 0, 0]);
 
     let open = channel::Call::Open {
+        features: Features::NONE,
+        volume: Text::of("db"),
+        io_timeout: Duration::from_secs(5),
+        access: Access::ReadOnly,
+        client: Trailer::NONE,
+    };
+    assert_eq!(encode(&open).unwrap(), [0, 0, 2, b'd', b'b', 5, 0, 1]);
+}
+
+#[test]
+fn a_trailer_follows_the_first_releases_bytes_and_is_never_read_in_part() {
+    let open = |client| channel::Call::Open {
         features: Features::OURS,
         volume: Text::of("db"),
         io_timeout: Duration::from_secs(5),
         access: Access::ReadOnly,
+        client,
     };
-    assert_eq!(encode(&open).unwrap(), [0, 0, 2, b'd', b'b', 5, 0, 1]);
+    let client = Client { id: ClientId([9; 16]), epoch: Epoch(3), intent: Intent::TakeOver };
+    let (short, long) = (open(Trailer::NONE), open(client.into()));
+    let [short_wire, long_wire] = [&short, &long].map(|call| encode(call).unwrap());
+    assert_eq!(short_wire, [0, 7, 2, b'd', b'b', 5, 0, 1]);
+    assert_eq!(long_wire, [&short_wire[..], &[1], &[9; 16], &[3, 2]].concat());
+    assert_eq!([decode(&short_wire), decode(&long_wire)], [Ok(short), Ok(long)]);
+    for cut in short_wire.len() + 1..long_wire.len() {
+        assert!(decode::<channel::Call>(&long_wire[..cut]).is_err(), "{cut}");
+    }
+}
+
+#[test]
+fn a_cause_that_is_missing_or_from_a_later_release_is_unknown() {
+    let cause = |wire: &[u8]| decode::<Fault>(wire).unwrap().cause();
+    assert_eq!(cause(&[2, 1, b'x', 1, 12]), Cause::Claimed);
+    assert_eq!([cause(&[2, 1, b'x']), cause(&[2, 1, b'x', 1, 250])], [Cause::Unknown; 2]);
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use zcstore_doca::{Connection, Device, FastPath, Map, Representor, Server};
 use zcstore_os::{Event, Pacer, Region};
 use zcstore_protocol::control::Blob;
-use zcstore_protocol::{Depth, Reply, Request};
+use zcstore_protocol::{Depth, IdTable, RegionId, Reply, Request};
 
 use super::messenger::{Messenger, slots};
 use crate::{
@@ -23,7 +23,7 @@ const RECEIVES: usize = 128;
 pub struct ComchChannel {
     connection: Arc<Connection>,
     /// On the host: the regions, which are let go after the connection.
-    lent: Vec<Arc<Map>>,
+    lent: IdTable<Arc<Map>>,
 }
 
 impl ComchChannel {
@@ -42,7 +42,9 @@ impl ComchChannel {
                 Poll::Pending => std::thread::sleep(Pacer::back_off(start.elapsed())),
                 Poll::Ready(Err(error)) if is_absent(&error) => break,
                 Poll::Ready(connected) => {
-                    return Ok(connected.map(|()| Some(Self { connection, lent: Vec::new() }))?);
+                    return Ok(
+                        connected.map(|()| Some(Self { connection, lent: IdTable::default() }))?
+                    );
                 }
             }
         }
@@ -65,11 +67,15 @@ impl Pipe for ComchChannel {
 }
 
 impl InitiatorChannel for ComchChannel {
-    fn export_region(&mut self, region: &Region) -> Result<Blob> {
+    fn export_region(&mut self, id: RegionId, region: &Region) -> Result<Blob> {
         let (map, blob) =
             Map::lend(self.connection.device(), region.lease()).map_err(Error::Local)?;
-        self.lent.push(map);
+        self.lent.set(id.index(), Some(map));
         Ok(Blob(blob))
+    }
+
+    fn withdraw_region(&mut self, id: RegionId) {
+        self.lent.set(id.index(), None);
     }
 
     fn plan_queue(&mut self, depth: Depth) -> Result<Plan<dyn Requester<Request>>> {
@@ -121,7 +127,8 @@ impl ChannelListener for ComchListener {
             self.has_failed = true;
             return Err(io::Error::other("the Comch server has stopped; restart the relay"));
         }
-        let channel = |connection| Box::new(ComchChannel { connection, lent: Vec::new() }) as _;
+        let channel =
+            |connection| Box::new(ComchChannel { connection, lent: IdTable::default() }) as _;
         Ok(self.server.accept().map(channel))
     }
 

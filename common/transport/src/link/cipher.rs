@@ -47,7 +47,7 @@ impl Cipher {
     /// The target's end, after a `preamble` that asks for the key `name`.
     pub fn accept(name: KeyName, keys: &[Key], preamble: &[u8]) -> Result<Self> {
         let Some(key) = keys.iter().find(|key| key.name() == name) else {
-            return Err(Error::Peer(match keys {
+            return Err(Error::Denied(match keys {
                 [] => format!("has {name}, and the target has none; give both the same --psk-file"),
                 _ => format!("has {name}, and the target another; give both the same --psk-file"),
             }));
@@ -100,8 +100,9 @@ impl Cipher {
                 {
                     Ok(Some(frame))
                 }
-                _ => Err(Error::peer(
-                    "did not prove that it holds the key; give both ends the same --psk-file",
+                _ => Err(Error::Denied(
+                    "did not prove that it holds the key; give both ends the same --psk-file"
+                        .into(),
                 )),
             },
         }

@@ -4,14 +4,17 @@ use std::io;
 
 use zcstore_os::{Event, Region, SealedFile};
 use zcstore_protocol::control::Blob;
-use zcstore_protocol::{Depth, Request};
+use zcstore_protocol::{Depth, RegionId, Request};
 
 use crate::{Pipe, Plan, Requester, Responder, Result};
 
 /// An initiator's end of a channel.
 pub trait InitiatorChannel: Pipe + Send {
     /// Makes `region` reachable, and returns the handle to send in the next message.
-    fn export_region(&mut self, region: &Region) -> Result<Blob>;
+    fn export_region(&mut self, id: RegionId, region: &Region) -> Result<Blob>;
+
+    /// Undoes [`Self::export_region`], once the relay has refused the region or let go of it.
+    fn withdraw_region(&mut self, _id: RegionId) {}
 
     /// Prepares a queue, whose address goes in the next message.
     fn plan_queue(&mut self, depth: Depth) -> Result<Plan<dyn Requester<Request>>>;

@@ -13,7 +13,7 @@ use std::task::Poll;
 
 use zcstore_os::Event;
 use zcstore_protocol::control::Blob;
-use zcstore_protocol::{Checked, Reply, Request};
+use zcstore_protocol::{Checked, Reply, Request, Ticket};
 
 use crate::Result;
 
@@ -112,10 +112,6 @@ pub trait TargetQueue: Responder {
     /// Hands over the transfers that have finished with their local memory, in any order.
     fn reap(&mut self, finished: &mut [Ticket]) -> usize;
 }
-
-/// The target's own name for a request in flight, below the queue's credits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Ticket(pub u16);
 
 /// A request, and the place in the target's memory that holds or takes its payload.
 #[derive(Clone, Copy, Debug)]

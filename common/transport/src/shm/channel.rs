@@ -10,7 +10,7 @@ use zcstore_os::{
     UserId, host,
 };
 use zcstore_protocol::control::Blob;
-use zcstore_protocol::{Depth, Request};
+use zcstore_protocol::{Depth, RegionId, Request};
 
 use super::courier::Courier;
 use super::rings::{RequestingEnd, RespondingEnd};
@@ -117,7 +117,7 @@ impl Pipe for SocketChannel {
 }
 
 impl InitiatorChannel for SocketChannel {
-    fn export_region(&mut self, region: &Region) -> Result<Blob> {
+    fn export_region(&mut self, _: RegionId, region: &Region) -> Result<Blob> {
         self.courier.send_descriptors(&[region.file().as_fd()])?;
         Ok(Blob::default())
     }

@@ -34,7 +34,7 @@ impl Guests {
                 "the relay can admit others with --channel-group, or a --tenant's user or group",
             ),
         };
-        Err(Error::Peer(format!(
+        Err(Error::Denied(format!(
             "runs as {}, and this channel admits only {}{user}{group} and root; {fix}",
             peer.user,
             UserId::ours()
@@ -47,7 +47,7 @@ pub fn check_relay(relay: UserId, also_trusted: Option<UserId>) -> Result<()> {
     if is_us_or_root(relay) || also_trusted == Some(relay) || SERVICE_USER.parse() == Ok(relay) {
         return Ok(());
     }
-    Err(Error::Peer(format!(
+    Err(Error::Denied(format!(
         "runs as {relay}, and memory is lent only to this user, root and '{SERVICE_USER}'; if you \
          trust it with your data, give --relay-user {}",
         relay.0

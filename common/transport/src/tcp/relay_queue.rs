@@ -276,7 +276,7 @@ mod tests {
             max_discard: 64,
             read_only: false,
         };
-        let bounds = Bounds { geometry, region_bytes: vec![192] };
+        let bounds = Bounds::new(geometry, [192]);
         let requests =
             [(READ, Operation::Read), (WRITE, Operation::Write)].map(|(tag, operation)| {
                 let request = Request {

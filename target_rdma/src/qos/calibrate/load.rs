@@ -43,7 +43,7 @@ impl Load {
             .span(0, noise.len())
             .context("too little staging memory")?
             .write(&noise);
-        let bounds = Bounds { geometry, region_bytes: vec![u64::MAX] };
+        let bounds = Bounds::new(geometry, [u64::MAX]);
         Ok(Self { queue: (plan.build)()?, bounds, pacer: Pacer::default() })
     }
 

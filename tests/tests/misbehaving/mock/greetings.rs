@@ -6,7 +6,7 @@ use zcstore_harness::Wire;
 use zcstore_os::host;
 use zcstore_protocol::control::link::{self, ToRelay, ToTarget};
 use zcstore_protocol::control::{
-    Access, Blob, Features, Lineage, Preamble, Purpose, Text, Transport, channel,
+    Access, Blob, Features, Lineage, Preamble, Purpose, Text, Trailer, Transport, channel,
 };
 use zcstore_protocol::{Geometry, Incarnation, RelayId};
 use zcstore_transport::link::our_site;
@@ -24,22 +24,23 @@ pub fn open() -> channel::Call {
 
 pub fn open_with(volume: &str, io_timeout: Duration) -> channel::Call {
     channel::Call::Open {
-        features: Features::OURS,
+        features: Features::NONE,
         volume: Text::of(volume),
         io_timeout,
         access: Access::ReadWrite,
+        client: Trailer::NONE,
     }
 }
 
 /// From a relay that the target has not met.
 pub fn hello() -> ToTarget {
     let relay = RelayId(host::random().unwrap());
-    ToTarget::Hello { features: Features::OURS, relay, incarnation: Incarnation([1; 16]) }
+    ToTarget::Hello { features: Features::NONE, relay, incarnation: Incarnation([1; 16]) }
 }
 
 pub fn welcome(wire: Wire) -> ToRelay {
     ToRelay::Welcome {
-        features: Features::OURS,
+        features: Features::NONE,
         incarnation: Incarnation([2; 16]),
         offers: [transport(wire)].into_iter().collect(),
         site: our_site(),
@@ -54,6 +55,7 @@ pub fn open_on_link(wire: Wire) -> link::Call {
         transport: transport(wire),
         io_timeout: IO_TIMEOUT,
         access: Access::ReadWrite,
+        more: Trailer::NONE,
     }
 }
 
@@ -64,6 +66,7 @@ pub fn opened_on_link(geometry: Geometry, invitation: Blob) -> link::Answer {
         lineage: Lineage::default(),
         volume: Text::default(),
         is_urgent: false,
+        admission: Trailer::NONE,
     }
 }
 

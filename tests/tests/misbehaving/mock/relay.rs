@@ -119,7 +119,7 @@ impl Relay {
         let answer = self.answer();
         let fits = |reason: &str| reason.contains("the relay") && reason.contains(why);
         assert!(
-            matches!(&answer, Answer::Failed(it) if fits(it.as_str())),
+            matches!(&answer, Answer::Failed(it, _) if fits(it.as_str())),
             "{answer:?}, not {why}"
         );
         self.close();
