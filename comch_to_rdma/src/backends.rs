@@ -1,6 +1,7 @@
 //! From the relay's flags to its channels and its fabrics.
 
 use std::io::{self, ErrorKind};
+use std::sync::Arc;
 
 use anyhow::anyhow;
 use zcstore_cli::{CommonFlags, RdmaFlags};
@@ -14,7 +15,7 @@ use zcstore_transport::{ChannelListener, RelayFabric, WriteMode};
 use crate::tenants::Tenant;
 
 /// Each tenant's channel, and the fabrics in order of preference.
-type Backends = (Vec<Box<dyn ChannelListener>>, Vec<Box<dyn RelayFabric>>);
+type Backends = (Vec<Box<dyn ChannelListener>>, Vec<Arc<dyn RelayFabric>>);
 
 pub fn open(
     tenants: &[Tenant],
@@ -33,7 +34,7 @@ pub fn open(
                 ));
             }
             let listeners = listen(tenants, |tenant| {
-                if tenant.guests.user.is_some() || tenant.guests.group.is_some() {
+                if tenant.allowed.user.is_some() || tenant.allowed.group.is_some() {
                     anyhow::bail!(Usage::new(
                         "Comch knows no users or groups; give each tenant a representor"
                     ));
@@ -46,19 +47,19 @@ pub fn open(
                 };
                 Ok(Box::new(ComchListener::bind(&device, representor, tenant.channel.as_str())?))
             })?;
-            return Ok((listeners, vec![Box::new(DocaRelay::new(device, settings))]));
+            return Ok((listeners, vec![Arc::new(DocaRelay::new(device, settings))]));
         }
     }
 
-    let fabrics: Vec<Box<dyn RelayFabric>> = match (rdma.open(common)?, common.fabric.named()) {
-        (Some(nic), _) => vec![Box::new(VerbsRelay::new(nic, mode))],
-        (None, Some(Transport::Shm)) => vec![Box::new(Shm)],
-        (None, Some(Transport::Tcp)) => vec![Box::new(TcpRelay(mode))],
-        (None, _) => vec![Box::new(Shm), Box::new(TcpRelay(mode))],
+    let fabrics: Vec<Arc<dyn RelayFabric>> = match (rdma.open(common)?, common.fabric.named()) {
+        (Some(nic), _) => vec![Arc::new(VerbsRelay::new(nic, mode))],
+        (None, Some(Transport::Shm)) => vec![Arc::new(Shm)],
+        (None, Some(Transport::Tcp)) => vec![Arc::new(TcpRelay(mode))],
+        (None, _) => vec![Arc::new(Shm), Arc::new(TcpRelay(mode))],
     };
     let listeners = listen(tenants, |tenant| {
         let listener = outwait_predecessor(|| SocketListener::bind(&tenant.channel))?;
-        Ok(Box::new(listener.with_guests(tenant.guests)))
+        Ok(Box::new(listener.with_allowed(tenant.allowed)))
     })?;
     Ok((listeners, fabrics))
 }

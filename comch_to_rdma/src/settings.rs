@@ -1,5 +1,6 @@
 //! What a relay is given when it starts.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use zcstore_metrics::Registry;
@@ -42,7 +43,7 @@ pub struct Io {
     /// The ways to the target, one for each key.
     pub dialers: Vec<Box<dyn Dialer>>,
     /// The fabrics that it may use, in order of preference.
-    pub fabrics: Vec<Box<dyn RelayFabric>>,
+    pub fabrics: Vec<Arc<dyn RelayFabric>>,
     /// Where to count, if anywhere.
     pub meters: Option<Registry>,
 }
@@ -52,7 +53,7 @@ impl Io {
     pub fn single(
         listener: Box<dyn ChannelListener>,
         dialer: Box<dyn Dialer>,
-        fabric: Box<dyn RelayFabric>,
+        fabric: Arc<dyn RelayFabric>,
     ) -> Self {
         let channels = vec![Channel { tenant: Text::default(), listener, dialer: 0 }];
         Self { channels, dialers: vec![dialer], fabrics: vec![fabric], meters: None }

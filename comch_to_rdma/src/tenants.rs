@@ -9,7 +9,7 @@ use zcstore_cli::{ChannelFlag, Release, Usage, read_text};
 use zcstore_os::GroupId;
 use zcstore_protocol::control::shown_name;
 use zcstore_protocol::limits::MAX_TENANTS;
-use zcstore_transport::shm::{ChannelName, Guests};
+use zcstore_transport::shm::{AllowedPeers, ChannelName};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
@@ -45,7 +45,7 @@ pub struct Tenant {
     /// Empty for the default one.
     pub name: String,
     pub channel: ChannelName,
-    pub guests: Guests,
+    pub allowed: AllowedPeers,
     pub representor: Option<String>,
     pub psk_file: Option<PathBuf>,
 }
@@ -55,7 +55,7 @@ impl Tenant {
         Self {
             name: name.into(),
             channel,
-            guests: Guests::default(),
+            allowed: AllowedPeers::default(),
             representor: None,
             psk_file: None,
         }
@@ -63,7 +63,7 @@ impl Tenant {
 
     /// All who can get in as this tenant, but for the relay's user and root if there are others.
     fn principals(&self) -> Vec<String> {
-        let Guests { user, group } = self.guests;
+        let AllowedPeers { user, group } = self.allowed;
         let representor = self.representor.as_ref().map(|it| format!("representor {it}"));
         let named = [user.map(|it| it.to_string()), group.map(|it| it.to_string()), representor];
         let named: Vec<_> = named.into_iter().flatten().collect();
@@ -88,8 +88,8 @@ impl FromStr for Tenant {
             match (key.trim_end(), value.trim_start()) {
                 (key, _) if !seen.insert(key) => return Err(format!("'{key}' is given twice")),
                 (key, "") => return Err(format!("'{key}' has no value; write it as user=alice")),
-                ("user", user) => tenant.guests.user = Some(user.parse()?),
-                ("group", group) => tenant.guests.group = Some(group.parse()?),
+                ("user", user) => tenant.allowed.user = Some(user.parse()?),
+                ("group", group) => tenant.allowed.group = Some(group.parse()?),
                 ("representor", address) => tenant.representor = Some(address.into()),
                 ("psk-file", path) => tenant.psk_file = Some(path.into()),
                 ("channel", name) => tenant.channel = name.parse()?,
@@ -135,7 +135,7 @@ impl TenantFlags {
             if !channels.insert(tenant.channel.to_string()) {
                 return Err(Usage::new(format!("channel '{}' is given twice", tenant.channel)));
             }
-            tenant.guests.group = tenant.guests.group.or(self.channel_group);
+            tenant.allowed.group = tenant.allowed.group.or(self.channel_group);
             tenant.representor = tenant.representor.take().or(self.representor.clone());
             tenant.psk_file = tenant.psk_file.take().or(self.psk_file.clone());
         }

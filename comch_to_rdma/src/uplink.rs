@@ -1,16 +1,15 @@
 //! One of the relay's control links: dialing, greeting, choosing the fabric, and dialing again.
 
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use zcstore_control::{ControlLink, Reactor};
+use zcstore_protocol::ConnectionId;
 use zcstore_protocol::control::link::{Answer, Call, ToRelay, ToTarget};
-use zcstore_protocol::control::{Blob, Fault, Features, Role, Text, Transport, Transports};
-use zcstore_protocol::{ConnectionId, Verdict, Watchdog};
-use zcstore_transport::{Dialer, Error, Link, Messages, RelayAttachment, RelayFabric};
-use zcstore_worker::Reactor;
+use zcstore_protocol::control::{Cause, Fault, Features, Role, Text, Transport, Transports};
+use zcstore_transport::{Dialer, Error, RelayFabric, Route};
 
-use crate::fences::Fence;
-use crate::relay::Source;
 use crate::settings::Settings;
 
 const REDIAL_INTERVAL: Duration = Duration::from_millis(100);
@@ -28,250 +27,217 @@ pub struct Rejection {
 
 impl Rejection {
     pub(crate) fn fault(&self) -> Fault {
-        Fault::new(Role::Target, zcstore_protocol::control::Cause::Denied, self.reason.as_str())
+        Fault::new(Role::Target, Cause::Denied, self.reason.as_str())
     }
 }
 
 /// What the rest of the relay has to act on.
-pub enum News {
+pub enum LinkEvent {
     Up(Transport),
     Answer(ConnectionId, Answer),
     Leaving,
-    /// A message that needs nothing more done about it.
-    Chatter,
+    /// A probe or its answer, which needs nothing more done about it.
+    Keepalive,
     Down(Fault),
     Rejected(Rejection),
 }
 
+/// What a new connection through a link gets.
+#[derive(Clone)]
+pub struct Offer {
+    pub fabric: Arc<dyn RelayFabric>,
+    pub route: Route,
+    /// Those that both relay and target have.
+    pub features: Features,
+}
+
+type Link = ControlLink<ToTarget, ToRelay>;
+
 enum State {
-    Down { retry: Instant },
-    Linked(Linked),
+    /// It dials again at this time.
+    Down(Instant),
+    /// It has sent its hello.
+    Greeting(Link),
+    Up(Link, Offer),
+    /// The target is shutting down, and takes no new connection.
+    Leaving(Link),
 }
 
-struct Linked {
-    link: Link,
-    watchdog: Watchdog,
-    /// Known once the target has welcomed us.
-    transport: Option<Transport>,
-    leaving: bool,
-    /// Sending failed. It is acted on after what the target has said has been read.
-    failure: Option<Error>,
+/// Why a link ends.
+enum Disconnect {
+    Lost(Error),
+    Dropped(Fault),
+    Rejected(Text),
 }
-
-impl Linked {
-    fn send(&mut self, message: &ToTarget) {
-        if self.failure.is_none() {
-            self.failure = self.link.pipe.send(message).err();
-        }
-    }
-}
-
-/// An index into a relay's links, of which it has one for each key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct UplinkId(pub usize);
-
-/// In order of preference.
-pub type Fabrics = [Box<dyn RelayFabric>];
 
 pub struct Uplink {
-    source: Source,
     dialer: Box<dyn Dialer>,
+    /// In order of preference.
+    fabrics: Vec<Arc<dyn RelayFabric>>,
     state: State,
     /// Why there is no link, as last logged.
-    obstacle: String,
-    /// Stands for the connections that were lost with the link, until the target answers again.
-    pub unfenced: Option<Fence>,
+    down_reason: String,
 }
 
 impl Uplink {
-    pub fn new(id: UplinkId, dialer: Box<dyn Dialer>, now: Instant) -> Self {
-        let (source, state) = (Source::Uplink(id), State::Down { retry: now });
-        Self { source, dialer, state, obstacle: String::new(), unfenced: None }
+    pub fn new(dialer: Box<dyn Dialer>, fabrics: Vec<Arc<dyn RelayFabric>>, now: Instant) -> Self {
+        Self { dialer, fabrics, state: State::Down(now), down_reason: String::new() }
     }
 
-    /// The fabric for a new connection, if the target is there to take one.
-    pub fn transport(&self) -> Option<Transport> {
-        match &self.state {
-            State::Linked(Linked { transport, leaving: false, .. }) => *transport,
-            _ => None,
-        }
+    /// Whether the target is there to take a new connection, and on what terms.
+    pub fn offer(&self) -> Option<&Offer> {
+        if let State::Up(_, offer) = &self.state { Some(offer) } else { None }
+    }
+
+    /// A fault that names the target's address.
+    pub fn fault(&self, cause: Cause, reason: &str) -> Fault {
+        Fault::new(Role::Target, cause, format_args!("at {} {reason}", self.dialer))
     }
 
     /// Why a connection cannot be had now.
-    pub fn absence(&self) -> Fault {
-        let reason = format!("at {} is not answering the relay: {}", self.dialer, self.obstacle);
-        Fault::new(Role::Target, zcstore_protocol::control::Cause::Unknown, reason)
+    pub fn unreachable(&self) -> Fault {
+        self.fault(Cause::Unreachable, &format!("is not answering the relay: {}", self.down_reason))
     }
 
-    pub fn call(&mut self, id: ConnectionId, call: Call) {
-        if let State::Linked(linked) = &mut self.state {
-            linked.send(&ToTarget::Call(id, call));
+    /// Sends a call, and returns when [`Self::poll`] is due.
+    pub fn call(&mut self, id: ConnectionId, call: Call, now: Instant) -> Option<Instant> {
+        let link = self.link()?;
+        link.send(&ToTarget::Call(id, call));
+        Some(link.deadline(now))
+    }
+
+    fn link(&mut self) -> Option<&mut Link> {
+        match &mut self.state {
+            State::Down(_) => None,
+            State::Greeting(link) | State::Up(link, _) | State::Leaving(link) => Some(link),
         }
     }
 
-    /// Whether a call could not be sent, and [`Self::poll`] is therefore due.
-    pub fn has_failed(&self) -> bool {
-        matches!(self.state, State::Linked(Linked { failure: Some(_), .. }))
-    }
-
-    pub fn attach(
-        &self,
-        fabrics: &mut Fabrics,
-        invitation: &Blob,
-    ) -> Result<Box<dyn RelayAttachment>, Error> {
-        let State::Linked(Linked { link, transport, .. }) = &self.state else {
-            return Err(Error::Closed);
-        };
-        let fabric = fabrics.iter_mut().find(|fabric| Some(fabric.transport()) == *transport);
-        fabric.ok_or(Error::Closed)?.attach(&link.route, invitation)
-    }
-
-    /// The next thing that has happened.
-    pub fn poll(
+    /// The next thing that has happened. It has `reactor` watch it as `source`.
+    pub fn poll<K: Copy + Ord>(
         &mut self,
         settings: &Settings,
-        fabrics: &Fabrics,
-        reactor: &mut Reactor<Source>,
+        (reactor, source): (&mut Reactor<K>, K),
         now: Instant,
-    ) -> Option<News> {
-        if let State::Down { retry } = self.state {
-            let next = if now < retry { retry } else { self.dial(settings, reactor, now) };
-            reactor.set_deadline(self.source, Some(next));
+    ) -> Option<LinkEvent> {
+        if let State::Down(retry) = self.state {
+            let next = if now < retry { retry } else { self.dial(settings, now) };
+            reactor.set_deadline(source, Some(next));
+            reactor.watch(source, self.link()?.event());
         }
-        let State::Linked(linked) = &mut self.state else { return None };
-        let news = match converse(linked, fabrics, settings, now) {
-            Ok(news) => {
-                reactor.set_deadline(self.source, Some(linked.watchdog.deadline()));
-                if let Some(News::Up(transport)) = news {
-                    log::info!("linked to the target at {}, transport {transport}", self.dialer);
-                    self.obstacle.clear();
-                }
-                return news;
+        let (event, pause) = match self.receive(settings, now) {
+            Ok(event) => {
+                reactor.set_deadline(source, Some(self.link()?.deadline(now)));
+                return event;
             }
-            Err(Parting::Lost(error)) => {
-                self.note(format!("it {error}"));
-                News::Down(error.blame(Role::Relay, Role::Target))
+            Err(Disconnect::Lost(error)) => {
+                self.note_down(format!("it {error}"));
+                (LinkEvent::Down(error.blame(Role::Relay, Role::Target)), REDIAL_INTERVAL)
             }
-            Err(Parting::Dropped(fault)) => {
-                self.note(format!("it dropped the link: {fault}"));
-                News::Down(Fault::new(
-                    fault.role,
-                    zcstore_protocol::control::Cause::Unknown,
-                    format_args!("{}, and the link was dropped", fault.reason),
-                ))
+            Err(Disconnect::Dropped(fault)) => {
+                self.note_down(format!("it dropped the link: {fault}"));
+                let reason = format_args!("{}, and the link was dropped", fault.reason);
+                (LinkEvent::Down(Fault::new(fault.role, fault.cause(), reason)), REDIAL_INTERVAL)
             }
-            Err(Parting::Unfit(reason)) => {
-                self.note(format!("it {reason}"));
-                News::Rejected(Rejection { address: self.dialer.to_string(), reason })
+            Err(Disconnect::Rejected(reason)) => {
+                self.note_down(format!("it {reason}"));
+                let rejection = Rejection { address: self.dialer.to_string(), reason };
+                (LinkEvent::Rejected(rejection), REDIAL_AFTER_REJECTION)
             }
         };
-        let is_rejected = matches!(news, News::Rejected(_));
-        let retry = now + if is_rejected { REDIAL_AFTER_REJECTION } else { REDIAL_INTERVAL };
-        if let State::Linked(old) = std::mem::replace(&mut self.state, State::Down { retry }) {
-            reactor.forget(self.source, old.link.pipe.event());
-        }
-        reactor.set_deadline(self.source, Some(retry));
-        Some(news)
+        reactor.forget(source, self.link()?.event());
+        reactor.set_deadline(source, Some(now + pause));
+        self.state = State::Down(now + pause);
+        Some(event)
     }
 
     /// Returns when to call again.
-    fn dial(
-        &mut self,
-        settings: &Settings,
-        reactor: &mut Reactor<Source>,
-        now: Instant,
-    ) -> Instant {
+    fn dial(&mut self, settings: &Settings, now: Instant) -> Instant {
         match self.dialer.poll_dial() {
             Poll::Pending => now + DIAL_POLL_INTERVAL,
             Poll::Ready(Err(error)) => {
-                self.note(error.to_string());
-                self.state = State::Down { retry: now + REDIAL_INTERVAL };
+                self.note_down(error.to_string());
+                self.state = State::Down(now + REDIAL_INTERVAL);
                 now + REDIAL_INTERVAL
             }
             Poll::Ready(Ok(link)) => {
-                reactor.watch(self.source, link.pipe.event());
-                let watchdog = Watchdog::new(settings.control_timeout, now);
-                let mut linked =
-                    Linked { link, watchdog, transport: None, leaving: false, failure: None };
+                let mut link = Link::new(link, settings.control_timeout, now);
                 let &Settings { relay, incarnation, .. } = settings;
-                linked.send(&ToTarget::Hello { features: Features::NONE, relay, incarnation });
-                self.state = State::Linked(linked);
+                link.send(&ToTarget::Hello { features: Features::OURS, relay, incarnation });
+                self.state = State::Greeting(link);
                 now
             }
         }
     }
 
+    fn receive(
+        &mut self,
+        settings: &Settings,
+        now: Instant,
+    ) -> Result<Option<LinkEvent>, Disconnect> {
+        let is_greeting = matches!(self.state, State::Greeting(_));
+        let Some(link) = self.link() else { return Ok(None) };
+        let route = link.route();
+        let message = link.receive(now).map_err(|error| match error {
+            Error::Peer(what) | Error::Denied(what) if is_greeting => {
+                Disconnect::Rejected(what.into())
+            }
+            error => Disconnect::Lost(error),
+        })?;
+        let Some(message) = message else { return Ok(None) };
+        Ok(Some(match message {
+            ToRelay::Welcome { features, offers, site, .. } if is_greeting => {
+                let fabric = choose(&self.fabrics, offers, site == settings.site)?;
+                let transport = fabric.transport();
+                log::info!("linked to the target at {}, transport {transport}", self.dialer);
+                self.down_reason.clear();
+                let offer = Offer { fabric, route, features: features & Features::OURS };
+                self.enter(|link| State::Up(link, offer), now);
+                LinkEvent::Up(transport)
+            }
+            ToRelay::Answer(id, answer) if !is_greeting => LinkEvent::Answer(id, answer),
+            ToRelay::Leaving => {
+                self.enter(State::Leaving, now);
+                LinkEvent::Leaving
+            }
+            ToRelay::Probe | ToRelay::Alive => LinkEvent::Keepalive,
+            ToRelay::Refused(reason) => return Err(Disconnect::Rejected(reason)),
+            ToRelay::Dropped(fault) => return Err(Disconnect::Dropped(fault)),
+            _ => return Err(Disconnect::Lost(Error::peer("sent a message out of turn"))),
+        }))
+    }
+
+    /// Takes the link into another state.
+    fn enter(&mut self, next: impl FnOnce(Link) -> State, now: Instant) {
+        self.state = match std::mem::replace(&mut self.state, State::Down(now)) {
+            State::Greeting(link) | State::Up(link, _) | State::Leaving(link) => next(link),
+            down => down,
+        };
+    }
+
     /// Logs each new reason for waiting once.
-    fn note(&mut self, obstacle: String) {
-        if obstacle != self.obstacle {
-            log::warn!("waiting for the target at {}: {obstacle}", self.dialer);
-            self.obstacle = obstacle;
+    fn note_down(&mut self, reason: String) {
+        if reason != self.down_reason {
+            log::warn!("waiting for the target at {}: {reason}", self.dialer);
+            self.down_reason = reason;
         }
     }
 }
 
-/// Why a link ends.
-enum Parting {
-    Lost(Error),
-    Dropped(Fault),
-    Unfit(Text),
-}
-
-/// Reads until there is news.
-fn converse(
-    linked: &mut Linked,
-    fabrics: &Fabrics,
-    settings: &Settings,
-    now: Instant,
-) -> Result<Option<News>, Parting> {
-    let welcomed = linked.transport.is_some();
-    let message = linked.link.pipe.receive().map_err(|error| match error {
-        Error::Peer(what) | Error::Denied(what) if !welcomed => Parting::Unfit(what.into()),
-        error => Parting::Lost(error),
-    })?;
-    let Some(message) = message else {
-        match linked.watchdog.judge(now) {
-            Verdict::Wait => {}
-            Verdict::Probe => linked.send(&ToTarget::Probe),
-            Verdict::Silent => linked.failure = Some(Error::silent(&linked.watchdog)),
-        }
-        return linked.failure.take().map_or(Ok(None), |error| Err(Parting::Lost(error)));
-    };
-    linked.watchdog.heard(now);
-    Ok(Some(match (message, welcomed) {
-        (ToRelay::Welcome { offers, site, .. }, false) => {
-            News::Up(*linked.transport.insert(choose(fabrics, offers, site == settings.site)?))
-        }
-        (ToRelay::Answer(id, answer), true) => News::Answer(id, answer),
-        (ToRelay::Leaving, _) => {
-            linked.leaving = true;
-            News::Leaving
-        }
-        (ToRelay::Probe, _) => {
-            linked.send(&ToTarget::Alive);
-            News::Chatter
-        }
-        (ToRelay::Alive, _) => {
-            linked.watchdog.probe_answered(now);
-            News::Chatter
-        }
-        (ToRelay::Refused(reason), _) => return Err(Parting::Unfit(reason)),
-        (ToRelay::Dropped(fault), _) => return Err(Parting::Dropped(fault)),
-        _ => return Err(Parting::Lost(Error::peer("sent a message out of turn"))),
-    }))
-}
-
 /// The first of our fabrics that the target offers and that can work between us.
-fn choose(fabrics: &Fabrics, offers: Transports, same_site: bool) -> Result<Transport, Parting> {
-    let ours = || fabrics.iter().map(|fabric| fabric.transport());
+fn choose(
+    fabrics: &[Arc<dyn RelayFabric>],
+    offers: Transports,
+    same_site: bool,
+) -> Result<Arc<dyn RelayFabric>, Disconnect> {
     let fits = |transport| offers.contains(transport) && (same_site || transport != Transport::Shm);
-    ours().find(|&transport| fits(transport)).ok_or_else(|| {
-        let ours: Transports = ours().collect();
+    fabrics.iter().find(|fabric| fits(fabric.transport())).cloned().ok_or_else(|| {
+        let ours: Transports = fabrics.iter().map(|fabric| fabric.transport()).collect();
         let both_have_shm = ours.contains(Transport::Shm) && offers.contains(Transport::Shm);
         let fix = match both_have_shm {
             true => "shm needs both on one machine, as one user",
             false => "give both the same --transport, and for verbs a --device",
         };
-        Parting::Unfit(format!("offers {offers} and this relay offers {ours}; {fix}").into())
+        Disconnect::Rejected(format!("offers {offers} and this relay offers {ours}; {fix}").into())
     })
 }

@@ -1,7 +1,7 @@
 //! What a worker puts in its buffers, and whether what it reads back is right.
 
 use crate::expected::Expected;
-use crate::ledger::Ledger;
+use crate::history::WriteHistory;
 use crate::pattern::{Access, Direction};
 use crate::stamp;
 use crate::workload::Workload;
@@ -9,7 +9,7 @@ use crate::workload::Workload;
 pub enum Checker<'a> {
     None,
     /// For `--validate-writes`.
-    Ledger(Ledger),
+    WriteHistory(WriteHistory),
     /// For a validity strategy.
     Expected(&'a Expected),
 }
@@ -17,15 +17,18 @@ pub enum Checker<'a> {
 impl<'a> Checker<'a> {
     pub fn new(workload: &Workload, expected: Option<&'a Expected>, worker: usize) -> Self {
         if workload.validate_writes {
-            return Self::Ledger(Ledger::new(workload.blocks_of(worker), fastrand::u32(..)));
+            return Self::WriteHistory(WriteHistory::new(
+                workload.blocks_of(worker),
+                fastrand::u32(..),
+            ));
         }
         expected.map_or(Self::None, Self::Expected)
     }
 
-    /// The ledger, if there is one to steer the requests.
+    /// The history, if there is one to steer the requests.
     #[inline]
-    pub fn ledger(&mut self) -> Option<&mut Ledger> {
-        if let Self::Ledger(ledger) = self { Some(ledger) } else { None }
+    pub fn history(&mut self) -> Option<&mut WriteHistory> {
+        if let Self::WriteHistory(history) = self { Some(history) } else { None }
     }
 
     /// Fills a write's buffer, and spoils that of a read which will be checked.
@@ -35,12 +38,15 @@ impl<'a> Checker<'a> {
             (Self::None, _) => {}
             (Self::Expected(expected), Direction::Write) => expected.fill(buffer, offset),
             (Self::Expected(expected), Direction::Read) => expected.poison(buffer, offset),
-            (Self::Ledger(ledger), direction) => match (ledger.generation(access.block), direction)
-            {
-                (None, _) => {}
-                (Some(generation), Direction::Write) => stamp::apply(buffer, offset, generation),
-                (Some(_), Direction::Read) => buffer.fill(stamp::POISON),
-            },
+            (Self::WriteHistory(history), direction) => {
+                match (history.generation(access.block), direction) {
+                    (None, _) => {}
+                    (Some(generation), Direction::Write) => {
+                        stamp::apply(buffer, offset, generation)
+                    }
+                    (Some(_), Direction::Read) => buffer.fill(stamp::POISON),
+                }
+            }
         }
     }
 
@@ -53,10 +59,10 @@ impl<'a> Checker<'a> {
                 None => Ok(true),
                 Some(difference) => Err(format!("mismatch at offset {offset}: {difference}")),
             },
-            Self::Ledger(ledger) => {
-                ledger.finish(access);
+            Self::WriteHistory(history) => {
+                history.finish(access);
                 let (Direction::Read, Some(generation)) =
-                    (access.direction, ledger.generation(access.block))
+                    (access.direction, history.generation(access.block))
                 else {
                     return Ok(false);
                 };

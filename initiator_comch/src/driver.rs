@@ -12,7 +12,7 @@ use zcstore_worker::Stop;
 use crate::checker::Checker;
 use crate::expected::Expected;
 use crate::flags::Mix;
-use crate::ledger::Ledger;
+use crate::history::WriteHistory;
 use crate::pattern::{Access, Direction, Pattern};
 use crate::progress::Counter;
 use crate::schedule::{Schedule, Turn};
@@ -112,11 +112,11 @@ impl<'a> Driver<'a> {
         loop {
             let turn = schedule.turn(now);
             let Turn::Go { since, measured } = turn else { return turn };
-            if !self.has_room() || self.checker.ledger().is_some_and(|it| !it.has_idle_block()) {
+            if !self.has_room() || self.checker.history().is_some_and(|it| !it.has_idle_block()) {
                 return turn;
             }
             let wanted = self.pattern.next();
-            let access = self.checker.ledger().map_or(wanted, |ledger| ledger.begin(wanted));
+            let access = self.checker.history().map_or(wanted, |history| history.begin(wanted));
             self.submit(Pending { access, since: measured.then_some(since) });
             schedule.issued(measured);
             unsent += 1;
@@ -206,7 +206,7 @@ impl<'a> Driver<'a> {
             let now = Instant::now();
             while !self.must_stop(now)
                 && self.has_room()
-                && let Some(access) = self.checker.ledger().and_then(Ledger::begin_read_back)
+                && let Some(access) = self.checker.history().and_then(WriteHistory::begin_read_back)
             {
                 self.submit(Pending { access, since: None });
             }

@@ -1,7 +1,7 @@
 //! What the validity strategies expect each block to hold.
 //!
 //! It is the same throughout a run, so two operations that meet on a block cannot disturb each
-//! other, and no ledger is needed.
+//! other, and no history is needed.
 
 use std::fs;
 use std::path::Path;

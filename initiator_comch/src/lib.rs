@@ -11,7 +11,7 @@ mod command;
 mod driver;
 mod expected;
 mod flags;
-mod ledger;
+mod history;
 mod pattern;
 mod progress;
 mod report;

@@ -8,7 +8,7 @@ use zcstore_cli::{Release, Usage};
 use zcstore_client::{Geometry, MAX_DEPTH, MAX_QUEUES};
 
 use crate::flags::{Flags, Mix, Order, Point, Strategy};
-use crate::ledger::Ledger;
+use crate::history::WriteHistory;
 use crate::sizing::{Sizing, require};
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(2);
@@ -141,7 +141,7 @@ impl Workload {
         if workload.validate_writes {
             // Each worker needs blocks of its own, and remembers each of them.
             let (least, most) =
-                (workload.workers as u64 * buffer_size, Ledger::MAX_BLOCKS * buffer_size);
+                (workload.workers as u64 * buffer_size, WriteHistory::MAX_BLOCKS * buffer_size);
             require("with --validate-writes, --size", workload.size, 1, least, most)?;
         }
         Ok(workload)

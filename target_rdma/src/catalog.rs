@@ -1,149 +1,178 @@
-//! A target's volumes and tenants, and who may use which.
+//! A target's volumes and tenants, and who may use which. It can change while the target runs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use zcstore_metrics::{Meter, Presence, Registry};
+use zcstore_control::Lane;
+use zcstore_metrics::{Presence, Registry};
 use zcstore_os::Memory;
-use zcstore_protocol::control::{Access, Lineage, Summary, Text};
-use zcstore_protocol::{Geometry, KeyName};
+use zcstore_protocol::control::{Access, Cause, Fault, Role, Summary, Text, shown_name};
+use zcstore_protocol::{Bounds, Capacity, Geometry, KeyName};
+use zcstore_volume::Volume;
 
 use crate::qos::Share;
-use crate::volume::Volume;
-use crate::writers::{Permit, Writers};
 
 /// What a target serves, and to whom.
 pub struct Catalog {
-    volumes: Vec<Served>,
+    volumes: BTreeMap<Arc<str>, ServedVolume>,
     tenants: BTreeMap<String, Tenant>,
-    /// The keys that are no tenant's own.
+    /// The keys that are no tenant's own; `None` for any that the listener takes.
     shared_keys: Option<BTreeSet<KeyName>>,
+    meters: Registry,
 }
 
-struct Served {
-    name: String,
-    volume: Box<dyn Volume>,
+struct ServedVolume {
+    volume: Arc<dyn Volume>,
     read_only: bool,
-    writers: Writers,
+    capacity: Capacity,
 }
 
 struct Tenant {
     key: Option<KeyName>,
     grants: Vec<Grant>,
+    lane: Lane,
 }
 
-struct Grant {
-    volume: usize,
-    read_only: bool,
-    share: Option<Share>,
-    meter: Arc<Meter>,
+/// A tenant's right to use one volume.
+#[derive(Clone, Debug)]
+pub struct Grant {
+    pub(crate) volume: Arc<str>,
+    pub(crate) read_only: bool,
+    pub(crate) share: Option<Share>,
 }
 
-/// One connection's hold on a volume.
-pub struct Tenure {
-    tenant: Text,
-    volume: usize,
-    pub volume_name: Text,
-    pub geometry: Geometry,
-    pub lineage: Lineage,
+/// What one connection may do with its volume.
+pub struct VolumeAccess {
+    pub tenant: Text,
+    /// The tenant, as messages name it.
+    pub holder: Arc<str>,
+    pub lane: Lane,
+    pub volume_name: Arc<str>,
+    pub volume: Arc<dyn Volume>,
+    /// With no regions.
+    pub bounds: Bounds,
     pub share: Option<Share>,
     /// An observer is not counted, and opens no queue.
     pub presence: Option<Presence>,
-    _permit: Option<Permit>,
+}
+
+impl Grant {
+    /// One that the scheduler does not limit.
+    pub fn new(volume: &str, read_only: bool) -> Self {
+        Self { volume: volume.into(), read_only, share: None }
+    }
 }
 
 impl Catalog {
     /// One volume for the default tenant, with no scheduler.
-    pub fn single(volume: Box<dyn Volume>, read_only: bool, meters: &Registry) -> Self {
-        let mut catalog = Self { volumes: Vec::new(), tenants: BTreeMap::new(), shared_keys: None };
-        catalog.add_volume(String::new(), volume, read_only);
-        catalog.add_tenant(String::new(), None, [(0, false, None)].into_iter(), meters);
+    pub fn single(volume: Arc<dyn Volume>, read_only: bool, meters: Registry) -> Self {
+        let mut catalog = Self::new(None, meters);
+        let added = catalog
+            .add_volume("", volume, read_only)
+            .and_then(|()| catalog.set_tenant("", None, vec![Grant::new("", false)]));
+        added.expect("an empty catalog takes both");
         catalog
     }
 
-    pub(crate) fn new(shared_keys: BTreeSet<KeyName>) -> Self {
-        Self { volumes: Vec::new(), tenants: BTreeMap::new(), shared_keys: Some(shared_keys) }
+    /// An empty one. A link with one of `shared_keys` speaks for any tenant that has no key.
+    pub fn new(shared_keys: Option<BTreeSet<KeyName>>, meters: Registry) -> Self {
+        Self { volumes: BTreeMap::new(), tenants: BTreeMap::new(), shared_keys, meters }
     }
 
-    pub(crate) fn add_volume(&mut self, name: String, volume: Box<dyn Volume>, read_only: bool) {
-        self.volumes.push(Served { name, volume, read_only, writers: Writers::default() });
-    }
-
-    /// Each grant is a volume's place, whether the tenant may only read it, and its share there.
-    pub(crate) fn add_tenant(
+    /// Adds a volume, unless its name is taken.
+    pub fn add_volume(
         &mut self,
-        name: String,
+        name: &str,
+        volume: Arc<dyn Volume>,
+        read_only: bool,
+    ) -> Result<(), String> {
+        if self.volumes.contains_key(name) {
+            return Err(format!("there is a volume '{name}' already"));
+        }
+        let capacity = Capacity::new(volume.geometry().capacity);
+        self.volumes.insert(name.into(), ServedVolume { volume, read_only, capacity });
+        Ok(())
+    }
+
+    /// Adds a tenant, or replaces its key and grants for the connections that it opens later.
+    pub fn set_tenant(
+        &mut self,
+        name: &str,
         key: Option<KeyName>,
-        grants: impl Iterator<Item = (usize, bool, Option<Share>)>,
-        meters: &Registry,
-    ) {
-        let grants = grants.map(|(volume, read_only, share)| {
-            let Served { name: volume_name, read_only: is_for_all, .. } = &self.volumes[volume];
-            Grant {
-                volume,
-                read_only: read_only || *is_for_all,
-                share,
-                meter: meters.meter(&name, volume_name),
-            }
-        });
-        let grants = grants.collect();
-        self.tenants.insert(name, Tenant { key, grants });
+        grants: Vec<Grant>,
+    ) -> Result<(), String> {
+        grants.iter().try_for_each(|grant| self.served(&grant.volume).map(drop))?;
+        // A counter is there from the start, at zero.
+        grants.iter().for_each(|grant| drop(self.meters.meter(name, &grant.volume)));
+        let lane = self.tenants.get(name).map_or(Lane(self.tenants.len() as u64), |it| it.lane);
+        self.tenants.insert(name.into(), Tenant { key, grants, lane });
+        Ok(())
+    }
+
+    /// Removes a volume, and every grant of it.
+    pub(crate) fn remove_volume(&mut self, name: &str) -> Result<Arc<dyn Volume>, String> {
+        let volume = self.served(name)?.volume.clone();
+        self.volumes.remove(name);
+        self.tenants.values_mut().for_each(|it| it.grants.retain(|grant| &*grant.volume != name));
+        Ok(volume)
+    }
+
+    /// Has every queue of a volume accept its present size. Returns that, if it has grown.
+    pub(crate) fn update_capacity(&self, name: &str) -> Result<Option<u64>, String> {
+        let ServedVolume { volume, capacity, .. } = self.served(name)?;
+        Ok(Some(volume.geometry().capacity).filter(|&bytes| capacity.grow(bytes)))
+    }
+
+    fn served(&self, name: &str) -> Result<&ServedVolume, String> {
+        self.volumes.get(name).ok_or_else(|| format!("there is no volume '{name}'"))
+    }
+
+    pub(crate) fn tenant_count(&self) -> usize {
+        self.tenants.len()
     }
 
     /// The memory of every volume that has its own.
     pub(crate) fn pages(&self) -> Vec<Memory> {
-        self.volumes.iter().filter_map(|it| it.volume.pages().cloned()).collect()
+        self.volumes.values().filter_map(|it| it.volume.pages().cloned()).collect()
     }
 
-    pub(crate) fn volume(&self, tenure: &Tenure) -> &dyn Volume {
-        &*self.volumes[tenure.volume].volume
-    }
-
-    /// Admits a connection whose link has proved `key`, or says what the target has against it.
+    /// Finds the volume for a connection whose link has proved `key`.
     pub(crate) fn open(
-        &mut self,
+        &self,
         tenant: Text,
         volume: &Text,
         access: Access,
         key: Option<KeyName>,
-    ) -> Result<Tenure, String> {
-        let grants = &self.tenant(&tenant, key)?.grants;
-        let name_of = |grant: &Grant| self.volumes[grant.volume].name.as_str();
-        let place = match (volume.as_str(), &grants[..]) {
-            ("", [_]) => Some(0),
-            ("", _) => (access == Access::Observe).then_some(0),
-            (name, _) => grants.iter().position(|grant| name_of(grant) == name),
-        };
-        let Some(place) = place else {
-            let names =
-                grants.iter().map(|it| format!("'{}'", name_of(it))).collect::<Vec<_>>().join(", ");
-            return Err(match (volume.as_str(), name_of(&grants[0])) {
-                (_, "") => format!("has no volume '{volume}', only its default one"),
-                ("", _) => {
-                    format!("has several volumes for this tenant; give --volume one of {names}")
-                }
-                _ => format!("has no volume '{volume}' for this tenant, only {names}"),
-            });
-        };
-
-        let Grant { volume, read_only, ref share, ref meter } =
-            self.tenants[tenant.as_str()].grants[place];
-        let served = &mut self.volumes[volume];
-        let (mut geometry, mut lineage) = (served.volume.geometry(), served.volume.lineage());
-        geometry.read_only |= read_only || matches!(access, Access::ReadOnly | Access::Observe);
-        let claim = if let Access::Exclusive(claim) = access { Some(claim) } else { None };
-        let permit = (!geometry.read_only).then(|| served.writers.admit(claim)).transpose()?;
-        lineage.handovers = served.writers.handovers;
-        Ok(Tenure {
+    ) -> Result<VolumeAccess, Fault> {
+        let Tenant { grants, lane, .. } = self
+            .tenant(&tenant, key)
+            .map_err(|why| Fault::new(Role::Target, Cause::Denied, why))?;
+        let grant = find_grant(grants, volume, access)
+            .map_err(|why| Fault::new(Role::Target, Cause::NoSuchVolume, why))?;
+        let served = &self.volumes[&grant.volume];
+        let mut geometry = self.geometry(grant);
+        geometry.read_only |= matches!(access, Access::ReadOnly | Access::Observe);
+        let meter = self.meters.meter(tenant.as_str(), &grant.volume);
+        Ok(VolumeAccess {
+            holder: format!("tenant '{}'", shown_name(tenant.as_str())).into(),
             tenant,
-            volume,
-            volume_name: Text::of(&served.name),
-            geometry,
-            lineage,
-            share: share.clone(),
-            presence: (access != Access::Observe).then(|| Presence::new(meter.clone())),
-            _permit: permit,
+            lane: *lane,
+            volume_name: grant.volume.clone(),
+            volume: served.volume.clone(),
+            bounds: Bounds { capacity: served.capacity.clone(), ..Bounds::new(geometry, []) },
+            share: grant.share.clone(),
+            presence: (access != Access::Observe).then(|| Presence::new(meter)),
         })
+    }
+
+    fn geometry(&self, grant: &Grant) -> Geometry {
+        let ServedVolume { volume, read_only, capacity } = &self.volumes[&grant.volume];
+        let geometry = volume.geometry();
+        Geometry {
+            capacity: capacity.get(),
+            read_only: geometry.read_only || *read_only || grant.read_only,
+            ..geometry
+        }
     }
 
     fn tenant(&self, name: &Text, key: Option<KeyName>) -> Result<&Tenant, String> {
@@ -168,17 +197,33 @@ impl Catalog {
         }
     }
 
-    /// One of the volumes of a connection's tenant, by number.
-    pub(crate) fn summarize(&self, tenure: &Tenure, index: usize) -> Option<Summary> {
-        let grant = self.tenants.get(tenure.tenant.as_str())?.grants.get(index)?;
-        let Served { name, volume, .. } = &self.volumes[grant.volume];
-        let geometry = volume.geometry();
+    /// One of a tenant's volumes, by number.
+    pub(crate) fn summarize(&self, tenant: &Text, index: usize) -> Option<Summary> {
+        let grant = self.tenants.get(tenant.as_str())?.grants.get(index)?;
         Some(Summary {
-            tenant: tenure.tenant.clone(),
-            volume: Text::of(name),
-            geometry: Geometry { read_only: geometry.read_only || grant.read_only, ..geometry },
-            is_durable: volume.lineage().is_durable,
-            activity: grant.meter.activity(),
+            tenant: tenant.clone(),
+            volume: Text::of(&grant.volume),
+            geometry: self.geometry(grant),
+            is_durable: self.volumes[&grant.volume].volume.identity().lineage.is_durable,
+            activity: self.meters.meter(tenant.as_str(), &grant.volume).activity(),
         })
     }
+}
+
+fn find_grant<'a>(grants: &'a [Grant], volume: &Text, access: Access) -> Result<&'a Grant, String> {
+    let found = match volume.as_str() {
+        "" => grants.first().filter(|_| grants.len() == 1 || access == Access::Observe),
+        name => grants.iter().find(|grant| &*grant.volume == name),
+    };
+    found.ok_or_else(|| {
+        let names: Vec<_> = grants.iter().map(|it| format!("'{}'", it.volume)).collect();
+        match (volume.as_str(), names.join(", ").as_str()) {
+            (_, "") => "has no volume for this tenant".into(),
+            (_, "''") => format!("has no volume '{volume}', only its default one"),
+            ("", names) => {
+                format!("has several volumes for this tenant; give --volume one of {names}")
+            }
+            (_, names) => format!("has no volume '{volume}' for this tenant, only {names}"),
+        }
+    })
 }

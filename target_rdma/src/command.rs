@@ -1,9 +1,12 @@
 //! The target's command line.
 
+use std::env;
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::SystemTime;
 
 use anyhow::anyhow;
 use clap::{CommandFactory, Parser};
@@ -11,7 +14,7 @@ use zcstore_cli::{
     CommonFlags, Invocation, MetricsFlags, RdmaFlags, read_key, run_program, say, say_ready, stats,
     stop_on_signal, units,
 };
-use zcstore_os::{Clock, SystemClock, disk, host, outwait_predecessor};
+use zcstore_os::{Clock, SystemClock, UserId, disk, host, outwait_predecessor};
 use zcstore_protocol::Incarnation;
 use zcstore_protocol::control::Role;
 use zcstore_transport::TargetFabric;
@@ -20,8 +23,8 @@ use zcstore_transport::shm::Shm;
 use zcstore_worker::Workers;
 
 use crate::config::{Config, Shares};
-use crate::recipe::Recipe;
 use crate::volume_flags::VolumeFlags;
+use crate::volume_spec::VolumeSpec;
 use crate::{Catalog, Io, Keyless, Settings, Target};
 
 /// zcstore's target: moves data straight between its volume and initiators' memory.
@@ -59,6 +62,10 @@ struct Flags {
     #[arg(long, requires = "config", conflicts_with = "calibrate")]
     no_scheduler: bool,
 
+    /// Where to keep the claims of block devices, and of files that take no extended attribute [default: $STATE_DIRECTORY, /var/lib/zcstore for root, else ~/.local/state/zcstore]
+    #[arg(long, value_name = "FOLDER")]
+    state_dir: Option<PathBuf>,
+
     #[command(flatten)]
     metrics: MetricsFlags,
 
@@ -89,7 +96,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
 
 /// What is to be served. It has been checked, and nothing has been opened or created yet.
 enum Plan {
-    Single(Recipe),
+    Single(VolumeSpec),
     Configured(Box<Config>, Shares),
 }
 
@@ -120,15 +127,20 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     let listener = flags.listen(!devices.is_empty())?.with_keys(all_keys);
     let address = listener.address()?;
     let meters = flags.metrics.serve(Role::Target)?.unwrap_or_default();
+    let state_folder = flags.state_dir.clone().or_else(usual_state_folder);
     let catalog = match plan {
-        Plan::Single(recipe) => Catalog::single(recipe.make()?, flags.volume.read_only, &meters),
-        Plan::Configured(config, shares) => config.open(&shares, &keys, &meters)?,
+        Plan::Single(spec) => {
+            Catalog::single(spec.make(state_folder.as_deref())?, flags.volume.read_only, meters)
+        }
+        Plan::Configured(config, shares) => {
+            config.open(&shares, &keys, meters, state_folder.as_deref())?
+        }
     };
 
     let pages = catalog.pages();
-    let mut fabrics: Vec<Box<dyn TargetFabric>> = vec![Box::new(Shm), Box::new(listener.fabric())];
+    let mut fabrics: Vec<Arc<dyn TargetFabric>> = vec![Arc::new(Shm), Arc::new(listener.fabric())];
     for device in devices {
-        fabrics.push(device(&pages)?);
+        fabrics.push(device(&pages)?.into());
     }
     if let Some(named) = flags.common.fabric.named() {
         fabrics.retain(|fabric| fabric.transport() == named);
@@ -144,6 +156,7 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
         site: our_site(),
         workers: Workers::Threads(flags.common.cpus.clone()),
         control_timeout: flags.common.control_timeout,
+        wall_clock: SystemTime::now,
         once: flags.once,
     };
     let io = Io { listener: Box::new(listener), fabrics, catalog };
@@ -152,6 +165,16 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     stats::ServerBlock { stats: &target.run(&SystemClock), cpus: &flags.common.cpus, release }
         .say();
     Ok(())
+}
+
+/// systemd's choice for a service, or else the system's or the user's usual place.
+fn usual_state_folder() -> Option<PathBuf> {
+    let first_of = |name| env::split_paths(&env::var_os(name)?).find(|it| it.is_absolute());
+    let parent = match UserId::ours() {
+        UserId::ROOT => Some("/var/lib".into()),
+        _ => first_of("XDG_STATE_HOME").or_else(|| Some(env::home_dir()?.join(".local/state"))),
+    };
+    first_of("STATE_DIRECTORY").or(parent.map(|it| it.join("zcstore")))
 }
 
 fn landing_size(text: &str) -> Result<u32, String> {

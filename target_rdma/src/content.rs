@@ -10,7 +10,7 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 use zcstore_os::Memory;
 
-use crate::recipe::{Shape, check_block_size};
+use crate::volume_spec::{VolumeSize, check_block_size};
 
 const SBC_MAGIC: [u8; 8] = 0xDEAD_F00D_1337_FADE_u64.to_be_bytes();
 const SBC_HEADER_BYTES: u64 = 16;
@@ -22,7 +22,7 @@ pub struct Content {
     /// Without the header.
     bytes: u64,
     /// What an SBC file declares, which its length has been checked against.
-    pub shape: Option<Shape>,
+    pub volume_size: Option<VolumeSize>,
 }
 
 impl Content {
@@ -35,7 +35,7 @@ impl Content {
         file.by_ref().take(SBC_HEADER_BYTES).read_to_end(&mut header).context("cannot read it")?;
         let Some(fields) = header.strip_prefix(&SBC_MAGIC) else {
             file.rewind()?;
-            return Ok(Self { file, bytes: metadata.len(), shape: None });
+            return Ok(Self { file, bytes: metadata.len(), volume_size: None });
         };
 
         let &[size, count] = fields.as_chunks().0 else {
@@ -54,11 +54,11 @@ impl Content {
             "it is {}: {declared}, {capacity} in all, and {bytes} follow; copy or generate it again",
             if bytes < capacity { "truncated" } else { "oversized" }
         );
-        Ok(Self { file, bytes, shape: Some(Shape { capacity, block_size }) })
+        Ok(Self { file, bytes, volume_size: Some(VolumeSize { capacity, block_size }) })
     }
 
     /// Refuses a file that would not fill the volume exactly.
-    pub fn check_fit(&self, Shape { capacity, block_size }: Shape) -> anyhow::Result<()> {
+    pub fn check_fit(&self, VolumeSize { capacity, block_size }: VolumeSize) -> anyhow::Result<()> {
         let (bytes, block_size) = (self.bytes, u64::from(block_size));
         let blocks = bytes.div_ceil(block_size).max(1);
         let padding = match blocks * block_size {

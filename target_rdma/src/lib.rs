@@ -1,34 +1,29 @@
-//! The target: it owns the volume, and moves payload between it and the initiators' regions.
+//! The target: it owns the volumes, and moves payload between them and the initiators' regions.
 //!
-//! `serve.rs` is the whole data path. The rest sets it up and takes it down.
+//! `queue/serve.rs` is the whole data path. `control/` sets it up and takes it down, and `claims/`
+//! decides who may write a volume.
 //!
 //! Internal to zcstore: this crate's interface may change in any release.
 
 #![forbid(unsafe_code)]
 
 mod catalog;
+mod claims;
 mod command;
 mod config;
-mod connection;
 mod content;
+mod control;
 mod devices;
 #[cfg(fuzzing)]
 pub mod fuzzing;
-mod link;
 mod qos;
-mod recipe;
-mod serve;
+mod queue;
 mod settings;
-mod shared;
-mod slots;
-mod target;
-mod task;
-pub mod volume;
 mod volume_flags;
-mod writers;
+mod volume_spec;
 
-pub use catalog::Catalog;
+pub use catalog::{Catalog, Grant};
 pub use command::{command_line, main};
+pub use control::{CatalogEditor, Change, Target};
 pub use settings::{Io, Keyless, Settings};
-pub use target::Target;
 pub use volume_flags::DEFAULT_CAPACITY;

@@ -1,13 +1,14 @@
 //! What a target is given when it starts.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use zcstore_protocol::Incarnation;
 use zcstore_protocol::control::Site;
 use zcstore_transport::{LinkListener, TargetFabric};
 use zcstore_worker::Workers;
 
-use crate::Catalog;
+use crate::catalog::Catalog;
 
 /// How a target behaves.
 #[derive(Clone, Debug)]
@@ -22,6 +23,8 @@ pub struct Settings {
     pub workers: Workers,
     /// How long a relay may be silent.
     pub control_timeout: Duration,
+    /// Tells the date, for messages.
+    pub wall_clock: fn() -> SystemTime,
     /// Shut down when the first connection that opened a queue has ended.
     pub once: bool,
 }
@@ -42,7 +45,7 @@ pub struct Io {
     /// Where relays come from.
     pub listener: Box<dyn LinkListener>,
     /// The fabrics that it offers.
-    pub fabrics: Vec<Box<dyn TargetFabric>>,
+    pub fabrics: Vec<Arc<dyn TargetFabric>>,
     /// What it serves, and to whom.
     pub catalog: Catalog,
 }

@@ -6,8 +6,8 @@ use clap::Args;
 use zcstore_cli::{Release, Usage, units};
 
 use crate::content::Content;
-use crate::recipe::{DEFAULT_BLOCK_SIZE, Recipe, Shape, check_block_size};
-use crate::volume::FileRequest;
+use crate::volume_spec::{DEFAULT_BLOCK_SIZE, VolumeSize, VolumeSpec, check_block_size};
+use zcstore_volume::FileRequest;
 
 /// The size of the volume unless a flag gives another.
 pub const DEFAULT_CAPACITY: &str = "256MiB";
@@ -48,30 +48,30 @@ impl VolumeFlags {
         self.backing_file.is_none()
     }
 
-    pub fn check(&self, release: Release) -> anyhow::Result<Recipe> {
+    pub fn check(&self, release: Release) -> anyhow::Result<VolumeSpec> {
         if let Some(path) = self.backing_file.clone() {
-            let counted = self.block_count.map(|_| self.shape(release)).transpose()?;
-            let capacity = self.capacity.or(counted.map(|shape| shape.capacity));
+            let counted = self.block_count.map(|_| self.volume_size(release)).transpose()?;
+            let capacity = self.capacity.or(counted.map(|volume_size| volume_size.capacity));
             let request = FileRequest {
                 path,
                 capacity,
                 block_size: self.block_size,
                 read_only: self.read_only,
             };
-            request.check()?;
-            return Ok(Recipe::File(request));
+            request.check().map_err(Usage::new)?;
+            return Ok(VolumeSpec::File(request));
         }
         let Some(path) = &self.binary_content else {
-            return Ok(Recipe::Memory(self.shape(release)?, None));
+            return Ok(VolumeSpec::Memory(self.volume_size(release)?, None));
         };
         let blame = |error| Usage::new(format!("--binary-content {}: {error:#}", path.display()));
         let content = Content::open(path).map_err(blame)?;
-        let shape = content.shape.map_or_else(|| self.shape(release), Ok)?;
-        content.check_fit(shape).map_err(blame)?;
-        Ok(Recipe::Memory(shape, Some(content)))
+        let volume_size = content.volume_size.map_or_else(|| self.volume_size(release), Ok)?;
+        content.check_fit(volume_size).map_err(blame)?;
+        Ok(VolumeSpec::Memory(volume_size, Some(content)))
     }
 
-    fn shape(&self, release: Release) -> Result<Shape, Usage> {
+    fn volume_size(&self, release: Release) -> Result<VolumeSize, Usage> {
         let size = self.block_size.unwrap_or(DEFAULT_BLOCK_SIZE);
         let block_size = check_block_size(size)
             .map_err(|rule| Usage::new(format!("--block-size {size}: {rule}")))?;
@@ -93,6 +93,6 @@ impl VolumeFlags {
                 "--capacity {capacity} must be a positive multiple of the block size, {size}"
             )));
         }
-        Ok(Shape { capacity, block_size })
+        Ok(VolumeSize { capacity, block_size })
     }
 }

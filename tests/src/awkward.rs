@@ -3,15 +3,16 @@
 //! It also asserts that the roles keep their side of the contract.
 
 use std::io;
+use std::sync::Arc;
 use std::task::Poll;
 
 use zcstore_os::{Event, Memory, Region};
-use zcstore_protocol::control::{Blob, Transport};
+use zcstore_protocol::control::{Blob, Process, Transport};
 use zcstore_protocol::{Checked, Depth, RegionId, Reply, Request};
 use zcstore_transport::{
-    Armed, ChannelListener, Endpoint, InitiatorChannel, LentRegion, Pipe, Plan, RelayAttachment,
-    RelayChannel, RelayFabric, Requester, Responder, Result, Route, TargetAttachment, TargetFabric,
-    TargetQueue, Ticket, Transfer,
+    Armed, ChannelListener, Deferred, Endpoint, FabricRegion, InitiatorChannel, LentRegion, Pipe,
+    Plan, RelayAttachment, RelayChannel, RelayFabric, Requester, Responder, Result, Route,
+    TargetAttachment, TargetFabric, TargetQueue, Ticket, Transfer,
 };
 
 /// The control side of a back end.
@@ -36,6 +37,10 @@ impl InitiatorChannel for Awkward<dyn InitiatorChannel> {
         self.0.export_region(id, region)
     }
 
+    fn withdraw_region(&mut self, id: RegionId) {
+        self.0.withdraw_region(id);
+    }
+
     fn plan_queue(&mut self, depth: Depth) -> Result<Plan<dyn Requester<Request>>> {
         let build = self.0.plan_queue(depth)?;
         Ok(Box::new(|| Ok(Queue::new(build()?))))
@@ -53,70 +58,76 @@ impl ChannelListener for Awkward<dyn ChannelListener> {
 }
 
 impl RelayChannel for Awkward<dyn RelayChannel> {
-    fn peer(&self) -> String {
-        self.0.peer()
+    fn process(&self) -> Option<Process> {
+        self.0.process()
     }
 
-    fn import_region(&mut self, bytes: u64, handle: &Blob) -> Result<LentRegion> {
+    fn import_region(&mut self, bytes: u64, handle: Blob) -> Deferred<LentRegion> {
         self.0.import_region(bytes, handle)
     }
 
-    fn plan_queue(&mut self, depth: Depth, peer: &Blob) -> Result<Plan<dyn Responder>> {
-        let build = self.0.plan_queue(depth, peer)?;
-        Ok(Box::new(|| Ok(Queue::new(build()?))))
+    fn plan_queue(&mut self, depth: Depth, peer: Blob) -> Deferred<Plan<dyn Responder>> {
+        let plan = self.0.plan_queue(depth, peer);
+        Box::new(|| {
+            let build = plan()?;
+            Ok(Box::new(|| Ok(Queue::new(build()?))))
+        })
     }
 }
 
-impl RelayFabric for Awkward<dyn RelayFabric> {
+/// A fabric, or one connection's attachment to it.
+pub struct AwkwardFabric<T: ?Sized>(pub Arc<T>);
+
+impl RelayFabric for AwkwardFabric<dyn RelayFabric> {
     fn transport(&self) -> Transport {
         self.0.transport()
     }
 
-    fn attach(&mut self, route: &Route, invitation: &Blob) -> Result<Box<dyn RelayAttachment>> {
-        Ok(Box::new(Awkward(self.0.attach(route, invitation)?)))
+    fn attach(&self, route: &Route, invitation: &Blob) -> Result<Arc<dyn RelayAttachment>> {
+        Ok(Arc::new(AwkwardFabric(self.0.attach(route, invitation)?)))
     }
 }
 
-impl RelayAttachment for Awkward<dyn RelayAttachment> {
+impl RelayAttachment for AwkwardFabric<dyn RelayAttachment> {
     fn path(&self) -> String {
         self.0.path()
     }
 
-    fn export_region(&mut self, region: LentRegion) -> Result<Blob> {
+    fn export_region(&self, region: LentRegion) -> Result<(FabricRegion, Blob)> {
         self.0.export_region(region)
     }
 
-    fn plan_queue(&mut self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
+    fn plan_queue(&self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
         let build = self.0.plan_queue(depth)?;
         Ok(Box::new(|| Ok(Queue::new(build()?))))
     }
 }
 
-impl TargetFabric for Awkward<dyn TargetFabric> {
+impl TargetFabric for AwkwardFabric<dyn TargetFabric> {
     fn transport(&self) -> Transport {
         self.0.transport()
     }
 
-    fn attach(&mut self, route: &Route) -> Result<(Box<dyn TargetAttachment>, Blob)> {
+    fn attach(&self, route: &Route) -> Result<(Arc<dyn TargetAttachment>, Blob)> {
         let (attachment, invitation) = self.0.attach(route)?;
-        Ok((Box::new(Awkward(attachment)), invitation))
+        Ok((Arc::new(AwkwardFabric(attachment)), invitation))
     }
 }
 
-impl TargetAttachment for Awkward<dyn TargetAttachment> {
-    fn import_region(&mut self, bytes: u64, handle: &Blob) -> Result<()> {
+impl TargetAttachment for AwkwardFabric<dyn TargetAttachment> {
+    fn maps_regions(&self) -> bool {
+        self.0.maps_regions()
+    }
+
+    fn import_region(&self, bytes: u64, handle: &Blob) -> Result<FabricRegion> {
         self.0.import_region(bytes, handle)
     }
 
-    fn mapped_regions(&self) -> Option<&[Memory]> {
-        self.0.mapped_regions()
-    }
-
     fn plan_queue(
-        &mut self,
+        &self,
         depth: Depth,
         peer: &Blob,
-        local: Memory,
+        local: Option<Memory>,
     ) -> Result<Plan<dyn TargetQueue>> {
         let build = self.0.plan_queue(depth, peer, local)?;
         Ok(Box::new(|| Ok(Queue::new(build()?))))
@@ -162,6 +173,10 @@ impl<Q: Endpoint + ?Sized> Endpoint for Queue<Q> {
         std::task::ready!(self.inner.poll_open()?);
         self.is_open = true;
         Poll::Ready(Ok(()))
+    }
+
+    fn set_region(&mut self, id: RegionId, region: Option<&FabricRegion>) -> Result<()> {
+        self.inner.set_region(id, region)
     }
 
     fn progress(&mut self) -> Result<bool> {

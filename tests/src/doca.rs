@@ -1,5 +1,7 @@
 //! The DOCA back end on the devices of the SDK's test double.
 
+use std::sync::Arc;
+
 use zcstore_os::Memory;
 use zcstore_transport::doca::sdk::{Device, Job, RdmaSettings};
 use zcstore_transport::doca::{ComchChannel, ComchListener, DocaRelay, DocaTarget};
@@ -19,13 +21,13 @@ pub(crate) fn initiator_channel(name: &str) -> Box<dyn InitiatorChannel> {
     Box::new(ComchChannel::connect(&device, name, PATIENCE).unwrap().unwrap())
 }
 
-pub(crate) fn relay_ends(name: &str) -> (Box<dyn ChannelListener>, Box<dyn RelayFabric>) {
+pub(crate) fn relay_ends(name: &str) -> (Box<dyn ChannelListener>, Arc<dyn RelayFabric>) {
     let device = Device::open(DPU, Job::Server).unwrap();
     let listener = ComchListener::bind(&device, HOST, name).unwrap();
-    (Box::new(listener), Box::new(DocaRelay::new(device, RdmaSettings::default())))
+    (Box::new(listener), Arc::new(DocaRelay::new(device, RdmaSettings::default())))
 }
 
-pub(crate) fn target_fabric(volumes: &[Memory]) -> Box<dyn TargetFabric> {
+pub(crate) fn target_fabric(volumes: &[Memory]) -> Arc<dyn TargetFabric> {
     let device = Device::open(STORAGE, Job::Rdma).unwrap();
-    Box::new(DocaTarget::new(device, RdmaSettings::default(), volumes).unwrap())
+    Arc::new(DocaTarget::new(device, RdmaSettings::default(), volumes).unwrap())
 }

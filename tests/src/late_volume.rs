@@ -1,15 +1,13 @@
-//! A volume that behaves like a disk on a bad day: it needs staging buffers, says "again",
+//! A volume that behaves like a disk on a bad day: it has little staging memory, says "again",
 //! finishes late and out of order, and can be told to stall, fail or damage data.
 
 use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use target_rdma::volume::{Pages, Volume, VolumePlan, VolumeQueue};
 use zcstore_os::Memory;
-use zcstore_protocol::control::Lineage;
-use zcstore_protocol::{Depth, Geometry, Operation, Status};
-use zcstore_transport::{Ticket, Transfer};
+use zcstore_protocol::{Depth, Geometry, IdTable, Operation, Status, Ticket};
+use zcstore_volume::{Buffers, Identity, Job, QueueBuilder, Volume, VolumeQueue};
 
 const SECTOR: usize = 512;
 /// Also all the staging memory that a queue has, so that requests have to wait for it.
@@ -40,6 +38,7 @@ struct State {
     sabotage: Option<(u64, Sabotage)>,
     stalled: bool,
     jobs: usize,
+    growth: u64,
 }
 
 impl LateVolume {
@@ -57,6 +56,11 @@ impl LateVolume {
         self.state().stalled = stalled;
     }
 
+    /// Makes it larger.
+    pub fn grow(&self, bytes: u64) {
+        self.state().growth += bytes;
+    }
+
     /// How many jobs it has started and not finished.
     pub fn jobs(&self) -> usize {
         self.state().jobs
@@ -66,7 +70,7 @@ impl LateVolume {
 impl Volume for LateVolume {
     fn geometry(&self) -> Geometry {
         Geometry {
-            capacity: 1 << 40,
+            capacity: (1 << 40) + self.state().growth,
             block_size: 4096,
             io_alignment: SECTOR as u32,
             buffer_alignment: SECTOR as u32,
@@ -76,28 +80,30 @@ impl Volume for LateVolume {
         }
     }
 
-    fn lineage(&self) -> Lineage {
-        Lineage::default()
+    fn identity(&self) -> Identity {
+        Identity::default()
     }
 
-    fn plan_queue(&self, _: Depth, _: Option<&[Memory]>) -> io::Result<VolumePlan> {
-        let staging = Memory::private(MAX_TRANSFER)?;
-        let pages = Pages::Staging(staging.clone());
+    fn staging_bytes(&self, _: Depth) -> usize {
+        MAX_TRANSFER
+    }
+
+    fn plan_queue(&self, _: Depth, Buffers { memories, .. }: Buffers) -> io::Result<QueueBuilder> {
         let rng = fastrand::Rng::with_seed(7420);
-        let queue = LateQueue { volume: self.clone(), staging, jobs: Vec::new(), rng };
-        Ok(VolumePlan { pages, build: Box::new(|| Ok(Box::new(queue))) })
+        let queue = LateQueue { volume: self.clone(), memories, jobs: Vec::new(), rng };
+        Ok(Box::new(|| Box::new(queue)))
     }
 }
 
 struct LateQueue {
     volume: LateVolume,
-    staging: Memory,
-    jobs: Vec<Transfer>,
+    memories: IdTable<Memory>,
+    jobs: Vec<Job>,
     rng: fastrand::Rng,
 }
 
 impl VolumeQueue for LateQueue {
-    fn submit(&mut self, jobs: &[Transfer]) -> usize {
+    fn submit(&mut self, jobs: &[Job]) -> usize {
         let taken = self.rng.usize(..=jobs.len());
         self.jobs.extend(&jobs[..taken]);
         self.volume.state().jobs += taken;
@@ -112,17 +118,23 @@ impl VolumeQueue for LateQueue {
         let count = self.rng.usize(..=self.jobs.len());
         for result in &mut finished[..count] {
             let job = self.jobs.swap_remove(self.rng.usize(..self.jobs.len()));
-            *result = (job.ticket, state.carry_out(&job, &self.staging));
+            *result = (job.ticket, state.carry_out(&job, &self.memories));
         }
         state.jobs -= count;
         count
     }
+
+    fn set_memory(&mut self, index: usize, memory: Option<Memory>) {
+        let uses_it = |job: &Job| job.operation.has_payload() && usize::from(job.memory) == index;
+        assert!(!self.jobs.iter().any(uses_it), "a memory was changed under a job");
+        self.memories.set(index, memory);
+    }
 }
 
 impl State {
-    fn carry_out(&mut self, job: &Transfer, staging: &Memory) -> Status {
-        let (mut offset, mut length) = (job.request.volume_offset.0, job.request.length as u64);
-        let operation = job.request.operation();
+    fn carry_out(&mut self, job: &Job, memories: &IdTable<Memory>) -> Status {
+        let (mut offset, mut length) = (job.offset.0, job.bytes as u64);
+        let operation = job.operation;
         match (self.sabotage.filter(|it| it.0 == offset).map(|it| it.1), operation) {
             (Some(Sabotage::Fail), _) => return Status::IO_ERROR,
             (Some(Sabotage::Lose), Operation::Write) => length = 0,
@@ -134,7 +146,8 @@ impl State {
             _ => {}
         }
         for within in (0..length).step_by(SECTOR) {
-            let span = || staging.span(job.local_offset + within, SECTOR).unwrap();
+            let memory = || memories.get(job.memory.into()).unwrap();
+            let span = || memory().span(job.memory_offset + within, SECTOR).unwrap();
             let at = offset + within;
             match operation {
                 Operation::Read => span().write(self.sectors.get(&at).unwrap_or(&[0; SECTOR])),

@@ -2,11 +2,10 @@
 
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use comch_to_rdma::Relay;
-use target_rdma::Target;
-use target_rdma::volume::{FileRequest, FileVolume, MemoryVolume, Tuning, Volume};
+use target_rdma::{CatalogEditor, Target};
 use zcstore_client::{Connection, Error, Options};
 use zcstore_os::{SystemClock, host};
 use zcstore_protocol::{Incarnation, RelayId};
@@ -15,9 +14,10 @@ use zcstore_transport::shm::{Shm, SocketChannel, SocketListener};
 use zcstore_transport::tcp::TcpRelay;
 use zcstore_transport::verbs::{self, Nic, VerbsRelay, VerbsTarget};
 use zcstore_transport::{ChannelListener, InitiatorChannel, RelayFabric, TargetFabric, WriteMode};
+use zcstore_volume::{FileRequest, FileVolume, MemoryVolume, Tuning, Volume};
 use zcstore_worker::{Stop, Workers};
 
-use crate::awkward::Awkward;
+use crate::awkward::{Awkward, AwkwardFabric};
 use crate::{Deployment, LateVolume, PATIENCE, Wire, unique_channel};
 
 /// Long enough that the control link is quiet during a test.
@@ -111,6 +111,8 @@ pub struct Stack {
     pub target: Server,
     /// The relay's channel.
     pub channel: String,
+    /// Changes what the target serves.
+    pub catalog: CatalogEditor,
     backend: Backend,
 }
 
@@ -144,17 +146,22 @@ impl Stack {
         (Self::serving(backend, volume.clone()), volume)
     }
 
-    fn serving(backend: Backend, volume: impl Volume + Send + 'static) -> Self {
+    fn serving(backend: Backend, volume: impl Volume + 'static) -> Self {
         let links = TcpLinks::bind("127.0.0.1:0").unwrap();
         let address = links.address().unwrap().to_string();
-        let target = Server::spawn(move |stop| run_target(backend, links, Box::new(volume), stop));
+        let (tell_editor, editor) = mpsc::channel();
+        let target = Server::spawn(move |stop| {
+            let target = new_target(backend, links, Arc::new(volume), stop);
+            tell_editor.send(target.editor()).unwrap();
+            target.run(&SystemClock);
+        });
 
         let channel = unique_channel();
         let name = channel.clone();
         let (tell_ready, ready) = mpsc::channel();
         let relay = Server::spawn(move |stop| run_relay(backend, &name, address, stop, tell_ready));
         ready.recv_timeout(PATIENCE).unwrap();
-        Self { relay, target, channel, backend }
+        Self { relay, target, channel, catalog: editor.recv().unwrap(), backend }
     }
 
     /// The initiator's end of a fresh channel.
@@ -185,48 +192,49 @@ fn workers() -> Workers {
     Workers::Threads(host::allowed_cpus().unwrap().into_iter().take(2).collect())
 }
 
-fn run_target(backend: Backend, links: TcpLinks, volume: Box<dyn Volume>, stop: Stop) {
+fn new_target(backend: Backend, links: TcpLinks, volume: Arc<dyn Volume>, stop: Stop) -> Target {
     let pages = volume.pages().cloned();
-    let mut fabric: Box<dyn TargetFabric> = match backend.wire {
-        Wire::Shm => Box::new(Shm),
-        Wire::Tcp => Box::new(links.fabric()),
+    let mut fabric: Arc<dyn TargetFabric> = match backend.wire {
+        Wire::Shm => Arc::new(Shm),
+        Wire::Tcp => Arc::new(links.fabric()),
         Wire::Verbs => {
-            Box::new(VerbsTarget::new(backend.nic(), pages.as_slice(), LANDING_BYTES).unwrap())
+            Arc::new(VerbsTarget::new(backend.nic(), pages.as_slice(), LANDING_BYTES).unwrap())
         }
         #[cfg(feature = "doca")]
         Wire::Doca => crate::doca::target_fabric(pages.as_slice()),
     };
     if backend.awkward {
-        fabric = Box::new(Awkward(fabric));
+        fabric = Arc::new(AwkwardFabric(fabric));
     }
     let io = target_rdma::Io {
         listener: Box::new(links),
         fabrics: vec![fabric],
-        catalog: target_rdma::Catalog::single(volume, false, &Default::default()),
+        catalog: target_rdma::Catalog::single(volume, false, Default::default()),
     };
     let settings = target_rdma::Settings {
         keyless: target_rdma::Keyless::ThisMachine,
+        wall_clock: SystemTime::now,
         incarnation: Incarnation(host::random().unwrap()),
         site: our_site(),
         workers: workers(),
         control_timeout: CONTROL_TIMEOUT,
         once: false,
     };
-    Target::new(settings, io, stop, Instant::now()).unwrap().run(&SystemClock);
+    Target::new(settings, io, stop, Instant::now()).unwrap()
 }
 
 fn run_relay(backend: Backend, name: &str, target: String, stop: Stop, ready: mpsc::Sender<()>) {
     let socket = || Box::new(SocketListener::bind(&name.parse().unwrap()).unwrap());
-    let (mut channel, mut fabric): (Box<dyn ChannelListener>, Box<dyn RelayFabric>) =
+    let (mut channel, mut fabric): (Box<dyn ChannelListener>, Arc<dyn RelayFabric>) =
         match backend.wire {
-            Wire::Shm => (socket(), Box::new(Shm)),
-            Wire::Tcp => (socket(), Box::new(TcpRelay(backend.write_mode))),
-            Wire::Verbs => (socket(), Box::new(VerbsRelay::new(backend.nic(), backend.write_mode))),
+            Wire::Shm => (socket(), Arc::new(Shm)),
+            Wire::Tcp => (socket(), Arc::new(TcpRelay(backend.write_mode))),
+            Wire::Verbs => (socket(), Arc::new(VerbsRelay::new(backend.nic(), backend.write_mode))),
             #[cfg(feature = "doca")]
             Wire::Doca => crate::doca::relay_ends(name),
         };
     if backend.awkward {
-        (channel, fabric) = (Box::new(Awkward(channel)), Box::new(Awkward(fabric)));
+        (channel, fabric) = (Box::new(Awkward(channel)), Arc::new(AwkwardFabric(fabric)));
     }
     let dialer = Box::new(TcpDialer::new(target, PATIENCE));
     let io = comch_to_rdma::Io::single(channel, dialer, fabric);

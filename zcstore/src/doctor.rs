@@ -12,7 +12,8 @@ use zcstore_os::{Doing, Memory, PacketListener, SealedFile, SocketName, host};
 use zcstore_protocol::control::Transport;
 use zcstore_verbs::inventory::{DeviceEntry, Inventory};
 use zcstore_verbs::{
-    Device, Domain, MEMLOCK_FIX, PeerAccess, QueuePair, Registration, Shape, memlock_limit,
+    Device, Domain, MEMLOCK_FIX, PeerAccess, QueuePair, QueuePairConfig, Registration,
+    memlock_limit,
 };
 
 /// Locked memory that a server needs for its queues, besides a volume or a region.
@@ -112,7 +113,10 @@ fn verbs_obstacles(inventory: &Inventory, flags: &Flags) -> Vec<String> {
 fn try_device(entry: &DeviceEntry, port: u8) -> anyhow::Result<()> {
     let domain = Domain::new(&Device::open(entry)?)?;
     Registration::new(&domain, Memory::private(host::page_bytes())?)?;
-    QueuePair::new(&domain, Shape { port, sends: 1, receives: 1, peer_access: PeerAccess::None })?;
+    QueuePair::new(
+        &domain,
+        QueuePairConfig { port, sends: 1, receives: 1, peer_access: PeerAccess::None },
+    )?;
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! A DOCA RDMA context with one reliable connection, on a worker's own engine.
 
+use std::cell::RefCell;
 use std::io;
 use std::ptr::null_mut;
 use std::rc::Rc;
@@ -22,12 +23,11 @@ pub struct RdmaSettings {
     pub service_level: Option<u8>,
 }
 
-/// The memory that a target moves payload between.
+/// The memory that a target moves payload to and from.
 pub struct Payload {
     /// Its own.
     pub local: Arc<Map>,
-    /// The initiator's.
-    pub regions: Vec<Arc<Map>>,
+
     /// How many transfers can be under way. Their slots are numbered after the messages'.
     pub slots: usize,
 }
@@ -46,7 +46,9 @@ pub struct Rdma {
     context: Context<sys::doca_rdma>,
     slots: Mailslots,
     /// The local memory's buffers, then each region's.
-    payload: Rc<[Buffers]>,
+    payload: Rc<RefCell<Vec<Option<Buffers>>>>,
+    /// For each transfer that has not been reaped, its region.
+    transfers: Box<[Option<usize>]>,
     exported: Option<(Vec<u8>, *mut sys::doca_rdma_connection)>,
     peer: Option<Vec<u8>>,
     is_connected: bool,
@@ -62,9 +64,8 @@ impl Rdma {
     ) -> io::Result<Self> {
         let (access, transfers) =
             payload.as_ref().map_or((LOCAL | RDMA, 0), |it| (LOCAL, it.slots));
-        let maps = payload.into_iter().flat_map(|it| [it.local].into_iter().chain(it.regions));
-        let payload: Rc<[_]> =
-            maps.map(|map| Buffers::overlaid(map, transfers)).collect::<io::Result<_>>()?;
+        let local = payload.map(|it| Buffers::overlaid(it.local, transfers)).transpose()?;
+        let payload = Rc::new(RefCell::new(vec![local]));
         let slots = Mailslots::new(device, shape, LOCAL)?;
         let needs = (slots.buffers.clone(), payload.clone(), device.clone());
 
@@ -108,7 +109,29 @@ impl Rdma {
             context
         };
         context.start()?;
-        Ok(Self { context, slots, payload, exported: None, peer: None, is_connected: false })
+        let transfers = vec![None; transfers].into();
+        Ok(Self {
+            context,
+            slots,
+            payload,
+            transfers,
+            exported: None,
+            peer: None,
+            is_connected: false,
+        })
+    }
+
+    /// Lets transfers reach a region under this number, or no longer.
+    pub fn set_region(&mut self, region: usize, map: Option<Arc<Map>>) -> io::Result<()> {
+        if self.transfers.contains(&Some(region)) {
+            return Err(io::Error::other("a region was changed while a transfer was using it"));
+        }
+        let buffers = map.map(|map| Buffers::overlaid(map, self.transfers.len())).transpose()?;
+        let mut payload = self.payload.borrow_mut();
+        let places = payload.len().max(region + 2);
+        payload.resize_with(places, || None);
+        payload[1 + region] = buffers;
+        Ok(())
     }
 
     fn connection(&self) -> io::Result<*mut sys::doca_rdma_connection> {
@@ -127,13 +150,18 @@ impl Rdma {
         bytes: usize,
     ) -> io::Result<()> {
         let (connection, index) = (self.connection()?, slot - self.slots.shape.count());
-        let (local, region) = (&self.payload[0], &self.payload[1 + region]);
-        // SAFETY: the context holds both buffers, and the connection is its own.
+        let payload = self.payload.borrow();
+        let (Some(local), Some(Some(remote))) = (&payload[0], payload.get(1 + region)) else {
+            return Err(io::Error::other("a transfer names memory that its queue lacks"));
+        };
+        self.transfers[index] = Some(region);
+        // SAFETY: the context holds both buffers, which `set_region` leaves alone until the task
+        // has been reaped. The connection is its own.
         unsafe {
             match direction {
                 Direction::ToRegion => {
                     let from = local.source(index, local_offset, bytes)?;
-                    let to = region.destination(index, region_offset, bytes)?;
+                    let to = remote.destination(index, region_offset, bytes)?;
                     let make = |it, out| {
                         call!(doca_rdma_task_write_allocate_init(
                             it, connection, from, to, NO_DATA, out
@@ -142,7 +170,7 @@ impl Rdma {
                     self.context.queue(slot, make, sys::doca_rdma_task_write_as_task)
                 }
                 Direction::FromRegion => {
-                    let from = region.source(index, region_offset, bytes)?;
+                    let from = remote.source(index, region_offset, bytes)?;
                     let to = local.destination(index, local_offset, bytes)?;
                     let make = |it, out| {
                         call!(doca_rdma_task_read_allocate_init(
@@ -233,7 +261,13 @@ impl Carrier for Rdma {
                 let why = format!("cannot be reached by RDMA: a task failed with {name}");
                 Err(io::Error::new(io::ErrorKind::InvalidData, why))
             }
-            finished => Ok(finished.map(|(slot, _)| slot)),
+            Some((slot, Ok(()))) => {
+                if let Some(index) = slot.checked_sub(self.slots.shape.count()) {
+                    self.transfers[index] = None;
+                }
+                Ok(Some(slot))
+            }
+            None => Ok(None),
         }
     }
 

@@ -4,13 +4,14 @@ use std::fmt::Display;
 use std::io;
 
 use rustix::io::Errno;
-use rustix::process::{Resource, getrlimit};
 
 use crate::host;
+use crate::rlimit::{MappingLimit, mapping_limits};
 
 /// Adds context to a failed system call.
 pub trait Doing<T> {
-    /// Turns the error into "cannot `action`: cause", keeping its kind.
+    /// Turns the error into "cannot `action`: cause", keeping its kind. Every shortage, of
+    /// descriptors too, gets the kind `OutOfMemory`.
     fn doing(self, action: impl Display) -> io::Result<T>;
 }
 
@@ -24,7 +25,8 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
                 Some(Errno::NOMEM) => memory_fix(),
                 _ => String::new(),
             };
-            io::Error::new(error.kind(), format!("cannot {action}: {error}{fix}"))
+            let kind = if fix.is_empty() { error.kind() } else { io::ErrorKind::OutOfMemory };
+            io::Error::new(kind, format!("cannot {action}: {error}{fix}"))
         })
     }
 }
@@ -36,15 +38,11 @@ fn descriptor_fix() -> String {
 
 /// Names the limit that a mapping most likely ran into.
 fn memory_fix() -> String {
-    let limits = [(Resource::As, "VmSize:", "-v", "AS"), (Resource::Data, "VmData:", "-d", "DATA")];
-    for (resource, label, flag, setting) in limits {
-        if let Some(limit) = getrlimit(resource).current {
-            let used = host::kibibytes("/proc/self/status", label).unwrap_or(0);
-            return format!(
-                "; {used} bytes are mapped and the limit is {limit}: raise `ulimit {flag}`, or \
-                 Limit{setting} under systemd"
-            );
-        }
+    if let Some(MappingLimit { limit, used, flag, setting }) = mapping_limits(true).next() {
+        return format!(
+            "; {used} bytes are mapped and the limit is {limit}: raise `ulimit {flag}`, or \
+             Limit{setting} under systemd"
+        );
     }
     let available = host::kibibytes("/proc/meminfo", "MemAvailable:").unwrap_or(0);
     format!("; {available} bytes are available: free some, or raise the sysctl vm.max_map_count")

@@ -37,6 +37,22 @@ pub fn descriptor_limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
+/// How many descriptors this process has now.
+pub fn descriptors_in_use() -> u64 {
+    fs::read_dir("/proc/self/fd").map_or(0, |entries| entries.count() as u64)
+}
+
+/// How many mappings a process may have.
+pub fn mapping_limit() -> u64 {
+    let setting = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
+    setting.trim().parse().unwrap_or(65_530)
+}
+
+/// How many bytes this process may map, if that is limited.
+pub fn address_space_limit() -> Option<u64> {
+    getrlimit(Resource::As).current
+}
+
 /// Raises the soft limit on descriptors to the hard one: each connection needs a few.
 pub fn raise_descriptor_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;

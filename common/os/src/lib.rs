@@ -27,6 +27,7 @@ cfg_if::cfg_if! { if #[cfg(not(target_os = "linux"))] {
     mod predecessor;
     #[allow(unsafe_code)]
     mod region;
+    mod rlimit;
     mod spare;
     #[allow(unsafe_code)]
     mod splice;
@@ -49,6 +50,7 @@ cfg_if::cfg_if! { if #[cfg(not(target_os = "linux"))] {
     pub use poller::{Event, Poller, Waker};
     pub use predecessor::outwait_predecessor;
     pub use region::{Lease, Piece, Region};
+    pub use rlimit::Headroom;
     pub use spare::{Accepted, accept_with_spare};
     pub use splice::Splicer;
     pub use uring::{DiskIo, DiskIoKind, DiskRing};

@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicU64;
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::{Doing, SealedFile};
+use crate::{Doing, Headroom, SealedFile};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -50,6 +50,7 @@ impl Memory {
     }
 
     fn anonymous(bytes: usize, page_size: Advice) -> io::Result<Self> {
+        let _headroom = Self::headroom(bytes, true)?;
         // SAFETY: with no address given, `mmap` replaces nothing.
         let start =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), bytes, READ_WRITE, MapFlags::PRIVATE) };
@@ -62,11 +63,17 @@ impl Memory {
     /// All of `file`, shared with whoever else maps it.
     pub fn shared(file: &SealedFile) -> io::Result<Self> {
         let bytes = file.bytes();
+        let _headroom = Self::headroom(bytes, false)?;
         // SAFETY: with no address given, `mmap` replaces nothing. A `SealedFile` cannot shrink, so
         // no access to the mapping can fault.
         let start =
             unsafe { mm::mmap(ptr::null_mut(), bytes, READ_WRITE, MapFlags::SHARED, file, 0) };
         Self::adopt(start, bytes)
+    }
+
+    fn headroom(bytes: usize, is_private: bool) -> io::Result<Headroom> {
+        let headroom = Headroom::for_mapping(bytes as u64, is_private);
+        headroom.doing(format_args!("map {bytes} bytes of memory"))
     }
 
     fn adopt(start: Result<*mut std::ffi::c_void, Errno>, bytes: usize) -> io::Result<Self> {

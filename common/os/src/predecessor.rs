@@ -4,15 +4,15 @@ use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
 /// The kernel frees a process's memory, and finishes its disk I/O, before its ports and locks.
-const PATIENCE: Duration = Duration::from_millis(1500);
+const TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// Repeats `take` for a moment if its address is in use or its resource busy.
 pub fn outwait_predecessor<T>(mut take: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     let start = Instant::now();
     loop {
         match take() {
-            Err(error) if is_held(&error) && start.elapsed() < PATIENCE => {
-                std::thread::sleep(PATIENCE / 100)
+            Err(error) if is_held(&error) && start.elapsed() < TIMEOUT => {
+                std::thread::sleep(TIMEOUT / 100)
             }
             taken => return taken,
         }

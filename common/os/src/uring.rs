@@ -17,6 +17,9 @@ use crate::{Event, Memory};
 pub struct DiskIo {
     /// Which way.
     pub kind: DiskIoKind,
+    /// Fail with "again" where the kernel would hand the transfer to a thread. All the rings that
+    /// one of our threads uses share those threads, and a stuck file can occupy every one.
+    pub never_waits: bool,
     /// An index into the ring's memories.
     pub memory: usize,
     /// Where the buffer starts in that.
@@ -42,17 +45,25 @@ pub enum DiskIoKind {
 pub struct DiskRing {
     ring: IoUring,
     file: Arc<File>,
-    memories: Vec<Memory>,
-    is_registered: bool,
+    memories: Vec<Option<Buffer>>,
+    /// For each token, the index of the memory that its transfer is using.
+    in_use: Box<[Option<usize>]>,
     /// Pushed, and not yet taken by the kernel.
     unsubmitted: usize,
     /// Pushed, and not yet popped.
     in_flight: usize,
 }
 
+struct Buffer {
+    memory: Memory,
+    /// Its number in the kernel, if it is pinned.
+    registration: Option<u16>,
+    transfers: usize,
+}
+
 impl DiskRing {
-    /// One for up to `depth` transfers at a time between `file` and `memories`.
-    pub fn new(file: Arc<File>, memories: Vec<Memory>, depth: usize) -> io::Result<Self> {
+    /// One for up to `depth` transfers at a time, whose tokens are below that.
+    pub fn new(file: Arc<File>, depth: usize) -> io::Result<Self> {
         let entries = depth.next_power_of_two() as u32;
         // Since Linux 5.19, a completion can wait for our next poll in place of interrupting us.
         let ring = IoUring::builder().setup_coop_taskrun().setup_taskrun_flag().build(entries);
@@ -60,17 +71,52 @@ impl DiskRing {
         if !ring.params().is_feature_rw_cur_pos() {
             return Err(io::Error::other("it needs Linux 5.6 or later"));
         }
-        Ok(Self { ring, file, memories, is_registered: false, unsubmitted: 0, in_flight: 0 })
+        let in_use = vec![None; depth].into();
+        Ok(Self { ring, file, memories: Vec::new(), in_use, unsubmitted: 0, in_flight: 0 })
     }
 
-    /// Pins the memories once, so that the kernel need not for each transfer.
-    pub fn register(&mut self) -> io::Result<()> {
-        let vector =
-            |it: &Memory| libc::iovec { iov_base: it.as_ptr().cast(), iov_len: it.bytes() };
-        let vectors: Vec<_> = self.memories.iter().map(vector).collect();
-        // SAFETY: the memories stay mapped until after the ring is closed.
-        unsafe { self.ring.submitter().register_buffers(&vectors) }?;
-        self.is_registered = true;
+    /// Fills or empties a place among its memories.
+    ///
+    /// # Panics
+    ///
+    /// If a transfer is using that place.
+    pub fn set_memory(&mut self, index: usize, memory: Option<Memory>) {
+        if index >= self.memories.len() {
+            self.memories.resize_with(index + 1, || None);
+        }
+        if let Some(Buffer { registration, transfers, .. }) = self.memories[index] {
+            assert_eq!(transfers, 0, "a memory is kept while the kernel may use it");
+            if let Some(number) = registration {
+                let nothing = libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 };
+                // SAFETY: it names no memory. Before Linux 5.13 this fails, and the pages stay
+                // pinned, but unused, until the ring is closed.
+                let _ = unsafe {
+                    self.ring.submitter().register_buffers_update(number.into(), &[nothing], None)
+                };
+            }
+        }
+        self.memories[index] =
+            memory.map(|memory| Buffer { memory, registration: None, transfers: 0 });
+    }
+
+    /// Pins as many of its memories as fit into `most_bytes`, so that the kernel need not pin
+    /// their pages for each transfer. It works once.
+    pub fn register(&mut self, mut most_bytes: usize) -> io::Result<()> {
+        let fits = |it: &&mut Buffer| {
+            let left = most_bytes.checked_sub(it.memory.bytes());
+            left.map(|left| most_bytes = left).is_some()
+        };
+        let chosen: Vec<_> = self.memories.iter_mut().flatten().filter(fits).collect();
+        let vector = |it: &&mut Buffer| libc::iovec {
+            iov_base: it.memory.as_ptr().cast(),
+            iov_len: it.memory.bytes(),
+        };
+        let vectors: Vec<_> = chosen.iter().map(vector).collect();
+        if !vectors.is_empty() {
+            // SAFETY: a registration is used only while its memory is in its place, and so mapped.
+            unsafe { self.ring.submitter().register_buffers(&vectors) }?;
+        }
+        (0..).zip(chosen).for_each(|(number, buffer)| buffer.registration = Some(number));
         Ok(())
     }
 
@@ -78,26 +124,33 @@ impl DiskRing {
     ///
     /// # Panics
     ///
-    /// If it lies outside its memory, or more than the depth are queued.
+    /// If it lies outside its memory, or its token is in use or not below the depth.
     #[inline]
     pub fn push(&mut self, io: DiskIo, token: u16) {
-        let DiskIo { kind, memory, memory_offset, file_offset: at, bytes } = io;
-        let span = self.memories[memory].span(memory_offset, bytes as usize);
+        let DiskIo { kind, never_waits, memory, memory_offset, file_offset: at, bytes } = io;
+        let buffer = self.memories[memory].as_mut().expect("a checked request has its memory");
+        let span = buffer.memory.span(memory_offset, bytes as usize);
         let start = span.expect("a checked request is in bounds").as_ptr();
-        let (fd, index) = (types::Fd(self.file.as_raw_fd()), memory as u16);
+        assert!(self.in_use[usize::from(token)].replace(memory).is_none());
+        buffer.transfers += 1;
+
+        let fd = types::Fd(self.file.as_raw_fd());
         let sync = if kind == DiskIoKind::SyncedWrite { libc::RWF_DSYNC } else { 0 };
-        let entry = match (kind, self.is_registered) {
-            (DiskIoKind::Read, true) => {
-                opcode::ReadFixed::new(fd, start, bytes, index).offset(at).build()
+        let flags = sync | if never_waits { libc::RWF_NOWAIT } else { 0 };
+        let entry = match (kind, buffer.registration) {
+            (DiskIoKind::Read, Some(number)) => {
+                opcode::ReadFixed::new(fd, start, bytes, number).offset(at).rw_flags(flags).build()
             }
-            (DiskIoKind::Read, false) => opcode::Read::new(fd, start, bytes).offset(at).build(),
-            (_, true) => {
-                opcode::WriteFixed::new(fd, start, bytes, index).offset(at).rw_flags(sync).build()
+            (DiskIoKind::Read, None) => {
+                opcode::Read::new(fd, start, bytes).offset(at).rw_flags(flags).build()
             }
-            (_, false) => opcode::Write::new(fd, start, bytes).offset(at).rw_flags(sync).build(),
+            (_, Some(number)) => {
+                opcode::WriteFixed::new(fd, start, bytes, number).offset(at).rw_flags(flags).build()
+            }
+            (_, None) => opcode::Write::new(fd, start, bytes).offset(at).rw_flags(flags).build(),
         };
-        // SAFETY: the buffer is inside one of our memories, which `drop` keeps mapped, and the file
-        // open, until the transfer has been popped.
+        // SAFETY: the buffer is inside one of our memories, which `set_memory` and `drop` keep
+        // mapped, and the file open, until the transfer has been popped.
         let pushed = unsafe { self.ring.submission().push(&entry.user_data(token.into())) };
         pushed.expect("the ring has an entry for each request");
         self.unsubmitted += 1;
@@ -124,6 +177,8 @@ impl DiskRing {
     pub fn pop(&mut self) -> Option<(u16, io::Result<u32>)> {
         let entry = self.ring.completion().next()?;
         self.in_flight -= 1;
+        let memory = self.in_use[entry.user_data() as usize].take()?;
+        self.memories[memory].iter_mut().for_each(|buffer| buffer.transfers -= 1);
         let result = entry.result();
         let moved = u32::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result));
         Some((entry.user_data() as u16, moved))

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use crate::control::{Cause, Fault, Role};
 use crate::{IdTable, QueueId, RegionId};
 
 /// Requests in flight on one queue.
@@ -30,7 +31,7 @@ pub const MAX_TENANTS: usize = 16_384;
 pub const MAX_LINKS: usize = 16_384;
 
 /// Peers that have connected to a server and not yet said who they are.
-pub const MAX_NEWCOMERS: usize = 1024;
+pub const MAX_PENDING_HANDSHAKES: usize = 1024;
 
 /// Bytes in one control message: what a DOCA Comch message can carry.
 pub const MAX_CONTROL_BYTES: usize = 4080;
@@ -64,6 +65,13 @@ pub enum Excess {
     /// Against [`MAX_QUEUES`].
     #[error("a connection has at most {MAX_QUEUES} queues")]
     Queues,
+}
+
+impl Excess {
+    /// The fault of whoever has asked.
+    pub fn blame(self, caller: Role) -> Fault {
+        Fault::new(caller, Cause::Invalid, format_args!("asked too much: {self}"))
+    }
 }
 
 /// `timeout`, if it is allowed.

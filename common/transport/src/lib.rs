@@ -26,10 +26,11 @@ pub use downstream::Downstream;
 pub use error::{Error, Result};
 pub use first_fit::FirstFit;
 pub use push::WriteMode;
-pub use seam::channel::{ChannelListener, InitiatorChannel, LentRegion, RelayChannel};
+pub use seam::channel::{ChannelListener, Deferred, InitiatorChannel, RelayChannel};
 pub use seam::control::{Dialer, Link, LinkListener, Messages, Pipe, Route};
 pub use seam::fabric::{RelayAttachment, RelayFabric, TargetAttachment, TargetFabric};
 pub use seam::queue::{Armed, Endpoint, Plan, Requester, Responder, TargetQueue, Transfer};
+pub use seam::region::{FabricRegion, LentRegion};
 pub use upstream::{Probe, Upstream};
 pub use zcstore_protocol::Ticket;
 

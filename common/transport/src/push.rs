@@ -35,14 +35,14 @@ impl WriteMode {
 
 /// The relay's record of which write has which part of the landing memory.
 #[derive(Debug)]
-pub struct Berths {
+pub struct LandingAllocator {
     space: FirstFit,
     /// By slot: an offset and a length.
     taken: Box<[Option<(u32, u32)>]>,
     count: usize,
 }
 
-impl Berths {
+impl LandingAllocator {
     pub fn new(bytes: u32, depth: Depth) -> Self {
         Self {
             space: FirstFit::new(bytes as usize),
@@ -93,7 +93,7 @@ pub fn landing_span<'a>(write: &Request, landing: Option<&'a Memory>) -> Result<
 }
 
 /// Moves one batch of pushed payloads to their places. They are there once it has been dropped.
-pub struct Unloader<'a> {
+pub struct LandingCopier<'a> {
     landing: Option<&'a Memory>,
     local: &'a Memory,
     /// Made at first use, since dropping one costs a fence.
@@ -101,7 +101,7 @@ pub struct Unloader<'a> {
     copied: usize,
 }
 
-impl<'a> Unloader<'a> {
+impl<'a> LandingCopier<'a> {
     #[inline]
     pub fn new(landing: Option<&'a Memory>, local: &'a Memory) -> Self {
         Self { landing, local, streamer: None, copied: 0 }
@@ -109,7 +109,7 @@ impl<'a> Unloader<'a> {
 
     /// Says "again" with `false`.
     #[inline]
-    pub fn unload(&mut self, transfer: &Transfer) -> Result<bool> {
+    pub fn copy(&mut self, transfer: &Transfer) -> Result<bool> {
         if self.copied >= COPY_BYTES {
             return Ok(false);
         }

@@ -20,5 +20,5 @@ pub use device::{Device, Limits, Mtu, Port};
 pub use error::memlock_limit;
 pub use memory::{Domain, Exposed, PeerAccess, Registration, Remote, Window};
 pub use obstacle::{MEMLOCK_FIX, Obstacle};
-pub use queue_pair::{GlobalRoute, Path, QueuePair, Shape};
+pub use queue_pair::{GlobalRoute, Path, QueuePair, QueuePairConfig};
 pub use work::{Completion, Direction, WorkError, WorkQueues};

@@ -32,7 +32,7 @@ const HOP_LIMIT: u8 = 64;
 
 /// How large a queue pair is, and what its peer may do.
 #[derive(Clone, Copy, Debug)]
-pub struct Shape {
+pub struct QueuePairConfig {
     /// The port that it uses.
     pub port: u8,
     /// Entries in the send queue.
@@ -83,7 +83,7 @@ pub struct QueuePair {
     pub(crate) cq: Owned<sys::ibv_cq>,
     pub(crate) channel: Channel,
     pub(crate) domain: Arc<Domain>,
-    pub(crate) shape: Shape,
+    pub(crate) config: QueuePairConfig,
     pub(crate) inline_bytes: u32,
 }
 
@@ -99,16 +99,16 @@ impl AsFd for Channel {
 impl QueuePair {
     /// A queue pair on which receives can be posted. Its completion queue has room for every work
     /// request at once, as when they are all flushed.
-    pub fn new(domain: &Arc<Domain>, shape: Shape) -> io::Result<Self> {
+    pub fn new(domain: &Arc<Domain>, config: QueuePairConfig) -> io::Result<Self> {
         // A NIC pins its rings. How large their entries are is the provider's business.
-        let pinned = (shape.sends + shape.receives) * ENTRY_BYTES_ESTIMATE;
-        Self::create(domain, shape).map_err(|error| blame_memlock(error, pinned))
+        let pinned = (config.sends + config.receives) * ENTRY_BYTES_ESTIMATE;
+        Self::create(domain, config).map_err(|error| blame_memlock(error, pinned))
     }
 
-    fn create(domain: &Arc<Domain>, shape: Shape) -> io::Result<Self> {
+    fn create(domain: &Arc<Domain>, config: QueuePairConfig) -> io::Result<Self> {
         let device = &domain.device;
         let (library, context, name) = (device.library, device.context.as_ptr(), device.name());
-        let entries = i32::try_from(shape.sends + shape.receives).map_err(io::Error::other)?;
+        let entries = i32::try_from(config.sends + config.receives).map_err(io::Error::other)?;
 
         let verb = format_args!("ibv_create_comp_channel({name})");
         // SAFETY: the context stays open while the queue pair holds the domain.
@@ -131,8 +131,8 @@ impl QueuePair {
 
         let create = |max_inline_data| {
             let cap = sys::ibv_qp_cap {
-                max_send_wr: shape.sends as u32,
-                max_recv_wr: shape.receives as u32,
+                max_send_wr: config.sends as u32,
+                max_recv_wr: config.receives as u32,
                 max_send_sge: 1,
                 max_recv_sge: 1,
                 max_inline_data,
@@ -141,7 +141,7 @@ impl QueuePair {
             let mut wanted =
                 sys::ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type, ..Default::default() };
             let verb =
-                format_args!("ibv_create_qp({name}, {shape:?}, {max_inline_data} bytes inline)");
+                format_args!("ibv_create_qp({name}, {config:?}, {max_inline_data} bytes inline)");
             // SAFETY: the domain and the completion queue outlive the queue pair.
             let qp = unsafe {
                 let qp = library.ibv_create_qp(domain.pd.as_ptr(), &mut wanted);
@@ -153,11 +153,11 @@ impl QueuePair {
         let (qp, inline_bytes) =
             create(most).or_else(|_| create(less)).or_else(|_| create(none))?;
 
-        let pair = Self { qp, cq, channel, domain: domain.clone(), shape, inline_bytes };
+        let pair = Self { qp, cq, channel, domain: domain.clone(), config, inline_bytes };
         let attributes = sys::ibv_qp_attr {
             qp_state: sys::IBV_QPS_INIT,
-            port_num: shape.port,
-            qp_access_flags: shape.peer_access.flags(),
+            port_num: config.port,
+            qp_access_flags: config.peer_access.flags(),
             ..Default::default()
         };
         let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS;
@@ -177,7 +177,7 @@ impl QueuePair {
         let mut address = sys::ibv_ah_attr {
             dlid: path.lid,
             sl: path.service_level,
-            port_num: self.shape.port,
+            port_num: self.config.port,
             ..Default::default()
         };
         if let Some(GlobalRoute { gid_index, gid, traffic_class }) = path.global {
@@ -226,7 +226,7 @@ impl QueuePair {
             unsafe { device.library.ibv_modify_qp(self.qp.as_ptr(), &mut attributes, mask as _) };
         check(
             code,
-            format_args!("ibv_modify_qp({} port {}, to {state})", device.name(), self.shape.port),
+            format_args!("ibv_modify_qp({} port {}, to {state})", device.name(), self.config.port),
         )
     }
 }

@@ -126,8 +126,8 @@ impl WorkQueues {
         Ok(Self {
             ops: ops().ok_or_else(|| io::Error::other("the RDMA provider has no data path"))?,
             buffer: Registration::new(&pair.domain, Memory::private(buffer_bytes)?)?,
-            sends: Vec::with_capacity(pair.shape.sends),
-            receives: Vec::with_capacity(pair.shape.receives),
+            sends: Vec::with_capacity(pair.config.sends),
+            receives: Vec::with_capacity(pair.config.receives),
             completions: vec![sys::ibv_wc::default(); BATCH].into(),
             pair,
             pushed: 0,
@@ -150,7 +150,7 @@ impl WorkQueues {
     /// How much more work the send queue takes.
     #[inline]
     pub fn room(&self) -> usize {
-        self.pair.shape.sends.saturating_sub((self.pushed - self.completed) as usize)
+        self.pair.config.sends.saturating_sub((self.pushed - self.completed) as usize)
     }
 
     /// The number of the last work that was pushed.

@@ -1,24 +1,19 @@
-//! The threads that relay and target have in common: workers, which poll many queues each, and a
-//! control thread, which sets queues up and never holds a worker up.
+//! A server's workers: threads that poll many queues each, and take orders from its control thread.
 //!
 //! Internal to zcstore: this crate's interface may change in any release.
 
 #![forbid(unsafe_code)]
 
-mod lobby;
 mod pool;
-mod reactor;
-mod roster;
+
+mod run_queue;
 mod stop;
 mod task;
-mod throttle;
+
 mod timers;
 mod worker;
 
-pub use lobby::Lobby;
-pub use pool::{Notice, Pool, TaskId, Workers};
-pub use reactor::{ACCEPT_RETRY, Reactor};
+pub use pool::{Pool, TaskEvent, TaskId, Workers};
 pub use stop::Stop;
-pub use task::{Polled, Rest, Task};
-pub use throttle::Throttle;
+pub use task::{Park, Polled, Task};
 pub use worker::WorkerStats;

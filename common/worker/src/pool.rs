@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use zcstore_os::{Doing, Event, Linger, Poller, Waker, host};
 
-use crate::worker::{MAIL_TOKEN, Mail, Outbox, Wiring, Worker};
+use crate::worker::{Channels, MAIL_TOKEN, Mail, Outbox, Worker};
 use crate::{Task, WorkerStats};
 
 /// How long a stepped worker polls an idle task. It is fixed, so that a seed repeats anywhere.
@@ -30,14 +30,14 @@ pub struct TaskId(u64);
 
 /// News of a task.
 #[derive(Debug)]
-pub enum Notice<R> {
+pub enum TaskEvent<R> {
     /// It has something to say.
     Report(R),
-    /// It has been dropped, with all that it held. Always the last notice.
+    /// It has been dropped, with all that it held. Always the last event.
     Gone,
 }
 
-struct Member<T: Task> {
+struct WorkerHandle<T: Task> {
     mail: Sender<Mail<T>>,
     waker: Waker,
     runner: Runner<T>,
@@ -50,18 +50,18 @@ enum Runner<T: Task> {
 }
 
 impl<T: Task> Runner<T> {
-    fn spawn(wiring: Wiring<T>, index: usize, cpu: Option<usize>) -> io::Result<Self> {
+    fn spawn(channels: Channels<T>, index: usize, cpu: Option<usize>) -> io::Result<Self> {
         let (tell_pinned, pinned) = mpsc::channel();
         let thread = thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
             let _ = tell_pinned.send(cpu.map_or(Ok(()), host::pin_thread));
-            Worker::new(wiring, Linger::usual(), Instant::now()).run()
+            Worker::new(channels, Linger::usual(), Instant::now()).run()
         });
         let thread = thread.doing("start a worker")?;
         pinned.recv().map_err(io::Error::other)?.map(|()| Self::Thread(thread))
     }
 }
 
-impl<T: Task> Member<T> {
+impl<T: Task> WorkerHandle<T> {
     fn send(&self, mail: Mail<T>) {
         self.mail.send(mail).unwrap_or_else(|_| panic!("a worker has panicked"));
         self.waker.wake();
@@ -70,20 +70,20 @@ impl<T: Task> Member<T> {
 
 /// Worker threads, and which `Owner` each of their tasks belongs to.
 pub struct Pool<T: Task, Owner> {
-    members: Vec<Member<T>>,
+    workers: Vec<WorkerHandle<T>>,
     placed: HashMap<TaskId, (usize, Owner)>,
     next_id: u64,
-    notices: Receiver<(TaskId, Notice<T::Report>)>,
+    events: Receiver<(TaskId, TaskEvent<T::Report>)>,
     waker: Waker,
 }
 
 impl<T: Task, Owner: Copy> Pool<T, Owner> {
     /// Starts the workers.
     pub fn start(workers: &Workers, now: Instant) -> io::Result<Self> {
-        let (outbox, notices) = mpsc::channel();
+        let (outbox, events) = mpsc::channel();
         let waker = Waker::new()?;
         let mut pool =
-            Self { members: Vec::new(), placed: HashMap::new(), next_id: 0, notices, waker };
+            Self { workers: Vec::new(), placed: HashMap::new(), next_id: 0, events, waker };
         let count = match workers {
             Workers::Threads(cpus) => cpus.len().max(1),
             Workers::Stepped(count) => count.get(),
@@ -92,22 +92,22 @@ impl<T: Task, Owner: Copy> Pool<T, Owner> {
             let (mail, inbox) = mpsc::channel();
             let (poller, waker) = (Poller::new()?, Waker::new()?);
             poller.watch(waker.event(), MAIL_TOKEN)?;
-            let notices = Outbox(outbox.clone(), pool.waker.clone());
-            let wiring = Wiring { poller, mail: inbox, notices };
+            let events = Outbox(outbox.clone(), pool.waker.clone());
+            let channels = Channels { poller, mail: inbox, events };
             let runner = match workers {
-                Workers::Threads(cpus) => Runner::spawn(wiring, index, cpus.get(index).copied())?,
+                Workers::Threads(cpus) => Runner::spawn(channels, index, cpus.get(index).copied())?,
                 Workers::Stepped(_) => {
-                    Runner::Stepped(Box::new(Worker::new(wiring, STEPPED_LINGER, now)))
+                    Runner::Stepped(Box::new(Worker::new(channels, STEPPED_LINGER, now)))
                 }
             };
-            pool.members.push(Member { mail, waker, runner, tasks: 0 });
+            pool.workers.push(WorkerHandle { mail, waker, runner, tasks: 0 });
         }
         Ok(pool)
     }
 
     /// Runs one round of a [stepped](Workers::Stepped) worker. Returns whether it found work.
     pub fn step(&mut self, worker: usize, now: Instant) -> bool {
-        match &mut self.members[worker].runner {
+        match &mut self.workers[worker].runner {
             Runner::Stepped(worker) => worker.round(now),
             Runner::Thread(_) => false,
         }
@@ -117,10 +117,10 @@ impl<T: Task, Owner: Copy> Pool<T, Owner> {
     pub fn place(&mut self, owner: Owner, plan: T::Plan) -> TaskId {
         let id = TaskId(self.next_id);
         self.next_id += 1;
-        let index = (0..self.members.len()).min_by_key(|&index| self.members[index].tasks);
+        let index = (0..self.workers.len()).min_by_key(|&index| self.workers[index].tasks);
         let index = index.unwrap_or_default();
-        self.members[index].tasks += 1;
-        self.members[index].send(Mail::Build(id, plan));
+        self.workers[index].tasks += 1;
+        self.workers[index].send(Mail::Build(id, plan));
         self.placed.insert(id, (index, owner));
         id
     }
@@ -128,22 +128,22 @@ impl<T: Task, Owner: Copy> Pool<T, Owner> {
     /// Sends an order to a task, unless it is gone.
     pub fn order(&self, id: TaskId, order: T::Order) {
         if let Some(&(index, _)) = self.placed.get(&id) {
-            self.members[index].send(Mail::Order(id, order));
+            self.workers[index].send(Mail::Order(id, order));
         }
     }
 
-    /// The next notice from any task.
-    pub fn next_notice(&mut self) -> Option<(Owner, TaskId, Notice<T::Report>)> {
-        let (id, notice) = self.notices.try_recv().ok()?;
+    /// The next event from any task.
+    pub fn next_event(&mut self) -> Option<(Owner, TaskId, TaskEvent<T::Report>)> {
+        let (id, event) = self.events.try_recv().ok()?;
         let &(index, owner) = self.placed.get(&id)?;
-        if matches!(notice, Notice::Gone) {
+        if matches!(event, TaskEvent::Gone) {
             self.placed.remove(&id);
-            self.members[index].tasks -= 1;
+            self.workers[index].tasks -= 1;
         }
-        Some((owner, id, notice))
+        Some((owner, id, event))
     }
 
-    /// Signals when there are notices.
+    /// Signals when there are events.
     pub fn event(&self) -> Event<'_> {
         self.waker.event()
     }
@@ -151,8 +151,8 @@ impl<T: Task, Owner: Copy> Pool<T, Owner> {
 
 impl<T: Task, Owner> Pool<T, Owner> {
     /// Ends the workers, dropping whatever tasks they still have.
-    pub fn dismiss(&mut self) -> Vec<WorkerStats> {
-        let dismiss = |Member { mail, waker, runner, .. }| {
+    pub fn join(&mut self) -> Vec<WorkerStats> {
+        let join = |WorkerHandle { mail, waker, runner, .. }| {
             drop(mail);
             waker.wake();
             match runner {
@@ -161,12 +161,12 @@ impl<T: Task, Owner> Pool<T, Owner> {
             }
         };
         self.placed.clear();
-        self.members.drain(..).filter_map(dismiss).collect()
+        self.workers.drain(..).filter_map(join).collect()
     }
 }
 
 impl<T: Task, Owner> Drop for Pool<T, Owner> {
     fn drop(&mut self) {
-        self.dismiss();
+        self.join();
     }
 }

@@ -17,7 +17,7 @@ pub trait Task: Sized + 'static {
     fn build(plan: Self::Plan, now: Instant) -> Result<Self, Self::Report>;
 
     /// Takes an order. It is polled next.
-    fn obey(&mut self, order: Self::Order);
+    fn handle_order(&mut self, order: Self::Order);
 
     /// Does a bounded amount of whatever work is ready.
     fn poll(&mut self, now: Instant, report: impl FnMut(Self::Report)) -> Polled;
@@ -31,9 +31,9 @@ pub trait Task: Sized + 'static {
     }
 
     /// Prepares to leave the poll list.
-    fn park(&mut self, report: impl FnMut(Self::Report)) -> Rest;
+    fn park(&mut self, report: impl FnMut(Self::Report)) -> Park;
 
-    /// What wakes it from [`Rest::OnEvent`]. They stay the same from then on.
+    /// What wakes it from [`Park::OnEvent`]. They stay the same from then on.
     fn events(&self) -> impl Iterator<Item = Event<'_>>;
 }
 
@@ -67,7 +67,7 @@ impl Polled {
 
 /// When a task that has had no work for a while is to be polled again. An order always wakes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rest {
+pub enum Park {
     /// At once: work came in meanwhile.
     NotNow,
     /// Ever less often, for want of an event.

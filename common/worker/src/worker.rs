@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 use zcstore_os::{Linger, Pacer, Poller, Waker};
 
-use crate::roster::Roster;
+use crate::run_queue::RunQueue;
 use crate::timers::Timers;
-use crate::{Notice, Polled, Rest, Task, TaskId};
+use crate::{Park, Polled, Task, TaskEvent, TaskId};
 
 /// How often a busy worker looks for parked tasks that have been rung. It bounds their added
 /// latency, and costs the busy ones a system call.
@@ -41,19 +41,19 @@ pub enum Mail<T: Task> {
 }
 
 /// A worker's connections to the control thread.
-pub struct Wiring<T: Task> {
+pub struct Channels<T: Task> {
     /// Already watches the mail's waker as [`MAIL_TOKEN`].
     pub poller: Poller,
     pub mail: Receiver<Mail<T>>,
-    pub notices: Outbox<T::Report>,
+    pub events: Outbox<T::Report>,
 }
 
-pub struct Outbox<R>(pub Sender<(TaskId, Notice<R>)>, pub Waker);
+pub struct Outbox<R>(pub Sender<(TaskId, TaskEvent<R>)>, pub Waker);
 
 impl<R> Outbox<R> {
-    fn send(&self, id: TaskId, notice: Notice<R>) {
+    fn send(&self, id: TaskId, event: TaskEvent<R>) {
         // Nobody listens once the pool is being dropped.
-        let _ = self.0.send((id, notice));
+        let _ = self.0.send((id, event));
         self.1.wake();
     }
 }
@@ -69,29 +69,29 @@ struct Entry<T> {
 }
 
 pub struct Worker<T: Task> {
-    wiring: Wiring<T>,
+    channels: Channels<T>,
     tasks: Slab<Entry<T>>,
     keys: HashMap<TaskId, usize>,
-    active: Roster,
+    active: RunQueue,
     timers: Timers,
     /// How long an idle task is usually polled for.
     linger: Duration,
     next_check: Instant,
-    dismissed: bool,
+    is_stopping: bool,
     stats: WorkerStats,
 }
 
 impl<T: Task> Worker<T> {
-    pub fn new(wiring: Wiring<T>, linger: Duration, now: Instant) -> Self {
+    pub fn new(channels: Channels<T>, linger: Duration, now: Instant) -> Self {
         Self {
-            wiring,
+            channels,
             tasks: Slab::new(),
             keys: HashMap::new(),
-            active: Roster::default(),
+            active: RunQueue::default(),
             timers: Timers::default(),
             linger,
             next_check: now,
-            dismissed: false,
+            is_stopping: false,
             stats: WorkerStats::default(),
         }
     }
@@ -99,7 +99,7 @@ impl<T: Task> Worker<T> {
     /// Runs on the machine's clock until the pool hangs up.
     pub fn run(mut self) -> WorkerStats {
         let mut pacer = Pacer::default();
-        while !self.dismissed {
+        while !self.is_stopping {
             if self.active.len() == 0 {
                 self.sleep();
             }
@@ -123,12 +123,12 @@ impl<T: Task> Worker<T> {
         let deadline = self.timers.earliest();
         if let Some(deadline) = deadline {
             let timeout = deadline.saturating_duration_since(Instant::now());
-            self.wiring.poller.event().wait(Some(timeout));
+            self.channels.poller.event().wait(Some(timeout));
         }
         self.collect_events(deadline.is_none(), Instant::now);
     }
 
-    /// Polls the urgent tasks, and then the others for a stretch. Returns whether any had work.
+    /// Polls the urgent tasks, and then the others for a batch_size. Returns whether any had work.
     pub fn round(&mut self, now: Instant) -> bool {
         if now >= self.next_check {
             self.collect_events(false, || now);
@@ -144,9 +144,9 @@ impl<T: Task> Worker<T> {
                 false => drop(self.active.urgent.swap_remove(position)),
             }
         }
-        let enough = worked.saturating_add(self.active.stretch());
+        let enough = worked.saturating_add(self.active.batch_size());
         for _ in 0..self.active.ordinary.len() {
-            let Roster { ordinary, cursor, .. } = &self.active;
+            let RunQueue { ordinary, cursor, .. } = &self.active;
             let position = if *cursor < ordinary.len() { *cursor } else { 0 };
             let stays = self.poll(ordinary[position], now, &mut worked);
             if !stays {
@@ -164,7 +164,7 @@ impl<T: Task> Worker<T> {
     #[inline]
     fn poll(&mut self, key: usize, now: Instant, worked: &mut usize) -> bool {
         let Entry { id, task, last_work, linger, idle_polls, .. } = &mut self.tasks[key];
-        let report = |report| self.wiring.notices.send(*id, Notice::Report(report));
+        let report = |report| self.channels.events.send(*id, TaskEvent::Report(report));
         match task.poll(now, report) {
             Polled::Worked { completed } => {
                 self.stats.operations += completed as u64;
@@ -190,19 +190,19 @@ impl<T: Task> Worker<T> {
     /// Returns whether the task agreed to rest.
     fn park(&mut self, key: usize, now: Instant) -> bool {
         let Entry { id, task, last_work, active, watched, .. } = &mut self.tasks[key];
-        let rest = task.park(|report| self.wiring.notices.send(*id, Notice::Report(report)));
-        if matches!(rest, Rest::OnEvent(_) | Rest::OnEventOrTimer) && !*watched {
-            let poller = &self.wiring.poller;
+        let rest = task.park(|report| self.channels.events.send(*id, TaskEvent::Report(report)));
+        if matches!(rest, Park::OnEvent(_) | Park::OnEventOrTimer) && !*watched {
+            let poller = &self.channels.poller;
             *watched = task.events().all(|event| poller.watch(event, key as u64).is_ok());
             if !*watched {
                 task.events().for_each(|event| poller.forget(event));
             }
         }
         match rest {
-            Rest::NotNow => return false,
-            Rest::UntilOrder => {}
-            Rest::OnEvent(None) if *watched => {}
-            Rest::OnEvent(Some(deadline)) if *watched => self.timers.set(key, deadline),
+            Park::NotNow => return false,
+            Park::UntilOrder => {}
+            Park::OnEvent(None) if *watched => {}
+            Park::OnEvent(Some(deadline)) if *watched => self.timers.set(key, deadline),
             _ => self.timers.set(key, now + Pacer::back_off(now - *last_work)),
         }
         *active = false;
@@ -212,17 +212,17 @@ impl<T: Task> Worker<T> {
 
     fn remove(&mut self, key: usize) {
         let Entry { id, task, .. } = self.tasks.remove(key);
-        task.events().for_each(|event| self.wiring.poller.forget(event));
-        self.active.strike_off(task.is_urgent());
+        task.events().for_each(|event| self.channels.poller.forget(event));
+        self.active.remove(task.is_urgent());
         drop(task);
         self.keys.remove(&id);
-        self.wiring.notices.send(id, Notice::Gone);
+        self.channels.events.send(id, TaskEvent::Gone);
     }
 
     fn collect_events(&mut self, block: bool, now: impl Fn() -> Instant) {
-        let Self { wiring, tasks, active, timers, .. } = self;
+        let Self { channels, tasks, active, timers, .. } = self;
         let mut has_mail = false;
-        wiring.poller.collect(block, |token| match token {
+        channels.poller.collect(block, |token| match token {
             MAIL_TOKEN => has_mail = true,
             key => {
                 timers.cancel(key as usize);
@@ -239,16 +239,16 @@ impl<T: Task> Worker<T> {
 
     fn read_mail(&mut self, now: Instant) {
         loop {
-            match self.wiring.mail.try_recv() {
+            match self.channels.mail.try_recv() {
                 Ok(Mail::Build(id, plan)) => self.build(id, plan, now),
                 Ok(Mail::Order(id, order)) => {
                     let Some(&key) = self.keys.get(&id) else { continue };
-                    self.tasks[key].task.obey(order);
+                    self.tasks[key].task.handle_order(order);
                     self.tasks[key].last_work = now;
                     self.timers.cancel(key);
                     activate(&mut self.tasks, &mut self.active, key);
                 }
-                Err(end) => return self.dismissed = end == TryRecvError::Disconnected,
+                Err(end) => return self.is_stopping = end == TryRecvError::Disconnected,
             }
         }
     }
@@ -269,17 +269,17 @@ impl<T: Task> Worker<T> {
                 let key = self.tasks.insert(entry);
                 self.keys.insert(id, key);
                 self.timers.make_room_for(key);
-                self.active.enrol(key, is_urgent, self.tasks.len());
+                self.active.add(key, is_urgent, self.tasks.len());
             }
             Err(report) => {
-                self.wiring.notices.send(id, Notice::Report(report));
-                self.wiring.notices.send(id, Notice::Gone);
+                self.channels.events.send(id, TaskEvent::Report(report));
+                self.channels.events.send(id, TaskEvent::Gone);
             }
         }
     }
 }
 
-fn activate<T: Task>(tasks: &mut Slab<Entry<T>>, active: &mut Roster, key: usize) {
+fn activate<T: Task>(tasks: &mut Slab<Entry<T>>, active: &mut RunQueue, key: usize) {
     if let Some(entry) = tasks.get_mut(key).filter(|entry| !entry.active) {
         entry.active = true;
         active.activate(key, entry.task.is_urgent());

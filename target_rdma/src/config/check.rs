@@ -10,7 +10,7 @@ use zcstore_protocol::limits::MAX_TENANTS;
 use super::syntax::{self, Mistake};
 use super::tenant::{self, CheckedTenant};
 use super::volume::{self, CheckedVolume};
-use crate::qos::{Model, Wish};
+use crate::qos::{Model, Policy};
 
 const MAX_NAME_BYTES: usize = 99;
 
@@ -40,11 +40,11 @@ pub fn check(file: syntax::File, folder: &Path) -> Result<CheckedFile, Mistake> 
     let mut tenants: Vec<_> = tenants.collect::<Result<_, _>>()?;
     if tenants.is_empty() {
         let grants = (0..volumes.len()).map(|volume| (volume, false)).collect();
-        let wish = Wish { slo: None, weight: 1, cap: None };
+        let policy = Policy { slo: None, weight: 1, cap: None };
         tenants.push(CheckedTenant {
             name: String::new(),
             grants,
-            wish,
+            policy,
             slo_as_written: None,
             key: None,
         });

@@ -19,9 +19,9 @@ use zcstore_transport::link::Key;
 use self::check::CheckedFile;
 use self::syntax::Mistake;
 use self::volume::CheckedVolume;
-use crate::Catalog;
+use crate::catalog::{Catalog, Grant};
 use crate::qos::{Device, Model, Share, calibrate};
-use crate::recipe::Recipe;
+use crate::volume_spec::VolumeSpec;
 
 const MAX_BYTES: u64 = 16 << 20;
 
@@ -51,7 +51,7 @@ impl Config {
         let checked =
             syntax::parse(&text).and_then(|file| check::check(file, &path.with_file_name("")));
         let checked = checked.map_err(|mistake| report(path, &text, &mistake))?;
-        let devices = checked.volumes.iter().map(|it| device_of(&it.recipe)).collect();
+        let devices = checked.volumes.iter().map(|it| device_of(&it.spec)).collect();
         Ok(Self { path: path.into(), text, checked, devices })
     }
 
@@ -85,9 +85,9 @@ impl Config {
     fn measure(&self, volume: usize, step: Duration) -> anyhow::Result<Model> {
         let volume = &self.checked.volumes[volume];
         log::info!("measuring the device of volume '{}'", volume.name.get_ref());
-        let model = match &volume.recipe {
-            Recipe::Memory(..) => calibrate::memory(step),
-            Recipe::File(request) => calibrate::disk(request, step),
+        let model = match &volume.spec {
+            VolumeSpec::Memory(..) => calibrate::memory(step),
+            VolumeSpec::File(request) => calibrate::disk(request, step),
         };
         model.with_context(|| {
             format!("cannot measure the device of volume '{}'", volume.name.get_ref())
@@ -103,8 +103,9 @@ impl Config {
                 tenants[tenant].grants.iter().any(|it| self.devices[it.0] == device)
             };
             let users: Vec<_> = (0..tenants.len()).filter(is_on_it).collect();
-            let wishes: Vec<_> = users.iter().map(|&it| tenants[it].wish.clone()).collect();
-            if wishes.len() < 2 && wishes.iter().all(|it| it.slo.is_none() && it.cap.is_none()) {
+            let policies: Vec<_> = users.iter().map(|&it| tenants[it].policy.clone()).collect();
+            if policies.len() < 2 && policies.iter().all(|it| it.slo.is_none() && it.cap.is_none())
+            {
                 continue;
             }
             let kept = models.iter().rfind(|(volume, _)| self.devices[*volume] == device);
@@ -113,8 +114,8 @@ impl Config {
             log::debug!("its model:\n{model}");
             // Each worker copies memory by itself, and all use a disk together.
             let parallel = if device.is_none() { workers } else { 1 };
-            let divided = Device::divide(model, &wishes, parallel, epoch).map_err(|unmet| {
-                let tenant = &tenants[users[unmet.wish]];
+            let divided = Device::divide(model, &policies, parallel, epoch).map_err(|unmet| {
+                let tenant = &tenants[users[unmet.policy]];
                 let slo = tenant.slo_as_written.as_ref().expect("only an objective can be unmet");
                 let value = if unmet.key == "iops" { &slo.iops } else { &slo.p95_latency_us };
                 let why = format!(
@@ -136,18 +137,25 @@ impl Config {
         self,
         shares: &Shares,
         shared_keys: &[Key],
-        meters: &Registry,
+        meters: Registry,
+        state_folder: Option<&Path>,
     ) -> anyhow::Result<Catalog> {
-        let mut catalog = Catalog::new(shared_keys.iter().map(Key::name).collect());
-        for CheckedVolume { name, recipe, read_only } in self.checked.volumes {
-            let volume = recipe.make().with_context(|| format!("volume '{}'", name.get_ref()))?;
-            catalog.add_volume(name.into_inner(), volume, read_only);
+        let mut catalog = Catalog::new(Some(shared_keys.iter().map(Key::name).collect()), meters);
+        let mut names = Vec::new();
+        for CheckedVolume { name, spec, read_only } in self.checked.volumes {
+            let name = name.into_inner();
+            let volume = spec.make(state_folder).with_context(|| format!("volume '{name}'"))?;
+            catalog.add_volume(&name, volume, read_only).map_err(anyhow::Error::msg)?;
+            names.push(name);
         }
         for (index, tenant) in self.checked.tenants.into_iter().enumerate() {
-            let share = |volume: usize| shares.get(&(index, self.devices[volume])).cloned();
-            let grants =
-                tenant.grants.iter().map(|&(volume, read_only)| (volume, read_only, share(volume)));
-            catalog.add_tenant(tenant.name, tenant.key.as_ref().map(Key::name), grants, meters);
+            let grant = |&(volume, read_only): &(usize, bool)| Grant {
+                share: shares.get(&(index, self.devices[volume])).cloned(),
+                ..Grant::new(&names[volume], read_only)
+            };
+            let (key, grants) =
+                (tenant.key.as_ref().map(Key::name), tenant.grants.iter().map(grant).collect());
+            catalog.set_tenant(&tenant.name, key, grants).map_err(anyhow::Error::msg)?;
         }
         Ok(catalog)
     }
@@ -159,8 +167,8 @@ fn report(path: &Path, text: &str, mistake: &Mistake) -> Usage {
     Usage::new(format!("{}, line {}{key}: {}", path.display(), mistake.line(text), mistake.why))
 }
 
-fn device_of(recipe: &Recipe) -> DeviceId {
-    let Recipe::File(request) = recipe else { return None };
+fn device_of(spec: &VolumeSpec) -> DeviceId {
+    let VolumeSpec::File(request) = spec else { return None };
     let metadata = request.path.metadata().or_else(|_| request.path.with_file_name(".").metadata());
     Some(metadata.map_or(0, |it| if it.is_file() || it.is_dir() { it.dev() } else { it.rdev() }))
 }

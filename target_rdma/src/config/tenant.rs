@@ -11,7 +11,7 @@ use zcstore_transport::link::Key;
 
 use super::check::find;
 use super::syntax::{self, Mistake};
-use crate::qos::{self, Slo, Wish};
+use crate::qos::{self, Policy, Slo};
 
 const IOPS: RangeInclusive<u64> = 1..=1_000_000_000;
 
@@ -19,7 +19,7 @@ pub struct CheckedTenant {
     pub name: String,
     /// Each volume's place in the file, and whether the tenant may only read it.
     pub grants: Vec<(usize, bool)>,
-    pub wish: Wish,
+    pub policy: Policy,
     pub slo_as_written: Option<syntax::Slo>,
     pub key: Option<Key>,
 }
@@ -57,7 +57,7 @@ pub fn check(
             ));
         }
     }
-    let wish = Wish {
+    let policy = Policy {
         slo: slo.as_ref().map(objective).transpose()?,
         weight: weight.map_or(Ok(1), |it| within(&it, "weight", 1..=10_000))?,
         cap: max_iops.map(|it| within(&it, "max_iops", IOPS)).transpose()?.map(qos::cap),
@@ -68,7 +68,7 @@ pub fn check(
     Ok(CheckedTenant {
         name: name.into_inner(),
         grants: grants.into_iter().collect(),
-        wish,
+        policy,
         slo_as_written: slo,
         key: key.transpose()?,
     })

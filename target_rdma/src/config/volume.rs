@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use toml::Spanned;
 
 use super::syntax::{self, Mistake, Size};
-use crate::recipe::{DEFAULT_BLOCK_SIZE, Recipe, Shape, check_block_size};
-use crate::volume::FileRequest;
+use crate::volume_spec::{DEFAULT_BLOCK_SIZE, VolumeSize, VolumeSpec, check_block_size};
+use zcstore_volume::FileRequest;
 
 pub struct CheckedVolume {
     pub name: Spanned<String>,
-    pub recipe: Recipe,
+    pub spec: VolumeSpec,
     pub read_only: bool,
 }
 
@@ -24,7 +24,7 @@ pub fn check(
 ) -> Result<CheckedVolume, Mistake> {
     let syntax::Volume { name, file, memory, capacity, block_size, read_only } = written;
     let bytes = |size: &Option<Spanned<Size>>| size.as_ref().map(|it| it.get_ref().0);
-    let recipe = match (&file, &memory, &capacity) {
+    let spec = match (&file, &memory, &capacity) {
         (Some(file), None, _) => {
             let path = folder.join(file.get_ref());
             let request = FileRequest {
@@ -47,7 +47,7 @@ pub fn check(
                     "another volume has this file; give both tenants that one",
                 ));
             }
-            Recipe::File(request)
+            VolumeSpec::File(request)
         }
         (None, Some(memory), None) => {
             let size = check_block_size(bytes(&block_size).unwrap_or(DEFAULT_BLOCK_SIZE));
@@ -65,7 +65,7 @@ pub fn check(
             *memory_bytes = memory_bytes.saturating_add(capacity);
             zcstore_os::host::check_available_memory(*memory_bytes)
                 .map_err(|error| Mistake::new(memory, "memory", error))?;
-            Recipe::Memory(Shape { capacity, block_size }, None)
+            VolumeSpec::Memory(VolumeSize { capacity, block_size }, None)
         }
         (None, Some(_), Some(capacity)) => {
             return Err(Mistake::new(
@@ -85,7 +85,7 @@ pub fn check(
             return Err(Mistake::new(&name, "name", "this volume needs `file` or `memory`"));
         }
     };
-    Ok(CheckedVolume { name, recipe, read_only })
+    Ok(CheckedVolume { name, spec, read_only })
 }
 
 /// The same for every way of writing a path, of which the last part need not exist.

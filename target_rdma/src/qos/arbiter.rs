@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use super::Nanos;
-use super::turns::{Seat, Turns};
+use super::turns::{TurnState, Turns};
 
 /// How much the waiting tenants may have saved up together. A tenant whose own thread is off the
 /// CPU for a few time slices loses nothing, and one that returns takes the device no longer.
@@ -23,7 +23,7 @@ struct Lane {
     quantum: Nanos,
     credit: i64,
     credited_in: u64,
-    seat: Seat,
+    turn: TurnState,
     queues: Turns,
 }
 
@@ -76,18 +76,18 @@ impl Arbiter {
     pub fn ask(
         &mut self,
         id: LaneId,
-        queue: &mut Seat,
+        queue: &mut TurnState,
         demands: impl Iterator<Item = Demand>,
     ) -> usize {
         let window = self.guards.first_key_value().map_or(self.open_window, |(&window, _)| window);
         let lane = &mut self.lanes[id.0];
         lane.queues.set_waiting(queue, true);
-        if self.rounds.set_waiting(&mut lane.seat, true) {
+        if self.rounds.set_waiting(&mut lane.turn, true) {
             self.waiting_quanta += lane.quantum;
         }
         let most_rounds = 1 + MAX_SAVINGS / self.waiting_quanta;
         while !lane.earn(self.rounds.round, most_rounds) {
-            self.rounds.finish(&mut lane.seat);
+            self.rounds.finish(&mut lane.turn);
             if !self.rounds.advance() {
                 return 0;
             }
@@ -112,10 +112,10 @@ impl Arbiter {
     }
 
     /// The queue has nothing more to ask for, or could not use it now.
-    pub fn leave(&mut self, id: LaneId, queue: &mut Seat) {
+    pub fn leave(&mut self, id: LaneId, queue: &mut TurnState) {
         let lane = &mut self.lanes[id.0];
         lane.queues.set_waiting(queue, false);
-        if lane.queues.is_empty() && self.rounds.set_waiting(&mut lane.seat, false) {
+        if lane.queues.is_empty() && self.rounds.set_waiting(&mut lane.turn, false) {
             self.waiting_quanta -= lane.quantum;
         }
     }
@@ -126,7 +126,7 @@ impl Arbiter {
     }
 
     /// Charges a tenant for something other than a request.
-    pub fn fine(&mut self, id: LaneId, cost: Nanos) {
+    pub fn charge(&mut self, id: LaneId, cost: Nanos) {
         self.lanes[id.0].credit -= cost as i64;
     }
 }

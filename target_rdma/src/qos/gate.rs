@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use zcstore_protocol::Operation;
 
 use super::arbiter::{Demand, LaneId};
-use super::terms::{Class, Share};
-use super::turns::Seat;
+use super::shares::{Class, Share};
+use super::turns::TurnState;
 use super::{Device, Nanos};
 
 /// What one turn may take: about what a fabric moves in one poll, and less while a reserved
@@ -18,6 +18,9 @@ const GUARDED_TURN_BYTES: u64 = 64 << 10;
 
 /// A peer that moves no payload for this long no longer holds the window against others.
 const STALL: Nanos = 20_000_000;
+
+/// Nor does a volume that finishes nothing for this long, while its device may serve others.
+const VOLUME_STALL: Nanos = 1_000_000_000;
 
 /// How the requests that have passed are getting on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,16 +60,18 @@ pub struct Gate {
     /// How many of the first requests have passed the rates, and when the next one will have.
     cleared: usize,
     booked: Option<Nanos>,
-    seat: Seat,
+    turn: TurnState,
     is_waiting: bool,
     /// How many of the first requests have been held back, and when that was last seen.
     held_back: (usize, Nanos),
     /// What this queue has in the window, and how much of that has finished.
     occupancy: Nanos,
     finished: Nanos,
-    /// What was taken out of the window because its peer had stalled.
+    /// What was taken out of the window because its peer or its volume had stalled.
     written_off: Nanos,
     last_progress: Nanos,
+    /// When a request last finished, or the queue last had nothing in the window.
+    last_finish: Nanos,
 }
 
 impl Gate {
@@ -74,19 +79,20 @@ impl Gate {
         if let Class::Reserved { window, .. } = share.class {
             share.device.arbiter().guard(window);
         }
-        let (cleared, booked, seat, is_waiting, held_back) = Default::default();
-        let [occupancy, finished, written_off, last_progress] = [0; 4];
+        let (cleared, booked, turn, is_waiting, held_back) = Default::default();
+        let [occupancy, finished, written_off, last_progress, last_finish] = [0; 5];
         Self {
             share,
             cleared,
             booked,
-            seat,
+            turn,
             is_waiting,
             held_back,
             occupancy,
             finished,
             written_off,
             last_progress,
+            last_finish,
         }
     }
 
@@ -156,20 +162,23 @@ impl Gate {
         if wants_turn && flow == Flow::Clear {
             let (mut bytes, most) =
                 (0, if arbiter.is_guarded() { GUARDED_TURN_BYTES } else { TURN_BYTES });
-            let turn =
+            let demands =
                 (0..self.cleared.min(TURN_REQUESTS)).map(&request).take_while(|&(_, length)| {
                     let has_room = bytes < most;
                     bytes += u64::from(length);
                     has_room
                 });
-            passed = arbiter.ask(lane, &mut self.seat, turn.map(|it| demand(device, it)));
+            passed = arbiter.ask(lane, &mut self.turn, demands.map(|it| demand(device, it)));
             self.is_waiting = true;
         }
         if !wants_turn || passed == self.cleared {
-            arbiter.leave(lane, &mut self.seat);
+            arbiter.leave(lane, &mut self.turn);
             self.is_waiting = false;
         }
         if passed > 0 {
+            if self.occupancy == 0 {
+                self.last_finish = now;
+            }
             self.occupancy +=
                 (0..passed).map(|index| self.demand(request(index)).occupancy).sum::<Nanos>();
             self.last_progress = now;
@@ -189,7 +198,7 @@ impl Gate {
         }
     }
 
-    /// Gives back what has finished. If `only_peer_is_awaited`, it also minds a stall.
+    /// Gives back what has finished, and what has stalled.
     pub fn settle(&mut self, now: Instant, only_peer_is_awaited: bool) {
         let Class::BestEffort(lane) = self.share.class else { return };
         let now = self.share.device.nanos(now);
@@ -201,12 +210,16 @@ impl Gate {
         self.written_off -= forgiven;
         self.occupancy -= finished;
         if finished > 0 {
+            self.last_finish = now;
             self.share.device.arbiter().release(finished);
         } else if self.occupancy > 0 && now >= self.last_progress + STALL {
             self.written_off = std::mem::take(&mut self.occupancy);
             let mut arbiter = self.share.device.arbiter();
             arbiter.release(self.written_off);
-            arbiter.fine(lane, STALL);
+            arbiter.charge(lane, STALL);
+        } else if self.occupancy > 0 && now >= self.last_finish + VOLUME_STALL {
+            self.written_off = std::mem::take(&mut self.occupancy);
+            self.share.device.arbiter().release(self.written_off);
         }
     }
 
@@ -232,7 +245,7 @@ impl Drop for Gate {
         let mut arbiter = self.share.device.arbiter();
         match self.share.class {
             Class::Reserved { window, .. } => arbiter.unguard(window),
-            Class::BestEffort(lane) => arbiter.leave(lane, &mut self.seat),
+            Class::BestEffort(lane) => arbiter.leave(lane, &mut self.turn),
         }
         arbiter.release(self.occupancy);
     }

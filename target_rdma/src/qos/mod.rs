@@ -3,7 +3,7 @@
 //! A request's *cost* is the time that it takes of its device when that is saturated (`model.rs`).
 //! A tenant with an objective spends a reservation (`bucket.rs`) and waits for nobody. The others
 //! take turns by weight, and only so much of their work is in the device at a time, its *window*
-//! (`arbiter.rs`), so that a reserved request never finds a long queue there. `terms.rs` works
+//! (`arbiter.rs`), so that a reserved request never finds a long queue there. `shares.rs` works
 //! out reservations and windows, and `gate.rs` applies all this to one queue.
 
 mod arbiter;
@@ -11,14 +11,14 @@ mod bucket;
 pub mod calibrate;
 mod gate;
 mod model;
-mod terms;
+mod shares;
 #[cfg(test)]
 mod tests;
 mod turns;
 
 pub use gate::{Flow, Gate, Wake};
 pub use model::{Cost, Model, Point, Slo};
-pub use terms::{Device, Share, Wish, cap};
+pub use shares::{Device, Policy, Share, cap};
 
 /// A time or a cost.
 type Nanos = u64;

@@ -20,13 +20,13 @@ fn model() -> Model {
     Model { read, write, curve: [100.0, 200.0, 800.0].map(point).into() }
 }
 
-fn weighted(weight: u64) -> Wish {
-    Wish { slo: None, weight, cap: None }
+fn weighted(weight: u64) -> Policy {
+    Policy { slo: None, weight, cap: None }
 }
 
-fn reserved(iops: u64, p95_latency_us: u64) -> Wish {
+fn reserved(iops: u64, p95_latency_us: u64) -> Policy {
     let slo = Slo { iops, read_percent: 100, request_bytes: 4096, p95_latency_us, burst_ms: 100 };
-    Wish { slo: Some(slo), ..weighted(1) }
+    Policy { slo: Some(slo), ..weighted(1) }
 }
 
 #[derive(Clone, Copy)]
@@ -58,9 +58,9 @@ struct World {
 }
 
 impl World {
-    fn new(wishes: &[Wish]) -> Self {
+    fn new(policies: &[Policy]) -> Self {
         let epoch = Instant::now();
-        let shares = Device::divide(model(), wishes, 1, epoch).unwrap();
+        let shares = Device::divide(model(), policies, 1, epoch).unwrap();
         Self { epoch, shares, queues: Vec::new(), device: VecDeque::new(), now: 0 }
     }
 
@@ -179,7 +179,7 @@ fn many_tenants_get_equal_shares() {
 
 #[test]
 fn low_rates_do_not_drift() {
-    let mut world = World::new(&[Wish { cap: Some(cap(3)), ..weighted(1) }, reserved(16, 500)]);
+    let mut world = World::new(&[Policy { cap: Some(cap(3)), ..weighted(1) }, reserved(16, 500)]);
     (0..2).for_each(|tenant| world.open(tenant, SMALL, Load::Depth(4)));
     let completed = world.run(1000 * SECOND, 7 * MS);
     assert!(
@@ -206,15 +206,15 @@ fn a_stalled_or_closed_queue_holds_up_nobody() {
 
 #[test]
 fn an_objective_that_cannot_be_met_is_refused_with_an_offer_that_can() {
-    let refusal = |wishes: &[Wish]| {
-        Device::divide(model(), wishes, 1, Instant::now())
+    let refusal = |policies: &[Policy]| {
+        Device::divide(model(), policies, 1, Instant::now())
             .err()
-            .map(|it| (it.wish, it.key, it.offer))
+            .map(|it| (it.policy, it.key, it.offer))
     };
-    let (wish, key, offer) = refusal(&[weighted(1), reserved(1, 119)]).unwrap();
-    assert_eq!((wish, key, offer.ends_with(" 120")), (1, "p95_latency_us", true));
-    let (wish, key, offer) = refusal(&[reserved(50_000, 120), reserved(50_000, 500)]).unwrap();
-    assert_eq!((wish, key), (1, "iops"));
+    let (policy, key, offer) = refusal(&[weighted(1), reserved(1, 119)]).unwrap();
+    assert_eq!((policy, key, offer.ends_with(" 120")), (1, "p95_latency_us", true));
+    let (policy, key, offer) = refusal(&[reserved(50_000, 120), reserved(50_000, 500)]).unwrap();
+    assert_eq!((policy, key), (1, "iops"));
     let most = offer.split(' ').find_map(|word| word.parse().ok()).unwrap();
     assert_near(&[most as usize], &[34_705], 1);
     assert_eq!(refusal(&[reserved(50_000, 120), reserved(most, 500)]), None);

@@ -1,6 +1,6 @@
 //! Rounds among those who are waiting, without a list of them.
 //!
-//! A round ends when all who are waiting have had their turn. Each keeps its own [`Seat`], so
+//! A round ends when all who are waiting have had their turn. Each keeps its own [`TurnState`], so
 //! nothing here costs more with more members, and those who are not waiting cost nothing.
 
 #[derive(Debug, Default)]
@@ -12,7 +12,7 @@ pub struct Turns {
 }
 
 #[derive(Debug, Default)]
-pub struct Seat {
+pub struct TurnState {
     is_waiting: bool,
     done_in: Option<u64>,
 }
@@ -23,24 +23,24 @@ impl Turns {
     }
 
     /// Returns whether that was a change.
-    pub fn set_waiting(&mut self, seat: &mut Seat, is_waiting: bool) -> bool {
-        let is_change = std::mem::replace(&mut seat.is_waiting, is_waiting) != is_waiting;
+    pub fn set_waiting(&mut self, turn: &mut TurnState, is_waiting: bool) -> bool {
+        let is_change = std::mem::replace(&mut turn.is_waiting, is_waiting) != is_waiting;
         if is_change {
             let step = if is_waiting { 1 } else { -1 };
             self.waiting = self.waiting.wrapping_add_signed(step);
-            self.done = self.done.wrapping_add_signed(if self.has_turn(seat) { 0 } else { step });
+            self.done = self.done.wrapping_add_signed(if self.has_turn(turn) { 0 } else { step });
         }
         is_change
     }
 
-    pub fn has_turn(&self, seat: &Seat) -> bool {
-        seat.done_in != Some(self.round)
+    pub fn has_turn(&self, turn: &TurnState) -> bool {
+        turn.done_in != Some(self.round)
     }
 
     /// Ends the turn of one who is waiting.
-    pub fn finish(&mut self, seat: &mut Seat) {
-        self.done += u32::from(self.has_turn(seat));
-        seat.done_in = Some(self.round);
+    pub fn finish(&mut self, turn: &mut TurnState) {
+        self.done += u32::from(self.has_turn(turn));
+        turn.done_in = Some(self.round);
     }
 
     /// Starts the next round if this one is over, and returns whether it was.

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use target_rdma::volume::Tuning;
 use zcstore_client::{Access, Error, Failure, Queue, Request, Volume};
 use zcstore_harness::{Backend, Disk, PATIENCE, Stack, complete};
+use zcstore_volume::Tuning;
 
 fn run(queue: &mut Queue, request: Request) -> Result<(), Error> {
     queue.submit(request).map_err(|rejected| rejected.error)?;

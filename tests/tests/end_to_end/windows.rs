@@ -6,8 +6,8 @@ use zcstore_harness::{Wire, wait_for};
 use zcstore_os::{Memory, SealedFile};
 use zcstore_verbs::inventory::Inventory;
 use zcstore_verbs::{
-    Device, Direction, Domain, Exposed, GlobalRoute, Path, PeerAccess, QueuePair, Registration,
-    Remote, Shape, Window, WorkQueues,
+    Device, Direction, Domain, Exposed, GlobalRoute, Path, PeerAccess, QueuePair, QueuePairConfig,
+    Registration, Remote, Window, WorkQueues,
 };
 
 const BYTES: u32 = 4096;
@@ -21,8 +21,12 @@ fn pair(domain: &Arc<Domain>, device: &Device) -> [WorkQueues; 2] {
         port.gids.iter().max_by_key(|it| (it.kind, it.address.to_ipv4_mapped())).unwrap(),
         device.port(port.number).unwrap(),
     );
-    let shape =
-        Shape { port: port.number, sends: 8, receives: 1, peer_access: PeerAccess::ReadWrite };
+    let shape = QueuePairConfig {
+        port: port.number,
+        sends: 8,
+        receives: 1,
+        peer_access: PeerAccess::ReadWrite,
+    };
     let ends = [(); 2].map(|()| QueuePair::new(domain, shape).unwrap());
     for (end, peer) in ends.iter().zip(ends.iter().rev()) {
         let global = Some(GlobalRoute { gid_index: gid.index, gid: gid.address, traffic_class: 0 });

@@ -8,11 +8,11 @@ use std::task::Poll;
 use std::{fmt, io};
 
 use zcstore_os::{Event, Region, SealedFile};
-use zcstore_protocol::control::Blob;
+use zcstore_protocol::control::{self, Blob};
 use zcstore_protocol::{Depth, RegionId, Request};
 use zcstore_transport::{
-    ChannelListener, Dialer, Error, InitiatorChannel, LentRegion, Link, LinkListener, Pipe, Plan,
-    RelayChannel, Requester, Responder, Result, Route,
+    ChannelListener, Deferred, Dialer, Error, InitiatorChannel, LentRegion, Link, LinkListener,
+    Pipe, Plan, RelayChannel, Requester, Responder, Result, Route,
 };
 
 use crate::census::{Counted, Kind};
@@ -144,16 +144,17 @@ impl InitiatorChannel for End {
 }
 
 impl RelayChannel for End {
-    fn peer(&self) -> String {
-        "a simulated initiator".into()
+    fn process(&self) -> Option<control::Process> {
+        None
     }
 
-    fn import_region(&mut self, bytes: u64, handle: &Blob) -> Result<LentRegion> {
-        Ok(LentRegion::Memfd(SealedFile::accept(claim(handle), bytes)?))
+    fn import_region(&mut self, bytes: u64, handle: Blob) -> Deferred<LentRegion> {
+        let file = claim(&handle);
+        Box::new(move || Ok(LentRegion::Memfd(SealedFile::accept(file, bytes)?)))
     }
 
-    fn plan_queue(&mut self, _: Depth, peer: &Blob) -> Result<Plan<dyn Responder>> {
-        let end = RespondingEnd::accept(peer);
-        Ok(Box::new(|| Ok(Box::new(end))))
+    fn plan_queue(&mut self, _: Depth, peer: Blob) -> Deferred<Plan<dyn Responder>> {
+        let end = RespondingEnd::accept(&peer);
+        Box::new(|| Ok(Box::new(|| Ok(Box::new(end)))))
     }
 }

@@ -6,11 +6,9 @@ use std::io;
 use std::rc::Rc;
 use std::sync::{Arc, Weak};
 
-use target_rdma::volume::{Pages, Volume, VolumePlan, VolumeQueue};
 use zcstore_os::Memory;
-use zcstore_protocol::control::Lineage;
-use zcstore_protocol::{Depth, Geometry, Operation, Status};
-use zcstore_transport::{Ticket, Transfer};
+use zcstore_protocol::{Depth, Geometry, Operation, Status, Ticket};
+use zcstore_volume::{Buffers, Identity, Job, QueueBuilder, Volume, VolumeQueue};
 
 use crate::census::{Counted, Kind};
 use crate::faults::{self, Fault};
@@ -40,20 +38,23 @@ impl Volume for Disk {
         }
     }
 
-    fn lineage(&self) -> Lineage {
-        Lineage::default()
+    fn identity(&self) -> Identity {
+        Identity::default()
     }
 
-    fn plan_queue(&self, _: Depth, _: Option<&[Memory]>) -> io::Result<VolumePlan> {
-        let staging = Memory::private(STAGING_BYTES)?;
-        let pages = Pages::Staging(staging.clone());
+    fn staging_bytes(&self, _: Depth) -> usize {
+        STAGING_BYTES
+    }
+
+    fn plan_queue(&self, _: Depth, buffers: Buffers) -> io::Result<QueueBuilder> {
+        let staging = buffers.memories.get(0).unwrap().clone();
         let target_lives = Arc::downgrade(&self.target_lives);
         let build = || {
             let (finished, _counted) = (RefCell::default(), Counted::new(Kind::VolumeQueue));
             let device = Rc::new(Device { target_lives, staging, finished, bell: Bell::new() });
-            Ok(Box::new(DiskQueue { device, _counted }) as _)
+            Box::new(DiskQueue { device, _counted }) as _
         };
-        Ok(VolumePlan { pages, build: Box::new(build) })
+        Ok(Box::new(build))
     }
 }
 
@@ -65,14 +66,14 @@ struct Device {
 }
 
 impl Device {
-    fn carry_out(&self, Transfer { ticket, request, local_offset }: Transfer) {
+    fn carry_out(&self, Job { ticket, operation, offset, bytes, memory_offset, .. }: Job) {
         if self.target_lives.strong_count() == 0 {
             return;
         }
-        for within in (0..u64::from(request.length)).step_by(BLOCK_BYTES) {
-            let pages = self.staging.span(local_offset + within, BLOCK_BYTES).unwrap();
-            let block = (request.volume_offset.0 + within) as usize / BLOCK_BYTES;
-            match request.operation() {
+        for within in (0..u64::from(bytes)).step_by(BLOCK_BYTES) {
+            let pages = self.staging.span(memory_offset + within, BLOCK_BYTES).unwrap();
+            let block = (offset.0 + within) as usize / BLOCK_BYTES;
+            match operation {
                 Operation::Read => pages.write(&MODEL.with_borrow(|it| it.stored(block)).bytes()),
                 _ => {
                     let mut bytes = [0; BLOCK_BYTES];
@@ -92,7 +93,7 @@ struct DiskQueue {
 }
 
 impl VolumeQueue for DiskQueue {
-    fn submit(&mut self, jobs: &[Transfer]) -> usize {
+    fn submit(&mut self, jobs: &[Job]) -> usize {
         let count = some_of(jobs.len());
         for &job in &jobs[..count] {
             let device = self.device.clone();
@@ -106,5 +107,9 @@ impl VolumeQueue for DiskQueue {
         let ready = self.device.finished.take();
         finished[..ready.len()].copy_from_slice(&ready);
         ready.len()
+    }
+
+    fn set_memory(&mut self, _: usize, _: Option<Memory>) {
+        unreachable!("the simulated fabric maps no regions");
     }
 }

@@ -3,14 +3,15 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::Poll;
 
 use zcstore_os::{Event, Memory};
 use zcstore_protocol::control::{Blob, Transport};
-use zcstore_protocol::{Checked, Depth, Operation, Reply, Request};
+use zcstore_protocol::{Checked, Depth, IdTable, Operation, RegionId, Reply, Request};
 use zcstore_transport::{
-    Armed, Endpoint, LentRegion, Plan, RelayAttachment, RelayFabric, Requester, Responder, Result,
-    Route, TargetAttachment, TargetFabric, TargetQueue, Ticket, Transfer,
+    Armed, Endpoint, FabricRegion, LentRegion, Plan, RelayAttachment, RelayFabric, Requester,
+    Responder, Result, Route, TargetAttachment, TargetFabric, TargetQueue, Ticket, Transfer,
 };
 
 use crate::census::{Counted, Kind};
@@ -24,13 +25,12 @@ const MEDIUM: Medium = Medium::Network(Path::Fabric);
 pub struct Fabric;
 
 struct Attachment {
-    regions: Vec<Memory>,
     _counted: Counted,
 }
 
 impl Attachment {
-    fn new() -> Box<Self> {
-        Box::new(Self { regions: Vec::new(), _counted: Counted::new(Kind::Attachment) })
+    fn new() -> Arc<Self> {
+        Arc::new(Self { _counted: Counted::new(Kind::Attachment) })
     }
 }
 
@@ -39,7 +39,7 @@ impl RelayFabric for Fabric {
         Transport::Verbs
     }
 
-    fn attach(&mut self, _: &Route, _: &Blob) -> Result<Box<dyn RelayAttachment>> {
+    fn attach(&self, _: &Route, _: &Blob) -> Result<Arc<dyn RelayAttachment>> {
         Ok(Attachment::new())
     }
 }
@@ -49,7 +49,7 @@ impl TargetFabric for Fabric {
         Transport::Verbs
     }
 
-    fn attach(&mut self, _: &Route) -> Result<(Box<dyn TargetAttachment>, Blob)> {
+    fn attach(&self, _: &Route) -> Result<(Arc<dyn TargetAttachment>, Blob)> {
         Ok((Attachment::new(), Blob::default()))
     }
 }
@@ -59,30 +59,33 @@ impl RelayAttachment for Attachment {
         "through the simulation".into()
     }
 
-    fn export_region(&mut self, region: LentRegion) -> Result<Blob> {
-        Ok(deposit(Memory::shared(&region.into_memfd()?)?))
+    fn export_region(&self, region: LentRegion) -> Result<(FabricRegion, Blob)> {
+        Ok((FabricRegion::AtPeer, deposit(Memory::shared(&region.into_memfd()?)?)))
     }
 
-    fn plan_queue(&mut self, _: Depth) -> Result<Plan<dyn Requester<Checked>>> {
+    fn plan_queue(&self, _: Depth) -> Result<Plan<dyn Requester<Checked>>> {
         Ok(Box::new(|| Ok(Box::new(RequestingEnd::create(MEDIUM)))))
     }
 }
 
 impl TargetAttachment for Attachment {
-    fn import_region(&mut self, _: u64, handle: &Blob) -> Result<()> {
-        self.regions.push(claim(handle));
-        Ok(())
+    fn import_region(&self, _: u64, handle: &Blob) -> Result<FabricRegion> {
+        Ok(FabricRegion::Mapped(claim(handle)))
     }
 
     fn plan_queue(
-        &mut self,
+        &self,
         _: Depth,
         peer: &Blob,
-        local: Memory,
+        local: Option<Memory>,
     ) -> Result<Plan<dyn TargetQueue>> {
-        let (end, regions) = (RespondingEnd::accept(peer), self.regions.clone());
+        let (end, local) = (RespondingEnd::accept(peer), local.unwrap());
         Ok(Box::new(|| {
-            let device = Rc::new(Device { regions, local, finished: RefCell::default() });
+            let device = Rc::new(Device {
+                regions: RefCell::default(),
+                local,
+                finished: RefCell::default(),
+            });
             Ok(Box::new(MovingQueue { end, device }))
         }))
     }
@@ -90,14 +93,15 @@ impl TargetAttachment for Attachment {
 
 /// A transfer that has started is on the wire, and lands even if its queue is gone.
 struct Device {
-    regions: Vec<Memory>,
+    regions: RefCell<IdTable<Memory>>,
     local: Memory,
     finished: RefCell<Vec<Ticket>>,
 }
 
 impl Device {
     fn carry_out(&self, Transfer { ticket, request, local_offset }: Transfer) {
-        let (region, bytes) = (&self.regions[request.region.index()], request.length as usize);
+        let (regions, bytes) = (self.regions.borrow(), request.length as usize);
+        let region = regions.get(request.region.index()).expect("a region outlasts its transfers");
         let buffer = region.span(request.region_offset.0, bytes).unwrap();
         let pages = self.local.span(local_offset, bytes).unwrap();
         match request.operation() {
@@ -148,6 +152,11 @@ impl Responder for MovingQueue {
 }
 
 impl Endpoint for MovingQueue {
+    fn set_region(&mut self, id: RegionId, region: Option<&FabricRegion>) -> Result<()> {
+        self.device.regions.borrow_mut().set(id.index(), region.and_then(FabricRegion::memory));
+        Ok(())
+    }
+
     fn poll_open(&mut self) -> Poll<Result<()>> {
         self.end.poll_open()
     }

@@ -1,6 +1,8 @@
 //! The real relay and target, assembled on the simulated back ends and restarted when they end.
 
 use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
 
 use comch_to_rdma::Relay;
 use target_rdma::Target;
@@ -27,6 +29,7 @@ pub struct Ports {
 #[derive(Clone, Copy)]
 pub enum Thread {
     Control,
+    Background,
     Worker(usize),
 }
 
@@ -53,12 +56,13 @@ impl Role {
             let io = comch_to_rdma::Io::single(
                 ports.channel.listen(),
                 Box::new(ports.link.clone()),
-                Box::new(Fabric),
+                Arc::new(Fabric),
             );
             Self::Relay(Box::new(Relay::new(settings, io, stop, instant()).unwrap()))
         } else {
             let settings = target_rdma::Settings {
                 keyless: target_rdma::Keyless::ThisMachine,
+                wall_clock: || UNIX_EPOCH,
                 incarnation,
                 site,
                 workers,
@@ -67,11 +71,11 @@ impl Role {
             };
             let io = target_rdma::Io {
                 listener: ports.link.listen(),
-                fabrics: vec![Box::new(Fabric)],
+                fabrics: vec![Arc::new(Fabric)],
                 catalog: target_rdma::Catalog::single(
-                    Box::new(Disk::default()),
+                    Arc::new(Disk::default()),
                     false,
-                    &Default::default(),
+                    Default::default(),
                 ),
             };
             Self::Target(Box::new(Target::new(settings, io, stop, instant()).unwrap()))
@@ -82,6 +86,8 @@ impl Role {
         match (self, thread) {
             (Self::Relay(relay), Thread::Control) => relay.step(instant(), &mut |_| ()).unwrap(),
             (Self::Relay(relay), Thread::Worker(index)) => _ = relay.step_worker(index, instant()),
+            (Self::Relay(relay), Thread::Background) => relay.step_background(),
+            (Self::Target(target), Thread::Background) => target.step_background(),
             (Self::Target(target), Thread::Control) => target.step(instant()),
             (Self::Target(target), Thread::Worker(index)) => {
                 target.step_worker(index, instant());

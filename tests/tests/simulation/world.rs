@@ -50,7 +50,8 @@ impl World {
         let mut turns: Vec<_> = self.initiators.iter().map(Turn::Initiator).collect();
         for server in &self.servers {
             server.borrow_mut().supervise(&self.ports);
-            let threads = (0..WORKERS).map(Thread::Worker).chain([Thread::Control]);
+            let threads =
+                (0..WORKERS).map(Thread::Worker).chain([Thread::Control, Thread::Background]);
             turns.extend(threads.map(|thread| Turn::Server(server, thread)));
         }
         fastrand::shuffle(&mut turns);

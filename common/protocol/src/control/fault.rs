@@ -131,6 +131,24 @@ impl Fault {
         Self { role, reason: Text::of(reason), cause: cause.into() }
     }
 
+    /// `role` has sent a message that the protocol does not allow at this point.
+    pub fn out_of_turn(role: Role) -> Self {
+        Self::new(role, Cause::Protocol, "sent a message out of turn")
+    }
+
+    /// `role` is shutting down.
+    pub fn shutting_down(role: Role) -> Self {
+        Self::new(role, Cause::ShuttingDown, "is shutting down")
+    }
+
+    /// Whether a call that fails with this has changed nothing, and can leave its connection open.
+    pub fn is_refusal(&self) -> bool {
+        matches!(
+            self.cause(),
+            Cause::Shortage | Cause::System | Cause::Invalid | Cause::Unsupported
+        )
+    }
+
     /// Its cause.
     pub fn cause(&self) -> Cause {
         self.cause.into()

@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 
 use zcstore_doca::{Connection, Device, FastPath, Map, Representor, Server};
 use zcstore_os::{Event, Pacer, Region};
-use zcstore_protocol::control::Blob;
+use zcstore_protocol::control::{Blob, Process};
 use zcstore_protocol::{Depth, IdTable, RegionId, Reply, Request};
 
 use super::messenger::{Messenger, slots};
 use crate::{
-    ChannelListener, Error, InitiatorChannel, LentRegion, Pipe, Plan, RelayChannel, Requester,
-    Responder, Result,
+    ChannelListener, Deferred, Error, InitiatorChannel, LentRegion, Pipe, Plan, RelayChannel,
+    Requester, Responder, Result,
 };
 
 /// Receives that a consumer keeps posted, well within any device's limit.
@@ -88,20 +88,22 @@ impl InitiatorChannel for ComchChannel {
 }
 
 impl RelayChannel for ComchChannel {
-    fn peer(&self) -> String {
-        "a process on the host".into()
+    fn process(&self) -> Option<Process> {
+        None
     }
 
-    fn import_region(&mut self, bytes: u64, handle: &Blob) -> Result<LentRegion> {
-        Ok(LentRegion::Doca(Map::import(self.connection.device(), &handle.0, bytes)?))
+    fn import_region(&mut self, bytes: u64, handle: Blob) -> Deferred<LentRegion> {
+        let device = self.connection.device().clone();
+        Box::new(move || Ok(LentRegion::Doca(Map::import(&device, &handle.0, bytes)?)))
     }
 
-    fn plan_queue(&mut self, depth: Depth, peer: &Blob) -> Result<Plan<dyn Responder>> {
-        let (connection, peer) = (self.connection.clone(), peer.clone());
-        Ok(Box::new(move || {
+    fn plan_queue(&mut self, depth: Depth, peer: Blob) -> Deferred<Plan<dyn Responder>> {
+        let connection = self.connection.clone();
+        let plan: Plan<dyn Responder> = Box::new(move || {
             let carrier = FastPath::new(connection, slots(depth, RECEIVES))?;
             Ok(Box::new(Messenger::<_, Reply, Request>::new(carrier, depth, Some(&peer))?))
-        }))
+        });
+        Box::new(|| Ok(plan))
     }
 }
 

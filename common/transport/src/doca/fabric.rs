@@ -10,8 +10,9 @@ use zcstore_protocol::{Checked, Depth, Reply, Request};
 
 use super::messenger::{Messenger, slots};
 use super::target_queue::{DocaQueue, TRANSFERS};
+use crate::seam::fabric::required;
 use crate::{
-    Error, LentRegion, Plan, RelayAttachment, RelayFabric, Requester, Result, Route,
+    Error, FabricRegion, LentRegion, Plan, RelayAttachment, RelayFabric, Requester, Result, Route,
     TargetAttachment, TargetFabric, TargetQueue,
 };
 
@@ -20,14 +21,12 @@ use crate::{
 pub struct DocaRelay {
     device: Arc<Device>,
     settings: RdmaSettings,
-    /// Of one connection, in the clone that is its attachment.
-    regions: Vec<Arc<Map>>,
 }
 
 impl DocaRelay {
     /// The fabric on `device`.
     pub fn new(device: Arc<Device>, settings: RdmaSettings) -> Self {
-        Self { device, settings, regions: Vec::new() }
+        Self { device, settings }
     }
 }
 
@@ -36,8 +35,8 @@ impl RelayFabric for DocaRelay {
         Transport::Doca
     }
 
-    fn attach(&mut self, _: &Route, _: &Blob) -> Result<Box<dyn RelayAttachment>> {
-        Ok(Box::new(self.clone()))
+    fn attach(&self, _: &Route, _: &Blob) -> Result<Arc<dyn RelayAttachment>> {
+        Ok(Arc::new(self.clone()))
     }
 }
 
@@ -46,16 +45,15 @@ impl RelayAttachment for DocaRelay {
         "by DOCA RDMA (try --gid-index on both servers)".into()
     }
 
-    fn export_region(&mut self, region: LentRegion) -> Result<Blob> {
+    fn export_region(&self, region: LentRegion) -> Result<(FabricRegion, Blob)> {
         let LentRegion::Doca(map) = region else {
             return Err(Error::local("can use the doca fabric only behind a Comch channel"));
         };
         let blob = map.export_rdma().map_err(Error::Local)?;
-        self.regions.push(map);
-        Ok(Blob(blob))
+        Ok((FabricRegion::Doca(map), Blob(blob)))
     }
 
-    fn plan_queue(&mut self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
+    fn plan_queue(&self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
         let (device, settings) = (self.device.clone(), self.settings);
         Ok(Box::new(move || {
             let carrier = Rdma::new(&device, settings, slots(depth, usize::MAX), None)?;
@@ -70,8 +68,6 @@ pub struct DocaTarget {
     device: Arc<Device>,
     settings: RdmaSettings,
     volumes: Vec<Arc<Map>>,
-    /// Of one connection, in the clone that is its attachment.
-    regions: Vec<Arc<Map>>,
 }
 
 impl DocaTarget {
@@ -83,7 +79,7 @@ impl DocaTarget {
     ) -> io::Result<Self> {
         let volumes =
             volumes.iter().map(|it| Map::local(&device, it.clone())).collect::<io::Result<_>>()?;
-        Ok(Self { device, settings, volumes, regions: Vec::new() })
+        Ok(Self { device, settings, volumes })
     }
 }
 
@@ -92,29 +88,29 @@ impl TargetFabric for DocaTarget {
         Transport::Doca
     }
 
-    fn attach(&mut self, _: &Route) -> Result<(Box<dyn TargetAttachment>, Blob)> {
-        Ok((Box::new(self.clone()), Blob::default()))
+    fn attach(&self, _: &Route) -> Result<(Arc<dyn TargetAttachment>, Blob)> {
+        Ok((Arc::new(self.clone()), Blob::default()))
     }
 }
 
 impl TargetAttachment for DocaTarget {
-    fn import_region(&mut self, bytes: u64, handle: &Blob) -> Result<()> {
-        self.regions.push(Map::import(&self.device, &handle.0, bytes)?);
-        Ok(())
+    fn import_region(&self, bytes: u64, handle: &Blob) -> Result<FabricRegion> {
+        Ok(FabricRegion::Doca(Map::import(&self.device, &handle.0, bytes)?))
     }
 
     fn plan_queue(
-        &mut self,
+        &self,
         depth: Depth,
         peer: &Blob,
-        local: Memory,
+        local: Option<Memory>,
     ) -> Result<Plan<dyn TargetQueue>> {
+        let local = required(local)?;
         let local = match self.volumes.iter().find(|volume| volume.covers(&local)) {
             Some(volume) => volume.clone(),
             None => Map::local(&self.device, local)?,
         };
         let transfers = depth.credits().min(TRANSFERS);
-        let payload = Payload { local, regions: self.regions.clone(), slots: transfers };
+        let payload = Payload { local, slots: transfers };
         let (device, settings, peer) = (self.device.clone(), self.settings, peer.clone());
         Ok(Box::new(move || {
             let carrier = Rdma::new(&device, settings, slots(depth, usize::MAX), Some(payload))?;

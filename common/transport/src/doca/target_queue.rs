@@ -6,10 +6,10 @@ use std::task::Poll;
 use zcstore_doca::{Carrier, Direction, Rdma};
 use zcstore_os::Event;
 use zcstore_protocol::control::Blob;
-use zcstore_protocol::{Operation, Reply, Request};
+use zcstore_protocol::{Operation, RegionId, Reply, Request};
 
 use super::messenger::Messenger;
-use crate::{Armed, Endpoint, Responder, Result, TargetQueue, Ticket, Transfer};
+use crate::{Armed, Endpoint, FabricRegion, Responder, Result, TargetQueue, Ticket, Transfer};
 
 /// The most transfers under way on a queue. Each needs a buffer on every region.
 pub const TRANSFERS: usize = 128;
@@ -78,6 +78,11 @@ impl Responder for DocaQueue {
 }
 
 impl Endpoint for DocaQueue {
+    fn set_region(&mut self, id: RegionId, region: Option<&FabricRegion>) -> Result<()> {
+        let map = if let Some(FabricRegion::Doca(map)) = region { Some(map.clone()) } else { None };
+        Ok(self.messenger.carrier.set_region(id.index(), map)?)
+    }
+
     fn poll_address(&mut self) -> Poll<Result<Blob>> {
         self.messenger.poll_address()
     }

@@ -8,7 +8,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use zcstore_os::{Accepted, Event, accept_with_spare};
 
 use super::Key;
-use super::pipe::{Reception, TcpPipe};
+use super::pipe::{AcceptContext, TcpPipe};
 use crate::tcp::{Rendezvous, TcpTarget};
 use crate::{Link, LinkListener};
 
@@ -71,7 +71,7 @@ impl LinkListener for TcpLinks {
             // A peer that has reset the connection already has no address, and needs no answer.
             if let Ok(route) = super::prepare(&socket) {
                 let (rendezvous, keys) = (self.rendezvous.clone(), self.keys.clone());
-                let pipe = TcpPipe::accepted(socket, Reception { rendezvous, keys, shortage });
+                let pipe = TcpPipe::accepted(socket, AcceptContext { rendezvous, keys, shortage });
                 return Ok(Some(Link { pipe: Box::new(pipe), route }));
             }
         }

@@ -20,9 +20,6 @@ const MAX_UNSENT_BYTES: usize = 16 << 20;
 pub struct TcpPipe {
     stream: TcpStream,
     opening: Option<Opening>,
-    /// It is a data stream that its queue could not take. It stays open and unheard until the relay
-    /// closes it, so that the relay learns the reason first.
-    is_spurned: bool,
     deframer: Deframer,
     cipher: Cipher,
     unsent: Vec<u8>,
@@ -33,14 +30,14 @@ struct Opening {
     so_far: Vec<u8>,
     /// Nothing more is read, since the rest may not be ours.
     expected: usize,
-    reception: Reception,
+    context: AcceptContext,
 }
 
 /// What a listener has for a stream that it has accepted.
-pub struct Reception {
+pub struct AcceptContext {
     pub rendezvous: Rendezvous,
     pub keys: Arc<[Key]>,
-    /// Why it cannot stay, whatever it is for.
+    /// Why it cannot stay as a link. A data stream has a descriptor waiting for it.
     pub shortage: Option<io::Error>,
 }
 
@@ -48,20 +45,13 @@ impl TcpPipe {
     pub fn dialed(stream: TcpStream, key: Option<&Key>) -> Result<Self> {
         let mut unsent = Vec::new();
         let cipher = Cipher::dial(key, &mut unsent)?;
-        Ok(Self {
-            stream,
-            opening: None,
-            is_spurned: false,
-            deframer: Deframer::default(),
-            cipher,
-            unsent,
-        })
+        Ok(Self { stream, opening: None, deframer: Deframer::default(), cipher, unsent })
     }
 
-    pub fn accepted(stream: TcpStream, reception: Reception) -> Self {
-        let opening = Some(Opening { so_far: Vec::new(), expected: Preamble::BYTES, reception });
+    pub fn accepted(stream: TcpStream, context: AcceptContext) -> Self {
+        let opening = Some(Opening { so_far: Vec::new(), expected: Preamble::BYTES, context });
         let (deframer, cipher, unsent) = Default::default();
-        Self { stream, opening, is_spurned: false, deframer, cipher, unsent }
+        Self { stream, opening, deframer, cipher, unsent }
     }
 
     fn flush(&mut self) -> Result<()> {
@@ -84,7 +74,7 @@ impl TcpPipe {
         let bytes = match self.stream.read(&mut buffer[..wanted]) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
             Ok(0) => return Err(Error::Closed),
-            Ok(_) if self.is_spurned => return Ok(false),
+
             count => &buffer[..count?],
         };
         let Some(opening) = &mut self.opening else {
@@ -95,7 +85,7 @@ impl TcpPipe {
         let Some(Preamble { purpose, key }) = Preamble::decode(&opening.so_far)? else {
             return Ok(true);
         };
-        let Reception { rendezvous, keys, shortage } = &mut opening.reception;
+        let AcceptContext { rendezvous, keys, shortage } = &mut opening.context;
         match purpose {
             Purpose::Link => {
                 shortage.take().map_or(Ok(()), |shortage| Err(Error::Local(shortage)))?;
@@ -108,11 +98,9 @@ impl TcpPipe {
             Purpose::Data => {
                 opening.expected = Preamble::BYTES + size_of::<Token>();
                 if let Ok(token) = opening.so_far[Preamble::BYTES..].try_into() {
-                    if rendezvous.deliver(token, &self.stream, shortage.take())? {
-                        // The stream now belongs to a queue. As a link, it has ended.
-                        return Err(Error::Closed);
-                    }
-                    (self.opening, self.is_spurned) = (None, true);
+                    rendezvous.deliver(token, &self.stream)?;
+                    // The stream now belongs to a queue. As a link, it has ended.
+                    return Err(Error::Closed);
                 }
             }
         }

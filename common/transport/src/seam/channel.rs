@@ -2,11 +2,11 @@
 
 use std::io;
 
-use zcstore_os::{Event, Region, SealedFile};
-use zcstore_protocol::control::Blob;
+use zcstore_os::{Event, Region};
+use zcstore_protocol::control::{Blob, Process};
 use zcstore_protocol::{Depth, RegionId, Request};
 
-use crate::{Pipe, Plan, Requester, Responder, Result};
+use crate::{LentRegion, Pipe, Plan, Requester, Responder, Result};
 
 /// An initiator's end of a channel.
 pub trait InitiatorChannel: Pipe + Send {
@@ -29,36 +29,18 @@ pub trait ChannelListener {
     fn event(&self) -> Option<Event<'_>>;
 }
 
-/// A relay's end of one initiator's channel.
-pub trait RelayChannel: Pipe {
-    /// Who the initiator is, for the log.
-    fn peer(&self) -> String;
+/// The part of a step that may block, for another thread to run. Dropping it may block too, since
+/// it can hold the last reference to a peer's memory.
+pub type Deferred<T> = Box<dyn FnOnce() -> Result<T> + Send>;
 
-    /// Finds and checks the region that the last message lent.
-    fn import_region(&mut self, bytes: u64, handle: &Blob) -> Result<LentRegion>;
+/// A relay's end of one initiator's channel. Dropping it may block.
+pub trait RelayChannel: Pipe + Send {
+    /// The initiator's process, if this kind of channel can tell.
+    fn process(&self) -> Option<Process>;
 
-    /// Prepares the other end of the queue that the last message named.
-    fn plan_queue(&mut self, depth: Depth, peer: &Blob) -> Result<Plan<dyn Responder>>;
-}
+    /// Takes the region that the last message lent.
+    fn import_region(&mut self, bytes: u64, handle: Blob) -> Deferred<LentRegion>;
 
-/// An initiator's region on its way from the relay's channel to its fabric. The relay's own logic
-/// has no way to the bytes.
-#[derive(Debug)]
-pub enum LentRegion {
-    /// From the software channel.
-    Memfd(SealedFile),
-    /// From the Comch channel.
-    #[cfg(feature = "doca")]
-    Doca(std::sync::Arc<zcstore_doca::Map>),
-}
-
-impl LentRegion {
-    /// The region as every fabric but `doca` needs it.
-    pub fn into_memfd(self) -> Result<SealedFile> {
-        match self {
-            Self::Memfd(file) => Ok(file),
-            #[cfg(feature = "doca")]
-            Self::Doca(_) => Err(crate::Error::local("can use only the doca fabric behind Comch")),
-        }
-    }
+    /// Takes the other end of the queue that the last message named.
+    fn plan_queue(&mut self, depth: Depth, peer: Blob) -> Deferred<Plan<dyn Responder>>;
 }

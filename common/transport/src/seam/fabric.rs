@@ -1,57 +1,68 @@
 //! The control side of the seam between relay and target.
+//!
+//! Attaching, adding a region, planning a queue and dropping any of these may block. A role does
+//! them on background threads, one at a time for each connection.
+
+use std::sync::Arc;
 
 use zcstore_os::Memory;
 use zcstore_protocol::control::{Blob, Transport};
 use zcstore_protocol::{Checked, Depth};
 
-use crate::{LentRegion, Plan, Requester, Result, Route, TargetQueue};
+use crate::{FabricRegion, LentRegion, Plan, Requester, Result, Route, TargetQueue};
 
 /// One kind of fabric, at the relay.
-pub trait RelayFabric {
+pub trait RelayFabric: Send + Sync {
     /// Which kind.
     fn transport(&self) -> Transport;
 
     /// Takes up a target's invitation for one connection.
-    fn attach(&mut self, route: &Route, invitation: &Blob) -> Result<Box<dyn RelayAttachment>>;
+    fn attach(&self, route: &Route, invitation: &Blob) -> Result<Arc<dyn RelayAttachment>>;
 }
 
 /// What a relay's fabric holds for one connection. It is dropped after the connection's queues,
 /// and after the target has let go of its own.
-pub trait RelayAttachment {
+pub trait RelayAttachment: Send + Sync {
     /// The way that its queues take, for when one of them gets no answer.
     fn path(&self) -> String;
 
-    /// Lets the target reach the connection's next region, by the handle that is returned.
-    fn export_region(&mut self, region: LentRegion) -> Result<Blob>;
+    /// Lets the target reach a region, by the handle that is returned.
+    fn export_region(&self, region: LentRegion) -> Result<(FabricRegion, Blob)>;
 
-    /// Prepares a queue that can use the regions exported so far.
-    fn plan_queue(&mut self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>>;
+    /// Prepares a queue.
+    fn plan_queue(&self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>>;
 }
 
 /// One kind of fabric, at the target.
-pub trait TargetFabric {
+pub trait TargetFabric: Send + Sync {
     /// Which kind.
     fn transport(&self) -> Transport;
 
     /// Starts one connection, and returns the invitation for its relay.
-    fn attach(&mut self, route: &Route) -> Result<(Box<dyn TargetAttachment>, Blob)>;
+    fn attach(&self, route: &Route) -> Result<(Arc<dyn TargetAttachment>, Blob)>;
 }
 
 /// What a target's fabric holds for one connection. It is dropped after the connection's queues.
-pub trait TargetAttachment {
-    /// Takes the connection's next region.
-    fn import_region(&mut self, bytes: u64, handle: &Blob) -> Result<()>;
-
-    /// The regions imported so far, if they are in this process's own memory.
-    fn mapped_regions(&self) -> Option<&[Memory]> {
-        None
+pub trait TargetAttachment: Send + Sync {
+    /// Whether its regions are [mapped](FabricRegion::Mapped), so that a volume can reach them.
+    fn maps_regions(&self) -> bool {
+        false
     }
 
-    /// Prepares a queue that moves payload between `local` and the regions imported so far.
+    /// Takes a region.
+    fn import_region(&self, bytes: u64, handle: &Blob) -> Result<FabricRegion>;
+
+    /// Prepares a queue that moves payload between `local` and the regions. Only a fabric that
+    /// maps regions is ever given no memory, and then no transfers either.
     fn plan_queue(
-        &mut self,
+        &self,
         depth: Depth,
         peer: &Blob,
-        local: Memory,
+        local: Option<Memory>,
     ) -> Result<Plan<dyn TargetQueue>>;
+}
+
+/// The memory of a queue on a fabric that does not map regions.
+pub(crate) fn required(local: Option<Memory>) -> Result<Memory> {
+    local.ok_or_else(|| crate::Error::local("planned a queue with no memory for its payload"))
 }

@@ -1,21 +1,21 @@
 //! The data path's side of both seams.
 //!
-//! A queue's life: its control thread makes a [`Plan`]; a worker builds the queue from it and
+//! A queue's life: a background thread makes a [`Plan`]; a worker builds the queue from it and
 //! polls for its address; the addresses cross on the control path; the worker polls it open, uses
 //! it, polls it closed and drops it.
 //!
 //! Methods that take a slice accept a prefix of it and return that prefix's length, which is how
-//! they say "again"; the rest is offered anew, in the same order. What they accept may be held back until [`Endpoint::flush`]. The caller keeps
-//! within [`Depth::credits`](zcstore_protocol::Depth::credits); a back end checks that its peer
-//! does.
+//! they say "again"; the rest is offered anew, in the same order. What they accept may be held
+//! back until [`Endpoint::flush`]. The caller keeps within
+//! [`Depth::credits`](zcstore_protocol::Depth::credits); a back end checks that its peer does.
 
 use std::task::Poll;
 
 use zcstore_os::Event;
 use zcstore_protocol::control::Blob;
-use zcstore_protocol::{Checked, Reply, Request, Ticket};
+use zcstore_protocol::{Checked, RegionId, Reply, Request, Ticket};
 
-use crate::Result;
+use crate::{FabricRegion, Result};
 
 /// Builds a queue. The plan can be sent to a worker; the queue cannot leave it.
 pub type Plan<Queue> = Box<dyn FnOnce() -> Result<Box<Queue>> + Send>;
@@ -30,6 +30,12 @@ pub trait Endpoint {
     /// Ready once messages can be sent, and from then on.
     fn poll_open(&mut self) -> Poll<Result<()>> {
         Poll::Ready(Ok(()))
+    }
+
+    /// Lets a fabric's requests use a region from now on, or no longer. It works in any state, and
+    /// no request in flight is in that region.
+    fn set_region(&mut self, _id: RegionId, _region: Option<&FabricRegion>) -> Result<()> {
+        Ok(())
     }
 
     /// Takes in what has arrived. Returns whether the peer showed any life, be it only a part of

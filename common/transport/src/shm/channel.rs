@@ -9,15 +9,15 @@ use zcstore_os::{
     Accepted, Credentials, Event, PacketListener, PacketSocket, Region, SealedFile, SocketName,
     UserId, host,
 };
-use zcstore_protocol::control::Blob;
+use zcstore_protocol::control::{Blob, Process};
 use zcstore_protocol::{Depth, RegionId, Request};
 
-use super::courier::Courier;
+use super::descriptor_socket::DescriptorSocket;
 use super::rings::{RequestingEnd, RespondingEnd};
-use super::trust::{Guests, check_relay};
+use super::trust::{AllowedPeers, check_relay};
 use crate::{
-    ChannelListener, Error, InitiatorChannel, LentRegion, Pipe, Plan, RelayChannel, Requester,
-    Responder, Result,
+    ChannelListener, Deferred, Error, InitiatorChannel, LentRegion, Pipe, Plan, RelayChannel,
+    Requester, Responder, Result,
 };
 
 const ABSTRACT_PREFIX: &str = "zcstore/";
@@ -77,7 +77,7 @@ impl fmt::Display for ChannelName {
 /// Either end of a software channel.
 #[derive(Debug)]
 pub struct SocketChannel {
-    courier: Courier,
+    socket: DescriptorSocket,
     peer: Credentials,
     /// Why the relay turns this initiator away.
     refusal: Option<Error>,
@@ -97,50 +97,56 @@ impl SocketChannel {
         let Some(socket) = PacketSocket::connect(&name.socket())? else { return Ok(None) };
         let peer = socket.peer()?;
         check_relay(peer.user, relay_user)?;
-        Ok(Some(Self { courier: Courier::new(socket), peer, refusal: None }))
+        Ok(Some(Self { socket: DescriptorSocket::new(socket), peer, refusal: None }))
     }
 }
 
 impl Pipe for SocketChannel {
     fn send_bytes(&mut self, message: &[u8]) -> Result<()> {
-        self.courier.send_bytes(message)
+        self.socket.send_bytes(message)
     }
 
     fn receive_bytes(&mut self) -> Result<Option<Vec<u8>>> {
         // A stranger ends here, with nothing of its own read, like any connection that fails.
-        self.refusal.take().map_or_else(|| self.courier.receive_bytes(), Err)
+        self.refusal.take().map_or_else(|| self.socket.receive_bytes(), Err)
     }
 
     fn event(&self) -> Option<Event<'_>> {
-        self.courier.event()
+        self.socket.event()
     }
 }
 
 impl InitiatorChannel for SocketChannel {
     fn export_region(&mut self, _: RegionId, region: &Region) -> Result<Blob> {
-        self.courier.send_descriptors(&[region.file().as_fd()])?;
+        self.socket.send_descriptors(&[region.file().as_fd()])?;
         Ok(Blob::default())
     }
 
     fn plan_queue(&mut self, depth: Depth) -> Result<Plan<dyn Requester<Request>>> {
-        let end = RequestingEnd::create(depth, &self.courier)?;
+        let end = RequestingEnd::create(depth, &self.socket)?;
         Ok(Box::new(|| Ok(Box::new(end))))
     }
 }
 
 impl RelayChannel for SocketChannel {
-    fn peer(&self) -> String {
-        format!("process {} of {}", self.peer.process, self.peer.user)
+    fn process(&self) -> Option<Process> {
+        Some(Process { id: self.peer.process.try_into().unwrap_or(0), user: self.peer.user.0 })
     }
 
-    fn import_region(&mut self, bytes: u64, _: &Blob) -> Result<LentRegion> {
-        let [file] = self.courier.take_descriptors()?;
-        Ok(LentRegion::Memfd(SealedFile::accept_allocated(file, bytes)?))
+    fn import_region(&mut self, bytes: u64, _: Blob) -> Deferred<LentRegion> {
+        let delivery = self.socket.take_delivery();
+        Box::new(move || {
+            let [file] = delivery.exactly()?;
+            Ok(LentRegion::Memfd(SealedFile::accept_allocated(file, bytes)?))
+        })
     }
 
-    fn plan_queue(&mut self, depth: Depth, _: &Blob) -> Result<Plan<dyn Responder>> {
-        let end = RespondingEnd::accept(depth, &mut self.courier)?;
-        Ok(Box::new(|| Ok(Box::new(end))))
+    fn plan_queue(&mut self, depth: Depth, _: Blob) -> Deferred<Plan<dyn Responder>> {
+        let delivery = self.socket.take_delivery();
+        Box::new(move || {
+            let end = RespondingEnd::accept(depth, delivery)?;
+            Ok(Box::new(|| Ok(Box::new(end))))
+        })
     }
 }
 
@@ -148,19 +154,19 @@ impl RelayChannel for SocketChannel {
 #[derive(Debug)]
 pub struct SocketListener {
     listener: PacketListener,
-    guests: Guests,
+    allowed: AllowedPeers,
 }
 
 impl SocketListener {
     /// Claims the name, for the relay's own user and root.
     pub fn bind(name: &ChannelName) -> io::Result<Self> {
         let listener = PacketListener::bind(name.socket())?;
-        Ok(Self { listener, guests: Guests::default() })
+        Ok(Self { listener, allowed: AllowedPeers::default() })
     }
 
-    /// Admits `guests` too.
-    pub fn with_guests(self, guests: Guests) -> Self {
-        Self { guests, ..self }
+    /// Admits `allowed` too.
+    pub fn with_allowed(self, allowed: AllowedPeers) -> Self {
+        Self { allowed, ..self }
     }
 }
 
@@ -170,8 +176,8 @@ impl ChannelListener for SocketListener {
             return Ok(None);
         };
         let peer = socket.peer()?;
-        let refusal = self.guests.check(&peer).err().or(shortage.map(Error::Local));
-        Ok(Some(Box::new(SocketChannel { courier: Courier::new(socket), peer, refusal })))
+        let refusal = self.allowed.check(&peer).err().or(shortage.map(Error::Local));
+        Ok(Some(Box::new(SocketChannel { socket: DescriptorSocket::new(socket), peer, refusal })))
     }
 
     fn event(&self) -> Option<Event<'_>> {

@@ -5,22 +5,23 @@
 //! descriptors there.
 
 use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use zcstore_os::{Memory, PacketListener, PacketSocket, SealedFile, SocketName, UserId, host};
 use zcstore_protocol::control::{Blob, Transport};
 use zcstore_protocol::{Checked, Depth};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::courier::Courier;
+use super::descriptor_socket::{Delivery, DescriptorSocket};
 use super::rings::{RequestingEnd, RespondingEnd};
 use super::target_queue::CopyingQueue;
 use crate::{
-    Error, LentRegion, Pipe, Plan, RelayAttachment, RelayFabric, Requester, Result, Route,
-    TargetAttachment, TargetFabric, TargetQueue,
+    Error, FabricRegion, LentRegion, Pipe, Plan, RelayAttachment, RelayFabric, Requester, Result,
+    Route, TargetAttachment, TargetFabric, TargetQueue,
 };
 
 /// Callers at a connection's socket that are looked at before its relay is given up.
-const MAX_STRANGERS: usize = 64;
+const MAX_CALLERS: usize = 64;
 
 /// The `shm` fabric, for either role.
 #[derive(Clone, Copy, Debug)]
@@ -45,33 +46,33 @@ impl RelayFabric for Shm {
         Transport::Shm
     }
 
-    fn attach(&mut self, _: &Route, invitation: &Blob) -> Result<Box<dyn RelayAttachment>> {
+    fn attach(&self, _: &Route, invitation: &Blob) -> Result<Arc<dyn RelayAttachment>> {
         let invitation: Invitation = crate::read_blob(invitation)?;
         let socket = PacketSocket::connect(&invitation.socket())?
             .ok_or_else(|| Error::peer("is not on the relay's machine, which shm needs"))?;
         if socket.peer()?.user != UserId::ours() {
             return Err(Error::peer("does not run as the relay's user, which shm needs"));
         }
-        let mut courier = Courier::new(socket);
-        courier.send_bytes(&invitation.token)?;
-        Ok(Box::new(AtRelay(courier)))
+        let mut socket = DescriptorSocket::new(socket);
+        socket.send_bytes(&invitation.token)?;
+        Ok(Arc::new(AtRelay(socket)))
     }
 }
 
-struct AtRelay(Courier);
+struct AtRelay(DescriptorSocket);
 
 impl RelayAttachment for AtRelay {
     fn path(&self) -> String {
         "through shared memory".into()
     }
 
-    fn export_region(&mut self, region: LentRegion) -> Result<Blob> {
+    fn export_region(&self, region: LentRegion) -> Result<(FabricRegion, Blob)> {
         let file = region.into_memfd()?;
         self.0.send_descriptors(&[file.as_fd()])?;
-        Ok(Blob::default())
+        Ok((FabricRegion::AtPeer, Blob::default()))
     }
 
-    fn plan_queue(&mut self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
+    fn plan_queue(&self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
         let end = RequestingEnd::create(depth, &self.0)?;
         Ok(Box::new(|| Ok(Box::new(end))))
     }
@@ -82,45 +83,36 @@ impl TargetFabric for Shm {
         Transport::Shm
     }
 
-    fn attach(&mut self, _: &Route) -> Result<(Box<dyn TargetAttachment>, Blob)> {
+    fn attach(&self, _: &Route) -> Result<(Arc<dyn TargetAttachment>, Blob)> {
         let invitation = Invitation { name: host::random()?, token: host::random()? };
         let listener = PacketListener::bind(invitation.socket())?;
-        let attachment =
-            AtTarget { relay: Relay::Invited(listener, invitation.token), regions: Vec::new() };
-        Ok((Box::new(attachment), Blob(invitation.as_bytes().into())))
+        let attachment = AtTarget(Mutex::new(Relay::Invited(listener, invitation.token)));
+        Ok((Arc::new(attachment), Blob(invitation.as_bytes().into())))
     }
 }
 
-struct AtTarget {
-    relay: Relay,
-    regions: Vec<Memory>,
-}
+struct AtTarget(Mutex<Relay>);
 
 enum Relay {
     Invited(PacketListener, [u8; 16]),
-    Arrived(Courier),
+    Arrived(DescriptorSocket),
 }
 
-impl Relay {
-    /// The courier, with the descriptors for the current call read. The relay sent them before
-    /// the call, so there is never anything to wait for.
-    fn delivery(&mut self) -> Result<&mut Courier> {
+impl AtTarget {
+    /// The descriptors for the present call. The relay sent them before the call, so there is
+    /// never anything to wait for.
+    fn delivery(&self) -> Result<Delivery> {
         let absent = || Error::peer("did not come to the shm socket with its token");
-        for _ in 0..MAX_STRANGERS {
-            match self {
-                Self::Arrived(courier) => {
-                    return match courier.receive_bytes()? {
-                        None => Ok(courier),
-                        Some(_) => Err(Error::peer("sent a message in place of descriptors")),
-                    };
-                }
-                Self::Invited(listener, token) => {
+        let mut relay = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        for _ in 0..MAX_CALLERS {
+            match &mut *relay {
+                Relay::Arrived(socket) => return socket.read_last_delivery(),
+                Relay::Invited(listener, token) => {
                     let socket = listener.accept()?.ok_or_else(absent)?;
                     let same_user = socket.peer()?.user == UserId::ours();
-                    let mut courier = Courier::new(socket);
-                    if same_user && matches!(courier.receive_bytes(), Ok(Some(it)) if it == *token)
-                    {
-                        *self = Self::Arrived(courier);
+                    let mut socket = DescriptorSocket::new(socket);
+                    if same_user && matches!(socket.receive_bytes(), Ok(Some(it)) if it == *token) {
+                        *relay = Relay::Arrived(socket);
                     }
                 }
             }
@@ -130,24 +122,22 @@ impl Relay {
 }
 
 impl TargetAttachment for AtTarget {
-    fn import_region(&mut self, bytes: u64, _: &Blob) -> Result<()> {
-        let [file] = self.relay.delivery()?.take_descriptors()?;
-        self.regions.push(Memory::shared(&SealedFile::accept_allocated(file, bytes)?)?);
-        Ok(())
+    fn maps_regions(&self) -> bool {
+        true
     }
 
-    fn mapped_regions(&self) -> Option<&[Memory]> {
-        Some(&self.regions)
+    fn import_region(&self, bytes: u64, _: &Blob) -> Result<FabricRegion> {
+        let [file] = self.delivery()?.exactly()?;
+        Ok(FabricRegion::Mapped(Memory::shared(&SealedFile::accept_allocated(file, bytes)?)?))
     }
 
     fn plan_queue(
-        &mut self,
+        &self,
         depth: Depth,
         _: &Blob,
-        local: Memory,
+        local: Option<Memory>,
     ) -> Result<Plan<dyn TargetQueue>> {
-        let rings = RespondingEnd::accept(depth, self.relay.delivery()?)?;
-        let regions = self.regions.clone();
-        Ok(Box::new(move || Ok(Box::new(CopyingQueue::new(depth, rings, regions, local)))))
+        let rings = RespondingEnd::accept(depth, self.delivery()?)?;
+        Ok(Box::new(move || Ok(Box::new(CopyingQueue::new(depth, rings, local)))))
     }
 }

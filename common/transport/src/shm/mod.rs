@@ -4,7 +4,7 @@
 //! without ever mapping it, and the target copies payload straight into or out of it.
 
 mod channel;
-mod courier;
+mod descriptor_socket;
 mod fabric;
 mod rings;
 mod target_queue;
@@ -12,4 +12,4 @@ mod trust;
 
 pub use channel::{ChannelName, SocketChannel, SocketListener};
 pub use fabric::Shm;
-pub use trust::Guests;
+pub use trust::AllowedPeers;

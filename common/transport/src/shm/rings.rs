@@ -10,7 +10,7 @@ use zcstore_protocol::{Depth, Reply, Request};
 use zcstore_ring::{Consumer, Layout, Producer, Words};
 use zerocopy::transmute;
 
-use super::courier::Courier;
+use super::descriptor_socket::{Delivery, DescriptorSocket};
 use crate::{Armed, Endpoint, Error, Requester, Responder, Result};
 
 const REQUEST_WORDS: usize = size_of::<Request>() / size_of::<u64>();
@@ -26,12 +26,12 @@ pub struct End<const OUT: usize, const IN: usize> {
 }
 
 /// Where the two rings lie in their memfd: the requests, then the replies.
-struct Shape {
+struct RingLayout {
     requests: Layout<REQUEST_WORDS>,
     replies: Layout<REPLY_WORDS>,
 }
 
-impl Shape {
+impl RingLayout {
     fn new(depth: Depth) -> Self {
         Self { requests: Layout::new(depth.credits()), replies: Layout::new(depth.credits()) }
     }
@@ -48,15 +48,15 @@ impl Shape {
 
 impl RequestingEnd {
     /// Creates a queue and passes its other end to the peer.
-    pub fn create(depth: Depth, peer: &Courier) -> Result<Self> {
-        let shape = Shape::new(depth);
-        let file = SealedFile::create("zcstore-rings", shape.bytes())?;
+    pub fn create(depth: Depth, peer: &DescriptorSocket) -> Result<Self> {
+        let layout = RingLayout::new(depth);
+        let file = SealedFile::create("zcstore-rings", layout.bytes())?;
         let (doorbell, theirs) = Doorbell::pair()?;
-        let [requests, replies] = shape.map(&file)?;
+        let [requests, replies] = layout.map(&file)?;
         peer.send_descriptors(&[file.as_fd(), theirs.as_fd()])?;
         Ok(Self {
-            outgoing: Producer::new(requests, shape.requests),
-            incoming: Consumer::new(replies, shape.replies),
+            outgoing: Producer::new(requests, layout.requests),
+            incoming: Consumer::new(replies, layout.replies),
             doorbell,
         })
     }
@@ -64,13 +64,13 @@ impl RequestingEnd {
 
 impl RespondingEnd {
     /// Checks and takes the end that the peer has passed.
-    pub fn accept(depth: Depth, peer: &mut Courier) -> Result<Self> {
-        let shape = Shape::new(depth);
-        let [file, doorbell] = peer.take_descriptors()?;
-        let [requests, replies] = shape.map(&SealedFile::accept(file, shape.bytes() as u64)?)?;
+    pub fn accept(depth: Depth, delivery: Delivery) -> Result<Self> {
+        let layout = RingLayout::new(depth);
+        let [file, doorbell] = delivery.exactly()?;
+        let [requests, replies] = layout.map(&SealedFile::accept(file, layout.bytes() as u64)?)?;
         Ok(Self {
-            outgoing: Producer::new(replies, shape.replies),
-            incoming: Consumer::new(requests, shape.requests),
+            outgoing: Producer::new(replies, layout.replies),
+            incoming: Consumer::new(requests, layout.requests),
             doorbell: Doorbell::accept(doorbell)?,
         })
     }

@@ -3,10 +3,12 @@
 use std::task::Poll;
 
 use zcstore_os::{Event, Memory, Span, Streamer};
-use zcstore_protocol::{Depth, Operation, Reply, Request};
+use zcstore_protocol::{Depth, IdTable, Operation, RegionId, Reply, Request};
 
 use super::rings::RespondingEnd;
-use crate::{Armed, Backlog, Endpoint, Error, Responder, Result, TargetQueue, Ticket, Transfer};
+use crate::{
+    Armed, Backlog, Endpoint, Error, FabricRegion, Responder, Result, TargetQueue, Ticket, Transfer,
+};
 
 /// Requests taken at a time. Their replies go out before the next are taken, so that relay and
 /// initiator refill the ring while we copy.
@@ -17,23 +19,25 @@ const BATCH_BYTES: usize = 256 << 10;
 
 pub struct CopyingQueue {
     rings: RespondingEnd,
-    regions: Vec<Memory>,
-    local: Memory,
+    regions: IdTable<Memory>,
+    local: Option<Memory>,
     /// How much is done of the transfer that was last told "again", and will be offered first.
     partly_copied: usize,
     finished: Backlog<Ticket>,
 }
 
 impl CopyingQueue {
-    pub fn new(depth: Depth, rings: RespondingEnd, regions: Vec<Memory>, local: Memory) -> Self {
+    pub fn new(depth: Depth, rings: RespondingEnd, local: Option<Memory>) -> Self {
+        let regions = IdTable::default();
         Self { rings, regions, local, partly_copied: 0, finished: Backlog::new(depth.credits()) }
     }
 }
 
 impl TargetQueue for CopyingQueue {
     fn start(&mut self, transfers: &[Transfer]) -> Result<usize> {
+        let Some(memory) = &self.local else { return Err(outside()) };
         let local = |transfer: &Transfer| -> Option<Span<'_>> {
-            self.local.span(transfer.local_offset, transfer.request.length as usize)
+            memory.span(transfer.local_offset, transfer.request.length as usize)
         };
         let mut reads = transfers.iter().filter(|it| it.request.operation() == Operation::Read);
         let mut prefetch_next_read = || reads.next().and_then(local).map(Span::prefetch);
@@ -49,9 +53,9 @@ impl TargetQueue for CopyingQueue {
             let region = self.regions.get(request.region.index());
             let buffer =
                 region.and_then(|it| it.span(request.region_offset.0 + done as u64, bytes));
-            let pages = self.local.span(local_offset + done as u64, bytes);
+            let pages = memory.span(local_offset + done as u64, bytes);
             let (Some(buffer), Some(pages)) = (buffer, pages) else {
-                return Err(Error::local("a transfer lies outside its memory"));
+                return Err(outside());
             };
             match request.operation() {
                 Operation::Read => {
@@ -75,6 +79,10 @@ impl TargetQueue for CopyingQueue {
     }
 }
 
+fn outside() -> Error {
+    Error::local("a transfer lies outside its memory")
+}
+
 impl Responder for CopyingQueue {
     fn receive(&mut self, requests: &mut [Request]) -> Result<usize> {
         let most = requests.len().min(BATCH);
@@ -87,6 +95,11 @@ impl Responder for CopyingQueue {
 }
 
 impl Endpoint for CopyingQueue {
+    fn set_region(&mut self, id: RegionId, region: Option<&FabricRegion>) -> Result<()> {
+        self.regions.set(id.index(), region.and_then(FabricRegion::memory));
+        Ok(())
+    }
+
     fn progress(&mut self) -> Result<bool> {
         Ok(self.partly_copied > 0)
     }

@@ -9,7 +9,7 @@ const SERVICE_USER: &str = "zcstore";
 
 /// Who may open a channel, besides the relay's own user and root.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Guests {
+pub struct AllowedPeers {
     /// This user.
     pub user: Option<UserId>,
     /// The members of this group.
@@ -20,7 +20,7 @@ fn is_us_or_root(user: UserId) -> bool {
     [UserId::ours(), UserId::ROOT].contains(&user)
 }
 
-impl Guests {
+impl AllowedPeers {
     pub(super) fn check(self, peer: &Credentials) -> Result<()> {
         let is_member = self.group.is_some_and(|group| peer.groups.contains(&group));
         if is_us_or_root(peer.user) || self.user == Some(peer.user) || is_member {
@@ -62,16 +62,16 @@ mod tests {
 
     #[test]
     fn a_channel_admits_its_guests_and_nobody_else() {
-        let admits = |guests: Guests, user| {
-            guests
+        let admits = |allowed: AllowedPeers, user| {
+            allowed
                 .check(&Credentials { user, groups: vec![GroupId(7), GroupId(8)], process: 1 })
                 .is_ok()
         };
-        let group = |id| Guests { user: None, group: Some(GroupId(id)) };
-        assert!(admits(Guests::default(), UserId::ours()) && admits(group(9), UserId::ROOT));
+        let group = |id| AllowedPeers { user: None, group: Some(GroupId(id)) };
+        assert!(admits(AllowedPeers::default(), UserId::ours()) && admits(group(9), UserId::ROOT));
         assert!(admits(group(8), STRANGER));
-        assert!(admits(Guests { user: Some(STRANGER), group: None }, STRANGER));
-        assert!(!admits(Guests::default(), STRANGER) && !admits(group(9), STRANGER));
+        assert!(admits(AllowedPeers { user: Some(STRANGER), group: None }, STRANGER));
+        assert!(!admits(AllowedPeers::default(), STRANGER) && !admits(group(9), STRANGER));
     }
 
     #[test]

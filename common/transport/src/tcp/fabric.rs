@@ -1,6 +1,7 @@
 //! Set-up of the `tcp` fabric.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use zcstore_os::Memory;
 use zcstore_protocol::control::{Blob, Transport};
@@ -9,9 +10,10 @@ use zcstore_protocol::{Checked, Depth};
 use super::Rendezvous;
 use super::relay_queue::RelayStream;
 use super::target_queue::TargetStream;
+use crate::seam::fabric::required;
 use crate::{
-    LentRegion, Plan, RelayAttachment, RelayFabric, Requester, Result, Route, TargetAttachment,
-    TargetFabric, TargetQueue, WriteMode,
+    FabricRegion, LentRegion, Plan, RelayAttachment, RelayFabric, Requester, Result, Route,
+    TargetAttachment, TargetFabric, TargetQueue, WriteMode,
 };
 
 /// The `tcp` fabric at a relay.
@@ -23,15 +25,14 @@ impl RelayFabric for TcpRelay {
         Transport::Tcp
     }
 
-    fn attach(&mut self, route: &Route, _: &Blob) -> Result<Box<dyn RelayAttachment>> {
-        Ok(Box::new(AtRelay { target: route.peer, mode: self.0, regions: Vec::new() }))
+    fn attach(&self, route: &Route, _: &Blob) -> Result<Arc<dyn RelayAttachment>> {
+        Ok(Arc::new(AtRelay { target: route.peer, mode: self.0 }))
     }
 }
 
 struct AtRelay {
     target: SocketAddr,
     mode: WriteMode,
-    regions: Vec<Memory>,
 }
 
 impl RelayAttachment for AtRelay {
@@ -39,15 +40,13 @@ impl RelayAttachment for AtRelay {
         format!("by TCP to {}", self.target)
     }
 
-    fn export_region(&mut self, region: LentRegion) -> Result<Blob> {
-        let file = region.into_memfd()?;
-        self.regions.push(Memory::shared(&file)?);
-        Ok(Blob::default())
+    fn export_region(&self, region: LentRegion) -> Result<(FabricRegion, Blob)> {
+        Ok((FabricRegion::Mapped(Memory::shared(&region.into_memfd()?)?), Blob::default()))
     }
 
-    fn plan_queue(&mut self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
-        let (target, regions, mode) = (self.target, self.regions.clone(), self.mode);
-        Ok(Box::new(move || Ok(Box::new(RelayStream::new(depth, target, regions, mode)?))))
+    fn plan_queue(&self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
+        let &Self { target, mode } = self;
+        Ok(Box::new(move || Ok(Box::new(RelayStream::new(depth, target, mode)?))))
     }
 }
 
@@ -66,9 +65,9 @@ impl TargetFabric for TcpTarget {
         Transport::Tcp
     }
 
-    fn attach(&mut self, route: &Route) -> Result<(Box<dyn TargetAttachment>, Blob)> {
+    fn attach(&self, route: &Route) -> Result<(Arc<dyn TargetAttachment>, Blob)> {
         let attachment = AtTarget { rendezvous: self.0.clone(), relay: route.peer.ip() };
-        Ok((Box::new(attachment), Blob::default()))
+        Ok((Arc::new(attachment), Blob::default()))
     }
 }
 
@@ -78,18 +77,17 @@ struct AtTarget {
 }
 
 impl TargetAttachment for AtTarget {
-    /// Only the relay ever reaches into a region.
-    fn import_region(&mut self, _: u64, _: &Blob) -> Result<()> {
-        Ok(())
+    fn import_region(&self, _: u64, _: &Blob) -> Result<FabricRegion> {
+        Ok(FabricRegion::AtPeer)
     }
 
     fn plan_queue(
-        &mut self,
+        &self,
         depth: Depth,
         _: &Blob,
-        local: Memory,
+        local: Option<Memory>,
     ) -> Result<Plan<dyn TargetQueue>> {
-        let appointment = self.rendezvous.expect(self.relay)?;
-        Ok(Box::new(move || Ok(Box::new(TargetStream::new(depth, appointment, local)?))))
+        let (local, expected) = (required(local)?, self.rendezvous.expect(self.relay)?);
+        Ok(Box::new(move || Ok(Box::new(TargetStream::new(depth, expected, local)?))))
     }
 }

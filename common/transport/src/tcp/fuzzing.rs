@@ -42,8 +42,9 @@ fn read<'a, M: Message>(depth: Depth, mut pieces: impl Iterator<Item = &'a [u8]>
     // The reader cannot tell it from TCP, and it uses up no ports.
     let (mut peer, ours) = UnixStream::pair().expect("two descriptors");
     let socket = Socket(OwnedFd::from(ours).into());
-    let memories = [Memory::private(depth.credits() * MAX_PAYLOAD_BYTES).expect("a few pages")];
-    let mut recorder = Recorder { memory: &memories[0], placed: 0, reading: Reading::default() };
+    let memory = Memory::private(depth.credits() * MAX_PAYLOAD_BYTES).expect("a few pages");
+    let memories = [memory.clone()].into_iter().collect();
+    let mut recorder = Recorder { memory: &memory, placed: 0, reading: Reading::default() };
     let mut reader = Reader::<M, ()>::new(depth);
     let outcome: Result<()> = pieces.try_for_each(|piece| {
         peer.write_all(piece).expect("the socket is empty");

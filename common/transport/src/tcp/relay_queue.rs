@@ -10,13 +10,15 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use zcstore_os::{Doing, Event, Memory};
 use zcstore_protocol::control::{Blob, Preamble, Purpose};
-use zcstore_protocol::{Checked, Depth, Operation, Reply, Request, SlotTable, Status, Tag};
+use zcstore_protocol::{
+    Checked, Depth, IdTable, Operation, RegionId, Reply, Request, SlotTable, Status, Tag,
+};
 
 use super::frame::Head;
 use super::stream::{Extent, Reader, Recipient, Socket, Writer};
 use super::{LANDING_BYTES, Token};
-use crate::push::{Berths, forwarded};
-use crate::{Armed, Backlog, Endpoint, Error, Requester, Result, WriteMode};
+use crate::push::{LandingAllocator, forwarded};
+use crate::{Armed, Backlog, Endpoint, Error, FabricRegion, Requester, Result, WriteMode};
 
 /// The longest write for which a round trip costs more than a copy at the target.
 const WORTH_PUSHING: u32 = 32 << 10;
@@ -26,12 +28,12 @@ pub struct RelayStream {
     target: SocketAddr,
     /// The part of the preamble and the token that is still to be sent.
     greeting: Vec<u8>,
-    regions: Vec<Memory>,
+    regions: IdTable<Memory>,
     writer: Writer<Request, Tag>,
     reader: Reader<Reply, Tag>,
     requests: Requests,
     mode: WriteMode,
-    berths: Berths,
+    allocator: LandingAllocator,
     /// The target has taken payload since the last call to `progress`.
     payload_taken: bool,
 }
@@ -51,12 +53,7 @@ enum Payload {
 }
 
 impl RelayStream {
-    pub fn new(
-        depth: Depth,
-        target: SocketAddr,
-        regions: Vec<Memory>,
-        mode: WriteMode,
-    ) -> Result<Self> {
+    pub fn new(depth: Depth, target: SocketAddr, mode: WriteMode) -> Result<Self> {
         let family = if target.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = net::socket_with(family, SocketType::STREAM, flags, None);
@@ -76,12 +73,12 @@ impl RelayStream {
             socket,
             target,
             greeting,
-            regions,
+            regions: IdTable::default(),
             writer,
             reader,
             requests,
             mode,
-            berths: Berths::new(LANDING_BYTES, depth),
+            allocator: LandingAllocator::new(LANDING_BYTES, depth),
             payload_taken: false,
         })
     }
@@ -110,7 +107,7 @@ impl Requester<Checked> for RelayStream {
                 bytes: request.length as usize,
                 token: request.tag,
             };
-            let pushed_to = may_push.then(|| self.berths.take(request)).flatten();
+            let pushed_to = may_push.then(|| self.allocator.take(request)).flatten();
             self.writer.head.messages.push(forwarded(request, pushed_to));
             let mut payload = Payload::Unmoved(request.operation());
             if pushed_to.is_some() {
@@ -128,12 +125,17 @@ impl Requester<Checked> for RelayStream {
 
     fn receive(&mut self, replies: &mut [Reply]) -> Result<usize> {
         let count = self.requests.replies.pop_into(replies);
-        self.berths.note_replies(&replies[..count]);
+        self.allocator.note_replies(&replies[..count]);
         Ok(count)
     }
 }
 
 impl Endpoint for RelayStream {
+    fn set_region(&mut self, id: RegionId, region: Option<&FabricRegion>) -> Result<()> {
+        self.regions.set(id.index(), region.and_then(FabricRegion::memory));
+        Ok(())
+    }
+
     fn poll_open(&mut self) -> Poll<Result<()>> {
         while !self.greeting.is_empty() {
             match self.socket.0.write(&self.greeting) {
@@ -232,7 +234,7 @@ mod tests {
     use std::net::{TcpListener, TcpStream};
     use std::time::Duration;
 
-    use zcstore_protocol::{Bounds, Geometry, RegionId, RegionOffset, VolumeOffset};
+    use zcstore_protocol::{Bounds, Geometry, RegionOffset, VolumeOffset};
 
     use super::*;
 
@@ -263,7 +265,8 @@ mod tests {
         let (listener, depth) = (TcpListener::bind("127.0.0.1:0").unwrap(), Depth::new(2).unwrap());
         let region = Memory::private(192).unwrap();
         let address = listener.local_addr().unwrap();
-        let mut relay = RelayStream::new(depth, address, vec![region.clone()], mode).unwrap();
+        let mut relay = RelayStream::new(depth, address, mode).unwrap();
+        relay.set_region(RegionId(0), Some(&FabricRegion::Mapped(region.clone()))).unwrap();
         relay.connect(&Blob(vec![0; 16])).unwrap();
         let (target, _) = listener.accept().unwrap();
 

@@ -1,10 +1,13 @@
 //! Brings a stream that has arrived at the target's port to the queue that is waiting for it.
 
 use std::collections::HashMap;
-use std::io;
+
 use std::net::{IpAddr, TcpStream};
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::{DupFlags, dup3};
 use zcstore_os::{Doing, host};
 
 use crate::{Error, Result};
@@ -16,57 +19,62 @@ pub type Token = [u8; 16];
 type Place = (Token, IpAddr);
 
 #[derive(Clone, Debug, Default)]
-pub struct Rendezvous(Arc<Mutex<HashMap<Place, Option<io::Result<TcpStream>>>>>);
+pub struct Rendezvous(Arc<Mutex<HashMap<Place, Slot>>>);
+
+/// The descriptor is a placeholder until the stream replaces it, so a queue that has been granted
+/// cannot fail for want of one.
+#[derive(Debug)]
+struct Slot {
+    descriptor: OwnedFd,
+    has_arrived: bool,
+}
 
 /// One queue's place, given up when dropped.
 #[derive(Debug)]
-pub struct Appointment {
+pub struct ExpectedStream {
     place: Place,
     rendezvous: Rendezvous,
 }
 
 impl Rendezvous {
-    pub fn expect(&self, relay: IpAddr) -> Result<Appointment> {
+    pub fn expect(&self, relay: IpAddr) -> Result<ExpectedStream> {
         let place = (host::random()?, relay);
-        self.places().insert(place, None);
-        Ok(Appointment { place, rendezvous: self.clone() })
+        let descriptor = eventfd(0, EventfdFlags::CLOEXEC).doing("take a data stream")?;
+        self.places().insert(place, Slot { descriptor, has_arrived: false });
+        Ok(ExpectedStream { place, rendezvous: self.clone() })
     }
 
-    /// Returns whether the queue has the stream. If not, it has been told of the shortage.
-    pub fn deliver(
-        &self,
-        token: Token,
-        stream: &TcpStream,
-        shortage: Option<io::Error>,
-    ) -> Result<bool> {
+    /// Gives a stream to its queue.
+    pub fn deliver(&self, token: Token, stream: &TcpStream) -> Result<()> {
         let peer = stream.peer_addr().map_err(|_| Error::Closed)?.ip().to_canonical();
         let mut places = self.places();
-        let Some(place @ None) = places.get_mut(&(token, peer)) else {
+        let Some(slot) = places.get_mut(&(token, peer)).filter(|slot| !slot.has_arrived) else {
             return Err(Error::peer("opened a data stream that no queue is waiting for"));
         };
-        *place = Some(shortage.map_or_else(|| stream.try_clone().doing("take a data stream"), Err));
-        Ok(matches!(place, Some(Ok(_))))
+        dup3(stream, &mut slot.descriptor, DupFlags::CLOEXEC).doing("take a data stream")?;
+        slot.has_arrived = true;
+        Ok(())
     }
 
-    fn places(&self) -> MutexGuard<'_, HashMap<Place, Option<io::Result<TcpStream>>>> {
+    fn places(&self) -> MutexGuard<'_, HashMap<Place, Slot>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Appointment {
+impl ExpectedStream {
     pub fn token(&self) -> Token {
         self.place.0
     }
 
     /// The stream, once it has come.
-    pub fn take(&self) -> Option<Result<TcpStream>> {
+    pub fn take(&self) -> Option<TcpStream> {
         let mut places = self.rendezvous.places();
-        places.get(&self.place)?.as_ref()?;
-        Some(places.remove(&self.place)??.map_err(Error::Local))
+        places.get(&self.place).filter(|slot| slot.has_arrived)?;
+        Some(places.remove(&self.place)?.descriptor.into())
     }
 }
 
-impl Drop for Appointment {
+impl Drop for ExpectedStream {
     fn drop(&mut self) {
         self.rendezvous.places().remove(&self.place);
     }
@@ -85,7 +93,7 @@ mod tests {
         let rendezvous = Rendezvous::default();
         let [here, elsewhere] = [1, 2].map(|it| rendezvous.expect([127, 0, 0, it].into()).unwrap());
         let tokens = [[0; 16], elsewhere.token(), here.token(), here.token()];
-        let taken = tokens.map(|token| rendezvous.deliver(token, &stream, None).is_ok());
+        let taken = tokens.map(|token| rendezvous.deliver(token, &stream).is_ok());
         assert_eq!(taken, [false, false, true, false]);
         assert!(here.take().is_some() && elsewhere.take().is_none());
     }

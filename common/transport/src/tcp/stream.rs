@@ -9,7 +9,7 @@ use std::slice;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zcstore_os::{Event, Memory, Span, Splicer, receive_spans, send_spans};
-use zcstore_protocol::{Depth, Tag};
+use zcstore_protocol::{Depth, IdTable, Tag};
 
 use super::frame::{Head, MIN_HEAD_BYTES};
 use crate::{Error, Message, Result};
@@ -50,9 +50,10 @@ impl<T: Copy> Payloads<T> {
         self.extents.push(extent);
     }
 
-    fn spans<'a>(&self, memories: &'a [Memory]) -> impl Iterator<Item = Span<'a>> {
+    fn spans<'a>(&self, memories: &'a IdTable<Memory>) -> impl Iterator<Item = Span<'a>> {
         self.extents.iter().map(|it| {
-            memories[it.memory].span(it.offset, it.bytes).expect("a checked request is in bounds")
+            let span = memories.get(it.memory).and_then(|memory| memory.span(it.offset, it.bytes));
+            span.expect("a checked request is in bounds")
         })
     }
 
@@ -119,7 +120,7 @@ impl<M: Message, T: Copy> Writer<M, T> {
     pub fn send(
         &mut self,
         socket: &Socket,
-        memories: &[Memory],
+        memories: &IdTable<Memory>,
         mut gone: impl FnMut(T),
     ) -> Result<bool> {
         let mut was_drained = false;
@@ -145,7 +146,11 @@ impl<M: Message, T: Copy> Writer<M, T> {
     }
 
     /// Makes one try at the rest of the frame that is going out.
-    fn send_some(&mut self, socket: &Socket, memories: &[Memory]) -> io::Result<Option<usize>> {
+    fn send_some(
+        &mut self,
+        socket: &Socket,
+        memories: &IdTable<Memory>,
+    ) -> io::Result<Option<usize>> {
         let (head, payloads) = (self.wire_head.as_mut_slice(), self.going.spans(memories));
         match self.splicer.as_ref().filter(|_| self.going.are_worth_splicing()) {
             // Finding out by a splice would take and drop a reference to every page.
@@ -202,7 +207,7 @@ impl<M: Message, T: Copy> Reader<M, T> {
     pub fn receive(
         &mut self,
         socket: &Socket,
-        memories: &[Memory],
+        memories: &IdTable<Memory>,
         recipient: &mut impl Recipient<M, T>,
     ) -> Result<bool> {
         let mut heard = false;

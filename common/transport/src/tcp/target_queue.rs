@@ -5,13 +5,13 @@ use std::task::Poll;
 
 use zcstore_os::{Event, Memory};
 use zcstore_protocol::control::Blob;
-use zcstore_protocol::{Depth, Operation, Reply, Request, Tag};
+use zcstore_protocol::{Depth, IdTable, Operation, Reply, Request, Tag};
 
 use super::LANDING_BYTES;
 use super::frame::Head;
-use super::rendezvous::Appointment;
+use super::rendezvous::ExpectedStream;
 use super::stream::{Extent, Reader, Recipient, Socket, Writer};
-use crate::push::{self, Unloader};
+use crate::push::{self, LandingCopier};
 use crate::{Armed, Backlog, Endpoint, Error, Responder, Result, TargetQueue, Ticket, Transfer};
 
 /// The places of the two memories.
@@ -19,9 +19,9 @@ const LOCAL: usize = 0;
 const LANDING: usize = 1;
 
 pub struct TargetStream {
-    appointment: Appointment,
+    expected: ExpectedStream,
     socket: Option<Socket>,
-    memories: [Memory; 2],
+    memories: IdTable<Memory>,
     writer: Writer<Reply, Ticket>,
     reader: Reader<Request, Option<Ticket>>,
     inbox: Inbox,
@@ -36,7 +36,7 @@ struct Inbox {
 }
 
 impl TargetStream {
-    pub fn new(depth: Depth, appointment: Appointment, local: Memory) -> Result<Self> {
+    pub fn new(depth: Depth, expected: ExpectedStream, local: Memory) -> Result<Self> {
         let landing = Memory::sparse(LANDING_BYTES as usize)?;
         let credits = depth.credits();
         let inbox = Inbox {
@@ -46,7 +46,8 @@ impl TargetStream {
             landing: landing.clone(),
         };
         let (writer, reader) = (Writer::new(depth), Reader::new(depth));
-        Ok(Self { appointment, socket: None, memories: [local, landing], writer, reader, inbox })
+        let memories = [local, landing].into_iter().collect();
+        Ok(Self { expected, socket: None, memories, writer, reader, inbox })
     }
 }
 
@@ -56,7 +57,8 @@ impl TargetQueue for TargetStream {
     }
 
     fn start(&mut self, transfers: &[Transfer]) -> Result<usize> {
-        let mut unloader = Unloader::new(Some(&self.memories[LANDING]), &self.memories[LOCAL]);
+        let local = self.memories.get(LOCAL).expect("it is never taken out");
+        let mut copier = LandingCopier::new(self.memories.get(LANDING), local);
         for (index, transfer) in transfers.iter().enumerate() {
             let &Transfer { ticket, request, local_offset: offset } = transfer;
             let bytes = request.length as usize;
@@ -75,7 +77,7 @@ impl TargetQueue for TargetStream {
                         Extent { memory: LOCAL, offset, bytes, token: Some(ticket) },
                     ));
                 }
-                _ if unloader.unload(transfer)? => self.inbox.finished.push(ticket),
+                _ if copier.copy(transfer)? => self.inbox.finished.push(ticket),
                 _ => return Ok(index),
             }
         }
@@ -99,12 +101,12 @@ impl Responder for TargetStream {
 
 impl Endpoint for TargetStream {
     fn poll_address(&mut self) -> Poll<Result<Blob>> {
-        Poll::Ready(Ok(Blob(self.appointment.token().into())))
+        Poll::Ready(Ok(Blob(self.expected.token().into())))
     }
 
     fn poll_open(&mut self) -> Poll<Result<()>> {
         if self.socket.is_none() {
-            self.socket = self.appointment.take().transpose()?.map(Socket);
+            self.socket = self.expected.take().map(Socket);
         }
         if self.socket.is_some() { Poll::Ready(Ok(())) } else { Poll::Pending }
     }

@@ -7,14 +7,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 #[derive(Debug)]
 pub struct Budget {
     pub bytes: u32,
-    ledger: Mutex<Ledger>,
+    allocations: Mutex<Allocations>,
     /// Those in line, and those of them who insist. Busy queues read these without the lock.
     waiting: AtomicUsize,
     insisting: AtomicUsize,
 }
 
 #[derive(Debug)]
-struct Ledger {
+struct Allocations {
     free: u32,
     line: BTreeSet<u64>,
     next_number: u64,
@@ -41,8 +41,9 @@ pub struct Allowance {
 
 impl Budget {
     pub fn new(bytes: u32) -> Arc<Self> {
-        let ledger = Mutex::new(Ledger { free: bytes, line: BTreeSet::new(), next_number: 0 });
-        Arc::new(Self { bytes, ledger, waiting: 0.into(), insisting: 0.into() })
+        let allocations =
+            Mutex::new(Allocations { free: bytes, line: BTreeSet::new(), next_number: 0 });
+        Arc::new(Self { bytes, allocations, waiting: 0.into(), insisting: 0.into() })
     }
 
     pub fn pressure(&self) -> Pressure {
@@ -55,25 +56,25 @@ impl Budget {
 
     /// Only one who has to wait joins the line, and so makes others give their memory back.
     pub fn apply(self: &Arc<Self>, bytes: u32, insists: bool) -> Allowance {
-        let mut ledger = self.ledger();
-        if ledger.line.is_empty() && bytes <= ledger.free {
-            ledger.free -= bytes;
+        let mut allocations = self.allocations();
+        if allocations.line.is_empty() && bytes <= allocations.free {
+            allocations.free -= bytes;
             return Allowance { budget: self.clone(), bytes, insists, number: None };
         }
-        let number = ledger.next_number;
-        ledger.next_number += 1;
-        ledger.line.insert(number);
+        let number = allocations.next_number;
+        allocations.next_number += 1;
+        allocations.line.insert(number);
         self.waiting.fetch_add(1, Relaxed);
         self.insisting.fetch_add(insists.into(), Relaxed);
         Allowance { budget: self.clone(), bytes, insists, number: Some(number) }
     }
 
-    fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    fn allocations(&self) -> MutexGuard<'_, Allocations> {
+        self.allocations.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn leave_line(&self, ledger: &mut Ledger, number: u64, insists: bool) {
-        ledger.line.remove(&number);
+    fn leave_line(&self, allocations: &mut Allocations, number: u64, insists: bool) {
+        allocations.line.remove(&number);
         self.waiting.fetch_sub(1, Relaxed);
         self.insisting.fetch_sub(insists.into(), Relaxed);
     }
@@ -82,12 +83,13 @@ impl Budget {
 impl Allowance {
     /// Whether it has its memory: all of it or none, and in order, so that a large one gets its turn.
     pub fn is_granted(&mut self) -> bool {
-        let mut ledger = self.budget.ledger();
-        let is_next =
-            |number: &mut u64| ledger.line.first() == Some(number) && self.bytes <= ledger.free;
+        let mut allocations = self.budget.allocations();
+        let is_next = |number: &mut u64| {
+            allocations.line.first() == Some(number) && self.bytes <= allocations.free
+        };
         if let Some(number) = self.number.take_if(is_next) {
-            ledger.free -= self.bytes;
-            self.budget.leave_line(&mut ledger, number, self.insists);
+            allocations.free -= self.bytes;
+            self.budget.leave_line(&mut allocations, number, self.insists);
         }
         self.number.is_none()
     }
@@ -95,10 +97,10 @@ impl Allowance {
 
 impl Drop for Allowance {
     fn drop(&mut self) {
-        let mut ledger = self.budget.ledger();
+        let mut allocations = self.budget.allocations();
         match self.number {
-            Some(number) => self.budget.leave_line(&mut ledger, number, self.insists),
-            None => ledger.free += self.bytes,
+            Some(number) => self.budget.leave_line(&mut allocations, number, self.insists),
+            None => allocations.free += self.bytes,
         }
     }
 }

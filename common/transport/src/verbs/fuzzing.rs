@@ -10,8 +10,8 @@ use zcstore_protocol::{Reply, Request};
 use zcstore_verbs::Mtu;
 use zerocopy::IntoBytes;
 
-use super::fabric::{QueueAddress, RelayAddress};
 use super::nic::Offer;
+use super::path::{QueueAddress, RelayAddress};
 use super::{pairing, parts};
 use crate::{Backlog, Message, Route};
 

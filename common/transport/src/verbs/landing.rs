@@ -1,4 +1,4 @@
-//! One queue's landing memory at the target, from the relay's wish to its revocation.
+//! One queue's landing memory at the target, from the relay's request to its revocation.
 //!
 //! Each grant is fresh memory behind a window that only this queue pair can write. So it holds
 //! nobody's old data, and what is pinned is what is in use. Pinning and unpinning can block, and
@@ -16,13 +16,13 @@ use zcstore_protocol::{Depth, Reply, Request};
 use zcstore_verbs::{Domain, Window};
 
 use super::budget::{Allowance, Budget};
+use super::landing_activity::{LandingActivity, Step, TURN};
 use super::messenger::Messenger;
 use super::notice::{Notice, out_of_turn};
-use super::usage::{Step, TURN, Usage};
 use crate::{Error, Result};
 
 /// The window goes first, so that access is revoked before anybody else has the allowance.
-struct Grant {
+struct PinnedWindow {
     window: Window,
     _allowance: Allowance,
 }
@@ -31,13 +31,13 @@ enum State {
     None,
     /// In line for an allowance.
     Waiting(Allowance, Instant),
-    Pinning(JoinHandle<io::Result<Grant>>, Wish),
-    Granted(Grant, Usage),
+    Pinning(JoinHandle<io::Result<PinnedWindow>>, LandingRequest),
+    Granted(PinnedWindow, LandingActivity),
     Revoking(JoinHandle<()>),
 }
 
 #[derive(Clone, Copy)]
-struct Wish {
+struct LandingRequest {
     bytes: u32,
     insists: bool,
 }
@@ -48,12 +48,12 @@ pub struct Landing {
     depth: Depth,
     state: State,
     /// It is taken up once the last grant's allowance has gone back.
-    wish: Option<Wish>,
+    wanted: Option<LandingRequest>,
 }
 
 impl Landing {
     pub fn new(domain: Arc<Domain>, budget: Arc<Budget>, depth: Depth) -> Self {
-        Self { domain, budget, depth, state: State::None, wish: None }
+        Self { domain, budget, depth, state: State::None, wanted: None }
     }
 
     #[inline]
@@ -62,29 +62,29 @@ impl Landing {
     }
 
     #[inline]
-    pub fn usage(&mut self) -> Option<&mut Usage> {
-        if let State::Granted(_, usage) = &mut self.state { Some(usage) } else { None }
+    pub fn activity(&mut self) -> Option<&mut LandingActivity> {
+        if let State::Granted(_, activity) = &mut self.state { Some(activity) } else { None }
     }
 
     /// Whether it has to be polled although nothing arrives.
     pub fn is_active(&self) -> bool {
-        self.wish.is_some() || !matches!(self.state, State::None)
+        self.wanted.is_some() || !matches!(self.state, State::None)
     }
 
     #[inline]
     pub fn progress(&mut self, relay: &mut Messenger<Reply, Request>) -> Result<()> {
         while let Some(notice) = relay.next_notice() {
-            self.heed(notice)?;
+            self.handle_notice(notice)?;
         }
         if self.is_active() { self.advance(relay, Instant::now()) } else { Ok(()) }
     }
 
-    fn heed(&mut self, notice: Notice) -> Result<()> {
+    fn handle_notice(&mut self, notice: Notice) -> Result<()> {
         match (notice, &self.state) {
             (Notice::Want { bytes, insists }, State::None | State::Revoking(_))
-                if self.wish.is_none() && bytes <= self.budget.bytes.min(MAX_TRANSFER) =>
+                if self.wanted.is_none() && bytes <= self.budget.bytes.min(MAX_TRANSFER) =>
             {
-                self.wish = Some(Wish { bytes, insists });
+                self.wanted = Some(LandingRequest { bytes, insists });
             }
             (Notice::Return, State::Granted(..)) => self.revoke(),
             _ => return Err(out_of_turn()),
@@ -93,17 +93,19 @@ impl Landing {
     }
 
     fn advance(&mut self, relay: &mut Messenger<Reply, Request>, now: Instant) -> Result<()> {
-        if let State::Granted(_, usage) = &mut self.state {
-            return match usage.review(now, self.budget.pressure()) {
+        if let State::Granted(_, activity) = &mut self.state {
+            return match activity.review(now, self.budget.pressure()) {
                 Step::Wait => Ok(()),
                 Step::Recall => relay.notify(Notice::Recall),
-                Step::Seize => Err(Error::peer("did not return landing memory that was recalled")),
+                Step::Revoke => Err(Error::peer("did not return landing memory that was recalled")),
             };
         }
         self.state = match std::mem::replace(&mut self.state, State::None) {
-            State::None => self.wish.take().map_or(State::None, |Wish { bytes, insists }| {
-                State::Waiting(self.budget.apply(bytes, insists), now)
-            }),
+            State::None => {
+                self.wanted.take().map_or(State::None, |LandingRequest { bytes, insists }| {
+                    State::Waiting(self.budget.apply(bytes, insists), now)
+                })
+            }
             State::Waiting(mut allowance, since) => {
                 if allowance.is_granted() {
                     self.pin(allowance)?
@@ -113,15 +115,15 @@ impl Landing {
                     return relay.notify(Notice::Deny);
                 }
             }
-            State::Pinning(thread, wish) if thread.is_finished() && relay.work.room() > 0 => {
+            State::Pinning(thread, wanted) if thread.is_finished() && relay.work.room() > 0 => {
                 match thread.join().map_err(|_| Error::local("could not pin landing memory"))? {
                     Ok(grant) => {
                         relay.work.bind(&grant.window)?;
                         let remote = grant.window.remote();
-                        relay.notify(Notice::Grant { bytes: wish.bytes, remote })?;
-                        State::Granted(grant, Usage::new(self.depth, now))
+                        relay.notify(Notice::Grant { bytes: wanted.bytes, remote })?;
+                        State::Granted(grant, LandingActivity::new(self.depth, now))
                     }
-                    Err(error) if wish.insists => return Err(Error::Local(error)),
+                    Err(error) if wanted.insists => return Err(Error::Local(error)),
                     Err(_) => return relay.notify(Notice::Deny),
                 }
             }
@@ -133,17 +135,17 @@ impl Landing {
 
     fn pin(&self, allowance: Allowance) -> Result<State> {
         let domain = self.domain.clone();
-        let wish = Wish { bytes: allowance.bytes, insists: allowance.insists };
+        let wanted = LandingRequest { bytes: allowance.bytes, insists: allowance.insists };
         let pin = move || {
             let window = Window::new(&domain, Memory::private(allowance.bytes as usize)?)?;
-            Ok(Grant { window, _allowance: allowance })
+            Ok(PinnedWindow { window, _allowance: allowance })
         };
-        Ok(State::Pinning(named().spawn(pin).doing("start a thread")?, wish))
+        Ok(State::Pinning(named().spawn(pin).doing("start a thread")?, wanted))
     }
 
     /// Starts giving up whatever it holds or waits for.
     pub fn revoke(&mut self) {
-        self.wish = None;
+        self.wanted = None;
         self.state = match std::mem::replace(&mut self.state, State::None) {
             State::None | State::Waiting(..) => State::None,
             State::Revoking(thread) => State::Revoking(thread),

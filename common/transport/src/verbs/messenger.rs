@@ -9,11 +9,13 @@
 use std::sync::Arc;
 
 use zcstore_protocol::Depth;
-use zcstore_verbs::{Completion, Domain, Limits, PeerAccess, QueuePair, Shape, WorkQueues};
+use zcstore_verbs::{
+    Completion, Domain, Limits, PeerAccess, QueuePair, QueuePairConfig, WorkQueues,
+};
 use zerocopy::IntoBytes;
 
-use super::fabric::Terms;
 use super::notice::{MAX_NOTICES, NOTICE_BYTES, Notice};
+use super::path::PathSettings;
 use crate::{Armed, Backlog, Error, Message, Result};
 
 /// The most messages in one SEND. Each receive must have room for that many.
@@ -34,7 +36,7 @@ pub struct Side {
 
 impl Side {
     /// A queue pair that is large enough for `depth`, as far as the device allows.
-    pub fn shape(self, port: u8, depth: Depth, limits: Limits) -> Result<Shape> {
+    pub fn config(self, port: u8, depth: Depth, limits: Limits) -> Result<QueuePairConfig> {
         let receives = depth.credits() + GREETINGS + MAX_NOTICES;
         // A transfer and a message for each request.
         let (least, wanted) = (self.longest_chain, self.longest_chain + 2 * receives);
@@ -51,7 +53,7 @@ impl Side {
                 depth.get()
             )));
         }
-        Ok(Shape { port, sends, receives, peer_access: self.peer_access })
+        Ok(QueuePairConfig { port, sends, receives, peer_access: self.peer_access })
     }
 }
 
@@ -76,7 +78,12 @@ pub struct Messenger<Out, In> {
 }
 
 impl<Out: Message, In: Message> Messenger<Out, In> {
-    pub fn new(domain: &Arc<Domain>, shape: Shape, depth: Depth, terms: &Terms) -> Result<Self> {
+    pub fn new(
+        domain: &Arc<Domain>,
+        config: QueuePairConfig,
+        depth: Depth,
+        settings: &PathSettings,
+    ) -> Result<Self> {
         let credits = depth.credits();
         let unpacked: Box<[In]> = vec![In::new_zeroed(); credits.min(PER_SEND)].into();
         let ring_bytes =
@@ -84,9 +91,9 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
         let (receives, receive_bytes) =
             (credits + MAX_NOTICES, unpacked.as_bytes().len().max(NOTICE_BYTES));
 
-        let pair = QueuePair::new(domain, shape)?;
+        let pair = QueuePair::new(domain, config)?;
         let (greeting_offset, greeting_bytes) =
-            (ring_bytes + receives * receive_bytes, terms.mtu().bytes());
+            (ring_bytes + receives * receive_bytes, settings.mtu().bytes());
         let mut work = WorkQueues::new(pair, greeting_offset + greeting_bytes as usize)?;
         work.push_receive(greeting_offset as u64, greeting_bytes);
         for index in 0..receives {
@@ -95,14 +102,14 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
         work.post()?;
         Ok(Self {
             work,
-            path: terms.description.clone(),
+            path: settings.description.clone(),
             greeting_offset: greeting_offset as u64,
             unsent_greeting: Some(greeting_bytes),
             inbox: Backlog::new(credits),
             outbox: Backlog::new(credits),
             notices_in: Backlog::new(MAX_NOTICES),
             notices_out: Backlog::new(MAX_NOTICES),
-            arrivals: Vec::with_capacity(shape.receives),
+            arrivals: Vec::with_capacity(config.receives),
             unpacked,
             receive_bytes: receive_bytes as u32,
             ring_bytes: ring_bytes as u64,
@@ -170,7 +177,10 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
     pub fn progress(&mut self) -> Result<bool> {
         let polled = self.work.poll(|arrival| self.arrivals.push(arrival))?;
         let any = polled.map_err(|error| {
-            Error::Peer(format!("cannot be reached by RDMA on the path {}: {error}", self.path))
+            Error::Unreachable(format!(
+                "cannot be reached by RDMA on the path {}: {error}",
+                self.path
+            ))
         })?;
         for Completion { offset, bytes } in self.arrivals.drain(..) {
             if offset == self.greeting_offset {
@@ -209,20 +219,20 @@ mod tests {
 
     #[test]
     fn a_queue_pair_is_clamped_to_the_device_or_refused() {
-        let shape = |depth, work_requests, completions| {
+        let config = |depth, work_requests, completions| {
             let limits = Limits { work_requests, completions, reads_issued: 1, reads_served: 1 };
-            let shape = Side { longest_chain: 2, peer_access: PeerAccess::None }.shape(
+            let config = Side { longest_chain: 2, peer_access: PeerAccess::None }.config(
                 1,
                 Depth::new(depth).unwrap(),
                 limits,
             );
-            shape.map(|shape| (shape.sends, shape.receives)).map_err(|error| error.to_string())
+            config.map(|config| (config.sends, config.receives)).map_err(|error| error.to_string())
         };
-        assert_eq!(shape(128, 16_384, 16_384), Ok((302, 134)));
-        assert_eq!(shape(4096, 32_768, 1 << 22), Ok((4096, 4102)));
-        assert_eq!(shape(128, 200, 16_384), Ok((200, 134)));
-        assert_eq!(shape(128, 16_384, 200), Ok((66, 134)));
-        assert!(shape(128, 128, 16_384).unwrap_err().contains("too few for a depth of 128"));
-        assert!(shape(128, 16_384, 150).is_err());
+        assert_eq!(config(128, 16_384, 16_384), Ok((302, 134)));
+        assert_eq!(config(4096, 32_768, 1 << 22), Ok((4096, 4102)));
+        assert_eq!(config(128, 200, 16_384), Ok((200, 134)));
+        assert_eq!(config(128, 16_384, 200), Ok((66, 134)));
+        assert!(config(128, 128, 16_384).unwrap_err().contains("too few for a depth of 128"));
+        assert!(config(128, 16_384, 150).is_err());
     }
 }

@@ -6,20 +6,24 @@
 //! as are waiting.
 
 mod budget;
-mod fabric;
+mod end;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod landing;
+mod landing_activity;
 mod messenger;
 mod nic;
 mod notice;
 mod opening;
 mod pairing;
 mod parts;
+mod path;
 mod pusher;
+mod relay_fabric;
 mod relay_queue;
+mod target_fabric;
 mod target_queue;
-mod usage;
 
-pub use fabric::{VerbsRelay, VerbsTarget};
 pub use nic::{Nic, Options};
+pub use relay_fabric::VerbsRelay;
+pub use target_fabric::VerbsTarget;

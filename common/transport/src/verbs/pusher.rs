@@ -5,7 +5,7 @@ use zcstore_verbs::Remote;
 
 use super::messenger::Messenger;
 use super::notice::{Notice, out_of_turn};
-use crate::push::{BUFFER_BYTES, Berths};
+use crate::push::{BUFFER_BYTES, LandingAllocator};
 use crate::{Error, Result, WriteMode};
 
 /// The longest write for which a round trip costs more than a copy at the target.
@@ -22,7 +22,7 @@ const USUAL_GRANT: u32 = 1 << 20;
 const PULLS_AFTER_DENIAL: u32 = 4096;
 
 /// How one request goes.
-pub enum Way {
+pub enum PayloadRoute {
     Alone,
     /// Behind its payload, which goes to this offset and address.
     Pushed(u32, Remote),
@@ -39,7 +39,7 @@ enum State {
 struct Held {
     remote: Remote,
     bytes: u32,
-    berths: Berths,
+    allocator: LandingAllocator,
     is_used: bool,
     is_leaving: bool,
 }
@@ -62,9 +62,9 @@ impl Pusher {
         &mut self,
         request: &Checked,
         target: &mut Messenger<Request, Reply>,
-    ) -> Result<Way> {
+    ) -> Result<PayloadRoute> {
         if !self.mode.favours(request, WORTH_PUSHING.min(self.budget)) {
-            return Ok(Way::Alone);
+            return Ok(PayloadRoute::Alone);
         }
         let (insists, length) =
             (self.mode == WriteMode::Push, request.length.next_multiple_of(BUFFER_BYTES));
@@ -79,8 +79,8 @@ impl Pusher {
             // A grant is always used once, so that a queue whose every grant is recalled moves on.
             State::Holding(held) if !held.is_leaving || !held.is_used => {
                 held.is_used = true;
-                if let Some(offset) = held.berths.take(request) {
-                    return Ok(Way::Pushed(offset, held.remote.at(offset.into())));
+                if let Some(offset) = held.allocator.take(request) {
+                    return Ok(PayloadRoute::Pushed(offset, held.remote.at(offset.into())));
                 }
                 held.is_leaving |= length > held.bytes || bytes / 2 >= held.bytes;
             }
@@ -91,25 +91,25 @@ impl Pusher {
             State::Without { pulls_left } => *pulls_left -= 1,
             State::Holding(_) | State::Asked(_) => {}
         }
-        Ok(if insists { Way::Later } else { Way::Alone })
+        Ok(if insists { PayloadRoute::Later } else { PayloadRoute::Alone })
     }
 
     /// A reply gives its write's buffers back.
     #[inline]
     pub fn note_replies(&mut self, replies: &[Reply]) {
         if let State::Holding(held) = &mut self.state {
-            held.berths.note_replies(replies);
+            held.allocator.note_replies(replies);
         }
     }
 
-    pub fn heed(&mut self, notice: Notice) -> Result<()> {
+    pub fn handle_notice(&mut self, notice: Notice) -> Result<()> {
         match (notice, &mut self.state) {
             (Notice::Grant { bytes, remote }, &mut State::Asked(asked)) if bytes == asked => {
-                let berths = Berths::new(bytes, self.depth);
+                let allocator = LandingAllocator::new(bytes, self.depth);
                 self.state = State::Holding(Held {
                     remote,
                     bytes,
-                    berths,
+                    allocator,
                     is_used: false,
                     is_leaving: false,
                 });
@@ -126,7 +126,7 @@ impl Pusher {
     }
 
     pub fn has_return_due(&self) -> bool {
-        matches!(&self.state, State::Holding(held) if held.is_leaving && held.berths.is_empty())
+        matches!(&self.state, State::Holding(held) if held.is_leaving && held.allocator.is_empty())
     }
 
     #[inline]

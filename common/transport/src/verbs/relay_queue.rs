@@ -5,29 +5,29 @@ use std::task::Poll;
 
 use zcstore_os::Event;
 use zcstore_protocol::control::{Blob, decode};
-use zcstore_protocol::{Checked, Reply, Request};
+use zcstore_protocol::{Checked, IdTable, RegionId, Reply, Request};
 use zcstore_verbs::Exposed;
 
-use super::fabric::{QueueAddress, Terms};
 use super::opening::Opening;
 use super::parts::parts;
-use super::pusher::{Pusher, Way};
+use super::path::{PathSettings, QueueAddress};
+use super::pusher::{PayloadRoute, Pusher};
 use crate::push::forwarded;
-use crate::{Armed, Endpoint, Requester, Result};
+use crate::{Armed, Endpoint, FabricRegion, Requester, Result};
 
 pub struct RelayPair {
     /// Before `regions`, so that the NIC is done with those before they are deregistered.
     pub pair: Opening<Request, Reply>,
     pub ours: QueueAddress,
-    pub terms: Terms,
-    pub regions: Vec<Arc<Exposed>>,
+    pub settings: PathSettings,
+    pub regions: IdTable<Arc<Exposed>>,
     pub max_message: u32,
     pub pusher: Pusher,
 }
 
 impl Requester<Checked> for RelayPair {
     fn connect(&mut self, peer: &Blob) -> Result<()> {
-        self.pair.connect(self.terms.path(self.ours, decode(&peer.0)?))
+        self.pair.connect(self.settings.path(self.ours, decode(&peer.0)?))
     }
 
     fn submit(&mut self, requests: &[Checked]) -> Result<usize> {
@@ -39,10 +39,11 @@ impl Requester<Checked> for RelayPair {
                 return Ok(index);
             }
             let pushed_to = match self.pusher.route(request, target)? {
-                Way::Alone => None,
-                Way::Later => return Ok(index),
-                Way::Pushed(offset, remote) => {
-                    let region = &self.regions[request.region.index()];
+                PayloadRoute::Alone => None,
+                PayloadRoute::Later => return Ok(index),
+                PayloadRoute::Pushed(offset, remote) => {
+                    let region = self.regions.get(request.region.index());
+                    let region = region.expect("a checked request has its region");
                     for (done, bytes) in parts {
                         let from = request.region_offset.0 + done;
                         target.work.push_from_exposed(region, from, bytes, remote.at(done));
@@ -68,6 +69,12 @@ impl Requester<Checked> for RelayPair {
 }
 
 impl Endpoint for RelayPair {
+    fn set_region(&mut self, id: RegionId, region: Option<&FabricRegion>) -> Result<()> {
+        let region = if let Some(FabricRegion::Exposed(it)) = region { Some(it) } else { None };
+        self.regions.set(id.index(), region.cloned());
+        Ok(())
+    }
+
     fn poll_address(&mut self) -> Poll<Result<Blob>> {
         Poll::Ready(Ok(self.pair.address.clone()))
     }
@@ -82,7 +89,7 @@ impl Endpoint for RelayPair {
         let target = self.pair.open()?;
         target.progress()?;
         std::iter::from_fn(|| target.next_notice())
-            .try_for_each(|notice| self.pusher.heed(notice))?;
+            .try_for_each(|notice| self.pusher.handle_notice(notice))?;
         Ok(false)
     }
 

@@ -9,14 +9,16 @@ use std::task::{Poll, ready};
 
 use zcstore_os::Event;
 use zcstore_protocol::control::Blob;
-use zcstore_protocol::{Depth, Operation, Reply, Request};
+use zcstore_protocol::{Depth, IdTable, Operation, RegionId, Reply, Request};
 use zcstore_verbs::{Direction, Registration, Remote};
 
 use super::landing::Landing;
 use super::opening::Opening;
 use super::parts::parts;
-use crate::push::Unloader;
-use crate::{Armed, Backlog, Endpoint, Responder, Result, TargetQueue, Ticket, Transfer};
+use crate::push::LandingCopier;
+use crate::{
+    Armed, Backlog, Endpoint, FabricRegion, Responder, Result, TargetQueue, Ticket, Transfer,
+};
 
 /// Transfers in one chain. A chain has one completion, and its replies go out together.
 const CHAIN: usize = 16;
@@ -24,11 +26,11 @@ const CHAIN: usize = 16;
 pub struct TargetPair {
     /// Before `pair`, which its window is bound to.
     landing: Landing,
-    unloaded: Backlog<Ticket>,
+    copied: Backlog<Ticket>,
     /// Before `local`, so that the NIC is done with that before it is deregistered.
     pair: Opening<Reply, Request>,
     local: Arc<Registration>,
-    regions: Vec<Remote>,
+    regions: IdTable<Remote>,
     max_message: u32,
     in_flight: VecDeque<Started>,
     bytes_in_flight: usize,
@@ -47,16 +49,16 @@ impl TargetPair {
         landing: Landing,
         depth: Depth,
         local: Arc<Registration>,
-        regions: Vec<Remote>,
+
         max_message: u32,
     ) -> Self {
         let in_flight = VecDeque::with_capacity(depth.credits());
         Self {
             landing,
-            unloaded: Backlog::new(depth.credits()),
+            copied: Backlog::new(depth.credits()),
             pair,
             local,
-            regions,
+            regions: IdTable::default(),
             max_message,
             in_flight,
             bytes_in_flight: 0,
@@ -70,7 +72,7 @@ impl TargetPair {
 
     /// A failed queue is polled no more, and must not keep other queues from landing memory.
     #[inline]
-    fn or_give_up<T>(&mut self, step: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    fn revoke_on_error<T>(&mut self, step: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         step(self).inspect_err(|_| self.landing.revoke())
     }
 
@@ -79,14 +81,14 @@ impl TargetPair {
         messenger.pack()?;
         let work = &mut messenger.work;
         let mut started = 0;
-        let mut unloader = Unloader::new(self.landing.memory(), self.local.memory());
+        let mut copier = LandingCopier::new(self.landing.memory(), self.local.memory());
         for transfer in transfers.iter().take(CHAIN) {
             let &Transfer { ticket, request, local_offset } = transfer;
             if request.operation() == Operation::Write && request.landing > 0 {
-                if !unloader.unload(transfer)? {
+                if !copier.copy(transfer)? {
                     break;
                 }
-                self.unloaded.push(ticket);
+                self.copied.push(ticket);
                 started += 1;
                 continue;
             }
@@ -98,7 +100,8 @@ impl TargetPair {
                 Operation::Read => Direction::ToPeer,
                 _ => Direction::FromPeer,
             };
-            let region = self.regions[request.region.index()];
+            let region = self.regions.get(request.region.index());
+            let region = region.expect("a checked request has its region");
             for (done, bytes) in parts {
                 // The relay chose the base, and its NIC checks the sum.
                 let remote = region.at(request.region_offset.0 + done);
@@ -116,11 +119,11 @@ impl TargetPair {
 
 impl TargetQueue for TargetPair {
     fn start(&mut self, transfers: &[Transfer]) -> Result<usize> {
-        self.or_give_up(|it| it.start_chain(transfers))
+        self.revoke_on_error(|it| it.start_chain(transfers))
     }
 
     fn reap(&mut self, finished: &mut [Ticket]) -> usize {
-        let mut count = self.unloaded.pop_into(finished);
+        let mut count = self.copied.pop_into(finished);
         while count < finished.len()
             && self.has_finished()
             && let Some(Started { ticket, bytes, .. }) = self.in_flight.pop_front()
@@ -137,18 +140,24 @@ impl Responder for TargetPair {
     fn receive(&mut self, requests: &mut [Request]) -> Result<usize> {
         let most = requests.len().min(CHAIN);
         let count = self.pair.open()?.inbox.pop_into(&mut requests[..most]);
-        self.landing.usage().into_iter().for_each(|it| it.note_requests(&requests[..count]));
+        self.landing.activity().into_iter().for_each(|it| it.note_requests(&requests[..count]));
         Ok(count)
     }
 
     fn reply(&mut self, replies: &[Reply]) -> Result<usize> {
         let count = self.pair.open()?.send(replies.iter().copied());
-        self.landing.usage().into_iter().for_each(|it| it.note_replies(&replies[..count]));
+        self.landing.activity().into_iter().for_each(|it| it.note_replies(&replies[..count]));
         Ok(count)
     }
 }
 
 impl Endpoint for TargetPair {
+    fn set_region(&mut self, id: RegionId, region: Option<&FabricRegion>) -> Result<()> {
+        let region = if let Some(FabricRegion::Remote(it)) = region { Some(*it) } else { None };
+        self.regions.set(id.index(), region);
+        Ok(())
+    }
+
     /// Only once we can receive, since the relay sends as soon as it has this.
     fn poll_address(&mut self) -> Poll<Result<Blob>> {
         ready!(self.pair.poll_open()?);
@@ -156,7 +165,7 @@ impl Endpoint for TargetPair {
     }
 
     fn progress(&mut self) -> Result<bool> {
-        self.or_give_up(|Self { pair, landing, .. }| {
+        self.revoke_on_error(|Self { pair, landing, .. }| {
             let relay = pair.open()?;
             let is_alive = relay.progress()?;
             landing.progress(relay).map(|()| is_alive)
@@ -164,12 +173,12 @@ impl Endpoint for TargetPair {
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.or_give_up(|it| it.pair.open()?.flush())
+        self.revoke_on_error(|it| it.pair.open()?.flush())
     }
 
     fn arm(&mut self) -> Result<Armed> {
-        let armed = self.or_give_up(|it| it.pair.open()?.arm())?;
-        if self.has_finished() || !self.unloaded.is_empty() {
+        let armed = self.revoke_on_error(|it| it.pair.open()?.arm())?;
+        if self.has_finished() || !self.copied.is_empty() {
             return Ok(Armed::Busy);
         }
         Ok(armed.min(if self.landing.is_active() { Armed::NoEvent } else { Armed::Yes }))

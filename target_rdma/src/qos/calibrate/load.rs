@@ -3,13 +3,14 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use zcstore_os::Pacer;
-use zcstore_protocol::{Bounds, Depth, Operation, RegionOffset, Request, Status, VolumeOffset};
-use zcstore_transport::{Ticket, Transfer};
+use zcstore_os::{Memory, Pacer};
+use zcstore_protocol::{
+    Bounds, Depth, Operation, RegionOffset, Request, Status, Ticket, VolumeOffset,
+};
 
 use super::random_offset;
 use crate::qos::model::{LARGE_BYTES, SMALL_BYTES};
-use crate::volume::{FileVolume, Volume, VolumeQueue};
+use zcstore_volume::{Buffers, FileVolume, Job, Volume, VolumeQueue};
 
 /// Requests in flight that saturate a disk.
 pub const DEPTH: usize = 64;
@@ -35,16 +36,14 @@ impl Load {
     pub fn new(volume: FileVolume) -> anyhow::Result<Self> {
         let geometry = volume.geometry();
         ensure!(geometry.capacity >= LARGE_BYTES.into(), "the volume is too small to measure");
-        let plan = volume.plan_queue(Depth::new(2 * DEPTH).context("no such depth")?, None)?;
+        let depth = Depth::new(2 * DEPTH).context("no such depth")?;
+        let buffer = Memory::sparse(volume.staging_bytes(depth))?;
         // A disk may store zeros for free.
         let noise: Vec<_> = std::iter::repeat_with(|| fastrand::u8(..)).take(1 << 20).collect();
-        plan.pages
-            .memory()
-            .span(0, noise.len())
-            .context("too little staging memory")?
-            .write(&noise);
+        buffer.span(0, noise.len()).context("too little staging memory")?.write(&noise);
         let bounds = Bounds::new(geometry, [u64::MAX]);
-        Ok(Self { queue: (plan.build)()?, bounds, pacer: Pacer::default() })
+        let buffers = Buffers { memories: [buffer].into_iter().collect(), are_sparse: true };
+        Ok(Self { queue: volume.plan_queue(depth, buffers)?(), bounds, pacer: Pacer::default() })
     }
 
     pub fn submit(
@@ -63,7 +62,7 @@ impl Load {
             volume_offset,
             ..Request::probe()
         })?;
-        self.queue.submit(&[Transfer { ticket, request, local_offset: 0 }]);
+        self.queue.submit(&[Job::new(ticket, &request, 0, 0)]);
         Ok(())
     }
 

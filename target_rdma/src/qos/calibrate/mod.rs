@@ -14,7 +14,7 @@ use zcstore_transport::Ticket;
 use self::load::{DEPTH, Load, Outcome};
 use super::Model;
 use super::model::{Cost, LARGE_BYTES, Point, SMALL_BYTES};
-use crate::volume::{FileRequest, FileVolume, Tuning};
+use zcstore_volume::{FileRequest, FileVolume, Tuning};
 
 const SCRATCH_BYTES: u64 = 64 << 20;
 

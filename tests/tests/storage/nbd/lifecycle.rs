@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rustix::process::Signal;
-use target_rdma::volume::Tuning;
 use zcstore_harness::{Backend, Stack, Wire};
+use zcstore_volume::Tuning;
 
 use super::Export;
 use super::client::*;

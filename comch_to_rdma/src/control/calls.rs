@@ -1,0 +1,193 @@
+//! The initiator's calls. Each takes its connection from `Ready` through a few states, and back.
+
+use zcstore_control::{Cost, Region};
+use zcstore_metrics::Recorder;
+use zcstore_os::{Doing, Headroom};
+use zcstore_protocol::control::channel::{Answer, Call};
+use zcstore_protocol::control::{Blob, Fault, Features, Role, link};
+use zcstore_protocol::{ConnectionId, Depth, QueueId, RegionId};
+
+use super::Relay;
+use super::state::{Connection, Message, OpenRequest, Outcome, State, on_channel, on_fabric};
+use crate::queue::{Order, QueuePlan};
+
+impl Relay {
+    pub(super) fn on_call(&mut self, id: ConnectionId, call: Call) -> Result<(), Fault> {
+        let Some(connection) = self.connections.get(&id) else { return Ok(()) };
+        let is_live = connection.has_feature(Features::LIVE);
+        let started = match (call, &connection.state) {
+            (Call::Close, _) => {
+                log::info!("{id}: closed");
+                self.fence(id);
+                Ok(())
+            }
+            // It crossed our shutdown, which is about to answer it.
+            (_, State::Draining(_)) => Ok(()),
+            (Call::Open { features, volume, io_timeout, access, client }, State::Greeted) => {
+                return self.open(
+                    id,
+                    OpenRequest { features, volume, io_timeout, access, client: client.0 },
+                );
+            }
+            (Call::Summarize(index), State::Ready) => {
+                self.begin_step(id, State::Summarizing);
+                self.call_target(id, link::Call::Summarize(index));
+                Ok(())
+            }
+            (Call::Lend { bytes, handle }, State::Ready) => self.lend(id, bytes, handle),
+            (Call::OpenQueue { depth, address }, State::Ready) => {
+                self.open_queue(id, depth, address)
+            }
+            (Call::Reclaim(region), State::Ready) if is_live => self.reclaim(id, region),
+            (Call::CloseQueue(queue), State::Ready) if is_live => self.close_queue(id, queue),
+            _ => Err(Fault::out_of_turn(Role::Initiator)),
+        };
+        started.or_else(|fault| self.refusal(id, fault).map(|answer| self.finish_call(id, &answer)))
+    }
+
+    /// A call that is refused at once still goes through the background, which closes the
+    /// descriptors that came with it.
+    fn lend(&mut self, id: ConnectionId, bytes: u64, handle: Blob) -> Result<(), Fault> {
+        let Some(Connection {
+            tenant,
+            channel,
+            volume: Some(volume),
+            attachment: Some(attachment),
+            tables,
+            ..
+        }) = self.connections.get_mut(&id)
+        else {
+            return Ok(());
+        };
+        let (import, attachment) = (channel.import_region(bytes, handle), attachment.clone());
+        let (holder, cost) =
+            (&self.tenants[tenant.0].holder, Cost::region(bytes, Role::Relay, volume.transport));
+        let charge = tables
+            .check_region(bytes, Role::Initiator)
+            .and_then(|()| self.fair_share.charge(holder, cost, self.tenants.len()));
+        let export = move || {
+            let charge = charge?;
+            let (handle, blob) =
+                attachment.export_region(import().map_err(on_channel)?).map_err(on_fabric)?;
+            Ok((Region { bytes, handle, charge }, blob))
+        };
+        self.begin_step(id, State::Exporting);
+        self.start_job(id, || Outcome::Exported(export()));
+        Ok(())
+    }
+
+    fn open_queue(&mut self, id: ConnectionId, depth: Depth, address: Blob) -> Result<(), Fault> {
+        let Some(Connection {
+            tenant,
+            channel,
+            request: Some(request),
+            volume: Some(volume),
+            attachment: Some(attachment),
+            tables,
+            ..
+        }) = self.connections.get_mut(&id)
+        else {
+            return Ok(());
+        };
+        let (channel, attachment) = (channel.plan_queue(depth, address), attachment.clone());
+        let (holder, cost) =
+            (&self.tenants[tenant.0].holder, Cost::queue(depth, 0, volume.transport));
+        let charge = tables
+            .check_queue(Role::Initiator)
+            .and_then(|()| self.fair_share.charge(holder, cost, self.tenants.len()));
+        let (bounds, regions) = (volume.bounds.clone(), tables.all_regions());
+        let (io_timeout, is_urgent) = (request.io_timeout, volume.is_urgent);
+        let recorder = volume.presence.as_ref().map(|it| Recorder::new(it, depth, self.now));
+        let plan = move || {
+            let charge = charge?;
+            let headroom =
+                Headroom::for_heap(Cost::queue_heap_bytes(depth)).doing("allocate a queue");
+            let headroom = headroom.map_err(|error| on_channel(error.into()))?;
+            let channel = channel().map_err(on_channel)?;
+            let fabric = attachment.plan_queue(depth).map_err(on_fabric)?;
+            let plan = QueuePlan {
+                channel,
+                fabric,
+                depth,
+                bounds,
+                regions,
+                headroom,
+                io_timeout,
+                is_urgent,
+                recorder,
+            };
+            Ok((plan.into(), charge))
+        };
+        self.begin_step(id, State::Planning);
+        self.start_job(id, || Outcome::Planned(plan()));
+        Ok(())
+    }
+
+    /// Our queues finish with the region first, so that no request for it follows the call.
+    fn reclaim(&mut self, id: ConnectionId, region: RegionId) -> Result<(), Fault> {
+        let Some(Connection { tables, .. }) = self.connections.get_mut(&id) else { return Ok(()) };
+        let removal = tables.plan_removal(region, Role::Initiator)?;
+        tables.broadcast(&removal, |task, it| self.workers.order(task, Order::ChangeRegion(it)));
+        self.begin_step(id, State::RemovingRegion(region));
+        Ok(())
+    }
+
+    /// The target closes its end first, as it does when the whole connection ends.
+    fn close_queue(&mut self, id: ConnectionId, queue: QueueId) -> Result<(), Fault> {
+        let Some(Connection { tables, forwarding, .. }) = self.connections.get_mut(&id) else {
+            return Ok(());
+        };
+        let task = tables.task(queue, Role::Initiator)?;
+        forwarding.remove(&task);
+        self.workers.order(task, Order::Halt);
+        self.begin_step(id, State::ClosingQueue(task));
+        self.call_target(id, link::Call::CloseQueue(queue));
+        Ok(())
+    }
+
+    /// The answer that fails only the present call, if the fault and the features allow that.
+    pub(super) fn refusal(&mut self, id: ConnectionId, fault: Fault) -> Result<Answer, Fault> {
+        let is_live = self.connections.get(&id).is_some_and(|it| it.has_feature(Features::LIVE));
+        if !is_live || !fault.is_refusal() {
+            return Err(fault);
+        }
+        self.refusals.warn(self.now, format_args!("{id}: a call was refused: {fault}"));
+        Ok(Answer::Refused(fault))
+    }
+
+    /// Enters a call's first state, and starts its clock.
+    pub(super) fn begin_step(&mut self, id: ConnectionId, state: State) {
+        let deadline = Some(self.now + self.step_timeout());
+        if let Some(connection) = self.connections.get_mut(&id) {
+            (connection.state, connection.deadline) = (state, deadline);
+        }
+    }
+
+    pub(super) fn finish_call(&mut self, id: ConnectionId, answer: &Answer) {
+        if let Some(connection) = self.connections.get_mut(&id) {
+            connection.state = State::Ready;
+            // A new queue's deadline stands until its worker has probed the data path.
+            connection.deadline.take_if(|_| !matches!(answer, Answer::QueueOpened { .. }));
+        }
+        self.tell(id, answer);
+    }
+
+    pub(super) fn start_job(
+        &mut self,
+        id: ConnectionId,
+        job: impl FnOnce() -> Outcome + Send + 'static,
+    ) {
+        if let Some(connection) = self.connections.get_mut(&id) {
+            connection.has_job = true;
+            self.background.run(connection.tenant.lane(), move || Message::JobDone(id, job()));
+        }
+    }
+
+    /// Drops `held` in the background.
+    pub(super) fn release(&mut self, id: ConnectionId, held: impl Send + 'static) {
+        self.start_job(id, || {
+            drop(held);
+            Outcome::Released
+        });
+    }
+}

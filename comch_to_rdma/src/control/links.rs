@@ -1,0 +1,76 @@
+//! What the links to the target bring, and what is sent on them.
+
+use zcstore_protocol::ConnectionId;
+use zcstore_protocol::control::link::Call;
+use zcstore_protocol::control::{Fault, Role, Transport};
+
+use super::Relay;
+use super::state::{Source, UplinkId};
+use crate::uplink::{LinkEvent, Rejection};
+
+/// How much one link may bring before the other sources get their turn.
+const EVENTS_PER_TURN: usize = 64;
+
+impl Relay {
+    pub(super) fn read_uplink(
+        &mut self,
+        via: UplinkId,
+        ready: &mut impl FnMut(Transport),
+    ) -> Result<(), Rejection> {
+        for _ in 0..EVENTS_PER_TURN {
+            let watch = (&mut self.reactor, Source::Uplink(via));
+            match self.uplinks[via.0].poll(&self.settings, watch, self.now) {
+                None => return Ok(()),
+                Some(LinkEvent::Keepalive) => {}
+                Some(LinkEvent::Up(transport)) => {
+                    self.note_link_answered(via);
+                    if self.unwelcomed.remove(&via) && self.unwelcomed.is_empty() {
+                        ready(transport);
+                    }
+                }
+                Some(LinkEvent::Answer(id, answer)) if self.uplink_of(id) == Some(via) => {
+                    self.on_answer(id, answer)
+                }
+                // It crossed the end of its connection.
+                Some(LinkEvent::Answer(..)) => {}
+                Some(LinkEvent::Leaving) => {
+                    let why = Fault::shutting_down(Role::Target);
+                    self.for_connections(Some(via), |relay, id| relay.drain(id, &why));
+                }
+                Some(LinkEvent::Rejected(it)) if self.unwelcomed.contains(&via) => return Err(it),
+                Some(LinkEvent::Rejected(rejection)) => {
+                    self.note_link_answered(via);
+                    self.lose_link(via, &rejection.fault());
+                }
+                Some(LinkEvent::Down(fault)) => self.lose_link(via, &fault),
+            }
+        }
+        self.reactor.revisit(Source::Uplink(via));
+        Ok(())
+    }
+
+    /// A first-release target welcomes a link only once it has fenced the last one, and a refusal
+    /// comes from a target that never had that.
+    fn note_link_answered(&mut self, via: UplinkId) {
+        self.unfenced.remove(&via);
+        self.must_review_waiting = true;
+    }
+
+    /// No acknowledgement can come any more. The target fences what the link has left.
+    fn lose_link(&mut self, via: UplinkId, fault: &Fault) {
+        self.for_connections(Some(via), |relay, id| {
+            if relay.connections.get(&id).is_some_and(|it| it.state.is_known_to_target()) {
+                relay.unfenced.insert(via);
+                relay.abandon(id, fault);
+            }
+        });
+    }
+
+    pub(super) fn call_target(&mut self, id: ConnectionId, call: Call) {
+        if let Some(via) = self.uplink_of(id)
+            && let Some(deadline) = self.uplinks[via.0].call(id, call, self.now)
+        {
+            self.reactor.set_deadline(Source::Uplink(via), Some(deadline));
+        }
+    }
+}

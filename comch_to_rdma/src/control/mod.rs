@@ -1,0 +1,216 @@
+//! The relay's control thread. [`Relay`] owns all of its state, and one loop applies each event.
+//!
+//! | File | Its events |
+//! |---|---|
+//! | `channels.rs` | an initiator connects, speaks, or is late |
+//! | `links.rs` | the target is reached, answers, or is lost |
+//! | `opening.rs` | a connection asks for a volume, and gets it |
+//! | `calls.rs` | the initiator makes a call |
+//! | `progress.rs` | the target, a worker or a background thread has done its part of one |
+//! | `closing.rs` | a connection fails, is fenced and is released |
+
+mod calls;
+mod channels;
+mod closing;
+mod links;
+mod opening;
+mod progress;
+mod state;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::time::{Duration, Instant};
+
+use zcstore_control::{
+    Background, FairShare, Mailbox, PendingHandshakes, Reactor, Shutdown, ShutdownStep, Throttle,
+};
+use zcstore_metrics::Registry;
+use zcstore_os::Clock;
+use zcstore_protocol::ConnectionId;
+use zcstore_protocol::control::{ClientId, Fault, Role, Transport, shown_name};
+use zcstore_worker::{Pool, Stop, TaskEvent, WorkerStats};
+
+use self::state::{Connection, Message, Source, Tenant, TenantId, UplinkId};
+use crate::queue::{RelayTask, Report};
+use crate::settings::{Channel, Io, Settings};
+use crate::uplink::{Rejection, Uplink};
+
+/// A running relay.
+pub struct Relay {
+    settings: Settings,
+    now: Instant,
+    reactor: Reactor<Source>,
+    shutdown: Shutdown,
+    /// Before the connections, so that workers end before what their queues use is dropped.
+    workers: Pool<RelayTask, ConnectionId>,
+    background: Background<Message>,
+    mailbox: Mailbox<Message>,
+
+    uplinks: Vec<Uplink>,
+    /// Those that the target has yet to welcome for the first time.
+    unwelcomed: BTreeSet<UplinkId>,
+    /// Those that were lost with connections, and have not been answered since.
+    unfenced: BTreeSet<UplinkId>,
+
+    next_id: ConnectionId,
+    connections: BTreeMap<ConnectionId, Connection>,
+    pending: PendingHandshakes<ConnectionId, TenantId>,
+    /// The connections that are `Waiting`, and whether any of them may be able to go on.
+    waiting: BTreeSet<ConnectionId>,
+    must_review_waiting: bool,
+    /// The connections that are `Fencing`.
+    fencing: BTreeSet<ConnectionId>,
+    /// The connections that have a client id.
+    clients: BTreeSet<(TenantId, ClientId, ConnectionId)>,
+
+    tenants: Vec<Tenant>,
+    meters: Option<Registry>,
+    fair_share: FairShare,
+    refusals: Throttle,
+}
+
+impl Relay {
+    /// Starts its threads.
+    pub fn new(settings: Settings, io: Io, stop: Stop, now: Instant) -> io::Result<Self> {
+        let Io { channels, dialers, fabrics, meters } = io;
+        let (workers, mailbox) = (Pool::start(&settings.workers, now)?, Mailbox::new()?);
+        let (mut reactor, shutdown) = (Reactor::new()?, Shutdown::new(stop));
+        reactor.watch(Source::Shutdown, Some(shutdown.event()));
+        reactor.watch(Source::Workers, Some(workers.event()));
+        reactor.watch(Source::Mailbox, Some(mailbox.event()));
+        let unwelcomed: BTreeSet<_> = (0..dialers.len()).map(UplinkId).collect();
+        unwelcomed.iter().for_each(|&id| reactor.revisit(Source::Uplink(id)));
+        let tenant = |(index, Channel { tenant: name, listener, dialer })| {
+            reactor.watch(Source::Channel(TenantId(index)), listener.event());
+            let holder = format!("tenant '{}'", shown_name(name.as_str())).into();
+            Tenant { name, holder, uplink: UplinkId(dialer), listener: Some(listener), closing: 0 }
+        };
+        let tenants = channels.into_iter().enumerate().map(tenant).collect();
+        Ok(Self {
+            background: Background::start(&settings.workers, mailbox.sender())?,
+            settings,
+            now,
+            reactor,
+            shutdown,
+            workers,
+            mailbox,
+            uplinks: dialers.into_iter().map(|it| Uplink::new(it, fabrics.clone(), now)).collect(),
+            unwelcomed,
+            unfenced: BTreeSet::new(),
+            next_id: ConnectionId(1),
+            connections: BTreeMap::new(),
+            pending: PendingHandshakes::default(),
+            waiting: BTreeSet::new(),
+            must_review_waiting: false,
+            fencing: BTreeSet::new(),
+            clients: BTreeSet::new(),
+            tenants,
+            meters,
+            fair_share: FairShare::new(Role::Relay),
+            refusals: Throttle::default(),
+        })
+    }
+
+    /// Serves until stopped. Calls `ready` when the target has first been reached; fails only if
+    /// that first target will not do.
+    pub fn run(
+        mut self,
+        clock: &dyn Clock,
+        mut ready: impl FnMut(Transport),
+    ) -> Result<Vec<WorkerStats>, Rejection> {
+        while !self.has_finished() {
+            self.reactor.sleep(clock);
+            self.step(clock.now(), &mut ready)?;
+        }
+        Ok(self.workers.join())
+    }
+
+    /// Whether it has been stopped and has let go of every connection.
+    pub fn has_finished(&self) -> bool {
+        self.shutdown.has_begun() && self.connections.is_empty()
+    }
+
+    /// Runs one round of a [stepped](zcstore_worker::Workers::Stepped) worker. Returns whether it
+    /// found work.
+    pub fn step_worker(&mut self, worker: usize, now: Instant) -> bool {
+        self.workers.step(worker, now)
+    }
+
+    /// Runs one background job of a stepped relay.
+    pub fn step_background(&mut self) {
+        self.background.step();
+    }
+
+    /// Applies every event that is due, without waiting.
+    pub fn step(
+        &mut self,
+        now: Instant,
+        ready: &mut impl FnMut(Transport),
+    ) -> Result<(), Rejection> {
+        self.now = now;
+        for source in self.reactor.take_due(now) {
+            match source {
+                Source::Shutdown => self.check_shutdown(),
+                Source::Uplink(id) => self.read_uplink(id, ready)?,
+                Source::Workers => {
+                    while let Some((id, task, event)) = self.workers.next_event() {
+                        // A target says why it ends a connection before it closes its queues.
+                        if let (TaskEvent::Report(Report::Failed(_)), Some(via)) =
+                            (&event, self.uplink_of(id))
+                        {
+                            self.read_uplink(via, ready)?;
+                        }
+                        self.on_task_event(id, task, event);
+                    }
+                }
+                Source::Mailbox => {
+                    while let Some(message) = self.mailbox.receive() {
+                        match message {
+                            Message::JobDone(id, outcome) => self.on_job_done(id, outcome),
+                            Message::ChannelClosed(tenant) => self.on_channel_closed(tenant),
+                        }
+                    }
+                }
+                Source::Connection(id) => self.read_channel(id),
+                Source::Channel(tenant) => self.accept(tenant),
+            }
+        }
+        self.review_waiting();
+        Ok(())
+    }
+
+    fn check_shutdown(&mut self) {
+        let why = Fault::shutting_down(Role::Relay);
+        match self.shutdown.poll(self.now) {
+            Some(ShutdownStep::Begin(deadline)) => {
+                self.reactor.set_deadline(Source::Shutdown, Some(deadline));
+                self.stop_listening();
+                self.for_connections(None, |relay, id| relay.drain(id, &why));
+            }
+            Some(ShutdownStep::Overdue) => {
+                self.for_connections(None, |relay, id| relay.abandon(id, &why))
+            }
+            None => {}
+        }
+    }
+
+    /// Acts on the connections of one link, or of all.
+    fn for_connections(&mut self, via: Option<UplinkId>, act: impl Fn(&mut Self, ConnectionId)) {
+        let chosen =
+            self.connections.keys().filter(|&&id| via.is_none() || via == self.uplink_of(id));
+        for id in chosen.copied().collect::<Vec<_>>() {
+            act(self, id);
+            self.advance(id);
+        }
+    }
+
+    fn uplink_of(&self, id: ConnectionId) -> Option<UplinkId> {
+        Some(self.tenants[self.connections.get(&id)?.tenant.0].uplink)
+    }
+
+    /// How long a step of set-up may take: a little less than the initiator waits, so that it
+    /// hears from us who was late.
+    fn step_timeout(&self) -> Duration {
+        self.settings.control_timeout * 9 / 10
+    }
+}

@@ -1,0 +1,174 @@
+//! From an initiator's `Open` to its answer: wait for the link and for predecessors, ask the
+//! target, and attach the fabric.
+
+use zcstore_control::Cost;
+use zcstore_metrics::Presence;
+use zcstore_protocol::control::channel::{Answer, OpenedTrailer};
+use zcstore_protocol::control::link::{self, OpenTrailer};
+use zcstore_protocol::control::{Cause, Client, ClientId, Fault, Features, Intent, Role, Text};
+use zcstore_protocol::{Bounds, ConnectionId, limits};
+
+use super::Relay;
+use super::state::{Connection, OpenRequest, OpenVolume, Outcome, State, TenantId, on_fabric};
+
+impl Relay {
+    pub(super) fn open(&mut self, id: ConnectionId, request: OpenRequest) -> Result<(), Fault> {
+        limits::io_timeout(request.io_timeout).map_err(|it| it.blame(Role::Initiator))?;
+        let Some(connection) = self.connections.get_mut(&id) else { return Ok(()) };
+        let (tenant, client) = (connection.tenant, request.client);
+        let holder = &self.tenants[tenant.0].holder;
+        connection.charges.push(self.fair_share.charge(
+            holder,
+            Cost::peer(),
+            self.tenants.len(),
+        )?);
+        if let Some(client) = client {
+            self.supersede(tenant, client)?;
+            self.clients.insert((tenant, client.id, id));
+        }
+        if let Some(connection) = self.connections.get_mut(&id) {
+            connection.request = Some(request);
+        }
+        self.begin_step(id, State::Waiting);
+        self.pending.remove(id);
+        self.waiting.insert(id);
+        self.ask_target(id)
+    }
+
+    /// Ends a client's older connections at this relay, unless it has a newer one.
+    fn supersede(&mut self, tenant: TenantId, client: Client) -> Result<(), Fault> {
+        let superseded =
+            Fault::new(Role::Relay, Cause::Superseded, "has a newer connection of the same client");
+        let others: Vec<_> = self.connections_of(tenant, client.id).collect();
+        let epoch_of = |id| Some(self.connections.get(id)?.request.as_ref()?.client?.epoch);
+        if others.iter().any(|id| epoch_of(id) >= Some(client.epoch)) {
+            return Err(superseded);
+        }
+        for other in others {
+            self.fail(other, &superseded);
+            self.advance(other);
+        }
+        Ok(())
+    }
+
+    fn connections_of(
+        &self,
+        tenant: TenantId,
+        client: ClientId,
+    ) -> impl Iterator<Item = ConnectionId> {
+        let [first, last] = [0, u64::MAX].map(|id| (tenant, client, ConnectionId(id)));
+        self.clients.range(first..=last).map(|it| it.2)
+    }
+
+    pub(super) fn review_waiting(&mut self) {
+        while std::mem::take(&mut self.must_review_waiting) {
+            for id in self.waiting.clone() {
+                self.ask_target(id).unwrap_or_else(|fault| self.fail(id, &fault));
+                self.advance(id);
+            }
+        }
+    }
+
+    /// Passes a waiting connection's `Open` on, unless it has to wait longer.
+    fn ask_target(&mut self, id: ConnectionId) -> Result<(), Fault> {
+        let Some(&Connection { state: State::Waiting, tenant, request: Some(ref request), .. }) =
+            self.connections.get(&id)
+        else {
+            return Ok(());
+        };
+        let uplink = &self.uplinks[self.tenants[tenant.0].uplink.0];
+        let Some(offer) = uplink.offer().cloned() else { return Ok(()) };
+        let target_fences = offer.features.contains(Features::FENCING);
+        if !target_fences && request.client.is_some_and(|it| it.intent == Intent::TakeOver) {
+            let reason =
+                "is of a release that cannot take a volume over; upgrade it, or stop the writer";
+            return Err(uplink.fault(Cause::Unsupported, reason));
+        }
+        // A client gets no answer while an older connection of its own may still use its memory.
+        let has_predecessor = request
+            .client
+            .is_some_and(|it| self.connections_of(tenant, it.id).any(|other| other != id));
+        if has_predecessor || (!target_fences && self.may_be_overtaken(id, &request.volume)) {
+            return Ok(());
+        }
+
+        let Some(Connection { state, request: Some(request), channel, charges, .. }) =
+            self.connections.get_mut(&id)
+        else {
+            return Ok(());
+        };
+        let (transport, entry) = (offer.fabric.transport(), &self.tenants[tenant.0]);
+        charges.push(self.fair_share.charge(
+            &entry.holder,
+            Cost::attachment(transport),
+            self.tenants.len(),
+        )?);
+        request.features = request.features & offer.features;
+        let &mut OpenRequest { features, io_timeout, access, client, .. } = request;
+        let client = client.filter(|_| features.contains(Features::FENCING));
+        let more = OpenTrailer { features, client, process: channel.process() }.into();
+        let (tenant, volume) = (entry.name.clone(), request.volume.clone());
+        *state = State::Opening(offer);
+        self.waiting.remove(&id);
+        self.call_target(
+            id,
+            link::Call::Open { tenant, volume, transport, io_timeout, access, more },
+        );
+        Ok(())
+    }
+
+    /// Whether a write of an earlier connection could still land on this volume. A first-release
+    /// target does not make a new connection wait for that, so the relay has to.
+    fn may_be_overtaken(&self, id: ConnectionId, volume: &Text) -> bool {
+        let may_be_same = |earlier| match self
+            .connections
+            .get(earlier)
+            .and_then(|it: &Connection| it.volume.as_ref())
+        {
+            Some(OpenVolume { name, .. }) => volume.as_str().is_empty() || name == volume,
+            // It has had no queue, but may hold a claim.
+            None => true,
+        };
+        !self.unfenced.is_empty() || self.fencing.range(..id).any(may_be_same)
+    }
+
+    /// Takes the target's answer to `Open`.
+    pub(super) fn on_opened(
+        &mut self,
+        id: ConnectionId,
+        answer: link::Answer,
+    ) -> Result<(), Fault> {
+        let (
+            link::Answer::Opened {
+                geometry,
+                invitation,
+                lineage,
+                volume: name,
+                is_urgent,
+                admission,
+            },
+            Some(Connection { state, tenant, request: Some(request), volume, .. }),
+        ) = (answer, self.connections.get_mut(&id))
+        else {
+            return Err(Fault::out_of_turn(Role::Target));
+        };
+        let State::Opening(offer) = state else { return Err(Fault::out_of_turn(Role::Target)) };
+        if !geometry.is_sound() {
+            let reason = format_args!("has an unsound geometry: {geometry:?}");
+            return Err(Fault::new(Role::Target, Cause::Protocol, reason));
+        }
+        let (offer, tenant) = (offer.clone(), self.tenants[tenant.0].name.as_str());
+        let presence =
+            self.meters.as_ref().map(|it| Presence::new(it.meter(tenant, name.as_str())));
+        let (transport, bounds) = (offer.fabric.transport(), Bounds::new(geometry, []));
+        *volume = Some(OpenVolume { name, transport, bounds, is_urgent, presence });
+        let more = OpenedTrailer { relay_features: Features::OURS, admission: admission.0 }.into();
+        let opened =
+            Answer::Opened { features: request.features, geometry, transport, lineage, more };
+        *state = State::Attaching(opened.into());
+        self.start_job(id, move || {
+            Outcome::Attached(offer.fabric.attach(&offer.route, &invitation).map_err(on_fabric))
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,122 @@
+//! The relay's data path for one queue: check, remember, forward, and match the reply.
+
+use std::time::{Duration, Instant};
+
+use zcstore_control::RegionChange;
+use zcstore_metrics::Recorder;
+use zcstore_protocol::control::{Fault, Role};
+use zcstore_protocol::{Bounds, Checked, Depth, Operation, RegionId, SlotTable};
+use zcstore_transport::{Downstream, Error, Requester, Responder, Upstream};
+use zcstore_worker::Polled;
+
+/// A failure on one of a queue's two hops.
+pub struct HopError(pub Role, pub Error);
+
+impl HopError {
+    pub fn channel(error: Error) -> Self {
+        Self(Role::Initiator, error)
+    }
+
+    pub fn fabric(error: Error) -> Self {
+        Self(Role::Target, error)
+    }
+
+    pub fn fault(self) -> Fault {
+        self.1.blame(Role::Relay, self.0)
+    }
+}
+
+pub struct Forwarder {
+    pub initiator: Downstream<dyn Responder>,
+    pub target: Upstream<Checked>,
+    slots: SlotTable<(Operation, u32, RegionId)>,
+    recorder: Option<Recorder>,
+    bounds: Bounds,
+}
+
+impl Forwarder {
+    pub fn new(
+        channel: Box<dyn Responder>,
+        fabric: Box<dyn Requester<Checked>>,
+        depth: Depth,
+        bounds: Bounds,
+        io_timeout: Duration,
+        recorder: Option<Recorder>,
+        now: Instant,
+    ) -> Self {
+        Self {
+            initiator: Downstream::new(channel, depth),
+            // Half, so that the initiator hears from us who is at fault before it blames us.
+            target: Upstream::new(fabric, depth, io_timeout / 2, now),
+            slots: SlotTable::new(depth),
+            recorder,
+            bounds,
+        }
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.slots.in_flight()
+    }
+
+    /// Returns whether the change is complete. If not, it has to be called again.
+    pub fn change_region(&mut self, change: &RegionChange) -> Result<bool, HopError> {
+        let is_in_use = |id| {
+            self.slots
+                .values()
+                .any(|&(operation, _, region)| operation.has_payload() && region == id)
+        };
+        let Some((id, region)) = change.apply(&mut self.bounds, is_in_use) else {
+            return Ok(false);
+        };
+        self.target.end_mut().set_region(id, region).map(|()| true).map_err(HopError::fabric)
+    }
+
+    /// Takes the initiator's new requests. Returns whether there was anything.
+    pub fn take_requests(&mut self, now: Instant) -> Result<bool, HopError> {
+        let Self { initiator, target, slots, recorder, bounds } = self;
+        let taken = initiator.receive(slots.in_flight(), |request| match bounds.check(request) {
+            Ok(checked) => {
+                slots.begin(checked.tag, (checked.operation(), checked.length, checked.region))?;
+                recorder.iter_mut().for_each(|it| it.begin(checked.tag.slot, now));
+                target.push(checked);
+                Ok(None)
+            }
+            Err(refusal) => {
+                recorder.iter_mut().for_each(|it| it.refuse(request.opcode, refusal.status()));
+                Ok(Some(refusal.status()))
+            }
+        });
+        taken.map_err(HopError::channel)
+    }
+
+    /// Answers only the initiator's probes. Its new requests fail when the connection ends.
+    pub fn ignore_requests(&mut self) -> Result<(), HopError> {
+        let taken = self.initiator.receive(self.slots.in_flight(), |_| Ok(None));
+        taken.map(drop).map_err(HopError::channel)
+    }
+
+    /// Sends the requests that were taken to the target, and its replies to the initiator.
+    pub fn exchange(&mut self, now: Instant) -> Result<Polled, HopError> {
+        let Self { initiator, target, slots, recorder, .. } = self;
+        let forwarded = target.send().map_err(HopError::fabric)?;
+
+        let before = slots.in_flight();
+        let heard = target.receive(|reply| {
+            let (operation, bytes, _) = slots.finish(reply.tag)?;
+            recorder
+                .iter_mut()
+                .for_each(|it| it.end(reply.tag.slot, operation, bytes, reply.status));
+            initiator.push(reply);
+            Ok(())
+        });
+        recorder.iter_mut().for_each(Recorder::publish);
+        // Replies that came ahead of a failure are still delivered.
+        let replied = initiator.send().map_err(HopError::channel)?;
+        let heard = heard.map_err(HopError::fabric)?;
+
+        if !heard && slots.in_flight() > 0 {
+            target.watch(now).map_err(HopError::fabric)?;
+        }
+        Ok(Polled::new(forwarded || heard || replied, before - slots.in_flight()))
+    }
+}

@@ -1,0 +1,28 @@
+//! What the control threads of relay and target have in common. A control thread sets connections
+//! up and takes them down, and never blocks.
+//!
+//! Internal to zcstore: this crate's interface may change in any release.
+
+#![forbid(unsafe_code)]
+
+mod background;
+mod fair_share;
+mod handshakes;
+mod link;
+mod mailbox;
+mod reactor;
+mod region_change;
+mod shutdown;
+mod tables;
+mod throttle;
+
+pub use background::{Background, Lane};
+pub use fair_share::{Charge, Cost, FairShare};
+pub use handshakes::PendingHandshakes;
+pub use link::{ControlLink, LinkMessage, ProbeNumber};
+pub use mailbox::{Mailbox, Sender};
+pub use reactor::{ACCEPT_RETRY, Reactor};
+pub use region_change::RegionChange;
+pub use shutdown::{Shutdown, ShutdownStep};
+pub use tables::{ConnectionTables, Region};
+pub use throttle::Throttle;

@@ -1,0 +1,118 @@
+//! Either end of a control link, with the probes that tell a silent peer from a quiet one.
+
+use std::marker::PhantomData;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use zcstore_os::Event;
+use zcstore_protocol::control::link::{ToRelay, ToTarget};
+use zcstore_protocol::{KeyName, Verdict, Watchdog};
+use zcstore_transport::{Error, Link, Messages, Result, Route};
+
+/// The messages of one direction.
+pub trait LinkMessage: Serialize + DeserializeOwned + PartialEq {
+    /// Asks for a sign of life.
+    const PROBE: Self;
+    /// Gives one.
+    const ALIVE: Self;
+}
+
+impl LinkMessage for ToRelay {
+    const PROBE: Self = Self::Probe;
+    const ALIVE: Self = Self::Alive;
+}
+
+impl LinkMessage for ToTarget {
+    const PROBE: Self = Self::Probe;
+    const ALIVE: Self = Self::Alive;
+}
+
+/// A probe's place among those that a link has sent. They are answered in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ProbeNumber(u64);
+
+/// The end that sends `Out` and receives `In`.
+pub struct ControlLink<Out, In> {
+    link: Link,
+    watchdog: Watchdog,
+    probes_sent: u64,
+    probes_answered: u64,
+    /// Sending failed. That is reported after what the peer has said has been read.
+    failure: Option<Error>,
+    messages: PhantomData<fn(Out) -> In>,
+}
+
+impl<Out: LinkMessage, In: LinkMessage> ControlLink<Out, In> {
+    /// Wraps a link whose peer may be silent for `timeout`.
+    pub fn new(link: Link, timeout: Duration, now: Instant) -> Self {
+        let watchdog = Watchdog::new(timeout, now);
+        Self {
+            link,
+            watchdog,
+            probes_sent: 0,
+            probes_answered: 0,
+            failure: None,
+            messages: PhantomData,
+        }
+    }
+
+    /// Its addresses.
+    pub fn route(&self) -> Route {
+        self.link.route
+    }
+
+    /// The key that the peer has proved to hold.
+    pub fn key(&self) -> Option<KeyName> {
+        self.link.pipe.key()
+    }
+
+    /// Signals when [`Self::receive`] should be called.
+    pub fn event(&self) -> Option<Event<'_>> {
+        self.link.pipe.event()
+    }
+
+    /// When [`Self::receive`] has to be called although nothing has come.
+    pub fn deadline(&self, now: Instant) -> Instant {
+        if self.failure.is_some() { now } else { self.watchdog.deadline() }
+    }
+
+    /// Sends a message. A failure moves the [deadline](Self::deadline).
+    pub fn send(&mut self, message: &Out) {
+        if self.failure.is_none() {
+            self.failure = self.link.pipe.send(message).err();
+        }
+    }
+
+    /// Asks for a sign of life now.
+    pub fn probe(&mut self) -> ProbeNumber {
+        self.send(&Out::PROBE);
+        self.probes_sent += 1;
+        ProbeNumber(self.probes_sent)
+    }
+
+    /// Whether the peer was alive after this probe was sent.
+    pub fn has_answered(&self, probe: ProbeNumber) -> bool {
+        self.probes_answered >= probe.0
+    }
+
+    /// The next message. Probes and their answers are passed on too, and need nothing more done.
+    pub fn receive(&mut self, now: Instant) -> Result<Option<In>> {
+        let Some(message) = self.link.pipe.receive::<In>()? else {
+            match self.watchdog.judge(now) {
+                Verdict::Wait => {}
+                Verdict::Probe => _ = self.probe(),
+                Verdict::Silent => return Err(Error::silent(&self.watchdog)),
+            }
+            return self.failure.take().map_or(Ok(None), Err);
+        };
+        self.watchdog.heard(now);
+        if message == In::PROBE {
+            self.send(&Out::ALIVE);
+        } else if message == In::ALIVE {
+            self.probes_answered = self.probes_sent.min(self.probes_answered + 1);
+            self.watchdog.probe_answered(now);
+        }
+        Ok(Some(message))
+    }
+}

@@ -1,0 +1,195 @@
+//! Opening, creating and locking the file or block device under a volume.
+
+use std::fs::{self, File, Metadata, TryLockError};
+use std::io::{self, ErrorKind, Seek, SeekFrom};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+
+use zcstore_os::{Memory, disk, outwait_predecessor};
+
+use super::probe;
+
+const BLOCK_SIZES: std::ops::RangeInclusive<u64> = 512..=64 << 10;
+
+/// What a user has asked for.
+#[derive(Clone, Debug, Default)]
+pub struct FileRequest {
+    /// A raw image or a block device.
+    pub path: PathBuf,
+    /// Creates the file if it is missing, and must agree with it if not.
+    pub capacity: Option<u64>,
+    /// 4096 if that divides the capacity, else 512.
+    pub block_size: Option<u64>,
+    /// Whether to open it for reading only.
+    pub read_only: bool,
+}
+
+/// A mistake in a [`FileRequest`], with its fix.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct UnfitFile(String);
+
+/// A file that is open and locked.
+#[derive(Debug)]
+pub struct BackingFile {
+    /// For reads and writes. It holds the lock.
+    pub(super) data: File,
+    /// Linux reports a failed write-back once to each open file, so flushes have their own.
+    pub(super) sync: File,
+    pub(super) path: PathBuf,
+    pub(super) capacity: u64,
+    pub(super) block_size: u32,
+    pub(super) read_only: bool,
+    pub(super) is_device: bool,
+    pub(super) is_direct: bool,
+}
+
+impl FileRequest {
+    /// Finds every mistake that can be found without opening or creating anything.
+    pub fn check(&self) -> Result<(), UnfitFile> {
+        let refuse = |why: String| Err(UnfitFile(format!("{}: {why}", self.path.display())));
+        if self.block_size.is_some_and(|it| !it.is_power_of_two() || !BLOCK_SIZES.contains(&it)) {
+            return refuse("a file's block size is a power of two from 512 to 65536".into());
+        }
+        let size = match (fs::metadata(&self.path), self.capacity) {
+            (Ok(file), _) if file.is_file() => file.len(),
+            (Ok(file), _) if file.file_type().is_block_device() => return Ok(()),
+            (Ok(_), _) => return refuse("it is neither a file nor a block device".into()),
+            (Err(error), _) if error.kind() != ErrorKind::NotFound => {
+                return refuse(error.to_string());
+            }
+            (Err(_), Some(capacity)) if !self.read_only => capacity,
+            (Err(_), _) if self.read_only => {
+                return refuse("it does not exist; check the path".into());
+            }
+            (Err(_), _) => {
+                return refuse("it does not exist; give a --capacity to create it".into());
+            }
+        };
+        self.block_size_for(size).map(drop)
+    }
+
+    fn block_size_for(&self, size: u64) -> Result<u32, UnfitFile> {
+        let refuse = |why: String| Err(UnfitFile(format!("{}: {why}", self.path.display())));
+        if let Some(capacity) = self.capacity.filter(|&capacity| capacity != size) {
+            return refuse(format!(
+                "it has {size} bytes, not the capacity of {capacity}, and is never resized; leave \
+                 --capacity out, or resize it with `truncate`"
+            ));
+        }
+        let block_size =
+            self.block_size.unwrap_or(if size.is_multiple_of(4096) { 4096 } else { 512 });
+        if size == 0 || !size.is_multiple_of(block_size) {
+            let whole = size.max(1).checked_next_multiple_of(block_size).unwrap_or(block_size);
+            return refuse(format!(
+                "{size} bytes are not a positive multiple of the block size, {block_size}; make it \
+                 {whole}"
+            ));
+        }
+        Ok(block_size as u32)
+    }
+
+    /// Opens the file, and first creates it if need be.
+    pub fn open(&self) -> anyhow::Result<BackingFile> {
+        self.check()?;
+        let path = &self.path;
+        if let Some(capacity) = self.capacity.filter(|_| !path.exists()) {
+            create(path, capacity).with_context(|| format!("cannot create {}", path.display()))?;
+        }
+        let (mut data, sync, metadata) =
+            self.open_twice().with_context(|| format!("cannot serve {}", path.display()))?;
+        let capacity = data.seek(SeekFrom::End(0))?;
+        let block_size = self.block_size_for(capacity)?;
+
+        let direct = match probe::check_direct(&data, &metadata, block_size) {
+            Ok(()) => try_direct(&data, block_size)?,
+            Err(why) => Err(why),
+        };
+        if let Err(why) = &direct {
+            log::warn!("{}: using the page cache in place of O_DIRECT: {why}", path.display());
+        }
+        Ok(BackingFile {
+            data,
+            sync,
+            path: path.clone(),
+            capacity,
+            block_size,
+            read_only: self.read_only,
+            is_device: !metadata.is_file(),
+            is_direct: direct.is_ok(),
+        })
+    }
+
+    fn open_twice(&self) -> anyhow::Result<(File, File, Metadata)> {
+        let sync = File::open(&self.path)?;
+        let metadata = sync.metadata()?;
+        // A killed target keeps its lock until the kernel has finished its last writes, which is
+        // what keeps them from landing over ours.
+        let data = match outwait_predecessor(|| self.open_alone(!metadata.is_file())) {
+            Err(error) if error.kind() != ErrorKind::ResourceBusy => return Err(explain(error)),
+            Err(_) if metadata.is_file() => {
+                bail!("it is locked: in use by another target; stop that first")
+            }
+            Err(_) => {
+                bail!("it is mounted, or in use by another target or program; stop that first")
+            }
+            Ok(data) => data,
+        };
+        let again = data.metadata()?;
+        let is_same = (again.dev(), again.ino()) == (metadata.dev(), metadata.ino());
+        ensure!(is_same, "it was replaced while it was being opened");
+        Ok((data, sync, metadata))
+    }
+
+    /// Readers of a file may share it. A block device cannot be shared.
+    fn open_alone(&self, is_device: bool) -> io::Result<File> {
+        let flags = if is_device { OFlags::EXCL.bits() as i32 } else { 0 };
+        let file = File::options()
+            .read(true)
+            .write(!self.read_only)
+            .custom_flags(flags)
+            .open(&self.path)?;
+        match if self.read_only { file.try_lock_shared() } else { file.try_lock() } {
+            Ok(()) => Ok(file),
+            Err(TryLockError::WouldBlock) => Err(ErrorKind::ResourceBusy.into()),
+            Err(TryLockError::Error(error)) => Err(error),
+        }
+    }
+}
+
+fn explain(error: io::Error) -> anyhow::Error {
+    match error.kind() {
+        ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => {
+            anyhow::anyhow!("{error}; let this user write it, or serve it --read-only")
+        }
+        _ => error.into(),
+    }
+}
+
+/// Turns O_DIRECT on, or says why not. An overlay takes the flag even if the layer below it will
+/// refuse every transfer, so one block is read as a trial.
+fn try_direct(data: &File, block_size: u32) -> io::Result<Result<(), String>> {
+    let (flags, block) = (fcntl_getfl(data)?, Memory::private(block_size as usize)?);
+    let block = block.span(0, block_size as usize).expect("it is that large");
+    let refusal = match fcntl_setfl(data, flags | OFlags::DIRECT) {
+        Err(error) => error.into(),
+        Ok(()) => match disk::read_span(data, block, 0) {
+            Err(error) if error.kind() == ErrorKind::InvalidInput => error,
+            // A bad sector is for the request that needs it to report.
+            _ => return Ok(Ok(())),
+        },
+    };
+    fcntl_setfl(data, flags)?;
+    Ok(Err(format!("its file system refuses it ({refusal})")))
+}
+
+/// A sparse file that a loss of power cannot take away again.
+fn create(path: &Path, capacity: u64) -> io::Result<()> {
+    let file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+    let sized = file.set_len(capacity).and_then(|()| file.sync_all());
+    sized.inspect_err(|_| _ = fs::remove_file(path))?;
+    File::open(path.canonicalize()?.parent().unwrap_or(path))?.sync_all()
+}

@@ -1,0 +1,66 @@
+//! One volume's threads for blocking calls: flushes, discards, zeroing, and reads and writes where
+//! there is no io_uring.
+
+use std::io;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread;
+
+use zcstore_os::Doing;
+use zcstore_protocol::{Operation, Status};
+
+use super::handoff::Handoff;
+use super::storage::{Storage, status_of};
+
+/// A handle on the threads, which end with the last of these.
+#[derive(Clone)]
+pub struct BlockingPool {
+    jobs: Sender<Handoff>,
+    flushes: Sender<Handoff>,
+}
+
+impl BlockingPool {
+    pub fn start(storage: &Arc<Storage>, threads: usize) -> io::Result<Self> {
+        let ((jobs, waiting), (flushes, unflushed)) = (mpsc::channel(), mpsc::channel());
+        let waiting = Arc::new(Mutex::new(waiting));
+        for _ in 0..threads {
+            let (storage, waiting, flushes) = (storage.clone(), waiting.clone(), flushes.clone());
+            spawn("disk", move || work(&storage, &waiting, &flushes))?;
+        }
+        let storage = storage.clone();
+        spawn("flusher", move || flush(&storage, &unflushed))?;
+        Ok(Self { jobs, flushes })
+    }
+
+    pub fn run(&self, handoff: Handoff) {
+        let is_flush = handoff.job.operation == Operation::Flush;
+        let sent = if is_flush { &self.flushes } else { &self.jobs }.send(handoff);
+        sent.expect("the threads outlive their handles");
+    }
+}
+
+pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    thread::Builder::new().name(name.into()).spawn(run).map(drop).doing("start a thread")
+}
+
+fn work(storage: &Storage, waiting: &Mutex<Receiver<Handoff>>, flushes: &Sender<Handoff>) {
+    let next = || waiting.lock().unwrap_or_else(PoisonError::into_inner).recv().ok();
+    while let Some(handoff) = next() {
+        match storage.carry_out(&handoff.job, handoff.memory.as_ref()) {
+            Ok(()) if handoff.job.is_forced && handoff.job.operation.modifies() => {
+                flushes.send(handoff).expect("the flusher outlives its senders");
+            }
+            Ok(()) => handoff.finish(Status::OK),
+            Err(error) => handoff.finish(status_of(&error)),
+        }
+    }
+}
+
+/// One sync answers all who were waiting when it began, and nobody who came later.
+fn flush(storage: &Storage, unflushed: &Receiver<Handoff>) {
+    while let Ok(first) = unflushed.recv() {
+        let batch: Vec<_> = [first].into_iter().chain(unflushed.try_iter()).collect();
+        let status = storage.flush();
+        batch.into_iter().for_each(|handoff| handoff.finish(status));
+    }
+}

@@ -1,0 +1,162 @@
+//! A volume in a raw image or on a block device, byte for byte.
+
+mod backing;
+mod blocking_pool;
+mod claim_store;
+mod fallbacks;
+mod handoff;
+mod probe;
+mod queue;
+mod ring_thread;
+mod storage;
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+pub use backing::{BackingFile, FileRequest, UnfitFile};
+use zcstore_os::{DiskRing, Doing};
+use zcstore_protocol::{Depth, Geometry};
+
+use self::blocking_pool::BlockingPool;
+use self::claim_store::{ClaimStore, PendingClaim};
+use self::fallbacks::Fallbacks;
+use self::queue::{FileQueue, Threads};
+use self::ring_thread::RingThread;
+use self::storage::{Storage, SyncFile};
+use crate::{Buffers, ClaimRecord, Identity, QueueBuilder, StoredClaim, Volume};
+
+/// No disk is faster with longer requests, and every staged queue needs room for the longest.
+const MAX_TRANSFER: u32 = 1 << 20;
+const MAX_DISCARD: u32 = 1 << 30;
+
+/// The pool's size when it has only the odd discard to do, and when it has everything.
+const THREADS_WITH_RING: usize = 2;
+const THREADS_WITHOUT: usize = 16;
+
+/// How a file is served.
+#[derive(Clone)]
+pub struct Tuning {
+    /// Where to keep its claim if it takes no extended attribute.
+    pub state_folder: Option<PathBuf>,
+    /// Whether to try io_uring.
+    pub io_uring: bool,
+    /// What a flush calls.
+    pub sync: SyncFile,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self { state_folder: None, io_uring: true, sync: Arc::new(File::sync_data) }
+    }
+}
+
+/// A volume that outlives the target.
+pub struct FileVolume {
+    storage: Arc<Storage>,
+    geometry: Geometry,
+    identity: Identity,
+    has_io_uring: bool,
+    is_direct: bool,
+    /// Started for its first queue.
+    threads: Mutex<Option<Arc<Threads>>>,
+    stored_claim: StoredClaim,
+    claims: Sender<PendingClaim>,
+    fallbacks: Arc<Fallbacks>,
+}
+
+impl FileVolume {
+    /// Reads the volume's claim, and starts the thread that stores the next.
+    pub fn new(file: BackingFile, tuning: Tuning) -> io::Result<Self> {
+        let BackingFile { data, sync, path, capacity, block_size, read_only, is_device, is_direct } =
+            file;
+        let (data, name) = (Arc::new(data), path.display().to_string());
+        let fallbacks = Arc::new(Fallbacks::new(name.clone()));
+        let try_ring = || DiskRing::new(data.clone(), 1).inspect_err(|it| fallbacks.no_ring(it));
+        let has_io_uring = tuning.io_uring && try_ring().is_ok();
+        let geometry = Geometry {
+            capacity,
+            block_size,
+            io_alignment: block_size,
+            buffer_alignment: block_size.min(4096),
+            max_transfer: MAX_TRANSFER,
+            max_discard: MAX_DISCARD,
+            read_only,
+        };
+        let identity = probe::identity(&data, capacity)?;
+        let sync = (sync, tuning.sync);
+        let storage = Arc::new(Storage { data, sync, is_device, name, lost: OnceLock::new() });
+        let (store, stored_claim) =
+            ClaimStore::open(&storage, identity.id, tuning.state_folder.as_deref());
+        let claims = store.start(&storage)?;
+        let threads = Mutex::default();
+        Ok(Self {
+            storage,
+            geometry,
+            identity,
+            has_io_uring,
+            is_direct,
+            threads,
+            stored_claim,
+            claims,
+            fallbacks,
+        })
+    }
+
+    /// How it reaches its file, for the log.
+    pub fn method(&self) -> String {
+        let submission = if self.has_io_uring { "io_uring" } else { "threads" };
+        format!("{submission} and {}", if self.is_direct { "O_DIRECT" } else { "the page cache" })
+    }
+
+    fn threads(&self) -> io::Result<Arc<Threads>> {
+        let mut threads = self.threads.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(threads) = &*threads {
+            return Ok(threads.clone());
+        }
+        let ring = self.ring(ring_thread::DEPTH)?;
+        let count = if ring.is_some() { THREADS_WITH_RING } else { THREADS_WITHOUT };
+        let pool = BlockingPool::start(&self.storage, count)?;
+        let ring = ring
+            .map(|ring| RingThread::start(ring, self.storage.clone(), pool.clone()))
+            .transpose()?;
+        Ok(threads.insert(Arc::new(Threads { pool, ring })).clone())
+    }
+
+    /// Threads can do without the locked memory that a ring needs, but not without descriptors.
+    fn ring(&self, depth: usize) -> io::Result<Option<DiskRing>> {
+        match self.has_io_uring.then(|| DiskRing::new(self.storage.data.clone(), depth)) {
+            Some(Err(error)) if error.kind() == ErrorKind::OutOfMemory => {
+                self.fallbacks.no_ring(&error);
+                Ok(None)
+            }
+            ring => ring.transpose().doing("create an io_uring"),
+        }
+    }
+}
+
+impl Volume for FileVolume {
+    fn geometry(&self) -> Geometry {
+        self.geometry
+    }
+
+    fn identity(&self) -> Identity {
+        self.identity
+    }
+
+    fn plan_queue(&self, depth: Depth, buffers: Buffers) -> io::Result<QueueBuilder> {
+        let (threads, ring) = (self.threads()?, self.ring(depth.credits())?);
+        let queue = FileQueue::new(ring, buffers, depth, threads, self.fallbacks.clone())?;
+        Ok(Box::new(|| Box::new(queue)))
+    }
+
+    fn stored_claim(&self) -> StoredClaim {
+        self.stored_claim
+    }
+
+    fn store_claim(&self, claim: ClaimRecord, done: Box<dyn FnOnce() + Send>) {
+        self.claims.send((claim, done)).expect("the thread outlives its volume");
+    }
+}

@@ -1,0 +1,165 @@
+//! The data path of a file volume. Reads and writes that need not wait go to the queue's own
+//! io_uring, and everything else to the volume's threads.
+
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
+
+use zcstore_os::{DiskIo, DiskIoKind, DiskRing, Event, Memory, Waker};
+use zcstore_protocol::{Depth, IdTable, Operation, Status, Ticket};
+
+use super::blocking_pool::BlockingPool;
+use super::fallbacks::Fallbacks;
+use super::handoff::{Handoff, Outbox, transfer_of};
+use super::ring_thread::RingThread;
+use super::storage::status_of;
+use crate::{Buffers, Job, VolumeQueue};
+
+/// Transfers after which sparse memory is worth pinning. An idle queue pins none.
+const BUSY_AFTER: u32 = 256;
+
+/// The most that a queue pins. Pinning and unpinning take time that grows with the size.
+const MAX_REGISTERED_BYTES: usize = 256 << 20;
+
+/// A volume's own threads, which no other volume needs.
+pub struct Threads {
+    pub pool: BlockingPool,
+    pub ring: Option<RingThread>,
+}
+
+pub struct FileQueue {
+    ring: Option<DiskRing>,
+    /// What the ring has in flight, by ticket.
+    in_ring: Box<[Option<Job>]>,
+    /// Whether the file can tell that a read, and that a write, would have to wait.
+    takes_nowait: [bool; 2],
+    memories: IdTable<Memory>,
+    until_busy: Option<u32>,
+    threads: Arc<Threads>,
+    /// The ring thread has jobs that it has not been woken for.
+    must_wake: bool,
+    outbox: Outbox,
+    from_threads: Receiver<(Ticket, Status)>,
+    fallbacks: Arc<Fallbacks>,
+}
+
+impl FileQueue {
+    pub fn new(
+        ring: Option<DiskRing>,
+        buffers: Buffers,
+        depth: Depth,
+        threads: Arc<Threads>,
+        fallbacks: Arc<Fallbacks>,
+    ) -> io::Result<Self> {
+        let (sender, from_threads) = mpsc::sync_channel(depth.credits());
+        let mut queue = Self {
+            ring,
+            in_ring: vec![None; depth.credits()].into(),
+            takes_nowait: [true; 2],
+            memories: IdTable::default(),
+            until_busy: buffers.are_sparse.then_some(BUSY_AFTER),
+            threads,
+            must_wake: false,
+            outbox: Outbox(sender, Waker::new()?),
+            from_threads,
+            fallbacks,
+        };
+        buffers.memories.iter().for_each(|(index, it)| queue.set_memory(index, Some(it.clone())));
+        if !buffers.are_sparse {
+            queue.register();
+        }
+        Ok(queue)
+    }
+
+    fn register(&mut self) {
+        if let Some(Err(error)) = self.ring.as_mut().map(|it| it.register(MAX_REGISTERED_BYTES)) {
+            self.fallbacks.no_registration(&error);
+        }
+    }
+
+    fn hand_over(&mut self, job: Job) {
+        let memory = self.memories.get(job.memory.into()).filter(|_| job.operation.has_payload());
+        let handoff = Handoff { job, memory: memory.cloned(), outbox: self.outbox.clone() };
+        match &self.threads.ring {
+            Some(ring) if job.operation.has_payload() => {
+                ring.push(handoff);
+                self.must_wake = true;
+            }
+            _ => self.threads.pool.run(handoff),
+        }
+    }
+
+    /// The next job that the ring has finished for good.
+    fn pop(&mut self) -> Option<(Ticket, Status)> {
+        loop {
+            let (ticket, moved) = self.ring.as_mut()?.pop()?;
+            let job = self.in_ring[usize::from(ticket)].take()?;
+            match moved.as_ref().map_err(|error| (error.kind(), error)) {
+                Ok(&bytes) if bytes == job.bytes => return Some((job.ticket, Status::OK)),
+                Ok(_) | Err((ErrorKind::WouldBlock | ErrorKind::Interrupted, _)) => {}
+                // Some kernels find the flag invalid for a write through the page cache.
+                Err((ErrorKind::Unsupported | ErrorKind::InvalidInput, _)) => {
+                    self.takes_nowait[direction(&job)] = false
+                }
+                Err((_, error)) => return Some((job.ticket, status_of(error))),
+            }
+            self.hand_over(job);
+        }
+    }
+}
+
+#[inline]
+fn direction(job: &Job) -> usize {
+    usize::from(job.operation == Operation::Write)
+}
+
+impl VolumeQueue for FileQueue {
+    fn submit(&mut self, jobs: &[Job]) -> usize {
+        if let Some(left) = self.until_busy {
+            self.until_busy = left.checked_sub(jobs.len() as u32);
+            if self.until_busy.is_none() {
+                self.register();
+            }
+        }
+        for job in jobs {
+            match (transfer_of(job), &mut self.ring) {
+                (Some(transfer), Some(ring))
+                    if transfer.kind != DiskIoKind::SyncedWrite
+                        && self.takes_nowait[direction(job)] =>
+                {
+                    ring.push(DiskIo { never_waits: true, ..transfer }, job.ticket.0);
+                    self.in_ring[usize::from(job.ticket.0)] = Some(*job);
+                }
+                _ => self.hand_over(*job),
+            }
+        }
+        jobs.len()
+    }
+
+    fn reap(&mut self, finished: &mut [(Ticket, Status)]) -> usize {
+        self.ring.iter_mut().for_each(DiskRing::submit);
+        let next = || self.pop().or_else(|| self.from_threads.try_recv().ok());
+        let count = finished
+            .iter_mut()
+            .zip(std::iter::from_fn(next))
+            .map(|(place, job)| *place = job)
+            .count();
+        if std::mem::take(&mut self.must_wake) {
+            self.threads.ring.iter().for_each(RingThread::wake);
+        }
+        count
+    }
+
+    fn set_memory(&mut self, index: usize, memory: Option<Memory>) {
+        self.ring.iter_mut().for_each(|ring| ring.set_memory(index, memory.clone()));
+        self.memories.set(index, memory);
+    }
+
+    fn can_sleep(&self) -> bool {
+        !self.ring.as_ref().is_some_and(DiskRing::is_backed_up)
+    }
+
+    fn events(&self) -> [Option<Event<'_>>; 2] {
+        [self.ring.as_ref().map(DiskRing::event), Some(self.outbox.1.event())]
+    }
+}

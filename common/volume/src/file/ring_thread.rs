@@ -1,0 +1,139 @@
+//! One volume's own io_uring, for the reads and writes that have to wait: for an allocation, for
+//! the page cache, for a sync or for a frozen file system.
+//!
+//! The kernel gives such transfers to a limited set of threads that belongs to the submitting
+//! thread. If a worker submitted them, one stuck volume could occupy all of that worker's.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use zcstore_os::{DiskIo, DiskRing, Poller, Waker};
+use zcstore_protocol::{Operation, Status};
+
+use super::blocking_pool::{BlockingPool, spawn};
+use super::handoff::{Handoff, transfer_of};
+use super::storage::{Storage, status_of};
+
+/// Transfers in the ring at a time. More wait their turn.
+pub const DEPTH: usize = 256;
+
+/// When to submit again after the kernel was short of memory.
+const RETRY_INTERVAL: Duration = Duration::from_millis(1);
+
+/// A handle on the thread, which ends with it.
+pub struct RingThread(Arc<Inbox>);
+
+/// Unlike a channel, it keeps its room, and so does not allocate under a steady load.
+struct Inbox {
+    jobs: Mutex<VecDeque<Handoff>>,
+    is_closed: AtomicBool,
+    waker: Waker,
+}
+
+impl Inbox {
+    fn jobs(&self) -> MutexGuard<'_, VecDeque<Handoff>> {
+        self.jobs.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+struct Submitter {
+    ring: DiskRing,
+    poller: Poller,
+    inbox: Arc<Inbox>,
+    /// By token, which is also the place of a transfer's memory in the ring.
+    in_ring: Box<[Option<Handoff>]>,
+    free_tokens: Vec<u16>,
+    storage: Arc<Storage>,
+    pool: BlockingPool,
+}
+
+impl RingThread {
+    pub fn start(ring: DiskRing, storage: Arc<Storage>, pool: BlockingPool) -> io::Result<Self> {
+        let (poller, waker) = (Poller::new()?, Waker::new()?);
+        [ring.event(), waker.event()].into_iter().try_for_each(|it| poller.watch(it, 0))?;
+        let jobs = VecDeque::with_capacity(DEPTH).into();
+        let inbox = Arc::new(Inbox { jobs, is_closed: false.into(), waker });
+        let in_ring = (0..DEPTH).map(|_| None).collect();
+        let free_tokens = (0..DEPTH as u16).rev().collect();
+        let submitter =
+            Submitter { ring, poller, inbox: inbox.clone(), in_ring, free_tokens, storage, pool };
+        spawn("ring", || submitter.run())?;
+        Ok(Self(inbox))
+    }
+
+    /// Queues a read or a write. It starts after the next [`Self::wake`].
+    pub fn push(&self, handoff: Handoff) {
+        self.0.jobs().push_back(handoff);
+    }
+
+    pub fn wake(&self) {
+        self.0.waker.wake();
+    }
+}
+
+impl Drop for RingThread {
+    fn drop(&mut self) {
+        self.0.is_closed.store(true, Ordering::Release);
+        self.wake();
+    }
+}
+
+impl Submitter {
+    fn run(mut self) {
+        loop {
+            let is_closed = self.inbox.is_closed.load(Ordering::Acquire);
+            self.take_jobs();
+            self.ring.submit();
+            if self.reap() {
+                continue;
+            } else if is_closed && self.free_tokens.len() == DEPTH {
+                return;
+            }
+            self.poller.event().wait(self.ring.is_backed_up().then_some(RETRY_INTERVAL));
+            self.poller.collect(false, drop);
+        }
+    }
+
+    fn take_jobs(&mut self) {
+        let mut jobs = self.inbox.jobs();
+        while let Some(token) = self.free_tokens.pop_if(|_| !jobs.is_empty())
+            && let Some(handoff) = jobs.pop_front()
+        {
+            let transfer = transfer_of(&handoff.job).expect("only reads and writes come here");
+            let place = usize::from(token);
+            self.ring.set_memory(place, handoff.memory.clone());
+            self.ring.push(DiskIo { memory: place, ..transfer }, token);
+            self.in_ring[place] = Some(handoff);
+        }
+    }
+
+    /// Returns whether any transfer had ended.
+    fn reap(&mut self) -> bool {
+        let before = self.free_tokens.len();
+        while let Some((token, moved)) = self.ring.pop() {
+            let handoff = self.in_ring[usize::from(token)].take().expect("each token ends once");
+            self.ring.set_memory(token.into(), None);
+            self.free_tokens.push(token);
+            match moved {
+                Ok(bytes) if bytes == handoff.job.bytes => handoff.finish(Status::OK),
+                Err(error)
+                    if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+                {
+                    let status = status_of(&error);
+                    let was_synced =
+                        handoff.job.is_forced && handoff.job.operation == Operation::Write;
+                    if was_synced && status == Status::IO_ERROR {
+                        self.storage.note_loss(&error);
+                    }
+                    handoff.finish(status);
+                }
+                // Blocking calls finish it, or find out what cut it short.
+                _ => self.pool.run(handoff),
+            }
+        }
+        self.free_tokens.len() > before
+    }
+}

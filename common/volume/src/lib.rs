@@ -1,0 +1,15 @@
+//! What a target stores data in. A volume knows of memory and of jobs, and nothing of fabrics.
+//!
+//! Internal to zcstore: this crate's interface may change in any release.
+
+#![forbid(unsafe_code)]
+
+mod claim;
+mod file;
+mod memory;
+mod seam;
+
+pub use claim::{ClaimRecord, Holder, StoredClaim};
+pub use file::{BackingFile, FileRequest, FileVolume, Tuning, UnfitFile};
+pub use memory::MemoryVolume;
+pub use seam::{Buffers, Identity, Job, QueueBuilder, Volume, VolumeQueue};

@@ -1,0 +1,131 @@
+//! The traits that every kind of volume implements.
+
+use std::io;
+
+use zcstore_os::{Event, Memory};
+use zcstore_protocol::control::{Lineage, VolumeId};
+use zcstore_protocol::{
+    Checked, Depth, Geometry, IdTable, Operation, Request, Status, Ticket, VolumeOffset,
+};
+
+use crate::{ClaimRecord, StoredClaim};
+
+/// A queue's staging memory: this much for each request, between one longest request and a limit.
+const STAGING_PER_REQUEST: usize = 128 << 10;
+const MAX_STAGING: usize = 4 << 20;
+
+/// A volume, as the target's control plane sees it. No method waits for the storage.
+pub trait Volume: Send + Sync {
+    /// Its size and alignment now. Only the size may change, and only upwards.
+    fn geometry(&self) -> Geometry;
+
+    /// What tells it from other volumes, and from itself after it has lost data.
+    fn identity(&self) -> Identity;
+
+    /// Its own pages, if it is in memory. Payload is then moved to and from them in place, and the
+    /// volume's reads and writes have nothing left to do.
+    fn pages(&self) -> Option<&Memory> {
+        None
+    }
+
+    /// How much memory a queue should have for payload, if it cannot use the initiator's.
+    fn staging_bytes(&self, depth: Depth) -> usize {
+        let longest = self.geometry().max_transfer as usize;
+        (depth.get() * STAGING_PER_REQUEST).min(MAX_STAGING).max(longest)
+    }
+
+    /// Prepares one queue's access to it. This may pin memory, so no control thread calls it.
+    fn plan_queue(&self, depth: Depth, buffers: Buffers) -> io::Result<QueueBuilder>;
+
+    /// The claim that was stored when the volume was opened.
+    fn stored_claim(&self) -> StoredClaim {
+        StoredClaim::None
+    }
+
+    /// Stores a claim so that it outlives the target, or warns that it cannot. It calls `done`
+    /// afterwards, on any thread, and is given no other claim before that.
+    fn store_claim(&self, _claim: ClaimRecord, done: Box<dyn FnOnce() + Send>) {
+        done();
+    }
+}
+
+/// Which volume it is.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Identity {
+    /// For clients that resume by their id.
+    pub id: VolumeId,
+    /// For every client. The target fills in its run and the handovers.
+    pub lineage: Lineage,
+}
+
+/// The memories that a queue's jobs have their buffers in.
+#[derive(Clone, Debug, Default)]
+pub struct Buffers {
+    /// By the index that a job gives.
+    pub memories: IdTable<Memory>,
+    /// Whether their pages are allocated only when they are first used.
+    pub are_sparse: bool,
+}
+
+/// Runs on the worker that will use the queue.
+pub type QueueBuilder = Box<dyn FnOnce() -> Box<dyn VolumeQueue> + Send>;
+
+/// One operation on a volume. It lies inside the volume, and inside its memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Job {
+    /// Comes back when it is done.
+    pub ticket: Ticket,
+    /// What to do.
+    pub operation: Operation,
+    /// Finish only once the change would survive a loss of power.
+    pub is_forced: bool,
+    /// Write zeroes without giving up the range's space.
+    pub keeps_allocated: bool,
+    /// Where the range starts.
+    pub offset: VolumeOffset,
+    /// Its length.
+    pub bytes: u32,
+    /// For a read or a write: the index of its memory.
+    pub memory: u16,
+    /// Where its buffer starts in that.
+    pub memory_offset: u64,
+}
+
+impl Job {
+    /// The job for a request whose buffer, if it has one, is at this place.
+    #[inline]
+    pub fn new(ticket: Ticket, request: &Checked, memory: u16, memory_offset: u64) -> Self {
+        Self {
+            ticket,
+            operation: request.operation(),
+            is_forced: request.has_flag(Request::FORCE_UNIT_ACCESS),
+            keeps_allocated: request.has_flag(Request::KEEP_ALLOCATED),
+            offset: request.volume_offset,
+            bytes: request.length,
+            memory,
+            memory_offset,
+        }
+    }
+}
+
+/// One queue's access to a volume. No method blocks.
+pub trait VolumeQueue {
+    /// Starts the first of `jobs`, and returns how many. The rest are offered again.
+    fn submit(&mut self, jobs: &[Job]) -> usize;
+
+    /// Hands over the jobs that have finished, in any order.
+    fn reap(&mut self, finished: &mut [(Ticket, Status)]) -> usize;
+
+    /// Fills or empties a place among its memories. No job in flight uses that place.
+    fn set_memory(&mut self, index: usize, memory: Option<Memory>);
+
+    /// Whether one of its events will signal when a job finishes. If not, it has to be polled.
+    fn can_sleep(&self) -> bool {
+        false
+    }
+
+    /// They stay the same for its whole life.
+    fn events(&self) -> [Option<Event<'_>>; 2] {
+        [None, None]
+    }
+}

@@ -1,0 +1,219 @@
+//! Who may write one volume, and when a new connection may start. It does no I/O and reads no clock.
+//!
+//! A volume has any number of writers that share it, or the connections of one claim. Three rules
+//! keep an old write from landing over a newer one:
+//!
+//! 1. A client's new connection fences its older ones, and a take-over fences the present writers.
+//! 2. A new writer waits until no writer that is being fenced has anything in flight.
+//! 3. The claim is stored before its writer is admitted, and a client resumes only if the claim is
+//!    still its own (`refusals.rs`).
+
+mod applicant;
+mod record;
+mod refusals;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use zcstore_protocol::control::{Admission, ClientId, Fault, Intent, VolumeId};
+use zcstore_volume::{ClaimRecord, StoredClaim};
+
+pub use self::applicant::{Applicant, Writer};
+use self::record::{next_record, take_overs};
+
+/// What follows from an application that is accepted.
+#[derive(Debug)]
+pub struct Accepted<K> {
+    /// Connections that have to be ended, each with its reason.
+    pub to_fence: Vec<(K, Fault)>,
+    /// Connections with the same claim that may be the applicant's lost ones. It has no client id
+    /// to tell, and waits for each until that is gone or is [known to live](Claims::note_alive).
+    pub to_probe: Vec<K>,
+}
+
+/// What the target has to do next for a volume.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Step<K> {
+    /// Store this connection's claim, and then call [`Claims::note_stored`].
+    Store(K, ClaimRecord),
+    /// Answer this connection's `Open`.
+    Admit(K, Option<Admission>),
+}
+
+/// Sets of connections that have to be found without looking at all of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Group {
+    Waiting,
+    SharedWriters,
+    ExclusiveWriters,
+    /// Writers that are being fenced. They are in none of the groups above.
+    FencedWriters,
+    Client(ClientId),
+}
+
+struct Member<K> {
+    applicant: Applicant,
+    /// The connections that have to be gone before it is admitted.
+    awaited: BTreeSet<K>,
+    is_fenced: bool,
+}
+
+/// One volume's connections, each named by a `K`.
+pub struct Claims<K> {
+    volume: VolumeId,
+    members: BTreeMap<K, Member<K>>,
+    groups: BTreeMap<Group, BTreeSet<K>>,
+    record: StoredClaim,
+    is_storing: bool,
+    /// The last writer of this run, and how often that has changed, the first one included.
+    last_writer: Option<Writer>,
+    handovers: u64,
+}
+
+impl<K: Copy + Ord> Claims<K> {
+    pub fn new(volume: VolumeId, record: StoredClaim) -> Self {
+        let (members, groups) = Default::default();
+        Self { volume, members, groups, record, is_storing: false, last_writer: None, handovers: 0 }
+    }
+
+    pub fn handovers(&self) -> u64 {
+        self.handovers
+    }
+
+    /// Adds a connection to those that wait, or refuses it and changes nothing.
+    pub fn apply(&mut self, key: K, applicant: Applicant) -> Result<Accepted<K>, Fault> {
+        let own: Vec<_> =
+            applicant.client.iter().flat_map(|it| self.group(Group::Client(it.id))).collect();
+        let rivals = self.rivals(applicant.writer);
+        let holder = rivals.first().map(|key| &self.members[key].applicant);
+        let own_epochs = own.iter().filter_map(|key| self.members[key].applicant.client);
+        refusals::check(
+            &applicant,
+            self.volume,
+            self.record,
+            own_epochs.map(|it| it.epoch).max(),
+            holder,
+        )?;
+
+        let takes_over = applicant.client.is_some_and(|it| it.intent == Intent::TakeOver);
+        if let Some(rival) = rivals.iter().find(|key| !takes_over && !own.contains(key)) {
+            return Err(refusals::claimed(&self.members[rival].applicant));
+        }
+        let superseded = own.iter().map(|&key| (key, refusals::superseded()));
+        let deposed = rivals.iter().map(|&key| (key, refusals::taken_over(Some(&applicant))));
+        let mut to_fence: Vec<_> = superseded.chain(deposed).collect();
+        to_fence.retain(|&(key, _)| self.fence(key));
+
+        let to_probe: Vec<_> = match (applicant.writer, applicant.client) {
+            (Some(Writer::Exclusive(_)), None) => self.group(Group::ExclusiveWriters).collect(),
+            _ => Vec::new(),
+        };
+        let fenced = applicant.writer.into_iter().flat_map(|_| self.group(Group::FencedWriters));
+        let awaited = fenced.chain(own).chain(to_probe.iter().copied()).collect();
+        for group in groups_of(&applicant) {
+            self.groups.entry(group).or_default().insert(key);
+        }
+        self.members.insert(key, Member { applicant, awaited, is_fenced: false });
+        Ok(Accepted { to_fence, to_probe })
+    }
+
+    /// The present writers that cannot write beside `writer`.
+    fn rivals(&self, writer: Option<Writer>) -> Vec<K> {
+        let Some(writer) = writer else { return Vec::new() };
+        let shared = self.group(Group::SharedWriters).take_while(|_| writer != Writer::Shared);
+        let exclusive = self.group(Group::ExclusiveWriters);
+        shared
+            .chain(exclusive.filter(|key| self.members[key].applicant.writer != Some(writer)))
+            .collect()
+    }
+
+    /// A connection starts nothing more. Returns whether that is news.
+    pub fn fence(&mut self, key: K) -> bool {
+        let Some(member) = self.members.get_mut(&key).filter(|it| !it.is_fenced) else {
+            return false;
+        };
+        member.is_fenced = true;
+        if member.applicant.writer.is_some() {
+            self.groups.entry(Group::FencedWriters).or_default().insert(key);
+        }
+        for group in [Group::Waiting, Group::SharedWriters, Group::ExclusiveWriters] {
+            self.leave_group(group, key);
+        }
+        true
+    }
+
+    /// Nothing of a connection can land any more.
+    pub fn remove(&mut self, key: K) {
+        let Some(member) = self.members.remove(&key) else { return };
+        for group in groups_of(&member.applicant).chain([Group::FencedWriters]) {
+            self.leave_group(group, key);
+        }
+        for waiting in self.groups.get(&Group::Waiting).into_iter().flatten() {
+            self.members.get_mut(waiting).into_iter().for_each(|it| _ = it.awaited.remove(&key));
+        }
+    }
+
+    /// The link of `other`, for which `key` waits, is still there.
+    pub fn note_alive(&mut self, key: K, other: K) {
+        if self.members.get(&other).is_some_and(|it| !it.is_fenced)
+            && let Some(member) = self.members.get_mut(&key)
+        {
+            member.awaited.remove(&other);
+        }
+    }
+
+    pub fn is_storing(&self) -> bool {
+        self.is_storing
+    }
+
+    pub fn note_stored(&mut self) {
+        self.is_storing = false;
+    }
+
+    /// Call after any of the others, until it has nothing more.
+    pub fn next_step(&mut self) -> Option<Step<K>> {
+        let is_ready = |key: &K| {
+            let Member { applicant, awaited, .. } = &self.members[key];
+            awaited.is_empty() && !(self.is_storing && applicant.writer.is_some())
+        };
+        let key = self.group(Group::Waiting).find(is_ready)?;
+        let applicant = &mut self.members.get_mut(&key)?.applicant;
+        if let Some(writer) = applicant.writer {
+            let record = next_record(self.record, writer, applicant.client);
+            // A take-over is counted once.
+            applicant.client.iter_mut().for_each(|it| it.intent = Intent::New);
+            if std::mem::replace(&mut self.record, StoredClaim::Some(record)) != self.record {
+                self.is_storing = true;
+                return Some(Step::Store(key, record));
+            }
+            self.handovers += u64::from(self.last_writer.replace(writer) != Some(writer));
+        }
+        let (volume, take_overs) = (self.volume, take_overs(self.record));
+        let admission =
+            applicant.client.map(|it| Admission { volume, epoch: it.epoch, take_overs });
+        self.leave_group(Group::Waiting, key);
+        Some(Step::Admit(key, admission))
+    }
+
+    fn group(&self, group: Group) -> impl Iterator<Item = K> {
+        self.groups.get(&group).into_iter().flatten().copied()
+    }
+
+    fn leave_group(&mut self, group: Group, key: K) {
+        if self.groups.get_mut(&group).is_some_and(|keys| keys.remove(&key) && keys.is_empty()) {
+            self.groups.remove(&group);
+        }
+    }
+}
+
+/// The groups that a connection starts in.
+fn groups_of(applicant: &Applicant) -> impl Iterator<Item = Group> + use<> {
+    let writers = applicant.writer.map(|writer| match writer {
+        Writer::Shared => Group::SharedWriters,
+        Writer::Exclusive(_) => Group::ExclusiveWriters,
+    });
+    [Some(Group::Waiting), writers, applicant.client.map(|it| Group::Client(it.id))]
+        .into_iter()
+        .flatten()
+}

@@ -1,0 +1,216 @@
+//! Relays' control links: accepting, greeting, reading and ending them.
+
+use zcstore_control::{ACCEPT_RETRY, ControlLink, Cost};
+use zcstore_protocol::ConnectionId;
+use zcstore_protocol::control::link::{Answer, ToRelay, ToTarget};
+use zcstore_protocol::control::{Cause, Fault, Features, Role, Text};
+use zcstore_protocol::limits::MAX_LINKS;
+use zcstore_transport::{Error, Link, Messages};
+
+use super::Target;
+use super::state::{ConnectionKey, Handshake, LinkId, Origin, RelayLink, Source, blame};
+use crate::settings::Keyless;
+
+impl Target {
+    pub(super) fn accept(&mut self) {
+        let Some(listener) = &mut self.listener else { return };
+        let displaced = match listener.accept() {
+            Ok(None) => return,
+            Ok(Some(link)) => {
+                let id = self.next_link;
+                self.next_link.0 += 1;
+                self.reactor.watch(Source::Link(id), link.pipe.event());
+                let displaced = self.pending.insert(id, link.route.peer.ip(), self.now);
+                let deadline = self.now + self.settings.control_timeout;
+                self.reactor.set_deadline(Source::Link(id), Some(deadline));
+                self.handshakes.insert(id, Handshake { link, deadline });
+                displaced
+            }
+            Err(error) => match self.pending.oldest_pending(self.now) {
+                None => {
+                    self.refusals.warn(self.now, error);
+                    return self
+                        .reactor
+                        .set_deadline(Source::Listener, Some(self.now + ACCEPT_RETRY));
+                }
+                oldest => oldest,
+            },
+        };
+        self.reactor.revisit(Source::Listener);
+        if let Some(id) = displaced {
+            let idle = Error::TimedOut("sent no hello, and others are waiting".into());
+            self.end_handshake(id, Some(blame(idle)));
+        }
+    }
+
+    /// Acts on one message, so that no link keeps the others waiting.
+    pub(super) fn read_link(&mut self, id: LinkId) {
+        let Some(RelayLink { link, .. }) = self.links.get_mut(&id) else {
+            return self.read_hello(id);
+        };
+        let received = link.receive(self.now);
+        self.reactor.set_deadline(Source::Link(id), Some(link.deadline(self.now)));
+        if let Ok(Some(_)) = received {
+            self.reactor.revisit(Source::Link(id));
+        }
+        match received {
+            Ok(None | Some(ToTarget::Probe)) => {}
+            Ok(Some(ToTarget::Call(connection, call))) => self.on_call((id, connection), call),
+            Ok(Some(ToTarget::Alive)) => self.on_link_alive(id),
+            Ok(Some(ToTarget::Hello { .. })) => {
+                self.end_link(id, Some(Fault::out_of_turn(Role::Relay)))
+            }
+            Err(Error::Closed) => self.end_link(id, None),
+            Err(error) => self.end_link(id, Some(blame(error))),
+        }
+    }
+
+    fn read_hello(&mut self, id: LinkId) {
+        let Some(Handshake { link, deadline }) = self.handshakes.get_mut(&id) else { return };
+        let fault = match link.pipe.receive() {
+            Ok(None) if self.now < *deadline => return,
+            Ok(None) => Some(blame(Error::TimedOut(format!(
+                "sent no hello in {:?}",
+                self.settings.control_timeout
+            )))),
+            Ok(Some(ToTarget::Hello { features, relay, incarnation })) => {
+                let (address, key) = (link.route.peer.ip(), link.pipe.key());
+                let origin = Origin { relay, incarnation, address, key };
+                let checked = check_keyless(link, self.settings.keyless).map_err(blame);
+                match checked.and_then(|()| self.welcome(id, origin, features & Features::OURS)) {
+                    Ok(()) => return,
+                    Err(fault) => Some(fault),
+                }
+            }
+            Ok(Some(_)) => Some(Fault::out_of_turn(Role::Relay)),
+            Err(Error::Closed) => None,
+            Err(error) => Some(blame(error)),
+        };
+        self.end_handshake(id, fault);
+    }
+
+    /// The connections of a link that this one replaces are being fenced by the time that it can
+    /// open any, and each volume's next writer waits for those.
+    fn welcome(&mut self, id: LinkId, origin: Origin, features: Features) -> Result<(), Fault> {
+        let replaced = || Fault::new(Role::Relay, Cause::Disconnected, "has linked anew");
+        match self.links.iter().find(|(_, it)| it.origin.is_same_as(&origin)) {
+            // A hello that was held up must not end a link that was made after it.
+            Some((&other, _)) if other > id => return Err(replaced()),
+            Some((&other, _)) => self.end_link(other, Some(replaced())),
+            None => {}
+        }
+        if self.links.len() >= MAX_LINKS {
+            return Err(Fault::new(
+                Role::Target,
+                Cause::Shortage,
+                format_args!("has its limit of {MAX_LINKS} links"),
+            ));
+        }
+        let key = origin.key.map(|key| format!(" with {key}"));
+        let holder = format!("the group of relays{}", key.as_deref().unwrap_or(" without a key"));
+        let charge =
+            self.fair_share.charge(&holder.into(), Cost::peer(), self.catalog.tenant_count())?;
+        let Some(Handshake { link, .. }) = self.handshakes.remove(&id) else { return Ok(()) };
+        self.pending.remove(id);
+        log::info!("relay {}: linked{}", link.route.peer, key.unwrap_or_default());
+
+        let mut link = ControlLink::new(link, self.settings.control_timeout, self.now);
+        link.send(&ToRelay::Welcome {
+            features,
+            incarnation: self.settings.incarnation,
+            offers: self.fabrics.iter().map(|fabric| fabric.transport()).collect(),
+            site: self.settings.site,
+        });
+        self.links.insert(
+            id,
+            RelayLink {
+                link,
+                origin,
+                features,
+                connections: 0,
+                checks: Vec::new(),
+                _charge: charge,
+            },
+        );
+        self.reactor.revisit(Source::Link(id));
+        Ok(())
+    }
+
+    fn end_handshake(&mut self, id: LinkId, fault: Option<Fault>) {
+        let Some(Handshake { mut link, .. }) = self.handshakes.remove(&id) else { return };
+        self.pending.remove(id);
+        self.reactor.forget(Source::Link(id), link.pipe.event());
+        let Some(fault) = fault else { return };
+        self.refusals.warn(self.now, format_args!("relay {}: refused: {fault}", link.route.peer));
+        let farewell = match fault.cause() {
+            Cause::Protocol | Cause::Denied => {
+                ToRelay::Refused(Text::of(format_args!("refused the link: {fault}")))
+            }
+            _ => ToRelay::Dropped(fault),
+        };
+        // It is dropped whether or not it hears why.
+        let _ = link.pipe.send(&farewell);
+    }
+
+    /// Ends a link and fences its connections. There is no fault if the relay has hung up.
+    pub(super) fn end_link(&mut self, id: LinkId, fault: Option<Fault>) {
+        let Some(RelayLink { mut link, .. }) = self.links.remove(&id) else { return };
+        self.reactor.forget(Source::Link(id), link.event());
+        match fault {
+            None => log::info!("relay {}: unlinked", link.route().peer),
+            Some(fault) => {
+                log::warn!("relay {}: dropped: {fault}", link.route().peer);
+                link.send(&ToRelay::Dropped(fault));
+            }
+        }
+        let its_own = self.connections.range((id, ConnectionId(0))..=(id, ConnectionId(u64::MAX)));
+        for key in its_own.map(|(&key, _)| key).collect::<Vec<_>>() {
+            self.fence(key);
+        }
+    }
+
+    /// Stops listening, and asks the relays to finish and close their connections.
+    pub(super) fn announce_leaving(&mut self) {
+        if let Some(listener) = self.listener.take() {
+            self.reactor.forget(Source::Listener, listener.event());
+        }
+        for id in self.handshakes.keys().copied().collect::<Vec<_>>() {
+            self.end_handshake(id, None);
+        }
+        for id in self.links.keys().copied().collect::<Vec<_>>() {
+            self.send(id, &ToRelay::Leaving);
+        }
+    }
+
+    pub(super) fn end_all_links(&mut self) {
+        for id in self.links.keys().copied().collect::<Vec<_>>() {
+            let late = Error::TimedOut("did not close its connections in time".into());
+            self.end_link(id, Some(blame(late)));
+        }
+    }
+
+    /// Sends a connection's answer, unless its link has gone.
+    pub(super) fn answer(&mut self, (link, id): ConnectionKey, answer: Answer) {
+        self.send(link, &ToRelay::Answer(id, answer));
+    }
+
+    fn send(&mut self, id: LinkId, message: &ToRelay) {
+        if let Some(RelayLink { link, .. }) = self.links.get_mut(&id) {
+            link.send(message);
+            self.reactor.set_deadline(Source::Link(id), Some(link.deadline(self.now)));
+        }
+    }
+}
+
+fn check_keyless(link: &Link, keyless: Keyless) -> Result<(), Error> {
+    let why = match keyless {
+        _ if link.pipe.key().is_some() => return Ok(()),
+        Keyless::Nobody => "has no key; give it the target's with --psk-file",
+        Keyless::ThisMachine if !link.route.is_local() => {
+            "is on another machine and has no key; give both ends the same --psk-file (see \
+             `zcstore keygen`), or have the target started with --no-auth"
+        }
+        Keyless::ThisMachine | Keyless::Anybody => return Ok(()),
+    };
+    Err(Error::Denied(why.into()))
+}

@@ -1,0 +1,165 @@
+//! The target's control thread. [`Target`] owns all of its state, and one loop applies each event.
+//!
+//! | File | Its events |
+//! |---|---|
+//! | `links.rs` | a relay connects, speaks or is lost |
+//! | `opening.rs` | a connection asks for a volume, and is admitted |
+//! | `calls.rs` | regions and queues come and go |
+//! | `closing.rs` | a connection fails, is fenced and is released |
+//! | `changes.rs` | the catalog is edited |
+
+mod calls;
+mod changes;
+mod closing;
+mod links;
+mod opening;
+mod state;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use zcstore_control::{
+    Background, FairShare, Mailbox, PendingHandshakes, Reactor, Shutdown, ShutdownStep, Throttle,
+};
+use zcstore_os::Clock;
+use zcstore_protocol::control::Role;
+use zcstore_transport::{LinkListener, TargetFabric};
+use zcstore_worker::{Pool, Stop, WorkerStats};
+
+pub use self::changes::CatalogEditor;
+pub use self::state::Change;
+use self::state::{Connection, ConnectionKey, Handshake, LinkId, Message, RelayLink, Source};
+use crate::catalog::Catalog;
+use crate::claims::Claims;
+use crate::queue::TargetTask;
+use crate::settings::{Io, Settings};
+
+/// A running target.
+pub struct Target {
+    settings: Settings,
+    now: Instant,
+    reactor: Reactor<Source>,
+    shutdown: Shutdown,
+    /// Before the connections, so that workers end before what their queues use is dropped.
+    workers: Pool<TargetTask, ConnectionKey>,
+    background: Background<Message>,
+    mailbox: Mailbox<Message>,
+
+    listener: Option<Box<dyn LinkListener>>,
+    next_link: LinkId,
+    handshakes: BTreeMap<LinkId, Handshake>,
+    pending: PendingHandshakes<LinkId, IpAddr>,
+    links: BTreeMap<LinkId, RelayLink>,
+    /// A connection outlives its link until nothing of it can land.
+    connections: BTreeMap<ConnectionKey, Connection>,
+
+    fabrics: Vec<Arc<dyn TargetFabric>>,
+    catalog: Catalog,
+    /// For each volume that has been opened.
+    claims: BTreeMap<Arc<str>, Claims<ConnectionKey>>,
+    fair_share: FairShare,
+    refusals: Throttle,
+}
+
+impl Target {
+    /// Starts its threads.
+    pub fn new(settings: Settings, io: Io, stop: Stop, now: Instant) -> io::Result<Self> {
+        let Io { listener, fabrics, catalog } = io;
+        let (workers, mailbox) = (Pool::start(&settings.workers, now)?, Mailbox::new()?);
+        let (mut reactor, shutdown) = (Reactor::new()?, Shutdown::new(stop));
+        reactor.watch(Source::Shutdown, Some(shutdown.event()));
+        reactor.watch(Source::Workers, Some(workers.event()));
+        reactor.watch(Source::Mailbox, Some(mailbox.event()));
+        reactor.watch(Source::Listener, listener.event());
+        Ok(Self {
+            background: Background::start(&settings.workers, mailbox.sender())?,
+            settings,
+            now,
+            reactor,
+            shutdown,
+            workers,
+            mailbox,
+            listener: Some(listener),
+            next_link: LinkId(0),
+            handshakes: BTreeMap::new(),
+            pending: PendingHandshakes::default(),
+            links: BTreeMap::new(),
+            connections: BTreeMap::new(),
+            fabrics,
+            catalog,
+            claims: BTreeMap::new(),
+            fair_share: FairShare::new(Role::Target),
+            refusals: Throttle::default(),
+        })
+    }
+
+    /// Serves until stopped.
+    pub fn run(mut self, clock: &dyn Clock) -> Vec<WorkerStats> {
+        while !self.has_finished() {
+            self.reactor.sleep(clock);
+            self.step(clock.now());
+        }
+        self.workers.join()
+    }
+
+    /// Whether it has been stopped and has fenced every connection.
+    pub fn has_finished(&self) -> bool {
+        self.shutdown.has_begun() && self.connections.is_empty()
+    }
+
+    /// Runs one round of a [stepped](zcstore_worker::Workers::Stepped) worker. Returns whether it
+    /// found work.
+    pub fn step_worker(&mut self, worker: usize, now: Instant) -> bool {
+        self.workers.step(worker, now)
+    }
+
+    /// Runs one background job of a stepped target.
+    pub fn step_background(&mut self) {
+        self.background.step();
+    }
+
+    /// Applies every event that is due, without waiting.
+    pub fn step(&mut self, now: Instant) {
+        self.now = now;
+        for source in self.reactor.take_due(now) {
+            match source {
+                Source::Shutdown => self.check_shutdown(),
+                Source::Workers => {
+                    while let Some((key, task, event)) = self.workers.next_event() {
+                        self.on_task_event(key, task, event);
+                    }
+                }
+                Source::Mailbox => {
+                    while let Some(message) = self.mailbox.receive() {
+                        self.on_message(message);
+                    }
+                }
+                Source::Link(id) => self.read_link(id),
+                Source::Listener => self.accept(),
+            }
+        }
+    }
+
+    fn on_message(&mut self, message: Message) {
+        match message {
+            Message::JobDone(key, outcome) => self.on_job_done(key, outcome),
+            Message::ClaimStored(volume) => self.on_claim_stored(&volume),
+            // Whoever asked may have stopped waiting.
+            Message::Change(change, reply) => _ = reply.send(self.change_catalog(change)),
+        }
+    }
+
+    fn check_shutdown(&mut self) {
+        match self.shutdown.poll(self.now) {
+            Some(ShutdownStep::Begin(deadline)) => {
+                self.reactor.set_deadline(Source::Shutdown, Some(deadline));
+                self.announce_leaving();
+            }
+            Some(ShutdownStep::Overdue) => self.end_all_links(),
+            None => {}
+        }
+    }
+}

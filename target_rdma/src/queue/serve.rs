@@ -1,0 +1,293 @@
+//! The target's data path for one queue.
+//!
+//! ```text
+//! read:   Received → Admitted →                   VolumeIo → SendingPayload → Replying
+//! write:  Received → Admitted → FetchingPayload → VolumeIo → (reply)
+//! other:  Received → Admitted →                   VolumeIo → (reply)
+//! ```
+//!
+//! A volume that reaches the regions itself needs nothing of the fabric, and takes reads and writes
+//! by the third path.
+//!
+//! Any stage may wait, and requests finish out of order. When nothing has to wait, as with a
+//! memory volume on `shm`, one poll takes a batch through all of them.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::time::Instant;
+
+use zcstore_control::RegionChange;
+use zcstore_metrics::Recorder;
+use zcstore_protocol::{Bounds, Operation, Reply, Status};
+use zcstore_transport::{
+    Armed, Backlog, Downstream, FabricRegion, Result, TargetQueue, Ticket, Transfer,
+};
+use zcstore_volume::{Job, VolumeQueue};
+use zcstore_worker::Polled;
+
+use super::plan::{PayloadPath, QueuePlan, QueueSpec};
+use super::slots::{Slots, Stage};
+use crate::qos::{Flow, Gate, Wake};
+
+/// The fewest requests that any fabric hands over at a time when it has more.
+const FULL_BATCH: usize = 16;
+
+pub struct Server {
+    pub relay: Downstream<dyn TargetQueue>,
+    pub volume: Box<dyn VolumeQueue>,
+    bounds: Bounds,
+    fabric_moves_payload: bool,
+    slots: Slots,
+    received: VecDeque<Ticket>,
+    /// The tenant's way through the scheduler, and how many of `received` have passed it.
+    pub gate: Option<Gate>,
+    passed: usize,
+    recorder: Recorder,
+    for_fabric: Backlog<Transfer>,
+    for_volume: Backlog<Job>,
+    in_fabric: usize,
+    in_volume: usize,
+    moved: Box<[Ticket]>,
+    stored: Box<[(Ticket, Status)]>,
+    completed: usize,
+}
+
+impl Server {
+    pub fn new(
+        QueuePlan { spec, path, fabric, volume, headroom: _headroom }: QueuePlan,
+    ) -> Result<Self> {
+        let QueueSpec { depth, mut bounds, regions, recorder, gate, .. } = spec;
+        let mut fabric = fabric()?;
+        for (id, region) in regions.iter().filter_map(|it| it.apply(&mut bounds, |_| false)) {
+            fabric.set_region(id, region)?;
+        }
+        if path == PayloadPath::InPlace {
+            fabric.note_local_is_volume();
+        }
+        let staging_bytes = if let PayloadPath::Staged(bytes) = path { Some(bytes) } else { None };
+        let credits = depth.credits();
+        Ok(Self {
+            relay: Downstream::new(fabric, depth),
+            volume: volume(),
+            bounds,
+            fabric_moves_payload: path != PayloadPath::Direct,
+            slots: Slots::new(depth, staging_bytes),
+            gate,
+            passed: 0,
+            recorder,
+            received: VecDeque::with_capacity(credits),
+            for_fabric: Backlog::new(credits),
+            for_volume: Backlog::new(credits),
+            in_fabric: 0,
+            in_volume: 0,
+            moved: vec![Ticket::default(); credits].into(),
+            stored: vec![(Ticket::default(), Status::OK); credits].into(),
+            completed: 0,
+        })
+    }
+
+    /// Returns whether the change is complete. If not, it has to be called again.
+    pub fn change_region(&mut self, change: &RegionChange) -> Result<bool> {
+        let Some((id, region)) = change.apply(&mut self.bounds, |id| self.slots.use_region(id))
+        else {
+            return Ok(false);
+        };
+        if !self.fabric_moves_payload {
+            self.volume.set_memory(id.index(), region.and_then(FabricRegion::memory));
+        }
+        self.relay.end_mut().set_region(id, region).map(|()| true)
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.slots.in_use()
+    }
+
+    pub fn poll(&mut self, now: Instant) -> Result<Polled> {
+        let mut moved = self.receive(now)?;
+        if self.in_flight() > 0 {
+            // Old work first, so that its replies do not queue behind new payload.
+            if self.reap_payload() {
+                moved = true;
+                self.use_volume();
+                self.relay.offer()?;
+            }
+            self.schedule(now, moved);
+            moved |= self.admit();
+            moved |= self.start_payload()? | self.reap_payload();
+            moved |= self.use_volume();
+            moved |= self.start_payload()? | self.reap_payload();
+            self.settle(now);
+        }
+        self.recorder.publish();
+        moved |= self.relay.send()?;
+        Ok(Polled::new(moved, std::mem::take(&mut self.completed)))
+    }
+
+    /// The relay has checked these too, but it is not trusted.
+    fn receive(&mut self, now: Instant) -> Result<bool> {
+        let mut is_alive = false;
+        loop {
+            let held = self.slots.in_use();
+            is_alive |= self.relay.receive(held, |request| match self.bounds.check(request) {
+                Ok(request) => {
+                    let ticket = self.slots.occupy(request);
+                    self.recorder.begin(ticket.0, now);
+                    self.received.push_back(ticket);
+                    Ok(None)
+                }
+                Err(refusal) => {
+                    self.recorder.refuse(request.opcode, refusal.status());
+                    Ok(Some(refusal.status()))
+                }
+            })?;
+            // A fabric hands over a batch at a time, and the scheduler has to know of all that waits.
+            if self.gate.is_none() || self.slots.in_use() < held + FULL_BATCH {
+                return Ok(is_alive);
+            }
+        }
+    }
+
+    fn schedule(&mut self, now: Instant, has_moved: bool) {
+        self.settle(now);
+        let Some(gate) = &mut self.gate else { return self.passed = self.received.len() };
+        let flow = match (self.passed + self.for_fabric.len(), has_moved) {
+            (0, _) => Flow::Clear,
+            (_, true) => Flow::Busy,
+            (_, false) => Flow::Blocked,
+        };
+        let request = |index: usize| {
+            let (_, Transfer { request, .. }) = self.slots.get(self.received[self.passed + index]);
+            (request.operation(), request.length)
+        };
+        let passage = gate.pass(now, self.received.len() - self.passed, request, flow);
+        self.recorder.note_scheduling(passage.throttled, passage.waited, passage.cost);
+        self.passed += passage.passed;
+    }
+
+    fn settle(&mut self, now: Instant) {
+        self.gate.iter_mut().for_each(|gate| gate.settle(now, self.in_volume == 0));
+    }
+
+    /// In order of arrival, so that small requests cannot starve a large one of buffers.
+    fn admit(&mut self) -> bool {
+        let waiting = self.received.len();
+        while self.passed > 0
+            && let Some(transfer) = self.slots.admit(self.received[0])
+        {
+            self.passed -= 1;
+            self.received.pop_front();
+            match transfer.request.operation() {
+                Operation::Write if self.fabric_moves_payload => self.for_fabric.push(transfer),
+                _ if self.fabric_moves_payload => self.for_volume.push(local_job(&transfer)),
+                _ => self.for_volume.push(direct_job(&transfer)),
+            }
+        }
+        self.received.len() < waiting
+    }
+
+    fn start_payload(&mut self) -> Result<bool> {
+        let started = self.for_fabric.offer(|transfers| self.relay.end_mut().start(transfers))?;
+        let count = started.len();
+        for Transfer { ticket, request, .. } in started {
+            if request.operation() == Operation::Write {
+                self.slots.enter(ticket, Stage::FetchingPayload);
+            } else {
+                self.slots.enter(ticket, Stage::Replying);
+                self.relay.push(Reply::new(request.tag, Status::OK));
+                self.recorder.end(ticket.0, Operation::Read, request.length, Status::OK);
+                self.completed += 1;
+            }
+        }
+        self.in_fabric += count;
+        Ok(count > 0)
+    }
+
+    fn reap_payload(&mut self) -> bool {
+        if self.in_fabric == 0 {
+            return false;
+        }
+        let finished = self.relay.end_mut().reap(&mut self.moved);
+        self.in_fabric -= finished;
+        for &ticket in &self.moved[..finished] {
+            match self.slots.get(ticket) {
+                (Stage::FetchingPayload, transfer) => self.for_volume.push(local_job(transfer)),
+                _ => release(&mut self.slots, &mut self.gate, ticket),
+            }
+        }
+        finished > 0
+    }
+
+    fn use_volume(&mut self) -> bool {
+        let Ok(started) =
+            self.for_volume.offer(|jobs| Ok::<_, Infallible>(self.volume.submit(jobs)));
+        let count = started.len();
+        started.for_each(|job| self.slots.enter(job.ticket, Stage::VolumeIo));
+        self.in_volume += count;
+
+        let finished = self.reap_volume();
+        for &(ticket, status) in &self.stored[..finished] {
+            let (_, transfer) = *self.slots.get(ticket);
+            let has_read = (transfer.request.operation(), status) == (Operation::Read, Status::OK);
+            if has_read && self.fabric_moves_payload {
+                self.slots.enter(ticket, Stage::SendingPayload);
+                self.for_fabric.push(transfer);
+            } else {
+                release(&mut self.slots, &mut self.gate, ticket);
+                self.relay.push(Reply::new(transfer.request.tag, status));
+                self.recorder.end(
+                    ticket.0,
+                    transfer.request.operation(),
+                    transfer.request.length,
+                    status,
+                );
+                self.completed += 1;
+            }
+        }
+        count + finished > 0
+    }
+
+    fn reap_volume(&mut self) -> usize {
+        let finished = if self.in_volume == 0 { 0 } else { self.volume.reap(&mut self.stored) };
+        self.in_volume -= finished;
+        finished
+    }
+
+    /// Prepares to sleep, and returns until when at the latest.
+    pub fn arm(&mut self) -> Result<(Armed, Option<Instant>)> {
+        let told_again = !self.for_fabric.is_empty() || !self.for_volume.is_empty();
+        let volume_is_polled = self.in_volume > 0 && !self.volume.can_sleep();
+        let armed = self.relay.arm(self.slots.in_use())?;
+        let wake = self.gate.as_ref().map_or(Wake::Never, Gate::wake);
+        let must_poll = told_again || volume_is_polled || wake == Wake::Soon;
+        let deadline = if let Wake::At(deadline) = wake { Some(deadline) } else { None };
+        Ok((armed.min(if must_poll { Armed::NoEvent } else { Armed::Yes }), deadline))
+    }
+
+    /// Starts nothing more, and waits out what was started. Once this returns true, none of the
+    /// queue's requests can change the volume or a region.
+    pub fn fence(&mut self) -> bool {
+        let fabric_closed = self.relay.end_mut().poll_close().is_ready();
+        self.reap_volume();
+        fabric_closed && self.in_volume == 0
+    }
+}
+
+/// A job whose buffer is in the memory that the fabric was planned with.
+#[inline]
+fn local_job(transfer: &Transfer) -> Job {
+    Job::new(transfer.ticket, &transfer.request, 0, transfer.local_offset)
+}
+
+/// A job whose buffer is in a mapped region.
+#[inline]
+fn direct_job(Transfer { ticket, request, .. }: &Transfer) -> Job {
+    Job::new(*ticket, request, request.region.0, request.region_offset.0)
+}
+
+#[inline]
+fn release(slots: &mut Slots, gate: &mut Option<Gate>, ticket: Ticket) {
+    let request = slots.release(ticket);
+    if let Some(gate) = gate {
+        gate.finish(request.operation(), request.length);
+    }
+}

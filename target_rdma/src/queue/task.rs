@@ -1,0 +1,143 @@
+//! The life of one queue on a target's worker.
+
+use std::task::Poll;
+use std::time::Instant;
+
+use zcstore_control::RegionChange;
+use zcstore_os::Event;
+use zcstore_protocol::control::Blob;
+use zcstore_transport::{Armed, Error};
+use zcstore_worker::{Park, Polled, Task};
+
+use super::plan::QueuePlan;
+use super::serve::Server;
+use crate::qos::Gate;
+
+pub enum Order {
+    ChangeRegion(RegionChange),
+    /// Stop, and be gone once nothing more can land.
+    Fence,
+}
+
+pub enum Report {
+    Address(Blob),
+    RegionChanged,
+    Failed(Error),
+}
+
+enum State {
+    Addressing,
+    Opening,
+    Serving,
+    Failed,
+    Fencing,
+}
+
+pub struct TargetTask {
+    state: State,
+    server: Server,
+    region_change: Option<RegionChange>,
+    open_by: Instant,
+    is_urgent: bool,
+}
+
+impl TargetTask {
+    fn advance(&mut self, now: Instant, report: &mut impl FnMut(Report)) -> Result<Polled, Error> {
+        if let Some(change) = &self.region_change
+            && self.server.change_region(change)?
+        {
+            self.region_change = None;
+            report(Report::RegionChanged);
+        }
+        match self.state {
+            State::Serving => return self.server.poll(now),
+            State::Addressing => {
+                if let Poll::Ready(address) = self.server.relay.end_mut().poll_address()? {
+                    self.state = State::Opening;
+                    report(Report::Address(address));
+                }
+            }
+            State::Opening => {
+                if self.server.relay.end_mut().poll_open()?.is_ready() {
+                    self.state = State::Serving;
+                    return self.server.poll(now);
+                } else if now >= self.open_by {
+                    return Err(Error::TimedOut("did not open its end of a queue in time".into()));
+                }
+            }
+            State::Fencing if self.server.fence() => return Ok(Polled::Closed),
+            State::Fencing | State::Failed => {}
+        }
+        Ok(Polled::Idle)
+    }
+
+    /// Stops serving, and so stops counting in the scheduler.
+    fn leave(&mut self, state: State) {
+        (self.state, self.server.gate, self.region_change) = (state, None, None);
+    }
+
+    fn fail(&mut self, error: Error, report: &mut impl FnMut(Report)) {
+        self.leave(State::Failed);
+        report(Report::Failed(error));
+    }
+}
+
+impl Task for TargetTask {
+    type Plan = QueuePlan;
+    type Order = Order;
+    type Report = Report;
+
+    fn build(plan: QueuePlan, now: Instant) -> Result<Self, Report> {
+        let is_urgent = plan.spec.gate.as_ref().is_some_and(Gate::is_reserved);
+        let open_by = now + plan.spec.open_timeout;
+        let server = Server::new(plan).map_err(Report::Failed)?;
+        Ok(Self { state: State::Addressing, server, region_change: None, open_by, is_urgent })
+    }
+
+    fn handle_order(&mut self, order: Order) {
+        match order {
+            Order::ChangeRegion(change) => self.region_change = Some(change),
+            Order::Fence => self.leave(State::Fencing),
+        }
+    }
+
+    fn poll(&mut self, now: Instant, mut report: impl FnMut(Report)) -> Polled {
+        self.advance(now, &mut report).unwrap_or_else(|error| {
+            self.fail(error, &mut report);
+            Polled::Idle
+        })
+    }
+
+    fn in_flight(&self) -> usize {
+        self.server.in_flight()
+    }
+
+    fn is_urgent(&self) -> bool {
+        self.is_urgent
+    }
+
+    fn park(&mut self, mut report: impl FnMut(Report)) -> Park {
+        match self.state {
+            State::Serving => match self.server.arm() {
+                Ok((Armed::Busy, _)) => Park::NotNow,
+                Ok((Armed::NoEvent, _)) => Park::OnEventOrTimer,
+                Ok((Armed::Yes, deadline)) => Park::OnEvent(deadline),
+                Err(error) => {
+                    self.fail(error, &mut report);
+                    Park::UntilOrder
+                }
+            },
+            State::Failed => Park::UntilOrder,
+            State::Addressing | State::Opening | State::Fencing => Park::OnTimer,
+        }
+    }
+
+    fn events(&self) -> impl Iterator<Item = Event<'_>> {
+        self.server
+            .relay
+            .end()
+            .event()
+            .into_iter()
+            .chain(self.server.volume.events().into_iter().flatten())
+    }
+}

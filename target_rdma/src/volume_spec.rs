@@ -1,0 +1,83 @@
+//! What the flags and `--config` both describe, and the volume that is made from it.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Context;
+use zcstore_cli::Usage;
+use zcstore_cli::units::format_size;
+use zcstore_os::host;
+use zcstore_protocol::Geometry;
+use zcstore_protocol::limits::MAX_TRANSFER;
+
+use crate::content::Content;
+use zcstore_volume::{FileRequest, FileVolume, MemoryVolume, Tuning, UnfitFile, Volume};
+
+pub const DEFAULT_BLOCK_SIZE: u64 = 4096;
+
+#[derive(Clone, Copy, Debug)]
+pub struct VolumeSize {
+    /// A positive whole number of blocks.
+    pub capacity: u64,
+    pub block_size: u32,
+}
+
+pub fn check_block_size(size: u64) -> Result<u32, String> {
+    let alignment = MemoryVolume::ALIGNMENT;
+    let allowed = |size: &u32| (1..=MAX_TRANSFER).contains(size) && size.is_multiple_of(alignment);
+    u32::try_from(size).ok().filter(allowed).ok_or_else(|| {
+        format!("a block size is a multiple of {alignment}, from {alignment} to {MAX_TRANSFER}")
+    })
+}
+
+/// A volume that has been checked, but not allocated or opened.
+pub enum VolumeSpec {
+    Memory(VolumeSize, Option<Content>),
+    File(FileRequest),
+}
+
+impl VolumeSpec {
+    /// `state_folder` is for the claims of volumes that take no extended attribute.
+    pub fn make(self, state_folder: Option<&Path>) -> anyhow::Result<Arc<dyn Volume>> {
+        Ok(match self {
+            Self::Memory(size, content) => Arc::new(Self::allocate(size, content)?),
+            Self::File(request) => Arc::new(Self::open(&request, state_folder)?),
+        })
+    }
+
+    fn open(request: &FileRequest, state_folder: Option<&Path>) -> anyhow::Result<FileVolume> {
+        let file = request.open().map_err(|error| match error.is::<UnfitFile>() {
+            true => Usage::new(error).into(),
+            false => error,
+        })?;
+        let tuning = Tuning { state_folder: state_folder.map(Path::to_owned), ..Tuning::default() };
+        let volume = FileVolume::new(file, tuning)?;
+        let Geometry { capacity, block_size, read_only, .. } = volume.geometry();
+        log::info!(
+            "{}: {}volume of {} in blocks of {}, through {}",
+            request.path.display(),
+            if read_only { "read-only " } else { "" },
+            format_size(capacity),
+            format_size(block_size.into()),
+            volume.method(),
+        );
+        Ok(volume)
+    }
+
+    fn allocate(volume_size: VolumeSize, content: Option<Content>) -> anyhow::Result<MemoryVolume> {
+        let VolumeSize { capacity, block_size } = volume_size;
+        let volume = MemoryVolume::new(capacity, block_size)
+            .context("cannot make the volume; choose a smaller --capacity")?;
+        if let Some(content) = content {
+            content.copy_to(volume.memory()).context("cannot load --binary-content")?;
+        }
+        log::info!(
+            "memory volume of {} in blocks of {}; {}% on huge pages, the rest on pages of {}",
+            format_size(capacity),
+            format_size(block_size.into()),
+            100 * host::huge_page_bytes().min(capacity) / capacity,
+            format_size(host::page_bytes() as u64),
+        );
+        Ok(volume)
+    }
+}
