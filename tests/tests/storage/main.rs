@@ -3,7 +3,9 @@
 #![expect(clippy::unwrap_used, reason = "these functions are tests, or parts of them")]
 
 mod copy;
+mod drive;
 mod files;
+mod forced;
 mod kills;
 mod library;
 mod nbd;

@@ -42,8 +42,14 @@ impl Folder {
     }
 
     pub fn command(&self, program: &str, flags: &str) -> Command {
-        let mut command = Command::new(binary(program));
-        command.current_dir(&self.0).args(flags.split_whitespace());
+        self.command_under(&[], program, flags)
+    }
+
+    /// `wrapper` must become the program, so that killing the one kills the other.
+    fn command_under(&self, wrapper: &[&str], program: &str, flags: &str) -> Command {
+        let mut words = wrapper.iter().map(PathBuf::from).chain([binary(program)]);
+        let mut command = Command::new(words.next().unwrap());
+        command.current_dir(&self.0).args(words).args(flags.split_whitespace());
         command
     }
 
@@ -64,7 +70,13 @@ impl Rig {
     }
 
     pub fn with(wire: Wire, folder: Folder, volume: &str) -> Self {
-        let target = folder.target(&format!("--listen-address {} {volume}", private_host()));
+        Self::under(&[], wire, folder, volume)
+    }
+
+    /// A rig whose target is started by the command `wrapper`.
+    pub fn under(wrapper: &[&str], wire: Wire, folder: Folder, volume: &str) -> Self {
+        let flags = format!("--listen-address {} --listen-port 0 {volume}", private_host());
+        let target = Process::spawn(&mut folder.command_under(wrapper, "target_rdma", &flags));
         let address = target.address();
         let channel = unique_channel();
         let relay = Deployment::start_relay(&address, &channel, &wire.flags());
@@ -81,10 +93,14 @@ impl Rig {
 
     /// Kills the target, and starts the next without waiting for it to die.
     pub fn restart_target(&mut self, volume: &str) {
+        self.restart_target_under(&[], volume);
+    }
+
+    pub fn restart_target_under(&mut self, wrapper: &[&str], volume: &str) {
         let (host, port) = self.servers.address.split_once(':').unwrap();
         let flags = format!("--listen-address {host} --listen-port {port} {volume}");
         self.servers.target.signal(Signal::KILL);
-        let next = Process::spawn(&mut self.folder.command("target_rdma", &flags));
+        let next = Process::spawn(&mut self.folder.command_under(wrapper, "target_rdma", &flags));
         next.prints("listening on ");
         self.servers.target = next;
     }

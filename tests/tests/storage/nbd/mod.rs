@@ -1,9 +1,11 @@
 //! `zcstore nbd`, through a client that shares no code with it.
 
 mod client;
+mod forced;
 mod lifecycle;
 mod model;
 mod negotiation;
+mod reboot;
 mod recovery;
 mod transmission;
 
