@@ -1,9 +1,11 @@
 //! Writes whose payload goes with their request.
 
+use std::net::SocketAddrV4;
 use std::time::Duration;
 
+use rustix::process::Signal;
 use zcstore_client::{Connection, Request};
-use zcstore_harness::{Deployment, Disk, Wire, wait_for};
+use zcstore_harness::{Deployment, Disk, Wire, complete, wait_for};
 
 /// Validated loads side by side, each on 2 MiB of its own.
 fn write_together(deployment: &Deployment, sizes: &[&str], count: u32) {
@@ -18,11 +20,45 @@ fn write_together(deployment: &Deployment, sizes: &[&str], count: u32) {
     loads.into_iter().for_each(|mut load| drop(load.wait().exited(0)));
 }
 
+/// The bytes that wait to be read in the connections that were accepted at `address`.
+fn unread_bytes(address: &str) -> usize {
+    let address: SocketAddrV4 = address.parse().unwrap();
+    let local = format!("{:08X}:{:04X}", u32::from_ne_bytes(address.ip().octets()), address.port());
+    let unread = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, ours, _, "01", queues, ..] if ours == local => {
+            usize::from_str_radix(queues.split_once(':')?.1, 16).ok()
+        }
+        _ => None,
+    };
+    std::fs::read_to_string("/proc/net/tcp").unwrap().lines().filter_map(unread).sum()
+}
+
+/// A frozen target asks for no payload, so any that reaches its socket was pushed.
+fn assert_travels(deployment: &Deployment, length: usize, is_pushed: bool) {
+    let connection = deployment.connect();
+    let buffer = connection.lend(1, length).unwrap().remove(0);
+    let mut queue = connection.open_queue(1).unwrap();
+    deployment.target.freeze();
+    queue.submit(Request::write(0, buffer)).unwrap();
+    queue.send();
+    deployment.relay.comes_to_rest();
+    // A request is far shorter than 4 KiB, and a long payload need not all fit in the socket.
+    let (way, expected) = if is_pushed { ("with", 4096..usize::MAX) } else { ("without", 1..4096) };
+    wait_for(&format!("a write of {length} bytes to arrive {way} its payload"), || {
+        expected.contains(&unread_bytes(&deployment.address)).then_some(())
+    });
+    deployment.target.signal(Signal::CONT);
+    assert_eq!(complete(&mut queue)[0].result, Ok(()));
+}
+
 #[test]
-fn tcp_carries_writes_of_every_size_in_every_mode() {
-    for mode in ["pull", "push", "auto"] {
-        let deployment =
-            Deployment::with_flags(Wire::Tcp, "--capacity 8M", &format!("--write-mode {mode}"));
+fn tcp_carries_writes_of_every_size_the_way_that_each_mode_says() {
+    for (mode, longest_pushed) in [("pull", 0), ("push", 1 << 20), ("auto", 32 << 10)] {
+        let relay = format!("--write-mode {mode} --control-timeout 10m");
+        let deployment = Deployment::with_flags(Wire::Tcp, "--capacity 8M", &relay);
+        for length in [4, 32, 36, 1024, 1028].map(|kib| kib << 10) {
+            assert_travels(&deployment, length, length <= longest_pushed);
+        }
         write_together(&deployment, &["64", "4k", "512k", "2M"], 100);
     }
 }

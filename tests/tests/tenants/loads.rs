@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use zcstore_client::Request;
 use zcstore_harness::{Process, Wire, wait_for};
 
 use crate::rig::Site;
@@ -19,6 +20,7 @@ fn deploy(wire: Wire, store: &str) -> (Site, [Process; 2]) {
           {{ name = "heavy", volumes = ["db"], weight = 4 }},
           {{ name = "capped", volumes = ["db", "spare"], max_iops = 400 }},
           {{ name = "trickle", volumes = ["db"], max_iops = 1 }},
+          {{ name = "slow", volumes = ["db", "spare"], max_iops = 4 }},
         ]
         {}"#,
         // The same for the memory, if `db` is on a disk.
@@ -27,7 +29,7 @@ fn deploy(wire: Wire, store: &str) -> (Site, [Process; 2]) {
     let cpus = zcstore_os::host::allowed_cpus().unwrap();
     let workers = format!("--cpu {} --cpu {}", cpus[0], cpus.last().unwrap());
     let (target, address) = site.target(&format!("{} {workers}", wire.flags()));
-    let tenants = ["reserved", "light", "heavy", "capped", "trickle"];
+    let tenants = ["reserved", "light", "heavy", "capped", "trickle", "slow"];
     let relay = site.relay(&address, &tenants, &wire.flags());
     relay.prints("ready");
     (site, [relay, target])
@@ -66,6 +68,8 @@ fn every_kind_of_tenant_validates(wire: Wire, store: &str) {
 
 pub fn max_iops_holds_over_connections_and_volumes(wire: Wire) {
     let (site, _servers) = deploy(wire, r#"file = "db.img", capacity = "1MiB""#);
+    a_backlog_drains_no_faster_than_max_iops(&site);
+
     let start = Instant::now();
     let load = |volume| format!("--volume {volume} --run-limit-operation-count 150");
     for mut initiator in ["db", "db", "spare"].map(|it| site.initiator("capped", &load(it))) {
@@ -75,6 +79,29 @@ pub fn max_iops_holds_over_connections_and_volumes(wire: Wire) {
     let allowed = 400.0 * (start.elapsed().as_secs_f64() + 0.02) + 1.0;
     assert!(450.0 <= allowed, "450 requests were served where {allowed} were allowed");
     assert!(site.activity("capped")["reads"] == 300);
+}
+
+/// The limit is so low that no machine is slow enough to keep it by accident, and the backlog so
+/// deep that a limit for each connection or volume would show even after a long stall.
+fn a_backlog_drains_no_faster_than_max_iops(site: &Site) {
+    const DEPTH: usize = 128;
+    let connections = ["db", "db", "spare"].map(|volume| site.connect("slow", volume).unwrap());
+    let mut queues = connections.each_ref().map(|connection| {
+        let buffers = connection.lend(DEPTH, 4096).unwrap();
+        let mut queue = connection.open_queue(DEPTH).unwrap();
+        buffers.into_iter().for_each(|buffer| queue.submit(Request::read(0, buffer)).unwrap());
+        queue
+    });
+    // Nothing is sent before the first poll.
+    let (start, mut completions) = (Instant::now(), Vec::new());
+    wait_for("the backlog to move", || {
+        queues.iter_mut().for_each(|queue| _ = queue.poll(&mut completions));
+        assert!(completions.iter().all(|it| it.result.is_ok()));
+        let served = completions.len();
+        let allowed = 4.0 * (start.elapsed().as_secs_f64() + 0.02) + 1.0;
+        assert!(served as f64 <= allowed, "{served} were served where {allowed} were allowed");
+        (served >= 9).then_some(())
+    });
 }
 
 pub fn a_throttled_request_outlives_the_io_timeout(wire: Wire) {
