@@ -5,22 +5,34 @@
 
 use std::alloc::System;
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 use zcstore_client::Request;
 use zcstore_harness::{Backend, PATIENCE, Stack, Wire};
+use zcstore_transport::WriteMode;
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 const DEPTH: usize = 32;
+const ROUNDS: u64 = 400;
 
-/// The allocations during each of `LOADS` equal loads on one queue.
-fn allocations<const LOADS: usize>(wire: Wire) -> [usize; LOADS] {
+/// Landing memory is recalled after a second without a write, which can span a few rounds.
+const STALL: Duration = Duration::from_millis(250);
+
+#[derive(Debug)]
+struct Counted {
+    warming_up: usize,
+    under_load: usize,
+    longest_round: Duration,
+}
+
+/// The allocations on one new queue, during `warm_up` rounds and then during a load.
+fn allocations(backend: Backend, warm_up: u64) -> Counted {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock();
-    let stack = Stack::new(Backend::plain(wire));
+    let stack = Stack::new(backend);
     let connection = stack.connect();
     let mut idle = connection.lend(DEPTH, 4096).unwrap();
     let mut queue = connection.open_queue(DEPTH).unwrap();
@@ -33,40 +45,59 @@ fn allocations<const LOADS: usize>(wire: Wire) -> [usize; LOADS] {
         (counted.change_and_reset().allocations == 0).then_some(())
     });
 
-    let counts = [(); LOADS].map(|()| {
-        for round in 0..400 {
+    let (mut longest_round, mut last) = (Duration::ZERO, Instant::now());
+    let [warming_up, under_load] = [warm_up, ROUNDS].map(|rounds| {
+        for round in 0..rounds {
             for (block, buffer) in (round..).zip(idle.drain(..)) {
                 let kind = if block % 3 == 0 { Request::write } else { Request::read };
                 queue.submit(kind(block * 4096, buffer)).unwrap();
             }
-            while queue.in_flight() > if round % 50 == 49 { 0 } else { DEPTH / 2 } {
+            let pauses = round % 50 == 49 || round + 1 == rounds;
+            while queue.in_flight() > if pauses { 0 } else { DEPTH / 2 } {
                 assert!(queue.wait(&mut completions, PATIENCE) > 0);
                 idle.extend(
                     completions.drain(..).map(|it| it.result.map(|()| it.buffer.unwrap()).unwrap()),
                 );
             }
             // Long enough for the queues to park, which must not allocate either.
-            if round % 50 == 49 {
+            if pauses {
                 std::thread::sleep(Duration::from_millis(5));
             }
+            let began = std::mem::replace(&mut last, Instant::now());
+            longest_round = longest_round.max(last - began);
         }
         let during = counted.change_and_reset();
         during.allocations + during.reallocations
     });
     drop(std::hint::black_box(Box::new(0u8)));
     assert_eq!(counted.change().allocations, 1, "the counter does not count");
-    counts
+    Counted { warming_up, under_load, longest_round }
 }
 
 #[test]
 fn shm_and_tcp_allocate_nothing() {
-    assert_eq!([Wire::Shm, Wire::Tcp].map(allocations), [[0], [0]]);
+    let count = |wire| allocations(Backend::plain(wire), 0).under_load;
+    assert_eq!([Wire::Shm, Wire::Tcp].map(count), [0, 0]);
 }
 
 #[test]
 #[ignore = "needs an RDMA device: guest/test-verbs"]
-fn verbs_allocates_only_for_a_grant_of_landing_memory() {
-    // The first load brings a grant, and a stall in a later one may bring another.
-    let [first, later @ ..] = allocations::<3>(Wire::Verbs);
-    assert!(first < 50 && later.contains(&0), "{first} allocations, and then {later:?}");
+fn verbs_allocates_nothing_where_writes_are_pulled() {
+    let backend = Backend { write_mode: WriteMode::Pull, ..Backend::plain(Wire::Verbs) };
+    assert_eq!(allocations(backend, 0).under_load, 0);
+}
+
+#[test]
+#[ignore = "needs an RDMA device: guest/test-verbs"]
+fn verbs_allocates_nothing_once_it_has_landing_memory() {
+    // Under `push` the first write waits for the grant. Under `auto` writes are pulled meanwhile.
+    for (write_mode, warm_up) in [(WriteMode::Push, 1), (WriteMode::Auto, ROUNDS)] {
+        let backend = Backend { write_mode, ..Backend::plain(Wire::Verbs) };
+        let is_strict = |it: &Counted| it.warming_up < 50 && it.under_load == 0;
+        // A stall may have cost the queue its grant. That earns another try, and never a pass.
+        let mut tries = (0..3).map(|_| allocations(backend, warm_up));
+        let counted = tries.find(|it| is_strict(it) || it.longest_round < STALL);
+        let counted = counted.expect("every try allocated, and stalled");
+        assert!(is_strict(&counted), "{write_mode:?}: {counted:?}");
+    }
 }
