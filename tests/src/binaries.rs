@@ -16,6 +16,32 @@ pub fn binary(name: &str) -> PathBuf {
     }
 }
 
+/// Whose programs to run.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Programs {
+    /// Those of the present source.
+    Current,
+    /// Those in a folder, such as an earlier release's.
+    In(PathBuf),
+}
+
+impl Programs {
+    /// The path of one of them.
+    pub fn path(&self, name: &str) -> PathBuf {
+        match self {
+            Self::Current => binary(name),
+            Self::In(folder) => folder.join(name),
+        }
+    }
+
+    /// A command for one of them. Flags are given as on a command line, without quoting.
+    pub fn command(&self, name: &str, flags: &str) -> Command {
+        let mut command = Command::new(self.path(name));
+        command.args(flags.split_whitespace());
+        command
+    }
+}
+
 fn build() -> HashMap<String, PathBuf> {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));

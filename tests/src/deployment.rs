@@ -2,7 +2,7 @@
 
 use zcstore_client::{Connection, Options};
 
-use crate::{FREE_PORT, PATIENCE, Process, unique_channel};
+use crate::{FREE_PORT, PATIENCE, Process, Programs, unique_channel};
 
 /// Which fabric a rig uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,10 +62,18 @@ impl Deployment {
 
     /// Servers with more flags.
     pub fn with_flags(wire: Wire, target_flags: &str, relay_flags: &str) -> Self {
-        let wire = wire.flags();
-        let (target, address) = Self::start_target(&format!("{wire} {FREE_PORT} {target_flags}"));
-        let channel = unique_channel();
-        let relay = Self::start_relay(&address, &channel, &format!("{wire} {relay_flags}"));
+        Self::of(&Programs::Current, wire, target_flags, relay_flags)
+    }
+
+    /// The same from any build. The methods that start other programs still start today's.
+    pub fn of(programs: &Programs, wire: Wire, target_flags: &str, relay_flags: &str) -> Self {
+        let start = |name, flags: String| {
+            Process::spawn(&mut programs.command(name, &format!("{} {flags}", wire.flags())))
+        };
+        let target = start("target_rdma", format!("{FREE_PORT} {target_flags}"));
+        let (address, channel) = (target.address(), unique_channel());
+        let place = format!("--storage-server {address} --command-channel-name {channel}");
+        let relay = start("comch_to_rdma", format!("{place} {relay_flags}"));
         relay.prints("ready");
         Self { relay, target, address, channel }
     }

@@ -21,7 +21,7 @@ mod terminal;
 
 use std::time::{Duration, Instant};
 
-pub use binaries::binary;
+pub use binaries::{Programs, binary};
 pub use deployment::{Deployment, Wire};
 pub use fixtures::{FREE_PORT, READ, any_cpu, file_flag, noise, private_host, unique_channel};
 pub use io::{Disk, complete};

@@ -1,0 +1,23 @@
+//! Today's programs with those of an earlier release, whose folder `ZCSTORE_TEST_RELEASE` names.
+
+#![expect(clippy::unwrap_used, reason = "these functions are tests, or parts of them")]
+
+mod examples;
+mod exports;
+mod files;
+mod loads;
+#[path = "../storage/nbd/client.rs"]
+#[expect(dead_code, reason = "these tests send only sound requests")]
+mod nbd_client;
+mod nbd_load;
+mod rig;
+mod tools;
+
+/// Makes a test on `shm` and one on `tcp` of each function.
+#[macro_export]
+macro_rules! on_shm_and_tcp {
+    ($($test:ident),* $(,)?) => {
+        zcstore_harness::suite!(shm, Wire::Shm, [ignore = "needs a release: .ci/releases"], [$($test),*]);
+        zcstore_harness::suite!(tcp, Wire::Tcp, [ignore = "needs a release: .ci/releases"], [$($test),*]);
+    };
+}
