@@ -5,6 +5,7 @@
 
 mod peers;
 mod plots;
+mod release;
 mod report;
 mod rig;
 mod suites;
@@ -14,33 +15,40 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use clap::{Parser, ValueEnum};
+use clap::{Parser, Subcommand, ValueEnum};
 use zcstore_cli::{exit_status, units};
 
 use crate::rig::Rig;
 
 /// Measures zcstore beside its peers. Run it on a machine that is doing nothing else.
 #[derive(Debug, Parser)]
-#[command(name = "zcstore-bench", args_override_self = true)]
+#[command(
+    name = "zcstore-bench",
+    args_override_self = true,
+    args_conflicts_with_subcommands = true
+)]
 struct Flags {
+    #[command(subcommand)]
+    command: Option<Command>,
+
     /// What to measure [default: everything]
     #[arg(value_enum)]
     suites: Vec<Suite>,
 
-    /// How often each side of a comparison runs
-    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
-    rounds: u32,
+    /// How often each side of a comparison runs [default: 7, or 9 for release]
+    #[arg(long, global = true, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: Option<u32>,
 
     /// How long each run measures
-    #[arg(long, default_value = "1s", value_parser = units::positive_duration)]
+    #[arg(long, global = true, default_value = "1s", value_parser = units::positive_duration)]
     duration: Duration,
 
-    /// Only the measures whose name, or whose peer's, contains this
-    #[arg(long, default_value = "")]
-    only: String,
+    /// Only the measures whose name, or whose peer's, contains this; repeat it for more
+    #[arg(long, global = true)]
+    only: Vec<String>,
 
     /// Where the file and nbd suites keep a file of 1 GiB: a folder on the disk to measure
-    #[arg(long, default_value = "/var/tmp")]
+    #[arg(long, global = true, default_value = "/var/tmp")]
     folder: PathBuf,
 
     /// A built SPDK source tree, to measure as a peer [default: $ZCSTORE_SPDK]
@@ -56,8 +64,18 @@ struct Flags {
     plots: Option<PathBuf>,
 
     /// Print JSON, with every sample, in place of the table
-    #[arg(long)]
+    #[arg(long, global = true)]
     json: bool,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Measures the headline figures against an earlier release, and fails if one has fallen
+    Release {
+        /// The folder of that release's programs, as `.ci/releases --build` prints it
+        #[arg(long, value_name = "FOLDER")]
+        against: PathBuf,
+    },
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -77,7 +95,11 @@ fn main() -> ExitCode {
 
 fn run(flags: Flags) -> anyhow::Result<()> {
     ensure!(!cfg!(debug_assertions), "measure an optimised build: add --release");
-    let mut rig = Rig::new(flags.rounds, flags.duration, flags.only)?;
+    let rounds = flags.rounds.unwrap_or(if flags.command.is_some() { 9 } else { 7 });
+    let mut rig = Rig::new(rounds, flags.duration, flags.only)?;
+    if let Some(Command::Release { against }) = &flags.command {
+        return release::run(&mut rig, against, &flags.folder, flags.json);
+    }
     let spdk = flags.spdk.or_else(|| std::env::var_os("ZCSTORE_SPDK").map(PathBuf::from));
     if let Some(folder) = &flags.plots {
         std::fs::create_dir_all(folder)

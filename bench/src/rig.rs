@@ -6,9 +6,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use serde_json::Value;
 use tempfile::NamedTempFile;
 use zcstore_cli::units::format_size;
-use zcstore_harness::{Deployment, Wire};
+use zcstore_harness::{Deployment, Process, Programs, Wire};
 use zcstore_os::host;
 
 use crate::peers::Missing;
@@ -23,8 +24,10 @@ pub struct Rig {
     pub host_cpu: usize,
     pub duration: Duration,
     pub rows: Vec<Row>,
-    rounds: u32,
-    only: String,
+    pub rounds: u32,
+    /// Whose programs the next run starts.
+    pub programs: Programs,
+    only: Vec<String>,
 }
 
 /// What a load does.
@@ -69,11 +72,17 @@ impl fmt::Display for Load {
 pub type Run<'a> = &'a mut dyn FnMut(&Rig) -> Result<f64>;
 
 impl Rig {
-    pub fn new(rounds: u32, duration: Duration, only: String) -> Result<Self> {
+    pub fn new(rounds: u32, duration: Duration, only: Vec<String>) -> Result<Self> {
         let [host_cpu, .., target_cpu] = host::allowed_cpus()?[..] else {
             bail!("the benchmark needs two CPUs");
         };
-        Ok(Self { target_cpu, host_cpu, duration, rows: Vec::new(), rounds, only })
+        let programs = Programs::Current;
+        Ok(Self { target_cpu, host_cpu, duration, rows: Vec::new(), rounds, programs, only })
+    }
+
+    /// Whether `--only` lets a measure or a peer of this name run.
+    pub fn wants(&self, name: &str) -> bool {
+        self.only.is_empty() || self.only.iter().any(|part| name.contains(part))
     }
 
     /// How long each side runs before it measures.
@@ -89,7 +98,7 @@ impl Rig {
         ours: Run,
         (name, peer): (&str, Run),
     ) -> Result<()> {
-        if !measure.contains(&self.only) && !name.contains(&self.only) {
+        if !self.wants(measure) && !self.wants(name) {
             return Ok(());
         }
         eprintln!("{measure}, against {name}");
@@ -120,7 +129,7 @@ impl Rig {
         rows: [(String, &'static str, Option<&str>); N],
         run: impl Fn(&Rig) -> Result<[(f64, f64); N]>,
     ) -> Result<()> {
-        if !rows.iter().any(|(measure, ..)| measure.contains(&self.only)) {
+        if !rows.iter().any(|(measure, ..)| self.wants(measure)) {
             return Ok(());
         }
         eprintln!("{}", rows[0].0);
@@ -139,7 +148,7 @@ impl Rig {
 
     /// Records a figure that has no peer.
     pub fn record(&mut self, measure: &str, unit: &'static str, ours: Run) -> Result<()> {
-        if measure.contains(&self.only) {
+        if self.wants(measure) {
             eprintln!("{measure}");
             let samples = Samples(vec![ours(self)?]);
             self.rows.push(Row::new(measure, unit, samples, None));
@@ -150,13 +159,23 @@ impl Rig {
     /// Fresh servers, so that each run gets its own luck with memory placement, as the peers do.
     pub fn deploy(&self, wire: Wire, capacity: usize, pinned: bool) -> Deployment {
         let target = format!("--capacity {capacity} {}", cpu_flag(pinned, self.target_cpu));
-        Deployment::with_flags(wire, &target, &cpu_flag(pinned, self.host_cpu))
+        Deployment::of(&self.programs, wire, &target, &cpu_flag(pinned, self.host_cpu))
+    }
+
+    /// The initiator's JSON result.
+    pub fn benchmark(&self, servers: &Deployment, flags: &str) -> Value {
+        let flags =
+            format!("--command-channel-name {} --output-format json {flags}", servers.channel);
+        Process::spawn(&mut self.programs.command("initiator_comch", &flags))
+            .wait()
+            .exited(0)
+            .json()
     }
 
     /// zcstore's rate on fresh servers, with every worker pinned.
     pub fn iops(&self, wire: Wire, Load { kind, depth, bytes, capacity }: Load) -> Result<f64> {
         let flags = format!("{} --buffer-size {bytes}", self.load(kind, depth, true));
-        figure(&self.deploy(wire, capacity, true).benchmark(&flags), "/iops")
+        figure(&self.benchmark(&self.deploy(wire, capacity, true), &flags), "/iops")
     }
 
     /// The initiator's flags for a random load.
@@ -192,6 +211,6 @@ pub fn random_file(folder: &Path, bytes: usize) -> Result<NamedTempFile> {
 }
 
 /// A number in a JSON result.
-pub fn figure(result: &serde_json::Value, pointer: &str) -> Result<f64> {
+pub fn figure(result: &Value, pointer: &str) -> Result<f64> {
     result.pointer(pointer).and_then(|it| it.as_f64()).with_context(|| format!("no {pointer}"))
 }

@@ -11,8 +11,8 @@ use zcstore_harness::{Process, Wire};
 use crate::peers::{fio, nbdkit, require};
 use crate::rig::{Kind, Rig, random_file};
 
-const CAPACITY: usize = 1 << 30;
-const DEPTH: usize = 64;
+pub const CAPACITY: usize = 1 << 30;
+pub const DEPTH: usize = 64;
 const PEER: &str = "nbdkit memory";
 
 #[derive(Clone, Copy)]
@@ -38,12 +38,21 @@ pub fn run(rig: &mut Rig, folder: &Path) -> Result<()> {
     };
     for kind in Kind::BOTH {
         compare(format!("nbd {}, fio at depth {DEPTH}", kind.name()), "k IOPS", &|rig, uri| {
-            let flags = [format!("--uri={uri}"), format!("--size={CAPACITY}")];
-            Ok(fio::run(rig, "nbd", &flags, kind, DEPTH)?.iops()? / 1e3)
+            Ok(fio_iops(rig, uri, kind)? / 1e3)
         })?;
     }
     compare("nbd read, nbdcopy of 1 GiB".into(), "MiB/s", &|_, uri| copy(uri, "null:"))?;
     compare("nbd write, nbdcopy of 1 GiB".into(), "MiB/s", &|_, uri| copy(source, uri))
+}
+
+/// fio's rate on an export that was filled from the file `source`.
+pub fn iops(rig: &Rig, source: &str, kind: Kind) -> Result<f64> {
+    measure_on(rig, Server::Zcstore, source, &|rig, uri| fio_iops(rig, uri, kind))
+}
+
+fn fio_iops(rig: &Rig, uri: &str, kind: Kind) -> Result<f64> {
+    let flags = [format!("--uri={uri}"), format!("--size={CAPACITY}")];
+    fio::run(rig, "nbd", &flags, kind, DEPTH)?.iops()
 }
 
 /// A fresh server is filled first: nbdkit allocates at the first write, and lets clients skip holes.
@@ -54,9 +63,8 @@ fn measure_on(rig: &Rig, server: Server, source: &str, client: Client) -> Result
         Server::Nbdkit => (nbdkit::serve(&socket, CAPACITY)?, None),
         Server::Zcstore => {
             let servers = rig.deploy(Wire::Shm, CAPACITY, false);
-            let (channel, socket) = (&servers.channel, &socket.to_string_lossy());
-            let flags = ["nbd", "--command-channel-name", channel, "--socket", socket];
-            let export = Process::start("zcstore", flags);
+            let flags = format!("nbd --command-channel-name {} --socket", servers.channel);
+            let export = Process::spawn(rig.programs.command("zcstore", &flags).arg(&socket));
             export.prints("ready");
             (export, Some(servers))
         }

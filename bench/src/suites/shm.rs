@@ -4,6 +4,7 @@ use std::thread::sleep;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use serde_json::Value;
 use zcstore_harness::{Deployment, Disk, Process, Wire};
 use zcstore_os::host;
 
@@ -11,18 +12,15 @@ use crate::peers::{memcpy, ring_chain};
 use crate::rig::{BLOCK_BYTES, Kind, Load, Rig, figure};
 
 const CAPACITY: usize = 256 << 20;
-const DEPTH: usize = 64;
+pub const DEPTH: usize = 64;
 
 pub fn run(rig: &mut Rig) -> Result<()> {
-    let benchmark = |rig: &Rig, kind, depth, pinned| {
-        rig.deploy(Wire::Shm, CAPACITY, pinned).benchmark(&rig.load(kind, depth, pinned))
-    };
     for (pinned, placement) in [(true, "pinned"), (false, "no --cpu")] {
         for kind in Kind::BOTH {
             rig.compare(
                 &format!("shm {}, depth {DEPTH}, {placement}", kind.name()),
                 "k IOPS",
-                &mut |rig| Ok(figure(&benchmark(rig, kind, DEPTH, pinned), "/iops")? / 1e3),
+                &mut |rig| Ok(iops(rig, kind, pinned)? / 1e3),
                 ("memcpy loop", &mut |rig| Ok(memcpy::iops(rig, kind, DEPTH, CAPACITY)? / 1e3)),
             )?;
         }
@@ -30,11 +28,24 @@ pub fn run(rig: &mut Rig) -> Result<()> {
     rig.compare(
         "shm read, depth 1, mean latency",
         "us",
-        &mut |rig| Ok(figure(&benchmark(rig, Kind::Read, 1, true), "/latency_ns/mean")? / 1e3),
+        &mut latency_us,
         ("bare ring chain", &mut |rig| ring_chain::latency_us(rig, CAPACITY)),
     )?;
     scaling(rig)?;
     footprint(rig)
+}
+
+pub fn iops(rig: &Rig, kind: Kind, pinned: bool) -> Result<f64> {
+    figure(&benchmark(rig, kind, DEPTH, pinned), "/iops")
+}
+
+/// The mean of reads at depth 1.
+pub fn latency_us(rig: &Rig) -> Result<f64> {
+    Ok(figure(&benchmark(rig, Kind::Read, 1, true), "/latency_ns/mean")? / 1e3)
+}
+
+fn benchmark(rig: &Rig, kind: Kind, depth: usize, pinned: bool) -> Value {
+    rig.benchmark(&rig.deploy(Wire::Shm, CAPACITY, pinned), &rig.load(kind, depth, pinned))
 }
 
 /// The ratio to `memcpy` should hold when the volume or the depth is ten times as large.

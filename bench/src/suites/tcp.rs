@@ -9,8 +9,9 @@ use crate::peers::bare_tcp;
 use crate::peers::spdk::{self, Fabric};
 use crate::rig::{BLOCK_BYTES, Kind, Load, Rig};
 
-const READ: Load = Load { kind: Kind::Read, depth: 64, bytes: BLOCK_BYTES, capacity: 256 << 20 };
-const WRITE: Load = Load { kind: Kind::Write, ..READ };
+pub const READ: Load =
+    Load { kind: Kind::Read, depth: 64, bytes: BLOCK_BYTES, capacity: 256 << 20 };
+pub const WRITE: Load = Load { kind: Kind::Write, ..READ };
 const SMALL_READ: Load = Load { bytes: 1 << 10, ..READ };
 const LARGE_READ: Load = Load { bytes: 128 << 10, ..READ };
 

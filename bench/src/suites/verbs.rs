@@ -13,9 +13,17 @@ use crate::rig::{BLOCK_BYTES, Kind, Load, Rig, Run};
 const CAPACITY: usize = 64 << 20;
 const DEPTH: usize = 32;
 
+pub fn load(kind: Kind) -> Load {
+    Load { kind, depth: DEPTH, bytes: BLOCK_BYTES, capacity: CAPACITY }
+}
+
+pub fn iops(rig: &Rig, kind: Kind) -> Result<f64> {
+    require_rdma().and_then(|()| rig.iops(Wire::Verbs, load(kind)))
+}
+
 pub fn run(rig: &mut Rig, spdk: Option<&Path>) -> Result<()> {
     for kind in Kind::BOTH {
-        let load = Load { kind, depth: DEPTH, bytes: BLOCK_BYTES, capacity: CAPACITY };
+        let load = load(kind);
         let peers: [(&str, Run); 4] = [
             ("perftest", &mut |rig| perftest::iops(rig, kind, DEPTH)),
             ("kernel NVMe-oF with fio", &mut |rig| nvme_of::iops(rig, kind, DEPTH, CAPACITY)),
@@ -26,7 +34,7 @@ pub fn run(rig: &mut Rig, spdk: Option<&Path>) -> Result<()> {
             rig.compare(
                 &format!("verbs {load}"),
                 "IOPS",
-                &mut |rig| require_rdma().and_then(|()| rig.iops(Wire::Verbs, load)),
+                &mut |rig| iops(rig, kind),
                 (name, &mut |rig| require_rdma().and_then(|()| peer(rig))),
             )?;
         }

@@ -1,0 +1,79 @@
+//! The headline figures, each measured just as its own suite measures it.
+
+use std::cell::OnceCell;
+use std::path::Path;
+
+use anyhow::Result;
+use tempfile::NamedTempFile;
+use zcstore_harness::Wire;
+
+use super::verdict::Unit;
+use crate::rig::{Kind, Rig, random_file};
+use crate::suites::{file, nbd, shm, tcp, verbs};
+
+type Run<'a> = Box<dyn Fn(&Rig) -> Result<f64> + 'a>;
+
+pub struct Figure<'a> {
+    pub name: String,
+    pub unit: Unit,
+    pub run: Run<'a>,
+}
+
+/// The file volume, and what fills the NBD export. It is written only if a figure needs it.
+pub struct Image<'a> {
+    folder: &'a Path,
+    file: OnceCell<NamedTempFile>,
+}
+
+impl<'a> Image<'a> {
+    pub fn new(folder: &'a Path) -> Self {
+        Self { folder, file: OnceCell::new() }
+    }
+
+    fn path(&self) -> Result<&str> {
+        const { assert!(file::CAPACITY == nbd::CAPACITY) };
+        match self.file.get() {
+            Some(written) => file::plain(written.path()),
+            None => {
+                let written = random_file(self.folder, file::CAPACITY)?;
+                file::plain(self.file.get_or_init(|| written).path())
+            }
+        }
+    }
+}
+
+pub fn headlines<'a>(image: &'a Image) -> Vec<Figure<'a>> {
+    let mut figures = Vec::new();
+    for kind in Kind::BOTH {
+        let name = format!("shm {}, depth {}, pinned", kind.name(), shm::DEPTH);
+        figures.push(rate(name, move |rig| shm::iops(rig, kind, true)));
+    }
+    figures.push(latency("shm read", shm::latency_us));
+    for load in [tcp::READ, tcp::WRITE] {
+        figures.push(rate(format!("tcp {load}"), move |rig| rig.iops(Wire::Tcp, load)));
+    }
+    for kind in Kind::BOTH {
+        let name = format!("verbs {}", verbs::load(kind));
+        figures.push(rate(name, move |rig| verbs::iops(rig, kind)));
+    }
+    for kind in Kind::BOTH {
+        let load = format!("file {}", kind.name());
+        let name = format!("{load}, depth {}", file::DEPTH);
+        figures.push(rate(name, move |rig| file::iops(rig, image.path()?, kind)));
+        figures.push(latency(&load, move |rig| file::latency_us(rig, image.path()?, kind)));
+    }
+    for kind in Kind::BOTH {
+        let name = format!("nbd {}, fio at depth {}", kind.name(), nbd::DEPTH);
+        figures.push(rate(name, move |rig| nbd::iops(rig, image.path()?, kind)));
+    }
+    figures
+}
+
+fn rate<'a>(name: String, iops: impl Fn(&Rig) -> Result<f64> + 'a) -> Figure<'a> {
+    Figure { name, unit: Unit::KiloIops, run: Box::new(move |rig| Ok(iops(rig)? / 1e3)) }
+}
+
+fn latency<'a>(load: &str, run: impl Fn(&Rig) -> Result<f64> + 'a) -> Figure<'a> {
+    let name = format!("{load}, depth 1, mean latency");
+    Figure { name, unit: Unit::Microseconds, run: Box::new(run) }
+}
