@@ -113,6 +113,7 @@ pub struct Stack {
     pub channel: String,
     /// Changes what the target serves.
     pub catalog: CatalogEditor,
+    address: String,
     backend: Backend,
 }
 
@@ -156,12 +157,14 @@ impl Stack {
             target.run(&SystemClock);
         });
 
-        let channel = unique_channel();
-        let name = channel.clone();
-        let (tell_ready, ready) = mpsc::channel();
-        let relay = Server::spawn(move |stop| run_relay(backend, &name, address, stop, tell_ready));
-        ready.recv_timeout(PATIENCE).unwrap();
-        Self { relay, target, channel, catalog: editor.recv().unwrap(), backend }
+        let (relay, channel) = start_relay(backend, address.clone());
+        Self { relay, target, channel, catalog: editor.recv().unwrap(), address, backend }
+    }
+
+    /// Stops the relay, and starts one that has another id and another channel. Requests that a
+    /// stalled volume holds stay at the target.
+    pub fn replace_relay(&mut self) {
+        (self.relay, self.channel) = start_relay(self.backend, self.address.clone());
     }
 
     /// The initiator's end of a fresh channel.
@@ -221,6 +224,15 @@ fn new_target(backend: Backend, links: TcpLinks, volume: Arc<dyn Volume>, stop: 
         once: false,
     };
     Target::new(settings, io, stop, Instant::now()).unwrap()
+}
+
+/// A relay that is ready, and its channel.
+fn start_relay(backend: Backend, target: String) -> (Server, String) {
+    let (channel, (tell_ready, ready)) = (unique_channel(), mpsc::channel());
+    let name = channel.clone();
+    let relay = Server::spawn(move |stop| run_relay(backend, &name, target, stop, tell_ready));
+    ready.recv_timeout(PATIENCE).unwrap();
+    (relay, channel)
 }
 
 fn run_relay(backend: Backend, name: &str, target: String, stop: Stop, ready: mpsc::Sender<()>) {

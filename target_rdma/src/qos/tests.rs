@@ -35,6 +35,8 @@ enum Load {
     Every(Nanos),
     /// Its requests pass, and their payload never comes.
     Stalled,
+    /// Its requests reach a volume that never finishes them.
+    Stuck,
 }
 
 struct Queue {
@@ -96,13 +98,13 @@ impl World {
         let held = queue.waiting.len() + queue.in_device;
         let new = match queue.load {
             Load::Depth(depth) => depth - held,
-            Load::Stalled => 64 - held,
+            Load::Stalled | Load::Stuck => 64 - held,
             Load::Every(interval) => ((self.now - start) / interval - queue.arrived) as usize,
         };
         queue.arrived += new as u64;
         queue.waiting.extend(std::iter::repeat_n(self.now, new));
-        let is_stalled = matches!(queue.load, Load::Stalled);
-        queue.gate.settle(now, is_stalled);
+        let is_stalled = matches!(queue.load, Load::Stalled | Load::Stuck);
+        queue.gate.settle(now, matches!(queue.load, Load::Stalled));
         let passed =
             queue.gate.pass(now, queue.waiting.len(), |_| queue.request, Flow::Clear).passed;
         queue.in_device += passed;
@@ -202,6 +204,16 @@ fn a_stalled_or_closed_queue_holds_up_nobody() {
     world.queues.clear();
     world.open(1, LARGE, Load::Depth(8));
     assert_near(&world.run(20 * MS, 10_000), &[200], 1);
+}
+
+#[test]
+fn a_stuck_volume_gives_its_window_back_after_a_second() {
+    let mut world = World::new(&[1, 1].map(weighted));
+    world.open(0, LARGE, Load::Stuck);
+    world.run(MS, 10_000);
+    world.open(1, LARGE, Load::Depth(8));
+    assert_eq!(world.run(900 * MS, 10_000), [0, 0]);
+    assert_near(&world.run(1100 * MS, 10_000), &[0, 10_000], 1);
 }
 
 #[test]

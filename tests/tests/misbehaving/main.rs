@@ -9,7 +9,9 @@
 mod bad_initiator;
 mod bad_relay;
 mod bad_target;
+mod fencing;
 mod limits;
+mod live;
 mod mock;
 mod scene;
 mod unsound;

@@ -139,3 +139,46 @@ fn replace_file(path: &Path, text: &str) -> io::Result<()> {
     fs::rename(draft, path)?;
     File::open(folder)?.sync_all()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Holder;
+
+    const RECORD: ClaimRecord = ClaimRecord { holder: Holder::Shared, take_overs: 3 };
+
+    fn device() -> Storage {
+        let [data, sync] = [(); 2].map(|()| tempfile::tempfile().unwrap());
+        let sync = (sync, Arc::new(File::sync_data) as _);
+        Storage {
+            data: data.into(),
+            sync,
+            is_device: true,
+            name: "test".into(),
+            lost: Default::default(),
+        }
+    }
+
+    #[test]
+    fn each_device_has_its_own_claim_in_the_state_folder() {
+        let (storage, parent) = (device(), tempfile::tempdir().unwrap());
+        let folder = parent.path().join("not/yet/there");
+        let open = |id| ClaimStore::open(&storage, VolumeId([id; 16]), Some(&folder));
+        open(1).0.write(&storage, RECORD).unwrap();
+        assert_eq!([open(1).1, open(2).1], [StoredClaim::Some(RECORD), StoredClaim::None]);
+
+        let path = folder.join(format!("claim-{}", "01".repeat(16)));
+        fs::write(path, "zcstore-claim-1 sha").unwrap();
+        assert_eq!(open(1).1, StoredClaim::Unreadable);
+    }
+
+    #[test]
+    fn a_claim_that_cannot_be_stored_takes_the_old_one_with_it() {
+        let (storage, folder) = (device(), tempfile::tempdir().unwrap());
+        let open = || ClaimStore::open(&storage, VolumeId([1; 16]), Some(folder.path()));
+        open().0.write(&storage, RECORD).unwrap();
+        fs::create_dir(folder.path().join(format!("claim-{}.new", "01".repeat(16)))).unwrap();
+        assert!(open().0.write(&storage, RECORD).is_err());
+        assert_eq!(open().1, StoredClaim::None);
+    }
+}

@@ -1,4 +1,5 @@
 //! The messages that open a stream, a link or a connection. Only this file knows their fields.
+//! Unless one says otherwise, they are those of the first release, which has no features.
 
 use std::time::Duration;
 
@@ -6,7 +7,7 @@ use zcstore_harness::Wire;
 use zcstore_os::host;
 use zcstore_protocol::control::link::{self, ToRelay, ToTarget};
 use zcstore_protocol::control::{
-    Access, Blob, Features, Lineage, Preamble, Purpose, Text, Trailer, Transport, channel,
+    Access, Blob, Client, Features, Lineage, Preamble, Purpose, Text, Trailer, Transport, channel,
 };
 use zcstore_protocol::{Geometry, Incarnation, RelayId};
 use zcstore_transport::link::our_site;
@@ -29,6 +30,17 @@ pub fn open_with(volume: &str, io_timeout: Duration) -> channel::Call {
         io_timeout,
         access: Access::ReadWrite,
         client: Trailer::NONE,
+    }
+}
+
+/// From an initiator that has every feature.
+pub fn open_as(access: Access, client: Option<Client>) -> channel::Call {
+    channel::Call::Open {
+        features: Features::OURS,
+        volume: Text::default(),
+        io_timeout: IO_TIMEOUT,
+        access,
+        client: Trailer(client),
     }
 }
 

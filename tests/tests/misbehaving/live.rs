@@ -1,0 +1,100 @@
+//! Regions and queues that come and go, and calls that are refused, as they are on the wire.
+
+use std::io::Write;
+use std::net::{TcpListener, TcpStream};
+use std::time::Duration;
+
+use rustix::net::sockopt::set_socket_linger;
+use zcstore_harness::Wire;
+use zcstore_protocol::control::channel::{Answer, Call};
+use zcstore_protocol::control::{Access, Cause, link};
+use zcstore_protocol::{QueueId, RegionId, Request, Status};
+
+use crate::bad_relay::scene_and_relay;
+use crate::mock::{Initiator, Lent, READ, depth, greetings};
+use crate::scene::Scene;
+
+crate::on_shm_and_tcp![
+    ids_are_used_again_and_a_refusal_takes_none,
+    a_peer_without_the_feature_cannot_take_anything_back,
+];
+
+fn live(scene: &Scene) -> Initiator {
+    let initiator = Initiator::greet(&scene.servers.channel);
+    initiator.0.send(&greetings::open_as(Access::ReadWrite, None));
+    initiator.assert_opened();
+    initiator
+}
+
+#[track_caller]
+fn assert_refused(initiator: &Initiator, why: &str) {
+    let Answer::Refused(fault) = initiator.answer() else { panic!("it was not refused") };
+    assert!(fault.cause() == Cause::Invalid && fault.reason.as_str().contains(why), "{fault}");
+}
+
+fn ids_are_used_again_and_a_refusal_takes_none(wire: Wire) {
+    let scene = Scene::new(wire);
+    let initiator = live(&scene);
+    let call = |call: Call| {
+        initiator.0.send(&call);
+        initiator.answer()
+    };
+    let mut queue = initiator.open_queue(depth());
+    let mut read_into = |region| queue.status_of(Request { region: RegionId(region), ..READ });
+    assert_eq!(read_into(0), Status::OUT_OF_RANGE);
+    let _regions: Vec<_> = (0..64).map(|_| initiator.lend()).collect();
+    initiator.ask_to_lend(&[&Lent::new().file], Lent::BYTES as u64);
+    assert_refused(&initiator, "at most 64 regions");
+
+    assert_eq!(call(Call::Reclaim(RegionId(7))), Answer::Reclaimed);
+    assert_eq!([6, 7, 8].map(&mut read_into), [Status::OK, Status::OUT_OF_RANGE, Status::OK]);
+    initiator.0.send(&Call::Reclaim(RegionId(7)));
+    assert_refused(&initiator, "named region 7, which does not exist");
+    initiator.lend();
+    assert_eq!(read_into(7), Status::OK);
+
+    // More than a connection can have at once.
+    for _ in 0..300 {
+        assert_eq!(initiator.open_queue(depth()).status_of(READ), Status::OK);
+        assert_eq!(call(Call::CloseQueue(QueueId(1))), Answer::QueueClosed);
+    }
+    initiator.0.send(&Call::CloseQueue(QueueId(1)));
+    assert_refused(&initiator, "named queue 1, which does not exist");
+    assert_eq!(read_into(0), Status::OK);
+    initiator.close();
+}
+
+fn a_peer_without_the_feature_cannot_take_anything_back(wire: Wire) {
+    let (scene, mut relay) = scene_and_relay(wire);
+    for call in [Call::Reclaim(RegionId(0)), Call::CloseQueue(QueueId(0))] {
+        let (initiator, _region, _queue) = Initiator::ready(&scene.servers.channel);
+        initiator.0.send(&call);
+        initiator.assert_blamed("out of turn");
+    }
+    for call in [link::Call::Reclaim(RegionId(0)), link::Call::CloseQueue(QueueId(0))] {
+        let _held = relay.ready();
+        relay.call(call);
+        relay.assert_blamed("out of turn");
+    }
+}
+
+/// Closing the last reference to such a socket waits for as long as its data is unsent.
+#[test]
+fn a_descriptor_whose_closing_blocks_holds_up_no_other_connection() {
+    let scene = Scene::new(Wire::Shm);
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    socket.set_nonblocking(true).unwrap();
+    while socket.write(&[0; 1 << 16]).is_ok() {}
+    set_socket_linger(&socket, Some(Duration::from_secs(600))).unwrap();
+
+    let initiator = live(&scene);
+    scene.servers.relay.freeze();
+    initiator.ask_to_lend(&[socket], Lent::BYTES as u64);
+    scene.servers.relay.signal(rustix::process::Signal::CONT);
+    let (other, _region, mut queue) = Initiator::ready(&scene.servers.channel);
+    assert_eq!(queue.status_of(READ), Status::OK);
+    other.close();
+    drop(listener);
+    initiator.assert_blamed("not a memfd");
+}
