@@ -1,10 +1,10 @@
-//! The NBD export: a negotiation, and a request's header, check and cutting into parts.
+//! The NBD export: a negotiation, and a request's header, check and cutting into segments.
 
 #![no_main]
 
 use std::io::{self, Read, Write};
 
-use zcstore::fuzzing::{Action, Command, Header, MAX_PAYLOAD, Offer, cut, negotiate};
+use zcstore::fuzzing::{Command, Header, LARGE_BYTES, MAX_PAYLOAD, Offer, cut, negotiate};
 use zcstore_client::Geometry;
 
 const GREETING_BYTES: usize = 18;
@@ -20,6 +20,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     (geometry.max_transfer, geometry.max_discard) = (1 << 20, 16 << 20);
     geometry.read_only = shape >= 0xF0;
 
+    zcstore::fuzzing::reaches_disconnect(stream);
     check_negotiation(stream, usize::from(piece) + 1, geometry);
     if let Some(&raw) = stream.first_chunk() {
         let header = Header::decode(raw);
@@ -91,25 +92,20 @@ fn check_request(header: Header, cookie: &[u8], geometry: Geometry) {
     assert!(header.payload_bytes() <= MAX_PAYLOAD as usize);
 
     let unit = geometry.io_alignment as u64;
-    let (mut next, mut end) = (header.offset, header.offset + u64::from(header.length));
-    if header.command == Command::Trim {
-        next = next.next_multiple_of(unit);
-        end = (end / unit * unit).max(next);
-    }
-    for (action, blocks, wanted) in cut(header, geometry) {
-        assert!(blocks.start.is_multiple_of(unit) && blocks.end.is_multiple_of(unit));
-        assert!(blocks.end <= geometry.capacity && wanted.end <= blocks.end);
+    let (mut next, end) = (header.offset, header.offset + u64::from(header.length));
+    for (sent, wanted) in cut(header, geometry) {
+        assert!(sent.end <= geometry.capacity && wanted.end <= sent.end);
         assert!(wanted.start == next && !wanted.is_empty());
         next = wanted.end;
-        let length = (blocks.end - blocks.start) as usize;
-        assert!(match (header.command, action) {
-            (Command::Read, Action::Read) => length <= geometry.max_transfer,
-            (Command::Write | Command::WriteZeroes, Action::PatchRead) => length as u64 == unit,
-            (Command::Write, Action::Write) => wanted == blocks && length <= geometry.max_transfer,
-            (Command::WriteZeroes, Action::Zero) | (Command::Trim, Action::Discard) => {
-                wanted == blocks && length <= geometry.max_discard
+        let fits = sent.end - sent.start <= LARGE_BYTES as u64;
+        let is_aligned = sent.start.is_multiple_of(unit);
+        assert!(match header.command {
+            Command::Read => fits && is_aligned && sent.end.is_multiple_of(unit),
+            Command::Write => {
+                fits && wanted == sent
+                    && (is_aligned || sent.end <= sent.start.next_multiple_of(unit))
             }
-            _ => false,
+            _ => wanted == sent,
         });
     }
     assert_eq!(next, end);

@@ -3,12 +3,8 @@
 use std::time::Duration;
 
 use clap::Args;
-use zcstore_cli::{ClientFlags, LogFlag, blame_flags, units};
-use zcstore_client::{Access, Connection, Error, Options, Peer};
-
-/// The claim of a program that was killed a moment ago lasts until the kernel has cleared it away.
-const CLAIM_RETRIES: usize = 10;
-const CLAIM_RETRY_INTERVAL: Duration = Duration::from_millis(150);
+use zcstore_cli::{ClientFlags, LogFlag, units};
+use zcstore_client::{Access, DiskOptions, Options};
 
 #[derive(Debug, Args)]
 pub struct ConnectFlags {
@@ -33,24 +29,26 @@ impl ConnectFlags {
         self.log.start();
         self.client.options(self.device.as_deref(), self.control_timeout)
     }
-
-    /// The same, and connects.
-    pub fn open(&self, access: Access) -> anyhow::Result<(Connection, Options)> {
-        let mut options = self.start();
-        options.access = access;
-        Ok((connect(&options).map_err(blame_flags)?, options))
-    }
 }
 
-fn connect(options: &Options) -> Result<Connection, Error> {
-    let retries = if options.access == Access::Exclusive { CLAIM_RETRIES } else { 0 };
-    for _ in 0..retries {
-        match Connection::open(options) {
-            Err(Error::Ended { peer: Peer::Target, .. }) => {
-                std::thread::sleep(CLAIM_RETRY_INTERVAL)
-            }
-            outcome => return outcome,
-        }
+/// The flags of the subcommands that outlast a lost relay or target.
+#[derive(Debug, Args)]
+pub struct DiskFlags {
+    /// How long requests wait for a relay or target that has been lost
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = units::duration)]
+    reconnect_timeout: Duration,
+
+    #[command(flatten)]
+    connect: ConnectFlags,
+}
+
+impl DiskFlags {
+    /// Starts the log, and returns the library's options.
+    pub fn start(&self, access: Access) -> DiskOptions {
+        let mut options = DiskOptions::default();
+        options.connection = self.connect.start();
+        options.connection.access = access;
+        options.reconnect_timeout = self.reconnect_timeout;
+        options
     }
-    Connection::open(options)
 }

@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
-use zcstore_cli::{Usage, units};
-use zcstore_client::{Access, Volume};
+use zcstore_cli::{Usage, blame_flags, units};
+use zcstore_client::{Access, Disk, DiskFile};
 
-use crate::connect::ConnectFlags;
+use crate::connect::DiskFlags;
 
 const CHUNK_BYTES: u64 = 2 << 20;
 
@@ -25,8 +25,12 @@ pub struct PutFlags {
     #[arg(long, value_name = "SIZE", default_value = "0", value_parser = units::size)]
     offset: u64,
 
+    /// Fence the volume's present writer, and claim the volume for this copy
+    #[arg(long)]
+    take_over: bool,
+
     #[command(flatten)]
-    connect: ConnectFlags,
+    disk: DiskFlags,
 }
 
 #[derive(Debug, Args)]
@@ -43,16 +47,26 @@ pub struct GetFlags {
     length: Option<u64>,
 
     #[command(flatten)]
-    connect: ConnectFlags,
+    disk: DiskFlags,
 }
 
-pub fn put(PutFlags { file: path, offset, connect }: &PutFlags) -> anyhow::Result<()> {
+pub fn put(PutFlags { file: path, offset, take_over, disk }: &PutFlags) -> anyhow::Result<()> {
     let unreadable = || format!("cannot read {}", path.display());
     let (mut file, length) = open_source(path).with_context(unreadable)?;
-    let mut volume = Volume::new(connect.open(Access::ReadWrite)?.0)?;
-    ensure!(!volume.geometry().read_only, "the volume is read-only");
-    let capacity = volume.geometry().capacity;
+    let mut options = disk.start(if *take_over { Access::Exclusive } else { Access::ReadWrite });
+    options.take_over = *take_over;
+    if let Some(length) = length.filter(|_| *take_over) {
+        // A copy that will be refused must not cost the present writer its volume.
+        let mut reader = options.clone();
+        (reader.connection.access, reader.take_over) = (Access::ReadOnly, false);
+        let capacity = Disk::open(&reader).map_err(blame_flags)?.geometry().capacity;
+        check_range(*offset, length, capacity)?;
+    }
+    let disk = Disk::open(&options).map_err(blame_flags)?;
+    ensure!(!disk.geometry().read_only, "the volume is read-only");
+    let capacity = disk.geometry().capacity;
     check_range(*offset, length.unwrap_or(0), capacity)?;
+    let mut volume = DiskFile::new(&disk)?;
 
     let (bar, mut at, mut chunk) = (progress(length), *offset, Vec::new());
     let is_all_stored = loop {
@@ -70,7 +84,7 @@ pub fn put(PutFlags { file: path, offset, connect }: &PutFlags) -> anyhow::Resul
             break fits == chunk.len();
         }
     };
-    volume.flush().context("cannot flush the volume")?;
+    volume.sync().context("cannot flush the volume")?;
     bar.finish_and_clear();
     ensure!(
         is_all_stored,
@@ -78,14 +92,16 @@ pub fn put(PutFlags { file: path, offset, connect }: &PutFlags) -> anyhow::Resul
         at - offset
     );
     log::info!("stored {} bytes at offset {offset}", at - offset);
-    Ok(volume.close()?)
+    close(disk);
+    Ok(())
 }
 
-pub fn get(GetFlags { file: path, offset, length, connect }: &GetFlags) -> anyhow::Result<()> {
-    let mut volume = Volume::new(connect.open(Access::ReadOnly)?.0)?;
-    let capacity = volume.geometry().capacity;
+pub fn get(GetFlags { file: path, offset, length, disk }: &GetFlags) -> anyhow::Result<()> {
+    let disk = Disk::open(&disk.start(Access::ReadOnly)).map_err(blame_flags)?;
+    let capacity = disk.geometry().capacity;
     let length = length.unwrap_or(capacity.saturating_sub(*offset));
     check_range(*offset, length, capacity)?;
+    let mut volume = DiskFile::new(&disk)?;
 
     let unwritable = || format!("cannot write {}", path.display());
     let mut file = open_destination(path).with_context(unwritable)?;
@@ -98,7 +114,15 @@ pub fn get(GetFlags { file: path, offset, length, connect }: &GetFlags) -> anyho
         bar.inc(chunk.len() as u64);
     }
     bar.finish_and_clear();
-    Ok(volume.close()?)
+    close(disk);
+    Ok(())
+}
+
+/// The copy is complete, whatever has become of the connection since.
+fn close(disk: Disk) {
+    if let Err(error) = disk.close() {
+        log::warn!("{error}");
+    }
 }
 
 fn check_range(offset: u64, length: u64, capacity: u64) -> Result<(), Usage> {

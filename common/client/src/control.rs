@@ -1,38 +1,46 @@
 //! A connection's calls to the relay, and the record of how it ended.
+//!
+//! No thread holds the lock while it waits. Whichever thread looks at the channel next takes in
+//! the answer, and leaves it for the caller.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::task::Poll;
+mod answers;
+mod line;
+
+use std::future::poll_fn;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::task::{Poll, ready};
 use std::time::Duration;
 
-use zcstore_os::{Clock, Pacer, Region};
-use zcstore_protocol::control::channel::{Answer, Call};
-use zcstore_protocol::control::{Cause, Fault, Role};
-use zcstore_transport::{self as transport, InitiatorChannel, Messages};
+use zcstore_os::Clock;
+use zcstore_protocol::control::channel::Answer;
+use zcstore_protocol::control::{Fault, Role};
+use zcstore_transport::{self as transport, InitiatorChannel};
 
+pub use self::line::{AnswerSlot, CallError, Line};
 use crate::Error;
-
-/// How soon a thread that is waiting notices that another has seen the connection end.
-pub const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+use crate::polling::{Stopwatch, block_on, lock};
 
 /// Tells this process's connections apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Serial(u64);
+
+impl Serial {
+    /// That of no connection.
+    pub const NONE: Self = Self(u64::MAX);
+}
 
 /// What a connection and its queues share.
 pub struct Control {
     pub serial: Serial,
     pub clock: Arc<dyn Clock>,
     pub timeout: Duration,
+    /// Whether dropping the connection or a queue may wait for a peer.
+    pub may_wait: bool,
     line: Mutex<Line>,
     fault: OnceLock<Fault>,
-}
-
-/// The part that one thread at a time may use. The regions outlive the channel.
-pub struct Line {
-    pub channel: Box<dyn InitiatorChannel>,
-    pub regions: Vec<Region>,
-    pub queues_opened: usize,
+    /// What a queue has run into. It becomes the fault unless the relay has given a better reason.
+    reported: OnceLock<Fault>,
 }
 
 impl Control {
@@ -46,15 +54,11 @@ impl Control {
             serial: Serial(NEXT_SERIAL.fetch_add(1, Ordering::Relaxed)),
             clock,
             timeout,
-            line: Mutex::new(Line { channel, regions: Vec::new(), queues_opened: 0 }),
+            may_wait: true,
+            line: Mutex::new(Line::new(channel)),
             fault: OnceLock::new(),
+            reported: OnceLock::new(),
         }
-    }
-
-    /// The line, for a step of set-up or teardown.
-    pub fn line(&self) -> Result<MutexGuard<'_, Line>, Error> {
-        let line = self.line.lock().unwrap_or_else(PoisonError::into_inner);
-        self.fault().map_or(Ok(line), |fault| Err(Error::ended(fault)))
     }
 
     /// Why the connection ended, if it has.
@@ -63,129 +67,153 @@ impl Control {
         self.fault.get()
     }
 
-    /// Makes a call and waits for its answer, from which `expected` picks what the caller wants.
-    pub fn call<T>(
+    #[inline]
+    pub fn status(&self) -> Result<(), Error> {
+        self.fault().map_or(Ok(()), |fault| Err(Error::ended(fault)))
+    }
+
+    /// Takes in what the relay has sent, and then lets `act` use the line unless it has ended.
+    pub fn with_line<T>(
         &self,
-        line: &mut Line,
-        call: &Call,
-        expected: impl FnOnce(Answer) -> Option<T>,
+        act: impl FnOnce(&mut Line) -> Result<T, CallError>,
     ) -> Result<T, Error> {
-        line.channel.send(call).map_err(|error| self.fail(line, error))?;
-        let answer = self.wait_for(line, true, |line| {
-            line.channel.receive().transpose().map_or(Poll::Pending, Poll::Ready)
-        })?;
-        let fault = match answer {
-            Answer::Ended(fault) => fault,
-            answer => match expected(answer) {
-                Some(value) => return Ok(value),
-                None => Fault::new(
-                    Role::Relay,
-                    Cause::Protocol,
-                    "sent an answer that does not fit the call",
-                ),
-            },
-        };
-        Err(self.end(line, fault))
+        let mut line = lock(&self.line);
+        self.listen(&mut line);
+        let result = self.status().and_then(|()| match act(&mut line) {
+            Ok(value) => Ok(value),
+            Err(CallError::Unsent(error)) => Err(error),
+            Err(CallError::Channel(error)) => {
+                // The relay may have given a better reason.
+                self.listen(&mut line);
+                Err(Error::ended(self.end(&mut line, blame(error))))
+            }
+        });
+        drop(line);
+        if self.has_report() {
+            self.check();
+        }
+        result
+    }
+
+    /// Waits until no other call is under way, and then lets `act` use the line.
+    pub async fn on_turn<T>(
+        &self,
+        act: impl FnOnce(&mut Line) -> Result<T, CallError>,
+    ) -> Result<T, Error> {
+        let mut act = Some(act);
+        poll_fn(|_| {
+            let acted = self
+                .with_line(|line| act.take_if(|_| line.is_free()).map(|it| it(line)).transpose());
+            acted.transpose().map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+
+    /// Has `send` make a call, and waits for the answer.
+    pub async fn call(
+        &self,
+        send: impl FnOnce(&mut Line) -> Result<AnswerSlot, CallError>,
+    ) -> Result<Answer, Error> {
+        self.answer(self.on_turn(send).await?).await
+    }
+
+    /// Waits for an answer, which the line has found to fit its call.
+    pub async fn answer(&self, slot: AnswerSlot) -> Result<Answer, Error> {
+        poll_fn(|_| {
+            let status = self.with_line(|_| Ok(()));
+            match slot.get() {
+                Some(Answer::Refused(fault)) => Poll::Ready(Err(Error::refused_call(fault))),
+                Some(answer) => Poll::Ready(Ok(answer.clone())),
+                None => status.map_or_else(|error| Poll::Ready(Err(error)), |()| Poll::Pending),
+            }
+        })
+        .await
     }
 
     /// Polls a step of opening a queue, while listening for the end of the connection.
-    pub fn drive<T>(
+    pub async fn drive<T>(
         &self,
-        line: &mut Line,
         mut step: impl FnMut() -> Poll<transport::Result<T>>,
     ) -> Result<T, Error> {
-        self.wait_for(line, false, |line| {
-            self.listen(line);
-            step()
+        let mut stopwatch = Stopwatch::default();
+        poll_fn(|_| {
+            let is_late = stopwatch.waited(self.clock.now()) >= self.timeout;
+            self.with_line(|_| Ok(()))?;
+            let result = match step() {
+                Poll::Pending if is_late => Err(answers::no_answer(self.timeout)),
+                polled => ready!(polled),
+            };
+            Poll::Ready(result.or_else(|error| self.with_line(|_| Err(error.into()))))
         })
+        .await
     }
 
-    fn wait_for<T>(
-        &self,
-        line: &mut Line,
-        on_channel: bool,
-        mut step: impl FnMut(&mut Line) -> Poll<transport::Result<T>>,
-    ) -> Result<T, Error> {
-        let (mut waited, mut last) = (Duration::ZERO, self.clock.now());
-        loop {
-            // Time for which this process was stopped is not held against the relay.
-            let now = self.clock.now();
-            waited += (now - std::mem::replace(&mut last, now)).min(2 * CHECK_INTERVAL);
-            if let Poll::Ready(result) = step(line) {
-                return result.map_err(|error| self.fail(line, error));
-            }
-            if let Some(fault) = self.fault() {
-                return Err(self.end(line, fault.clone()));
-            }
-            if waited >= self.timeout {
-                let reason = format!("did not answer within {:?}", self.timeout);
-                return Err(self.end(line, Fault::new(Role::Relay, Cause::TimedOut, reason)));
-            }
-            let event = line.channel.event().filter(|_| on_channel);
-            let pause = if event.is_some() { CHECK_INTERVAL } else { Pacer::back_off(waited) };
-            self.clock.pause(event, pause.min(self.timeout - waited));
+    /// Ends the connection over `error`, and never waits. If another thread has the line, the
+    /// fault of a relay that has closed the queue is known only once that thread has let go.
+    pub fn fail(&self, error: transport::Error) {
+        // A relay explains itself before it closes a queue.
+        let is_explained = matches!(error, transport::Error::Closed);
+        let reported = self.reported.get_or_init(|| blame(error));
+        fence(Ordering::SeqCst);
+        self.check();
+        if !is_explained {
+            self.fault.get_or_init(|| reported.clone());
         }
     }
 
-    /// Ends the connection over `error`, unless the relay has given a better reason.
-    pub fn fail(&self, line: &mut Line, error: transport::Error) -> Error {
-        self.listen(line);
-        self.end(line, error.blame(Role::Initiator, Role::Relay))
-    }
-
-    /// As [`Self::fail`], from a queue, which does not have the line.
-    pub fn fail_from_queue(&self, error: transport::Error) {
-        // A relay explains itself before it closes a queue, so that is worth waiting for. For any
-        // other error, recording the fault first makes the thread that has the line give it up.
-        let explained = matches!(error, transport::Error::Closed);
-        let blamed = error.blame(Role::Initiator, Role::Relay);
-        if !explained {
-            self.check();
-            self.fault.get_or_init(|| blamed.clone());
-        }
-        let mut line = self.line.lock().unwrap_or_else(PoisonError::into_inner);
-        self.listen(&mut line);
-        self.end(&mut line, blamed);
-    }
-
-    /// Looks for word that the connection has ended, unless another thread is doing so.
+    /// Takes in what the relay has sent, unless another thread is doing so.
     pub fn check(&self) {
-        if let Ok(mut line) = self.line.try_lock() {
+        while let Ok(mut line) = self.line.try_lock() {
             self.listen(&mut line);
+            let has_ended = line.has_ended();
+            drop(line);
+            if has_ended || !self.has_report() {
+                return;
+            }
         }
     }
 
-    /// Between calls, the relay has nothing to say but that the connection has ended.
+    /// Call after letting go of the line: a queue that found it taken has left its report to us.
+    fn has_report(&self) -> bool {
+        fence(Ordering::SeqCst);
+        self.reported.get().is_some()
+    }
+
     fn listen(&self, line: &mut Line) {
-        let fault = match line.channel.receive() {
-            Ok(None) => return,
-            Ok(Some(Answer::Ended(fault))) => fault,
-            Ok(Some(_)) => Fault::new(Role::Relay, Cause::Protocol, "sent an answer to no call"),
-            Err(error) => error.blame(Role::Initiator, Role::Relay),
-        };
-        self.end(line, fault);
+        let fault = line.listen(&*self.clock, self.timeout).err();
+        if let Some(fault) = fault.or_else(|| self.reported.get().cloned()) {
+            self.end(line, fault);
+        }
     }
 
     /// Records the first fault, and has the relay fence the connection.
-    fn end(&self, line: &mut Line, fault: Fault) -> Error {
-        // A relay that cannot be told has gone, and the target fences what it left.
-        let _ = line.channel.send(&Call::Close);
-        Error::ended(self.fault.get_or_init(|| fault))
+    fn end(&self, line: &mut Line, fault: Fault) -> &Fault {
+        let fault = self.fault.get_or_init(|| fault);
+        line.end();
+        fault
+    }
+
+    /// Ends the connection without waiting for the relay.
+    pub fn abandon(&self) {
+        self.end(&mut lock(&self.line), answers::closed());
     }
 
     /// Waits until target and relay have let go of the regions.
-    pub fn close(&self) -> Result<(), Error> {
-        let mut line = self.line()?;
-        let closed = self.call(&mut line, &Call::Close, |it| (it == Answer::Closed).then_some(()));
-        self.fault
-            .get_or_init(|| Fault::new(Role::Initiator, Cause::Closed, "closed the connection"));
-        closed
+    pub async fn close(&self) -> Result<(), Error> {
+        self.answer(self.with_line(Line::close)?).await.map(drop)
     }
+}
+
+fn blame(error: transport::Error) -> Fault {
+    error.blame(Role::Initiator, Role::Relay)
 }
 
 impl Drop for Control {
     fn drop(&mut self) {
-        // Whoever wanted to know how it went has called `close`.
-        let _ = self.close();
+        if self.may_wait {
+            // Whoever wanted to know how it went has called `close`.
+            let _ = block_on(&*self.clock, self.close());
+        }
+        self.abandon();
     }
 }

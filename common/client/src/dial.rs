@@ -10,41 +10,73 @@ use zcstore_transport::{self as transport, InitiatorChannel};
 use crate::{Error, Options};
 
 /// How often to look for a relay that is not there yet.
-const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+pub const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 /// One attempt, which may take as long as it is given. `None` if there is no relay yet.
-type Attempt = Box<dyn Fn(Duration) -> transport::Result<Option<Box<dyn InitiatorChannel>>>>;
+pub type Attempt =
+    Box<dyn FnMut(Duration) -> transport::Result<Option<Box<dyn InitiatorChannel>>> + Send>;
 
-pub fn dial(options: &Options) -> Result<Box<dyn InitiatorChannel>, Error> {
-    let name: ChannelName = options.channel.parse().map_err(Error::Invalid)?;
-    let relay_user =
-        options.relay_user.as_deref().map(str::parse).transpose().map_err(Error::Invalid)?;
-    let mut fallback = None;
-    let attempt = options.device.as_deref().and_then(|device| {
-        let explain = |why| {
-            fallback = Some(format!("{why}, so device {device} selects the software channel"))
-        };
-        by_comch(device, &name).map_err(explain).ok()
-    });
-    fallback.iter().for_each(|line| log::info!("{line}"));
-    let attempt = attempt.unwrap_or_else(|| by_socket(name.clone(), relay_user));
+/// Opens channels to one relay.
+pub struct Dialer {
+    channel: String,
+    /// Why the software channel is used, if a device was named.
+    fallback: Option<String>,
+    attempt: Attempt,
+    has_announced: bool,
+}
 
-    let (start, timeout) = (Instant::now(), options.control_timeout);
-    let mut announced = false;
-    loop {
-        let channel = attempt(timeout.saturating_sub(start.elapsed()));
+impl Dialer {
+    pub fn new(options: &Options) -> Result<Self, Error> {
+        let name: ChannelName = options.channel.parse().map_err(Error::Invalid)?;
+        let relay_user =
+            options.relay_user.as_deref().map(str::parse).transpose().map_err(Error::Invalid)?;
+        let mut fallback = None;
+        let attempt = options.device.as_deref().and_then(|device| {
+            let explain = |why| {
+                fallback = Some(format!("{why}, so device {device} selects the software channel"))
+            };
+            by_comch(device, &name).map_err(explain).ok()
+        });
+        fallback.iter().for_each(|line| log::info!("{line}"));
+        let attempt = attempt.unwrap_or_else(|| by_socket(name, relay_user));
+        Ok(Self { fallback, ..Self::with(options, attempt) })
+    }
+
+    pub fn with(options: &Options, attempt: Attempt) -> Self {
+        Self { channel: options.channel.clone(), fallback: None, attempt, has_announced: false }
+    }
+
+    /// Tries once, having `waited` of `timeout` already. It fails with [`Error::NoRelay`] if there
+    /// is no relay yet.
+    pub fn dial(
+        &mut self,
+        waited: Duration,
+        timeout: Duration,
+    ) -> Result<Box<dyn InitiatorChannel>, Error> {
         let blame =
             |error: transport::Error| Error::ended(&error.blame(Role::Initiator, Role::Relay));
-        if let Some(channel) = channel.map_err(blame)? {
-            return Ok(channel);
+        let found = (self.attempt)(timeout.saturating_sub(waited)).map_err(blame)?;
+        if !std::mem::replace(&mut self.has_announced, true) && found.is_none() {
+            log::info!("waiting up to {timeout:?} for a relay on channel '{}'", self.channel);
         }
-        if start.elapsed() >= timeout {
-            return Err(Error::NoRelay { channel: name.to_string(), waited: timeout, fallback });
+        found.ok_or_else(|| Error::NoRelay {
+            channel: self.channel.clone(),
+            waited: timeout,
+            fallback: self.fallback.clone(),
+        })
+    }
+}
+
+/// Waits for the relay to appear.
+pub fn dial(options: &Options) -> Result<Box<dyn InitiatorChannel>, Error> {
+    let (mut dialer, start) = (Dialer::new(options)?, Instant::now());
+    loop {
+        match dialer.dial(start.elapsed(), options.control_timeout) {
+            Err(Error::NoRelay { .. }) if start.elapsed() < options.control_timeout => {
+                std::thread::sleep(RETRY_INTERVAL)
+            }
+            outcome => return outcome,
         }
-        if !std::mem::replace(&mut announced, true) {
-            log::info!("waiting up to {timeout:?} for a relay on channel '{name}'");
-        }
-        std::thread::sleep(RETRY_INTERVAL);
     }
 }
 

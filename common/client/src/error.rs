@@ -3,10 +3,10 @@
 use std::fmt;
 use std::time::Duration;
 
-use zcstore_protocol::control::{Fault, Role};
+use zcstore_protocol::control::{Cause, Fault, Role};
 use zcstore_protocol::{Refusal, Status};
 
-/// Why a call or a request failed.
+/// Why a call or a request failed. [`Error::cause`] tells the cases of a variant apart.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -45,6 +45,8 @@ pub enum Error {
         peer: Peer,
         /// What happened.
         reason: String,
+        /// Why.
+        cause: Cause,
     },
     /// The connection ended with this change in flight. All, part or none of it may have landed.
     #[error("outcome unknown: the {peer} {reason}")]
@@ -54,16 +56,88 @@ pub enum Error {
         peer: Peer,
         /// What happened.
         reason: String,
+        /// Why.
+        cause: Cause,
+    },
+    /// This call was refused, and changed nothing. The connection goes on.
+    #[error("the {peer} {reason}")]
+    #[non_exhaustive]
+    Refused {
+        /// Whose doing it was.
+        peer: Peer,
+        /// What happened.
+        reason: String,
+        /// Why.
+        cause: Cause,
+    },
+    /// A [`Disk`](crate::Disk) has had no connection for its reconnect timeout, and goes on trying.
+    /// All, part or none of a change may have landed.
+    #[error("no connection after {waited:?}: {obstacle}")]
+    #[non_exhaustive]
+    Unavailable {
+        /// The reconnect timeout.
+        waited: Duration,
+        /// What was last in the way.
+        obstacle: Box<Error>,
+    },
+    /// The request was [cancelled](crate::DiskQueue::cancel). All, part or none of a change may
+    /// have landed.
+    #[error("the request was cancelled")]
+    Cancelled,
+    /// A [`StateFile`](crate::StateFile) cannot be used, or its client cannot be resumed.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    State {
+        /// What is wrong, and what to do about it.
+        reason: String,
+        /// Why.
+        cause: Cause,
     },
 }
 
 impl Error {
+    /// Why it happened. Decide by this, never by the text. A peer of the first release gives no
+    /// cause, so its refusals have [`Cause::Unknown`].
+    pub fn cause(&self) -> Cause {
+        match self {
+            Self::Invalid(_) => Cause::Invalid,
+            Self::QueueFull => Cause::QueueFull,
+            Self::Resources(_) => Cause::Shortage,
+            Self::NoRelay { .. } => Cause::Unreachable,
+            Self::Failed(Failure::Io) => Cause::Io,
+            Self::Failed(Failure::NoSpace) => Cause::NoSpace,
+            Self::Failed(Failure::ReadOnly) => Cause::ReadOnly,
+            Self::Failed(Failure::Unsupported) => Cause::Unsupported,
+            Self::Failed(Failure::Other(code)) => match Status(*code) {
+                Status::OUT_OF_RANGE | Status::MISALIGNED => Cause::Invalid,
+                _ => Cause::Unknown,
+            },
+            Self::Unavailable { .. } => Cause::TimedOut,
+            Self::Cancelled => Cause::Cancelled,
+            Self::Ended { cause, .. }
+            | Self::OutcomeUnknown { cause, .. }
+            | Self::Refused { cause, .. }
+            | Self::State { cause, .. } => *cause,
+        }
+    }
+
     pub(crate) fn ended(fault: &Fault) -> Self {
-        Self::Ended { peer: Peer::of(fault.role), reason: fault.reason.to_string() }
+        let (peer, reason, cause) = fields_of(fault);
+        Self::Ended { peer, reason, cause }
     }
 
     pub(crate) fn outcome_unknown(fault: &Fault) -> Self {
-        Self::OutcomeUnknown { peer: Peer::of(fault.role), reason: fault.reason.to_string() }
+        let (peer, reason, cause) = fields_of(fault);
+        Self::OutcomeUnknown { peer, reason, cause }
+    }
+
+    pub(crate) fn refused_call(fault: &Fault) -> Self {
+        let (peer, reason, cause) = fields_of(fault);
+        Self::Refused { peer, reason, cause }
+    }
+
+    pub(crate) fn invalid(what: impl fmt::Display) -> Self {
+        Self::Invalid(what.to_string())
     }
 
     pub(crate) fn resources(error: std::io::Error) -> Self {
@@ -88,6 +162,10 @@ impl Error {
             Status(code) => Failure::Other(code),
         }))
     }
+}
+
+fn fields_of(fault: &Fault) -> (Peer, String, Cause) {
+    (Peer::of(fault.role), fault.reason.to_string(), fault.cause())
 }
 
 /// Why the relay or the target failed a request.

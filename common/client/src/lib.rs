@@ -28,7 +28,11 @@
 //! A queue can also [join an event loop](Queue::descriptor). For simple programs, a [`Volume`] has
 //! blocking calls on plain slices. `examples/` shows both. A [`Monitor`] lists a tenant's volumes.
 //!
-//! # What to expect
+//! A [`Disk`] takes the same requests and outlives its connections: it holds requests while a relay
+//! or target is away, and takes any offset and length. A [`DiskFile`] gives it `Read`, `Write` and
+//! `Seek`. Most programs that keep data should start there.
+//!
+//! # What to expect of a connection
 //!
 //! - Every request that [`Queue::submit`] accepts completes exactly once.
 //! - Requests in flight are unordered. A completed write is visible to every later read, on any
@@ -43,31 +47,42 @@
 
 mod connection;
 mod control;
+mod data_path;
 mod dial;
+mod disk;
 mod error;
+mod geometry;
 mod monitor;
 mod options;
+mod polling;
 mod queue;
 mod request;
 mod volume;
 
-pub use connection::{Connection, Continuity, Geometry};
+pub use connection::{Connection, Continuity};
+#[doc(hidden)]
+pub use disk::stepped;
+pub use disk::{Disk, DiskFile, DiskOptions, DiskQueue, DiskStatus, StateFile};
 pub use error::{Error, Failure, Peer};
+pub use geometry::Geometry;
 pub use monitor::{Monitor, VolumeStatus};
 pub use options::{Access, Options};
 pub use queue::Queue;
 pub use request::{Buffer, Completion, Rejected, Request, Unwritten};
 pub use volume::Volume;
+pub use zcstore_protocol::control::Cause;
 
 /// The most requests that a queue can have in flight.
 pub const MAX_DEPTH: usize = zcstore_protocol::limits::MAX_DEPTH as usize;
 
-/// The most queues that a connection can open in its life.
+/// The most queues that a connection can have open. With a relay or target of the first release,
+/// those that it has closed count too.
 pub const MAX_QUEUES: usize = zcstore_protocol::limits::MAX_QUEUES;
 
 // Which types may cross threads is part of the interface, and a new field could change it unseen.
 const _: () = {
     const fn crosses_threads<T: Send + Sync>() {}
     crosses_threads::<(Connection, Monitor, Options, VolumeStatus)>();
+    crosses_threads::<(Disk, DiskFile, DiskOptions, DiskStatus, StateFile)>();
     crosses_threads::<(Buffer, Request, Completion, Rejected, Error)>();
 };

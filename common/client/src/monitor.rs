@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use zcstore_os::SystemClock;
-use zcstore_protocol::control::channel::{Answer, Call};
+use zcstore_protocol::control::channel::Answer;
 use zcstore_protocol::control::{Access, Activity, Summary};
 use zcstore_protocol::limits::MAX_TENANTS;
 
+use crate::polling::block_on;
 use crate::{Connection, Error, Geometry, Options};
 
 /// A connection that only asks what its tenant has, and what that tenant is doing.
@@ -62,8 +63,9 @@ impl Monitor {
     pub fn volumes(&self) -> Result<Vec<VolumeStatus>, Error> {
         let control = &self.0.control;
         let summary = |index| {
-            control.call(&mut *control.line()?, &Call::Summarize(index), |answer| match answer {
-                Answer::Summary(summary) => Some(summary.map(VolumeStatus::new)),
+            let call = control.call(|line| line.summarize(index));
+            Ok(match block_on(&*control.clock, call)? {
+                Answer::Summary(summary) => summary.map(VolumeStatus::new),
                 _ => None,
             })
         };

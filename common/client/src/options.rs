@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use zcstore_protocol::control::{self, ClientId};
 use zcstore_transport::shm::ChannelName;
 
 /// Whether a connection writes, and whether others may.
@@ -15,6 +16,16 @@ pub enum Access {
     ReadOnly,
     /// It claims the volume: it is refused if there is another writer, and others are while it lasts.
     Exclusive,
+}
+
+impl Access {
+    pub(crate) fn on_wire(self, claim: ClientId) -> control::Access {
+        match self {
+            Self::ReadWrite => control::Access::ReadWrite,
+            Self::ReadOnly => control::Access::ReadOnly,
+            Self::Exclusive => control::Access::Exclusive(claim),
+        }
+    }
 }
 
 /// What [`Connection::open`](crate::Connection::open) needs to know. Start from the default and

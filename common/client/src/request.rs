@@ -1,6 +1,7 @@
 //! What goes into a queue, and what comes out.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use zcstore_os::Piece;
 use zcstore_protocol::{self as protocol, Operation, RegionId};
@@ -8,12 +9,33 @@ use zcstore_protocol::{self as protocol, Operation, RegionId};
 use crate::Error;
 use crate::control::Serial;
 
-/// Bytes in a region that was lent to one connection. The target reads and writes them in place.
+/// Bytes in a region that was lent to one connection or [`Disk`](crate::Disk). The target reads and
+/// writes them in place.
 #[derive(Debug)]
 pub struct Buffer {
     pub(crate) piece: Piece,
     pub(crate) region: RegionId,
     pub(crate) lent_to: Serial,
+    pub(crate) place: Place,
+}
+
+/// Which buffer this is of those that were lent together. A disk's buffer keeps its place when it
+/// moves to the memory of a new connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub pool: PoolId,
+    pub index: usize,
+}
+
+/// Tells this process's calls of `lend` apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct PoolId(u64);
+
+impl PoolId {
+    pub fn next() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
 }
 
 impl Deref for Buffer {
@@ -125,7 +147,8 @@ pub struct Completion {
     pub user_data: u64,
     /// Whether it was carried out.
     pub result: Result<(), Error>,
-    /// Its buffer if it had one, unless the connection ended first.
+    /// Its buffer if it had one, unless the connection ended first. A [`Disk`](crate::Disk) returns
+    /// it even then, unless this process is out of memory.
     pub buffer: Option<Buffer>,
     /// What a write's buffer held, if the connection ended first.
     pub unwritten: Option<Unwritten>,

@@ -21,9 +21,19 @@ impl Alarm {
         let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC);
         let alarm = Self { poller: Poller::new()?, timer: timer.doing("create a timer")? };
         for event in event.into_iter().chain([Event::input(&alarm.timer)]) {
-            alarm.poller.watch(event, 0)?;
+            alarm.watch(event)?;
         }
         Ok(alarm)
+    }
+
+    /// Has `event` signal it too.
+    pub fn watch(&self, event: Event<'_>) -> io::Result<()> {
+        self.poller.watch(event, 0)
+    }
+
+    /// Undoes [`Self::watch`].
+    pub fn forget(&self, event: Event<'_>) {
+        self.poller.forget(event);
     }
 
     /// Forgets what has signalled so far.

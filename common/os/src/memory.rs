@@ -76,6 +76,15 @@ impl Memory {
         headroom.doing(format_args!("map {bytes} bytes of memory"))
     }
 
+    /// The first `bytes` of a file that this user owns and this process has locked.
+    pub fn of_locked_file(file: &std::fs::File, bytes: usize) -> io::Result<Self> {
+        // SAFETY: with no address given, `mmap` replaces nothing. If the file is truncated despite
+        // its lock, an access raises `SIGBUS`, which ends the process and corrupts no memory.
+        let start =
+            unsafe { mm::mmap(ptr::null_mut(), bytes, READ_WRITE, MapFlags::SHARED, file, 0) };
+        Self::adopt(start, bytes)
+    }
+
     fn adopt(start: Result<*mut std::ffi::c_void, Errno>, bytes: usize) -> io::Result<Self> {
         let start = start.and_then(|start| NonNull::new(start.cast()).ok_or(Errno::NOMEM));
         let start = start.doing(format_args!("map {bytes} bytes of memory"))?;

@@ -4,8 +4,9 @@
 //! holds on to the piece for exactly that time, so nobody has a slice of it then.
 
 use std::io;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::slice;
+use std::sync::Arc;
 
 use crate::{Memory, SealedFile};
 
@@ -13,7 +14,8 @@ use crate::{Memory, SealedFile};
 #[derive(Debug)]
 pub struct Region {
     file: SealedFile,
-    memory: Memory,
+    /// Each piece has a clone, which is how they are counted.
+    memory: Arc<Memory>,
 }
 
 /// Keeps a region mapped for a device that knows it by address. It gives no access either.
@@ -42,7 +44,7 @@ impl Region {
         let bytes = count.checked_mul(stride).ok_or(io::ErrorKind::OutOfMemory)?;
         crate::host::check_available_memory(bytes as u64)?;
         let file = SealedFile::create("zcstore-region", bytes)?;
-        let memory = Memory::shared(&file)?;
+        let memory = Arc::new(Memory::shared(&file)?);
         memory.fault_in()?;
         let piece = |i| Piece { memory: memory.clone(), offset: i * stride, bytes: piece_bytes };
         let pieces = (0..count).map(piece).collect();
@@ -51,7 +53,12 @@ impl Region {
 
     /// Its address, for as long as the lease is held.
     pub fn lease(&self) -> Lease {
-        Lease(self.memory.clone())
+        Lease(Memory::clone(&self.memory))
+    }
+
+    /// How many of its pieces have not been dropped.
+    pub fn pieces(&self) -> usize {
+        Arc::strong_count(&self.memory) - 1
     }
 
     /// The file to pass to a peer. Whoever maps it, in this process too, is such a trusted peer.
@@ -63,12 +70,49 @@ impl Region {
 /// Sole ownership of a part of a [`Region`].
 #[derive(Debug)]
 pub struct Piece {
-    memory: Memory,
+    memory: Arc<Memory>,
     offset: usize,
     bytes: usize,
 }
 
 impl Piece {
+    /// A zeroed piece that is in no region, so that no peer can reach it.
+    pub fn private(bytes: usize) -> io::Result<Self> {
+        Ok(Self { memory: Arc::new(Memory::sparse(bytes)?), offset: 0, bytes })
+    }
+
+    /// Its size.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Some of its bytes. A peer may be using the others.
+    ///
+    /// # Panics
+    ///
+    /// If the range reaches outside.
+    #[inline]
+    pub fn part(&self, range: Range<usize>) -> &[u8] {
+        // SAFETY: `start_of` checks that the range is inside the piece, which is inside the mapping
+        // and apart from all others. Only a peer has another way to those bytes, and takes it only
+        // while a request names them.
+        unsafe { slice::from_raw_parts(self.start_of(&range), range.len()) }
+    }
+
+    /// As [`Self::part`].
+    #[inline]
+    pub fn part_mut(&mut self, range: Range<usize>) -> &mut [u8] {
+        // SAFETY: as in `part`, and a piece cannot be cloned.
+        unsafe { slice::from_raw_parts_mut(self.start_of(&range), range.len()) }
+    }
+
+    #[inline]
+    fn start_of(&self, range: &Range<usize>) -> *mut u8 {
+        assert!(range.start <= range.end && range.end <= self.bytes);
+        self.memory.as_ptr().wrapping_add(self.offset + range.start)
+    }
+
     /// Where it starts in its region.
     #[inline]
     pub fn offset(&self) -> u64 {
@@ -81,16 +125,13 @@ impl Deref for Piece {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: `Region::create` put the piece inside the mapping, apart from all others. Only
-        // a peer has another way to those bytes, and takes it only while the piece is lent.
-        unsafe { slice::from_raw_parts(self.memory.as_ptr().add(self.offset), self.bytes) }
+        self.part(0..self.bytes)
     }
 }
 
 impl DerefMut for Piece {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`, and a piece cannot be cloned.
-        unsafe { slice::from_raw_parts_mut(self.memory.as_ptr().add(self.offset), self.bytes) }
+        self.part_mut(0..self.bytes)
     }
 }

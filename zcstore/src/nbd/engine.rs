@@ -1,19 +1,18 @@
-//! Takes jobs through the volume: in order of arrival, and again if their connection is lost.
+//! Gives jobs their buffers, and takes them through the disk in the order of their arrival.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
-use zcstore_client::{Completion, Error, Failure, Queue, Rejected};
-use zcstore_os::Linger;
+use zcstore_client::{Buffer, Cause, Completion, Disk, DiskQueue, Error, Rejected, Request};
+use zcstore_os::{Event, Linger, Poller};
 
-use super::job::{Action, ClientId, Job, Part, Payload};
+use super::job::{ClientId, Job};
 use super::pool::Pool;
-use super::recovery::Durability;
 use super::wire::Errno;
 
 /// Requests in flight.
-pub const DEPTH: usize = 256;
+const DEPTH: usize = 256;
 
 /// A job of this length is taken to be part of a stream.
 const LONG_BYTES: u32 = 64 << 10;
@@ -21,45 +20,71 @@ const LONG_BYTES: u32 = 64 << 10;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct JobId(usize);
 
+/// It travels as a request's user data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct PartId(JobId, usize);
+struct SegmentId(JobId, usize);
+
+impl From<SegmentId> for u64 {
+    fn from(SegmentId(job, segment): SegmentId) -> Self {
+        (job.0 as u64) << 16 | segment as u64
+    }
+}
+
+impl From<u64> for SegmentId {
+    fn from(user_data: u64) -> Self {
+        Self(JobId((user_data >> 16) as usize), usize::from(user_data as u16))
+    }
+}
+
+/// What waits for room in the queue.
+#[derive(Clone, Copy)]
+enum Waiting {
+    Segment(SegmentId),
+    /// The end of a client's requests. All that follows is ordered after them.
+    Disconnect(ClientId),
+}
 
 pub struct Engine {
+    queue: DiskQueue,
     jobs: Slab<Job>,
     pool: Pool,
+    /// The queue's count of connections when the pool was last refreshed.
+    connections: u64,
     /// A client that found too few buffers. Nobody else gets any before it, or small requests
     /// could starve a large one.
     first_in_line: Option<ClientId>,
-    waiting: VecDeque<PartId>,
-    /// By user data: each part in flight, and how many changes had completed when it was sent.
-    in_flight: Slab<(PartId, u64)>,
-    /// The blocks that are being read, changed and written back.
-    patching: Vec<(u64, PartId)>,
+    waiting: VecDeque<Waiting>,
     completions: Vec<Completion>,
     linger: Linger,
     /// The last job was long. Copying such costs far more than a wake-up, and needs the cores.
     is_streaming: bool,
     pub finished: Vec<JobId>,
-    pub durability: Durability,
 }
 
 impl Engine {
-    pub fn new(pool: Pool) -> Self {
-        let (jobs, first_in_line, waiting, in_flight, patching, completions, finished, durability) =
-            Default::default();
-        Self {
-            jobs,
+    pub fn new(disk: &Disk) -> Result<Self, Error> {
+        let (pool, queue) = (Pool::lend(disk)?, disk.open_queue(DEPTH)?);
+        Ok(Self {
+            connections: queue.connections(),
+            queue,
+            jobs: Slab::new(),
             pool,
-            first_in_line,
-            waiting,
-            in_flight,
-            patching,
-            completions,
+            first_in_line: None,
+            waiting: VecDeque::new(),
+            completions: Vec::new(),
             linger: Linger::new(Linger::usual()),
             is_streaming: false,
-            finished,
-            durability,
-        }
+            finished: Vec::new(),
+        })
+    }
+
+    /// After [`Self::arm`], `poller` reports `token` when the engine should be polled.
+    pub fn watch(&mut self, poller: &Poller, token: u64) -> anyhow::Result<()> {
+        Ok(poller.watch(Event::input(&self.queue.descriptor()?), token)?)
+    }
+
+    pub fn arm(&mut self) {
+        self.queue.arm();
     }
 
     pub fn job(&self, id: JobId) -> &Job {
@@ -72,11 +97,15 @@ impl Engine {
 
     /// How long to go on polling after a turn that moved nothing.
     pub fn linger(&mut self, now: Instant) -> Duration {
-        if self.is_streaming { Duration::ZERO } else { self.linger.time(now, self.in_flight.len()) }
+        if self.is_streaming {
+            Duration::ZERO
+        } else {
+            self.linger.time(now, self.queue.in_flight())
+        }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.in_flight.is_empty()
+        self.waiting.is_empty() && self.queue.in_flight() == 0
     }
 
     /// Whether a client is waiting for buffers.
@@ -86,142 +115,99 @@ impl Engine {
 
     /// Takes a job, unless it has to wait for buffers.
     pub fn admit(&mut self, mut job: Job) -> Option<JobId> {
-        let is_its_turn = self.first_in_line.is_none_or(|first| first == job.client);
-        if is_its_turn {
-            self.first_in_line = (!job.equip(&mut self.pool)).then_some(job.client);
+        if job.needs_buffers() {
+            if self.first_in_line.is_none_or(|first| first == job.client) {
+                self.first_in_line = (!job.equip(&mut self.pool)).then_some(job.client);
+            }
+            if self.first_in_line.is_some() {
+                return None;
+            }
         }
-        let is_equipped = job.parts.is_empty() || self.first_in_line.is_none();
-        is_equipped.then(|| JobId(self.jobs.insert(job)))
+        Some(JobId(self.jobs.insert(job)))
+    }
+
+    /// The client will not ask for buffers for now.
+    pub fn leave_line(&mut self, client: ClientId) {
+        self.first_in_line.take_if(|first| *first == client);
     }
 
     /// Call once a job's payload, if it has one, has arrived.
     pub fn start(&mut self, id: JobId) {
         self.is_streaming = self.job(id).header.length >= LONG_BYTES;
-        match self.job(id).parts.len() {
+        match self.job(id).segments.len() {
             0 => self.conclude(id),
-            parts => self.waiting.extend((0..parts).map(|part| PartId(id, part))),
+            count => self.waiting.extend((0..count).map(|it| Waiting::Segment(SegmentId(id, it)))),
         }
     }
 
     /// Call once a job's reply has gone, or never will.
     pub fn release(&mut self, id: JobId) {
-        for part in self.jobs.remove(id.0).parts {
-            if let Payload::Here(buffer) = part.payload {
-                self.pool.give_back(buffer);
-            }
-        }
+        let buffers = self.jobs.remove(id.0).segments.into_iter().filter_map(|it| it.buffer);
+        buffers.for_each(|buffer| self.pool.give_back(buffer));
     }
 
-    /// Fails the jobs of the clients that `chosen` picks: no more of their requests are sent.
-    pub fn cancel(&mut self, chosen: impl Fn(ClientId) -> bool) {
-        self.first_in_line.take_if(|client| chosen(*client));
-        for (_, &(PartId(job, _), _)) in &self.in_flight {
-            let job = &mut self.jobs[job.0];
-            job.error = job.error.or(chosen(job.client).then_some(Errno::Io));
-        }
-        for id in std::mem::take(&mut self.waiting) {
-            match chosen(self.job(id.0).client) {
-                true => self.finish(id, Some(Errno::Io)),
-                false => self.waiting.push_back(id),
-            }
-        }
+    /// Jobs that start from now on wait for those of `client` that they overlap.
+    pub fn order_before_later(&mut self, client: ClientId) {
+        self.waiting.push_back(Waiting::Disconnect(client));
     }
 
-    /// Moves every job to the buffers of a new connection. Nothing may be in flight.
-    pub fn rehouse(&mut self, pool: Pool) {
-        self.pool = pool;
-        self.patching.clear();
-        let parts = self.jobs.iter_mut().flat_map(|(_, job)| &mut job.parts);
-        parts.for_each(|part| part.rehouse(&mut self.pool));
+    /// Sends no more of a client's jobs. Later ones wait for what is in flight, if they overlap it.
+    pub fn cancel(&mut self, client: ClientId) {
+        self.leave_line(client);
+        self.queue.cancel(is_of(&self.jobs, client));
+        for waiting in std::mem::take(&mut self.waiting) {
+            match waiting {
+                Waiting::Segment(id) if self.job(id.0).client == client => {
+                    self.finish(id, Err(Error::Cancelled), None);
+                }
+                _ => self.waiting.push_back(waiting),
+            }
+        }
     }
 
     /// Submits what can go, and takes in what has completed. Returns whether anything had.
-    pub fn poll(&mut self, queue: &mut Queue) -> bool {
-        self.submit(queue);
+    pub fn poll(&mut self, disk: &Disk) -> bool {
+        self.submit();
         let mut completions = std::mem::take(&mut self.completions);
-        let count = queue.poll(&mut completions);
-        completions.drain(..).for_each(|completion| self.complete(completion));
+        let count = self.queue.poll(&mut completions);
+        for Completion { user_data, result, buffer, .. } in completions.drain(..) {
+            self.finish(user_data.into(), result, buffer);
+        }
         self.completions = completions;
         self.linger.note(count);
+        if std::mem::replace(&mut self.connections, self.queue.connections()) != self.connections {
+            self.pool.refresh(disk);
+        }
         count > 0
     }
 
-    fn submit(&mut self, queue: &mut Queue) {
-        while let Some(&id) = self.waiting.front()
-            && self.in_flight.len() < DEPTH
-            && queue.status().is_ok()
-            && !self.must_wait(id)
-        {
-            self.waiting.pop_front();
-            let user_data = self.in_flight.insert((id, self.durability.changes)) as u64;
-            let Job { header, parts, .. } = &mut self.jobs[id.0.0];
-            let part = &mut parts[id.1];
-            if part.action == Action::PatchRead {
-                self.patching.push((part.offset, id));
-            }
-            if let Err(Rejected { error, buffer, .. }) =
-                queue.submit(part.request(header).user_data(user_data))
-            {
-                self.settle(user_data, Err(error), buffer.map_or(Payload::Away, Payload::Here));
+    fn submit(&mut self) {
+        while self.queue.in_flight() < DEPTH {
+            match self.waiting.pop_front() {
+                Some(Waiting::Segment(id)) => {
+                    let request = self.job_mut(id.0).request(id.1).user_data(id.into());
+                    if let Err(Rejected { error, buffer, .. }) = self.queue.submit(request) {
+                        self.finish(id, Err(error), buffer);
+                    }
+                }
+                Some(Waiting::Disconnect(client)) => {
+                    self.queue.order_before_later(is_of(&self.jobs, client));
+                }
+                None => return,
             }
         }
     }
 
-    /// A patch must have its block to itself, or it would write old bytes over another change.
-    fn must_wait(&self, id: PartId) -> bool {
-        let part = &self.job(id.0).parts[id.1];
-        let is_patched = |&(block, patch): &(u64, PartId)| patch != id && part.covers(block);
-        let is_changing = |other: &Part| other.modifies() && other.covers(part.offset);
-        let mut in_flight = self.in_flight.iter().map(|(_, (it, _))| &self.job(it.0).parts[it.1]);
-        (part.modifies() && self.patching.iter().any(is_patched))
-            || (part.action == Action::PatchRead && in_flight.any(is_changing))
-    }
-
-    fn complete(&mut self, Completion { user_data, result, buffer, unwritten, .. }: Completion) {
-        let (PartId(job, part), _) = self.in_flight[user_data as usize];
-        let payload = match (buffer, self.job(job).parts[part].action) {
-            (Some(buffer), _) => Payload::Here(buffer),
-            (None, Action::Flush | Action::Discard | Action::Zero) => Payload::Away,
-            (None, _) => Payload::Lost(unwritten),
-        };
-        self.settle(user_data, result, payload);
-    }
-
-    fn settle(&mut self, user_data: u64, result: Result<(), Error>, payload: Payload) {
-        let (id, changes) = self.in_flight.remove(user_data as usize);
-        let Job { header, parts, .. } = &mut self.jobs[id.0.0];
-        let part = &mut parts[id.1];
-        part.payload = payload;
-        let mut error = match result {
-            Ok(()) if part.action == Action::PatchRead => {
-                part.apply_patch();
-                return self.resubmit(id);
-            }
-            Err(Error::Ended { .. } | Error::OutcomeUnknown { .. }) => return self.resubmit(id),
-            Ok(()) => None,
-            Err(Error::Failed(Failure::NoSpace)) => Some(Errno::NoSpace),
-            Err(Error::Failed(Failure::ReadOnly)) => Some(Errno::Permission),
-            Err(_) => Some(Errno::Io),
-        };
-        if part.action == Action::Flush && !self.durability.note_flush(changes, error.is_none()) {
-            error = error.or(Some(Errno::Io));
-        }
-        self.durability.changes += u64::from(part.modifies() && !header.is_forced());
-        self.finish(id, error);
-    }
-
-    /// Unless its job has failed: a dead client's write must not follow a successor's.
-    fn resubmit(&mut self, id: PartId) {
-        match self.job(id.0).error {
-            None => self.waiting.push_front(id),
-            Some(_) => self.finish(id, None),
-        }
-    }
-
-    fn finish(&mut self, id: PartId, error: Option<Errno>) {
-        self.patching.retain(|&(_, patch)| patch != id);
+    fn finish(&mut self, id: SegmentId, result: Result<(), Error>, buffer: Option<Buffer>) {
         let job = self.job_mut(id.0);
-        job.error = job.error.or(error);
+        if buffer.is_some() {
+            job.segments[id.1].buffer = buffer;
+        }
+        job.error = job.error.or(result.err().map(|error| match error.cause() {
+            Cause::NoSpace => Errno::NoSpace,
+            Cause::ReadOnly => Errno::Permission,
+            _ => Errno::Io,
+        }));
         job.unfinished -= 1;
         if job.unfinished == 0 {
             self.conclude(id.0);
@@ -233,4 +219,17 @@ impl Engine {
         job.reply = job.header.reply(job.error);
         self.finished.push(id);
     }
+
+    /// Flushes the disk. The engine must be idle.
+    pub fn flush(&mut self, patience: Duration) -> anyhow::Result<()> {
+        self.queue.submit(Request::flush())?;
+        let count = self.queue.wait(&mut self.completions, patience);
+        anyhow::ensure!(count > 0, "the last flush did not finish in time");
+        Ok(self.completions.drain(..).try_for_each(|completion| completion.result)?)
+    }
+}
+
+/// Picks a client's requests by their user data.
+fn is_of(jobs: &Slab<Job>, client: ClientId) -> impl Fn(u64) -> bool {
+    move |user_data| jobs[SegmentId::from(user_data).0.0].client == client
 }

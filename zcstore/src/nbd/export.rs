@@ -3,69 +3,68 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use zcstore_client::{Connection, Geometry};
+use anyhow::bail;
+use zcstore_client::{Disk, DiskStatus};
 use zcstore_os::{Pacer, Poller, Waker};
 use zcstore_worker::Stop;
 
-use super::backend::Backend;
-use super::client::{Client, log_parting};
-use super::door::Door;
+use super::client::{Client, Intake, log_departure};
 use super::engine::Engine;
 use super::job::ClientId;
-use super::pool::Pool;
+use super::listener::Listener;
 use super::wire::Errno;
 
 /// Any other token is a client's.
-const DOOR: u64 = u64::MAX;
+const LISTENER: u64 = u64::MAX;
 const WAKE: u64 = u64::MAX - 1;
 
 /// How long a shutdown waits for requests under way, and then for its flush.
 const DRAIN_TIME: Duration = Duration::from_millis(700);
 
-/// When to try the door again after it failed, which is logged each time.
+/// When to try the listener again after it failed, which is logged each time.
 const ACCEPT_RETRY: Duration = Duration::from_secs(1);
 
 pub struct Export {
     poller: Poller,
-    door: Door,
+    listener: Listener,
     /// When to look for new clients.
     next_accept: Option<Instant>,
     clients: BTreeMap<ClientId, Client>,
     next_id: ClientId,
     /// How long a client may sit on buffers that another waits for.
     io_timeout: Duration,
-    geometry: Geometry,
     engine: Engine,
-    backend: Backend,
+    disk: Disk,
+    has_reported_end: bool,
     stop: Stop,
 }
 
 impl Export {
     pub fn new(
-        connection: Connection,
-        reconnect_timeout: Duration,
+        disk: Disk,
         io_timeout: Duration,
-        door: Door,
+        listener: Listener,
         waker: Waker,
         stop: Stop,
     ) -> anyhow::Result<Self> {
         let poller = Poller::new()?;
-        for (event, token) in [(door.event(), DOOR), (waker.event(), WAKE), (stop.event(), WAKE)] {
-            poller.watch(event, token)?;
+        let mut engine = Engine::new(&disk)?;
+        poller.watch(listener.event(), LISTENER)?;
+        for event in [waker.event(), stop.event()] {
+            poller.watch(event, WAKE)?;
         }
-        let (geometry, engine) = (connection.geometry(), Engine::new(Pool::lend(&connection)?));
-        let backend = Backend::new(connection, reconnect_timeout, &poller, waker, WAKE)?;
+        engine.watch(&poller, WAKE)?;
         let (next_accept, clients, next_id) = (None, BTreeMap::new(), ClientId(0));
         Ok(Self {
             poller,
-            door,
+            listener,
             next_accept,
             clients,
             next_id,
             io_timeout,
-            geometry,
             engine,
-            backend,
+            disk,
+            has_reported_end: false,
             stop,
         })
     }
@@ -75,42 +74,70 @@ impl Export {
         let (mut pacer, mut last_work, mut exit_by) = (Pacer::default(), Instant::now(), None);
         loop {
             let now = Instant::now();
-            if self.stop.is_requested() {
-                let is_drained =
-                    self.clients.values().all(Client::is_idle) && self.engine.is_idle();
-                if is_drained || now >= *exit_by.get_or_insert(now + DRAIN_TIME) {
-                    return self.backend.close(&self.engine, DRAIN_TIME);
-                }
+            if exit_by.is_none() && self.stop.is_requested() {
+                exit_by = Some(now + DRAIN_TIME);
+                self.each_client(now, |client, _| client.check_hang_up());
             }
-            if self.turn(now)? {
+            if exit_by.is_some_and(|due| now >= due || self.is_drained()) {
+                return self.close();
+            }
+            if self.turn(now, exit_by.is_some()) {
                 last_work = now;
                 pacer.worked();
             } else if now < last_work + self.engine.linger(now) {
                 pacer.idle();
             } else {
-                let deadline = [
-                    self.backend.arm(),
-                    self.next_accept,
-                    self.next_eviction().map(|it| it.0),
-                    exit_by,
-                ]
-                .into_iter()
-                .flatten()
-                .min();
+                self.engine.arm();
+                self.report_end();
+                let stalled = self.next_stalled().map(|it| it.0);
+                let deadline = [self.next_accept, stalled, exit_by].into_iter().flatten().min();
                 self.poller.event().wait(deadline.map(|it| it.saturating_duration_since(now)));
             }
         }
     }
 
+    fn is_drained(&self) -> bool {
+        self.clients.values().all(Client::is_idle) && self.engine.is_idle()
+    }
+
+    fn report_end(&mut self) {
+        if !self.has_reported_end && matches!(self.disk.status(), DiskStatus::Ended(_)) {
+            self.has_reported_end = true;
+            log::error!("disconnect the clients, then restart the export");
+        }
+    }
+
+    /// Flushes what clients have left unflushed, if that can be done at once.
+    fn close(mut self) -> anyhow::Result<()> {
+        match self.disk.status() {
+            DiskStatus::Ended(error) => bail!("the volume was given up: {error}"),
+            _ if self.disk.is_flushed() => {}
+            DiskStatus::Connected if self.engine.is_idle() => self.engine.flush(DRAIN_TIME)?,
+            _ => bail!("the volume does not answer, and some changes have not been flushed"),
+        }
+        drop(self.engine);
+        if let Err(error) = self.disk.close() {
+            log::warn!("{error}");
+        }
+        Ok(())
+    }
+
     /// Returns whether anything moved.
-    fn turn(&mut self, now: Instant) -> anyhow::Result<bool> {
-        self.mind_events(now);
-        let outage = match self.stop.is_requested() {
-            true => Some(Errno::Shutdown),
-            false => self.backend.is_failing().then_some(Errno::Io),
-        };
-        let mut moved = self.each_client(now, |client, engine| client.receive(engine, outage));
-        moved |= self.backend.poll(&mut self.engine, &self.poller, now)?;
+    fn turn(&mut self, now: Instant, is_stopping: bool) -> bool {
+        let mut moved = self.handle_events(now);
+        // Clients take turns in the order of their arrival.
+        let mut follows_departed = false;
+        moved |= self.each_client(now, |client, engine| {
+            let intake = match (follows_departed, client.has_left_requests()) {
+                (true, _) => Intake::Wait,
+                (false, false) if is_stopping => Intake::Refuse(Errno::Shutdown),
+                (false, _) => Intake::Serve,
+            };
+            let received = client.receive(engine, intake);
+            follows_departed |= client.has_left_requests();
+            received
+        });
+        moved |= self.engine.poll(&self.disk);
         let mut finished = std::mem::take(&mut self.engine.finished);
         for job in finished.drain(..) {
             moved = true;
@@ -121,55 +148,60 @@ impl Export {
         }
         self.engine.finished = finished;
         moved |= self.each_client(now, Client::send);
-        if let Some((_, id)) = self.next_eviction().filter(|&(due, _)| now >= due)
+        if let Some((_, id)) = self.next_stalled().filter(|&(due, _)| now >= due)
             && let Some(client) = self.clients.remove(&id)
         {
             log::warn!("a client was dropped: it has stalled, with buffers that others wait for");
             client.abandon(&mut self.engine);
             moved = true;
         }
-        Ok(moved)
+        moved
     }
 
     /// While buffers are short: when the client that has stalled longest must go, and which it is.
-    fn next_eviction(&self) -> Option<(Instant, ClientId)> {
+    fn next_stalled(&self) -> Option<(Instant, ClientId)> {
         let due =
             |(&id, client): (_, &Client)| Some((client.stalled_since()? + self.io_timeout, id));
         self.engine.is_short().then(|| self.clients.iter().filter_map(due).min())?
     }
 
-    fn mind_events(&mut self, now: Instant) {
+    /// Returns whether anything moved.
+    fn handle_events(&mut self, now: Instant) -> bool {
         self.poller.collect(false, |token| match self.clients.get_mut(&ClientId(token)) {
             Some(client) => client.on_event(),
-            None if token == DOOR => self.next_accept = Some(now),
+            None if token == LISTENER => self.next_accept = Some(now),
             None => {}
         });
         if self.next_accept.take_if(|due| now >= *due).is_some()
-            && let Err(error) = self.door.accept(self.clients.len())
+            && let Err(error) = self.listener.accept(self.clients.len(), self.disk.geometry())
         {
             log::warn!("{error}");
             self.next_accept = Some(now + ACCEPT_RETRY);
         }
-        while let Some(socket) = self.door.next_admitted() {
+        let mut moved = false;
+        while let Some(socket) = self.listener.next_admitted() {
+            // This client may succeed one whose departure has not been noticed yet.
+            moved |= self.each_client(now, |client, _| client.check_hang_up());
             let id = self.next_id;
             self.next_id.0 += 1;
-            let client = Client::new(id, socket, self.geometry);
+            let client = Client::new(id, socket, self.disk.geometry());
             match client.and_then(|it| self.poller.watch(it.event(), id.0).map(|()| it)) {
                 Ok(client) => drop(self.clients.insert(id, client)),
-                Err(error) => log_parting(&error),
+                Err(error) => log_departure(&error),
             }
         }
+        moved
     }
 
     /// Has each client `act`, and drops those that fail or are done. Returns whether any moved.
     fn each_client(
         &mut self,
         now: Instant,
-        act: impl Fn(&mut Client, &mut Engine) -> std::io::Result<bool>,
+        mut act: impl FnMut(&mut Client, &mut Engine) -> std::io::Result<bool>,
     ) -> bool {
         let mut moved = false;
         let gone = self.clients.extract_if(.., |_, client| {
-            let acted = act(client, &mut self.engine).inspect_err(log_parting);
+            let acted = act(client, &mut self.engine).inspect_err(log_departure);
             if !matches!(acted, Ok(false)) {
                 (moved, client.last_moved) = (true, now);
             }

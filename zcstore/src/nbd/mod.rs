@@ -1,34 +1,31 @@
 //! `zcstore nbd`: a volume as a Network Block Device on a Unix socket.
 //!
-//! A request comes in through `client.rs`, is cut up by `job.rs`, goes through the volume in
-//! `engine.rs`, and is answered by `client.rs` again. `export.rs` is the loop that turns them.
-//! `door.rs` and `handshake.rs` let clients in, and `backend.rs` keeps the connection alive.
+//! It only translates: reconnecting, ordering and partial blocks are the [`Disk`]'s. A request comes
+//! in through `client`, gets its buffers in `job`, goes to the disk in `engine`, and is answered by
+//! `client` again. `export` is the loop that runs them, and `listener` and `handshake` let clients
+//! in.
 
-mod backend;
 mod client;
-mod door;
 mod engine;
 mod export;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod handshake;
 mod job;
+mod listener;
 mod pool;
-mod recovery;
 mod wire;
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::Args;
-use zcstore_cli::{say_ready, stop_on_signal, units};
-use zcstore_client::Access;
+use zcstore_cli::{blame_flags, say_ready, stop_on_signal};
+use zcstore_client::{Access, Disk, DiskOptions, Error, StateFile};
 use zcstore_os::Waker;
 
-use self::door::Door;
 use self::export::Export;
-use self::handshake::Offer;
-use crate::connect::ConnectFlags;
+use self::listener::Listener;
+use crate::connect::DiskFlags;
 
 #[derive(Debug, Args)]
 pub struct Flags {
@@ -44,12 +41,17 @@ pub struct Flags {
     #[arg(long)]
     shared: bool,
 
-    /// How long requests wait for a relay or target that has been lost
-    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = units::duration)]
-    reconnect_timeout: Duration,
+    /// Fence the volume's present writer, and claim the volume
+    #[arg(long, conflicts_with_all = ["read_only", "shared"])]
+    take_over: bool,
+
+    /// Where to keep what makes a restarted export the same client [default: the socket's path
+    /// with .state added]
+    #[arg(long, value_name = "FILE")]
+    state: Option<PathBuf>,
 
     #[command(flatten)]
-    connect: ConnectFlags,
+    disk: DiskFlags,
 }
 
 pub fn run(flags: &Flags) -> anyhow::Result<()> {
@@ -58,15 +60,44 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
         (false, true) => Access::ReadWrite,
         (false, false) => Access::Exclusive,
     };
-    let (connection, options) = flags.connect.open(access)?;
-    let offer = Offer::new(options.volume.unwrap_or_default(), connection.geometry());
-    let kind = if offer.read_only { "read-only" } else { "writable" };
-    let ready = format!("ready on {}, {} bytes, {kind}", flags.socket.display(), offer.capacity);
+    let mut options = flags.disk.start(access);
+    // NBD clients lose their sockets with the export, so none outlives it.
+    (options.take_over, options.start_afresh) = (flags.take_over, true);
+    Listener::check_free(&flags.socket)?;
+    let disk = open_disk(flags, &options).map_err(blame_flags)?;
+    let (geometry, options) = (disk.geometry(), options.connection);
+    let kind = if geometry.read_only { "read-only" } else { "writable" };
+    let ready = format!("ready on {}, {} bytes, {kind}", flags.socket.display(), geometry.capacity);
 
     let (waker, stop) = (Waker::new()?, stop_on_signal()?);
-    let door = Door::open(&flags.socket, offer, options.control_timeout, waker.clone())?;
-    let export =
-        Export::new(connection, flags.reconnect_timeout, options.io_timeout, door, waker, stop)?;
+    let name = options.volume.unwrap_or_default();
+    let listener =
+        match Listener::open(&flags.socket, &name, options.control_timeout, waker.clone()) {
+            Ok(listener) => listener,
+            Err(error) => {
+                // This removes a state file that nothing needs.
+                let _ = disk.close();
+                return Err(error);
+            }
+        };
+    let export = Export::new(disk, options.io_timeout, listener, waker, stop)?;
     say_ready(ready);
     export.run()
+}
+
+fn open_disk(flags: &Flags, options: &DiskOptions) -> Result<Disk, Error> {
+    let beside_socket = || {
+        let mut name = flags.socket.clone().into_os_string();
+        name.push(".state");
+        name.into()
+    };
+    match StateFile::open(flags.state.clone().unwrap_or_else(beside_socket)) {
+        Ok(state) => Disk::open_with_state(options, state),
+        Err(error) => {
+            log::warn!(
+                "{error}. Running without a state file: after a restart, this export will be a new client"
+            );
+            Disk::open(options)
+        }
+    }
 }

@@ -1,12 +1,12 @@
 //! The lent buffers, in two sizes.
 
-use zcstore_client::{Buffer, Connection, Error, Geometry};
+use zcstore_client::{Buffer, Disk, Error};
 
 use super::wire::MAX_PAYLOAD;
 
 const SMALL_BYTES: usize = 4096;
 const SMALL_COUNT: usize = 1024;
-const LARGE_BYTES: usize = 256 << 10;
+pub const LARGE_BYTES: usize = 256 << 10;
 
 /// Room for two longest requests and their ragged ends, so that a client which leaves one such
 /// reply unread still holds up no other.
@@ -19,20 +19,15 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn lend(connection: &Connection) -> Result<Self, Error> {
-        let geometry = connection.geometry();
-        let (small_bytes, large_bytes) =
-            (SMALL_BYTES.max(geometry.io_alignment), Self::longest(geometry));
-        let small = connection.lend(SMALL_COUNT, small_bytes)?;
-        Ok(Self {
-            small_bytes,
-            idle: [small, connection.lend(LARGE_TOTAL / large_bytes, large_bytes)?],
-        })
+    pub fn lend(disk: &Disk) -> Result<Self, Error> {
+        let small_bytes = disk.geometry().io_alignment.clamp(SMALL_BYTES, LARGE_BYTES);
+        let small = disk.lend(SMALL_COUNT, small_bytes)?;
+        Ok(Self { small_bytes, idle: [small, disk.lend(LARGE_TOTAL / LARGE_BYTES, LARGE_BYTES)?] })
     }
 
-    /// The size of the large ones.
-    pub fn longest(geometry: Geometry) -> usize {
-        LARGE_BYTES.clamp(geometry.io_alignment, geometry.max_transfer)
+    /// Lets the disk free the memory of a lost connection, which idle buffers would keep.
+    pub fn refresh(&mut self, disk: &Disk) {
+        self.idle.iter_mut().flatten().for_each(|buffer| disk.refresh(buffer));
     }
 
     fn class(&self, length: usize) -> usize {

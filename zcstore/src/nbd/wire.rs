@@ -124,3 +124,16 @@ impl Header {
         transmute!(RawReply { magic: SIMPLE_REPLY_MAGIC.into(), error, cookie: self.cookie.into() })
     }
 }
+
+/// Whether these bytes are whole requests up to an `NBD_CMD_DISC`.
+pub fn reaches_disconnect(mut stream: &[u8]) -> bool {
+    while let Some((&raw, rest)) = stream.split_first_chunk()
+        && let Ok(header) = Header::decode(raw)
+    {
+        if header.command == Command::Disconnect {
+            return true;
+        }
+        stream = rest.get(header.payload_bytes()..).unwrap_or_default();
+    }
+    false
+}

@@ -1,13 +1,11 @@
 //! Waiting for a queue's completions: on its own, or in the application's event loop.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use zcstore_os::{Alarm, Pacer};
-use zcstore_transport::Armed;
+use zcstore_os::Alarm;
 
 use super::Queue;
-use crate::control::CHECK_INTERVAL;
 use crate::{Completion, Error};
 
 impl Queue {
@@ -21,14 +19,14 @@ impl Queue {
                 self.pacer.worked();
                 return count;
             }
-            let now = self.control.clock.now();
+            let now = self.path.control.clock.now();
             let waited = now - *start.get_or_insert(now);
             if waited >= timeout {
                 return 0;
-            } else if waited < self.linger.time(now, self.slots.in_flight()) {
+            } else if waited < self.linger.time(now, self.path.in_flight()) {
                 self.pacer.idle();
-            } else {
-                self.sleep(now, waited, timeout - waited);
+            } else if let Some(due) = self.path.arm(now, waited).filter(|it| !it.is_zero()) {
+                self.path.control.clock.pause(self.path.event(), due.min(timeout - waited));
             }
         }
     }
@@ -36,7 +34,7 @@ impl Queue {
     /// A descriptor for an event loop, the same at every call. After [`arm`](Self::arm), it becomes
     /// readable when [`poll`](Self::poll) should be called. Do not read from it.
     pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>, Error> {
-        let alarm = self.alarm.take().map_or_else(|| Alarm::new(self.relay.end().event()), Ok);
+        let alarm = self.alarm.take().map_or_else(|| Alarm::new(self.path.event()), Ok);
         Ok(Alarm::as_fd(self.alarm.insert(alarm.map_err(Error::resources)?)))
     }
 
@@ -46,36 +44,9 @@ impl Queue {
     pub fn arm(&mut self) {
         self.send();
         self.alarm.iter().for_each(Alarm::silence);
-        let now = self.control.clock.now();
-        self.check_now_and_then(now);
-        let due = (self.in_flight() > 0).then(|| self.until_due(now));
-        let timeout = match self.relay.arm() {
-            _ if self.status().is_err() => Some(Duration::ZERO),
-            Ok(Armed::Yes) => due,
-            Ok(Armed::NoEvent) => {
-                Some(due.map_or(CHECK_INTERVAL, |_| Pacer::back_off(Duration::ZERO)))
-            }
-            Ok(Armed::Busy) => Some(Duration::ZERO),
-            Err(error) => {
-                self.control.fail_from_queue(error);
-                Some(Duration::ZERO)
-            }
-        };
+        let now = self.path.control.clock.now();
+        self.path.check_control(now);
+        let timeout = self.path.arm(now, Duration::ZERO);
         self.alarm.iter().for_each(|alarm| alarm.set(timeout));
-    }
-
-    /// How long requests in flight can be left alone.
-    fn until_due(&self, now: Instant) -> Duration {
-        self.relay.deadline().min(self.next_check).saturating_duration_since(now)
-    }
-
-    fn sleep(&mut self, now: Instant, waited: Duration, most: Duration) {
-        let most = most.min(self.until_due(now));
-        match self.relay.arm() {
-            Ok(Armed::Busy) => {}
-            Ok(Armed::Yes) => self.control.clock.pause(self.relay.end().event(), most),
-            Ok(Armed::NoEvent) => self.control.clock.pause(None, most.min(Pacer::back_off(waited))),
-            Err(error) => self.control.fail_from_queue(error),
-        }
     }
 }

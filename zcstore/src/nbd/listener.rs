@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, bail};
+use zcstore_client::Geometry;
 use zcstore_os::{Doing, Event, Waker, outwait_predecessor};
 
 use super::handshake::{Offer, negotiate};
@@ -17,44 +18,38 @@ use super::handshake::{Offer, negotiate};
 /// Clients that are negotiating or being served.
 const MAX_CLIENTS: usize = 256;
 
-pub struct Door {
+pub struct Listener {
     listener: UnixListener,
     path: PathBuf,
-    /// Each negotiation holds a clone, which is how they are counted.
-    offer: Arc<Offer>,
+    /// The export's name. Each negotiation holds a clone, which is how they are counted.
+    name: Arc<str>,
     patience: Duration,
     waker: Waker,
     admitted: (Sender<UnixStream>, Receiver<UnixStream>),
 }
 
-impl Door {
+impl Listener {
+    /// Fails if `path` is taken. Call it before a volume is claimed or taken over for nothing.
+    pub fn check_free(path: &Path) -> anyhow::Result<()> {
+        let probe = || match UnixStream::connect(path) {
+            Ok(_) => Err(ErrorKind::AddrInUse.into()),
+            Err(_) => Ok(()),
+        };
+        take(path, probe)
+    }
+
     /// Listens at `path`, taking over a socket whose owner has died.
-    pub fn open(
-        path: &Path,
-        offer: Offer,
-        patience: Duration,
-        waker: Waker,
-    ) -> anyhow::Result<Self> {
-        let name = path.display();
-        if path.symlink_metadata().is_ok_and(|file| !file.file_type().is_socket()) {
-            bail!("{name} exists and is no socket; choose another --socket");
-        }
-        let bound = outwait_predecessor(|| {
+    pub fn open(path: &Path, name: &str, patience: Duration, waker: Waker) -> anyhow::Result<Self> {
+        let listener = take(path, || {
             if UnixStream::connect(path).is_err_and(|it| it.kind() == ErrorKind::ConnectionRefused)
             {
                 fs::remove_file(path)?;
             }
             UnixListener::bind(path)
-        });
-        let listener = match bound {
-            Err(error) if error.kind() == ErrorKind::AddrInUse => {
-                bail!("{name} is in use; stop the export that has it, or choose another --socket")
-            }
-            bound => bound.with_context(|| format!("cannot listen on {name}"))?,
-        };
+        })?;
         listener.set_nonblocking(true)?;
-        let (path, offer, admitted) = (path.into(), Arc::new(offer), mpsc::channel());
-        Ok(Self { listener, path, offer, patience, waker, admitted })
+        let (path, name, admitted) = (path.into(), name.into(), mpsc::channel());
+        Ok(Self { listener, path, name, patience, waker, admitted })
     }
 
     pub fn event(&self) -> Event<'_> {
@@ -62,24 +57,25 @@ impl Door {
     }
 
     /// Starts negotiating with all who are waiting, beside `served` clients.
-    pub fn accept(&self, served: usize) -> io::Result<()> {
+    pub fn accept(&self, served: usize, geometry: Geometry) -> io::Result<()> {
         loop {
             let stream = match self.listener.accept() {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
                 accepted => accepted.doing("accept a client")?.0,
             };
-            if served + Arc::strong_count(&self.offer) > MAX_CLIENTS {
+            if served + Arc::strong_count(&self.name) > MAX_CLIENTS {
                 log::warn!("a client was refused: the export has its limit of {MAX_CLIENTS}");
                 continue;
             }
-            let (offer, admitted, waker) =
-                (self.offer.clone(), self.admitted.0.clone(), self.waker.clone());
+            let (name, admitted, waker) =
+                (self.name.clone(), self.admitted.0.clone(), self.waker.clone());
             let mut timed = Timed { stream, deadline: Instant::now() + self.patience };
-            let negotiation = move || match negotiate(&mut timed, &offer) {
-                Ok(true) if admitted.send(timed.stream).is_ok() => waker.wake(),
-                Err(error) => super::client::log_parting(&error),
-                Ok(_) => {}
-            };
+            let negotiation =
+                move || match negotiate(&mut timed, &Offer::new(name.to_string(), geometry)) {
+                    Ok(true) if admitted.send(timed.stream).is_ok() => waker.wake(),
+                    Err(error) => super::client::log_departure(&error),
+                    Ok(_) => {}
+                };
             thread::Builder::new()
                 .name("negotiation".into())
                 .spawn(negotiation)
@@ -93,7 +89,21 @@ impl Door {
     }
 }
 
-impl Drop for Door {
+/// Repeats `attempt` while a predecessor may still be dying.
+fn take<T>(path: &Path, attempt: impl FnMut() -> io::Result<T>) -> anyhow::Result<T> {
+    let name = path.display();
+    if path.symlink_metadata().is_ok_and(|file| !file.file_type().is_socket()) {
+        bail!("{name} exists and is no socket; choose another --socket");
+    }
+    match outwait_predecessor(attempt) {
+        Err(error) if error.kind() == ErrorKind::AddrInUse => {
+            bail!("{name} is in use; stop the export that has it, or choose another --socket")
+        }
+        taken => taken.with_context(|| format!("cannot listen on {name}")),
+    }
+}
+
+impl Drop for Listener {
     fn drop(&mut self) {
         // A socket left behind is taken over by the next export.
         let _ = fs::remove_file(&self.path);

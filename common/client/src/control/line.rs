@@ -1,0 +1,207 @@
+//! The channel, the call that is under way on it, and the ids that calls have taken.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
+
+use zcstore_os::{Event, Region};
+use zcstore_protocol::control::channel::{Answer, Call};
+use zcstore_protocol::control::{Blob, Features, Preamble, Purpose};
+use zcstore_protocol::{Capacity, Depth, IdTable, QueueId, RegionId, Request, limits};
+use zcstore_transport::{self as transport, InitiatorChannel, Messages, Plan, Requester};
+
+use crate::Error;
+use crate::polling::Stopwatch;
+
+/// Where a call's answer is left.
+pub type AnswerSlot = Arc<OnceLock<Answer>>;
+
+/// Why a call was not made.
+pub enum CallError {
+    /// Nothing was sent, and the connection goes on.
+    Unsent(Error),
+    /// The connection must end.
+    Channel(transport::Error),
+}
+
+impl From<transport::Error> for CallError {
+    fn from(error: transport::Error) -> Self {
+        Self::Channel(error)
+    }
+}
+
+impl From<limits::Excess> for CallError {
+    fn from(excess: limits::Excess) -> Self {
+        Self::Unsent(Error::invalid(excess))
+    }
+}
+
+/// What a call is about.
+#[derive(Clone, Copy)]
+pub(super) enum Subject {
+    Open(Features),
+    Lend(RegionId),
+    Reclaim(RegionId),
+    OpenQueue(QueueId),
+    CloseQueue(QueueId),
+    Summarize,
+    Close,
+}
+
+/// A call that has been sent.
+pub(super) struct Pending {
+    pub subject: Subject,
+    pub slot: AnswerSlot,
+    pub stopwatch: Stopwatch,
+}
+
+pub(super) enum Turn {
+    /// A call may be made.
+    Free,
+    /// A queue's descriptors have been sent, so its call must be the next.
+    Reserved,
+    /// A call awaits its answer.
+    Taken(Pending),
+    /// `Close` awaits its answer. That of the call which it interrupted may come first.
+    Closing { close: Pending, interrupted: Option<Pending> },
+    /// Nothing more is sent, and what comes is ignored.
+    Ended,
+}
+
+/// The part of a connection that one thread at a time may use. The regions outlive the channel.
+pub struct Line {
+    pub(super) channel: Box<dyn InitiatorChannel>,
+    pub(super) regions: IdTable<Region>,
+    pub(super) queues: IdTable<()>,
+    /// Queues that were dropped, and that the relay has yet to be told of.
+    pub(super) dropped_queues: VecDeque<QueueId>,
+    pub(super) turn: Turn,
+    pub(super) features: Features,
+    pub(super) capacity: Capacity,
+}
+
+impl Line {
+    pub(super) fn new(channel: Box<dyn InitiatorChannel>) -> Self {
+        Self {
+            channel,
+            regions: IdTable::default(),
+            queues: IdTable::default(),
+            dropped_queues: VecDeque::new(),
+            turn: Turn::Free,
+            features: Features::NONE,
+            capacity: Capacity::new(0),
+        }
+    }
+
+    /// Signals when the relay has sent something. Without one, the line has to be polled.
+    pub fn event(&self) -> Option<Event<'_>> {
+        self.channel.event()
+    }
+
+    pub fn capacity(&self) -> Capacity {
+        self.capacity.clone()
+    }
+
+    pub fn regions(&self) -> &IdTable<Region> {
+        &self.regions
+    }
+
+    pub(super) fn is_free(&self) -> bool {
+        matches!(self.turn, Turn::Free)
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        matches!(self.turn, Turn::Ended)
+    }
+
+    pub(super) fn send(&mut self, call: &Call, subject: Subject) -> transport::Result<AnswerSlot> {
+        self.channel.send(call)?;
+        let slot = AnswerSlot::default();
+        let pending = Pending { subject, slot: slot.clone(), stopwatch: Stopwatch::default() };
+        self.turn = match (subject, std::mem::replace(&mut self.turn, Turn::Free)) {
+            (Subject::Close, Turn::Taken(it)) => {
+                Turn::Closing { close: pending, interrupted: Some(it) }
+            }
+            (Subject::Close, _) => Turn::Closing { close: pending, interrupted: None },
+            _ => Turn::Taken(pending),
+        };
+        Ok(slot)
+    }
+
+    /// Sends `call`, which asks for `features`.
+    pub fn open(&mut self, call: &Call, features: Features) -> Result<AnswerSlot, CallError> {
+        self.channel.send_bytes(&Preamble::clear(Purpose::Channel).encode())?;
+        Ok(self.send(call, Subject::Open(features))?)
+    }
+
+    pub fn lend(&mut self, region: Region) -> Result<(RegionId, AnswerSlot), CallError> {
+        let bytes = region.file().bytes() as u64;
+        let id = limits::next_region(&self.regions, bytes)?;
+        let exported = self.channel.export_region(id, &region);
+        self.regions.set(id.index(), Some(region));
+        Ok((id, self.send(&Call::Lend { bytes, handle: exported? }, Subject::Lend(id))?))
+    }
+
+    pub fn reclaim(&mut self, id: RegionId) -> Result<AnswerSlot, CallError> {
+        Ok(self.send(&Call::Reclaim(id), Subject::Reclaim(id))?)
+    }
+
+    /// Keeps the turn for [`Self::open_queue`].
+    pub fn plan_queue(
+        &mut self,
+        depth: Depth,
+    ) -> Result<(QueueId, Plan<dyn Requester<Request>>), CallError> {
+        let id = limits::next_queue(&self.queues)?;
+        self.turn = Turn::Reserved;
+        Ok((id, self.channel.plan_queue(depth)?))
+    }
+
+    pub fn open_queue(
+        &mut self,
+        id: QueueId,
+        depth: Depth,
+        address: Blob,
+    ) -> Result<AnswerSlot, CallError> {
+        if !matches!(self.turn, Turn::Reserved) {
+            return Err(CallError::Unsent(Error::ended(&super::answers::closed())));
+        }
+        Ok(self.send(&Call::OpenQueue { depth, address }, Subject::OpenQueue(id))?)
+    }
+
+    pub fn close_queue(&mut self, id: QueueId) -> Result<AnswerSlot, CallError> {
+        Ok(self.send(&Call::CloseQueue(id), Subject::CloseQueue(id))?)
+    }
+
+    /// Closes a queue as soon as no other call is under way. Nobody waits for the answer.
+    pub fn close_queue_later(&mut self, id: QueueId) -> Result<(), CallError> {
+        self.dropped_queues.push_back(id);
+        Ok(self.close_next_dropped_queue()?)
+    }
+
+    pub(super) fn close_next_dropped_queue(&mut self) -> transport::Result<()> {
+        if self.is_free()
+            && let Some(id) = self.dropped_queues.pop_front()
+        {
+            self.send(&Call::CloseQueue(id), Subject::CloseQueue(id))?;
+        }
+        Ok(())
+    }
+
+    pub fn summarize(&mut self, index: u32) -> Result<AnswerSlot, CallError> {
+        Ok(self.send(&Call::Summarize(index), Subject::Summarize)?)
+    }
+
+    pub(super) fn close(&mut self) -> Result<AnswerSlot, CallError> {
+        match &self.turn {
+            Turn::Closing { close, .. } => Ok(close.slot.clone()),
+            _ => Ok(self.send(&Call::Close, Subject::Close)?),
+        }
+    }
+
+    pub(super) fn end(&mut self) {
+        if !matches!(self.turn, Turn::Closing { .. } | Turn::Ended) {
+            // A relay that cannot be told has gone, and the target fences what it left.
+            let _ = self.channel.send(&Call::Close);
+        }
+        self.turn = Turn::Ended;
+    }
+}

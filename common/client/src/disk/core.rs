@@ -1,0 +1,167 @@
+//! What a disk's queues and its connector share. A queue whose connection is up takes no lock here.
+
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+
+use zcstore_os::{Clock, Waker};
+
+use super::session::{PoolSize, Session};
+use super::state::State;
+use super::{DiskOptions, DiskStatus};
+use crate::polling::lock;
+use crate::request::PoolId;
+use crate::{Buffer, Error, Geometry};
+
+pub struct Core {
+    pub options: DiskOptions,
+    pub clock: Arc<dyn Clock>,
+    pub state: State,
+    /// Signals the queues when the phase changes.
+    pub queue_waker: Waker,
+    /// Signals the connector when a queue has seen the connection end.
+    pub connector_waker: Waker,
+    table: Mutex<Table>,
+}
+
+#[derive(Clone)]
+pub enum Phase {
+    /// Requests are held. The error is what was last in the way, if anything was.
+    Connecting(Option<Error>),
+    /// Requests go to this connection, or are held if it has just ended.
+    Connected(Arc<Session>),
+    /// Requests fail, and the connector goes on trying.
+    Unavailable(Error),
+    /// Requests fail for good.
+    Ended(Error),
+}
+
+struct Table {
+    phase: Phase,
+    /// `None` until the first connection.
+    geometry: Option<Geometry>,
+    /// What every connection is lent. Nothing is added unless the phase is `Connected`.
+    pools: BTreeMap<PoolId, PoolSize>,
+}
+
+impl Core {
+    pub fn new(options: &DiskOptions, clock: Arc<dyn Clock>, state: State) -> Result<Self, Error> {
+        options.check()?;
+        let table =
+            Table { phase: Phase::Connecting(None), geometry: None, pools: BTreeMap::new() };
+        Ok(Self {
+            options: options.clone(),
+            clock,
+            state,
+            queue_waker: Waker::new().map_err(Error::resources)?,
+            connector_waker: Waker::new().map_err(Error::resources)?,
+            table: Mutex::new(table),
+        })
+    }
+
+    pub fn phase(&self) -> Phase {
+        let phase = lock(&self.table).phase.clone();
+        if let Phase::Connected(session) = &phase
+            && let Err(error) = session.connection.control.status()
+        {
+            return Phase::Connecting(Some(error));
+        }
+        phase
+    }
+
+    pub fn status(&self) -> DiskStatus {
+        match self.phase() {
+            Phase::Connecting(_) => DiskStatus::Connecting,
+            Phase::Connected(_) => DiskStatus::Connected,
+            Phase::Unavailable(error) => DiskStatus::Unavailable(error),
+            Phase::Ended(error) => DiskStatus::Ended(error),
+        }
+    }
+
+    /// The error of requests that have been held for too long.
+    pub fn unavailable(&self, obstacle: &Error) -> Error {
+        let (waited, obstacle) = (self.options.reconnect_timeout, Box::new(obstacle.clone()));
+        Error::Unavailable { waited, obstacle }
+    }
+
+    /// Returns the phase before.
+    pub fn set_phase(&self, phase: Phase) -> Phase {
+        let mut table = lock(&self.table);
+        self.update_geometry(&mut table);
+        let before = std::mem::replace(&mut table.phase, phase);
+        self.update_geometry(&mut table);
+        drop(table);
+        self.queue_waker.wake();
+        before
+    }
+
+    /// The volume as it is now, or as it was when the connection was lost.
+    pub fn geometry(&self) -> Option<Geometry> {
+        let mut table = lock(&self.table);
+        self.update_geometry(&mut table);
+        table.geometry
+    }
+
+    fn update_geometry(&self, table: &mut Table) {
+        if let Phase::Connected(session) = &table.phase {
+            let geometry = session.connection.known_geometry();
+            self.state.note_capacity(geometry.capacity);
+            table.geometry = Some(geometry);
+        }
+    }
+
+    pub fn pools(&self) -> BTreeMap<PoolId, PoolSize> {
+        lock(&self.table).pools.clone()
+    }
+
+    pub fn owns(&self, buffer: &Buffer) -> bool {
+        lock(&self.table).pools.contains_key(&buffer.place.pool)
+    }
+
+    /// Waits for a connection, for as long as a request would.
+    async fn session(&self) -> Result<Arc<Session>, Error> {
+        poll_fn(|_| match self.phase() {
+            Phase::Connecting(_) => Poll::Pending,
+            Phase::Connected(session) => Poll::Ready(Ok(session)),
+            Phase::Unavailable(error) | Phase::Ended(error) => Poll::Ready(Err(error)),
+        })
+        .await
+    }
+
+    pub async fn lend(&self, size: PoolSize) -> Result<Vec<Buffer>, Error> {
+        loop {
+            let (session, id) = (self.session().await?, PoolId::next());
+            let buffers = match session.lend(id, size).await {
+                // A call that ends the connection by our own doing would end the next one too.
+                Err(Error::Ended { peer, .. }) if peer != crate::Peer::Initiator => continue,
+                lent => lent?,
+            };
+            let mut table = lock(&self.table);
+            if matches!(&table.phase, Phase::Connected(it) if Arc::ptr_eq(it, &session)) {
+                table.pools.insert(id, size);
+                return Ok(buffers);
+            }
+        }
+    }
+
+    pub async fn reclaim(&self, buffers: &mut Vec<Buffer>) -> Result<(), Error> {
+        let id = self.remove_pool(buffers).ok_or_else(|| {
+            Error::invalid("give all the buffers of one call of lend on this disk, and no others")
+        })?;
+        buffers.clear();
+        if let Phase::Connected(session) = self.phase()
+            && let Err(error) = session.reclaim(id).await
+        {
+            log::debug!("a region stays lent until its connection ends: {error}");
+        }
+        Ok(())
+    }
+
+    fn remove_pool(&self, buffers: &[Buffer]) -> Option<PoolId> {
+        let (id, pools) = (buffers.first()?.place.pool, &mut lock(&self.table).pools);
+        let is_whole =
+            pools.get(&id)?.count == buffers.len() && buffers.iter().all(|it| it.place.pool == id);
+        is_whole.then(|| pools.remove(&id)).map(|_| id)
+    }
+}

@@ -1,0 +1,216 @@
+//! A client's lasting hold on one volume.
+//!
+//! The logic has no I/O and no clock: `split` cuts requests, `scheduler` orders them, `exclusion`
+//! guards partial blocks, `durability` tracks flushes, and `identity`, `resume` and `retry` judge
+//! connections. `connector` and `queue` apply it to real ones, and meet in `core`.
+
+mod connector;
+mod core;
+mod durability;
+mod exclusion;
+mod file;
+mod identity;
+mod options;
+mod queue;
+mod resume;
+mod retry;
+mod scheduler;
+mod session;
+mod split;
+mod state;
+pub mod stepped;
+
+use std::sync::{Arc, Mutex};
+
+use zcstore_os::{SystemClock, host};
+use zcstore_protocol::control::{Cause, ClientId, Fault, Role};
+
+use self::connector::{Connector, ConnectorThread};
+use self::core::{Core, Phase};
+pub use self::file::DiskFile;
+use self::identity::{BootId, Identity};
+pub use self::options::DiskOptions;
+pub use self::queue::DiskQueue;
+use self::session::{PoolSize, Session};
+use self::state::State;
+pub use self::state::StateFile;
+use crate::dial::Dialer;
+use crate::polling::{block_on, lock};
+use crate::{Buffer, Error, Geometry};
+
+/// A hold on one volume that outlives its connections. Clone it, and give each thread its own
+/// [`DiskQueue`].
+///
+/// While the relay or the target is lost, requests are held, and a thread of the disk connects
+/// again. They go on only if the volume is still the same and nothing that was acknowledged can be
+/// missing from it. Requests may have any offset and length.
+///
+/// ```no_run
+/// use std::time::Duration;
+/// use zcstore_client::{Disk, DiskOptions, Request};
+///
+/// let disk = Disk::open(&DiskOptions::default())?;
+/// let mut buffer = disk.lend(1, 4096)?.remove(0);
+/// let mut queue = disk.open_queue(8)?;
+///
+/// buffer[..5].copy_from_slice(b"hello");
+/// queue.submit(Request::write(1000, buffer).length(5).force_unit_access())?;
+/// let mut completions = Vec::new();
+/// queue.wait(&mut completions, Duration::MAX);
+/// completions.remove(0).result?;
+/// disk.close()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Disk {
+    core: Arc<Core>,
+    owner: Arc<Owner>,
+}
+
+/// Whether a disk's requests go to the volume, wait or fail.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DiskStatus {
+    /// They go to the volume.
+    Connected,
+    /// They are held until there is a connection.
+    Connecting,
+    /// The reconnect timeout has passed. They fail until there is a connection.
+    Unavailable(Error),
+    /// The disk has given its volume up, or has been closed. They fail for good.
+    Ended(Error),
+}
+
+/// Stops the connector when the last handle or queue is dropped.
+struct Owner {
+    core: Arc<Core>,
+    thread: Mutex<Option<ConnectorThread>>,
+}
+
+impl Owner {
+    /// Returns the connection that was open, or the error with which the disk had ended.
+    fn stop(&self) -> Result<Option<Arc<Session>>, Error> {
+        let mut thread = lock(&self.thread);
+        *thread = None;
+        if let Phase::Ended(error) = self.core.phase() {
+            return Err(error);
+        }
+        let closed = Error::ended(&Fault::new(Role::Initiator, Cause::Closed, "closed the disk"));
+        match self.core.set_phase(Phase::Ended(closed)) {
+            Phase::Connected(session) => Ok(Some(session)),
+            _ => Ok(None),
+        }
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        // Dropping the connection closes it.
+        let _ = self.stop();
+    }
+}
+
+impl Disk {
+    /// Connects as a new client. It waits for the relay as [`Connection::open`] does, and for a
+    /// moment for a writer that has just died.
+    ///
+    /// [`Connection::open`]: crate::Connection::open
+    pub fn open(options: &DiskOptions) -> Result<Self, Error> {
+        Self::start(options, State::in_memory()?)
+    }
+
+    /// Connects as the client in `state`, or as a new one if the file is new.
+    pub fn open_with_state(options: &DiskOptions, state: StateFile) -> Result<Self, Error> {
+        Self::start(options, state.0)
+    }
+
+    fn start(options: &DiskOptions, state: State) -> Result<Self, Error> {
+        let forget_unused = |_: &Error| {
+            if state.identity() == Ok(None) {
+                state.remove_file();
+            }
+        };
+        let core = Core::new(options, Arc::new(SystemClock), state.clone());
+        let core = Arc::new(core.inspect_err(forget_unused)?);
+        let dialer = Dialer::new(&options.connection).inspect_err(forget_unused)?;
+        let client = ClientId(host::random().map_err(Error::resources)?);
+        let boot = BootId(host::digest(&host::boot().unwrap_or_default()));
+        let fresh = Identity::new(client, options.connection.access, boot);
+        let thread = ConnectorThread::start(Connector::new(core.clone(), dialer, fresh, true)?)?;
+        Ok(Self::new(core, Some(thread)))
+    }
+
+    fn new(core: Arc<Core>, thread: Option<ConnectorThread>) -> Self {
+        Self { owner: Arc::new(Owner { core: core.clone(), thread: Mutex::new(thread) }), core }
+    }
+
+    /// The volume's size and alignment, as last known. The size can rise, and a new connection can
+    /// bring other alignments. A request that keeps to them is never copied.
+    pub fn geometry(&self) -> Geometry {
+        self.core.geometry().expect("a disk is handed out only once it has had a connection")
+    }
+
+    /// Whether requests go to the volume, wait or fail.
+    pub fn status(&self) -> DiskStatus {
+        self.core.status()
+    }
+
+    /// Whether every change that has completed, on any queue, would survive a loss of power.
+    pub fn is_flushed(&self) -> bool {
+        self.core.state.durability().is_clean()
+    }
+
+    /// Returns `count` zeroed buffers of `size` bytes, which any of this disk's queues can use for
+    /// as long as it lasts. It waits for a connection as a request would. A disk can have 63 such
+    /// sets.
+    ///
+    /// After a reconnect a buffer is copied to new memory when it is next submitted, so its address
+    /// can differ when it comes back.
+    pub fn lend(&self, count: usize, size: usize) -> Result<Vec<Buffer>, Error> {
+        block_on(&*self.core.clock, self.core.lend(PoolSize { count, buffer_bytes: size }))
+    }
+
+    /// Frees all the buffers of one call of [`lend`](Self::lend), and empties `buffers`. A relay or
+    /// target of the first release keeps their memory until the connection ends.
+    pub fn reclaim(&self, buffers: &mut Vec<Buffer>) -> Result<(), Error> {
+        block_on(&*self.core.clock, self.core.reclaim(buffers))
+    }
+
+    /// Moves a buffer to the present connection's memory now, rather than when it is next
+    /// submitted. The memory of a lost connection is freed once its last buffer has moved, so a
+    /// program that leaves buffers unused calls this when [`DiskQueue::connections`] rises.
+    pub fn refresh(&self, buffer: &mut Buffer) {
+        if let Phase::Connected(session) = self.core.phase() {
+            session.adopt(buffer, 0);
+        }
+    }
+
+    /// Opens a queue for this thread, with up to `depth` requests in flight. It does not wait for
+    /// a lost connection.
+    pub fn open_queue(&self, depth: usize) -> Result<DiskQueue, Error> {
+        let mut queue = DiskQueue::new(self.clone(), depth)?;
+        block_on(&*self.core.clock, std::future::poll_fn(|_| queue.poll_open()))?;
+        Ok(queue)
+    }
+
+    /// Closes the disk for all its clones and queues, whose requests fail. It does not flush. If
+    /// nothing is unflushed and the target confirms the close, it removes the state file.
+    pub fn close(self) -> Result<(), Error> {
+        block_on(&*self.core.clock, self.finish())
+    }
+
+    async fn finish(&self) -> Result<(), Error> {
+        let Some(session) = self.owner.stop()? else { return Ok(()) };
+        session.connection.control.close().await?;
+        if self.is_flushed() {
+            self.core.state.remove_file();
+        }
+        Ok(())
+    }
+}
+
+impl std::fmt::Debug for Disk {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Disk").field("status", &self.status()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,47 @@
+//! How to open a disk.
+
+use std::time::Duration;
+
+use zcstore_protocol::limits;
+
+use crate::{Access, Error, Options};
+
+/// What [`Disk::open`](crate::Disk::open) needs to know. Start from the default and change fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DiskOptions {
+    /// How each connection is opened. Here the access is [`Access::Exclusive`] by default. With
+    /// any other, a write to part of a block can undo another client's write to that block.
+    pub connection: Options,
+    /// How long requests are held for a relay or target that has been lost (60 s). After that they
+    /// fail until there is a connection again. [`Duration::MAX`] holds them for ever.
+    pub reconnect_timeout: Duration,
+    /// Fence the volume's present writers, and claim it. It applies only to a client's first
+    /// admission, and needs [`Access::Exclusive`].
+    pub take_over: bool,
+    /// If the client in the state file cannot be resumed, warn and start as a new client rather
+    /// than fail. Set it only if the disk's users end with this process. An evicted client fails
+    /// either way.
+    pub start_afresh: bool,
+}
+
+impl Default for DiskOptions {
+    fn default() -> Self {
+        Self {
+            connection: Options { access: Access::Exclusive, ..Options::default() },
+            reconnect_timeout: Duration::from_secs(60),
+            take_over: false,
+            start_afresh: false,
+        }
+    }
+}
+
+impl DiskOptions {
+    pub(super) fn check(&self) -> Result<(), Error> {
+        limits::io_timeout(self.connection.io_timeout).map_err(Error::invalid)?;
+        if self.take_over && self.connection.access != Access::Exclusive {
+            return Err(Error::invalid("taking a volume over needs exclusive access"));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,215 @@
+//! One thread's path to a disk.
+
+mod link;
+mod reopening;
+mod waiting;
+
+use std::time::Instant;
+
+use zcstore_os::{Alarm, Linger, Pacer};
+use zcstore_protocol::{Depth, Refusal};
+
+use self::reopening::LinkState;
+use super::Disk;
+use super::scheduler::{Job, Port, Scheduler};
+use super::session::isolate;
+use crate::data_path::checked_depth;
+use crate::{Buffer, Completion, Error, Geometry, Rejected, Request};
+
+/// A shallow queue still sends this many parts of a long request at a time.
+const MIN_SLOTS: usize = 8;
+
+/// One thread's path to a [`Disk`]. It is not `Send`: open it on the thread that uses it.
+///
+/// For an aligned request on a connection that is up, it allocates nothing, takes no lock and
+/// copies nothing. Requests in flight are unordered, and every one completes exactly once.
+///
+/// Keep polling a queue that has requests in flight, since a write to part of a block on another
+/// queue may be waiting for them. Dropping such a queue makes the disk connect again, so that they
+/// cannot land at some unknown later time.
+pub struct DiskQueue {
+    link: LinkState,
+    scheduler: Scheduler<Buffer>,
+    depth: usize,
+    slots: Depth,
+    /// As last seen. It is read again before a request is rejected for it.
+    geometry: Geometry,
+    connections: u64,
+    /// Since when requests have been held. Only a reply clears it, so that requests do not wait for
+    /// ever on connections that keep failing.
+    held_since: Option<Instant>,
+    /// Since when the queue has been found with nothing to do but wait.
+    quiet_since: Option<Instant>,
+    pacer: Pacer,
+    linger: Linger,
+    alarm: Option<Alarm>,
+    /// Last, because it may close the connection.
+    disk: Disk,
+}
+
+impl DiskQueue {
+    pub(super) fn new(disk: Disk, depth: usize) -> Result<Self, Error> {
+        checked_depth(depth)?;
+        let slots = checked_depth(depth.max(MIN_SLOTS))?;
+        Ok(Self {
+            link: LinkState::Down(None),
+            scheduler: Scheduler::new(depth, slots.get()),
+            depth,
+            slots,
+            geometry: disk.geometry(),
+            connections: 0,
+            held_since: None,
+            quiet_since: None,
+            pacer: Pacer::default(),
+            linger: Linger::new(Linger::usual()),
+            alarm: None,
+            disk,
+        })
+    }
+
+    /// How many requests have been submitted and not yet completed, held ones included.
+    #[inline]
+    pub fn in_flight(&self) -> usize {
+        self.scheduler.len()
+    }
+
+    /// How many times this queue has been opened on a connection. It rises after a reconnect.
+    #[inline]
+    pub fn connections(&self) -> u64 {
+        self.connections
+    }
+
+    /// Queues a request of any offset and length. It is sent by the next [`poll`](Self::poll),
+    /// [`wait`](Self::wait) or [`arm`](Self::arm).
+    ///
+    /// It is rejected if it reaches outside the volume or its buffer, if it would change a volume
+    /// that is read-only, if its buffer was not lent by this disk, or if the queue is full. A
+    /// discard applies only to the whole blocks in its range.
+    #[inline]
+    pub fn submit(&mut self, request: Request) -> Result<(), Rejected> {
+        if let Err(error) = self.check(&request) {
+            return Err(Rejected { error, buffer: request.buffer });
+        }
+        let Request { operation, offset, length, flags, buffer, user_data } = request;
+        let range = offset..offset + length as u64;
+        self.scheduler.submit(Job::new(operation, range, flags, buffer, user_data));
+        Ok(())
+    }
+
+    #[inline]
+    fn check(&mut self, request: &Request) -> Result<(), Error> {
+        if self.in_flight() >= self.depth {
+            return Err(Error::QueueFull);
+        }
+        if let Some(buffer) = &request.buffer {
+            let (length, most) = (request.length, buffer.len());
+            if length > most {
+                return Err(Error::Invalid(format!(
+                    "length {length} is more than the {most} allowed"
+                )));
+            }
+            let is_current =
+                self.link.get().is_some_and(|it| it.path.control.serial == buffer.lent_to);
+            if !is_current && !self.disk.core.owns(buffer) {
+                return Err(Error::invalid("the buffer was not lent by this disk"));
+            }
+        }
+        check_range(request, &self.geometry).or_else(|_| {
+            self.geometry = self.disk.geometry();
+            check_range(request, &self.geometry).map_err(Error::refused)
+        })
+    }
+
+    /// Sends, then appends the completions that are ready and returns how many. Never waits.
+    pub fn poll(&mut self, completions: &mut Vec<Completion>) -> usize {
+        self.send();
+        if let LinkState::Up(link) = &mut self.link {
+            let replies = link.receive(&mut self.scheduler, self.disk.core.state.durability());
+            if replies > 0 && link.is_up() {
+                (self.held_since, self.quiet_since) = (None, None);
+                self.linger.note(replies);
+            }
+            if replies > 0 || !link.is_up() {
+                self.send();
+            }
+        }
+        if !self.scheduler.has_finished() {
+            return 0;
+        }
+        let before = completions.len();
+        completions.extend(self.scheduler.take_finished().map(completion));
+        if self.scheduler.is_idle() {
+            (self.held_since, self.quiet_since) = (None, None);
+        }
+        completions.len() - before
+    }
+
+    #[inline]
+    fn send(&mut self) {
+        if self.link.get().is_none_or(|link| link.is_spent()) {
+            self.reopen();
+        }
+        if let LinkState::Up(link) = &mut self.link {
+            link.send_ready(&mut self.scheduler, self.disk.core.state.durability());
+        }
+    }
+
+    /// Makes every request that is submitted to this queue from now on wait for the changes that
+    /// it overlaps, among those in flight whose user data `is_chosen`.
+    pub fn order_before_later(&mut self, is_chosen: impl Fn(u64) -> bool) {
+        self.scheduler.order_before_later(is_chosen);
+    }
+
+    /// Sends no more of the requests whose user data `is_chosen`, not even after a reconnect. Each
+    /// completes with [`Error::Cancelled`] once what was sent of it has ended. Until then it is
+    /// [ordered before later ones](Self::order_before_later).
+    pub fn cancel(&mut self, is_chosen: impl Fn(u64) -> bool) {
+        self.scheduler.order_before_later(&is_chosen);
+        self.scheduler.fail(&Error::Cancelled, self.link.get().map(Port::member), is_chosen);
+    }
+}
+
+#[inline]
+fn check_range(request: &Request, geometry: &Geometry) -> Result<(), Refusal> {
+    let (offset, length, size) = (request.offset, request.length as u64, geometry.capacity);
+    match offset.checked_add(length) {
+        _ if geometry.read_only && request.operation.modifies() => Err(Refusal::ReadOnly),
+        _ if request.operation == zcstore_protocol::Operation::Flush && length > 0 => {
+            Err(Refusal::Length { length, min: 0, max: 0 })
+        }
+        Some(end) if end <= size => Ok(()),
+        _ => Err(Refusal::Outside { what: "volume", offset, length, size }),
+    }
+}
+
+#[inline]
+fn completion(job: Job<Buffer>) -> Completion {
+    let skip = job.overwritten_bytes();
+    let result = match job.error {
+        None => Ok(()),
+        Some(Error::Ended { peer, reason, cause }) if job.was_sent && job.operation.modifies() => {
+            Err(Error::OutcomeUnknown { peer, reason, cause })
+        }
+        Some(error) => Err(error),
+    };
+    let buffer =
+        if job.is_exposed { job.buffer.and_then(|it| isolate(it, skip)) } else { job.buffer };
+    Completion { user_data: job.user_data, result, buffer, unwritten: None }
+}
+
+impl Drop for DiskQueue {
+    fn drop(&mut self) {
+        if let LinkState::Up(link) = &self.link {
+            // Other queues may be waiting for what this one has reserved.
+            self.scheduler.restart(link.member());
+        }
+        self.link = LinkState::Down(None);
+        self.disk.core.connector_waker.wake();
+    }
+}
+
+impl std::fmt::Debug for DiskQueue {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("DiskQueue").field("in_flight", &self.in_flight()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,135 @@
+//! A disk queue between two data paths, and what becomes of its requests meanwhile.
+
+use std::pin::Pin;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use super::DiskQueue;
+use super::link::Link;
+use crate::disk::core::Phase;
+use crate::disk::scheduler::Port;
+use crate::polling::poll_once;
+use crate::{Error, Peer};
+
+/// When to ask again for a queue that was refused.
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+
+pub enum LinkState {
+    /// It waits for a connection, and after a refusal also for the time to ask again.
+    Down(Option<(Instant, Error)>),
+    Opening(Pin<Box<dyn Future<Output = Result<Box<Link>, Error>>>>),
+    Up(Box<Link>),
+    /// The old data path is letting go of its memory.
+    Closing(Pin<Box<dyn Future<Output = ()>>>),
+}
+
+impl LinkState {
+    #[inline]
+    pub fn get(&self) -> Option<&Link> {
+        if let Self::Up(link) = self { Some(link) } else { None }
+    }
+}
+
+impl DiskQueue {
+    /// Ready once the queue is open, or can only wait for a connection.
+    pub(in crate::disk) fn poll_open(&mut self) -> Poll<Result<(), Error>> {
+        self.send();
+        match (&self.link, self.disk.core.phase()) {
+            (LinkState::Down(Some((_, error))), _) => Poll::Ready(Err(error.clone())),
+            (_, Phase::Ended(error)) => Poll::Ready(Err(error)),
+            (LinkState::Opening(_) | LinkState::Closing(_), _) => Poll::Pending,
+            _ => Poll::Ready(Ok(())),
+        }
+    }
+
+    /// Goes as far towards a working data path as is possible now.
+    #[cold]
+    pub(super) fn reopen(&mut self) {
+        let now = self.disk.core.clock.now();
+        loop {
+            let (next, goes_on) = match std::mem::replace(&mut self.link, LinkState::Down(None)) {
+                LinkState::Up(link) if link.is_spent() => (self.retire(link), true),
+                LinkState::Up(link) => (LinkState::Up(link), false),
+                LinkState::Closing(mut close) => match poll_once(close.as_mut()) {
+                    Poll::Ready(()) => (LinkState::Down(None), true),
+                    Poll::Pending => (LinkState::Closing(close), false),
+                },
+                LinkState::Down(refusal) => self.look_for_connection(refusal, now),
+                LinkState::Opening(mut open) => match poll_once(open.as_mut()) {
+                    Poll::Ready(opened) => (self.on_opened(opened, now), true),
+                    Poll::Pending => (LinkState::Opening(open), false),
+                },
+            };
+            self.link = next;
+            if !goes_on {
+                return;
+            }
+        }
+    }
+
+    fn retire(&mut self, link: Box<Link>) -> LinkState {
+        self.disk.core.connector_waker.wake();
+        self.scheduler.restart(link.member());
+        if let Some((alarm, event)) = self.alarm.as_ref().zip(link.path.event()) {
+            alarm.forget(event);
+        }
+        self.quiet_since = None;
+        let mut path = link.path;
+        LinkState::Closing(Box::pin(async move { path.stop().await }))
+    }
+
+    fn look_for_connection(
+        &mut self,
+        refusal: Option<(Instant, Error)>,
+        now: Instant,
+    ) -> (LinkState, bool) {
+        match (self.disk.core.phase(), &refusal) {
+            (Phase::Connected(_), Some((retry_at, error))) if now < *retry_at => {
+                self.hold(error, now)
+            }
+            (Phase::Connected(session), _) => {
+                self.quiet_since = None;
+                return (LinkState::Opening(Box::pin(Link::open(session, self.slots))), true);
+            }
+            (Phase::Connecting(obstacle), _) => obstacle.iter().for_each(|it| self.hold(it, now)),
+            (Phase::Unavailable(error) | Phase::Ended(error), _) => {
+                self.scheduler.fail(&error, None, |_| true);
+            }
+        }
+        (LinkState::Down(refusal.filter(|it| now < it.0)), false)
+    }
+
+    fn on_opened(&mut self, opened: Result<Box<Link>, Error>, now: Instant) -> LinkState {
+        let watched = opened.and_then(|link| match self.alarm.as_ref().zip(link.path.event()) {
+            Some((alarm, event)) => alarm.watch(event).map_err(Error::resources).map(|()| link),
+            None => Ok(link),
+        });
+        match watched {
+            Ok(link) => {
+                self.connections += 1;
+                self.geometry = self.disk.geometry();
+                LinkState::Up(link)
+            }
+            Err(error) => {
+                self.disk.core.connector_waker.wake();
+                let is_lost = matches!(error, Error::Ended { peer, .. } if peer != Peer::Initiator);
+                LinkState::Down((!is_lost).then_some((now + RETRY_INTERVAL, error)))
+            }
+        }
+    }
+
+    /// Keeps the requests waiting for `obstacle`, unless they have waited for too long.
+    fn hold(&mut self, obstacle: &Error, now: Instant) {
+        if self.scheduler.is_idle() {
+            return;
+        }
+        self.held_since.get_or_insert(now);
+        if self.hold_deadline().is_some_and(|deadline| now >= deadline) {
+            self.scheduler.fail(&self.disk.core.unavailable(obstacle), None, |_| true);
+        }
+    }
+
+    pub(super) fn hold_deadline(&self) -> Option<Instant> {
+        self.held_since?.checked_add(self.disk.core.options.reconnect_timeout)
+    }
+}

@@ -1,0 +1,102 @@
+//! Waiting for a disk queue's completions: on its own, or in the application's event loop.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use zcstore_os::{Alarm, Pacer};
+
+use super::{DiskQueue, LinkState};
+use crate::disk::scheduler::Port;
+use crate::{Completion, Error};
+
+/// How often `wait` looks for a new connection.
+const RECONNECT_POLL: Duration = Duration::from_millis(20);
+
+impl DiskQueue {
+    /// As [`poll`](Self::poll), but waits up to `timeout` for a completion if any request is in
+    /// flight. It spins briefly, then yields, then sleeps.
+    pub fn wait(&mut self, completions: &mut Vec<Completion>, timeout: Duration) -> usize {
+        let mut start = None;
+        loop {
+            let count = self.poll(completions);
+            if count > 0 || self.in_flight() == 0 {
+                self.pacer.worked();
+                return count;
+            }
+            let now = self.disk.core.clock.now();
+            let waited = now - *start.get_or_insert(now);
+            if waited >= timeout {
+                return 0;
+            }
+            let quiet = now - *self.quiet_since.get_or_insert(now);
+            if quiet < self.linger.time(now, self.scheduler.len()) {
+                self.pacer.idle();
+                continue;
+            }
+            let (due, event) =
+                (self.prepare_to_sleep(now), self.link.get().and_then(|it| it.path.event()));
+            let most = if event.is_some() {
+                timeout - waited
+            } else {
+                RECONNECT_POLL.min(timeout - waited)
+            };
+            let pause = due.unwrap_or(RECONNECT_POLL).min(most);
+            if !pause.is_zero() {
+                self.disk.core.clock.pause(event, pause);
+            }
+        }
+    }
+
+    /// A descriptor for an event loop, the same at every call and across reconnects. After
+    /// [`arm`](Self::arm), it becomes readable when [`poll`](Self::poll) should be called. Do not
+    /// read from it.
+    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>, Error> {
+        let create = || {
+            let alarm = Alarm::new(self.link.get().and_then(|link| link.path.event()))?;
+            alarm.watch(self.disk.core.queue_waker.event()).map(|()| alarm)
+        };
+        let alarm = self.alarm.take().map_or_else(create, Ok).map_err(Error::resources)?;
+        Ok(Alarm::as_fd(self.alarm.insert(alarm)))
+    }
+
+    /// Call before each wait for the [`descriptor`](Self::descriptor). It sends what has been
+    /// submitted. The descriptor also signals when the disk's [status](crate::Disk::status) changes.
+    pub fn arm(&mut self) {
+        self.alarm.iter().for_each(Alarm::silence);
+        self.send();
+        let timeout = self.prepare_to_sleep(self.disk.core.clock.now());
+        self.alarm.iter().for_each(|alarm| alarm.set(timeout));
+    }
+
+    /// Returns how long the queue can be left alone if nothing signals.
+    fn prepare_to_sleep(&mut self, now: Instant) -> Option<Duration> {
+        if self.scheduler.has_finished() {
+            return Some(Duration::ZERO);
+        }
+        let quiet = now.saturating_duration_since(*self.quiet_since.get_or_insert(now));
+        let (hold_deadline, soon) = (self.hold_deadline(), Pacer::back_off(quiet));
+        let due = match &mut self.link {
+            LinkState::Up(link) if link.is_spent() => Some(Duration::ZERO),
+            LinkState::Up(link) => {
+                if link.path.in_flight() > 0 {
+                    link.path.check_control(now);
+                }
+                let blocked = self.scheduler.is_blocked(link.member()).then_some(soon);
+                link.path.arm(now, quiet).into_iter().chain(blocked).min()
+            }
+            LinkState::Opening(_) | LinkState::Closing(_) => Some(soon),
+            LinkState::Down(refusal) => {
+                let retry_at = refusal.as_ref().map(|it| it.0);
+                retry_at
+                    .into_iter()
+                    .chain(hold_deadline)
+                    .min()
+                    .map(|it| it.saturating_duration_since(now))
+            }
+        };
+        if self.scheduler.is_idle() && self.link.get().is_some() {
+            self.quiet_since = None;
+        }
+        due
+    }
+}

@@ -1,0 +1,118 @@
+//! A request from its submission to its completion.
+
+use std::ops::Range;
+
+use zcstore_protocol::{self as protocol, Operation};
+
+use crate::disk::split::{Part, overlap};
+use crate::{Buffer, Error};
+
+/// Memory of which a peer may be using one part while we use another.
+pub trait Bytes {
+    fn part(&self, range: Range<usize>) -> &[u8];
+    fn part_mut(&mut self, range: Range<usize>) -> &mut [u8];
+}
+
+impl Bytes for Buffer {
+    fn part(&self, range: Range<usize>) -> &[u8] {
+        self.piece.part(range)
+    }
+
+    fn part_mut(&mut self, range: Range<usize>) -> &mut [u8] {
+        self.piece.part_mut(range)
+    }
+}
+
+/// A job's place among the submissions to its queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Sequence(pub u64);
+
+pub struct Job<B> {
+    pub operation: Operation,
+    pub range: Range<u64>,
+    pub flags: u8,
+    pub buffer: Option<B>,
+    pub user_data: u64,
+    /// Once it has one, no more of it is sent.
+    pub error: Option<Error>,
+    /// Some of it has been sent, on this connection or an earlier one.
+    pub was_sent: bool,
+    /// Its buffer was in flight when a connection was lost, so a late transfer may reach it.
+    pub is_exposed: bool,
+    pub(super) sequence: Sequence,
+    /// Where its next part starts. `None` once it has left the line of waiting jobs.
+    pub(super) next: Option<u64>,
+    pub(super) parts_in_flight: usize,
+    /// Jobs from this one on wait for it, if they overlap it.
+    pub(super) precedes: Option<Sequence>,
+}
+
+impl<B> Job<B> {
+    #[inline]
+    pub fn new(
+        operation: Operation,
+        range: Range<u64>,
+        flags: u8,
+        buffer: Option<B>,
+        user_data: u64,
+    ) -> Self {
+        Self {
+            operation,
+            next: Some(range.start),
+            range,
+            flags,
+            buffer,
+            user_data,
+            error: None,
+            was_sent: false,
+            is_exposed: false,
+            sequence: Sequence::default(),
+            parts_in_flight: 0,
+            precedes: None,
+        }
+    }
+
+    /// How many bytes at the start of its buffer it overwrites, which need not be kept.
+    pub fn overwritten_bytes(&self) -> usize {
+        if self.operation == Operation::Read { self.within(&self.range).end } else { 0 }
+    }
+
+    /// Whether it leaves something to flush.
+    #[inline]
+    pub(super) fn needs_flush(&self) -> bool {
+        self.operation.modifies() && self.flags & protocol::Request::FORCE_UNIT_ACCESS == 0
+    }
+
+    pub(super) fn holds_up(&self, later: &Self) -> bool {
+        self.precedes.is_some_and(|first| later.sequence >= first)
+            && overlap(&self.range, &later.range)
+    }
+
+    /// Where these bytes of the volume lie in its buffer.
+    #[inline]
+    pub(super) fn within(&self, bytes: &Range<u64>) -> Range<usize> {
+        (bytes.start - self.range.start) as usize..(bytes.end - self.range.start) as usize
+    }
+}
+
+impl<B: Bytes> Job<B> {
+    /// Puts the new data for `part` into the scratch buffer that holds its blocks.
+    pub(super) fn copy_to(&self, scratch: &mut B, part: &Part) {
+        let place = scratch.part_mut(within_scratch(part));
+        match &self.buffer {
+            Some(buffer) => place.copy_from_slice(buffer.part(self.within(&part.wanted))),
+            None => place.fill(0),
+        }
+    }
+
+    pub(super) fn copy_from(&mut self, scratch: &B, part: &Part) {
+        let place = self.within(&part.wanted);
+        if let Some(buffer) = &mut self.buffer {
+            buffer.part_mut(place).copy_from_slice(scratch.part(within_scratch(part)));
+        }
+    }
+}
+
+fn within_scratch(Part { blocks, wanted, .. }: &Part) -> Range<usize> {
+    (wanted.start - blocks.start) as usize..(wanted.end - blocks.start) as usize
+}

@@ -1,0 +1,133 @@
+//! Creating, checking and locking a state file.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use zcstore_os::{Memory, UserId, outwait_predecessor};
+use zcstore_protocol::control::Cause;
+
+use super::layout::{self, FILE_BYTES, MAGIC, VERSION, VERSION_WORD};
+use super::{Damaged, State};
+use crate::Error;
+
+/// A locked file that makes a restarted [`Disk`](crate::Disk) the same client: it resumes the
+/// claim, fences its predecessor, and knows whether that left anything unflushed.
+#[derive(Debug)]
+pub struct StateFile(pub(in crate::disk) State);
+
+impl StateFile {
+    /// Opens and locks the file at `path`, or creates it. It waits a moment for a process that has
+    /// just been killed. Anything that is neither a state file nor empty is refused and left alone.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref();
+        outwait_predecessor(|| open(path)).map(Self).map_err(|error| {
+            let cause = match error.kind() {
+                ErrorKind::InvalidData => Cause::Invalid,
+                ErrorKind::ResourceBusy => Cause::Claimed,
+                ErrorKind::PermissionDenied => Cause::Denied,
+                _ => Cause::System,
+            };
+            let reason = format!("cannot keep the disk's state in {}: {error}", path.display());
+            Error::State { reason, cause }
+        })
+    }
+}
+
+#[derive(Debug)]
+pub struct LockedFile {
+    file: File,
+    pub path: PathBuf,
+}
+
+impl LockedFile {
+    pub fn sync(&self) {
+        if let Err(error) = self.file.sync_data() {
+            log::warn!("cannot save {}: {error}", self.path.display());
+        }
+    }
+
+    pub fn remove(&self) {
+        // The name may have been given to a successor's file.
+        if self.has_its_name()
+            && let Err(error) = fs::remove_file(&self.path)
+        {
+            log::warn!("cannot remove {}: {error}", self.path.display());
+        }
+    }
+
+    fn has_its_name(&self) -> bool {
+        let inode = |it: fs::Metadata| (it.dev(), it.ino());
+        let named = self.path.symlink_metadata().map(inode);
+        named.is_ok_and(|named| self.file.metadata().is_ok_and(|it| inode(it) == named))
+    }
+}
+
+fn open(path: &Path) -> io::Result<State> {
+    // Merely opening a device or a pipe can have effects.
+    let is_new = match path.symlink_metadata() {
+        Ok(metadata) if metadata.is_file() => false,
+        Ok(_) => return Err(unfit("it is not a regular file; choose another path")),
+        Err(error) if error.kind() == ErrorKind::NotFound => true,
+        Err(error) => return Err(error),
+    };
+    // Whoever reads the client id can use the claim.
+    let opened = File::options().read(true).write(true).create(is_new).mode(0o600).open(path);
+    let locked = LockedFile { file: opened?, path: std::path::absolute(path)? };
+    let file = &locked.file;
+    // A lock on some other file, however brief, could turn its rightful user away.
+    check(file)?;
+    match file.try_lock() {
+        Ok(()) if locked.has_its_name() => {}
+        Err(TryLockError::Error(error)) => return Err(error),
+        _ => {
+            let reason = "another process has it locked; stop that, or choose another path";
+            return Err(io::Error::new(ErrorKind::ResourceBusy, reason));
+        }
+    }
+    if file.metadata()?.len() == 0 {
+        fill(file).inspect_err(|_| _ = file.set_len(0))?;
+    }
+    check(file)?;
+    let words = Memory::of_locked_file(file, FILE_BYTES)?;
+    let state = State { words, file: Some(Arc::new(locked)) };
+    state.identity().map_err(|Damaged| unfit("it is damaged; remove it to start afresh"))?;
+    Ok(state)
+}
+
+/// Every byte is written, so that a full disk fails here and not in a store to the mapping.
+fn fill(file: &File) -> io::Result<()> {
+    file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
+    file.write_all_at(&layout::empty_file(), 0)?;
+    file.sync_data()
+}
+
+/// Accepts an empty file, or a whole state file of this version.
+fn check(mut file: &File) -> io::Result<()> {
+    let metadata = file.metadata()?;
+    let mut header = Vec::new();
+    io::Seek::rewind(&mut file)?;
+    file.take(8 * (VERSION_WORD as u64 + 1)).read_to_end(&mut header)?;
+    let version = header.strip_prefix(&MAGIC).map(|it| it.try_into().map(u64::from_le_bytes));
+    match version {
+        None if !header.is_empty() => Err(unfit("it is not a state file; choose another path")),
+        _ if metadata.uid() != UserId::ours().0 => {
+            Err(unfit("it belongs to another user; choose another path"))
+        }
+        Some(Ok(version)) if version != VERSION => Err(unfit(format!(
+            "its format has version {version}, and this release reads {VERSION}; use the release \
+             that wrote it, or remove it to start afresh"
+        ))),
+        Some(_) if metadata.len() != FILE_BYTES as u64 => Err(unfit(format!(
+            "it has {} bytes and not {FILE_BYTES}; remove it to start afresh",
+            metadata.len()
+        ))),
+        _ => Ok(()),
+    }
+}
+
+fn unfit(why: impl Into<String>) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, why.into())
+}

@@ -1,0 +1,115 @@
+//! The bytes of a state file. `docs/library.md` gives the same format in prose.
+
+use blake2::{Blake2s256, Digest};
+use zcstore_protocol::control::{Admission, Cause, ClientId, Epoch, Lineage, VolumeId};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
+
+use crate::Access;
+use crate::disk::identity::{BootId, Identity, KnownVolume};
+
+pub const FILE_BYTES: usize = 4096;
+pub const MAGIC: [u8; 16] = *b"zcstore state\n\0\0";
+pub const VERSION: u64 = 1;
+
+// Places in the file, in 64-bit words.
+pub const VERSION_WORD: usize = 2;
+/// 0 if there is no record yet, and else 1 or 2. A new record goes to the other place before this
+/// changes, so a process that is killed never leaves half of one.
+pub const CURRENT_RECORD: usize = 3;
+pub const CAPACITY: usize = 4;
+pub const FLUSH_FAILED: usize = 5;
+pub const FLUSHED: usize = 6;
+pub const CHANGES: usize = 8;
+pub const RECORDS: [usize; 2] = [32, 64];
+
+pub const RECORD_WORDS: usize = size_of::<Record>() / size_of::<u64>();
+pub type RecordWords = [u64; RECORD_WORDS];
+
+const HAS_VOLUME: u8 = 1;
+const HAS_ADMISSION: u8 = 2;
+const IS_DURABLE: u8 = 4;
+const HAS_FAULT: u8 = 8;
+
+const ACCESSES: [Access; 3] = [Access::ReadWrite, Access::ReadOnly, Access::Exclusive];
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Record {
+    client: [u8; 16],
+    boot: [u8; 16],
+    epoch: u64,
+    access: u8,
+    flags: u8,
+    fault: u8,
+    reserved: [u8; 5],
+    lineage_volume: [u8; 16],
+    cache: [u8; 16],
+    run: [u8; 16],
+    handovers: u64,
+    volume: [u8; 16],
+    admitted_epoch: u64,
+    take_overs: u64,
+    checksum: [u8; 32],
+}
+
+impl Record {
+    fn digest(&self) -> [u8; 32] {
+        Blake2s256::digest(&self.as_bytes()[..std::mem::offset_of!(Self, checksum)]).into()
+    }
+}
+
+/// A file that holds no client yet.
+pub fn empty_file() -> Vec<u8> {
+    let mut bytes = [&MAGIC[..], &VERSION.to_le_bytes()].concat();
+    bytes.resize(FILE_BYTES, 0);
+    bytes
+}
+
+pub fn encode(identity: &Identity) -> RecordWords {
+    let mut record = Record::new_zeroed();
+    (record.client, record.boot) = (identity.client.0, identity.boot.0);
+    record.epoch = identity.epoch.0;
+    record.access = ACCESSES.iter().take_while(|&&it| it != identity.access).count() as u8;
+    if let Some(cause) = identity.fault {
+        record.flags |= HAS_FAULT;
+        record.fault = cause.into();
+    }
+    if let Some(KnownVolume { lineage, admission }) = identity.volume {
+        record.flags |= HAS_VOLUME | if lineage.is_durable { IS_DURABLE } else { 0 };
+        (record.lineage_volume, record.cache) = (lineage.volume, lineage.cache);
+        (record.run, record.handovers) = (lineage.run, lineage.handovers);
+        if let Some(Admission { volume, epoch, take_overs }) = admission {
+            record.flags |= HAS_ADMISSION;
+            (record.volume, record.admitted_epoch, record.take_overs) =
+                (volume.0, epoch.0, take_overs);
+        }
+    }
+    record.checksum = record.digest();
+    transmute!(record)
+}
+
+/// `None` if the record is damaged.
+pub fn decode(words: RecordWords) -> Option<Identity> {
+    let record: Record = transmute!(words);
+    let has = |flag| record.flags & flag != 0;
+    let lineage = Lineage {
+        volume: record.lineage_volume,
+        cache: record.cache,
+        is_durable: has(IS_DURABLE),
+        run: record.run,
+        handovers: record.handovers,
+    };
+    let admission = has(HAS_ADMISSION).then_some(Admission {
+        volume: VolumeId(record.volume),
+        epoch: Epoch(record.admitted_epoch),
+        take_overs: record.take_overs,
+    });
+    (record.checksum == record.digest()).then_some(Identity {
+        client: ClientId(record.client),
+        epoch: Epoch(record.epoch),
+        access: *ACCESSES.get(usize::from(record.access))?,
+        boot: BootId(record.boot),
+        volume: has(HAS_VOLUME).then_some(KnownVolume { lineage, admission }),
+        fault: has(HAS_FAULT).then_some(Cause::from(record.fault)),
+    })
+}

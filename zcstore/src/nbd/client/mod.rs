@@ -1,0 +1,166 @@
+//! One client's socket in the transmission phase. No call here waits.
+//!
+//! The kernel copies data straight between the socket and the lent buffers.
+
+mod departure;
+mod requests;
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, IoSlice, Write};
+use std::os::unix::net::UnixStream;
+use std::time::Instant;
+
+use rustix::net::sockopt;
+use smallvec::SmallVec;
+use zcstore_client::Geometry;
+use zcstore_os::Event;
+
+pub use self::departure::log_departure;
+pub use self::requests::Intake;
+use super::engine::{Engine, JobId};
+use super::job::ClientId;
+use super::wire::{Command, Header};
+
+/// Headers taken at a time, and slices in one call.
+const BATCH: usize = 64;
+
+/// Room for a long reply in one call, but not for more than stays in the cache.
+const SEND_BUFFER_BYTES: usize = 256 << 10;
+
+/// A write whose data is arriving.
+#[derive(Clone, Copy)]
+struct Arriving {
+    job: JobId,
+    bytes: usize,
+    arrived: usize,
+}
+
+pub struct Client {
+    id: ClientId,
+    socket: UnixStream,
+    geometry: Geometry,
+    /// Headers that have been taken off the socket, the last perhaps in part.
+    headers: VecDeque<u8>,
+    arriving: Option<Arriving>,
+    /// Writes come in runs, and looking ahead for more headers then finds none.
+    expects_write: bool,
+    answers: VecDeque<JobId>,
+    sent_of_first: usize,
+    jobs: usize,
+    bytes: usize,
+    can_read: bool,
+    can_write: bool,
+    /// There has been an event since we last asked whether it has hung up.
+    may_have_gone: bool,
+    /// Its `NBD_CMD_DISC` has been taken off the socket.
+    has_disconnected: bool,
+    /// It has closed its socket after `NBD_CMD_DISC`. Its requests are served, and not answered.
+    has_hung_up: bool,
+    /// When its socket last took or gave anything.
+    pub last_moved: Instant,
+}
+
+impl Client {
+    pub fn new(id: ClientId, socket: UnixStream, geometry: Geometry) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER_BYTES)?;
+        let (headers, arriving, expects_write, answers, sent_of_first, jobs, bytes) =
+            Default::default();
+        let (can_read, can_write) = (true, true);
+        Ok(Self {
+            id,
+            socket,
+            geometry,
+            headers,
+            arriving,
+            expects_write,
+            answers,
+            sent_of_first,
+            jobs,
+            bytes,
+            can_read,
+            can_write,
+            may_have_gone: false,
+            has_disconnected: false,
+            has_hung_up: false,
+            last_moved: Instant::now(),
+        })
+    }
+
+    pub fn event(&self) -> Event<'_> {
+        Event::input_or_space(&self.socket)
+    }
+
+    pub fn on_event(&mut self) {
+        (self.can_read, self.can_write, self.may_have_gone) = (true, true, true);
+    }
+
+    pub fn answer(&mut self, job: JobId) {
+        self.answers.push_back(job);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.jobs == 0 && !self.has_left_requests()
+    }
+
+    /// Whether it has sent `NBD_CMD_DISC` and all before that has been served.
+    pub fn is_done(&self) -> bool {
+        self.has_disconnected && self.is_idle()
+    }
+
+    /// Since when it has held buffers that only its own next move can free.
+    pub fn stalled_since(&self) -> Option<Instant> {
+        (self.arriving.is_some() || !self.answers.is_empty()).then_some(self.last_moved)
+    }
+
+    /// Sends as many answers as the socket takes in one call. Returns whether it took anything.
+    pub fn send(&mut self, engine: &mut Engine) -> io::Result<bool> {
+        if self.has_hung_up {
+            let moved = !self.answers.is_empty();
+            while !self.answers.is_empty() {
+                self.retire_first_answer(engine);
+            }
+            return Ok(moved);
+        }
+        if self.answers.is_empty() || !self.can_write {
+            return Ok(false);
+        }
+        let answers = self.answers.iter().take(BATCH).flat_map(|&job| engine.job(job).answer());
+        let mut slices: SmallVec<[_; 2 * BATCH]> = answers.map(IoSlice::new).collect();
+        let mut unsent = &mut slices[..];
+        IoSlice::advance_slices(&mut unsent, self.sent_of_first);
+        let written = self.socket.write_vectored(unsent);
+        drop(slices);
+        match written.as_ref().map_err(io::Error::kind) {
+            Err(ErrorKind::WouldBlock) => self.can_write = false,
+            Err(ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => self.on_hang_up()?,
+            _ => self.sent_of_first += written?,
+        }
+        while let Some(&id) = self.answers.front()
+            && let bytes = engine.job(id).answer().map(<[u8]>::len).sum()
+            && let Some(rest) = self.sent_of_first.checked_sub(bytes)
+        {
+            self.sent_of_first = rest;
+            self.retire_first_answer(engine);
+        }
+        Ok(self.can_write)
+    }
+
+    fn retire_first_answer(&mut self, engine: &mut Engine) {
+        if let Some(id) = self.answers.pop_front() {
+            self.jobs -= 1;
+            self.bytes -= self.weight(&engine.job(id).header);
+            engine.release(id);
+        }
+    }
+
+    /// About how much of the pool a request takes: a large buffer, unless its blocks fit a small
+    /// one. Long ones count fourfold, so that their data is still in the cache when it is sent.
+    fn weight(&self, header: &Header) -> usize {
+        let lead = (header.offset % self.geometry.io_alignment as u64) as usize;
+        match (header.command, lead + header.length as usize) {
+            (Command::Read | Command::Write, span) if span > 4096 => (4 * span).max(128 << 10),
+            _ => 4096,
+        }
+    }
+}
