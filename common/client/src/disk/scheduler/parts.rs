@@ -174,3 +174,12 @@ impl<B: Bytes> Scheduler<B> {
         self.finish_if_done(job_id);
     }
 }
+
+#[cfg(test)]
+impl<B> Scheduler<B> {
+    /// The memory that a part in flight has named.
+    pub fn buffer_of(&mut self, id: PartId) -> &mut B {
+        let InFlight { job, reservation, .. } = &mut self.parts[id.0];
+        reservation.as_mut().map(|it| &mut it.scratch).or(self.jobs[job.0].buffer.as_mut()).unwrap()
+    }
+}
