@@ -1,9 +1,11 @@
 //! `zcstore put` and `zcstore get`.
 
 use std::fs::File;
-use std::io::{self, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::process::Stdio;
 use std::thread;
 
+use rustix::process::Signal;
 use zcstore_harness::{Ended, Process, noise, on_a_terminal};
 
 use crate::rig::{CAPACITY, MEMORY, MIB, Rig};
@@ -55,6 +57,36 @@ fn pipes_go_in_and_come_out() {
     put_from_pipe(&rig, offset, &data).exited(0).logged("stored 5242881 bytes");
     let got = rig.tool(&format!("get - --offset {offset}")).output().unwrap();
     assert!(got.status.success() && got.stdout == data);
+}
+
+#[test]
+fn both_go_on_through_a_restart_and_put_gives_up_after_the_reconnect_timeout() {
+    let (mut rig, data) = (Rig::new(crate::rig::FILE), noise(1, CAPACITY));
+    let (first, rest) = data.split_at(3 * MIB);
+    let start_put = |rig: &Rig, flags| {
+        let (reader, mut writer) = io::pipe().unwrap();
+        let put = Process::spawn(rig.tool(flags).stdin(reader));
+        writer.write_all(first).unwrap();
+        (put, writer)
+    };
+    let (mut put, mut writer) = start_put(&rig, "put -");
+    rig.restart_target(crate::rig::FILE);
+    writer.write_all(rest).unwrap();
+    drop(writer);
+    put.wait().exited(0).logged("reconnected");
+
+    let mut get = rig.tool("get -").stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let (mut output, mut found) = (get.stdout.take().unwrap(), vec![0]);
+    output.read_exact(&mut found).unwrap();
+    rig.restart_relay();
+    output.read_to_end(&mut found).unwrap();
+    assert!(get.wait().unwrap().success() && found == data);
+
+    let (mut put, writer) = start_put(&rig, "put - --reconnect-timeout 10ms");
+    rig.servers.relay.signal(Signal::KILL);
+    put.logs("holding requests");
+    drop(writer);
+    put.wait().exited(1).logged("no connection after 10ms");
 }
 
 #[test]

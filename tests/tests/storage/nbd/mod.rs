@@ -1,12 +1,14 @@
 //! `zcstore nbd`, through a client that shares no code with it.
 
 mod client;
+mod departure;
 mod forced;
 mod lifecycle;
 mod model;
 mod negotiation;
 mod reboot;
 mod recovery;
+mod state;
 mod transmission;
 
 use std::path::PathBuf;

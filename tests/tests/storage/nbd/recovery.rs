@@ -4,9 +4,9 @@ use rustix::process::Signal;
 use zcstore_harness::{Wire, suite, wait_for};
 
 use super::Export;
-use super::client::{Client, EIO, FLUSH, READ, Request};
+use super::client::{Client, EIO, FLUSH, OPT_GO, READ, Request};
 use super::model::Load;
-use crate::rig::{FILE, Folder, MEMORY, Rig};
+use crate::rig::{CAPACITY, FILE, Folder, MEMORY, Rig};
 
 const HOLDING: &str = "holding requests";
 
@@ -98,6 +98,39 @@ fn another_writer_gives_errors() {
             rig.volume().write_at(b"theirs", 0).unwrap();
         });
     }
+}
+
+#[test]
+fn it_goes_on_with_other_blocks_or_a_grown_file_whose_size_a_new_client_sees() {
+    let mut rig = Rig::new(FILE);
+    let export = Export::new(&rig, "");
+    let client = export.client();
+    client.write(0, b"kept");
+    rig.restart_target(&format!("{FILE} --block-size 512"));
+    assert_eq!(client.read(0, 4).unwrap(), b"kept");
+
+    rig.servers.target.freeze();
+    let file = std::fs::File::options().write(true).open(rig.folder.path("disk.img")).unwrap();
+    file.set_len(2 * CAPACITY as u64).unwrap();
+    rig.restart_target("--backing-file disk.img");
+    assert_eq!(client.read(0, 4).unwrap(), b"kept");
+    let (_, info) = export.haggle().ask(OPT_GO, &[0; 6]).remove(0);
+    assert_eq!(info[2..10], (2 * CAPACITY as u64).to_be_bytes());
+    export.client().write(2 * CAPACITY - 3, b"end");
+    assert!(rig.folder.read("disk.img").ends_with(b"end"));
+}
+
+#[test]
+fn the_memory_of_lost_connections_is_freed() {
+    let mut rig = Rig::new(MEMORY);
+    let export = Export::new(&rig, "");
+    let regions = || export.process.proc_file("maps").matches("zcstore-region").count();
+    let (client, before) = (export.client(), regions());
+    for _ in 0..3 {
+        rig.restart_relay();
+        client.write(0, b"again");
+    }
+    wait_for("the old regions to go", || (regions() == before).then_some(()));
 }
 
 #[test]

@@ -1,0 +1,163 @@
+//! A stepped disk behind a proxy: reboots, evictions, growth and old peers.
+
+use std::sync::Arc;
+use std::task::Poll;
+
+use zcstore_client::stepped::{State, SteppedDisk};
+use zcstore_client::{Cause, DiskOptions, DiskQueue, DiskStatus, Error, Peer, Request};
+use zcstore_harness::{Backend, Stack, Wire, wait_for};
+use zcstore_os::SystemClock;
+use zcstore_protocol::control::channel::{Answer, Call};
+use zcstore_protocol::control::{ClientId, Fault, Intent, Notice, Role};
+
+use crate::proxy::Proxy;
+
+struct Scene {
+    stack: Stack,
+    proxy: Proxy,
+    options: DiskOptions,
+    state: State,
+}
+
+impl Scene {
+    fn new(old: Option<Role>) -> Self {
+        let (stack, proxy) = (Stack::new(Backend::plain(Wire::Shm)), Proxy::default());
+        proxy.script().old = old;
+        let (options, state) = (crate::options(&stack.channel), State::in_memory().unwrap());
+        Self { stack, proxy, options, state }
+    }
+
+    fn open(&self, id: u8) -> Result<SteppedDisk, Error> {
+        let (proxy, channel) = (self.proxy.clone(), self.stack.channel.clone());
+        let (dial, id) = (move || proxy.dial(&channel), ClientId([id; 16]));
+        let mut disk =
+            SteppedDisk::new(&self.options, dial, Arc::new(SystemClock), id, self.state.clone())?;
+        settle(&mut disk).map(|()| disk)
+    }
+
+    /// Has the connection end, and waits for what the disk makes of that.
+    fn end(&self, disk: &mut SteppedDisk, cause: Cause) -> Result<(), Error> {
+        self.proxy.script().inserted.push_back(Answer::Ended(Fault::new(
+            Role::Target,
+            cause,
+            "ends it",
+        )));
+        settle(disk)
+    }
+
+    fn opens(&self) -> Vec<(u8, u64, bool)> {
+        let describe = |call: &Call| match call {
+            Call::Open { client, .. } => {
+                client.0.map(|it| (it.id.0[0], it.epoch.0, matches!(it.intent, Intent::Resume(_))))
+            }
+            _ => None,
+        };
+        self.proxy.script().calls.iter().filter_map(describe).collect()
+    }
+}
+
+fn settle(disk: &mut SteppedDisk) -> Result<(), Error> {
+    wait_for("the disk to settle", || {
+        disk.step();
+        match disk.status() {
+            DiskStatus::Connected => Some(Ok(())),
+            DiskStatus::Ended(error) => Some(Err(error)),
+            _ => None,
+        }
+    })
+}
+
+fn run(queue: &mut DiskQueue, request: Request) -> Result<(), Error> {
+    queue.submit(request).unwrap();
+    let mut completions = Vec::new();
+    wait_for("a completion", || (queue.poll(&mut completions) > 0).then_some(()));
+    completions.remove(0).result
+}
+
+#[test]
+fn a_reboot_ends_a_disk_only_if_it_or_its_predecessor_left_a_change_unflushed() {
+    for old in [None, Some(Role::Relay), Some(Role::Target)] {
+        for (is_flushed, is_restarted) in
+            [(false, false), (false, true), (true, false), (true, true)]
+        {
+            let scene = Scene::new(old);
+            let mut disk = scene.open(1).unwrap();
+            run(&mut disk.open_queue(1).unwrap(), Request::write_zeroes(0, 1)).unwrap();
+            if is_flushed {
+                run(&mut disk.open_queue(1).unwrap(), Request::flush()).unwrap();
+            }
+            scene.proxy.script().is_rebooted = true;
+            let outcome = match is_restarted {
+                false => scene.end(&mut disk, Cause::Disconnected),
+                true => {
+                    drop(disk);
+                    scene.open(2).map(drop)
+                }
+            };
+            assert_eq!(
+                outcome.err().map(|it| it.cause()),
+                (!is_flushed).then_some(Cause::Rebooted)
+            );
+        }
+    }
+}
+
+#[test]
+fn a_successor_resumes_the_client_with_a_higher_epoch() {
+    let scene = Scene::new(None);
+    scene.end(&mut scene.open(1).unwrap(), Cause::TimedOut).unwrap();
+    scene.open(2).unwrap();
+    assert_eq!(scene.opens(), [(1, 1, false), (1, 2, true), (1, 3, true)]);
+}
+
+#[test]
+fn after_a_final_fault_only_a_new_client_may_try_and_never_after_an_eviction() {
+    for cause in [Cause::TakenOver, Cause::Superseded, Cause::Evicted] {
+        let mut scene = Scene::new(None);
+        assert_eq!(scene.end(&mut scene.open(1).unwrap(), cause).unwrap_err().cause(), cause);
+        assert_eq!(scene.open(2).err().map(|it| it.cause()), Some(cause));
+        assert_eq!(scene.opens().len(), 1);
+        scene.options.start_afresh = true;
+        assert_eq!(scene.open(3).is_err(), cause == Cause::Evicted);
+        assert_eq!(scene.opens().last().unwrap().0, if cause == Cause::Evicted { 1 } else { 3 });
+    }
+}
+
+#[test]
+fn growth_is_known_at_once_and_remembered() {
+    let scene = Scene::new(None);
+    let mut disk = scene.open(1).unwrap();
+    let grown = 2 * disk.geometry().unwrap().capacity;
+    scene.proxy.script().inserted.push_back(Answer::Notice(Notice::Grown(grown)));
+    disk.step();
+    assert_eq!(disk.geometry().unwrap().capacity, grown);
+    // The real volume is as it was, and so seems to have shrunk.
+    assert_eq!(scene.end(&mut disk, Cause::TimedOut).unwrap_err().cause(), Cause::OtherVolume);
+}
+
+#[test]
+fn an_old_relay_is_named_when_it_cannot_take_over() {
+    for is_claimed in [false, true] {
+        let mut scene = Scene::new(Some(Role::Relay));
+        let _holder = is_claimed.then(|| crate::open(&scene.stack.channel));
+        scene.options.take_over = true;
+        let error = scene.open(1).err().unwrap();
+        assert!(matches!(
+            error,
+            Error::Refused { peer: Peer::Relay, cause: Cause::Unsupported, .. }
+        ));
+    }
+}
+
+#[test]
+fn with_an_old_peer_a_queue_opens_again_for_a_later_buffer() {
+    let scene = Scene::new(Some(Role::Target));
+    let disk = scene.open(1).unwrap();
+    let mut queue = disk.open_queue(1).unwrap();
+    run(&mut queue, Request::flush()).unwrap();
+    let mut call = disk.lend(1, 4096);
+    let lent =
+        wait_for("a buffer", || if let Poll::Ready(it) = call.poll() { Some(it) } else { None });
+    run(&mut queue, Request::read(0, lent.unwrap().remove(0))).unwrap();
+    assert_eq!((queue.connections(), scene.opens().len()), (2, 1));
+}

@@ -1,0 +1,51 @@
+//! A disk allocates nothing for its requests. The count is of the whole process, so this file has
+//! one test.
+
+use std::alloc::System;
+use std::time::Duration;
+
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+use zcstore_client::{Disk, DiskOptions, Request};
+use zcstore_harness::{Backend, Deployment, PATIENCE, Stack, Wire, wait_for};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+const DEPTH: usize = 32;
+
+#[test]
+fn requests_allocate_nothing_and_aligned_buffers_stay_in_place() {
+    let stack = Stack::new(Backend::plain(Wire::Shm));
+    let mut options = DiskOptions::default();
+    options.connection = Deployment::options(&stack.channel);
+    let disk = Disk::open(&options).unwrap();
+    let (mut idle, mut queue) = (disk.lend(DEPTH, 4096).unwrap(), disk.open_queue(DEPTH).unwrap());
+    let mut completions = Vec::with_capacity(DEPTH);
+    // A call goes through both control threads behind the last of set-up, so they are done with it.
+    let _last = disk.lend(1, 4096).unwrap();
+    let mut counted = Region::new(ALLOCATOR);
+    wait_for("the control threads to settle", || {
+        std::thread::sleep(Duration::from_millis(50));
+        (counted.change_and_reset().allocations == 0).then_some(())
+    });
+
+    for round in 0..400 {
+        for (block, buffer) in (round..).zip(idle.drain(..)) {
+            let kind = if block % 3 == 0 { Request::write } else { Request::read };
+            let (offset, address) = (block * 4096 + round % 2, buffer.as_ptr() as u64);
+            queue.submit(kind(offset, buffer).user_data(address)).unwrap();
+        }
+        while queue.in_flight() > 0 {
+            assert!(queue.wait(&mut completions, PATIENCE) > 0);
+        }
+        for completion in completions.drain(..) {
+            let buffer = completion.result.map(|()| completion.buffer.unwrap()).unwrap();
+            assert_eq!(buffer.as_ptr() as u64, completion.user_data);
+            idle.push(buffer);
+        }
+    }
+    let during = counted.change_and_reset();
+    assert_eq!(during.allocations + during.reallocations, 0);
+    drop(std::hint::black_box(Box::new(0u8)));
+    assert_eq!(counted.change().allocations, 1, "the counter does not count");
+}

@@ -1,0 +1,96 @@
+//! What a client that has gone leaves behind, and what its successor finds.
+
+use rustix::process::Signal;
+use zcstore_harness::{Backend, Stack, Wire, wait_for};
+
+use super::Export;
+use super::client::{DISC, READ, Request, TRIM, WRITE_ZEROES};
+use crate::rig::{MEMORY, Rig};
+
+const BLOCK: usize = 4096;
+
+/// One for each of the first `blocks` blocks.
+fn writes(blocks: usize, bytes: usize, byte: u8) -> Vec<Request> {
+    (0..blocks).map(|block| Request::write(block * bytes, &vec![byte; bytes])).collect()
+}
+
+/// In one call, since many short ones fill a socket sooner.
+fn encode(batch: &[Request]) -> Vec<u8> {
+    batch.iter().flat_map(|request| request.encode(0)).collect()
+}
+
+#[test]
+fn a_successor_waits_for_what_it_overlaps_and_for_nothing_else() {
+    const BLOCKS: usize = 24;
+    let (stack, volume) = Stack::late(Backend::plain(Wire::Shm));
+    let export = Export::on(&stack.channel, "--io-timeout 1h");
+    for ending in [None, Some(Request::new(DISC, 0, 0))] {
+        let mut old = writes(BLOCKS, BLOCK, 1);
+        old[0] = Request::new(TRIM, 0, BLOCK);
+        old[1] = Request::new(WRITE_ZEROES, BLOCK, BLOCK);
+        old.extend(ending);
+        volume.set_stalled(true);
+        let departed = export.client();
+        departed.send(&old);
+        wait_for("the requests to start", || (volume.jobs() == BLOCKS).then_some(()));
+        drop(departed);
+
+        let (successor, mut new) = (export.client(), writes(BLOCKS, BLOCK, 2));
+        new.push(Request::new(READ, BLOCKS * BLOCK, BLOCK));
+        successor.send(&new);
+        wait_for("the read to start", || (volume.jobs() > BLOCKS).then_some(()));
+        export.process.comes_to_rest();
+        let started = volume.jobs();
+        volume.set_stalled(false);
+        assert_eq!(started, BLOCKS + 1);
+        assert!(successor.receive(&new).iter().all(Result::is_ok));
+        assert!(successor.read(0, BLOCKS * BLOCK).unwrap() == [2; BLOCKS * BLOCK]);
+    }
+}
+
+/// More requests than a client may have under way, so that some stay in its socket.
+const MANY: usize = 600;
+
+#[test]
+fn all_before_a_disconnect_is_served_and_comes_before_a_successors_requests() {
+    let (stack, volume) = Stack::late(Backend::plain(Wire::Shm));
+    let export = Export::on(&stack.channel, "--io-timeout 1h");
+    for (has_disconnect, expected) in [(false, 0), (true, 1)] {
+        let mut batch = writes(MANY, 128, 1);
+        batch.extend(has_disconnect.then(|| Request::new(DISC, 0, 0)));
+        volume.set_stalled(true);
+        export.client().0.send(&encode(&batch));
+
+        let (successor, last) = (export.client(), (MANY - 1) * 128);
+        let batch = [Request::write(last, &[2; 64])];
+        successor.send(&batch);
+        export.process.comes_to_rest();
+        volume.set_stalled(false);
+        successor.receive(&batch).remove(0).unwrap();
+        let found = successor.read(0, MANY * 128).unwrap();
+        assert_eq!([last - 1, last, last + 64].map(|at| found[at]), [expected, 2, expected]);
+        assert!(!has_disconnect || found[..last].iter().all(|&it| it == 1));
+    }
+}
+
+#[test]
+fn requests_before_a_disconnect_outlast_their_socket_and_the_exports_stop() {
+    for is_stopped in [false, true] {
+        let rig = Rig::new(MEMORY);
+        let mut export = Export::new(&rig, "");
+        let (client, mut batch) = (export.client(), writes(64, 512, 1));
+        batch.push(Request::new(DISC, 0, 0));
+        client.read(0, 1).unwrap();
+        export.process.freeze();
+        client.0.send(&encode(&batch));
+        drop(client);
+        if is_stopped {
+            export.process.signal(Signal::TERM);
+        }
+        export.process.signal(Signal::CONT);
+        if is_stopped {
+            export.process.wait().exited(0);
+        }
+        wait_for("the writes", || (rig.contents()[..64 * 512] == [1; 64 * 512]).then_some(()));
+    }
+}

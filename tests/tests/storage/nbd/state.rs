@@ -1,0 +1,114 @@
+//! An export's state file, and taking a volume over.
+
+use rustix::process::Signal;
+
+use super::Export;
+use super::client::{EIO, Request};
+use crate::rig::{FILE, MEMORY, Rig};
+
+const AFRESH: &str = "starting as a new client";
+
+fn restart(export: &mut Export, rig: &Rig, flags: &str) {
+    export.process.signal(Signal::KILL);
+    let next = Export::start(&export.folder, &rig.servers.channel, flags);
+    next.prints("ready");
+    export.process = next;
+}
+
+#[test]
+fn a_successor_knows_what_was_unflushed_and_a_clean_stop_removes_the_file() {
+    for (flags, name) in [("", "socket.state"), ("--state elsewhere", "elsewhere")] {
+        let mut rig = Rig::new(FILE);
+        let mut export = Export::new(&rig, flags);
+        export.client().write(0, b"unflushed");
+        restart(&mut export, &rig, flags);
+        rig.servers.relay.signal(Signal::KILL);
+        export.process.logs("holding requests");
+        export.process.signal(Signal::TERM);
+        export.process.wait().exited(1).logged("not been flushed");
+
+        rig.restart_relay();
+        export.process = Export::start(&export.folder, &rig.servers.channel, flags);
+        export.process.prints("ready");
+        assert!(export.folder.path(name).exists());
+        export.process.signal(Signal::TERM);
+        assert!(!export.process.wait().exited(0).stderr.contains(AFRESH));
+        assert!(!export.folder.path(name).exists());
+    }
+}
+
+#[test]
+fn a_successor_that_cannot_resume_warns_and_starts_afresh() {
+    let mut rig = Rig::new(MEMORY);
+    let mut export = Export::new(&rig, "");
+    export.client().write(0, b"lost");
+    export.process.freeze();
+    rig.restart_target(MEMORY);
+    rig.contents();
+    restart(&mut export, &rig, "");
+    assert!(export.process.logs(AFRESH).contains("another volume"));
+    assert_eq!(export.client().read(0, 4), Ok(vec![0; 4]));
+    restart(&mut export, &rig, "--read-only");
+    assert!(export.process.logs(AFRESH).contains("access"));
+}
+
+#[test]
+fn a_state_file_that_cannot_be_used_is_left_alone_and_done_without() {
+    let rig = Rig::on_image(&[7; 4096], "");
+    let image = rig.folder.path("disk.img");
+    for (state, why) in [
+        (image.to_str().unwrap(), "not a state file"),
+        (".", "not a regular file"),
+        ("missing/state", "No such file"),
+    ] {
+        let mut export = Export::new(&rig, &format!("--state {state}"));
+        assert!(export.process.logs("without a state file").contains(why));
+        assert_eq!(export.client().read(0, 1), Ok(vec![7]));
+        export.process.signal(Signal::TERM);
+        export.process.wait().exited(0);
+    }
+    assert_eq!(rig.folder.read("disk.img"), [7; 4096]);
+}
+
+#[test]
+fn an_export_that_is_refused_leaves_no_state_file() {
+    let rig = Rig::new(MEMORY);
+    let _holder = Export::new(&rig, "");
+    rig.run("nbd --socket second").exited(1);
+    assert!(!rig.folder.path("second.state").exists());
+}
+
+#[test]
+fn a_frozen_export_can_be_taken_over_and_then_changes_nothing() {
+    for is_put in [false, true] {
+        let rig = Rig::new(FILE);
+        let old = Export::new(&rig, "--io-timeout 1h");
+        let (client, late) = (old.client(), [Request::write(0, b"old")]);
+        old.process.freeze();
+        client.send(&late);
+        if is_put {
+            rig.folder.write("file", b"new");
+            rig.run("put file --take-over").exited(0);
+        } else {
+            Export::new(&rig, "--take-over").client().write(0, b"new");
+        }
+        old.process.signal(Signal::CONT);
+        assert_eq!(client.receive(&late), [Err(EIO)]);
+        old.process.logs("not resuming");
+        assert_eq!(&rig.contents()[..3], b"new");
+    }
+}
+
+#[test]
+fn a_take_over_that_cannot_succeed_leaves_the_writer_alone() {
+    let rig = Rig::new(MEMORY);
+    let export = Export::new(&rig, "");
+    Export::start(&export.folder, &rig.servers.channel, "--take-over")
+        .wait()
+        .exited(1)
+        .logged("is in use");
+    rig.folder.write("file", b"too far");
+    rig.run("put file --take-over --offset 8M").exited(2).logged("nothing was copied");
+    rig.run("nbd --socket second --take-over --shared").exited(2);
+    export.client().write(0, b"still");
+}
