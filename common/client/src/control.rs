@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use zcstore_os::Clock;
 use zcstore_protocol::control::channel::Answer;
-use zcstore_protocol::control::{Fault, Role};
+use zcstore_protocol::control::{Cause, Fault, Role};
 use zcstore_transport::{self as transport, InitiatorChannel};
 
 pub use self::line::{AnswerSlot, CallError, Line};
@@ -153,7 +153,16 @@ impl Control {
     pub fn fail(&self, error: transport::Error) {
         // A relay explains itself before it closes a queue.
         let is_explained = matches!(error, transport::Error::Closed);
-        let reported = self.reported.get_or_init(|| blame(error));
+        self.report(blame(error), is_explained);
+    }
+
+    /// As [`Self::fail`], because this program has done `what`.
+    pub fn give_up(&self, what: &str) {
+        self.report(Fault::new(Role::Initiator, Cause::Closed, what), false);
+    }
+
+    fn report(&self, fault: Fault, is_explained: bool) {
+        let reported = self.reported.get_or_init(|| fault);
         fence(Ordering::SeqCst);
         self.check();
         if !is_explained {

@@ -93,8 +93,8 @@ impl<T> DataPath<T> {
     fn explain(&self, refusal: protocol::Refusal) -> Error {
         let action = "add a region to a queue that is open";
         match (refusal, self.terms.require(Features::LIVE, action)) {
-            (protocol::Refusal::NoSuchRegion { .. }, Err(why)) => {
-                Error::Invalid(format!("{refusal}: {why}"))
+            (protocol::Refusal::NoSuchRegion { region }, Err(why)) => {
+                Error::Invalid(format!("region {region} was not lent before this queue: {why}"))
             }
             _ => Error::refused(refusal),
         }

@@ -7,7 +7,7 @@ use zcstore_protocol::control::Features;
 use zcstore_protocol::control::channel::Answer;
 use zcstore_protocol::limits::{MAX_REGION_BYTES, MAX_REGIONS};
 use zcstore_protocol::{Bounds, Depth, SlotTable, Tag};
-use zcstore_transport::{self as transport, Endpoint, Probe, Upstream};
+use zcstore_transport::{Endpoint, Probe, Upstream};
 
 use super::DataPath;
 use crate::control::Control;
@@ -20,7 +20,7 @@ struct HalfOpen<'a>(Option<&'a Control>);
 impl Drop for HalfOpen<'_> {
     fn drop(&mut self) {
         if let Some(control) = self.0 {
-            control.fail(transport::Error::local("dropped a queue that was being opened"));
+            control.give_up("dropped a queue that was being opened");
         }
     }
 }
@@ -95,7 +95,7 @@ impl<T> DataPath<T> {
     /// Requests that nobody waits for must not land at some unknown later time.
     fn fail_if_busy(&self) {
         if self.in_flight() > 0 {
-            self.control.fail(transport::Error::local("dropped a queue with requests in flight"));
+            self.control.give_up("dropped a queue with requests in flight");
         }
     }
 }

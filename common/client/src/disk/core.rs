@@ -7,6 +7,7 @@ use std::task::Poll;
 
 use zcstore_os::{Clock, Waker};
 
+use super::retry::is_loss;
 use super::session::{PoolSize, Session};
 use super::state::State;
 use super::{DiskOptions, DiskStatus};
@@ -133,8 +134,7 @@ impl Core {
         loop {
             let (session, id) = (self.session().await?, PoolId::next());
             let buffers = match session.lend(id, size).await {
-                // A call that ends the connection by our own doing would end the next one too.
-                Err(Error::Ended { peer, .. }) if peer != crate::Peer::Initiator => continue,
+                Err(error) if is_loss(&error) => continue,
                 lent => lent?,
             };
             let mut table = lock(&self.table);

@@ -206,26 +206,33 @@ mod tests {
     fn threads_never_patch_and_change_a_block_at_once() {
         let (exclusion, block) = (Exclusion::new(vec![(); 2]), 0..4);
         let users = AtomicU64::new(0);
-        let work = |is_patch: bool| {
+        // The yields let the other thread run even if the two share a core.
+        let enter = || {
+            assert_eq!(users.fetch_add(1, SeqCst), 0);
+            std::thread::yield_now();
+            users.fetch_sub(1, SeqCst);
+        };
+        let patch = || {
             let member = exclusion.join(1);
-            let enter = || {
-                assert_eq!(users.fetch_add(1, SeqCst), 0);
-                users.fetch_sub(1, SeqCst);
-            };
-            for _ in 0..200_000 {
-                if is_patch {
-                    let reservation = member.reserve(&block).unwrap();
-                    member.is_granted(&reservation, &block).then(enter);
-                    member.release(reservation);
-                } else if member.try_publish(0, &block) {
-                    enter();
-                    member.withdraw(0);
+            for _ in 0..200 {
+                let reservation = member.reserve(&block).unwrap();
+                while !member.is_granted(&reservation, &block) {
+                    std::thread::yield_now();
                 }
+                enter();
+                member.release(reservation);
+                std::thread::yield_now();
             }
         };
         std::thread::scope(|scope| {
-            scope.spawn(|| work(true));
-            work(false);
+            let (patcher, member) = (scope.spawn(patch), exclusion.join(1));
+            while !patcher.is_finished() {
+                let outcome =
+                    member.try_publish(0, &block).then(|| std::panic::catch_unwind(enter));
+                member.withdraw(0);
+                outcome.transpose().unwrap();
+                std::thread::yield_now();
+            }
         });
     }
 }

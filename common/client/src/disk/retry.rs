@@ -27,6 +27,12 @@ pub fn is_final(error: &Error) -> bool {
     matches!(error.cause(), TakenOver | Superseded | Evicted | OtherWriter | OtherVolume | Rebooted)
 }
 
+/// Whether a call has failed only because its connection ended, so that it may work on the next.
+/// One that ran into a fault of this process would end the next connection too.
+pub fn is_loss(error: &Error) -> bool {
+    matches!(*error, Error::Ended { peer, cause, .. } if peer != Peer::Initiator || cause == Cause::Closed)
+}
+
 /// `opening_for` is how long the disk has tried for its first connection, until it has had one.
 pub fn decide(
     error: &Error,

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use super::DiskQueue;
 use super::link::Link;
+use crate::Error;
 use crate::disk::core::Phase;
+use crate::disk::retry::is_loss;
 use crate::disk::scheduler::Port;
 use crate::polling::poll_once;
-use crate::{Error, Peer};
 
 /// When to ask again for a queue that was refused.
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
@@ -112,8 +113,7 @@ impl DiskQueue {
             }
             Err(error) => {
                 self.disk.core.connector_waker.wake();
-                let is_lost = matches!(error, Error::Ended { peer, .. } if peer != Peer::Initiator);
-                LinkState::Down((!is_lost).then_some((now + RETRY_INTERVAL, error)))
+                LinkState::Down((!is_loss(&error)).then_some((now + RETRY_INTERVAL, error)))
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Random loads on several queues, with reordering, cancelling and reconnects.
 //!
-//! Jobs in flight never share a byte, though they often share a block. The exception is a job that
-//! follows a cancelled or ordered one on its queue, whose data must then be what stays.
+//! A byte that two unordered changes share may end up as either's, and is not checked. Every other
+//! byte must hold what was written last, although jobs often share its block.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -38,20 +38,22 @@ impl Load {
         let length = step * rng.usize(1..=longest);
         let start = step * rng.usize(..=(CAPACITY - length) / step);
         let range = start..start + length;
-        let clashes = |it: &Running| {
-            it.range.start < range.end
-                && range.start < it.range.end
-                && !(it.precedes && it.queue == queue)
-        };
         let (operation, id) =
             ([Read, Write, Write, WriteZeroes][rng.usize(..4)], self.last_id.wrapping_add(1));
-        if self.running.values().any(clashes) || self.running.contains_key(&id) {
+        let shared = |it: &Running| it.range.start.max(range.start)..it.range.end.min(range.end);
+        let is_unordered =
+            |it: &&Running| !shared(it).is_empty() && !(it.precedes && it.queue == queue);
+        let unordered = Vec::from_iter(self.running.values().filter(is_unordered));
+        let may_race = unordered.len() < 2
+            && unordered.iter().all(|it| it.operation != Read && operation != Read);
+        if !may_race || self.running.contains_key(&id) {
             return;
         }
         self.last_id = id;
         if operation != Read {
             self.model[range.clone()].fill(Some(if operation == Write { id } else { 0 }));
         }
+        unordered.into_iter().for_each(|it| self.model[shared(it)].fill(None));
         self.rig.submit(queue, operation, range.clone(), id);
         let expected = self.model[range.clone()].into();
         self.running.insert(id, Running { queue, operation, range, precedes: false, expected });
