@@ -25,7 +25,8 @@ pub enum Continuity {
     Intact,
     /// The server was rebooted. Changes that had not been flushed or forced may be gone.
     Rebooted,
-    /// The connection was [exclusive](Access::Exclusive), and another writer has been there since.
+    /// The connection was [exclusive](crate::Access::Exclusive), and another writer has been
+    /// there since.
     OtherWriter,
     /// It is not the same volume: another file, or a memory volume that has started empty again.
     OtherVolume,

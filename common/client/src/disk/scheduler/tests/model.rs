@@ -42,7 +42,7 @@ impl Load {
             ([Read, Write, Write, WriteZeroes][rng.usize(..4)], self.last_id.wrapping_add(1));
         let shared = |it: &Running| it.range.start.max(range.start)..it.range.end.min(range.end);
         let is_unordered =
-            |it: &&Running| !shared(it).is_empty() && !(it.precedes && it.queue == queue);
+            |it: &&Running| !(shared(it).is_empty() || (it.precedes && it.queue == queue));
         let unordered = Vec::from_iter(self.running.values().filter(is_unordered));
         let may_race = unordered.len() < 2
             && unordered.iter().all(|it| it.operation != Read && operation != Read);
