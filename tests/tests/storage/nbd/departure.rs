@@ -4,7 +4,7 @@ use rustix::process::Signal;
 use zcstore_harness::{Backend, Stack, Wire, wait_for};
 
 use super::Export;
-use super::client::{DISC, READ, Request, TRIM, WRITE_ZEROES};
+use super::client::{Client, DISC, OPT_GO, READ, Request, TRIM, WRITE_ZEROES};
 use crate::rig::{MEMORY, Rig};
 
 const BLOCK: usize = 4096;
@@ -92,5 +92,30 @@ fn requests_before_a_disconnect_outlast_their_socket_and_the_exports_stop() {
             export.process.wait().exited(0);
         }
         wait_for("the writes", || (rig.contents()[..64 * 512] == [1; 64 * 512]).then_some(()));
+    }
+}
+
+/// The export finds both at once, and would take turns at them.
+#[test]
+fn a_successor_follows_a_client_whose_departure_has_not_been_noticed() {
+    const WRITES: usize = 250;
+    let rig = Rig::new(MEMORY);
+    let export = Export::new(&rig, "--control-timeout 1h");
+    let (mut old, last) = (writes(WRITES, 256, 1), (WRITES - 1) * 256);
+    old.push(Request::new(DISC, 0, 0));
+    let new = [Request::write(last, &[2; 256])];
+    for _ in 0..20 {
+        let (departed, successor) = (export.client(), export.haggle());
+        export.process.freeze();
+        departed.0.send(&encode(&old));
+        drop(departed);
+        successor.send(OPT_GO, &[0; 6]);
+        successor.0.send(&encode(&new));
+        export.process.signal(Signal::CONT);
+        successor.replies(OPT_GO);
+        let successor = Client(successor.0);
+        successor.receive(&new).remove(0).unwrap();
+        export.process.comes_to_rest();
+        assert_eq!(successor.read(last, 1), Ok(vec![2]));
     }
 }
