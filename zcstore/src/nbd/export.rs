@@ -184,7 +184,7 @@ impl Export {
             moved |= self.each_client(now, |client, _| client.check_hang_up());
             let id = self.next_id;
             self.next_id.0 += 1;
-            let client = Client::new(id, socket, self.disk.geometry());
+            let client = socket.and_then(|it| Client::new(id, it, self.disk.geometry()));
             match client.and_then(|it| self.poller.watch(it.event(), id.0).map(|()| it)) {
                 Ok(client) => drop(self.clients.insert(id, client)),
                 Err(error) => log_departure(&error),

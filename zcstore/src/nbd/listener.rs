@@ -25,7 +25,7 @@ pub struct Listener {
     name: Arc<str>,
     patience: Duration,
     waker: Waker,
-    admitted: (Sender<UnixStream>, Receiver<UnixStream>),
+    admitted: (Sender<Timed>, Receiver<Timed>),
 }
 
 impl Listener {
@@ -69,13 +69,17 @@ impl Listener {
             }
             let (name, admitted, waker) =
                 (self.name.clone(), self.admitted.0.clone(), self.waker.clone());
-            let mut timed = Timed { stream, deadline: Instant::now() + self.patience };
-            let negotiation =
-                move || match negotiate(&mut timed, &Offer::new(name.to_string(), geometry)) {
-                    Ok(true) if admitted.send(timed.stream).is_ok() => waker.wake(),
-                    Err(error) => super::client::log_departure(&error),
-                    Ok(_) => {}
-                };
+            let deadline = Instant::now() + self.patience;
+            let mut timed = Timed { stream, deadline, unsent: Vec::new() };
+            let negotiation = move || {
+                let outcome = negotiate(&mut timed, &Offer::new(name.to_string(), geometry));
+                if let Ok(true) = outcome {
+                    return admitted.send(timed).map_or((), |()| waker.wake());
+                }
+                // The client need not wait for the last reply.
+                let _ = timed.flush();
+                outcome.err().iter().for_each(super::client::log_departure);
+            };
             thread::Builder::new()
                 .name("negotiation".into())
                 .spawn(negotiation)
@@ -83,9 +87,11 @@ impl Listener {
         }
     }
 
-    /// A client that is ready to send requests.
-    pub fn next_admitted(&self) -> Option<UnixStream> {
-        self.admitted.1.try_recv().ok()
+    /// A client that has negotiated. It gets its last reply only here, so no client can send its
+    /// requests and leave before the export knows of it, and a successor is always admitted later.
+    pub fn next_admitted(&self) -> Option<io::Result<UnixStream>> {
+        let Timed { mut stream, unsent, .. } = self.admitted.1.try_recv().ok()?;
+        Some(stream.set_nonblocking(true).and_then(|()| stream.write_all(&unsent)).map(|()| stream))
     }
 }
 
@@ -110,10 +116,12 @@ impl Drop for Listener {
     }
 }
 
-/// A stream with one deadline for all its calls, which a trickle cannot put off.
+/// A stream with one deadline for all its calls, which a trickle cannot put off. What is
+/// written is sent before the next read.
 struct Timed {
     stream: UnixStream,
     deadline: Instant,
+    unsent: Vec<u8>,
 }
 
 impl Timed {
@@ -125,6 +133,7 @@ impl Timed {
 
 impl Read for Timed {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.flush()?;
         self.stream.set_read_timeout(self.time_left()?)?;
         self.stream.read(buffer)
     }
@@ -132,11 +141,15 @@ impl Read for Timed {
 
 impl Write for Timed {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.stream.set_write_timeout(self.time_left()?)?;
-        self.stream.write(bytes)
+        self.unsent.write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {
+        while !self.unsent.is_empty() {
+            self.stream.set_write_timeout(self.time_left()?)?;
+            let count = self.stream.write(&self.unsent)?;
+            self.unsent.drain(..count);
+        }
         Ok(())
     }
 }

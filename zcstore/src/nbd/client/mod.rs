@@ -61,8 +61,8 @@ pub struct Client {
 }
 
 impl Client {
+    /// `socket` must not block.
     pub fn new(id: ClientId, socket: UnixStream, geometry: Geometry) -> io::Result<Self> {
-        socket.set_nonblocking(true)?;
         sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER_BYTES)?;
         let (headers, arriving, expects_write, answers, sent_of_first, jobs, bytes) =
             Default::default();
