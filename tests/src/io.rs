@@ -14,15 +14,28 @@ pub fn complete(queue: &mut Queue) -> Vec<Completion> {
     completions
 }
 
+/// Writes `byte` through one buffer, and reads it back through the other.
+#[track_caller]
+pub fn round_trip(queue: &mut Queue, buffers: &mut Vec<Buffer>, byte: u8) {
+    buffers[0].fill(byte);
+    for make in [Request::write, Request::read] {
+        queue.submit(make(0, buffers.remove(0))).unwrap();
+        let completion = complete(queue).remove(0);
+        assert_eq!(completion.result, Ok(()));
+        buffers.extend(completion.buffer);
+    }
+    assert!(buffers[1].iter().all(|&it| it == byte));
+}
+
 /// A connection with one buffer and one queue.
-pub struct Disk {
+pub struct BlockingIo {
     queue: Queue,
     buffer: Option<Buffer>,
     /// The connection.
     pub connection: Connection,
 }
 
-impl Disk {
+impl BlockingIo {
     /// One whose requests can be up to `longest` bytes.
     pub fn new(connection: Connection, longest: usize) -> Self {
         let buffer = connection.lend(1, longest).unwrap().pop();

@@ -24,7 +24,7 @@ use std::time::{Duration, Instant};
 pub use binaries::{Programs, binary};
 pub use deployment::{Deployment, Wire};
 pub use fixtures::{FREE_PORT, READ, any_cpu, file_flag, noise, private_host, unique_channel};
-pub use io::{Disk, complete};
+pub use io::{BlockingIo, complete, round_trip};
 pub use late_volume::{LateVolume, Sabotage};
 pub use process::{Ended, Process};
 pub use public::Public;

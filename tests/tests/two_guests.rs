@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use zcstore_client::{Connection, Error, Peer};
 use zcstore_harness::{
-    Deployment, Disk, Ended, Process, in_guest, model, unique_channel, wait_for,
+    BlockingIo, Deployment, Ended, Process, in_guest, model, unique_channel, wait_for,
 };
 
 const BY_IPV4: &str = "192.0.2.2:7420";
@@ -177,7 +177,7 @@ fn cut_and_repair(relays: &[Relay], wait: impl Fn(&Relay)) {
     let connect = |relay: &Relay, io_timeout| {
         let mut options = Deployment::options(&relay.channel);
         options.io_timeout = Duration::from_secs(io_timeout);
-        Disk::new(Connection::open(&options).unwrap(), 4096)
+        BlockingIo::new(Connection::open(&options).unwrap(), 4096)
     };
     let with_offsets = || relays.iter().zip((0..).step_by(1 << 20));
     let load = |(relay, offset): (&Relay, u64)| {

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
-use zcstore_harness::{Deployment, Disk, Process, Wire};
+use zcstore_harness::{BlockingIo, Deployment, Process, Wire};
 use zcstore_os::host;
 
 use crate::peers::{memcpy, ring_chain};
@@ -67,7 +67,7 @@ fn scaling(rig: &mut Rig) -> Result<()> {
 fn footprint(rig: &mut Rig) -> Result<()> {
     let deployment = rig.deploy(Wire::Shm, CAPACITY, false);
     let Deployment { relay, target, .. } = &deployment;
-    let mut idle = Disk::new(deployment.connect(), BLOCK_BYTES);
+    let mut idle = BlockingIo::new(deployment.connect(), BLOCK_BYTES);
     idle.read(0, BLOCK_BYTES)?;
     for (name, server) in [("relay", relay), ("target", target)] {
         rig.record(

@@ -5,13 +5,13 @@ use std::thread;
 use std::time::Duration;
 
 use zcstore_client::{Error, Failure, MAX_DEPTH, Request};
-use zcstore_harness::{Backend, Disk, Sabotage, Stack, complete, model, noise};
+use zcstore_harness::{Backend, BlockingIo, Sabotage, Stack, complete, model, noise};
 
 pub fn every_size_comes_back_as_written(backend: Backend) {
     let stack = Stack::new(backend);
     let connection = stack.connect();
     let (unit, longest) = (connection.geometry().io_alignment, connection.geometry().max_transfer);
-    let mut disk = Disk::new(connection, longest);
+    let mut disk = BlockingIo::new(connection, longest);
     for length in [unit, 3 * unit, 4096, 4096 + unit, 128 << 10, (1 << 20) - unit, longest] {
         let data = noise(length as u64, length);
         let offset = (Stack::CAPACITY - length) as u64;
@@ -22,7 +22,7 @@ pub fn every_size_comes_back_as_written(backend: Backend) {
 
 pub fn unwritten_blocks_read_as_zeros(backend: Backend) {
     let stack = Stack::new(backend);
-    let mut disk = Disk::new(stack.connect(), 16 << 10);
+    let mut disk = BlockingIo::new(stack.connect(), 16 << 10);
     disk.write(4096, &[7; 4096]).unwrap();
     assert_eq!(disk.read(0, 12 << 10).unwrap(), [[0; 4096], [7; 4096], [0; 4096]].concat());
 }
@@ -58,7 +58,7 @@ pub fn a_full_queue_completes_each_request_once(backend: Backend) {
 
 pub fn a_write_is_visible_on_another_connection(backend: Backend) {
     let stack = Stack::new(backend);
-    let [mut writer, mut reader] = [(); 2].map(|()| Disk::new(stack.connect(), 4096));
+    let [mut writer, mut reader] = [(); 2].map(|()| BlockingIo::new(stack.connect(), 4096));
     for value in 1..=100 {
         writer.write(8192, &[value; 4096]).unwrap();
         assert_eq!(reader.read(8192, 4096).unwrap(), [value; 4096]);
@@ -81,7 +81,7 @@ pub fn a_parked_queue_wakes_up(backend: Backend) {
     let stack = Stack::new(backend);
     // With a timeout this long, no probe comes to the rescue of a lost wake-up.
     let connection = stack.connect_with(|options| options.io_timeout = Duration::from_secs(3600));
-    let mut disk = Disk::new(connection.unwrap(), 4096);
+    let mut disk = BlockingIo::new(connection.unwrap(), 4096);
     // Pauses on both sides of the moment at which the workers park.
     for (value, pause_us) in (0..100).zip((0..).step_by(10)) {
         thread::sleep(Duration::from_micros(pause_us));
@@ -92,7 +92,7 @@ pub fn a_parked_queue_wakes_up(backend: Backend) {
 
 pub fn offsets_have_64_bits(backend: Backend) {
     let (stack, _) = Stack::late(backend);
-    let mut disk = Disk::new(stack.connect(), 4096);
+    let mut disk = BlockingIo::new(stack.connect(), 4096);
     let places = [(0, 1), (1 << 32, 2), ((1 << 40) - 4096, 3)];
     for (offset, value) in places {
         disk.write(offset, &[value; 4096]).unwrap();

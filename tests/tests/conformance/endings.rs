@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use zcstore_client::{Connection, Error, Peer, Queue, Request};
-use zcstore_harness::{Backend, Disk, LateVolume, Server, Stack, complete, wait_for};
+use zcstore_harness::{Backend, BlockingIo, LateVolume, Server, Stack, complete, wait_for};
 use zcstore_protocol::control::channel::Answer;
 use zcstore_protocol::control::{Cause, Fault, Role};
 use zcstore_transport::Messages;
@@ -50,7 +50,7 @@ pub fn a_new_connection_waits_for_an_old_write(backend: Backend) {
         assert!(early.is_err(), "admitted while the old write could still land");
     });
     assert_eq!(volume.jobs(), 0);
-    assert_eq!(Disk::new(opened.recv().unwrap(), 4096).read(0, 4096).unwrap(), [1; 4096]);
+    assert_eq!(BlockingIo::new(opened.recv().unwrap(), 4096).read(0, 4096).unwrap(), [1; 4096]);
 }
 
 fn stopping_finishes_what_was_started(backend: Backend, who: Role, server: fn(&Stack) -> &Server) {

@@ -4,11 +4,13 @@
 
 mod data;
 mod endings;
+mod live;
 mod operations;
 mod unruly;
 
 use data::*;
 use endings::*;
+use live::*;
 use operations::*;
 use unruly::*;
 use zcstore_harness::{Backend, Store, Wire, suite};
@@ -27,6 +29,8 @@ macro_rules! conformance {
             blocking_calls_match_the_model_at_any_alignment,
             a_claim_keeps_other_writers_out,
             a_descriptor_signals_completions_and_the_end,
+            regions_come_and_go_under_an_open_queue,
+            queues_that_are_closed_or_dropped_give_up_their_ids,
             offsets_have_64_bits,
             an_io_error_fails_only_its_request,
             a_slow_request_outlives_the_io_timeout,
@@ -53,6 +57,7 @@ macro_rules! on_a_file {
             threads_share_a_connection_with_a_region_each,
             a_parked_queue_wakes_up,
             zeroes_and_discards_reach_their_range_and_no_further,
+            regions_come_and_go_under_an_open_queue,
             a_flush_is_acknowledged_only_after_a_sync_that_began_after_it,
             after_a_failed_flush_none_succeeds,
         ]);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use zcstore_client::{Access, Error, Failure, Queue, Request, Volume};
-use zcstore_harness::{Backend, Disk, PATIENCE, Stack, complete};
+use zcstore_harness::{Backend, BlockingIo, PATIENCE, Stack, complete};
 use zcstore_volume::Tuning;
 
 fn run(queue: &mut Queue, request: Request) -> Result<(), Error> {
@@ -18,7 +18,7 @@ fn run(queue: &mut Queue, request: Request) -> Result<(), Error> {
 pub fn zeroes_and_discards_reach_their_range_and_no_further(backend: Backend) {
     const K: usize = 4096;
     let stack = Stack::new(backend);
-    let mut disk = Disk::new(stack.connect(), 8 * K);
+    let mut disk = BlockingIo::new(stack.connect(), 8 * K);
     let mut buffer = disk.connection.lend(1, 8 * K).unwrap().remove(0);
     let mut queue = disk.connection.open_queue(1).unwrap();
     buffer.fill(7);
@@ -71,7 +71,7 @@ pub fn a_claim_keeps_other_writers_out(backend: Backend) {
     for access in [Access::ReadWrite, Access::Exclusive] {
         assert!(open(access).unwrap_err().to_string().contains("the volume is claimed"));
     }
-    let mut reader = Disk::new(open(Access::ReadOnly).unwrap(), 4096);
+    let mut reader = BlockingIo::new(open(Access::ReadOnly).unwrap(), 4096);
     assert_eq!(reader.read(0, 4096).unwrap(), [0; 4096]);
     assert_eq!(reader.write(0, &[1; 4096]), Err(Error::Failed(Failure::ReadOnly)));
 

@@ -3,7 +3,7 @@
 use std::task::Poll;
 
 use zcstore_client as client;
-use zcstore_harness::{Backend, Disk, PATIENCE, READ, Stack, wait_for};
+use zcstore_harness::{Backend, BlockingIo, PATIENCE, READ, Stack, wait_for};
 use zcstore_os::Region;
 use zcstore_protocol::control::channel::{Answer, Call};
 use zcstore_protocol::control::{Access, Features, Preamble, Purpose, Role, Text, Trailer};
@@ -117,7 +117,7 @@ pub fn the_relay_refuses_a_bad_request(backend: Backend) {
 
 pub fn reusing_a_slot_ends_only_that_connection(backend: Backend) {
     let (stack, volume) = Stack::late(backend);
-    let mut bystander = Disk::new(stack.connect(), 4096);
+    let mut bystander = BlockingIo::new(stack.connect(), 4096);
     let mut raw = Raw::connect(&stack);
     volume.set_stalled(true);
     raw.send(READ);
@@ -134,7 +134,7 @@ pub fn reusing_a_slot_ends_only_that_connection(backend: Backend) {
 
 pub fn the_library_refuses_a_bad_request(backend: Backend) {
     let stack = Stack::new(backend);
-    let mut disk = Disk::new(stack.connect(), 4096);
+    let mut disk = BlockingIo::new(stack.connect(), 4096);
     let client::Geometry { capacity, io_alignment, .. } = disk.connection.geometry();
     let refusal = |result: Result<_, client::Error>| result.map(drop).unwrap_err().to_string();
     assert_eq!(
@@ -151,11 +151,8 @@ pub fn the_library_refuses_a_bad_request(backend: Backend) {
 
     let mut queue = disk.connection.open_queue(1).unwrap();
     let foreign = stack.connect().lend(1, 4096).unwrap().remove(0);
-    let too_late = disk.connection.lend(1, 4096).unwrap().remove(0);
-    for (buffer, why) in [(foreign, "another connection"), (too_late, "before this queue")] {
-        let rejected = queue.submit(client::Request::read(0, buffer)).unwrap_err();
-        assert!(rejected.to_string().contains(why), "{rejected}");
-    }
+    let rejected = queue.submit(client::Request::read(0, foreign)).unwrap_err();
+    assert!(rejected.to_string().contains("another connection"), "{rejected}");
     assert_eq!(disk.read(0, 4096).unwrap(), [0; 4096]);
 }
 

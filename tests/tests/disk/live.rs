@@ -1,15 +1,14 @@
-//! Regions and queues that come and go while their connection lasts.
+//! Refusals, notices and old peers on a live connection.
 
 use std::sync::Arc;
 use std::thread;
 
-use zcstore_client::{Buffer, Cause, Connection, Error, MAX_QUEUES, Peer, Queue, Request};
-use zcstore_harness::{Backend, Deployment, Stack, Wire, complete, suite, wait_for};
+use zcstore_client::{Cause, Connection, Error, Peer, Request};
+use zcstore_harness::{Backend, Deployment, Stack, Wire, round_trip, wait_for};
 use zcstore_os::SystemClock;
 use zcstore_protocol::RegionId;
 use zcstore_protocol::control::channel::{Answer, Call};
 use zcstore_protocol::control::{Notice, Role};
-use zcstore_protocol::limits::MAX_REGIONS;
 
 use crate::proxy::Proxy;
 
@@ -17,61 +16,6 @@ fn connect(stack: &Stack, proxy: &Proxy) -> Connection {
     let (channel, options) = (proxy.dial(&stack.channel), Deployment::options(&stack.channel));
     Connection::open_on(channel.unwrap(), Arc::new(SystemClock), &options).unwrap()
 }
-
-/// Writes `byte` through one buffer, and reads it back through the other.
-#[track_caller]
-fn round_trip(queue: &mut Queue, buffers: &mut Vec<Buffer>, byte: u8) {
-    buffers[0].fill(byte);
-    for make in [Request::write, Request::read] {
-        queue.submit(make(0, buffers.remove(0))).unwrap();
-        let completion = complete(queue).remove(0);
-        assert_eq!(completion.result, Ok(()));
-        buffers.extend(completion.buffer);
-    }
-    assert!(buffers[1].iter().all(|&it| it == byte));
-}
-
-fn regions_come_and_go_under_an_open_queue(wire: Wire) {
-    let stack = Stack::new(Backend::plain(wire));
-    let connection = stack.connect();
-    let mut queue = connection.open_queue(1).unwrap();
-    for round in 1..=2 * MAX_REGIONS {
-        let mut buffers = connection.lend(2, 4096 * round).unwrap();
-        round_trip(&mut queue, &mut buffers, round as u8);
-        connection.reclaim(&mut buffers).unwrap();
-        assert!(buffers.is_empty());
-    }
-}
-
-fn queues_that_are_closed_or_dropped_give_up_their_ids(wire: Wire) {
-    let stack = Stack::new(Backend::plain(wire));
-    let connection = stack.connect();
-    let (mut buffers, mut lasting) =
-        (connection.lend(2, 4096).unwrap(), connection.open_queue(1).unwrap());
-    for end in [drop, |queue: Queue| queue.close().unwrap()] {
-        for round in 0..MAX_QUEUES {
-            let mut queue = connection.open_queue(1).unwrap();
-            round_trip(&mut queue, &mut buffers, round as u8);
-            end(queue);
-        }
-    }
-    round_trip(&mut lasting, &mut buffers, 1);
-    drop(lasting);
-    connection.close().unwrap();
-}
-
-suite!(
-    shm,
-    Wire::Shm,
-    [],
-    [regions_come_and_go_under_an_open_queue, queues_that_are_closed_or_dropped_give_up_their_ids]
-);
-suite!(
-    tcp,
-    Wire::Tcp,
-    [],
-    [regions_come_and_go_under_an_open_queue, queues_that_are_closed_or_dropped_give_up_their_ids]
-);
 
 #[test]
 fn a_region_is_taken_back_only_with_all_its_buffers() {
@@ -121,7 +65,9 @@ fn what_an_old_peer_lacks_is_refused_in_its_name() {
         let (mut queue, mut buffers) =
             (connection.open_queue(1).unwrap(), connection.lend(3, 4096).unwrap());
         let late = queue.submit(Request::read(0, buffers.remove(0))).unwrap_err().error;
-        assert!(late.to_string().contains(&format!("upgrade the {old}")), "{late}");
+        for why in ["before this queue", &format!("upgrade the {old}")] {
+            assert!(late.to_string().contains(why), "{late}");
+        }
         for error in [connection.reclaim(&mut buffers).unwrap_err(), queue.close().unwrap_err()] {
             assert!(
                 matches!(error, Error::Refused { peer, cause: Cause::Unsupported, .. } if peer == old)

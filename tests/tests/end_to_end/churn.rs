@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use rustix::process::Signal;
-use zcstore_harness::{Deployment, Disk, Process, Wire, is_guest, wait_for};
+use zcstore_harness::{BlockingIo, Deployment, Process, Wire, is_guest, wait_for};
 
 use crate::faults::holdings::Holdings;
 use crate::faults::rig::Bystander;
@@ -20,12 +20,12 @@ fn cycles() -> u32 {
 }
 
 /// Waits until the block at `offset` is no longer zeros.
-fn see_a_write_land(watcher: &mut Disk, offset: u64) {
+fn see_a_write_land(watcher: &mut BlockingIo, offset: u64) {
     wait_for("a write", || (watcher.read(offset, 64).unwrap() != [0; 64]).then_some(()));
 }
 
 /// Starts an initiator that writes without end, and kills it once it is under way.
-fn connect_run_and_kill(deployment: &Deployment, watcher: &mut Disk, cycle: u32) {
+fn connect_run_and_kill(deployment: &Deployment, watcher: &mut BlockingIo, cycle: u32) {
     // Away from the last few, whose writes may still be landing.
     let offset = u64::from(cycle % 32) * (256 << 10);
     watcher.write(offset, &[0; 64]).unwrap();
@@ -52,7 +52,7 @@ pub fn churn_leaves_nothing_behind(wire: Wire) {
         "--operation write --validate-writes --offset 8M --size 64k --queue-depth 4 \
          --rate {rate} --duration 1h --io-timeout 1m --output-format json"
     ));
-    let mut watcher = Disk::new(deployment.connect(), 64);
+    let mut watcher = BlockingIo::new(deployment.connect(), 64);
     see_a_write_land(&mut watcher, 8 << 20);
 
     let mut churn = |cycles| {

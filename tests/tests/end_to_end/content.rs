@@ -1,6 +1,6 @@
 //! Content files: the target's `--binary-content` and the initiator's `--storage-plain-content`.
 
-use zcstore_harness::{Deployment, Disk, Process, Wire, file_flag, noise};
+use zcstore_harness::{BlockingIo, Deployment, Process, Wire, file_flag, noise};
 
 /// More than the target loads at once.
 const BYTES: usize = 1025 * 1024;
@@ -28,7 +28,7 @@ fn raw_and_sbc_files_fill_the_volume() {
         let connection = deployment.connect();
         let geometry = connection.geometry();
         assert_eq!((geometry.capacity, geometry.block_size), (BYTES as u64, 1024));
-        assert!(Disk::new(connection, BYTES).read(0, BYTES).unwrap() == content());
+        assert!(BlockingIo::new(connection, BYTES).read(0, BYTES).unwrap() == content());
     }
 }
 

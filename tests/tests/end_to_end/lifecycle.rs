@@ -5,13 +5,13 @@
 
 use rustix::process::Signal;
 use zcstore_harness::{
-    Deployment, Disk, Ended, Process, Wire, private_host, unique_channel, wait_for,
+    BlockingIo, Deployment, Ended, Process, Wire, private_host, unique_channel, wait_for,
 };
 
 /// An endless load, once its writes have begun to land.
 pub fn load(deployment: &Deployment, flags: &str) -> Process {
     let endless = "--operation write --validate-writes --duration 1h --output-format json";
-    let mut disk = Disk::new(deployment.connect(), 4096);
+    let mut disk = BlockingIo::new(deployment.connect(), 4096);
     // With the default depth, this block is written only after others have completed.
     let offset = 100 * 4096;
     disk.write(offset, &[0; 4096]).unwrap();
@@ -78,7 +78,7 @@ pub fn a_relay_waits_for_its_target(wire: Wire) {
 pub fn idle_servers_sleep(wire: Wire) {
     let deployment =
         Deployment::with_flags(wire, "--capacity 1M --control-timeout 1h", "--control-timeout 1h");
-    let mut disk = Disk::new(deployment.connect(), 4096);
+    let mut disk = BlockingIo::new(deployment.connect(), 4096);
     for value in 1..3 {
         disk.write(0, &[value; 4096]).unwrap();
         // Neither spinning nor polling on a timer could ever use no time at all.

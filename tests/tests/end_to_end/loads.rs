@@ -1,6 +1,6 @@
 //! Loads that must come out right.
 
-use zcstore_harness::{Deployment, Disk, Wire, any_cpu, model, unique_channel, wait_for};
+use zcstore_harness::{BlockingIo, Deployment, Wire, any_cpu, model, unique_channel, wait_for};
 
 pub fn validated_loads_of_every_shape_pass(wire: Wire) {
     let deployment = Deployment::new(wire);
@@ -36,7 +36,7 @@ pub fn data_outlives_the_run_that_wrote_it(wire: Wire) {
     let deployment = Deployment::new(wire);
     let flags = "--operation write --validate-writes --offset 1M --run-limit-operation-count 4";
     deployment.benchmark(flags);
-    let mut disk = Disk::new(deployment.connect(), 4096);
+    let mut disk = BlockingIo::new(deployment.connect(), 4096);
     for block in 0..5 {
         let offset = (1 << 20) + block * 4096u64;
         let stamped_offset = if block < 4 { offset } else { 0 };
@@ -66,7 +66,7 @@ fn on_tcp_a_frozen_relay_holds_up_no_other() {
             "--operation {operation} --buffer-size 4M --duration 1h --io-timeout 1h"
         ))
     });
-    let mut disk = Disk::new(deployment.connect(), 4096);
+    let mut disk = BlockingIo::new(deployment.connect(), 4096);
     wait_for("the writes", || (disk.read(12 << 20, 4096).unwrap() != [0; 4096]).then_some(()));
     drop(disk);
     floods[0].logs("connected");

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 use zcstore_client::{Connection, Request};
-use zcstore_harness::{Deployment, Disk, Wire, complete, wait_for};
+use zcstore_harness::{BlockingIo, Deployment, Wire, complete, wait_for};
 
 /// Validated loads side by side, each on 2 MiB of its own.
 fn write_together(deployment: &Deployment, sizes: &[&str], count: u32) {
@@ -78,7 +78,7 @@ fn on_verbs_queues_take_turns_at_scarce_landing_memory() {
 #[ignore = "needs an RDMA device: guest/test-verbs"]
 fn on_verbs_landing_memory_is_pinned_only_while_it_is_used() {
     let deployment = Deployment::with_flags(Wire::Verbs, "--capacity 8M", "--write-mode push");
-    let mut disk = Disk::new(deployment.connect(), 1 << 20);
+    let mut disk = BlockingIo::new(deployment.connect(), 1 << 20);
     let pinned_bytes = || deployment.target.memory("VmPin:");
     let idle = pinned_bytes();
     for value in 1..3 {

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use zcstore_harness::{Deployment, Disk, FREE_PORT, Process, Wire, binary, unique_channel};
+use zcstore_harness::{BlockingIo, Deployment, FREE_PORT, Process, Wire, binary, unique_channel};
 
 /// A program that may lock 2 MiB, even if we are root.
 fn with_little_memlock(program: &str, flags: &str) -> Process {
@@ -18,7 +18,7 @@ fn with_little_memlock(program: &str, flags: &str) -> Process {
 #[ignore = "needs an RDMA device: guest/test-verbs"]
 fn on_verbs_the_relay_cannot_touch_the_payload_that_passes() {
     let deployment = Deployment::new(Wire::Verbs);
-    let mut disk = Disk::new(deployment.connect(), 1 << 20);
+    let mut disk = BlockingIo::new(deployment.connect(), 1 << 20);
     disk.write(0, &[7; 1 << 20]).unwrap();
     assert!(disk.read(0, 1 << 20).unwrap() == [7; 1 << 20]);
 
@@ -36,7 +36,7 @@ fn on_verbs_the_relay_cannot_touch_the_payload_that_passes() {
 #[ignore = "needs an RDMA device: guest/test-verbs"]
 fn on_verbs_the_volume_is_registered_once() {
     let deployment = Deployment::new(Wire::Verbs);
-    let _connections = [(); 3].map(|()| Disk::new(deployment.connect(), 4096));
+    let _connections = [(); 3].map(|()| BlockingIo::new(deployment.connect(), 4096));
     let pinned = deployment.target.memory("VmPin:");
     assert!((16 << 20..32 << 20).contains(&pinned), "{pinned} bytes are pinned");
 }

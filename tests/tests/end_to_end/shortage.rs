@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use rustix::process::Resource;
 use zcstore_client::{Connection, Error};
-use zcstore_harness::{Deployment, Disk, Process, Wire, unique_channel, wait_for};
+use zcstore_harness::{BlockingIo, Deployment, Process, Wire, unique_channel, wait_for};
 use zcstore_os::{PacketSocket, SocketName};
 use zcstore_protocol::control::{Preamble, Purpose};
 
@@ -25,7 +25,7 @@ fn whichever_descriptor_is_the_last_only_that_connection_is_refused() {
     for wire in [Wire::Shm, Wire::Tcp] {
         for name in ["relay", "target"] {
             let deployment = Deployment::new(wire);
-            let mut bystander = Disk::new(deployment.connect(), 4096);
+            let mut bystander = BlockingIo::new(deployment.connect(), 4096);
             let server = if name == "relay" { &deployment.relay } else { &deployment.target };
             // The lowest limit that any connection is served under is found from below.
             let served_under = (first_free_descriptor(server)..100).find(|&limit| {
@@ -61,7 +61,7 @@ fn a_target_without_descriptors_tells_a_new_relay() {
 fn a_region_that_cannot_be_mapped_is_refused_with_the_numbers() {
     for wire in [Wire::Shm, Wire::Tcp] {
         let deployment = Deployment::new(wire);
-        let mut bystander = Disk::new(deployment.connect(), 4096);
+        let mut bystander = BlockingIo::new(deployment.connect(), 4096);
         let server = if wire == Wire::Shm { &deployment.target } else { &deployment.relay };
         let limit = server.memory("VmSize:") + (16 << 20);
         server.limit(Resource::As, limit);

@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 use zcstore_client::Buffer;
-use zcstore_harness::{Deployment, Disk, Process, Wire};
+use zcstore_harness::{BlockingIo, Deployment, Process, Wire};
 
 use crate::mock::{BLOCK, Lent};
 
@@ -16,7 +16,7 @@ const BYSTANDERS_BLOCK: u64 = CAPACITY - BLOCK as u64;
 const CANARY: u8 = 0x5A;
 
 pub struct Scene {
-    bystander: Disk,
+    bystander: BlockingIo,
     /// The bystander's region 0, which is the id that the mocks' requests name.
     canary: Buffer,
     written: u8,
@@ -32,7 +32,7 @@ impl Scene {
         let mut canary = connection.lend(1, Lent::BYTES).unwrap().remove(0);
         canary.fill(CANARY);
         let mut scene =
-            Self { bystander: Disk::new(connection, BLOCK), canary, written: 0, servers };
+            Self { bystander: BlockingIo::new(connection, BLOCK), canary, written: 0, servers };
         scene.check();
         scene
     }

@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 
 use zcstore_client::{Access, Error, Failure};
-use zcstore_harness::{Disk, Process, Wire, noise};
+use zcstore_harness::{BlockingIo, Process, Wire, noise};
 
 use crate::rig::{CAPACITY, FILE, Folder, MEMORY, MIB, Rig};
 
@@ -78,7 +78,7 @@ fn blocks_can_have_512_bytes() {
     for (length, flags) in [(MIB, "--block-size 512"), (MIB + 512, "")] {
         let mut image = noise(1, length);
         let rig = Rig::on_image(&image, flags);
-        let mut disk = Disk::new(rig.connect(Access::ReadWrite), 512);
+        let mut disk = BlockingIo::new(rig.connect(Access::ReadWrite), 512);
         assert_eq!(disk.connection.geometry().io_alignment, 512);
         for offset in [512, length - 512] {
             disk.write(offset as u64, &[7; 512]).unwrap();

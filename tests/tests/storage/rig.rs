@@ -50,6 +50,8 @@ impl Folder {
         let mut words = wrapper.iter().map(PathBuf::from).chain([binary(program)]);
         let mut command = Command::new(words.next().unwrap());
         command.current_dir(&self.0).args(words).args(flags.split_whitespace());
+        // A block device's claim must not be left in the machine's own state folder.
+        command.env("STATE_DIRECTORY", self.0.path());
         command
     }
 

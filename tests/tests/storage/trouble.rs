@@ -5,7 +5,7 @@ use std::fs::File;
 use rustix::process::Resource;
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use zcstore_client::{Access, Error, Failure};
-use zcstore_harness::{Disk, Wire, model, noise};
+use zcstore_harness::{BlockingIo, Wire, model, noise};
 
 use crate::rig::{CAPACITY, FILE, Folder, MIB, Rig};
 
@@ -35,7 +35,8 @@ fn a_low_memlock_limit_works_and_says_so() {
 fn a_full_disk_fails_only_the_writes_that_do_not_fit() {
     for wire in [Wire::Shm, Wire::Tcp] {
         let rig = Rig::with(wire, Folder::new(), FILE);
-        let (mut disk, data) = (Disk::new(rig.connect(Access::ReadWrite), 8192), noise(1, 8192));
+        let (mut disk, data) =
+            (BlockingIo::new(rig.connect(Access::ReadWrite), 8192), noise(1, 8192));
         // The limit is on every file, so it must leave room for the next connection's rings.
         rig.servers.target.limit(Resource::Fsize, 4 * MIB as u64);
         for offset in [4 * MIB - 4096, 5 * MIB] {
@@ -54,7 +55,8 @@ fn a_full_disk_fails_only_the_writes_that_do_not_fit() {
 fn a_read_error_fails_only_that_read() {
     for wire in [Wire::Shm, Wire::Tcp] {
         let rig = Rig::with(wire, Folder::new(), FILE);
-        let (mut disk, data) = (Disk::new(rig.connect(Access::ReadWrite), 8192), noise(1, 8192));
+        let (mut disk, data) =
+            (BlockingIo::new(rig.connect(Access::ReadWrite), 8192), noise(1, 8192));
         disk.write(0, &data).unwrap();
         let file = File::options().write(true).open(rig.folder.path("disk.img")).unwrap();
         file.set_len(MIB as u64).unwrap();

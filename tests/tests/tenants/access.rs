@@ -1,6 +1,6 @@
 //! Who reaches which volume.
 
-use zcstore_harness::{Deployment, Disk, Public, Wire, unique_channel};
+use zcstore_harness::{BlockingIo, Deployment, Public, Wire, unique_channel};
 
 use crate::rig::{BRIEF, NEIGHBOURS, Site};
 
@@ -25,7 +25,7 @@ fn a_tenant_reaches_only_its_own_volumes_and_learns_of_no_others() {
 fn a_read_only_grant_sees_the_writers_data_and_cannot_change_it() {
     let site = Site::calibrated(NEIGHBOURS);
     let _servers = site.serve(&["ann", "bob"], "");
-    let disk = |tenant, volume| Disk::new(site.connect(tenant, volume).unwrap(), 4096);
+    let disk = |tenant, volume| BlockingIo::new(site.connect(tenant, volume).unwrap(), 4096);
     disk("ann", "library").write(0, &[7; 4096]).unwrap();
     let mut reader = disk("bob", "library");
     assert!(reader.connection.geometry().read_only);

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use zcstore_harness::{Disk, FREE_PORT, Process, binary, noise};
+use zcstore_harness::{BlockingIo, FREE_PORT, Process, binary, noise};
 
 use crate::rig::{BRIEF, CALIBRATION, NEIGHBOURS, Site};
 
@@ -32,9 +32,11 @@ fn the_example_serves_the_file_beside_it() {
     let site = Site::calibrated(EXAMPLE);
     let image = site.write("db.img", vec![5; 1 << 20]);
     let _servers = site.serve(&["oltp", "batch"], "");
-    Disk::new(site.connect("batch", "db").unwrap(), 4096).write(4096, &[6; 4096]).unwrap();
+    BlockingIo::new(site.connect("batch", "db").unwrap(), 4096).write(4096, &[6; 4096]).unwrap();
     let expected = [[5; 4096], [6; 4096]].concat();
-    assert!(Disk::new(site.connect("oltp", "").unwrap(), 8192).read(0, 8192).unwrap() == expected);
+    assert!(
+        BlockingIo::new(site.connect("oltp", "").unwrap(), 8192).read(0, 8192).unwrap() == expected
+    );
     assert!(fs::read(image).unwrap().starts_with(&expected));
 }
 

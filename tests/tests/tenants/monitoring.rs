@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
 use serde_json::json;
-use zcstore_harness::{Disk, PATIENCE, Process, wait_for};
+use zcstore_harness::{BlockingIo, PATIENCE, Process, wait_for};
 
 use crate::rig::{NEIGHBOURS, Site};
 
@@ -39,7 +39,7 @@ fn both_servers_count_exactly_by_tenant_and_volume() {
     let site = Site::calibrated(NEIGHBOURS);
     let [relay, target] = site.serve(&["ann", "bob"], "--metrics-port 0");
     counted_run(&site);
-    let mut held = Disk::new(site.connect("bob", "library").unwrap(), 4096);
+    let mut held = BlockingIo::new(site.connect("bob", "library").unwrap(), 4096);
     held.read(0, 512).unwrap();
     for (server, role) in [(&relay, "relay"), (&target, "target")] {
         for line in [

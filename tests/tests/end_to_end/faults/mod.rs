@@ -8,7 +8,7 @@ use std::thread;
 
 use rustix::process::Signal;
 use zcstore_client::{Connection, Error, Peer};
-use zcstore_harness::{Deployment, Disk, PATIENCE, Wire};
+use zcstore_harness::{BlockingIo, Deployment, PATIENCE, Wire};
 
 use self::holdings::Holdings;
 use self::rig::{Blow, Bystander, NEVER, Rig, SHORT, Timeouts, each_case};
@@ -164,7 +164,7 @@ pub fn the_target_frees_what_a_lost_idle_relay_held(wire: Wire) {
 /// Overwrites every block of [`Traffic`], lets `meanwhile` do its worst, and reads them back.
 fn new_data_survives(connection: Connection, meanwhile: impl FnOnce()) {
     let new = vec![2; DEPTH * BLOCK];
-    let mut disk = Disk::new(connection, new.len());
+    let mut disk = BlockingIo::new(connection, new.len());
     disk.write(0, &new).unwrap();
     meanwhile();
     assert!(disk.read(0, new.len()).unwrap() == new, "an old write landed over a newer one");

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 use zcstore_client::{Connection, Error, Options, Peer};
-use zcstore_harness::{Deployment, Disk, Process, Wire, private_host, unique_channel};
+use zcstore_harness::{BlockingIo, Deployment, Process, Wire, private_host, unique_channel};
 
 use super::traffic::BLOCK;
 
@@ -142,13 +142,13 @@ fn start_relay(address: &str, channel: &str, wire: Wire, timeout: Duration) -> P
 }
 
 /// A connection that has no part in the fault, on a block that nothing else uses.
-pub struct Bystander(Disk);
+pub struct Bystander(BlockingIo);
 
 impl Bystander {
     const OFFSET: u64 = 1 << 20;
 
     pub fn new(connection: Connection) -> Self {
-        let mut bystander = Self(Disk::new(connection, BLOCK));
+        let mut bystander = Self(BlockingIo::new(connection, BLOCK));
         bystander.is_served();
         bystander
     }

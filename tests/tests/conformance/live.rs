@@ -1,0 +1,34 @@
+//! Regions and queues that come and go while their connection lasts.
+
+use zcstore_client::{MAX_QUEUES, Queue};
+use zcstore_harness::{Backend, Stack, round_trip};
+use zcstore_protocol::limits::MAX_REGIONS;
+
+pub fn regions_come_and_go_under_an_open_queue(backend: Backend) {
+    let stack = Stack::new(backend);
+    let connection = stack.connect();
+    let mut queue = connection.open_queue(1).unwrap();
+    for round in 1..=2 * MAX_REGIONS {
+        let mut buffers = connection.lend(2, 4096 * round).unwrap();
+        round_trip(&mut queue, &mut buffers, round as u8);
+        connection.reclaim(&mut buffers).unwrap();
+        assert!(buffers.is_empty());
+    }
+}
+
+pub fn queues_that_are_closed_or_dropped_give_up_their_ids(backend: Backend) {
+    let stack = Stack::new(backend);
+    let connection = stack.connect();
+    let (mut buffers, mut lasting) =
+        (connection.lend(2, 4096).unwrap(), connection.open_queue(1).unwrap());
+    for end in [drop, |queue: Queue| queue.close().unwrap()] {
+        for round in 0..MAX_QUEUES {
+            let mut queue = connection.open_queue(1).unwrap();
+            round_trip(&mut queue, &mut buffers, round as u8);
+            end(queue);
+        }
+    }
+    round_trip(&mut lasting, &mut buffers, 1);
+    drop(lasting);
+    connection.close().unwrap();
+}

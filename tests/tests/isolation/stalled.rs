@@ -1,0 +1,94 @@
+//! A volume that holds a write and does not finish it.
+
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use target_rdma::{Change, Grant};
+use zcstore_client::{Access, Connection, Queue, Request};
+use zcstore_harness::{Backend, BlockingIo, LateVolume, Stack, Wire, suite, wait_for};
+use zcstore_volume::MemoryVolume;
+
+use crate::rig::assert_works;
+
+suite!(
+    shm,
+    Wire::Shm,
+    [],
+    [
+        another_volume_is_served_after_the_client_or_the_relay_has_gone,
+        a_writer_waits_for_the_write_of_a_relay_with_another_id
+    ]
+);
+suite!(
+    tcp,
+    Wire::Tcp,
+    [],
+    [
+        another_volume_is_served_after_the_client_or_the_relay_has_gone,
+        a_writer_waits_for_the_write_of_a_relay_with_another_id
+    ]
+);
+
+/// Lets the volume go on when a test ends, or its target could not stop.
+struct Stall(LateVolume);
+
+impl Drop for Stall {
+    fn drop(&mut self) {
+        self.0.set_stalled(false);
+    }
+}
+
+/// A queue whose write of ones to block 0 the volume has started.
+fn stalled_write(connection: &Connection, volume: &LateVolume) -> (Queue, Stall) {
+    let mut buffer = connection.lend(1, 4096).unwrap().remove(0);
+    buffer.fill(1);
+    let mut queue = connection.open_queue(1).unwrap();
+    volume.set_stalled(true);
+    queue.submit(Request::write(0, buffer)).unwrap();
+    wait_for("the write to reach the volume", || {
+        queue.poll(&mut Vec::new());
+        (volume.jobs() == 1).then_some(())
+    });
+    (queue, Stall(volume.clone()))
+}
+
+fn another_volume_is_served_after_the_client_or_the_relay_has_gone(wire: Wire) {
+    let (mut stack, volume) = Stack::late(Backend::plain(wire));
+    let connection = stack.connect();
+    let (queue, _stall) = stalled_write(&connection, &volume);
+    let healthy = Arc::new(MemoryVolume::new(1 << 20, 4096).unwrap());
+    stack.catalog.apply(Change::AddVolume("healthy".into(), healthy, false)).unwrap();
+    stack
+        .catalog
+        .apply(Change::SetTenant(String::new(), None, vec![Grant::new("healthy", false)]))
+        .unwrap();
+
+    drop(queue);
+    assert_works(stack.connect());
+    stack.replace_relay();
+    assert_works(stack.connect());
+    assert_eq!(volume.jobs(), 1);
+}
+
+fn a_writer_waits_for_the_write_of_a_relay_with_another_id(wire: Wire) {
+    for access in [Access::ReadWrite, Access::Exclusive] {
+        let (mut stack, volume) = Stack::late(Backend::plain(wire));
+        let old = stack.connect_with(|options| options.access = access).unwrap();
+        let (_queue, stall) = stalled_write(&old, &volume);
+        stack.replace_relay();
+        stack.connect_with(|options| options.access = Access::ReadOnly).unwrap();
+
+        let (tell_opened, opened) = mpsc::channel();
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                tell_opened.send(stack.connect_with(|it| it.access = access).unwrap()).unwrap()
+            });
+            let early = opened.recv_timeout(Duration::from_millis(300));
+            drop(stall);
+            assert!(early.is_err(), "admitted while the old write could still land");
+        });
+        assert_eq!(volume.jobs(), 0);
+        assert_eq!(BlockingIo::new(opened.recv().unwrap(), 4096).read(0, 4096).unwrap(), [1; 4096]);
+    }
+}
