@@ -29,7 +29,7 @@ const DRAIN_TIME: Duration = Duration::from_secs(1);
 const SLEEP_SLACK: Duration = Duration::from_micros(150);
 
 /// What the workers of a run share.
-pub struct Team<'a> {
+pub struct SharedRun<'a> {
     pub workload: &'a Workload,
     /// Set for a validity strategy.
     pub expected: Option<&'a Expected>,
@@ -46,7 +46,7 @@ struct Pending {
 }
 
 pub struct Driver<'a> {
-    team: &'a Team<'a>,
+    run_state: &'a SharedRun<'a>,
     queue: Queue,
     pattern: Pattern,
     checker: Checker<'a>,
@@ -59,17 +59,22 @@ pub struct Driver<'a> {
 }
 
 impl<'a> Driver<'a> {
-    pub fn new(team: &'a Team<'a>, worker: usize, queue: Queue, buffers: Vec<Buffer>) -> Self {
-        let workload = team.workload;
+    pub fn new(
+        run_state: &'a SharedRun<'a>,
+        worker: usize,
+        queue: Queue,
+        buffers: Vec<Buffer>,
+    ) -> Self {
+        let workload = run_state.workload;
         let count = buffers.len();
         let mut idle: VecDeque<_> = buffers.into_iter().enumerate().collect();
         // Random bytes, so that nothing below can take a short cut over zeros.
         idle.iter_mut().for_each(|(_, buffer)| fastrand::fill(buffer));
         Self {
-            team,
+            run_state,
             queue,
             pattern: Pattern::new(workload, worker),
-            checker: Checker::new(workload, team.expected, worker),
+            checker: Checker::new(workload, run_state.expected, worker),
             idle,
             pending: vec![None; count],
             completions: Vec::with_capacity(workload.queue_depth),
@@ -120,7 +125,7 @@ impl<'a> Driver<'a> {
             self.submit(Pending { access, since: measured.then_some(since) });
             schedule.issued(measured);
             unsent += 1;
-            if unsent == self.team.workload.batch_size {
+            if unsent == self.run_state.workload.batch_size {
                 self.queue.send();
                 unsent = 0;
             }
@@ -128,12 +133,12 @@ impl<'a> Driver<'a> {
     }
 
     fn has_room(&self) -> bool {
-        !self.idle.is_empty() && self.queue.in_flight() < self.team.workload.queue_depth
+        !self.idle.is_empty() && self.queue.in_flight() < self.run_state.workload.queue_depth
     }
 
     fn submit(&mut self, pending: Pending) {
         // The warmest buffer, unless the load is meant to go through a larger region.
-        let Workload { buffers_per_worker, queue_depth, .. } = *self.team.workload;
+        let Workload { buffers_per_worker, queue_depth, .. } = *self.run_state.workload;
         let in_turn = buffers_per_worker > queue_depth;
         let next = if in_turn { self.idle.pop_front() } else { self.idle.pop_back() };
         if let Some((index, buffer)) = next {
@@ -143,7 +148,7 @@ impl<'a> Driver<'a> {
 
     fn submit_in(&mut self, index: usize, mut buffer: Buffer, pending: Pending) {
         let access = pending.access;
-        let offset = self.team.workload.offset_of(access.block);
+        let offset = self.run_state.workload.offset_of(access.block);
         self.checker.prepare(access, offset, &mut buffer);
         let request = match access.direction {
             Direction::Read => Request::read(offset, buffer),
@@ -173,13 +178,13 @@ impl<'a> Driver<'a> {
         }
         let Some(buffer) = buffer else { return };
         if result.is_ok() {
-            let compares = self.team.expected.is_some();
+            let compares = self.run_state.expected.is_some();
             if compares && access.direction == Direction::Write {
                 // A validity strategy's write and its read-back are one operation.
                 let access = Access { direction: Direction::Read, ..access };
                 return self.submit_in(index, buffer, Pending { access, since });
             }
-            let was_write = compares && self.team.workload.operation == Mix::Write;
+            let was_write = compares && self.run_state.workload.operation == Mix::Write;
             match (since, was_write || access.direction == Direction::Write) {
                 (None, _) => {}
                 (Some(since), false) => self.tally.reads.record(now - since),
@@ -191,12 +196,12 @@ impl<'a> Driver<'a> {
     }
 
     fn check(&mut self, access: Access, buffer: &Buffer) {
-        let offset = self.team.workload.offset_of(access.block);
+        let offset = self.run_state.workload.offset_of(access.block);
         let outcome = self.checker.finish(access, offset, buffer);
         self.tally.blocks_checked += u64::from(outcome != Ok(false));
         if let Err(mismatch) = outcome {
             self.tally.fail(1, || mismatch);
-            self.team.failed.store(true, Ordering::Relaxed);
+            self.run_state.failed.store(true, Ordering::Relaxed);
         }
     }
 
@@ -218,17 +223,17 @@ impl<'a> Driver<'a> {
     }
 
     fn fail(&mut self, access: Access, error: &Error) {
-        let offset = self.team.workload.offset_of(access.block);
+        let offset = self.run_state.workload.offset_of(access.block);
         let verb = if access.direction == Direction::Read { "read" } else { "write" };
         self.tally.fail(1, || format!("{verb} at offset {offset}: {error}"));
-        self.team.failed.store(true, Ordering::Relaxed);
+        self.run_state.failed.store(true, Ordering::Relaxed);
     }
 
     fn must_stop(&mut self, now: Instant) -> bool {
-        if self.team.interrupt.is_requested() {
+        if self.run_state.interrupt.is_requested() {
             self.interrupted_at.get_or_insert(now);
         }
-        self.interrupted_at.is_some() || self.team.failed.load(Ordering::Relaxed)
+        self.interrupted_at.is_some() || self.run_state.failed.load(Ordering::Relaxed)
     }
 
     /// Whether an interrupted run has waited long enough for its last requests.

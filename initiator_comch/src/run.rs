@@ -9,7 +9,7 @@ use zcstore_client::{Buffer, Connection};
 use zcstore_os::host;
 use zcstore_worker::Stop;
 
-use crate::driver::{Driver, Team};
+use crate::driver::{Driver, SharedRun};
 use crate::expected::Expected;
 use crate::progress::{self, Counter};
 use crate::schedule::Schedule;
@@ -23,13 +23,13 @@ pub fn run(
     mut buffers: Vec<Buffer>,
     interrupt: &Stop,
 ) -> anyhow::Result<Tally> {
-    let team = Team { workload, expected, interrupt, failed: AtomicBool::new(false) };
+    let run_state = SharedRun { workload, expected, interrupt, failed: AtomicBool::new(false) };
     let counters: Vec<_> = (0..workload.workers).map(|_| Counter::default()).collect();
     let (all_ready, start) = (Barrier::new(workload.workers), OnceLock::new());
 
     let work = |worker: usize, buffers: Vec<Buffer>| -> anyhow::Result<Tally> {
-        let driver = prepare(connection, &team, worker, buffers);
-        team.failed.fetch_or(driver.is_err(), Ordering::Relaxed);
+        let driver = prepare(connection, &run_state, worker, buffers);
+        run_state.failed.fetch_or(driver.is_err(), Ordering::Relaxed);
         all_ready.wait();
         let schedule = Schedule::new(workload, worker, *start.get_or_init(Instant::now));
         Ok(driver?.run(schedule, &counters[worker]))
@@ -59,12 +59,17 @@ pub fn run(
 
 fn prepare<'a>(
     connection: &Connection,
-    team: &'a Team<'a>,
+    run_state: &'a SharedRun<'a>,
     worker: usize,
     buffers: Vec<Buffer>,
 ) -> anyhow::Result<Driver<'a>> {
-    if let Some(&cpu) = team.workload.cpus.get(worker) {
+    if let Some(&cpu) = run_state.workload.cpus.get(worker) {
         host::pin_thread(cpu)?;
     }
-    Ok(Driver::new(team, worker, connection.open_queue(team.workload.queue_depth)?, buffers))
+    Ok(Driver::new(
+        run_state,
+        worker,
+        connection.open_queue(run_state.workload.queue_depth)?,
+        buffers,
+    ))
 }

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use zcstore_control::Lane;
-use zcstore_metrics::{Presence, Registry};
+use zcstore_control::JobGroup;
+use zcstore_metrics::{OpenConnection, Registry};
 use zcstore_os::Memory;
 use zcstore_protocol::control::{Access, Cause, Fault, Role, Summary, Text, shown_name};
 use zcstore_protocol::{Bounds, Capacity, Geometry, KeyName};
@@ -30,7 +30,7 @@ struct ServedVolume {
 struct Tenant {
     key: Option<KeyName>,
     grants: Vec<Grant>,
-    lane: Lane,
+    job_group: JobGroup,
 }
 
 /// A tenant's right to use one volume.
@@ -46,14 +46,14 @@ pub struct VolumeAccess {
     pub tenant: Text,
     /// The tenant, as messages name it.
     pub holder: Arc<str>,
-    pub lane: Lane,
+    pub job_group: JobGroup,
     pub volume_name: Arc<str>,
     pub volume: Arc<dyn Volume>,
     /// With no regions.
     pub bounds: Bounds,
     pub share: Option<Share>,
     /// An observer is not counted, and opens no queue.
-    pub presence: Option<Presence>,
+    pub presence: Option<OpenConnection>,
 }
 
 impl Grant {
@@ -104,8 +104,9 @@ impl Catalog {
         grants.iter().try_for_each(|grant| self.served(&grant.volume).map(drop))?;
         // A counter is there from the start, at zero.
         grants.iter().for_each(|grant| drop(self.meters.meter(name, &grant.volume)));
-        let lane = self.tenants.get(name).map_or(Lane(self.tenants.len() as u64), |it| it.lane);
-        self.tenants.insert(name.into(), Tenant { key, grants, lane });
+        let job_group =
+            self.tenants.get(name).map_or(JobGroup(self.tenants.len() as u64), |it| it.job_group);
+        self.tenants.insert(name.into(), Tenant { key, grants, job_group });
         Ok(())
     }
 
@@ -144,7 +145,7 @@ impl Catalog {
         access: Access,
         key: Option<KeyName>,
     ) -> Result<VolumeAccess, Fault> {
-        let Tenant { grants, lane, .. } = self
+        let Tenant { grants, job_group, .. } = self
             .tenant(&tenant, key)
             .map_err(|why| Fault::new(Role::Target, Cause::Denied, why))?;
         let grant = find_grant(grants, volume, access)
@@ -156,12 +157,12 @@ impl Catalog {
         Ok(VolumeAccess {
             holder: format!("tenant '{}'", shown_name(tenant.as_str())).into(),
             tenant,
-            lane: *lane,
+            job_group: *job_group,
             volume_name: grant.volume.clone(),
             volume: served.volume.clone(),
             bounds: Bounds { capacity: served.capacity.clone(), ..Bounds::new(geometry, []) },
             share: grant.share.clone(),
-            presence: (access != Access::Observe).then(|| Presence::new(meter)),
+            presence: (access != Access::Observe).then(|| OpenConnection::new(meter)),
         })
     }
 

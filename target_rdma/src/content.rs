@@ -10,7 +10,7 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 use zcstore_os::Memory;
 
-use crate::volume_spec::{VolumeSize, check_block_size};
+use crate::volume_size::{VolumeSize, check_block_size};
 
 const SBC_MAGIC: [u8; 8] = 0xDEAD_F00D_1337_FADE_u64.to_be_bytes();
 const SBC_HEADER_BYTES: u64 = 16;

@@ -20,6 +20,7 @@ mod qos;
 mod queue;
 mod settings;
 mod volume_flags;
+mod volume_size;
 mod volume_spec;
 
 pub use catalog::{Catalog, Grant};

@@ -6,7 +6,8 @@ use clap::Args;
 use zcstore_cli::{Release, Usage, units};
 
 use crate::content::Content;
-use crate::volume_spec::{DEFAULT_BLOCK_SIZE, VolumeSize, VolumeSpec, check_block_size};
+use crate::volume_size::{DEFAULT_BLOCK_SIZE, VolumeSize, check_block_size};
+use crate::volume_spec::VolumeSpec;
 use zcstore_volume::FileRequest;
 
 /// The size of the volume unless a flag gives another.

@@ -119,6 +119,10 @@ impl TargetAttachment for AwkwardFabric<dyn TargetAttachment> {
         self.0.maps_regions()
     }
 
+    fn discard_call(&self) {
+        self.0.discard_call();
+    }
+
     fn import_region(&self, bytes: u64, handle: &Blob) -> Result<FabricRegion> {
         self.0.import_region(bytes, handle)
     }

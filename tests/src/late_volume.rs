@@ -15,7 +15,7 @@ const MAX_TRANSFER: usize = 1 << 20;
 
 /// What goes wrong with requests that start at one offset.
 #[derive(Clone, Copy, Debug)]
-pub enum Sabotage {
+pub enum InjectedFault {
     /// They fail.
     Fail,
     /// Writes are acknowledged and dropped.
@@ -35,7 +35,7 @@ pub struct LateVolume(Arc<Mutex<State>>);
 #[derive(Default)]
 struct State {
     sectors: HashMap<u64, [u8; SECTOR]>,
-    sabotage: Option<(u64, Sabotage)>,
+    inject_fault: Option<(u64, InjectedFault)>,
     stalled: bool,
     jobs: usize,
     growth: u64,
@@ -47,8 +47,8 @@ impl LateVolume {
     }
 
     /// Spoils the requests at `offset` from now on.
-    pub fn sabotage(&self, offset: u64, how: Sabotage) {
-        self.state().sabotage = Some((offset, how));
+    pub fn inject_fault(&self, offset: u64, how: InjectedFault) {
+        self.state().inject_fault = Some((offset, how));
     }
 
     /// While stalled, it starts jobs and finishes none.
@@ -135,14 +135,16 @@ impl State {
     fn carry_out(&mut self, job: &Job, memories: &IdTable<Memory>) -> Status {
         let (mut offset, mut length) = (job.offset.0, job.bytes as u64);
         let operation = job.operation;
-        match (self.sabotage.filter(|it| it.0 == offset).map(|it| it.1), operation) {
-            (Some(Sabotage::Fail), _) => return Status::IO_ERROR,
-            (Some(Sabotage::Lose), Operation::Write) => length = 0,
-            (Some(Sabotage::KeepOld), Operation::Write) if self.sectors.contains_key(&offset) => {
+        match (self.inject_fault.filter(|it| it.0 == offset).map(|it| it.1), operation) {
+            (Some(InjectedFault::Fail), _) => return Status::IO_ERROR,
+            (Some(InjectedFault::Lose), Operation::Write) => length = 0,
+            (Some(InjectedFault::KeepOld), Operation::Write)
+                if self.sectors.contains_key(&offset) =>
+            {
                 length = 0;
             }
-            (Some(Sabotage::Tear), Operation::Write) => length /= 2,
-            (Some(Sabotage::Misplace), Operation::Read) => offset += length,
+            (Some(InjectedFault::Tear), Operation::Write) => length /= 2,
+            (Some(InjectedFault::Misplace), Operation::Read) => offset += length,
             _ => {}
         }
         for within in (0..length).step_by(SECTOR) {

@@ -25,7 +25,7 @@ pub use binaries::{Programs, binary};
 pub use deployment::{Deployment, Wire};
 pub use fixtures::{FREE_PORT, READ, any_cpu, file_flag, noise, private_host, unique_channel};
 pub use io::{BlockingIo, complete, round_trip};
-pub use late_volume::{LateVolume, Sabotage};
+pub use late_volume::{InjectedFault, LateVolume};
 pub use process::{Ended, Process};
 pub use public::Public;
 pub use stack::{Backend, Server, Stack, Store};

@@ -1,6 +1,6 @@
 //! The initiator's calls. Each takes its connection from `Ready` through a few states, and back.
 
-use zcstore_control::{Cost, Region};
+use zcstore_control::{Footprint, Region};
 use zcstore_metrics::Recorder;
 use zcstore_os::{Doing, Headroom};
 use zcstore_protocol::control::channel::{Answer, Call};
@@ -60,8 +60,10 @@ impl Relay {
             return Ok(());
         };
         let (import, attachment) = (channel.import_region(bytes, handle), attachment.clone());
-        let (holder, cost) =
-            (&self.tenants[tenant.0].holder, Cost::region(bytes, Role::Relay, volume.transport));
+        let (holder, cost) = (
+            &self.tenants[tenant.0].holder,
+            Footprint::region(bytes, Role::Relay, volume.transport),
+        );
         let charge = tables
             .check_region(bytes, Role::Initiator)
             .and_then(|()| self.fair_share.charge(holder, cost, self.tenants.len()));
@@ -91,7 +93,7 @@ impl Relay {
         };
         let (channel, attachment) = (channel.plan_queue(depth, address), attachment.clone());
         let (holder, cost) =
-            (&self.tenants[tenant.0].holder, Cost::queue(depth, 0, volume.transport));
+            (&self.tenants[tenant.0].holder, Footprint::queue(depth, 0, volume.transport));
         let charge = tables
             .check_queue(Role::Initiator)
             .and_then(|()| self.fair_share.charge(holder, cost, self.tenants.len()));
@@ -101,7 +103,7 @@ impl Relay {
         let plan = move || {
             let charge = charge?;
             let headroom =
-                Headroom::for_heap(Cost::queue_heap_bytes(depth)).doing("allocate a queue");
+                Headroom::for_heap(Footprint::queue_heap_bytes(depth)).doing("allocate a queue");
             let headroom = headroom.map_err(|error| on_channel(error.into()))?;
             let channel = channel().map_err(on_channel)?;
             let fabric = attachment.plan_queue(depth).map_err(on_fabric)?;
@@ -179,7 +181,7 @@ impl Relay {
     ) {
         if let Some(connection) = self.connections.get_mut(&id) {
             connection.has_job = true;
-            self.background.run(connection.tenant.lane(), move || Message::JobDone(id, job()));
+            self.background.run(connection.tenant.job_group(), move || Message::JobDone(id, job()));
         }
     }
 

@@ -162,7 +162,7 @@ impl Relay {
     /// A channel may hold descriptors from its initiator, and closing one of those can block.
     pub(super) fn close_channel(&mut self, tenant: TenantId, channel: Box<dyn RelayChannel>) {
         self.tenants[tenant.0].closing += 1;
-        self.background.run(tenant.lane(), move || {
+        self.background.run(tenant.job_group(), move || {
             drop(channel);
             Message::ChannelClosed(tenant)
         });

@@ -1,8 +1,8 @@
 //! From an initiator's `Open` to its answer: wait for the link and for predecessors, ask the
 //! target, and attach the fabric.
 
-use zcstore_control::Cost;
-use zcstore_metrics::Presence;
+use zcstore_control::Footprint;
+use zcstore_metrics::OpenConnection;
 use zcstore_protocol::control::channel::{Answer, OpenedTrailer};
 use zcstore_protocol::control::link::{self, OpenTrailer};
 use zcstore_protocol::control::{Cause, Client, ClientId, Fault, Features, Intent, Role, Text};
@@ -19,7 +19,7 @@ impl Relay {
         let holder = &self.tenants[tenant.0].holder;
         connection.charges.push(self.fair_share.charge(
             holder,
-            Cost::peer(),
+            Footprint::peer(),
             self.tenants.len(),
         )?);
         if let Some(client) = client {
@@ -100,7 +100,7 @@ impl Relay {
         let (transport, entry) = (offer.fabric.transport(), &self.tenants[tenant.0]);
         charges.push(self.fair_share.charge(
             &entry.holder,
-            Cost::attachment(transport),
+            Footprint::attachment(transport),
             self.tenants.len(),
         )?);
         request.features = request.features & offer.features;
@@ -159,7 +159,7 @@ impl Relay {
         }
         let (offer, tenant) = (offer.clone(), self.tenants[tenant.0].name.as_str());
         let presence =
-            self.meters.as_ref().map(|it| Presence::new(it.meter(tenant, name.as_str())));
+            self.meters.as_ref().map(|it| OpenConnection::new(it.meter(tenant, name.as_str())));
         let (transport, bounds) = (offer.fabric.transport(), Bounds::new(geometry, []));
         *volume = Some(OpenVolume { name, transport, bounds, is_urgent, presence });
         let more = OpenedTrailer { relay_features: Features::OURS, admission: admission.0 }.into();

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use zcstore_control::{Charge, ConnectionTables, Lane, Region, RegionChange};
-use zcstore_metrics::Presence;
+use zcstore_control::{Charge, ConnectionTables, JobGroup, Region, RegionChange};
+use zcstore_metrics::OpenConnection;
 use zcstore_protocol::control::channel::Answer;
 use zcstore_protocol::control::{Access, Blob, Client, Fault, Features, Role, Text, Transport};
 use zcstore_protocol::{Bounds, ConnectionId, Depth, RegionId};
@@ -36,8 +36,8 @@ pub struct UplinkId(pub usize);
 pub struct TenantId(pub usize);
 
 impl TenantId {
-    pub fn lane(self) -> Lane {
-        Lane(self.0 as u64)
+    pub fn job_group(self) -> JobGroup {
+        JobGroup(self.0 as u64)
     }
 }
 
@@ -103,7 +103,7 @@ pub struct OpenVolume {
     /// With no regions.
     pub bounds: Bounds,
     pub is_urgent: bool,
-    pub presence: Option<Presence>,
+    pub presence: Option<OpenConnection>,
 }
 
 /// What a connection is waiting for. After its `Open`, a call is in turn only when it is `Ready`.

@@ -10,7 +10,7 @@ use zcstore_protocol::control::{self, ClientId, Features, Lineage};
 use zcstore_protocol::{self as protocol, Capacity, limits};
 use zcstore_transport::InitiatorChannel;
 
-pub(crate) use self::opening::Terms;
+pub(crate) use self::opening::Negotiated;
 use crate::control::Control;
 use crate::data_path::{DataPath, checked_depth};
 use crate::polling::block_on;
@@ -53,7 +53,7 @@ impl Continuity {
 /// It is closed when it and all its queues have been dropped.
 pub struct Connection {
     pub(crate) control: Arc<Control>,
-    pub(crate) terms: Terms,
+    pub(crate) negotiated: Negotiated,
     pub(crate) capacity: Capacity,
     pub(crate) options: Options,
     access: control::Access,
@@ -74,8 +74,10 @@ impl Connection {
         let (channel, clock) = (crate::dial::dial(&self.options)?, self.control.clock.clone());
         let new = Self::attach(channel, clock, &self.options, self.access)?;
         let is_exclusive = matches!(self.access, control::Access::Exclusive(_));
-        let continuity = match new.terms.geometry == self.terms.geometry {
-            true => Continuity::between(&self.terms.lineage, &new.terms.lineage, is_exclusive),
+        let continuity = match new.negotiated.geometry == self.negotiated.geometry {
+            true => {
+                Continuity::between(&self.negotiated.lineage, &new.negotiated.lineage, is_exclusive)
+            }
             false => Continuity::OtherVolume,
         };
         Ok((new, continuity))
@@ -104,7 +106,7 @@ impl Connection {
 
     /// The volume's size and alignment. The size rises if the volume grows.
     pub fn geometry(&self) -> Geometry {
-        if self.terms.features.contains(Features::NOTICES) {
+        if self.negotiated.features.contains(Features::NOTICES) {
             self.control.check();
         }
         self.known_geometry()
@@ -112,14 +114,14 @@ impl Connection {
 
     /// The same without a look at the channel.
     pub(crate) fn known_geometry(&self) -> Geometry {
-        let Terms { geometry, lineage, .. } = self.terms;
+        let Negotiated { geometry, lineage, .. } = self.negotiated;
         let capacity = self.capacity.get() & !u64::from(geometry.io_alignment - 1);
         Geometry::new(protocol::Geometry { capacity, ..geometry }, lineage.is_durable)
     }
 
     /// The name of the fabric between relay and target, such as `shm`.
     pub fn transport(&self) -> &str {
-        self.terms.transport.name()
+        self.negotiated.transport.name()
     }
 
     /// Opens a queue for this thread, with up to `depth` requests in flight. It returns once a
@@ -138,8 +140,8 @@ impl Connection {
 impl std::fmt::Debug for Connection {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Connection")
-            .field("geometry", &self.terms.geometry)
-            .field("transport", &self.terms.transport)
+            .field("geometry", &self.negotiated.geometry)
+            .field("transport", &self.negotiated.transport)
             .finish_non_exhaustive()
     }
 }

@@ -4,7 +4,7 @@
 //! the answer, and leaves it for the caller.
 
 mod answers;
-mod line;
+mod channel;
 
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
@@ -17,7 +17,7 @@ use zcstore_protocol::control::channel::Answer;
 use zcstore_protocol::control::{Cause, Fault, Role};
 use zcstore_transport::{self as transport, InitiatorChannel};
 
-pub use self::line::{AnswerSlot, CallError, Line};
+pub use self::channel::{AnswerSlot, CallError, ControlChannel};
 use crate::Error;
 use crate::polling::{Stopwatch, block_on, lock};
 
@@ -37,7 +37,7 @@ pub struct Control {
     pub timeout: Duration,
     /// Whether dropping the connection or a queue may wait for a peer.
     pub may_wait: bool,
-    line: Mutex<Line>,
+    channel: Mutex<ControlChannel>,
     fault: OnceLock<Fault>,
     /// What a queue has run into. It becomes the fault unless the relay has given a better reason.
     reported: OnceLock<Fault>,
@@ -55,7 +55,7 @@ impl Control {
             clock,
             timeout,
             may_wait: true,
-            line: Mutex::new(Line::new(channel)),
+            channel: Mutex::new(ControlChannel::new(channel)),
             fault: OnceLock::new(),
             reported: OnceLock::new(),
         }
@@ -72,38 +72,39 @@ impl Control {
         self.fault().map_or(Ok(()), |fault| Err(Error::ended(fault)))
     }
 
-    /// Takes in what the relay has sent, and then lets `act` use the line unless it has ended.
-    pub fn with_line<T>(
+    /// Takes in what the relay has sent, and then lets `act` use the channel unless it has ended.
+    pub fn with_channel<T>(
         &self,
-        act: impl FnOnce(&mut Line) -> Result<T, CallError>,
+        act: impl FnOnce(&mut ControlChannel) -> Result<T, CallError>,
     ) -> Result<T, Error> {
-        let mut line = lock(&self.line);
-        self.listen(&mut line);
-        let result = self.status().and_then(|()| match act(&mut line) {
+        let mut channel = lock(&self.channel);
+        self.listen(&mut channel);
+        let result = self.status().and_then(|()| match act(&mut channel) {
             Ok(value) => Ok(value),
             Err(CallError::Unsent(error)) => Err(error),
             Err(CallError::Channel(error)) => {
                 // The relay may have given a better reason.
-                self.listen(&mut line);
-                Err(Error::ended(self.end(&mut line, blame(error))))
+                self.listen(&mut channel);
+                Err(Error::ended(self.end(&mut channel, blame(error))))
             }
         });
-        drop(line);
+        drop(channel);
         if self.has_report() {
             self.check();
         }
         result
     }
 
-    /// Waits until no other call is under way, and then lets `act` use the line.
-    pub async fn on_turn<T>(
+    /// Waits until no other call is under way, and then lets `act` use the channel.
+    pub async fn when_free<T>(
         &self,
-        act: impl FnOnce(&mut Line) -> Result<T, CallError>,
+        act: impl FnOnce(&mut ControlChannel) -> Result<T, CallError>,
     ) -> Result<T, Error> {
         let mut act = Some(act);
         poll_fn(|_| {
-            let acted = self
-                .with_line(|line| act.take_if(|_| line.is_free()).map(|it| it(line)).transpose());
+            let acted = self.with_channel(|channel| {
+                act.take_if(|_| channel.is_free()).map(|it| it(channel)).transpose()
+            });
             acted.transpose().map_or(Poll::Pending, Poll::Ready)
         })
         .await
@@ -112,15 +113,15 @@ impl Control {
     /// Has `send` make a call, and waits for the answer.
     pub async fn call(
         &self,
-        send: impl FnOnce(&mut Line) -> Result<AnswerSlot, CallError>,
+        send: impl FnOnce(&mut ControlChannel) -> Result<AnswerSlot, CallError>,
     ) -> Result<Answer, Error> {
-        self.answer(self.on_turn(send).await?).await
+        self.answer(self.when_free(send).await?).await
     }
 
-    /// Waits for an answer, which the line has found to fit its call.
+    /// Waits for an answer, which the channel has found to fit its call.
     pub async fn answer(&self, slot: AnswerSlot) -> Result<Answer, Error> {
         poll_fn(|_| {
-            let status = self.with_line(|_| Ok(()));
+            let status = self.with_channel(|_| Ok(()));
             match slot.get() {
                 Some(Answer::Refused(fault)) => Poll::Ready(Err(Error::refused_call(fault))),
                 Some(answer) => Poll::Ready(Ok(answer.clone())),
@@ -138,17 +139,17 @@ impl Control {
         let mut stopwatch = Stopwatch::default();
         poll_fn(|_| {
             let is_late = stopwatch.waited(self.clock.now()) >= self.timeout;
-            self.with_line(|_| Ok(()))?;
+            self.with_channel(|_| Ok(()))?;
             let result = match step() {
                 Poll::Pending if is_late => Err(answers::no_answer(self.timeout)),
                 polled => ready!(polled),
             };
-            Poll::Ready(result.or_else(|error| self.with_line(|_| Err(error.into()))))
+            Poll::Ready(result.or_else(|error| self.with_channel(|_| Err(error.into()))))
         })
         .await
     }
 
-    /// Ends the connection over `error`, and never waits. If another thread has the line, the
+    /// Ends the connection over `error`, and never waits. If another thread has the channel, the
     /// fault of a relay that has closed the queue is known only once that thread has let go.
     pub fn fail(&self, error: transport::Error) {
         // A relay explains itself before it closes a queue.
@@ -172,44 +173,44 @@ impl Control {
 
     /// Takes in what the relay has sent, unless another thread is doing so.
     pub fn check(&self) {
-        while let Ok(mut line) = self.line.try_lock() {
-            self.listen(&mut line);
-            let has_ended = line.has_ended();
-            drop(line);
+        while let Ok(mut channel) = self.channel.try_lock() {
+            self.listen(&mut channel);
+            let has_ended = channel.has_ended();
+            drop(channel);
             if has_ended || !self.has_report() {
                 return;
             }
         }
     }
 
-    /// Call after letting go of the line: a queue that found it taken has left its report to us.
+    /// Call after letting go of the channel: a queue that found it taken has left its report to us.
     fn has_report(&self) -> bool {
         fence(Ordering::SeqCst);
         self.reported.get().is_some()
     }
 
-    fn listen(&self, line: &mut Line) {
-        let fault = line.listen(&*self.clock, self.timeout).err();
+    fn listen(&self, channel: &mut ControlChannel) {
+        let fault = channel.listen(&*self.clock, self.timeout).err();
         if let Some(fault) = fault.or_else(|| self.reported.get().cloned()) {
-            self.end(line, fault);
+            self.end(channel, fault);
         }
     }
 
     /// Records the first fault, and has the relay fence the connection.
-    fn end(&self, line: &mut Line, fault: Fault) -> &Fault {
+    fn end(&self, channel: &mut ControlChannel, fault: Fault) -> &Fault {
         let fault = self.fault.get_or_init(|| fault);
-        line.end();
+        channel.end();
         fault
     }
 
     /// Ends the connection without waiting for the relay.
     pub fn abandon(&self) {
-        self.end(&mut lock(&self.line), answers::closed());
+        self.end(&mut lock(&self.channel), answers::closed());
     }
 
     /// Waits until target and relay have let go of the regions.
     pub async fn close(&self) -> Result<(), Error> {
-        self.answer(self.with_line(Line::close)?).await.map(drop)
+        self.answer(self.with_channel(ControlChannel::close)?).await.map(drop)
     }
 }
 

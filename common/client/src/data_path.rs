@@ -14,7 +14,7 @@ use zcstore_protocol::{
 };
 use zcstore_transport::{Armed, Upstream};
 
-use crate::connection::Terms;
+use crate::connection::Negotiated;
 use crate::control::Control;
 use crate::polling::CHECK_INTERVAL;
 use crate::{Buffer, Error, MAX_DEPTH};
@@ -40,7 +40,7 @@ pub struct DataPath<T> {
     /// `None` if the relay cannot be told to close the queue, or has been.
     id: Option<QueueId>,
     is_stopped: bool,
-    terms: Terms,
+    negotiated: Negotiated,
     pub control: Arc<Control>,
 }
 
@@ -85,14 +85,24 @@ impl<T> DataPath<T> {
             region_offset: RegionOffset(region_offset),
             volume_offset: offset,
         };
-        self.bounds.check(message).map_err(|refusal| self.explain(refusal))?;
+        if self.bounds.check(message).is_err() {
+            self.check_again(message)?;
+        }
         Ok(message)
     }
 
+    /// A notice that the volume has grown may be waiting on the channel.
     #[cold]
+    fn check_again(&self, message: protocol::Request) -> Result<(), Error> {
+        if self.negotiated.features.contains(Features::NOTICES) {
+            self.control.check();
+        }
+        self.bounds.check(message).map(drop).map_err(|refusal| self.explain(refusal))
+    }
+
     fn explain(&self, refusal: protocol::Refusal) -> Error {
         let action = "add a region to a queue that is open";
-        match (refusal, self.terms.require(Features::LIVE, action)) {
+        match (refusal, self.negotiated.require(Features::LIVE, action)) {
             (protocol::Refusal::NoSuchRegion { region }, Err(why)) => {
                 Error::Invalid(format!("region {region} was not lent before this queue: {why}"))
             }

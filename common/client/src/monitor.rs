@@ -63,7 +63,7 @@ impl Monitor {
     pub fn volumes(&self) -> Result<Vec<VolumeStatus>, Error> {
         let control = &self.0.control;
         let summary = |index| {
-            let call = control.call(|line| line.summarize(index));
+            let call = control.call(|channel| channel.summarize(index));
             Ok(match block_on(&*control.clock, call)? {
                 Answer::Summary(summary) => summary.map(VolumeStatus::new),
                 _ => None,

@@ -1,7 +1,7 @@
 //! Threads for what a control thread must not do: mapping, pinning and freeing memory, and making
 //! or destroying a device's queues.
 //!
-//! One thread always waits for jobs, and more are started while it is busy. Each tenant has a lane
+//! One thread always waits for jobs, and more are started while it is busy. Each tenant has a group
 //! in which only a few jobs run at a time, so its slow jobs delay no other tenant's.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -15,14 +15,14 @@ use zcstore_worker::Workers;
 
 use crate::Sender;
 
-const JOBS_PER_LANE: usize = 4;
+const JOBS_PER_GROUP: usize = 4;
 
 /// How long the end of a server waits for jobs that are still running.
 const EXIT_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Whose jobs they are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Lane(pub u64);
+pub struct JobGroup(pub u64);
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -42,16 +42,16 @@ struct Scheduler {
 #[derive(Default)]
 struct Jobs {
     /// Those that may start.
-    runnable: VecDeque<(Lane, Job)>,
-    /// The lanes that have any job.
-    lanes: BTreeMap<Lane, LaneJobs>,
+    runnable: VecDeque<(JobGroup, Job)>,
+    /// The groups that have any job.
+    groups: BTreeMap<JobGroup, GroupJobs>,
     /// Threads that will take a runnable job without being started.
     free_threads: usize,
     is_closed: bool,
 }
 
 #[derive(Default)]
-struct LaneJobs {
+struct GroupJobs {
     /// How many are runnable or running.
     admitted: usize,
     waiting: VecDeque<Job>,
@@ -69,24 +69,24 @@ impl<Done: Send + 'static> Background<Done> {
     }
 
     /// Runs `job`. Whatever it has captured is dropped before its result is sent.
-    pub fn run(&self, lane: Lane, job: impl FnOnce() -> Done + Send + 'static) {
+    pub fn run(&self, group: JobGroup, job: impl FnOnce() -> Done + Send + 'static) {
         let results = self.results.clone();
-        self.push(lane, Box::new(move || results.send(job())));
+        self.push(group, Box::new(move || results.send(job())));
     }
 
     /// Drops `value`, and tells nobody.
-    pub fn discard(&self, lane: Lane, value: impl Send + 'static) {
-        self.push(lane, Box::new(|| drop(value)));
+    pub fn discard(&self, group: JobGroup, value: impl Send + 'static) {
+        self.push(group, Box::new(|| drop(value)));
     }
 
-    fn push(&self, lane: Lane, job: Job) {
+    fn push(&self, group: JobGroup, job: Job) {
         let mut jobs = self.scheduler.jobs();
-        let of_lane = jobs.lanes.entry(lane).or_default();
-        if of_lane.admitted == JOBS_PER_LANE {
-            return of_lane.waiting.push_back(job);
+        let of_group = jobs.groups.entry(group).or_default();
+        if of_group.admitted == JOBS_PER_GROUP {
+            return of_group.waiting.push_back(job);
         }
-        of_lane.admitted += 1;
-        jobs.runnable.push_back((lane, job));
+        of_group.admitted += 1;
+        jobs.runnable.push_back((group, job));
         if jobs.runnable.len() > jobs.free_threads && !self.is_stepped {
             // Without a new thread, the job waits for one that is busy.
             let _ = self.spawn(&mut jobs, false);
@@ -106,9 +106,9 @@ impl<Done: Send + 'static> Background<Done> {
     /// Runs the oldest job of a stepped server.
     pub fn step(&self) {
         let next = self.scheduler.jobs().runnable.pop_front();
-        if let Some((lane, job)) = next {
+        if let Some((group, job)) = next {
             job();
-            self.scheduler.jobs().finish(lane);
+            self.scheduler.jobs().finish(group);
         }
     }
 }
@@ -118,7 +118,7 @@ impl<Done> Drop for Background<Done> {
         let mut jobs = self.scheduler.jobs();
         jobs.is_closed = true;
         self.scheduler.changed.notify_all();
-        let is_busy = |jobs: &mut Jobs| !self.is_stepped && !jobs.lanes.is_empty();
+        let is_busy = |jobs: &mut Jobs| !self.is_stepped && !jobs.groups.is_empty();
         drop(self.scheduler.changed.wait_timeout_while(jobs, EXIT_TIMEOUT, is_busy));
     }
 }
@@ -131,13 +131,13 @@ impl Scheduler {
     fn work(&self, is_permanent: bool) {
         let mut jobs = self.jobs();
         loop {
-            if let Some((lane, job)) = jobs.runnable.pop_front() {
+            if let Some((group, job)) = jobs.runnable.pop_front() {
                 jobs.free_threads -= 1;
                 drop(jobs);
                 job();
                 jobs = self.jobs();
                 jobs.free_threads += 1;
-                jobs.finish(lane);
+                jobs.finish(group);
                 self.changed.notify_all();
             } else if is_permanent && !jobs.is_closed {
                 jobs = self.changed.wait(jobs).unwrap_or_else(PoisonError::into_inner);
@@ -150,12 +150,12 @@ impl Scheduler {
 }
 
 impl Jobs {
-    fn finish(&mut self, lane: Lane) {
-        let Some(of_lane) = self.lanes.get_mut(&lane) else { return };
-        match of_lane.waiting.pop_front() {
-            Some(job) => self.runnable.push_back((lane, job)),
-            None if of_lane.admitted > 1 => of_lane.admitted -= 1,
-            None => drop(self.lanes.remove(&lane)),
+    fn finish(&mut self, group: JobGroup) {
+        let Some(of_group) = self.groups.get_mut(&group) else { return };
+        match of_group.waiting.pop_front() {
+            Some(job) => self.runnable.push_back((group, job)),
+            None if of_group.admitted > 1 => of_group.admitted -= 1,
+            None => drop(self.groups.remove(&group)),
         }
     }
 }
@@ -178,15 +178,15 @@ mod tests {
         let closed = gate.write().unwrap();
         for _ in 0..100 {
             let (gate, tell) = (gate.clone(), tell.clone());
-            background.run(Lane(0), move || {
+            background.run(JobGroup(0), move || {
                 tell.send("stuck").unwrap();
                 drop(gate.read());
             });
         }
-        assert_eq!([(); JOBS_PER_LANE].map(|()| next()), ["stuck"; JOBS_PER_LANE]);
-        background.run(Lane(1), move || tell.send("other").unwrap());
+        assert_eq!([(); JOBS_PER_GROUP].map(|()| next()), ["stuck"; JOBS_PER_GROUP]);
+        background.run(JobGroup(1), move || tell.send("other").unwrap());
         assert_eq!(next(), "other");
         drop(closed);
-        assert!((JOBS_PER_LANE..100).all(|_| next() == "stuck"));
+        assert!((JOBS_PER_GROUP..100).all(|_| next() == "stuck"));
     }
 }

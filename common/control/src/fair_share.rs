@@ -21,7 +21,7 @@ const ADDRESS_SPACE: u64 = 1 << 46;
 
 /// The most that something takes of each resource, on any fabric.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Cost {
+pub struct Footprint {
     connections: u64,
     descriptors: u64,
     mappings: u64,
@@ -41,7 +41,7 @@ const RESOURCES: [&str; 6] = [
 
 type Amounts = [u64; RESOURCES.len()];
 
-impl Cost {
+impl Footprint {
     /// An initiator's channel at a relay, or a relay's link at a target.
     pub fn peer() -> Self {
         Self { connections: 1, descriptors: 1, ..Self::default() }
@@ -88,7 +88,7 @@ impl Cost {
 pub struct FairShare {
     role: Role,
     /// What there was to share at the start. The limit on descriptors is read anew each time.
-    totals: Cost,
+    totals: Footprint,
     own_descriptors: u64,
     accounts: Arc<Mutex<Accounts>>,
 }
@@ -111,7 +111,7 @@ impl FairShare {
     /// Shares out what this process has left. Call it once the server has opened all of its own.
     pub fn new(role: Role) -> Self {
         let mapped = host::kibibytes("/proc/self/status", "VmSize:").unwrap_or(0);
-        let totals = Cost {
+        let totals = Footprint {
             connections: MAX_CONNECTIONS as u64,
             descriptors: 0,
             // The rest is for threads, libraries and the allocator.
@@ -127,17 +127,22 @@ impl FairShare {
 
     /// Adds `cost` to what `holder` has, unless that is more than the share of one of `tenants`.
     /// A server's only tenant is never refused here, but by the system itself.
-    pub fn charge(&self, holder: &Arc<str>, cost: Cost, tenants: usize) -> Result<Charge, Fault> {
+    pub fn charge(
+        &self,
+        holder: &Arc<str>,
+        cost: Footprint,
+        tenants: usize,
+    ) -> Result<Charge, Fault> {
         let descriptors =
             host::descriptor_limit().saturating_sub(self.own_descriptors + most_pending());
-        self.charge_within(Cost { descriptors, ..self.totals }, holder, cost, tenants as u64)
+        self.charge_within(Footprint { descriptors, ..self.totals }, holder, cost, tenants as u64)
     }
 
     fn charge_within(
         &self,
-        totals: Cost,
+        totals: Footprint,
         holder: &Arc<str>,
-        cost: Cost,
+        cost: Footprint,
         tenants: u64,
     ) -> Result<Charge, Fault> {
         let (amounts, mut accounts) = (cost.amounts(), lock(&self.accounts));
@@ -185,8 +190,8 @@ mod tests {
 
     /// Takes connections, out of 1000, until it is refused.
     fn take_all(share: &FairShare, holder: &str, tenants: u64) -> Vec<Charge> {
-        let totals = Cost { connections: 1000, descriptors: u64::MAX, ..Cost::default() };
-        let take = || share.charge_within(totals, &holder.into(), Cost::peer(), tenants).ok();
+        let totals = Footprint { connections: 1000, descriptors: u64::MAX, ..Footprint::default() };
+        let take = || share.charge_within(totals, &holder.into(), Footprint::peer(), tenants).ok();
         std::iter::from_fn(take).take(1000).collect()
     }
 

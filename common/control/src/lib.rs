@@ -16,8 +16,8 @@ mod shutdown;
 mod tables;
 mod throttle;
 
-pub use background::{Background, Lane};
-pub use fair_share::{Charge, Cost, FairShare};
+pub use background::{Background, JobGroup};
+pub use fair_share::{Charge, FairShare, Footprint};
 pub use handshakes::PendingHandshakes;
 pub use link::{ControlLink, LinkMessage, ProbeNumber};
 pub use mailbox::{Mailbox, Sender};

@@ -147,7 +147,7 @@ impl Comch {
     }
 
     /// Takes in what has happened, and sends what is waiting.
-    pub fn pump(&mut self) {
+    pub fn exchange(&mut self) {
         for _ in 0..PUMPS {
             let happened = either!(&self.side, context => context.engine().progress());
             while let Some(event) = either!(&self.side, context => context.next_event()) {
@@ -301,7 +301,7 @@ impl Server {
     /// The next client that has connected.
     pub fn accept(&self) -> Option<Arc<Connection>> {
         let mut comch = lock(&self.comch);
-        comch.pump();
+        comch.exchange();
         let id = comch.arrivals.pop_front()?;
         Some(Arc::new(Connection { comch: self.comch.clone(), id, device: self.device.clone() }))
     }
@@ -352,7 +352,7 @@ impl Connection {
     /// Ready once the server has accepted a client.
     pub fn poll_connected(&self) -> Poll<io::Result<()>> {
         let mut comch = lock(&self.comch);
-        comch.pump();
+        comch.exchange();
         if let (Side::Client(client), 0) = (&comch.side, comch.next_id) {
             ready!(client.poll_running()?);
             let mut raw = null_mut();
@@ -377,14 +377,14 @@ impl Connection {
             }
             _ => return Err(io::ErrorKind::ConnectionReset.into()),
         }
-        comch.pump();
+        comch.exchange();
         Ok(())
     }
 
     /// The next control message. Those that came before the peer left are still given.
     pub fn receive(&self) -> io::Result<Option<Vec<u8>>> {
         let mut comch = lock(&self.comch);
-        comch.pump();
+        comch.exchange();
         match comch.peers.get_mut(&self.id).map(|peer| (peer.inbox.pop_front(), peer.raw)) {
             None | Some((None, None)) => Err(io::ErrorKind::ConnectionReset.into()),
             Some((message, _)) => Ok(message),
@@ -395,7 +395,7 @@ impl Connection {
     /// connection. It gets the connection, if that is up, and the peer's consumers.
     pub(crate) fn with<T>(&self, act: impl FnOnce(Option<(Raw, &HashSet<u32>)>) -> T) -> T {
         let mut comch = lock(&self.comch);
-        comch.pump();
+        comch.exchange();
         act(comch.peers.get(&self.id).and_then(|peer| Some((peer.raw?, &peer.consumers))))
     }
 }
@@ -404,6 +404,6 @@ impl Drop for Connection {
     fn drop(&mut self) {
         let mut comch = lock(&self.comch);
         comch.peers.entry(self.id).and_modify(|peer| peer.dropped = true);
-        comch.pump();
+        comch.exchange();
     }
 }

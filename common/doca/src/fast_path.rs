@@ -11,14 +11,14 @@ use zcstore_doca_sys as sys;
 
 use crate::context::{Context, Engine, STOP_TIME, on_task};
 use crate::memory::{LOCAL, PCI};
-use crate::{Carrier, Connection, Mailslots, Slots};
+use crate::{Connection, MessageBuffers, MessageQueue, Slots};
 
 /// One end of a channel's queue. Its address is its consumer's id.
 pub struct FastPath {
     /// Both are dropped under the connection's lock.
     producer: ManuallyDrop<Context<sys::doca_comch_producer>>,
     consumer: ManuallyDrop<Context<sys::doca_comch_consumer>>,
-    slots: Mailslots,
+    slots: MessageBuffers,
     peer: Option<u32>,
     connection: Arc<Connection>,
 }
@@ -31,7 +31,7 @@ impl FastPath {
     /// Creates and starts both.
     pub fn new(connection: Arc<Connection>, shape: Slots) -> io::Result<Self> {
         let (engine, slots) =
-            (Engine::new()?, Mailslots::new(connection.device(), shape, LOCAL | PCI)?);
+            (Engine::new()?, MessageBuffers::new(connection.device(), shape, LOCAL | PCI)?);
         let needs = || (slots.buffers.clone(), connection.clone());
         let (producer, consumer) = connection.with(|up| {
             let (raw, _) = up.ok_or_else(gone)?;
@@ -92,7 +92,7 @@ impl FastPath {
     }
 }
 
-impl Carrier for FastPath {
+impl MessageQueue for FastPath {
     fn poll_address(&mut self) -> Poll<io::Result<Vec<u8>>> {
         ready!(self.poll_started()?);
         let mut id = 0u32;
@@ -113,7 +113,7 @@ impl Carrier for FastPath {
         if ready!(self.poll_started()?) { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 
-    fn slots(&self) -> &Mailslots {
+    fn slots(&self) -> &MessageBuffers {
         &self.slots
     }
 

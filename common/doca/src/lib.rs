@@ -13,7 +13,6 @@
 #[allow(unsafe_code)]
 mod handle;
 
-mod carrier;
 #[allow(unsafe_code)]
 mod comch;
 #[allow(unsafe_code)]
@@ -24,12 +23,13 @@ mod device;
 mod fast_path;
 #[allow(unsafe_code)]
 mod memory;
+mod message_queue;
 #[allow(unsafe_code)]
 mod rdma;
 
-pub use carrier::{Carrier, Mailslots, Slots};
 pub use comch::{Connection, Server};
 pub use device::{Device, DeviceInfo, Job, Representor, devices, log_to_stderr, runtime_version};
 pub use fast_path::FastPath;
 pub use memory::Map;
+pub use message_queue::{MessageBuffers, MessageQueue, Slots};
 pub use rdma::{Direction, Payload, Rdma, RdmaSettings};

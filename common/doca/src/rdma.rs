@@ -12,7 +12,7 @@ use zcstore_doca_sys as sys;
 use crate::context::{Context, Engine, NO_DATA, on_task};
 use crate::handle::copy_blob;
 use crate::memory::{Buffers, LOCAL, RDMA};
-use crate::{Carrier, Device, Mailslots, Map, Slots};
+use crate::{Device, Map, MessageBuffers, MessageQueue, Slots};
 
 /// A user's choices. What is left out is the SDK's default.
 #[derive(Clone, Copy, Debug, Default)]
@@ -44,7 +44,7 @@ pub enum Direction {
 /// One end of a fabric's queue.
 pub struct Rdma {
     context: Context<sys::doca_rdma>,
-    slots: Mailslots,
+    slots: MessageBuffers,
     /// The local memory's buffers, then each region's.
     payload: Rc<RefCell<Vec<Option<Buffers>>>>,
     /// For each transfer that has not been reaped, its region.
@@ -66,7 +66,7 @@ impl Rdma {
             payload.as_ref().map_or((LOCAL | RDMA, 0), |it| (LOCAL, it.slots));
         let local = payload.map(|it| Buffers::overlaid(it.local, transfers)).transpose()?;
         let payload = Rc::new(RefCell::new(vec![local]));
-        let slots = Mailslots::new(device, shape, LOCAL)?;
+        let slots = MessageBuffers::new(device, shape, LOCAL)?;
         let needs = (slots.buffers.clone(), payload.clone(), device.clone());
 
         // SAFETY: the context holds its device and every buffer, and is configured while idle.
@@ -154,6 +154,7 @@ impl Rdma {
         let (Some(local), Some(Some(remote))) = (&payload[0], payload.get(1 + region)) else {
             return Err(io::Error::other("a transfer names memory that its queue lacks"));
         };
+        assert!(self.transfers[index].is_none(), "a slot has one transfer at a time");
         self.transfers[index] = Some(region);
         // SAFETY: the context holds both buffers, which `set_region` leaves alone until the task
         // has been reaped. The connection is its own.
@@ -184,7 +185,7 @@ impl Rdma {
     }
 }
 
-impl Carrier for Rdma {
+impl MessageQueue for Rdma {
     /// Releases differ on whether this is done while starting or running, so it waits for neither.
     fn poll_address(&mut self) -> Poll<io::Result<Vec<u8>>> {
         if let Some((address, _)) = &self.exported {
@@ -222,7 +223,7 @@ impl Carrier for Rdma {
         if self.is_connected { self.context.poll_running() } else { Poll::Pending }
     }
 
-    fn slots(&self) -> &Mailslots {
+    fn slots(&self) -> &MessageBuffers {
         &self.slots
     }
 

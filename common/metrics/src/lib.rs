@@ -13,5 +13,5 @@ mod page;
 mod recorder;
 
 pub use http::serve;
-pub use meter::{Meter, Presence, Registry};
+pub use meter::{Meter, OpenConnection, Registry};
 pub use recorder::Recorder;

@@ -71,9 +71,9 @@ impl Meter {
 
 /// Counts as one of a meter's connections while it lasts.
 #[derive(Debug)]
-pub struct Presence(pub(crate) Arc<Meter>);
+pub struct OpenConnection(pub(crate) Arc<Meter>);
 
-impl Presence {
+impl OpenConnection {
     /// One more connection.
     pub fn new(meter: Arc<Meter>) -> Self {
         meter.connections.add(1);
@@ -81,7 +81,7 @@ impl Presence {
     }
 }
 
-impl Drop for Presence {
+impl Drop for OpenConnection {
     fn drop(&mut self) {
         self.0.connections.add(1u64.wrapping_neg());
     }

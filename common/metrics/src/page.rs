@@ -108,12 +108,12 @@ mod tests {
     use zcstore_protocol::{Depth, Status};
 
     use super::*;
-    use crate::{Presence, Recorder};
+    use crate::{OpenConnection, Recorder};
 
     #[test]
     fn counts_show_under_escaped_names_and_gauges_come_back_to_zero() {
         let (registry, now) = (Registry::timed(), Instant::now());
-        let presence = Presence::new(registry.meter("a\"} 1\nb\\", ""));
+        let presence = OpenConnection::new(registry.meter("a\"} 1\nb\\", ""));
         let mut recorder = Recorder::new(&presence, Depth::new(4).unwrap(), now);
         (0..3).for_each(|slot| recorder.begin(slot, now - Duration::from_secs(6)));
         recorder.end(0, Operation::Write, 512, Status::OK);

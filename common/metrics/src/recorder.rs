@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use zcstore_protocol::{Depth, Opcode, Operation, Status};
 
 use crate::meter::BOUNDS_US;
-use crate::{Meter, Presence};
+use crate::{Meter, OpenConnection};
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Tally {
@@ -32,7 +32,7 @@ pub struct Recorder {
 
 impl Recorder {
     /// One for a queue of this connection.
-    pub fn new(Presence(meter): &Presence, depth: Depth, now: Instant) -> Self {
+    pub fn new(OpenConnection(meter): &OpenConnection, depth: Depth, now: Instant) -> Self {
         let slots = if meter.is_timed { depth.credits() } else { 0 };
         let (began, ended) = (vec![now; slots].into(), Vec::with_capacity(slots));
         let (tallies, has_ended_any, in_flight, published) = Default::default();

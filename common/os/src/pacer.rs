@@ -9,7 +9,7 @@ const SPINS: u32 = 32;
 const SWITCHED: Duration = Duration::from_nanos(1200);
 
 /// How often a busy thread makes way, and how long a yield takes if it ran one that never does.
-const MAKE_WAY: Duration = Duration::from_micros(20);
+const YIELD_INTERVAL: Duration = Duration::from_micros(20);
 const HOGGED: Duration = Duration::from_millis(1);
 
 /// Paces a polling loop.
@@ -18,7 +18,7 @@ pub struct Pacer {
     spun: u32,
     /// The thread that we wait for may be the one that wants this core, and spinning delays it.
     core_is_shared: bool,
-    next_way: Option<Instant>,
+    next_yield: Option<Instant>,
 }
 
 impl Pacer {
@@ -35,13 +35,15 @@ impl Pacer {
 
     /// Yields now and then although there is work, so that a peer on this core need not wait for a
     /// time slice to end. A neighbour that keeps its whole slice is offered far fewer.
-    pub fn make_way(&mut self, now: Instant) {
-        if self.next_way.is_none_or(|due| now >= due) {
+    pub fn yield_now_and_then(&mut self, now: Instant) {
+        if self.next_yield.is_none_or(|due| now >= due) {
             let before = Instant::now();
             std::thread::yield_now();
             let away = before.elapsed();
-            self.next_way = Some(
-                before + away + if away > HOGGED { away.min(4 * HOGGED) * 2 } else { MAKE_WAY },
+            self.next_yield = Some(
+                before
+                    + away
+                    + if away > HOGGED { away.min(4 * HOGGED) * 2 } else { YIELD_INTERVAL },
             );
         }
     }

@@ -17,7 +17,8 @@ use crate::{Accepted, Credentials, Doing, Event, accept_with_spare};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const MAX_DESCRIPTORS: usize = 2;
-const ANCILLARY_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
+/// Room for as many as Linux lets a peer send. It would close the rest, which can block.
+const ANCILLARY_BYTES: usize = rustix::cmsg_space!(ScmRights(253));
 const BACKLOG: i32 = 4096;
 
 /// Where a socket listens.
@@ -119,8 +120,8 @@ pub enum Packet<'a> {
     Again,
     /// The peer has closed the socket.
     Closed,
-    /// A message, and the descriptors that came with it.
-    Message(&'a [u8], Vec<OwnedFd>),
+    /// A message.
+    Message(&'a [u8]),
 }
 
 /// A connected socket.
@@ -158,8 +159,13 @@ impl PacketSocket {
         Ok(())
     }
 
-    /// The next message. One that does not fit `buffer` is an error.
-    pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> io::Result<Packet<'a>> {
+    /// The next message. One that does not fit `buffer` is an error. Whatever the outcome, the
+    /// descriptors that came are added to `descriptors`, since closing a peer's descriptor can block.
+    pub fn receive<'a>(
+        &self,
+        buffer: &'a mut [u8],
+        descriptors: &mut Vec<OwnedFd>,
+    ) -> io::Result<Packet<'a>> {
         let mut space = [MaybeUninit::uninit(); ANCILLARY_BYTES];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
@@ -171,7 +177,7 @@ impl PacketSocket {
                 received => break received?,
             }
         };
-        let mut descriptors = Vec::new();
+        let before = descriptors.len();
         for item in ancillary.drain() {
             if let RecvAncillaryMessage::ScmRights(passed) = item {
                 descriptors.extend(passed);
@@ -181,14 +187,14 @@ impl PacketSocket {
         if received.flags.contains(ReturnFlags::TRUNC) {
             return refuse(format!("sent a message of more than {} bytes", buffer.len()));
         }
-        if received.flags.contains(ReturnFlags::CTRUNC) {
-            if descriptors.len() < MAX_DESCRIPTORS {
-                return Err(Errno::MFILE).doing("receive a descriptor");
-            }
+        if descriptors.len() > before + MAX_DESCRIPTORS {
             return refuse(format!("sent more than {MAX_DESCRIPTORS} descriptors in a message"));
         }
+        if received.flags.contains(ReturnFlags::CTRUNC) {
+            return Err(Errno::MFILE).doing("receive a descriptor");
+        }
         let message = &buffer[..received.bytes];
-        Ok(if message.is_empty() { Packet::Closed } else { Packet::Message(message, descriptors) })
+        Ok(if message.is_empty() { Packet::Closed } else { Packet::Message(message) })
     }
 
     /// Signals when there is a message, or the peer has gone.

@@ -131,7 +131,8 @@ impl DiskRing {
         let buffer = self.memories[memory].as_mut().expect("a checked request has its memory");
         let span = buffer.memory.span(memory_offset, bytes as usize);
         let start = span.expect("a checked request is in bounds").as_ptr();
-        assert!(self.in_use[usize::from(token)].replace(memory).is_none());
+        assert!(self.in_use[usize::from(token)].is_none());
+        self.in_use[usize::from(token)] = Some(memory);
         buffer.transfers += 1;
 
         let fd = types::Fd(self.file.as_raw_fd());

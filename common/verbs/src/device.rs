@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock};
 use zcstore_os::Doing;
 use zcstore_verbs_sys as sys;
 
-use crate::Obstacle;
+use crate::Unusable;
 use crate::error::check;
 use crate::inventory::DeviceEntry;
 
@@ -20,10 +20,10 @@ const GRH_REQUIRED: u8 = 1;
 const TYPE_2_WINDOWS: u32 = 1 << 23 | 1 << 24;
 
 /// Never unloaded, so its function pointers stay valid.
-static LIBRARY: LazyLock<Result<sys::Library, Obstacle>> = LazyLock::new(|| {
+static LIBRARY: LazyLock<Result<sys::Library, Unusable>> = LazyLock::new(|| {
     // SAFETY: the bindings describe this library, whose ABI is fixed for as long as its soname is.
     let loaded = unsafe { sys::Library::new("libibverbs.so.1") };
-    loaded.map_err(|error| Obstacle::NoLibrary(error.to_string()))
+    loaded.map_err(|error| Unusable::NoLibrary(error.to_string()))
 });
 
 /// A verbs object and the call that destroys it. Its owner declares it before whatever it was
@@ -129,19 +129,19 @@ pub struct Device {
 
 impl Device {
     /// Whether libibverbs can be loaded.
-    pub fn check_library() -> Result<(), Obstacle> {
+    pub fn check_library() -> Result<(), Unusable> {
         LIBRARY.as_ref().map(drop).map_err(Clone::clone)
     }
 
     /// Opens a device that sysfs lists.
-    pub fn open(entry: &DeviceEntry) -> Result<Arc<Self>, Obstacle> {
+    pub fn open(entry: &DeviceEntry) -> Result<Arc<Self>, Unusable> {
         let library = LIBRARY.as_ref().map_err(Clone::clone)?;
         entry.check_usable()?;
-        let failed = |error: io::Error| Obstacle::Failed(error.to_string());
+        let failed = |error: io::Error| Unusable::Failed(error.to_string());
         let name = entry.name.clone();
         let context = open_context(library, &name);
         let context =
-            context.ok_or(Obstacle::NoProvider { device: name.clone() })?.map_err(failed)?;
+            context.ok_or(Unusable::NoProvider { device: name.clone() })?.map_err(failed)?;
 
         let mut attributes = sys::ibv_device_attr::default();
         // SAFETY: the context is open, and the call fills a structure of this type.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Access, access};
 use serde::{Deserialize, Serialize};
 
-use crate::Obstacle;
+use crate::Unusable;
 
 /// A sysfs tree.
 #[derive(Clone, Debug)]
@@ -100,13 +100,13 @@ impl Inventory {
 
     /// The device with this name, network interface or PCI address. With none, the first of
     /// those that look best: a BlueField's first device is an uplink with no address of its own.
-    pub fn find(&self, wanted: Option<&str>) -> Result<DeviceEntry, Obstacle> {
+    pub fn find(&self, wanted: Option<&str>) -> Result<DeviceEntry, Unusable> {
         let devices = self.devices();
-        let best = devices.iter().rev().max_by_key(|it| it.promise()).ok_or(Obstacle::NoDevice)?;
+        let best = devices.iter().rev().max_by_key(|it| it.rank()).ok_or(Unusable::NoDevice)?;
         let Some(wanted) = wanted else { return Ok(best.clone()) };
         devices.iter().find(|device| device.answers_to(wanted)).cloned().ok_or_else(|| {
             let candidates: Vec<_> = devices.iter().map(ToString::to_string).collect();
-            Obstacle::NoMatch { wanted: wanted.into(), candidates: candidates.join("; ") }
+            Unusable::NoMatch { wanted: wanted.into(), candidates: candidates.join("; ") }
         })
     }
 
@@ -146,8 +146,8 @@ impl Inventory {
 }
 
 impl DeviceEntry {
-    fn promise(&self) -> (bool, Option<(bool, bool)>) {
-        (!self.is_iwarp, self.ports.iter().map(PortEntry::promise).max())
+    fn rank(&self) -> (bool, Option<(bool, bool)>) {
+        (!self.is_iwarp, self.ports.iter().map(PortEntry::rank).max())
     }
 
     fn answers_to(&self, wanted: &str) -> bool {
@@ -165,16 +165,16 @@ impl DeviceEntry {
         &self,
         number: Option<u8>,
         interface: Option<&str>,
-    ) -> Result<&PortEntry, Obstacle> {
+    ) -> Result<&PortEntry, Unusable> {
         let (device, ports) = (self.name.clone(), || self.ports.iter());
         let found = match number {
             Some(number) => ports().find(|port| port.number == number),
             None => ports()
                 .find(|port| interface.is_some_and(|interface| port.has_interface(interface)))
-                .or_else(|| ports().rev().max_by_key(|port| port.promise())),
+                .or_else(|| ports().rev().max_by_key(|port| port.rank())),
         };
         let Some(port) = found else {
-            return Err(Obstacle::NoPort {
+            return Err(Unusable::NoPort {
                 device,
                 port: number.unwrap_or(1),
                 count: self.ports.len(),
@@ -182,7 +182,7 @@ impl DeviceEntry {
         };
         let interface = port.interfaces.first().map_or("INTERFACE", String::as_str);
         if port.is_active() && port.gids.is_empty() {
-            return Err(Obstacle::NoAddress {
+            return Err(Unusable::NoAddress {
                 device,
                 port: port.number,
                 interface: interface.into(),
@@ -195,18 +195,18 @@ impl DeviceEntry {
         } else {
             "check the cable, and that a subnet manager runs (`sudo systemctl start opensm`)".into()
         };
-        Err(Obstacle::PortDown { device, port: port.number, state: port.state.clone(), fix })
+        Err(Unusable::PortDown { device, port: port.number, state: port.state.clone(), fix })
     }
 
     /// Whether it is of a kind that we can use, and this process can open its node.
-    pub fn check_usable(&self) -> Result<(), Obstacle> {
+    pub fn check_usable(&self) -> Result<(), Unusable> {
         if self.is_iwarp {
-            return Err(Obstacle::Iwarp { device: self.name.clone() });
+            return Err(Unusable::Iwarp { device: self.name.clone() });
         }
         let node = self.node.as_ref().filter(|node| node.exists());
-        let node = node.ok_or_else(|| Obstacle::NoNode { device: self.name.clone() })?;
+        let node = node.ok_or_else(|| Unusable::NoNode { device: self.name.clone() })?;
         access(node, Access::READ_OK | Access::WRITE_OK)
-            .map_err(|_| Obstacle::NoPermission { node: node.display().to_string() })
+            .map_err(|_| Unusable::NoPermission { node: node.display().to_string() })
     }
 }
 
@@ -253,7 +253,7 @@ impl PortEntry {
         self.state == "ACTIVE"
     }
 
-    fn promise(&self) -> (bool, bool) {
+    fn rank(&self) -> (bool, bool) {
         let is_routable = |gid: &Gid| !self.is_ethernet || !gid.address.is_unicast_link_local();
         (self.is_active(), self.gids.iter().any(is_routable))
     }

@@ -10,15 +10,15 @@ mod error;
 pub mod inventory;
 #[allow(unsafe_code)]
 mod memory;
-mod obstacle;
 #[allow(unsafe_code)]
 mod queue_pair;
+mod unusable;
 #[allow(unsafe_code)]
 mod work;
 
 pub use device::{Device, Limits, Mtu, Port};
 pub use error::memlock_limit;
 pub use memory::{Domain, Exposed, PeerAccess, Registration, Remote, Window};
-pub use obstacle::{MEMLOCK_FIX, Obstacle};
 pub use queue_pair::{GlobalRoute, Path, QueuePair, QueuePairConfig};
+pub use unusable::{MEMLOCK_FIX, Unusable};
 pub use work::{Completion, Direction, WorkError, WorkQueues};

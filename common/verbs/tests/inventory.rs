@@ -6,7 +6,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 
 use tempfile::TempDir;
-use zcstore_verbs::Obstacle;
+use zcstore_verbs::Unusable;
 use zcstore_verbs::inventory::{GidKind, Inventory};
 
 const ZEROS: &str = "0000:0000:0000:0000:0000:0000:0000:0000";
@@ -59,7 +59,7 @@ fn a_device_is_found_by_name_interface_or_address() {
          mlx5_0 (ens1, ens1.100, 0000:3b:00.0)"
     );
     let empty = tempfile::tempdir().unwrap();
-    assert_eq!(Inventory::at(empty.path()).find(None).unwrap_err(), Obstacle::NoDevice);
+    assert_eq!(Inventory::at(empty.path()).find(None).unwrap_err(), Unusable::NoDevice);
 }
 
 #[test]
@@ -67,8 +67,8 @@ fn a_device_that_cannot_work_is_passed_over_and_refused() {
     let (_root, inventory) = sysfs();
     assert_eq!(inventory.find(None).unwrap().name, "mlx4_0");
     let find = |name| inventory.find(Some(name)).unwrap();
-    assert!(matches!(find("irdma0").check_usable(), Err(Obstacle::Iwarp { .. })));
-    assert!(matches!(find("bare0").port(None, None), Err(Obstacle::NoAddress { .. })));
+    assert!(matches!(find("irdma0").check_usable(), Err(Unusable::Iwarp { .. })));
+    assert!(matches!(find("bare0").port(None, None), Err(Unusable::NoAddress { .. })));
 }
 
 #[test]

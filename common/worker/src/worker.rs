@@ -109,7 +109,7 @@ impl<T: Task> Worker<T> {
                 pacer.worked();
                 if self.active.has_urgent() {
                     // An urgent queue's peer may be waiting for this core.
-                    pacer.make_way(now);
+                    pacer.yield_now_and_then(now);
                 }
             } else if self.active.len() > 0 {
                 self.stats.misses += 1;

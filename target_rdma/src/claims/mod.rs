@@ -8,9 +8,9 @@
 //! 3. The claim is stored before its writer is admitted, and a client resumes only if the claim is
 //!    still its own (`refusals.rs`).
 
-mod applicant;
 mod record;
 mod refusals;
+mod request;
 #[cfg(test)]
 mod tests;
 
@@ -19,15 +19,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use zcstore_protocol::control::{Admission, ClientId, Fault, Intent, VolumeId};
 use zcstore_volume::{ClaimRecord, StoredClaim};
 
-pub use self::applicant::{Applicant, Writer};
-use self::record::{next_record, take_overs};
+use self::record::{next_record, take_overs, writer_of};
+pub use self::request::{ClaimRequest, Writer};
 
-/// What follows from an application that is accepted.
+/// Connections of one claim without a client id. Each new one has all the others' links probed.
+const MAX_OF_ONE_CLAIM: usize = 64;
+
+/// What follows from a request that is accepted.
 #[derive(Debug)]
-pub struct Accepted<K> {
+pub struct Consequences<K> {
     /// Connections that have to be ended, each with its reason.
     pub to_fence: Vec<(K, Fault)>,
-    /// Connections with the same claim that may be the applicant's lost ones. It has no client id
+    /// Connections with the same claim that may be the request's lost ones. It has no client id
     /// to tell, and waits for each until that is gone or is [known to live](Claims::note_alive).
     pub to_probe: Vec<K>,
 }
@@ -53,7 +56,7 @@ enum Group {
 }
 
 struct Member<K> {
-    applicant: Applicant,
+    request: ClaimRequest,
     /// The connections that have to be gone before it is admitted.
     awaited: BTreeSet<K>,
     is_fenced: bool,
@@ -66,7 +69,8 @@ pub struct Claims<K> {
     groups: BTreeMap<Group, BTreeSet<K>>,
     record: StoredClaim,
     is_storing: bool,
-    /// The last writer of this run, and how often that has changed, the first one included.
+    /// The last writer, and how often that has changed in this run. The stored claim counts as the
+    /// first, so a client that cannot resume by its id still sees that another has been there.
     last_writer: Option<Writer>,
     handovers: u64,
 }
@@ -74,7 +78,9 @@ pub struct Claims<K> {
 impl<K: Copy + Ord> Claims<K> {
     pub fn new(volume: VolumeId, record: StoredClaim) -> Self {
         let (members, groups) = Default::default();
-        Self { volume, members, groups, record, is_storing: false, last_writer: None, handovers: 0 }
+        let (last_writer, handovers) =
+            (record.record().map(writer_of), (record != StoredClaim::None).into());
+        Self { volume, members, groups, record, is_storing: false, last_writer, handovers }
     }
 
     pub fn handovers(&self) -> u64 {
@@ -82,49 +88,60 @@ impl<K: Copy + Ord> Claims<K> {
     }
 
     /// Adds a connection to those that wait, or refuses it and changes nothing.
-    pub fn apply(&mut self, key: K, applicant: Applicant) -> Result<Accepted<K>, Fault> {
-        let own: Vec<_> =
-            applicant.client.iter().flat_map(|it| self.group(Group::Client(it.id))).collect();
-        let rivals = self.rivals(applicant.writer);
-        let holder = rivals.first().map(|key| &self.members[key].applicant);
-        let own_epochs = own.iter().filter_map(|key| self.members[key].applicant.client);
+    pub fn add(&mut self, key: K, request: ClaimRequest) -> Result<Consequences<K>, Fault> {
+        let own: BTreeSet<_> =
+            request.client.iter().flat_map(|it| self.connections_of(it.id)).collect();
+        let conflicting = self.conflicting(request.writer);
+        let holder = conflicting.first().map(|key| &self.members[key].request);
+        let own_epochs = own.iter().filter_map(|key| self.members[key].request.client);
         refusals::check(
-            &applicant,
+            &request,
             self.volume,
             self.record,
             own_epochs.map(|it| it.epoch).max(),
             holder,
         )?;
 
-        let takes_over = applicant.client.is_some_and(|it| it.intent == Intent::TakeOver);
-        if let Some(rival) = rivals.iter().find(|key| !takes_over && !own.contains(key)) {
-            return Err(refusals::claimed(&self.members[rival].applicant));
+        let takes_over = request.client.is_some_and(|it| it.intent == Intent::TakeOver);
+        if let Some(conflict) = conflicting.iter().find(|key| !takes_over && !own.contains(key)) {
+            return Err(refusals::claimed(&self.members[conflict].request));
         }
-        let superseded = own.iter().map(|&key| (key, refusals::superseded()));
-        let deposed = rivals.iter().map(|&key| (key, refusals::taken_over(Some(&applicant))));
-        let mut to_fence: Vec<_> = superseded.chain(deposed).collect();
-        to_fence.retain(|&(key, _)| self.fence(key));
-
-        let to_probe: Vec<_> = match (applicant.writer, applicant.client) {
+        let to_probe: Vec<_> = match (request.writer, request.client) {
             (Some(Writer::Exclusive(_)), None) => self.group(Group::ExclusiveWriters).collect(),
             _ => Vec::new(),
         };
-        let fenced = applicant.writer.into_iter().flat_map(|_| self.group(Group::FencedWriters));
+        if to_probe.len() >= MAX_OF_ONE_CLAIM {
+            return Err(refusals::too_many_connections(MAX_OF_ONE_CLAIM));
+        }
+        let superseded = own.iter().map(|&key| (key, refusals::superseded()));
+        let replaced = conflicting.iter().map(|&key| (key, refusals::taken_over(Some(&request))));
+        let mut to_fence: Vec<_> = superseded.chain(replaced).collect();
+        to_fence.retain(|&(key, _)| self.fence(key));
+
+        let fenced = request.writer.into_iter().flat_map(|_| self.group(Group::FencedWriters));
         let awaited = fenced.chain(own).chain(to_probe.iter().copied()).collect();
-        for group in groups_of(&applicant) {
+        for group in groups_of(&request) {
             self.groups.entry(group).or_default().insert(key);
         }
-        self.members.insert(key, Member { applicant, awaited, is_fenced: false });
-        Ok(Accepted { to_fence, to_probe })
+        self.members.insert(key, Member { request, awaited, is_fenced: false });
+        Ok(Consequences { to_fence, to_probe })
+    }
+
+    /// A client's connections, with those that came through a relay that drops the client id.
+    fn connections_of(&self, client: ClientId) -> impl Iterator<Item = K> {
+        let has_its_claim =
+            move |key: &K| self.members[key].request.writer == Some(Writer::Exclusive(client));
+        self.group(Group::Client(client))
+            .chain(self.group(Group::ExclusiveWriters).filter(has_its_claim))
     }
 
     /// The present writers that cannot write beside `writer`.
-    fn rivals(&self, writer: Option<Writer>) -> Vec<K> {
+    fn conflicting(&self, writer: Option<Writer>) -> Vec<K> {
         let Some(writer) = writer else { return Vec::new() };
         let shared = self.group(Group::SharedWriters).take_while(|_| writer != Writer::Shared);
         let exclusive = self.group(Group::ExclusiveWriters);
         shared
-            .chain(exclusive.filter(|key| self.members[key].applicant.writer != Some(writer)))
+            .chain(exclusive.filter(|key| self.members[key].request.writer != Some(writer)))
             .collect()
     }
 
@@ -134,7 +151,7 @@ impl<K: Copy + Ord> Claims<K> {
             return false;
         };
         member.is_fenced = true;
-        if member.applicant.writer.is_some() {
+        if member.request.writer.is_some() {
             self.groups.entry(Group::FencedWriters).or_default().insert(key);
         }
         for group in [Group::Waiting, Group::SharedWriters, Group::ExclusiveWriters] {
@@ -146,7 +163,7 @@ impl<K: Copy + Ord> Claims<K> {
     /// Nothing of a connection can land any more.
     pub fn remove(&mut self, key: K) {
         let Some(member) = self.members.remove(&key) else { return };
-        for group in groups_of(&member.applicant).chain([Group::FencedWriters]) {
+        for group in groups_of(&member.request).chain([Group::FencedWriters]) {
             self.leave_group(group, key);
         }
         for waiting in self.groups.get(&Group::Waiting).into_iter().flatten() {
@@ -174,15 +191,15 @@ impl<K: Copy + Ord> Claims<K> {
     /// Call after any of the others, until it has nothing more.
     pub fn next_step(&mut self) -> Option<Step<K>> {
         let is_ready = |key: &K| {
-            let Member { applicant, awaited, .. } = &self.members[key];
-            awaited.is_empty() && !(self.is_storing && applicant.writer.is_some())
+            let Member { request, awaited, .. } = &self.members[key];
+            awaited.is_empty() && !(self.is_storing && request.writer.is_some())
         };
         let key = self.group(Group::Waiting).find(is_ready)?;
-        let applicant = &mut self.members.get_mut(&key)?.applicant;
-        if let Some(writer) = applicant.writer {
-            let record = next_record(self.record, writer, applicant.client);
+        let request = &mut self.members.get_mut(&key)?.request;
+        if let Some(writer) = request.writer {
+            let record = next_record(self.record, writer, request.client);
             // A take-over is counted once.
-            applicant.client.iter_mut().for_each(|it| it.intent = Intent::New);
+            request.client.iter_mut().for_each(|it| it.intent = Intent::New);
             if std::mem::replace(&mut self.record, StoredClaim::Some(record)) != self.record {
                 self.is_storing = true;
                 return Some(Step::Store(key, record));
@@ -190,8 +207,7 @@ impl<K: Copy + Ord> Claims<K> {
             self.handovers += u64::from(self.last_writer.replace(writer) != Some(writer));
         }
         let (volume, take_overs) = (self.volume, take_overs(self.record));
-        let admission =
-            applicant.client.map(|it| Admission { volume, epoch: it.epoch, take_overs });
+        let admission = request.client.map(|it| Admission { volume, epoch: it.epoch, take_overs });
         self.leave_group(Group::Waiting, key);
         Some(Step::Admit(key, admission))
     }
@@ -208,12 +224,12 @@ impl<K: Copy + Ord> Claims<K> {
 }
 
 /// The groups that a connection starts in.
-fn groups_of(applicant: &Applicant) -> impl Iterator<Item = Group> + use<> {
-    let writers = applicant.writer.map(|writer| match writer {
+fn groups_of(request: &ClaimRequest) -> impl Iterator<Item = Group> + use<> {
+    let writers = request.writer.map(|writer| match writer {
         Writer::Shared => Group::SharedWriters,
         Writer::Exclusive(_) => Group::ExclusiveWriters,
     });
-    [Some(Group::Waiting), writers, applicant.client.map(|it| Group::Client(it.id))]
+    [Some(Group::Waiting), writers, request.client.map(|it| Group::Client(it.id))]
         .into_iter()
         .flatten()
 }

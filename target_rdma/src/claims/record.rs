@@ -3,10 +3,18 @@
 use zcstore_protocol::control::{Client, Epoch, Intent};
 use zcstore_volume::{ClaimRecord, Holder, StoredClaim};
 
-use super::applicant::Writer;
+use super::request::Writer;
 
 pub fn take_overs(record: StoredClaim) -> u64 {
-    if let StoredClaim::Some(record) = record { record.take_overs } else { 0 }
+    record.record().map_or(0, |it| it.take_overs)
+}
+
+/// The writer that a claim names.
+pub fn writer_of(record: ClaimRecord) -> Writer {
+    match record.holder {
+        Holder::Shared => Writer::Shared,
+        Holder::Client(id, _) | Holder::Evicted(id, _) => Writer::Exclusive(id),
+    }
 }
 
 /// The claim once this writer has been admitted.
@@ -27,5 +35,9 @@ pub fn next_record(last: StoredClaim, writer: Writer, client: Option<Client>) ->
         ) if same == id => Holder::Client(id, epoch),
         (Writer::Exclusive(id), None, _) => Holder::Client(id, Epoch::default()),
     };
-    ClaimRecord { holder, take_overs }
+    let replaced = last.record().and_then(|last| match writer_of(last) {
+        was @ Writer::Exclusive(id) if take_overs > last.take_overs && was != writer => Some(id),
+        _ => last.replaced,
+    });
+    ClaimRecord { holder, take_overs, replaced }
 }

@@ -5,25 +5,30 @@ use std::fmt::Display;
 use zcstore_protocol::control::{Admission, Cause, Client, Epoch, Fault, Intent, Role, VolumeId};
 use zcstore_volume::{ClaimRecord, Holder, StoredClaim};
 
-use super::applicant::{Applicant, Writer};
+use super::request::{ClaimRequest, Writer};
 
-/// Checks an applicant against its own past. `newest_own` is the highest epoch among its other
-/// connections, and `rival` is a present writer that it conflicts with.
+/// Checks a request against its own past. `newest_own` is the highest epoch among its other
+/// connections, and `conflict` is a present writer that it conflicts with.
 pub fn check(
-    applicant: &Applicant,
+    request: &ClaimRequest,
     volume: VolumeId,
     record: StoredClaim,
     newest_own: Option<Epoch>,
-    rival: Option<&Applicant>,
+    conflict: Option<&ClaimRequest>,
 ) -> Result<(), Fault> {
-    let holder = if let StoredClaim::Some(record) = record { Some(record.holder) } else { None };
+    let holder = record.record().map(|it| it.holder);
     if let Some(Holder::Evicted(id, _)) = holder
-        && applicant.writer == Some(Writer::Exclusive(id))
+        && request.writer == Some(Writer::Exclusive(id))
     {
         return Err(refusal(Cause::Evicted, "has evicted this client from the volume"));
     }
-    let Some(Client { id, epoch, intent }) = applicant.client else { return Ok(()) };
-    if matches!(applicant.writer, Some(Writer::Exclusive(claim)) if claim != id) {
+    if let Some(id) = record.record().and_then(|it| it.replaced)
+        && request.writer == Some(Writer::Exclusive(id))
+    {
+        return Err(taken_over(conflict));
+    }
+    let Some(Client { id, epoch, intent }) = request.client else { return Ok(()) };
+    if matches!(request.writer, Some(Writer::Exclusive(claim)) if claim != id) {
         return Err(refusal(Cause::Invalid, "lets a client claim a volume only by its own id"));
     }
     let stored_own = match holder {
@@ -34,7 +39,7 @@ pub fn check(
         return Err(superseded());
     }
     let Intent::Resume(admission) = intent else { return Ok(()) };
-    match (applicant.writer, record) {
+    match (request.writer, record) {
         _ if admission.volume != volume => Err(refusal(
             Cause::OtherVolume,
             "now serves another volume under this name, or one that has started empty",
@@ -45,7 +50,7 @@ pub fn check(
             "cannot read the volume's last claim, so another writer may have had it",
         )),
         (Some(writer), StoredClaim::Some(record)) => {
-            check_resume(writer, admission, record, stored_own, rival)
+            check_resume(writer, admission, record, stored_own, conflict)
         }
     }
 }
@@ -55,7 +60,7 @@ fn check_resume(
     admission: Admission,
     record: ClaimRecord,
     stored_own: Option<Epoch>,
-    rival: Option<&Applicant>,
+    conflict: Option<&ClaimRequest>,
 ) -> Result<(), Fault> {
     match (writer, stored_own) {
         (Writer::Exclusive(_), Some(epoch)) if epoch >= admission.epoch => Ok(()),
@@ -63,14 +68,14 @@ fn check_resume(
             Cause::OtherVolume,
             "has an older claim than this client was given: another volume, or an older copy, has been put in place",
         )),
-        _ if record.take_overs > admission.take_overs => Err(taken_over(rival)),
+        _ if record.take_overs > admission.take_overs => Err(taken_over(conflict)),
         // Whoever shares a volume expects other writers.
         (Writer::Shared, _) => Ok(()),
         (Writer::Exclusive(_), None) => Err(refusal(
             Cause::OtherWriter,
             format_args!(
                 "has given the volume to another writer since this client had it{}",
-                naming(rival)
+                naming(conflict)
             ),
         )),
     }
@@ -80,14 +85,14 @@ pub fn superseded() -> Fault {
     refusal(Cause::Superseded, "has a newer connection of the same client")
 }
 
-pub fn taken_over(by: Option<&Applicant>) -> Fault {
+pub fn taken_over(by: Option<&ClaimRequest>) -> Fault {
     refusal(
         Cause::TakenOver,
         format_args!("has let another writer take the volume over{}", naming(by)),
     )
 }
 
-pub fn claimed(holder: &Applicant) -> Fault {
+pub fn claimed(holder: &ClaimRequest) -> Fault {
     let who = &holder.description;
     let reason = match holder.writer {
         Some(Writer::Exclusive(_)) => format!(
@@ -102,7 +107,11 @@ pub fn claimed(holder: &Applicant) -> Fault {
     refusal(Cause::Claimed, reason)
 }
 
-fn naming(writer: Option<&Applicant>) -> String {
+pub fn too_many_connections(most: usize) -> Fault {
+    refusal(Cause::Shortage, format_args!("allows a claim {most} connections; close one of them"))
+}
+
+fn naming(writer: Option<&ClaimRequest>) -> String {
     writer.map(|it| format!(": {}", it.description)).unwrap_or_default()
 }
 

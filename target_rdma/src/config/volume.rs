@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use toml::Spanned;
 
 use super::syntax::{self, Mistake, Size};
-use crate::volume_spec::{DEFAULT_BLOCK_SIZE, VolumeSize, VolumeSpec, check_block_size};
+use crate::volume_size::{DEFAULT_BLOCK_SIZE, VolumeSize, check_block_size};
+use crate::volume_spec::VolumeSpec;
 use zcstore_volume::FileRequest;
 
 pub struct CheckedVolume {

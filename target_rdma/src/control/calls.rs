@@ -1,6 +1,6 @@
 //! The calls on an open connection. Each takes it from `Ready` through a few states, and back.
 
-use zcstore_control::{Cost, Region};
+use zcstore_control::{Footprint, Region};
 use zcstore_metrics::Recorder;
 use zcstore_protocol::control::link::{Answer, Call};
 use zcstore_protocol::control::{Cause, Fault, Features, Role};
@@ -19,7 +19,14 @@ impl Target {
                 self.open(key, call).unwrap_or_else(|fault| self.report_failure(key, &fault))
             }
             (call, Some(State::Ready)) => {
-                self.start_call(key, call).unwrap_or_else(|fault| self.refuse(key, fault));
+                let has_descriptors = matches!(call, Call::Lend { .. } | Call::OpenQueue { .. });
+                match self.start_call(key, call) {
+                    Err(fault) if has_descriptors && fault.is_refusal() => {
+                        self.discard_call(key, fault)
+                    }
+                    Err(fault) => self.refuse(key, fault),
+                    Ok(()) => {}
+                }
                 self.advance(key);
             }
             // If it has ended, the call has crossed the news of that.
@@ -50,7 +57,7 @@ impl Target {
             }
             Call::Lend { bytes, handle } => {
                 tables.check_region(bytes, Role::Relay)?;
-                let charge = charge(Cost::region(bytes, Role::Target, *transport))?;
+                let charge = charge(Footprint::region(bytes, Role::Target, *transport))?;
                 *state = State::Importing;
                 self.start_job(key, move || {
                     let handle = attachment.import_region(bytes, &handle);
@@ -80,7 +87,7 @@ impl Target {
                     gate: access.share.clone().map(Gate::new),
                     open_timeout: self.settings.control_timeout,
                 };
-                let charge = charge(Cost::queue(depth, spec.staging_bytes(), *transport))?;
+                let charge = charge(Footprint::queue(depth, spec.staging_bytes(), *transport))?;
                 *state = State::Planning;
                 self.start_job(key, || Outcome::Planned(spec.plan().map(|it| (it.into(), charge))));
             }
@@ -92,6 +99,20 @@ impl Target {
             _ => return Err(Fault::out_of_turn(Role::Relay)),
         }
         Ok(())
+    }
+
+    fn discard_call(&mut self, key: ConnectionKey, fault: Fault) {
+        let Some(Connection { state, attachment: Some(attachment), .. }) =
+            self.connections.get_mut(&key)
+        else {
+            return;
+        };
+        let attachment = attachment.clone();
+        *state = State::Refusing;
+        self.start_job(key, move || {
+            attachment.discard_call();
+            Outcome::Discarded(fault)
+        });
     }
 
     pub(super) fn on_job_done(&mut self, key: ConnectionKey, outcome: Outcome) {
@@ -106,6 +127,7 @@ impl Target {
             Outcome::Released if state.has_ended() => {}
             unwanted if state.has_ended() => self.release(key, unwanted),
             Outcome::Released => self.finish_call(key, Answer::Reclaimed),
+            Outcome::Discarded(fault) => self.refuse(key, fault),
             Outcome::Attached(attached) => {
                 let applied =
                     attached.map_err(blame).and_then(|it| self.on_attached(key, it.0, it.1));
@@ -205,7 +227,7 @@ impl Target {
     ) {
         if let Some(connection) = self.connections.get_mut(&key) {
             connection.has_job = true;
-            self.background.run(connection.access.lane, move || Message::JobDone(key, job()));
+            self.background.run(connection.access.job_group, move || Message::JobDone(key, job()));
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::mpsc;
 
-use zcstore_control::{Lane, Sender};
+use zcstore_control::{JobGroup, Sender};
 use zcstore_protocol::control::link::Answer;
 use zcstore_protocol::control::{Features, Notice};
 
@@ -11,7 +11,7 @@ use super::state::{Change, Message};
 use crate::claims::Claims;
 
 /// No tenant's jobs wait behind the closing of a volume.
-const CATALOG_LANE: Lane = Lane(u64::MAX);
+const CATALOG_JOBS: JobGroup = JobGroup(u64::MAX);
 
 /// Changes a running target's catalog from another thread.
 #[derive(Clone)]
@@ -50,7 +50,7 @@ impl Target {
         if self.claims.get(name).is_some_and(Claims::is_storing) {
             return Err(format!("volume '{name}' is still storing its last claim"));
         }
-        self.background.discard(CATALOG_LANE, self.catalog.remove_volume(name)?);
+        self.background.discard(CATALOG_JOBS, self.catalog.remove_volume(name)?);
         self.claims.remove(name);
         Ok(())
     }

@@ -37,7 +37,7 @@ impl Target {
     }
 
     /// Ends a connection without waiting for its relay, which may be frozen or cut off.
-    pub(super) fn depose(&mut self, key: ConnectionKey, fault: &Fault) {
+    pub(super) fn fail_and_fence(&mut self, key: ConnectionKey, fault: &Fault) {
         self.fail(key, fault);
         self.fence(key);
     }

@@ -1,6 +1,6 @@
 //! Relays' control links: accepting, greeting, reading and ending them.
 
-use zcstore_control::{ACCEPT_RETRY, ControlLink, Cost};
+use zcstore_control::{ACCEPT_RETRY, ControlLink, Footprint};
 use zcstore_protocol::ConnectionId;
 use zcstore_protocol::control::link::{Answer, ToRelay, ToTarget};
 use zcstore_protocol::control::{Cause, Fault, Features, Role, Text};
@@ -108,8 +108,11 @@ impl Target {
         }
         let key = origin.key.map(|key| format!(" with {key}"));
         let holder = format!("the group of relays{}", key.as_deref().unwrap_or(" without a key"));
-        let charge =
-            self.fair_share.charge(&holder.into(), Cost::peer(), self.catalog.tenant_count())?;
+        let charge = self.fair_share.charge(
+            &holder.into(),
+            Footprint::peer(),
+            self.catalog.tenant_count(),
+        )?;
         let Some(Handshake { link, .. }) = self.handshakes.remove(&id) else { return Ok(()) };
         self.pending.remove(id);
         log::info!("relay {}: linked{}", link.route.peer, key.unwrap_or_default());

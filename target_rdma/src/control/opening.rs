@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use zcstore_control::{ConnectionTables, Cost};
+use zcstore_control::{ConnectionTables, Footprint};
 use zcstore_protocol::control::link::{Answer, Call, OpenTrailer};
 use zcstore_protocol::control::{
     Access, Admission, Blob, Cause, Fault, Features, Lineage, Role, Text, Trailer,
@@ -16,7 +16,7 @@ use super::Target;
 use super::state::{
     Connection, ConnectionKey, LinkId, LivenessCheck, Message, Outcome, Source, State,
 };
-use crate::claims::{Accepted, Applicant, Claims, Step, Writer};
+use crate::claims::{ClaimRequest, Claims, Consequences, Step, Writer};
 use crate::qos::Share;
 
 impl Target {
@@ -42,7 +42,7 @@ impl Target {
         })?;
         let charge = self.fair_share.charge(
             &granted.holder,
-            Cost::attachment(transport),
+            Footprint::attachment(transport),
             self.catalog.tenant_count(),
         )?;
 
@@ -51,7 +51,7 @@ impl Target {
         let (features, route) = (features & relay.features, relay.link.route());
         let process = process.map(|it| format!("{it}, ")).unwrap_or_default();
         let since = Timestamp::try_from((self.settings.wall_clock)()).unwrap_or_default();
-        let applicant = Applicant {
+        let request = ClaimRequest {
             writer: match access {
                 _ if granted.bounds.geometry.read_only => None,
                 Access::Exclusive(id) => Some(Writer::Exclusive(id)),
@@ -65,7 +65,7 @@ impl Target {
         };
         relay.connections += 1;
         let connection = Connection {
-            state: State::Attaching(applicant),
+            state: State::Attaching(request),
             access: granted,
             features,
             transport,
@@ -90,7 +90,7 @@ impl Target {
     ) -> Result<(), Fault> {
         let Some(connection) = self.connections.get_mut(&key) else { return Ok(()) };
         connection.attachment = Some(attachment);
-        let State::Attaching(applicant) =
+        let State::Attaching(request) =
             std::mem::replace(&mut connection.state, State::Claiming(invitation))
         else {
             unreachable!("only a connection that is attaching gets here");
@@ -98,13 +98,14 @@ impl Target {
         let (name, volume) = (connection.access.volume_name.clone(), &connection.access.volume);
         let new = || Claims::new(volume.identity().id, volume.stored_claim());
         let claims = self.claims.entry(name.clone()).or_insert_with(new);
-        let Accepted { to_fence, to_probe } = claims.apply(key, applicant)?;
+        let Consequences { to_fence, to_probe } = claims.add(key, request)?;
 
         for awaited in to_probe {
             match self.links.get_mut(&awaited.0) {
                 // Its relay would have closed a lost connection before it opened this one.
                 _ if awaited.0 == key.0 => claims.note_alive(key, awaited),
                 Some(relay) => {
+                    relay.checks.retain(|it| self.connections.contains_key(&it.waiting));
                     let probe = relay.link.probe();
                     relay.checks.push(LivenessCheck { probe, waiting: key, awaited });
                     self.reactor.revisit(Source::Link(awaited.0));
@@ -113,7 +114,7 @@ impl Target {
             }
         }
         for (other, fault) in to_fence {
-            self.depose(other, &fault);
+            self.fail_and_fence(other, &fault);
         }
         self.advance_claims(&name);
         Ok(())

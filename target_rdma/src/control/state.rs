@@ -13,7 +13,7 @@ use zcstore_volume::Volume;
 use zcstore_worker::TaskId;
 
 use crate::catalog::{Grant, VolumeAccess};
-use crate::claims::Applicant;
+use crate::claims::ClaimRequest;
 use crate::queue::QueuePlan;
 
 /// What the control thread waits on, in the order that it attends to them. Older links come first,
@@ -39,6 +39,8 @@ pub enum Outcome {
     Attached(Result<(Arc<dyn TargetAttachment>, Blob), Error>),
     Imported(Result<Region, Error>),
     Planned(Result<(Box<QueuePlan>, Charge), Error>),
+    /// What came with a call has been dropped, and the call is refused for this reason.
+    Discarded(Fault),
     Released,
 }
 
@@ -120,11 +122,13 @@ pub struct Connection {
 /// What a connection is waiting for. A call is in turn only when it is `Ready`.
 pub enum State {
     /// The fabric, in the background. It asks for its volume next.
-    Attaching(Applicant),
+    Attaching(ClaimRequest),
     /// Its volume's claims. It keeps the fabric's invitation for its answer.
     Claiming(Blob),
     /// The relay's next call.
     Ready,
+    /// The release of what came with a call that is refused, in the background.
+    Refusing,
     /// A new region, in the background.
     Importing,
     /// Its queues, to accept requests in the new region.

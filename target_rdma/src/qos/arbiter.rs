@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Nanos;
+use super::model::Nanos;
 use super::turns::{TurnState, Turns};
 
 /// How much the waiting tenants may have saved up together. A tenant whose own thread is off the
@@ -86,7 +86,7 @@ impl Arbiter {
             self.waiting_quanta += lane.quantum;
         }
         let most_rounds = 1 + MAX_SAVINGS / self.waiting_quanta;
-        while !lane.earn(self.rounds.round, most_rounds) {
+        while !lane.add_credit(self.rounds.round, most_rounds) {
             self.rounds.finish(&mut lane.turn);
             if !self.rounds.advance() {
                 return 0;
@@ -133,7 +133,7 @@ impl Arbiter {
 
 impl Lane {
     /// Takes the credit of the rounds since it last asked. Returns whether it has any now.
-    fn earn(&mut self, round: u64, most_rounds: u64) -> bool {
+    fn add_credit(&mut self, round: u64, most_rounds: u64) -> bool {
         let rounds = round - std::mem::replace(&mut self.credited_in, round);
         let earned = self.credit.saturating_add_unsigned(rounds.saturating_mul(self.quantum));
         self.credit = earned.min((most_rounds * self.quantum) as i64);

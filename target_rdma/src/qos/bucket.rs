@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::Nanos;
+use super::model::Nanos;
 
 /// Time is kept this much finer than it is told, so that rounding does not add up to a drift.
 const TICKS_PER_NANO: u64 = 16;
@@ -22,9 +22,9 @@ impl Bucket {
         Self { ticks_per_unit, burst, spent_until: AtomicU64::new(0) }
     }
 
-    /// Spends `units`, and returns when they may be used. Whoever books first goes first.
+    /// Spends `units`, and returns when they may be used. Whoever reserves first goes first.
     #[inline]
-    pub fn book(&self, units: u64, now: Nanos) -> Nanos {
+    pub fn reserve(&self, units: u64, now: Nanos) -> Nanos {
         let price = (units as f64 * self.ticks_per_unit).round() as u64;
         let floor = now.saturating_sub(self.burst) * TICKS_PER_NANO;
         let spend = |until: u64| Some(until.max(floor).saturating_add(price));

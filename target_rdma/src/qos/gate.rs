@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use zcstore_protocol::Operation;
 
 use super::arbiter::{Demand, LaneId};
-use super::shares::{Class, Share};
+use super::model::Nanos;
+use super::shares::{Class, Device, Share};
 use super::turns::TurnState;
-use super::{Device, Nanos};
 
 /// What one turn may take: about what a fabric moves in one poll, and less while a reserved
 /// tenant may be waiting for the same worker.
@@ -45,7 +45,7 @@ pub enum Wake {
 
 /// What [`Gate::pass`] did.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Passage {
+pub struct GateOutcome {
     pub passed: usize,
     pub cost: Nanos,
     /// Requests that it has held back for the first time.
@@ -107,7 +107,7 @@ impl Gate {
         count: usize,
         request: impl Fn(usize) -> (Operation, u32),
         flow: Flow,
-    ) -> Passage {
+    ) -> GateOutcome {
         let now = self.share.device.nanos(now);
         while self.cleared < count && self.clear_next(now, request(self.cleared)) {
             self.cleared += 1;
@@ -123,7 +123,7 @@ impl Gate {
         let is_denied = self.booked.is_some() || (passed == 0 && flow == Flow::Clear);
         let still_held = was_held.saturating_sub(passed);
         self.held_back = (if is_denied { count - passed } else { still_held }, now);
-        Passage {
+        GateOutcome {
             passed,
             cost: (0..passed).map(|index| self.demand(request(index)).cost).sum(),
             throttled: self.held_back.0 - still_held,
@@ -135,11 +135,11 @@ impl Gate {
         let due = self.booked.take().unwrap_or_else(|| {
             let reserved = match &self.share.class {
                 Class::Reserved { reservation, .. } => {
-                    reservation.book(self.demand(request).cost, now)
+                    reservation.reserve(self.demand(request).cost, now)
                 }
                 Class::BestEffort(_) => 0,
             };
-            reserved.max(self.share.cap.as_ref().map_or(0, |cap| cap.book(1, now)))
+            reserved.max(self.share.cap.as_ref().map_or(0, |cap| cap.reserve(1, now)))
         });
         self.booked = Some(due).filter(|&due| due > now);
         self.booked.is_none()

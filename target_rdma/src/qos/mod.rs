@@ -19,6 +19,3 @@ mod turns;
 pub use gate::{Flow, Gate, Wake};
 pub use model::{Cost, Model, Point, Slo};
 pub use shares::{Device, Policy, Share, cap};
-
-/// A time or a cost.
-type Nanos = u64;

@@ -5,7 +5,8 @@ use std::fmt;
 use serde::Deserialize;
 use zcstore_protocol::Operation;
 
-use super::Nanos;
+/// A time or a cost.
+pub type Nanos = u64;
 
 /// The request that calibration floods a device with.
 pub const LARGE_BYTES: u32 = 128 << 10;

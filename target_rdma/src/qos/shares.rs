@@ -5,8 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::arbiter::{Arbiter, LaneId};
 use super::bucket::Bucket;
-use super::model::{LARGE_BYTES, Point};
-use super::{Model, Nanos, Slo};
+use super::model::{LARGE_BYTES, Model, Nanos, Point, Slo};
 
 /// A reservation is this much more than its objective, so that a tenant at exactly its rate can
 /// catch up after a hiccup.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use zcstore_protocol::Operation::{self, Read, Write};
 
-use super::model::{Cost, LARGE_BYTES, Point};
+use super::model::{Cost, LARGE_BYTES, Nanos, Point};
 use super::*;
 
 const MS: Nanos = 1_000_000;

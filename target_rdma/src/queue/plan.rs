@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use zcstore_control::{Cost, RegionChange};
+use zcstore_control::{Footprint, RegionChange};
 use zcstore_metrics::Recorder;
 use zcstore_os::{Doing, Headroom, Memory};
 use zcstore_protocol::control::Blob;
@@ -62,7 +62,7 @@ impl QueueSpec {
     }
 
     pub fn plan(self) -> Result<QueuePlan, Error> {
-        let headroom = Headroom::for_heap(Cost::queue_heap_bytes(self.depth));
+        let headroom = Headroom::for_heap(Footprint::queue_heap_bytes(self.depth));
         let headroom = headroom.doing("allocate a queue").map_err(Error::Local)?;
         let (path, mut buffers) = (self.path(), Buffers::default());
         let local = match path {

@@ -88,7 +88,8 @@ impl Server {
 
     /// Returns whether the change is complete. If not, it has to be called again.
     pub fn change_region(&mut self, change: &RegionChange) -> Result<bool> {
-        let Some((id, region)) = change.apply(&mut self.bounds, |id| self.slots.use_region(id))
+        let Some((id, region)) =
+            change.apply(&mut self.bounds, |id| self.slots.is_region_in_use(id))
         else {
             return Ok(false);
         };
@@ -159,9 +160,9 @@ impl Server {
             let (_, Transfer { request, .. }) = self.slots.get(self.received[self.passed + index]);
             (request.operation(), request.length)
         };
-        let passage = gate.pass(now, self.received.len() - self.passed, request, flow);
-        self.recorder.note_scheduling(passage.throttled, passage.waited, passage.cost);
-        self.passed += passage.passed;
+        let outcome = gate.pass(now, self.received.len() - self.passed, request, flow);
+        self.recorder.note_scheduling(outcome.throttled, outcome.waited, outcome.cost);
+        self.passed += outcome.passed;
     }
 
     fn settle(&mut self, now: Instant) {

@@ -40,7 +40,7 @@ impl Slots {
     }
 
     /// Whether any of them has its buffer in this region.
-    pub fn use_region(&self, region: RegionId) -> bool {
+    pub fn is_region_in_use(&self, region: RegionId) -> bool {
         let mut requests = self.held.iter().flatten().map(|(_, it)| it.request);
         requests.any(|it| it.operation().has_payload() && it.region == region)
     }

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use zcstore_client::{Error, Failure, MAX_DEPTH, Request};
-use zcstore_harness::{Backend, BlockingIo, Sabotage, Stack, complete, model, noise};
+use zcstore_harness::{Backend, BlockingIo, InjectedFault, Stack, complete, model, noise};
 
 pub fn every_size_comes_back_as_written(backend: Backend) {
     let stack = Stack::new(backend);
@@ -104,7 +104,7 @@ pub fn offsets_have_64_bits(backend: Backend) {
 
 pub fn an_io_error_fails_only_its_request(backend: Backend) {
     let (stack, volume) = Stack::late(backend);
-    volume.sabotage(3 * 4096, Sabotage::Fail);
+    volume.inject_fault(3 * 4096, InjectedFault::Fail);
     let connection = stack.connect();
     let mut buffers = connection.lend(8, 4096).unwrap();
     let mut queue = connection.open_queue(8).unwrap();

@@ -100,7 +100,7 @@ fn a_failure_of_one_part_fails_its_request_and_no_other() {
     let (stack, volume) = Stack::late(Backend::plain(Wire::Shm));
     let disk = open(&stack.channel);
     let mut queue = disk.open_queue(2).unwrap();
-    volume.sabotage(MIB as u64, zcstore_harness::Sabotage::Fail);
+    volume.inject_fault(MIB as u64, zcstore_harness::InjectedFault::Fail);
     let failed = run(&mut queue, Request::write_zeroes(0, 3 * MIB));
     assert_eq!(failed.result, Err(Error::Failed(Failure::Io)));
     assert!(!disk.is_flushed());

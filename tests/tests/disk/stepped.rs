@@ -12,14 +12,14 @@ use zcstore_protocol::control::{ClientId, Fault, Intent, Notice, Role};
 
 use crate::proxy::Proxy;
 
-struct Scene {
+struct Rig {
     stack: Stack,
     proxy: Proxy,
     options: DiskOptions,
     state: State,
 }
 
-impl Scene {
+impl Rig {
     fn new(old: Option<Role>) -> Self {
         let (stack, proxy) = (Stack::new(Backend::plain(Wire::Shm)), Proxy::default());
         proxy.script().old = old;
@@ -80,18 +80,18 @@ fn a_reboot_ends_a_disk_only_if_it_or_its_predecessor_left_a_change_unflushed() 
         for (is_flushed, is_restarted) in
             [(false, false), (false, true), (true, false), (true, true)]
         {
-            let scene = Scene::new(old);
-            let mut disk = scene.open(1).unwrap();
+            let rig = Rig::new(old);
+            let mut disk = rig.open(1).unwrap();
             run(&mut disk.open_queue(1).unwrap(), Request::write_zeroes(0, 1)).unwrap();
             if is_flushed {
                 run(&mut disk.open_queue(1).unwrap(), Request::flush()).unwrap();
             }
-            scene.proxy.script().is_rebooted = true;
+            rig.proxy.script().is_rebooted = true;
             let outcome = match is_restarted {
-                false => scene.end(&mut disk, Cause::Disconnected),
+                false => rig.end(&mut disk, Cause::Disconnected),
                 true => {
                     drop(disk);
-                    scene.open(2).map(drop)
+                    rig.open(2).map(drop)
                 }
             };
             assert_eq!(
@@ -104,44 +104,44 @@ fn a_reboot_ends_a_disk_only_if_it_or_its_predecessor_left_a_change_unflushed() 
 
 #[test]
 fn a_successor_resumes_the_client_with_a_higher_epoch() {
-    let scene = Scene::new(None);
-    scene.end(&mut scene.open(1).unwrap(), Cause::TimedOut).unwrap();
-    scene.open(2).unwrap();
-    assert_eq!(scene.opens(), [(1, 1, false), (1, 2, true), (1, 3, true)]);
+    let rig = Rig::new(None);
+    rig.end(&mut rig.open(1).unwrap(), Cause::TimedOut).unwrap();
+    rig.open(2).unwrap();
+    assert_eq!(rig.opens(), [(1, 1, false), (1, 2, true), (1, 3, true)]);
 }
 
 #[test]
 fn after_a_final_fault_only_a_new_client_may_try_and_never_after_an_eviction() {
     for cause in [Cause::TakenOver, Cause::Superseded, Cause::Evicted] {
-        let mut scene = Scene::new(None);
-        assert_eq!(scene.end(&mut scene.open(1).unwrap(), cause).unwrap_err().cause(), cause);
-        assert_eq!(scene.open(2).err().map(|it| it.cause()), Some(cause));
-        assert_eq!(scene.opens().len(), 1);
-        scene.options.start_afresh = true;
-        assert_eq!(scene.open(3).is_err(), cause == Cause::Evicted);
-        assert_eq!(scene.opens().last().unwrap().0, if cause == Cause::Evicted { 1 } else { 3 });
+        let mut rig = Rig::new(None);
+        assert_eq!(rig.end(&mut rig.open(1).unwrap(), cause).unwrap_err().cause(), cause);
+        assert_eq!(rig.open(2).err().map(|it| it.cause()), Some(cause));
+        assert_eq!(rig.opens().len(), 1);
+        rig.options.start_afresh = true;
+        assert_eq!(rig.open(3).is_err(), cause == Cause::Evicted);
+        assert_eq!(rig.opens().last().unwrap().0, if cause == Cause::Evicted { 1 } else { 3 });
     }
 }
 
 #[test]
 fn growth_is_known_at_once_and_remembered() {
-    let scene = Scene::new(None);
-    let mut disk = scene.open(1).unwrap();
+    let rig = Rig::new(None);
+    let mut disk = rig.open(1).unwrap();
     let grown = 2 * disk.geometry().unwrap().capacity;
-    scene.proxy.script().inserted.push_back(Answer::Notice(Notice::Grown(grown)));
+    rig.proxy.script().inserted.push_back(Answer::Notice(Notice::Grown(grown)));
     disk.step();
     assert_eq!(disk.geometry().unwrap().capacity, grown);
     // The real volume is as it was, and so seems to have shrunk.
-    assert_eq!(scene.end(&mut disk, Cause::TimedOut).unwrap_err().cause(), Cause::OtherVolume);
+    assert_eq!(rig.end(&mut disk, Cause::TimedOut).unwrap_err().cause(), Cause::OtherVolume);
 }
 
 #[test]
 fn an_old_relay_is_named_when_it_cannot_take_over() {
     for is_claimed in [false, true] {
-        let mut scene = Scene::new(Some(Role::Relay));
-        let _holder = is_claimed.then(|| crate::open(&scene.stack.channel));
-        scene.options.take_over = true;
-        let error = scene.open(1).err().unwrap();
+        let mut rig = Rig::new(Some(Role::Relay));
+        let _holder = is_claimed.then(|| crate::open(&rig.stack.channel));
+        rig.options.take_over = true;
+        let error = rig.open(1).err().unwrap();
         assert!(matches!(
             error,
             Error::Refused { peer: Peer::Relay, cause: Cause::Unsupported, .. }
@@ -151,13 +151,13 @@ fn an_old_relay_is_named_when_it_cannot_take_over() {
 
 #[test]
 fn with_an_old_peer_a_queue_opens_again_for_a_later_buffer() {
-    let scene = Scene::new(Some(Role::Target));
-    let disk = scene.open(1).unwrap();
+    let rig = Rig::new(Some(Role::Target));
+    let disk = rig.open(1).unwrap();
     let mut queue = disk.open_queue(1).unwrap();
     run(&mut queue, Request::flush()).unwrap();
     let mut call = disk.lend(1, 4096);
     let lent =
         wait_for("a buffer", || if let Poll::Ready(it) = call.poll() { Some(it) } else { None });
     run(&mut queue, Request::read(0, lent.unwrap().remove(0))).unwrap();
-    assert_eq!((queue.connections(), scene.opens().len()), (2, 1));
+    assert_eq!((queue.connections(), rig.opens().len()), (2, 1));
 }

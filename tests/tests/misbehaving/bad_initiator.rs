@@ -11,7 +11,7 @@ use zcstore_protocol::control::{Blob, Purpose};
 use zcstore_protocol::{Request, Status, Tag};
 
 use crate::mock::{BLOCK, CREDITS, Initiator, Lent, Queue, READ, Rings, depth, greetings};
-use crate::scene::Scene;
+use crate::rig::Rig;
 use crate::unsound;
 
 crate::on_shm_and_tcp![
@@ -22,15 +22,15 @@ crate::on_shm_and_tcp![
 ];
 
 fn unsound_requests_are_refused_one_by_one(wire: Wire) {
-    let scene = Scene::new(wire);
-    let (initiator, region, mut queue) = Initiator::ready(&scene.servers.channel);
+    let rig = Rig::new(wire);
+    let (initiator, region, mut queue) = Initiator::ready(&rig.servers.channel);
     unsound::assert_refuses_requests(&mut queue, &region);
     initiator.close();
 }
 
 fn an_entry_that_changes_is_served_only_as_it_was_checked(wire: Wire) {
-    let mut scene = Scene::new(wire);
-    let (initiator, region, mut queue) = Initiator::ready(&scene.servers.channel);
+    let mut rig = Rig::new(wire);
+    let (initiator, region, mut queue) = Initiator::ready(&rig.servers.channel);
     let ring = queue.rings().outgoing.clone();
     // Reads only, so that no mix of two of them changes the volume.
     let wild = unsound::requests_that_reach_outside().filter(|it| it.opcode == READ.opcode);
@@ -51,24 +51,24 @@ fn an_entry_that_changes_is_served_only_as_it_was_checked(wire: Wire) {
             (0..CREDITS as u64).for_each(|position| ring.overwrite(position, face));
         }
     });
-    scene.check();
+    rig.check();
     assert!(region.is_untouched_from(Lent::BYTES));
     initiator.close();
 }
 
 fn memory_that_is_unsafe_to_map_is_refused(wire: Wire) {
-    let mut scene = Scene::new(wire);
+    let mut rig = Rig::new(wire);
     for (descriptors, why) in unsound::regions() {
-        let initiator = Initiator::open(&scene.servers.channel);
+        let initiator = Initiator::open(&rig.servers.channel);
         initiator.ask_to_lend(&descriptors, Lent::BYTES as u64);
         initiator.assert_blamed(why);
-        scene.check();
+        rig.check();
     }
 }
 
 fn a_request_beyond_the_depth_ends_the_connection(wire: Wire) {
-    let scene = Scene::new(wire);
-    let (initiator, region, queue) = Initiator::ready(&scene.servers.channel);
+    let rig = Rig::new(wire);
+    let (initiator, region, queue) = Initiator::ready(&rig.servers.channel);
     // A full ring at once, so the last one has no slot left.
     for slot in 0..CREDITS as u16 {
         let read = Request { tag: Tag { slot, generation: 0 }, ..READ };
@@ -81,20 +81,20 @@ fn a_request_beyond_the_depth_ends_the_connection(wire: Wire) {
 
 #[test]
 fn a_wild_ring_count_ends_the_connection() {
-    let mut scene = Scene::new(Wire::Shm);
+    let mut rig = Rig::new(Wire::Shm);
     for count in unsound::ring_counts(1) {
-        let (initiator, _, mut queue) = Initiator::ready(&scene.servers.channel);
+        let (initiator, _, mut queue) = Initiator::ready(&rig.servers.channel);
         assert_eq!(queue.status_of(READ), Status::OK);
         queue.rings().claim(count);
         initiator.assert_blamed("waiting messages in a ring of 8");
-        scene.check();
+        rig.check();
     }
 }
 
 #[test]
 fn the_relay_does_not_believe_its_own_count_in_shared_memory() {
-    let scene = Scene::new(Wire::Shm);
-    let (initiator, _, mut queue) = Initiator::ready(&scene.servers.channel);
+    let rig = Rig::new(Wire::Shm);
+    let (initiator, _, mut queue) = Initiator::ready(&rig.servers.channel);
     queue.rings().incoming.published().store(u64::MAX, SeqCst);
     queue.send(READ);
     wait_for("the reply", || (queue.rings().incoming.published().load(SeqCst) == 1).then_some(()));
@@ -104,19 +104,19 @@ fn the_relay_does_not_believe_its_own_count_in_shared_memory() {
 
 #[test]
 fn unsound_rings_and_doorbells_are_refused() {
-    let mut scene = Scene::new(Wire::Shm);
+    let mut rig = Rig::new(Wire::Shm);
     for (descriptors, why) in unsound::queues() {
-        let initiator = Initiator::open(&scene.servers.channel);
+        let initiator = Initiator::open(&rig.servers.channel);
         initiator.ask_for_queue(&descriptors, depth());
         initiator.assert_blamed(why);
-        scene.check();
+        rig.check();
     }
 }
 
 #[test]
 fn a_doorbell_that_leads_nowhere_or_rings_wildly_costs_only_its_queue() {
-    let mut scene = Scene::new(Wire::Shm);
-    let (initiator, _, mut flooded) = Initiator::ready(&scene.servers.channel);
+    let mut rig = Rig::new(Wire::Shm);
+    let (initiator, _, mut flooded) = Initiator::ready(&rig.servers.channel);
     let unconnected = socket(AddressFamily::UNIX, SocketType::STREAM, None).unwrap();
     for doorbell in [unconnected, UnixStream::pair().unwrap().0.into()] {
         let (_, [rings, _]) = Rings::create(depth());
@@ -125,7 +125,7 @@ fn a_doorbell_that_leads_nowhere_or_rings_wildly_costs_only_its_queue() {
     }
     for _ in 0..20 {
         (0..1000).for_each(|_| flooded.rings().doorbell.ring());
-        scene.check();
+        rig.check();
     }
     assert_eq!(flooded.status_of(READ), Status::OK);
     initiator.close();
@@ -133,8 +133,8 @@ fn a_doorbell_that_leads_nowhere_or_rings_wildly_costs_only_its_queue() {
 
 #[test]
 fn replies_and_rings_of_the_doorbell_that_are_never_collected_block_nobody() {
-    let mut scene = Scene::new(Wire::Shm);
-    let initiator = Initiator::open(&scene.servers.channel);
+    let mut rig = Rig::new(Wire::Shm);
+    let initiator = Initiator::open(&rig.servers.channel);
     initiator.lend();
     let (rings, theirs) = Rings::create(depth());
     // The relay's end blocks, and is full after a few bytes.
@@ -146,31 +146,31 @@ fn replies_and_rings_of_the_doorbell_that_are_never_collected_block_nobody() {
         replies.wants_waking().store(1, SeqCst);
         queue.send(READ);
         wait_for("a reply", || (replies.published().load(SeqCst) == sent).then_some(()));
-        scene.check();
+        rig.check();
     }
     initiator.close();
 }
 
 #[test]
 fn a_channel_must_open_with_its_preamble() {
-    let mut scene = Scene::new(Wire::Shm);
+    let mut rig = Rig::new(Wire::Shm);
     let others = [
         (greetings::preamble(Purpose::Channel)[..40].into(), "out of turn"),
         (greetings::preamble(Purpose::Link).into(), "out of turn"),
         (greetings::preamble(Purpose::Data).into(), "out of turn"),
     ];
     for (preamble, why) in unsound::preambles(Purpose::Channel).into_iter().chain(others) {
-        let initiator = Initiator::connect(&scene.servers.channel);
+        let initiator = Initiator::connect(&rig.servers.channel);
         initiator.0.send_bytes(&preamble);
         initiator.assert_blamed(why);
-        scene.check();
+        rig.check();
     }
 }
 
 #[test]
 fn a_call_out_of_turn_ends_the_connection() {
-    let mut scene = Scene::new(Wire::Shm);
-    let channel = scene.servers.channel.clone();
+    let mut rig = Rig::new(Wire::Shm);
+    let channel = rig.servers.channel.clone();
     let cases = [
         (Initiator::greet(&channel), Call::Lend { bytes: 1, handle: Blob::default() }),
         (Initiator::greet(&channel), Call::OpenQueue { depth: depth(), address: Blob::default() }),
@@ -179,13 +179,13 @@ fn a_call_out_of_turn_ends_the_connection() {
     for (initiator, call) in cases {
         initiator.0.send(&call);
         initiator.assert_blamed("out of turn");
-        scene.check();
+        rig.check();
     }
 }
 
 #[test]
 fn a_packet_that_is_no_call_ends_the_connection() {
-    let mut scene = Scene::new(Wire::Shm);
+    let mut rig = Rig::new(Wire::Shm);
     let cases: [(&[&[u8]], _); 5] = [
         (&[&[0]], "malformed"),
         (&[&[0, 99]], "malformed"),
@@ -195,9 +195,9 @@ fn a_packet_that_is_no_call_ends_the_connection() {
         (&[&[1], &[1]], "has no place for"),
     ];
     for (packets, why) in cases {
-        let initiator = Initiator::open(&scene.servers.channel);
+        let initiator = Initiator::open(&rig.servers.channel);
         packets.iter().for_each(|packet| initiator.0.0.send(packet, &[]).unwrap());
         initiator.assert_blamed(why);
-        scene.check();
+        rig.check();
     }
 }

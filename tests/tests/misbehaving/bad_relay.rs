@@ -6,7 +6,7 @@ use zcstore_protocol::control::{Blob, Purpose};
 use zcstore_protocol::{ConnectionId, Operation, Request, Status, Tag};
 
 use crate::mock::{CREDITS, Frame, Lent, Packets, Queue, READ, Relay, Stream, depth, greetings};
-use crate::scene::Scene;
+use crate::rig::Rig;
 use crate::unsound;
 
 crate::on_shm_and_tcp![
@@ -15,21 +15,21 @@ crate::on_shm_and_tcp![
     another_links_connection_cannot_be_named,
 ];
 
-pub fn scene_and_relay(wire: Wire) -> (Scene, Relay) {
-    let scene = Scene::new(wire);
-    let relay = Relay::link(&scene.servers.address, wire);
-    (scene, relay)
+pub fn rig_and_relay(wire: Wire) -> (Rig, Relay) {
+    let rig = Rig::new(wire);
+    let relay = Relay::link(&rig.servers.address, wire);
+    (rig, relay)
 }
 
 fn unsound_requests_are_refused_one_by_one(wire: Wire) {
-    let (_scene, mut relay) = scene_and_relay(wire);
+    let (_rig, mut relay) = rig_and_relay(wire);
     let (region, mut queue) = relay.ready();
     unsound::assert_refuses_requests(&mut queue, &region);
     relay.close();
 }
 
 fn a_call_out_of_turn_fails_its_connection(wire: Wire) {
-    let (mut scene, mut relay) = scene_and_relay(wire);
+    let (mut rig, mut relay) = rig_and_relay(wire);
     let lend = Call::Lend { bytes: 1, handle: Blob::default() };
     for call in [lend, Call::OpenQueue { depth: depth(), address: Blob::default() }] {
         relay.call(call);
@@ -38,18 +38,18 @@ fn a_call_out_of_turn_fails_its_connection(wire: Wire) {
     relay.open();
     relay.call(greetings::open_on_link(wire));
     relay.assert_blamed("out of turn");
-    scene.check();
+    rig.check();
 
     relay.call(greetings::open_on_link(if wire == Wire::Shm { Wire::Tcp } else { Wire::Shm }));
     relay.assert_blamed("which is not offered");
 }
 
 fn another_links_connection_cannot_be_named(wire: Wire) {
-    let (mut scene, mut relay) = scene_and_relay(wire);
+    let (mut rig, mut relay) = rig_and_relay(wire);
     // The bystander has this id on its own link, and a region 0.
     relay.id = ConnectionId(1);
     relay.close();
-    scene.check();
+    rig.check();
 
     relay.id = ConnectionId(0);
     relay.open();
@@ -60,18 +60,18 @@ fn another_links_connection_cannot_be_named(wire: Wire) {
 
 #[test]
 fn a_stream_must_open_with_a_preamble_for_the_target() {
-    let mut scene = Scene::new(Wire::Tcp);
+    let mut rig = Rig::new(Wire::Tcp);
     let channel = (greetings::preamble(Purpose::Channel).into(), "malformed");
     for (preamble, why) in unsound::preambles(Purpose::Link).into_iter().chain([channel]) {
-        Stream::connect(&scene.servers.address, &preamble).assert_refused(why);
-        scene.check();
+        Stream::connect(&rig.servers.address, &preamble).assert_refused(why);
+        rig.check();
     }
 }
 
 #[test]
 fn garbage_or_a_message_out_of_turn_ends_the_link() {
-    let mut scene = Scene::new(Wire::Shm);
-    let address = scene.servers.address.clone();
+    let mut rig = Rig::new(Wire::Shm);
+    let address = rig.servers.address.clone();
     let call = ToTarget::Call(ConnectionId(1), Call::Close);
     let cases = [
         (Relay::greet(&address, Wire::Shm), call),
@@ -81,49 +81,49 @@ fn garbage_or_a_message_out_of_turn_ends_the_link() {
     for (relay, message) in cases {
         relay.link.send(&message);
         relay.link.assert_refused("out of turn");
-        scene.check();
+        rig.check();
     }
     for garbage in [&[][..], &[99], &[1, 1, 99], &[0xFF; 100]] {
         let mut relay = Relay::link(&address, Wire::Shm);
         let _held = relay.ready();
         relay.link.write(&Stream::framed(garbage));
         relay.link.assert_refused("malformed");
-        scene.check();
+        rig.check();
     }
 }
 
 #[test]
 fn unsound_memory_rings_and_doorbells_are_refused() {
-    let (mut scene, mut relay) = scene_and_relay(Wire::Shm);
+    let (mut rig, mut relay) = rig_and_relay(Wire::Shm);
     for (descriptors, why) in unsound::regions() {
         relay.open();
         relay.ask_to_lend(&descriptors, Lent::BYTES as u64);
         relay.assert_blamed(why);
-        scene.check();
+        rig.check();
     }
     for (descriptors, why) in unsound::queues() {
         relay.open();
         relay.ask_for_queue(&descriptors, depth());
         relay.assert_blamed(why);
-        scene.check();
+        rig.check();
     }
 }
 
 #[test]
 fn a_wild_ring_count_fails_its_connection() {
-    let (mut scene, mut relay) = scene_and_relay(Wire::Shm);
+    let (mut rig, mut relay) = rig_and_relay(Wire::Shm);
     for count in unsound::ring_counts(1) {
         let (_, mut queue) = relay.ready();
         assert_eq!(queue.status_of(READ), Status::OK);
         queue.rings().claim(count);
         relay.assert_blamed("waiting messages in a ring of 8");
-        scene.check();
+        rig.check();
     }
 }
 
 #[test]
 fn the_shm_socket_takes_descriptors_only_after_its_token() {
-    let (_scene, mut relay) = scene_and_relay(Wire::Shm);
+    let (_rig, mut relay) = rig_and_relay(Wire::Shm);
     let socket = Packets::connect(&Packets::invited_by(&relay.invitation()).0);
     socket.send_bytes(&[0; 16]);
     let region = Lent::new();
@@ -134,7 +134,7 @@ fn the_shm_socket_takes_descriptors_only_after_its_token() {
 
 #[test]
 fn a_tcp_stream_needs_a_token_that_has_not_been_used() {
-    let (_scene, mut relay) = scene_and_relay(Wire::Tcp);
+    let (_rig, mut relay) = rig_and_relay(Wire::Tcp);
     relay.open();
     relay.lend();
     relay.call(Call::OpenQueue { depth: depth(), address: Blob::default() });
@@ -150,7 +150,7 @@ fn a_tcp_stream_needs_a_token_that_has_not_been_used() {
 
 #[test]
 fn an_unsound_frame_fails_its_connection() {
-    let (mut scene, mut relay) = scene_and_relay(Wire::Tcp);
+    let (mut rig, mut relay) = rig_and_relay(Wire::Tcp);
     let write = Request { opcode: Operation::Write.into(), ..READ };
     let stale = Tag { generation: 1, ..write.tag };
     let payload = |tag| Frame::<Request> { payloads: &[tag], ..Frame::of(&[]) }.bytes();
@@ -171,14 +171,14 @@ fn an_unsound_frame_fails_its_connection() {
         let (_, queue) = relay.ready();
         queue.stream().write(&bytes);
         relay.assert_blamed(why);
-        scene.check();
+        rig.check();
     }
 }
 
 #[test]
 fn a_relay_that_reads_nothing_or_stops_in_a_frame_blocks_nobody() {
     const LENGTH: u32 = 16 << 20;
-    let (mut scene, mut relay) = scene_and_relay(Wire::Tcp);
+    let (mut rig, mut relay) = rig_and_relay(Wire::Tcp);
     relay.open();
     relay.call(Call::Lend { bytes: LENGTH.into(), handle: Blob::default() });
     assert_eq!(relay.answer(), Answer::Lent);
@@ -189,7 +189,7 @@ fn a_relay_that_reads_nothing_or_stops_in_a_frame_blocks_nobody() {
     let reads = Frame::of(&[Request { length: LENGTH, ..READ }; CREDITS]).bytes();
     deaf.stream().write(&reads);
     deaf.stream().read(1);
-    scene.check();
+    rig.check();
     deaf.stream().write(&reads.repeat(3));
     relay.assert_blamed("more messages than it has credits for");
 }

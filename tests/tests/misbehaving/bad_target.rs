@@ -11,7 +11,7 @@ use zcstore_protocol::limits::{MAX_CONTROL_BYTES, MAX_TRANSFER};
 use zcstore_protocol::{ConnectionId, Geometry, Operation, Reply, Request, Status, Tag};
 
 use crate::mock::{BLOCK, CREDITS, Frame, READ, Served, Stream, Target, greetings};
-use crate::scene::{PATIENT, assert_stops_cleanly};
+use crate::rig::{PATIENT, assert_stops_cleanly};
 use crate::unsound;
 
 crate::on_shm_and_tcp![
@@ -21,14 +21,14 @@ crate::on_shm_and_tcp![
     garbage_ends_the_link_and_the_relay_dials_again,
 ];
 
-struct Scene {
+struct Rig {
     target: Target,
     /// It always has a read in flight, in the slot that the other connections use.
     bystander: Served,
     relay: Process,
 }
 
-impl Scene {
+impl Rig {
     fn new(wire: Wire) -> Self {
         let (listener, channel) = (TcpListener::bind("127.0.0.1:0").unwrap(), unique_channel());
         let address = listener.local_addr().unwrap().to_string();
@@ -56,7 +56,7 @@ impl Scene {
     }
 }
 
-impl Drop for Scene {
+impl Drop for Rig {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             self.bystander.finish_read();
@@ -75,7 +75,7 @@ fn reading(target: &Target) -> Served {
 }
 
 fn an_unsound_geometry_never_reaches_the_initiator(wire: Wire) {
-    let mut scene = Scene::new(wire);
+    let mut rig = Rig::new(wire);
     let sound = Target::GEOMETRY;
     for geometry in [
         Geometry { io_alignment: 0, ..sound },
@@ -85,47 +85,47 @@ fn an_unsound_geometry_never_reaches_the_initiator(wire: Wire) {
         Geometry { block_size: sound.max_transfer + 512, ..sound },
         Geometry { max_transfer: MAX_TRANSFER + 1, ..sound },
     ] {
-        let (id, initiator) = scene.target.opening();
-        scene.target.answer(id, greetings::opened_on_link(geometry, Blob(vec![0; 32])));
-        scene.target.assert_blamed(id, &initiator, "geometry");
-        scene.check();
+        let (id, initiator) = rig.target.opening();
+        rig.target.answer(id, greetings::opened_on_link(geometry, Blob(vec![0; 32])));
+        rig.target.assert_blamed(id, &initiator, "geometry");
+        rig.check();
     }
 }
 
 fn an_answer_out_of_turn_ends_its_connection(wire: Wire) {
-    let mut scene = Scene::new(wire);
+    let mut rig = Rig::new(wire);
     let unasked = [Answer::Lent, Answer::QueueOpened { address: Blob::default() }, Answer::Closed];
     for answer in unasked.clone() {
-        let (id, initiator) = scene.target.opening();
-        scene.target.answer(id, answer);
-        scene.target.assert_blamed(id, &initiator, "out of turn");
+        let (id, initiator) = rig.target.opening();
+        rig.target.answer(id, answer);
+        rig.target.assert_blamed(id, &initiator, "out of turn");
     }
     let opened = greetings::opened_on_link(Target::GEOMETRY, Blob::default());
     for answer in unasked.into_iter().chain([opened]) {
         // One for a connection that the relay does not have is passed over.
-        scene.target.answer(ConnectionId(u64::MAX), answer.clone());
-        let served = reading(&scene.target);
-        scene.target.answer(served.id, answer);
-        scene.assert_ends(&served, 0, "out of turn");
+        rig.target.answer(ConnectionId(u64::MAX), answer.clone());
+        let served = reading(&rig.target);
+        rig.target.answer(served.id, answer);
+        rig.assert_ends(&served, 0, "out of turn");
     }
 }
 
 fn a_reply_to_nothing_in_flight_ends_its_connection(wire: Wire) {
-    let mut scene = Scene::new(wire);
+    let mut rig = Rig::new(wire);
     let tags = [(0, 1), (1, 0), (CREDITS as u16, 0), (u16::MAX, 1), (u16::MAX, 0)];
     for (slot, generation) in tags {
-        let mut served = reading(&scene.target);
+        let mut served = reading(&rig.target);
         served.at_target.send(Reply::new(Tag { slot, generation }, Status::OK));
-        scene.assert_ends(&served, 0, "which is not in flight");
+        rig.assert_ends(&served, 0, "which is not in flight");
     }
-    let mut served = reading(&scene.target);
+    let mut served = reading(&rig.target);
     served.finish_read();
     served.at_target.send(Reply::new(READ.tag, Status::OK));
-    scene.assert_ends(&served, 1, "answered");
+    rig.assert_ends(&served, 1, "answered");
 }
 
 fn garbage_ends_the_link_and_the_relay_dials_again(wire: Wire) {
-    let mut scene = Scene::new(wire);
+    let mut rig = Rig::new(wire);
     let cases = [
         (vec![], "malformed"),
         (vec![0xFF; 100], "malformed"),
@@ -133,53 +133,53 @@ fn garbage_ends_the_link_and_the_relay_dials_again(wire: Wire) {
         (encode(&greetings::welcome(wire)).unwrap(), "out of turn"),
     ];
     for (message, why) in cases {
-        scene.target.link.write(&Stream::framed(&message));
-        scene.bystander.initiator.assert_ended(Role::Target, why);
-        assert_eq!(scene.bystander.initiator.answer(), channel::Answer::Closed);
-        scene.target.link_anew();
-        scene.bystander = reading(&scene.target);
-        scene.check();
+        rig.target.link.write(&Stream::framed(&message));
+        rig.bystander.initiator.assert_ended(Role::Target, why);
+        assert_eq!(rig.bystander.initiator.answer(), channel::Answer::Closed);
+        rig.target.link_anew();
+        rig.bystander = reading(&rig.target);
+        rig.check();
     }
 }
 
 #[test]
 fn an_invitation_that_leads_nowhere_ends_its_connection() {
-    let mut scene = Scene::new(Wire::Shm);
+    let mut rig = Rig::new(Wire::Shm);
     let unclaimed = zcstore_os::host::random::<32>().unwrap();
     for (bytes, why) in [(31, "malformed address"), (32, "not on the relay's machine")] {
-        let (id, initiator) = scene.target.opening();
+        let (id, initiator) = rig.target.opening();
         let invitation = Blob(unclaimed[..bytes].into());
-        scene.target.answer(id, greetings::opened_on_link(Target::GEOMETRY, invitation));
-        scene.target.assert_blamed(id, &initiator, why);
-        scene.check();
+        rig.target.answer(id, greetings::opened_on_link(Target::GEOMETRY, invitation));
+        rig.target.assert_blamed(id, &initiator, why);
+        rig.check();
     }
 }
 
 #[test]
 fn a_token_that_is_too_short_ends_its_connection() {
-    let mut scene = Scene::new(Wire::Tcp);
-    let (id, initiator, _) = scene.target.opened();
-    let _queue = scene.target.opening_queue(&initiator);
-    scene.target.answer(id, Answer::QueueOpened { address: Blob(vec![0; 15]) });
+    let mut rig = Rig::new(Wire::Tcp);
+    let (id, initiator, _) = rig.target.opened();
+    let _queue = rig.target.opening_queue(&initiator);
+    rig.target.answer(id, Answer::QueueOpened { address: Blob(vec![0; 15]) });
     initiator.assert_queue_opened();
-    scene.target.assert_blamed(id, &initiator, "malformed address");
-    scene.check();
+    rig.target.assert_blamed(id, &initiator, "malformed address");
+    rig.check();
 }
 
 #[test]
 fn a_wild_ring_count_ends_its_connection() {
-    let mut scene = Scene::new(Wire::Shm);
+    let mut rig = Rig::new(Wire::Shm);
     // The relay has taken the answer to its probe.
     for count in unsound::ring_counts(1) {
-        let served = reading(&scene.target);
+        let served = reading(&rig.target);
         served.at_target.rings().claim(count);
-        scene.assert_ends(&served, 0, "waiting messages in a ring of 8");
+        rig.assert_ends(&served, 0, "waiting messages in a ring of 8");
     }
 }
 
 #[test]
 fn an_unsound_frame_ends_its_connection_and_reaches_no_memory() {
-    let mut scene = Scene::new(Wire::Tcp);
+    let mut rig = Rig::new(Wire::Tcp);
     let tag = Tag { slot: 1, generation: 0 };
     let write = Request { tag, opcode: Operation::Write.into(), ..READ };
     let tags = |payloads, fetches| Frame::<Reply> { messages: &[], payloads, fetches }.bytes();
@@ -193,22 +193,22 @@ fn an_unsound_frame_ends_its_connection_and_reaches_no_memory() {
         (Frame::of(&[Reply::new(READ.tag, Status::OK)]).bytes(), "before its payload had moved"),
     ];
     for (bytes, why) in cases {
-        let mut served = reading(&scene.target);
+        let mut served = reading(&rig.target);
         served.start(write);
         served.at_target.stream().write(&bytes);
-        scene.assert_ends(&served, 0, why);
+        rig.assert_ends(&served, 0, why);
         assert!(served.region.is_untouched_from(0));
     }
 }
 
 #[test]
 fn a_target_that_stops_in_a_payload_blocks_no_other_connection() {
-    let mut scene = Scene::new(Wire::Tcp);
-    let mut served = reading(&scene.target);
+    let mut rig = Rig::new(Wire::Tcp);
+    let mut served = reading(&rig.target);
     let reply = [Reply::new(READ.tag, Status::OK)];
     let frame = Frame { payloads: &[READ.tag], ..Frame::of(&reply) }.bytes();
     served.at_target.stream().write(&frame[..BLOCK]);
-    scene.check();
+    rig.check();
     served.at_target.stream().write(&frame[BLOCK..]);
     assert_eq!([served.at_initiator.receive()], reply);
     assert!(served.region.is_untouched_from(BLOCK));

@@ -13,7 +13,7 @@ use zcstore_transport::link::{Key, TcpDialer};
 use zcstore_transport::{Dialer, Link, Messages};
 
 use crate::mock::{Initiator, READ, depth, greetings};
-use crate::scene::PATIENT;
+use crate::rig::PATIENT;
 
 crate::on_shm_and_tcp![
     a_new_epoch_fences_the_old_one_behind_a_frozen_relay,
@@ -98,7 +98,7 @@ fn a_new_epoch_fences_the_old_one_behind_a_frozen_relay(wire: Wire) {
     let waiting = || {
         new.0
             .0
-            .receive(&mut [0; 4096])
+            .receive(&mut [0; 4096], &mut Vec::new())
             .map(|it| matches!(it, zcstore_os::Packet::Message(..)))
             .unwrap()
     };

@@ -8,9 +8,9 @@ use zcstore_protocol::control::link::{self, ToRelay, ToTarget};
 use zcstore_protocol::control::{Blob, Role, channel, encode};
 use zcstore_protocol::{ConnectionId, Depth, Request, Status};
 
-use crate::bad_relay::scene_and_relay;
+use crate::bad_relay::rig_and_relay;
 use crate::mock::{Initiator, Lent, READ, Relay, Rings, Stream, depth, greetings};
-use crate::scene::Scene;
+use crate::rig::Rig;
 
 crate::on_shm_and_tcp![regions, queues, request_length];
 
@@ -21,14 +21,14 @@ const CONTROL_BYTES: usize = 4080;
 const OPEN_QUEUE: u8 = 2;
 
 fn regions(wire: Wire) {
-    let (scene, mut relay) = scene_and_relay(wire);
+    let (rig, mut relay) = rig_and_relay(wire);
     let region = Lent::new();
     for (earlier, bytes, why) in [
         (64, Lent::BYTES as u64, "at most 64 regions"),
         (0, 0, "outside the allowed range"),
         (0, (256 << 30) + 1, "outside the allowed range"),
     ] {
-        let initiator = Initiator::open(&scene.servers.channel);
+        let initiator = Initiator::open(&rig.servers.channel);
         (0..earlier).for_each(|_| drop(initiator.lend()));
         initiator.ask_to_lend(&[&region.file], bytes);
         initiator.assert_blamed(why);
@@ -43,7 +43,7 @@ fn regions(wire: Wire) {
 /// Only a target on `tcp` takes a region's size on trust, so only there does this need no memory.
 #[test]
 fn the_largest_region() {
-    let (_scene, mut relay) = scene_and_relay(Wire::Tcp);
+    let (_rig, mut relay) = rig_and_relay(Wire::Tcp);
     relay.open();
     relay.call(link::Call::Lend { bytes: 256 << 30, handle: Blob::default() });
     assert_eq!(relay.answer(), link::Answer::Lent);
@@ -51,16 +51,16 @@ fn the_largest_region() {
 }
 
 fn queues(wire: Wire) {
-    let (mut scene, mut relay) = scene_and_relay(wire);
-    let initiator = Initiator::open(&scene.servers.channel);
+    let (mut rig, mut relay) = rig_and_relay(wire);
+    let initiator = Initiator::open(&rig.servers.channel);
     let _held: Vec<_> = (0..256).map(|_| initiator.open_queue(depth())).collect();
-    scene.check();
+    rig.check();
     initiator.ask_for_queue(&Rings::create(depth()).1, depth());
     initiator.assert_blamed("at most 256 queues");
 
     relay.open();
     let _held: Vec<_> = (0..256).map(|_| relay.open_queue()).collect();
-    scene.check();
+    rig.check();
     relay.ask_for_queue(&Rings::create(depth()).1, depth());
     relay.assert_blamed("at most 256 queues");
 }
@@ -71,9 +71,9 @@ fn request_length(wire: Wire) {
     let too_long = Request { length: LONGEST + 64, ..READ };
     let bytes = too_long.length as usize;
     let (region, _) = zcstore_os::Region::create(1, bytes, bytes).unwrap();
-    let (scene, mut relay) = scene_and_relay(wire);
+    let (rig, mut relay) = rig_and_relay(wire);
 
-    let initiator = Initiator::open(&scene.servers.channel);
+    let initiator = Initiator::open(&rig.servers.channel);
     initiator.ask_to_lend(&[region.file()], bytes as u64);
     assert_eq!(initiator.answer(), channel::Answer::Lent);
     let mut queue = initiator.open_queue(depth());
@@ -91,16 +91,16 @@ fn request_length(wire: Wire) {
 
 #[test]
 fn queue_depth() {
-    let scene = Scene::new(Wire::Shm);
+    let rig = Rig::new(Wire::Shm);
     for depth in [0u16, 4097] {
-        let initiator = Initiator::open(&scene.servers.channel);
+        let initiator = Initiator::open(&rig.servers.channel);
         initiator.lend();
         let mut deepest = initiator.open_queue(Depth::new(4096).unwrap());
         assert_eq!(deepest.status_of(READ), Status::OK);
         initiator.0.send(&(OPEN_QUEUE, depth, Blob::default()));
         initiator.assert_blamed("malformed");
 
-        let mut relay = Relay::link(&scene.servers.address, Wire::Shm);
+        let mut relay = Relay::link(&rig.servers.address, Wire::Shm);
         relay.open();
         relay.link.send(&(1u8, relay.id, OPEN_QUEUE, depth, Blob::default()));
         relay.link.assert_refused("malformed");
@@ -109,13 +109,13 @@ fn queue_depth() {
 
 #[test]
 fn control_message() {
-    let (scene, relay) = scene_and_relay(Wire::Shm);
+    let (rig, relay) = rig_and_relay(Wire::Shm);
     let padded = |mut message: Vec<u8>, bytes| {
         message.resize(bytes, 0);
         message
     };
     let open = encode(&greetings::open()).unwrap();
-    let initiator = Initiator::greet(&scene.servers.channel);
+    let initiator = Initiator::greet(&rig.servers.channel);
     initiator.0.send_bytes(&padded(open.clone(), CONTROL_BYTES));
     initiator.assert_opened();
     initiator.0.send_bytes(&padded(open, CONTROL_BYTES + 1));
@@ -128,16 +128,16 @@ fn control_message() {
     relay.link.assert_refused("4081 bytes; the limit is 4080");
 
     // The target does not wait for a message that it would refuse.
-    let relay = Relay::link(&scene.servers.address, Wire::Shm);
+    let relay = Relay::link(&rig.servers.address, Wire::Shm);
     relay.link.write(&u32::MAX.to_le_bytes());
     relay.link.assert_refused("the limit is 4080");
 }
 
 #[test]
 fn io_timeout() {
-    let scene = Scene::new(Wire::Shm);
+    let rig = Rig::new(Wire::Shm);
     let open = |timeout| {
-        let initiator = Initiator::greet(&scene.servers.channel);
+        let initiator = Initiator::greet(&rig.servers.channel);
         initiator.0.send(&greetings::open_with("", timeout));
         initiator
     };
@@ -153,7 +153,7 @@ fn io_timeout() {
 
 #[test]
 fn name() {
-    let scene = Scene::new(Wire::Shm);
+    let rig = Rig::new(Wire::Shm);
     // `Text` would cut it before it is sent, so a byte is added on the wire. 0x80 0x08 is 1024.
     let mut open =
         encode(&greetings::open_with(&"n".repeat(1024), Duration::from_secs(1))).unwrap();
@@ -161,7 +161,7 @@ fn name() {
     open[length] += 1;
     open.insert(length + 2, b'n');
 
-    let initiator = Initiator::greet(&scene.servers.channel);
+    let initiator = Initiator::greet(&rig.servers.channel);
     initiator.0.send_bytes(&open);
     let channel::Answer::Ended(fault) = initiator.answer() else { panic!("it was opened") };
     assert!(fault.reason.as_str().starts_with("has no volume 'nnn"), "{fault}");
@@ -170,7 +170,7 @@ fn name() {
 
 #[test]
 fn connections_on_a_link() {
-    let (mut scene, relay) = scene_and_relay(Wire::Tcp);
+    let (mut rig, relay) = rig_and_relay(Wire::Tcp);
     let open = |id: usize| {
         let call = ToTarget::Call(ConnectionId(id as u64), greetings::open_on_link(Wire::Tcp));
         Stream::framed(&encode(&call).unwrap())
@@ -179,7 +179,7 @@ fn connections_on_a_link() {
     for _ in 0..CONNECTIONS {
         assert!(matches!(relay.link.receive(), ToRelay::Answer(_, link::Answer::Opened { .. })));
     }
-    scene.check();
+    rig.check();
     relay.link.write(&open(CONNECTIONS));
     relay.link.assert_refused("more than 16384 connections");
 }
@@ -187,13 +187,13 @@ fn connections_on_a_link() {
 #[test]
 #[ignore = "needs a hard limit of 20,000 descriptors"]
 fn connections_on_a_relay() {
-    let mut scene = Scene::new(Wire::Tcp);
+    let mut rig = Rig::new(Wire::Tcp);
     // The bystander has one.
     let mut held: Vec<_> =
-        (1..CONNECTIONS).map(|_| Initiator::open(&scene.servers.channel)).collect();
-    Initiator::connect(&scene.servers.channel)
+        (1..CONNECTIONS).map(|_| Initiator::open(&rig.servers.channel)).collect();
+    Initiator::connect(&rig.servers.channel)
         .assert_ended(Role::Relay, "limit of 16384 connections");
-    scene.check();
+    rig.check();
     held.pop().unwrap().close();
-    Initiator::open(&scene.servers.channel).close();
+    Initiator::open(&rig.servers.channel).close();
 }

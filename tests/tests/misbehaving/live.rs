@@ -2,25 +2,26 @@
 
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use rustix::net::sockopt::set_socket_linger;
 use zcstore_harness::Wire;
 use zcstore_protocol::control::channel::{Answer, Call};
-use zcstore_protocol::control::{Access, Cause, link};
+use zcstore_protocol::control::{Access, Cause, Features, link};
 use zcstore_protocol::{QueueId, RegionId, Request, Status};
 
-use crate::bad_relay::scene_and_relay;
-use crate::mock::{Initiator, Lent, READ, depth, greetings};
-use crate::scene::Scene;
+use crate::bad_relay::rig_and_relay;
+use crate::mock::{Initiator, Lent, READ, Relay, depth, greetings};
+use crate::rig::Rig;
 
 crate::on_shm_and_tcp![
     ids_are_used_again_and_a_refusal_takes_none,
     a_peer_without_the_feature_cannot_take_anything_back,
 ];
 
-fn live(scene: &Scene) -> Initiator {
-    let initiator = Initiator::greet(&scene.servers.channel);
+fn live(rig: &Rig) -> Initiator {
+    let initiator = Initiator::greet(&rig.servers.channel);
     initiator.0.send(&greetings::open_as(Access::ReadWrite, None));
     initiator.assert_opened();
     initiator
@@ -33,8 +34,8 @@ fn assert_refused(initiator: &Initiator, why: &str) {
 }
 
 fn ids_are_used_again_and_a_refusal_takes_none(wire: Wire) {
-    let scene = Scene::new(wire);
-    let initiator = live(&scene);
+    let rig = Rig::new(wire);
+    let initiator = live(&rig);
     let call = |call: Call| {
         initiator.0.send(&call);
         initiator.answer()
@@ -65,9 +66,9 @@ fn ids_are_used_again_and_a_refusal_takes_none(wire: Wire) {
 }
 
 fn a_peer_without_the_feature_cannot_take_anything_back(wire: Wire) {
-    let (scene, mut relay) = scene_and_relay(wire);
+    let (rig, mut relay) = rig_and_relay(wire);
     for call in [Call::Reclaim(RegionId(0)), Call::CloseQueue(QueueId(0))] {
-        let (initiator, _region, _queue) = Initiator::ready(&scene.servers.channel);
+        let (initiator, _region, _queue) = Initiator::ready(&rig.servers.channel);
         initiator.0.send(&call);
         initiator.assert_blamed("out of turn");
     }
@@ -81,20 +82,50 @@ fn a_peer_without_the_feature_cannot_take_anything_back(wire: Wire) {
 /// Closing the last reference to such a socket waits for as long as its data is unsent.
 #[test]
 fn a_descriptor_whose_closing_blocks_holds_up_no_other_connection() {
-    let scene = Scene::new(Wire::Shm);
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let mut socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-    socket.set_nonblocking(true).unwrap();
-    while socket.write(&[0; 1 << 16]).is_ok() {}
-    set_socket_linger(&socket, Some(Duration::from_secs(600))).unwrap();
+    type Send = fn(&Initiator, &TcpStream);
+    let ways: [(Send, _); 4] = [
+        (|it, socket| it.ask_to_lend(&[socket], Lent::BYTES as u64), "not a memfd"),
+        (|it, socket| it.0.0.send(&[0, 3], &[socket.as_fd()]).unwrap(), "no place for"),
+        (|it, socket| it.0.0.send(&[0; 8192], &[socket.as_fd()]).unwrap(), "more than"),
+        (
+            |it, socket| {
+                it.0.pass(&[Lent::new().file]);
+                it.0.pass(&[socket]);
+            },
+            "no place for",
+        ),
+    ];
+    let rig = Rig::new(Wire::Shm);
+    for (send, why) in ways {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        socket.set_nonblocking(true).unwrap();
+        while socket.write(&[0; 1 << 16]).is_ok() {}
+        set_socket_linger(&socket, Some(Duration::from_secs(600))).unwrap();
 
-    let initiator = live(&scene);
-    scene.servers.relay.freeze();
-    initiator.ask_to_lend(&[socket], Lent::BYTES as u64);
-    scene.servers.relay.signal(rustix::process::Signal::CONT);
-    let (other, _region, mut queue) = Initiator::ready(&scene.servers.channel);
-    assert_eq!(queue.status_of(READ), Status::OK);
-    other.close();
-    drop(listener);
-    initiator.assert_blamed("not a memfd");
+        let initiator = live(&rig);
+        rig.servers.relay.freeze();
+        send(&initiator, &socket);
+        drop(socket);
+        rig.servers.relay.signal(rustix::process::Signal::CONT);
+        let (other, _region, mut queue) = Initiator::ready(&rig.servers.channel);
+        assert_eq!(queue.status_of(READ), Status::OK);
+        other.close();
+        drop(listener);
+        initiator.assert_blamed(why);
+    }
+}
+
+/// More than the socket for descriptors can hold.
+#[test]
+fn the_target_takes_the_descriptors_of_the_calls_that_it_refuses() {
+    let rig = Rig::new(Wire::Shm);
+    let mut relay = Relay::link_with(&rig.servers.address, Wire::Shm, Features::OURS);
+    relay.open();
+    for _ in 0..2000 {
+        relay.ask_to_lend(&[&Lent::new().file], 0);
+        assert!(matches!(relay.answer(), link::Answer::Refused(_)));
+    }
+    relay.lend();
+    relay.close();
 }

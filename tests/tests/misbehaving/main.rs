@@ -13,7 +13,7 @@ mod fencing;
 mod limits;
 mod live;
 mod mock;
-mod scene;
+mod rig;
 mod unsound;
 
 /// Runs tests that take a fabric on both of those that need no device.

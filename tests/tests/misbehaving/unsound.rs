@@ -11,7 +11,7 @@ use zcstore_protocol::{Operation, RegionId, RegionOffset, Reply, Request, Status
 use zerocopy::transmute;
 
 use crate::mock::{BLOCK, CREDITS, Lent, Queue, READ, Rings, depth, greetings};
-use crate::scene::CAPACITY;
+use crate::rig::CAPACITY;
 
 /// Counts that cannot be on a ring of which `taken` messages have been consumed.
 pub fn ring_counts(taken: u64) -> [u64; 4] {

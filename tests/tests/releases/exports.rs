@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use zcstore_harness::{Process, Wire};
 
-use crate::nbd_client::{Client, EIO, FIXED_NEWSTYLE, Haggler, NO_ZEROES};
+use crate::nbd_client::{Client, EIO, FIXED_NEWSTYLE, NO_ZEROES, Negotiation};
 use crate::nbd_load::Load;
 use crate::rig::Release::{New, Old};
 use crate::rig::Role::{Relay, Target};
@@ -22,7 +22,7 @@ crate::on_shm_and_tcp![
 fn export(rig: &Rig, release: Release) -> (Process, Client) {
     let export = rig.client(release, "zcstore", "nbd --socket socket");
     export.prints("ready");
-    (export, Haggler::new(&rig.folder.path("socket"), FIXED_NEWSTYLE | NO_ZEROES).go())
+    (export, Negotiation::new(&rig.folder.path("socket"), FIXED_NEWSTYLE | NO_ZEROES).go())
 }
 
 /// Replaces one server after another under a load, which must notice nothing.

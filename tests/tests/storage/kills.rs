@@ -18,12 +18,12 @@ struct Block {
     in_doubt: Option<u64>,
 }
 
-struct Ledger {
+struct WriteHistory {
     blocks: Vec<Block>,
     writes: u64,
 }
 
-impl Ledger {
+impl WriteHistory {
     /// Writes until a random number have been acknowledged, and kills the target among the rest.
     /// Returns how many it left in doubt.
     fn load_and_kill(&mut self, rig: &mut Rig, rng: &mut fastrand::Rng) -> usize {
@@ -79,13 +79,13 @@ impl Ledger {
 
 fn kill_again_and_again(wire: Wire) {
     let mut rig = Rig::with(wire, Folder::new(), VOLUME);
-    let mut ledger = Ledger { blocks: vec![Block::default(); MIB / BLOCK], writes: 0 };
+    let mut history = WriteHistory { blocks: vec![Block::default(); MIB / BLOCK], writes: 0 };
     let (mut rng, mut cut_short) = (fastrand::Rng::with_seed(1), 0);
     for _ in 0..KILLS {
-        cut_short += ledger.load_and_kill(&mut rig, &mut rng);
-        ledger.audit(&rig.contents());
+        cut_short += history.load_and_kill(&mut rig, &mut rng);
+        history.audit(&rig.contents());
     }
-    println!("{wire:?}: {} writes, of which {cut_short} were cut short", ledger.writes);
+    println!("{wire:?}: {} writes, of which {cut_short} were cut short", history.writes);
     assert!(cut_short > 0, "no kill met a write");
 }
 

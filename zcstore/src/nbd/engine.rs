@@ -7,7 +7,7 @@ use slab::Slab;
 use zcstore_client::{Buffer, Cause, Completion, Disk, DiskQueue, Error, Rejected, Request};
 use zcstore_os::{Event, Linger, Poller};
 
-use super::job::{ClientId, Job};
+use super::job::{ClientNumber, Job};
 use super::pool::Pool;
 use super::wire::Errno;
 
@@ -41,7 +41,7 @@ impl From<u64> for SegmentId {
 enum Waiting {
     Segment(SegmentId),
     /// The end of a client's requests. All that follows is ordered after them.
-    Disconnect(ClientId),
+    Disconnect(ClientNumber),
 }
 
 pub struct Engine {
@@ -52,7 +52,7 @@ pub struct Engine {
     connections: u64,
     /// A client that found too few buffers. Nobody else gets any before it, or small requests
     /// could starve a large one.
-    first_in_line: Option<ClientId>,
+    first_in_line: Option<ClientNumber>,
     waiting: VecDeque<Waiting>,
     completions: Vec<Completion>,
     linger: Linger,
@@ -117,7 +117,7 @@ impl Engine {
     pub fn admit(&mut self, mut job: Job) -> Option<JobId> {
         if job.needs_buffers() {
             if self.first_in_line.is_none_or(|first| first == job.client) {
-                self.first_in_line = (!job.equip(&mut self.pool)).then_some(job.client);
+                self.first_in_line = (!job.assign_buffers(&mut self.pool)).then_some(job.client);
             }
             if self.first_in_line.is_some() {
                 return None;
@@ -127,7 +127,7 @@ impl Engine {
     }
 
     /// The client will not ask for buffers for now.
-    pub fn leave_line(&mut self, client: ClientId) {
+    pub fn stop_waiting(&mut self, client: ClientNumber) {
         self.first_in_line.take_if(|first| *first == client);
     }
 
@@ -147,13 +147,13 @@ impl Engine {
     }
 
     /// Jobs that start from now on wait for those of `client` that they overlap.
-    pub fn order_before_later(&mut self, client: ClientId) {
+    pub fn order_before_later(&mut self, client: ClientNumber) {
         self.waiting.push_back(Waiting::Disconnect(client));
     }
 
     /// Sends no more of a client's jobs. Later ones wait for what is in flight, if they overlap it.
-    pub fn cancel(&mut self, client: ClientId) {
-        self.leave_line(client);
+    pub fn cancel(&mut self, client: ClientNumber) {
+        self.stop_waiting(client);
         self.queue.cancel(is_of(&self.jobs, client));
         for waiting in std::mem::take(&mut self.waiting) {
             match waiting {
@@ -230,6 +230,6 @@ impl Engine {
 }
 
 /// Picks a client's requests by their user data.
-fn is_of(jobs: &Slab<Job>, client: ClientId) -> impl Fn(u64) -> bool {
+fn is_of(jobs: &Slab<Job>, client: ClientNumber) -> impl Fn(u64) -> bool {
     move |user_data| jobs[SegmentId::from(user_data).0.0].client == client
 }

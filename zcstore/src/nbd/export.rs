@@ -10,7 +10,7 @@ use zcstore_worker::Stop;
 
 use super::client::{Client, Intake, log_departure};
 use super::engine::Engine;
-use super::job::ClientId;
+use super::job::ClientNumber;
 use super::listener::Listener;
 use super::wire::Errno;
 
@@ -29,8 +29,8 @@ pub struct Export {
     listener: Listener,
     /// When to look for new clients.
     next_accept: Option<Instant>,
-    clients: BTreeMap<ClientId, Client>,
-    next_id: ClientId,
+    clients: BTreeMap<ClientNumber, Client>,
+    next_id: ClientNumber,
     /// How long a client may sit on buffers that another waits for.
     io_timeout: Duration,
     engine: Engine,
@@ -54,7 +54,7 @@ impl Export {
             poller.watch(event, WAKE)?;
         }
         engine.watch(&poller, WAKE)?;
-        let (next_accept, clients, next_id) = (None, BTreeMap::new(), ClientId(0));
+        let (next_accept, clients, next_id) = (None, BTreeMap::new(), ClientNumber(0));
         Ok(Self {
             poller,
             listener,
@@ -159,7 +159,7 @@ impl Export {
     }
 
     /// While buffers are short: when the client that has stalled longest must go, and which it is.
-    fn next_stalled(&self) -> Option<(Instant, ClientId)> {
+    fn next_stalled(&self) -> Option<(Instant, ClientNumber)> {
         let due =
             |(&id, client): (_, &Client)| Some((client.stalled_since()? + self.io_timeout, id));
         self.engine.is_short().then(|| self.clients.iter().filter_map(due).min())?
@@ -167,7 +167,7 @@ impl Export {
 
     /// Returns whether anything moved.
     fn handle_events(&mut self, now: Instant) -> bool {
-        self.poller.collect(false, |token| match self.clients.get_mut(&ClientId(token)) {
+        self.poller.collect(false, |token| match self.clients.get_mut(&ClientNumber(token)) {
             Some(client) => client.on_event(),
             None if token == LISTENER => self.next_accept = Some(now),
             None => {}

@@ -5,7 +5,7 @@ use std::ops::Range;
 use zcstore_client::Geometry;
 
 pub use super::handshake::{Offer, negotiate};
-use super::job::{ClientId, Job, Segment};
+use super::job::{ClientNumber, Job, Segment};
 pub use super::pool::LARGE_BYTES;
 pub use super::wire::{Command, Errno, HEADER_BYTES, Header, MAX_PAYLOAD, reaches_disconnect};
 
@@ -16,5 +16,5 @@ pub fn cut(header: Header, geometry: Geometry) -> Vec<(Range<u64>, Range<u64>)> 
         let at = |within: usize| segment.offset + within as u64;
         (at(0)..at(segment.length), at(segment.window.start)..at(segment.window.end))
     };
-    Job::new(ClientId(0), header, geometry).segments.into_iter().map(describe).collect()
+    Job::new(ClientNumber(0), header, geometry).segments.into_iter().map(describe).collect()
 }

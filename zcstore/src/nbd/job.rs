@@ -10,10 +10,10 @@ use super::wire::{Command, Errno, Header, REPLY_BYTES};
 
 /// Names a client. An export never uses one twice, and a later client has a higher one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ClientId(pub u64);
+pub struct ClientNumber(pub u64);
 
 pub struct Job {
-    pub client: ClientId,
+    pub client: ClientNumber,
     pub header: Header,
     pub segments: SmallVec<[Segment; 1]>,
     pub unfinished: usize,
@@ -32,7 +32,7 @@ pub struct Segment {
 
 impl Job {
     /// One that is answered without reaching the volume.
-    pub fn refused(client: ClientId, header: Header, error: Errno) -> Self {
+    pub fn refused(client: ClientNumber, header: Header, error: Errno) -> Self {
         let (segments, reply) = Default::default();
         Self { client, header, segments, unfinished: 0, error: Some(error), reply }
     }
@@ -40,7 +40,7 @@ impl Job {
     /// The segments of a request that has passed its check. They have no buffers yet.
     ///
     /// Buffers start on block boundaries where they can, so that the disk need not copy them.
-    pub fn new(client: ClientId, header: Header, geometry: Geometry) -> Self {
+    pub fn new(client: ClientNumber, header: Header, geometry: Geometry) -> Self {
         let unit = geometry.io_alignment.min(LARGE_BYTES) as u64;
         let wanted = header.offset..header.offset.saturating_add(header.length.into());
         let mut segments = SmallVec::new();
@@ -76,7 +76,7 @@ impl Job {
     }
 
     /// Gives each segment its buffer, unless there are too few.
-    pub fn equip(&mut self, pool: &mut Pool) -> bool {
+    pub fn assign_buffers(&mut self, pool: &mut Pool) -> bool {
         let is_covered = pool.covers(self.segments.iter().map(|it| it.length));
         if is_covered {
             self.segments.iter_mut().for_each(|it| it.buffer = Some(pool.take(it.length)));

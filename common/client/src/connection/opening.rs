@@ -14,7 +14,7 @@ use crate::{Error, Options};
 
 /// What the answer to `Open` said.
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
+pub struct Negotiated {
     pub geometry: Geometry,
     pub transport: Transport,
     pub lineage: Lineage,
@@ -25,7 +25,7 @@ pub struct Terms {
     pub admission: Option<Admission>,
 }
 
-impl Terms {
+impl Negotiated {
     /// Names the peer that lacks `feature`, if one does. `action` is what it therefore cannot do.
     pub fn require(&self, feature: Features, action: &str) -> Result<(), Error> {
         if self.features.contains(feature) {
@@ -51,15 +51,16 @@ impl Connection {
         let volume = Text::of(options.volume.as_deref().unwrap_or_default());
         let open =
             Call::Open { features: asked, volume, io_timeout, access, client: Trailer(client) };
-        let (capacity, slot) =
-            control.on_turn(|line| Ok((line.capacity(), line.open(&open, asked)?))).await?;
+        let (capacity, slot) = control
+            .when_free(|channel| Ok((channel.capacity(), channel.open(&open, asked)?)))
+            .await?;
         let Answer::Opened { features, geometry, transport, lineage, more: Trailer(more) } =
             control.answer(slot).await?
         else {
-            unreachable!("the line has checked that the answer fits the call");
+            unreachable!("the channel has checked that the answer fits the call");
         };
         let features = features & asked;
-        let terms = Terms {
+        let negotiated = Negotiated {
             geometry,
             transport,
             lineage,
@@ -69,6 +70,6 @@ impl Connection {
                 .and_then(|it| it.admission)
                 .filter(|_| features.contains(Features::FENCING)),
         };
-        Ok(Self { control, terms, capacity, access, options: options.clone() })
+        Ok(Self { control, negotiated, capacity, access, options: options.clone() })
     }
 }

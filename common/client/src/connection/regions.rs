@@ -26,13 +26,16 @@ impl Connection {
         count: usize,
         size: usize,
     ) -> Result<Vec<Buffer>, Error> {
-        let stride = size.checked_next_multiple_of(self.terms.geometry.buffer_alignment as usize);
+        let stride =
+            size.checked_next_multiple_of(self.negotiated.geometry.buffer_alignment as usize);
         let stride = stride.unwrap_or(usize::MAX);
         let bytes = stride.saturating_mul(count) as u64;
-        self.control.on_turn(|line| Ok(limits::next_region(line.regions(), bytes)?)).await?;
+        self.control
+            .when_free(|channel| Ok(limits::next_region(channel.regions(), bytes)?))
+            .await?;
         let (region, pieces) = Region::create(count, size, stride)
             .map_err(|error| Error::Resources(format!("{error}; lend fewer or smaller buffers")))?;
-        let (region, slot) = self.control.on_turn(|line| line.lend(region)).await?;
+        let (region, slot) = self.control.when_free(|channel| channel.lend(region)).await?;
         self.control.answer(slot).await?;
         let lent_to = self.control.serial;
         let buffer =
@@ -60,15 +63,15 @@ impl Connection {
 
     /// The caller holds `held` of the region's buffers. Any other could be in flight.
     pub(crate) async fn reclaim_region(&self, id: RegionId, held: usize) -> Result<(), Error> {
-        self.terms.require(Features::LIVE, "give a region back")?;
-        let call = self.control.call(|line| {
-            let pieces = line.regions().get(id.index()).map_or(0, Region::pieces);
+        self.negotiated.require(Features::LIVE, "give a region back")?;
+        let call = self.control.call(|channel| {
+            let pieces = channel.regions().get(id.index()).map_or(0, Region::pieces);
             if pieces != held {
                 return Err(CallError::Unsent(Error::Invalid(format!(
                     "{held} of the region's {pieces} buffers were given; give or drop the others"
                 ))));
             }
-            line.reclaim(id)
+            channel.reclaim(id)
         });
         call.await.map(drop)
     }

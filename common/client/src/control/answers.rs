@@ -1,4 +1,4 @@
-//! What the relay's messages do to a line.
+//! What the relay's messages do to a channel.
 
 use std::time::Duration;
 
@@ -8,23 +8,23 @@ use zcstore_protocol::control::{Cause, Fault, Features, Notice, Role};
 use zcstore_transport::{self as transport, Messages};
 
 use super::blame;
-use super::line::{Line, Subject, Turn};
+use super::channel::{CallState, ControlChannel, Subject};
 
 /// A relay that floods the channel must not hold a thread for ever.
 const MESSAGES_PER_LOOK: usize = 64;
 
-impl Line {
+impl ControlChannel {
     /// Takes in what has come. It fails if the connection is over.
     pub(super) fn listen(&mut self, clock: &dyn Clock, timeout: Duration) -> Result<(), Fault> {
         // The clock is read first, so an answer that came in time is never missed.
-        let is_late = match &mut self.turn {
-            Turn::Taken(call) | Turn::Closing { close: call, .. } => {
+        let is_late = match &mut self.state {
+            CallState::Taken(call) | CallState::Closing { close: call, .. } => {
                 call.stopwatch.waited(clock.now()) >= timeout
             }
             _ => false,
         };
         for _ in 0..MESSAGES_PER_LOOK {
-            let Some(answer) = self.channel.receive().map_err(blame)? else { break };
+            let Some(answer) = self.pipe.receive().map_err(blame)? else { break };
             self.on_answer(answer)?;
         }
         if is_late && !self.is_free() {
@@ -34,8 +34,8 @@ impl Line {
     }
 
     fn on_answer(&mut self, answer: Answer) -> Result<(), Fault> {
-        let call = match (&answer, &mut self.turn) {
-            (_, Turn::Ended) => return Ok(()),
+        let call = match (&answer, &mut self.state) {
+            (_, CallState::Ended) => return Ok(()),
             (Answer::Ended(fault), _) => return Err(fault.clone()),
             (&Answer::Notice(Notice::Grown(bytes)), _)
                 if self.features.contains(Features::NOTICES) =>
@@ -43,13 +43,13 @@ impl Line {
                 self.capacity.grow(bytes);
                 return Ok(());
             }
-            (Answer::Closed, Turn::Closing { close, .. }) => {
+            (Answer::Closed, CallState::Closing { close, .. }) => {
                 close.slot.get_or_init(|| answer);
                 return Err(closed());
             }
-            (_, Turn::Closing { interrupted, .. }) => interrupted.take(),
-            (_, turn) => match std::mem::replace(turn, Turn::Free) {
-                Turn::Taken(call) => Some(call),
+            (_, CallState::Closing { interrupted, .. }) => interrupted.take(),
+            (_, turn) => match std::mem::replace(turn, CallState::Free) {
+                CallState::Taken(call) => Some(call),
                 _ => None,
             },
         };
@@ -71,7 +71,7 @@ impl Line {
             (Subject::Lend(id), Answer::Refused(_)) | (Subject::Reclaim(id), Answer::Reclaimed)
                 if is_live =>
             {
-                self.channel.withdraw_region(id);
+                self.pipe.withdraw_region(id);
                 self.regions.set(id.index(), None);
             }
             (Subject::OpenQueue(id), Answer::QueueOpened { .. }) => {

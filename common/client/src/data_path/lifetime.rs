@@ -28,25 +28,25 @@ impl Drop for HalfOpen<'_> {
 impl<T> DataPath<T> {
     /// Ready once a probe has been through both hops.
     pub async fn open(connection: &Connection, depth: Depth) -> Result<Self, Error> {
-        let Connection { control, terms, capacity, options, .. } = connection;
-        let is_live = terms.features.contains(Features::LIVE);
-        let planned = control.on_turn(|line| {
+        let Connection { control, negotiated, capacity, options, .. } = connection;
+        let is_live = negotiated.features.contains(Features::LIVE);
+        let planned = control.when_free(|channel| {
             let region_bytes = match is_live {
                 // A buffer is itself the proof that its region is lent, and that it lies inside.
                 true => std::iter::repeat_n(MAX_REGION_BYTES, MAX_REGIONS).collect(),
-                false => line.regions().filter_map(|it| Some(it.file().bytes() as u64)),
+                false => channel.regions().filter_map(|it| Some(it.file().bytes() as u64)),
             };
-            Ok((line.plan_queue(depth)?, region_bytes))
+            Ok((channel.plan_queue(depth)?, region_bytes))
         });
         let ((id, build), region_bytes) = planned.await?;
         let mut half_open = HalfOpen(Some(control));
-        let mut end = build().or_else(|error| control.with_line(|_| Err(error.into())))?;
+        let mut end = build().or_else(|error| control.with_channel(|_| Err(error.into())))?;
 
         let address = control.drive(|| end.poll_address()).await?;
-        let slot = control.with_line(|line| line.open_queue(id, depth, address))?;
+        let slot = control.with_channel(|channel| channel.open_queue(id, depth, address))?;
         let peer = match control.answer(slot).await {
             Ok(Answer::QueueOpened { address }) => address,
-            Ok(_) => unreachable!("the line has checked that the answer fits the call"),
+            Ok(_) => unreachable!("the channel has checked that the answer fits the call"),
             Err(error) => {
                 half_open.0 = None;
                 close_end(control, &mut *end).await;
@@ -65,11 +65,15 @@ impl<T> DataPath<T> {
             relay: Upstream::new(end, depth, options.io_timeout, now),
             slots: SlotTable::new(depth),
             free_tags: (0..depth.get()).rev().map(tag).collect(),
-            bounds: Bounds { geometry: terms.geometry, capacity: capacity.clone(), region_bytes },
+            bounds: Bounds {
+                geometry: negotiated.geometry,
+                capacity: capacity.clone(),
+                region_bytes,
+            },
             next_check: now,
             id: is_live.then_some(id),
             is_stopped: false,
-            terms: *terms,
+            negotiated: *negotiated,
             control: control.clone(),
         })
     }
@@ -87,9 +91,9 @@ impl<T> DataPath<T> {
     pub async fn close(mut self) -> Result<(), Error> {
         self.stop().await;
         self.control.status()?;
-        self.terms.require(Features::LIVE, "close a queue before its connection")?;
+        self.negotiated.require(Features::LIVE, "close a queue before its connection")?;
         let Some(id) = self.id.take() else { return Ok(()) };
-        self.control.call(|line| line.close_queue(id)).await.map(drop)
+        self.control.call(|channel| channel.close_queue(id)).await.map(drop)
     }
 
     /// Requests that nobody waits for must not land at some unknown later time.
@@ -122,7 +126,7 @@ impl<T> Drop for DataPath<T> {
         }
         if let Some(id) = self.id.filter(|_| self.control.fault().is_none()) {
             // If this fails, the connection has ended, and the queue with it.
-            let _ = self.control.with_line(|line| line.close_queue_later(id));
+            let _ = self.control.with_channel(|channel| channel.close_queue_later(id));
         }
     }
 }

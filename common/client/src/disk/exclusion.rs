@@ -48,10 +48,10 @@ pub struct Exclusion<B> {
     /// Which of `reserved` are in force.
     active: AtomicU64,
     reserved: [SharedRange; SCRATCH_BUFFERS],
-    book: Mutex<Book<B>>,
+    reservations: Mutex<Reservations<B>>,
 }
 
-struct Book<B> {
+struct Reservations<B> {
     idle: Vec<Reservation<B>>,
     /// For each reservation, the earlier ones that overlap it.
     waits_for: [u64; SCRATCH_BUFFERS],
@@ -73,14 +73,18 @@ impl<B> Exclusion<B> {
         Arc::new(Self {
             active: AtomicU64::new(0),
             reserved: std::array::from_fn(|_| SharedRange::default()),
-            book: Mutex::new(Book { idle, waits_for: [0; _], published: Vec::new() }),
+            reservations: Mutex::new(Reservations {
+                idle,
+                waits_for: [0; _],
+                published: Vec::new(),
+            }),
         })
     }
 
     /// Adds a queue with `slots` requests in flight at most.
     pub fn join(self: &Arc<Self>, slots: usize) -> Member<B> {
         let published: Arc<[_]> = (0..slots).map(|_| SharedRange::default()).collect();
-        lock(&self.book).published.push(published.clone());
+        lock(&self.reservations).published.push(published.clone());
         Member { exclusion: self.clone(), published }
     }
 
@@ -135,9 +139,9 @@ impl<B> Member<B> {
     /// Joins the line for `range`, which may be empty. `None` if all scratch buffers are in use.
     pub fn reserve(&self, range: &Range<u64>) -> Option<Reservation<B>> {
         let exclusion = &*self.exclusion;
-        let mut book = lock(&exclusion.book);
-        let reservation = book.idle.pop()?;
-        book.waits_for[reservation.index] = exclusion.conflicts(range);
+        let mut reservations = lock(&exclusion.reservations);
+        let reservation = reservations.idle.pop()?;
+        reservations.waits_for[reservation.index] = exclusion.conflicts(range);
         exclusion.reserved[reservation.index].set(range);
         exclusion.active.fetch_or(u64::from(!range.is_empty()) << reservation.index, SeqCst);
         Some(reservation)
@@ -146,18 +150,19 @@ impl<B> Member<B> {
     /// Whether no other change to `range` is under way, or can start before the release.
     pub fn is_granted(&self, reservation: &Reservation<B>, range: &Range<u64>) -> bool {
         range.is_empty() || {
-            let book = lock(&self.exclusion.book);
-            let mut published = book.published.iter().flat_map(|queue| queue.iter());
-            book.waits_for[reservation.index] == 0 && !published.any(|it| it.overlaps(range))
+            let reservations = lock(&self.exclusion.reservations);
+            let mut published = reservations.published.iter().flat_map(|queue| queue.iter());
+            reservations.waits_for[reservation.index] == 0
+                && !published.any(|it| it.overlaps(range))
         }
     }
 
     pub fn release(&self, reservation: Reservation<B>) {
         let others = !(1 << reservation.index);
-        let mut book = lock(&self.exclusion.book);
+        let mut reservations = lock(&self.exclusion.reservations);
         self.exclusion.active.fetch_and(others, SeqCst);
-        book.waits_for.iter_mut().for_each(|earlier| *earlier &= others);
-        book.idle.push(reservation);
+        reservations.waits_for.iter_mut().for_each(|earlier| *earlier &= others);
+        reservations.idle.push(reservation);
     }
 }
 
@@ -165,7 +170,9 @@ impl<B> Drop for Member<B> {
     fn drop(&mut self) {
         // A change that was never withdrawn may still land.
         if !self.published.iter().any(|it| it.overlaps(&(0..u64::MAX))) {
-            lock(&self.exclusion.book).published.retain(|it| !Arc::ptr_eq(it, &self.published));
+            lock(&self.exclusion.reservations)
+                .published
+                .retain(|it| !Arc::ptr_eq(it, &self.published));
         }
     }
 }

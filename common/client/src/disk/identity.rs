@@ -5,7 +5,7 @@ use zcstore_protocol::control::{
     Admission, Cause, Client, ClientId, Epoch, Fault, Intent, Lineage, Role,
 };
 
-use crate::connection::Terms;
+use crate::connection::Negotiated;
 use crate::{Access, Continuity, Error};
 
 /// Names one run of the client's kernel.
@@ -55,8 +55,13 @@ impl Identity {
 
     /// Accepts a connection's volume if nothing that was acknowledged can be missing from it. The
     /// volume had `capacity` bytes, and `is_clean` says whether every change has been flushed.
-    pub fn admit(&mut self, terms: &Terms, capacity: u64, is_clean: bool) -> Result<(), Error> {
-        let is = KnownVolume { lineage: terms.lineage, admission: terms.admission };
+    pub fn admit(
+        &mut self,
+        negotiated: &Negotiated,
+        capacity: u64,
+        is_clean: bool,
+    ) -> Result<(), Error> {
+        let is = KnownVolume { lineage: negotiated.lineage, admission: negotiated.admission };
         let refuse =
             |cause, reason: &str| Err(Error::ended(&Fault::new(Role::Target, cause, reason)));
         match self.volume.map_or(Continuity::Intact, |was| self.continuity(&was, &is)) {
@@ -65,8 +70,8 @@ impl Identity {
             Continuity::Rebooted if !is_clean => {
                 refuse(Cause::Rebooted, "was rebooted, and writes had not been flushed")
             }
-            _ if terms.geometry.capacity < capacity => {
-                let now = terms.geometry.capacity;
+            _ if negotiated.geometry.capacity < capacity => {
+                let now = negotiated.geometry.capacity;
                 let reason = format!("has a volume that has shrunk from {capacity} to {now} bytes");
                 refuse(Cause::OtherVolume, &reason)
             }
@@ -100,10 +105,10 @@ pub mod tests {
 
     use super::*;
 
-    pub fn terms(has_fencing: bool) -> Terms {
+    pub fn negotiated(has_fencing: bool) -> Negotiated {
         let admission = Admission { volume: VolumeId([1; 16]), epoch: Epoch(1), take_overs: 0 };
         let features = if has_fencing { Features::OURS } else { Features::NONE };
-        Terms {
+        Negotiated {
             geometry: Geometry {
                 capacity: 8192,
                 block_size: 4096,
@@ -123,16 +128,16 @@ pub mod tests {
 
     pub fn admitted(has_fencing: bool) -> Identity {
         let mut identity = Identity::new(ClientId([7; 16]), Access::Exclusive, BootId::default());
-        identity.admit(&terms(has_fencing), 0, true).unwrap();
+        identity.admit(&negotiated(has_fencing), 0, true).unwrap();
         identity
     }
 
     /// For each mix of fencing before and after: neither, before only, after only, both.
-    fn verdicts(is_clean: bool, change: impl Fn(&mut Terms)) -> [Option<Cause>; 4] {
+    fn verdicts(is_clean: bool, change: impl Fn(&mut Negotiated)) -> [Option<Cause>; 4] {
         [(false, false), (true, false), (false, true), (true, true)].map(|(before, after)| {
-            let (mut identity, mut terms) = (admitted(before), terms(after));
-            change(&mut terms);
-            let verdict = identity.admit(&terms, 8192, is_clean).err().map(|it| it.cause());
+            let (mut identity, mut negotiated) = (admitted(before), negotiated(after));
+            change(&mut negotiated);
+            let verdict = identity.admit(&negotiated, 8192, is_clean).err().map(|it| it.cause());
             assert!(verdict.is_none() || identity == admitted(before));
             verdict
         })
@@ -149,12 +154,12 @@ pub mod tests {
     fn growth_needs_fencing_on_both_connections_and_a_new_block_size_does_not() {
         let other = Some(Cause::OtherVolume);
         let resize = |bytes| {
-            move |it: &mut Terms| (it.geometry.capacity, it.lineage.volume) = (bytes, [9; 16])
+            move |it: &mut Negotiated| (it.geometry.capacity, it.lineage.volume) = (bytes, [9; 16])
         };
         assert_eq!(verdicts(false, resize(12_288)), [other, other, other, None]);
         assert_eq!(verdicts(true, resize(4096)), [other; 4]);
         assert_eq!(verdicts(false, |it| it.geometry.io_alignment = 512), [None; 4]);
-        let replace = |it: &mut Terms| {
+        let replace = |it: &mut Negotiated| {
             it.lineage.volume = [9; 16];
             it.admission.iter_mut().for_each(|it| it.volume = VolumeId([9; 16]));
         };
@@ -173,7 +178,7 @@ pub mod tests {
         let [first, second] = [(); 2].map(|()| identity.next_attempt(true));
         assert!(first.epoch < second.epoch && second.intent == Intent::TakeOver);
         assert_eq!(admitted(false).next_attempt(true).intent, Intent::New);
-        let admission = terms(true).admission.unwrap();
+        let admission = negotiated(true).admission.unwrap();
         assert_eq!(admitted(true).next_attempt(true).intent, Intent::Resume(admission));
     }
 }

@@ -40,7 +40,7 @@ impl Session {
         connection: Connection,
         pools: BTreeMap<PoolId, PoolSize>,
     ) -> Result<Self, Error> {
-        let bytes = scratch_bytes(&connection.terms.geometry) as usize;
+        let bytes = scratch_bytes(&connection.negotiated.geometry) as usize;
         let scratch = connection.lend_pool(PoolId::next(), SCRATCH_BUFFERS, bytes).await?;
         let session =
             Self { connection, exclusion: Exclusion::new(scratch), pools: Mutex::default() };

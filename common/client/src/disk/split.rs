@@ -9,7 +9,7 @@ const SCRATCH_BYTES: u32 = 32 << 10;
 
 /// How a part's data travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Route {
+pub enum Method {
     /// Straight to or from the request's buffer, if it has one.
     Direct,
     /// Through a scratch buffer, because the request's buffer does not line up with the blocks.
@@ -20,7 +20,7 @@ pub enum Route {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Part {
-    pub route: Route,
+    pub method: Method,
     /// Whole blocks of the volume.
     pub blocks: Range<u64>,
     /// The bytes of those that the request names.
@@ -53,20 +53,22 @@ pub fn next_part(
     let is_whole = start == from && from < whole_end;
     let lines_up = (from - request.start) & u64::from(geometry.buffer_alignment - 1) == 0;
 
-    let (route, end, most) = match operation {
-        Operation::Flush => return Some(Part { route: Route::Direct, blocks: 0..0, wanted: 0..0 }),
+    let (method, end, most) = match operation {
+        Operation::Flush => {
+            return Some(Part { method: Method::Direct, blocks: 0..0, wanted: 0..0 });
+        }
         _ if from >= request.end => return None,
         Operation::Discard | Operation::WriteZeroes if is_whole => {
-            (Route::Direct, whole_end, geometry.max_discard)
+            (Method::Direct, whole_end, geometry.max_discard)
         }
         Operation::Discard => return None,
-        _ if is_whole && lines_up => (Route::Direct, whole_end, geometry.max_transfer),
-        Operation::Read => (Route::Bounce, round_up(request.end), scratch_bytes(geometry)),
-        _ if is_whole => (Route::Bounce, whole_end, scratch_bytes(geometry)),
-        _ => (Route::Patch, u64::MAX, geometry.io_alignment),
+        _ if is_whole && lines_up => (Method::Direct, whole_end, geometry.max_transfer),
+        Operation::Read => (Method::Bounce, round_up(request.end), scratch_bytes(geometry)),
+        _ if is_whole => (Method::Bounce, whole_end, scratch_bytes(geometry)),
+        _ => (Method::Patch, u64::MAX, geometry.io_alignment),
     };
     let end = end.min(start.saturating_add(most.into()));
-    Some(Part { route, blocks: start..end, wanted: from..end.min(request.end) })
+    Some(Part { method, blocks: start..end, wanted: from..end.min(request.end) })
 }
 
 #[cfg(test)]
@@ -94,19 +96,19 @@ mod tests {
     fn only_the_ends_of_a_write_that_lines_up_are_copied() {
         let routes = |request| {
             let parts = parts(Operation::Write, request, &geometry(4096, 512, 8192));
-            Vec::from_iter(parts.into_iter().map(|it| (it.route, it.blocks)))
+            Vec::from_iter(parts.into_iter().map(|it| (it.method, it.blocks)))
         };
-        assert_eq!(routes(4096..8192), [(Route::Direct, 4096..8192)]);
+        assert_eq!(routes(4096..8192), [(Method::Direct, 4096..8192)]);
         assert_eq!(
             routes(512..16_385),
             [
-                (Route::Patch, 0..4096),
-                (Route::Direct, 4096..12_288),
-                (Route::Direct, 12_288..16_384),
-                (Route::Patch, 16_384..20_480)
+                (Method::Patch, 0..4096),
+                (Method::Direct, 4096..12_288),
+                (Method::Direct, 12_288..16_384),
+                (Method::Patch, 16_384..20_480)
             ]
         );
-        assert_eq!(routes(1..8192), [(Route::Patch, 0..4096), (Route::Bounce, 4096..8192)]);
+        assert_eq!(routes(1..8192), [(Method::Patch, 0..4096), (Method::Bounce, 4096..8192)]);
     }
 
     #[test]
@@ -126,7 +128,8 @@ mod tests {
                 next = next.next_multiple_of(unit);
                 end = (end / unit * unit).max(next);
             }
-            for Part { route, blocks, wanted } in parts(operation, start..start + length, &geometry)
+            for Part { method, blocks, wanted } in
+                parts(operation, start..start + length, &geometry)
             {
                 assert!(blocks.start % unit == 0 && blocks.end % unit == 0);
                 assert!(wanted.start == next && !wanted.is_empty());
@@ -134,13 +137,14 @@ mod tests {
                 next = wanted.end;
                 let bytes = (blocks.end - blocks.start) as u32;
                 let lines_up = (wanted.start - start) % u64::from(geometry.buffer_alignment) == 0;
-                assert!(match (route, operation) {
-                    (Route::Direct, Read | Write) =>
+                assert!(match (method, operation) {
+                    (Method::Direct, Read | Write) =>
                         wanted == blocks && lines_up && bytes <= geometry.max_transfer,
-                    (Route::Direct, _) => wanted == blocks && bytes <= geometry.max_discard,
-                    (Route::Bounce, Read) => bytes <= scratch_bytes(&geometry),
-                    (Route::Bounce, Write) => wanted == blocks && bytes <= scratch_bytes(&geometry),
-                    (Route::Patch, Write | WriteZeroes) =>
+                    (Method::Direct, _) => wanted == blocks && bytes <= geometry.max_discard,
+                    (Method::Bounce, Read) => bytes <= scratch_bytes(&geometry),
+                    (Method::Bounce, Write) =>
+                        wanted == blocks && bytes <= scratch_bytes(&geometry),
+                    (Method::Patch, Write | WriteZeroes) =>
                         wanted != blocks && bytes == geometry.io_alignment,
                     _ => false,
                 });

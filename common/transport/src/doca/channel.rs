@@ -81,8 +81,8 @@ impl InitiatorChannel for ComchChannel {
     fn plan_queue(&mut self, depth: Depth) -> Result<Plan<dyn Requester<Request>>> {
         let connection = self.connection.clone();
         Ok(Box::new(move || {
-            let carrier = FastPath::new(connection, slots(depth, RECEIVES))?;
-            Ok(Box::new(Messenger::<_, Request, Reply>::new(carrier, depth, None)?))
+            let queue = FastPath::new(connection, slots(depth, RECEIVES))?;
+            Ok(Box::new(Messenger::<_, Request, Reply>::new(queue, depth, None)?))
         }))
     }
 }
@@ -100,8 +100,8 @@ impl RelayChannel for ComchChannel {
     fn plan_queue(&mut self, depth: Depth, peer: Blob) -> Deferred<Plan<dyn Responder>> {
         let connection = self.connection.clone();
         let plan: Plan<dyn Responder> = Box::new(move || {
-            let carrier = FastPath::new(connection, slots(depth, RECEIVES))?;
-            Ok(Box::new(Messenger::<_, Reply, Request>::new(carrier, depth, Some(&peer))?))
+            let queue = FastPath::new(connection, slots(depth, RECEIVES))?;
+            Ok(Box::new(Messenger::<_, Reply, Request>::new(queue, depth, Some(&peer))?))
         });
         Box::new(|| Ok(plan))
     }

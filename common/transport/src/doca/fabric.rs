@@ -56,8 +56,8 @@ impl RelayAttachment for DocaRelay {
     fn plan_queue(&self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
         let (device, settings) = (self.device.clone(), self.settings);
         Ok(Box::new(move || {
-            let carrier = Rdma::new(&device, settings, slots(depth, usize::MAX), None)?;
-            Ok(Box::new(Messenger::<_, Request, Reply>::new(carrier, depth, None)?))
+            let queue = Rdma::new(&device, settings, slots(depth, usize::MAX), None)?;
+            Ok(Box::new(Messenger::<_, Request, Reply>::new(queue, depth, None)?))
         }))
     }
 }
@@ -113,8 +113,8 @@ impl TargetAttachment for DocaTarget {
         let payload = Payload { local, slots: transfers };
         let (device, settings, peer) = (self.device.clone(), self.settings, peer.clone());
         Ok(Box::new(move || {
-            let carrier = Rdma::new(&device, settings, slots(depth, usize::MAX), Some(payload))?;
-            Ok(Box::new(DocaQueue::new(Messenger::new(carrier, depth, Some(&peer))?, transfers)))
+            let queue = Rdma::new(&device, settings, slots(depth, usize::MAX), Some(payload))?;
+            Ok(Box::new(DocaQueue::new(Messenger::new(queue, depth, Some(&peer))?, transfers)))
         }))
     }
 }

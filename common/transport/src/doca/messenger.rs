@@ -1,9 +1,9 @@
-//! Requests one way and replies the other, packed into the slots of either kind of carrier.
+//! Requests one way and replies the other, packed into the slots of either kind of queue.
 
 use std::borrow::Borrow;
 use std::task::{Poll, ready};
 
-use zcstore_doca::{Carrier, Slots};
+use zcstore_doca::{MessageQueue, Slots};
 use zcstore_os::Event;
 use zcstore_protocol::control::Blob;
 use zcstore_protocol::{Depth, Reply, Request};
@@ -24,7 +24,7 @@ pub fn slots(depth: Depth, most: usize) -> Slots {
 }
 
 pub struct Messenger<C, Out, In> {
-    pub carrier: C,
+    pub queue: C,
     /// The slots beyond the messages' own whose tasks have finished.
     pub other_finished: Vec<usize>,
     inbox: Backlog<In>,
@@ -36,13 +36,13 @@ pub struct Messenger<C, Out, In> {
     is_responder: bool,
 }
 
-impl<C: Carrier, Out: Message, In: Message> Messenger<C, Out, In> {
+impl<C: MessageQueue, Out: Message, In: Message> Messenger<C, Out, In> {
     /// A responding end is made knowing its `peer`; a requesting one learns it later.
-    pub fn new(mut carrier: C, depth: Depth, peer: Option<&Blob>) -> Result<Self> {
-        peer.map(|peer| carrier.connect(&peer.0)).transpose()?;
-        let (shape, credits) = (carrier.slots().shape, depth.credits());
+    pub fn new(mut queue: C, depth: Depth, peer: Option<&Blob>) -> Result<Self> {
+        peer.map(|peer| queue.connect(&peer.0)).transpose()?;
+        let (shape, credits) = (queue.slots().shape, depth.credits());
         Ok(Self {
-            carrier,
+            queue,
             other_finished: Vec::with_capacity(credits),
             inbox: Backlog::new(credits),
             outbox: Backlog::new(credits),
@@ -61,28 +61,27 @@ impl<C: Carrier, Out: Message, In: Message> Messenger<C, Out, In> {
             self.outbox.offer(|waiting| {
                 let messages = &waiting[..waiting.len().min(self.unpacked.len())];
                 let bytes = messages.as_bytes();
-                self.carrier.slots().span(slot, bytes.len())?.write(bytes);
-                self.carrier.send(slot, bytes.len()).map(|()| messages.len())
+                self.queue.slots().span(slot, bytes.len())?.write(bytes);
+                self.queue.send(slot, bytes.len()).map(|()| messages.len())
             })?;
         }
         Ok(())
     }
 }
 
-impl<C: Carrier, Out: Message, In: Message> Endpoint for Messenger<C, Out, In> {
+impl<C: MessageQueue, Out: Message, In: Message> Endpoint for Messenger<C, Out, In> {
     fn poll_address(&mut self) -> Poll<Result<Blob>> {
         if self.is_responder {
             ready!(self.poll_open()?);
         }
-        Poll::Ready(Ok(Blob(ready!(self.carrier.poll_address()?))))
+        Poll::Ready(Ok(Blob(ready!(self.queue.poll_address()?))))
     }
 
     fn poll_open(&mut self) -> Poll<Result<()>> {
         if !self.is_open {
-            ready!(self.carrier.poll_open()?);
-            (0..self.carrier.slots().shape.receives)
-                .try_for_each(|slot| self.carrier.receive(slot))?;
-            self.carrier.flush()?;
+            ready!(self.queue.poll_open()?);
+            (0..self.queue.slots().shape.receives).try_for_each(|slot| self.queue.receive(slot))?;
+            self.queue.flush()?;
             self.is_open = true;
         }
         Poll::Ready(Ok(()))
@@ -90,16 +89,16 @@ impl<C: Carrier, Out: Message, In: Message> Endpoint for Messenger<C, Out, In> {
 
     /// A finished send says nothing of the peer's process, so it does not count as life.
     fn progress(&mut self) -> Result<bool> {
-        self.carrier.progress();
-        let shape = self.carrier.slots().shape;
-        while let Some(slot) = self.carrier.reap()? {
+        self.queue.progress();
+        let shape = self.queue.slots().shape;
+        while let Some(slot) = self.queue.reap()? {
             if slot >= shape.count() {
                 self.other_finished.push(slot);
             } else if slot >= shape.receives {
                 self.free_sends.push(slot);
             } else {
-                self.inbox.unpack(self.carrier.slots().received(slot)?, &mut self.unpacked)?;
-                self.carrier.receive(slot)?;
+                self.inbox.unpack(self.queue.slots().received(slot)?, &mut self.unpacked)?;
+                self.queue.receive(slot)?;
             }
         }
         Ok(false)
@@ -107,7 +106,7 @@ impl<C: Carrier, Out: Message, In: Message> Endpoint for Messenger<C, Out, In> {
 
     fn flush(&mut self) -> Result<()> {
         self.pack()?;
-        Ok(self.carrier.flush()?)
+        Ok(self.queue.flush()?)
     }
 
     /// Comch has no event, so nothing is gained by arming the RDMA side.
@@ -120,13 +119,13 @@ impl<C: Carrier, Out: Message, In: Message> Endpoint for Messenger<C, Out, In> {
     }
 
     fn poll_close(&mut self) -> Poll<()> {
-        self.carrier.poll_close()
+        self.queue.poll_close()
     }
 }
 
-impl<C: Carrier, R: Borrow<Request>> Requester<R> for Messenger<C, Request, Reply> {
+impl<C: MessageQueue, R: Borrow<Request>> Requester<R> for Messenger<C, Request, Reply> {
     fn connect(&mut self, peer: &Blob) -> Result<()> {
-        self.carrier.connect(&peer.0).map_err(Error::from)
+        self.queue.connect(&peer.0).map_err(Error::from)
     }
 
     fn submit(&mut self, requests: &[R]) -> Result<usize> {
@@ -142,7 +141,7 @@ impl<C: Carrier, R: Borrow<Request>> Requester<R> for Messenger<C, Request, Repl
     }
 }
 
-impl<C: Carrier> Responder for Messenger<C, Reply, Request> {
+impl<C: MessageQueue> Responder for Messenger<C, Reply, Request> {
     fn receive(&mut self, requests: &mut [Request]) -> Result<usize> {
         Ok(self.inbox.pop_into(requests))
     }

@@ -3,7 +3,7 @@
 
 use std::task::Poll;
 
-use zcstore_doca::{Carrier, Direction, Rdma};
+use zcstore_doca::{Direction, MessageQueue, Rdma};
 use zcstore_os::Event;
 use zcstore_protocol::control::Blob;
 use zcstore_protocol::{Operation, RegionId, Reply, Request};
@@ -25,7 +25,7 @@ pub struct DocaQueue {
 
 impl DocaQueue {
     pub fn new(messenger: Messenger<Rdma, Reply, Request>, transfers: usize) -> Self {
-        let first_slot = messenger.carrier.slots().shape.count();
+        let first_slot = messenger.queue.slots().shape.count();
         let free_slots = (first_slot..first_slot + transfers).collect();
         let started = vec![(Ticket::default(), 0); transfers].into();
         Self { messenger, first_slot, free_slots, started, bytes_in_flight: 0 }
@@ -47,7 +47,7 @@ impl TargetQueue for DocaQueue {
             };
             let (buffer, bytes) =
                 ((request.region.index(), request.region_offset.0), request.length as usize);
-            self.messenger.carrier.transfer(slot, direction, local_offset, buffer, bytes)?;
+            self.messenger.queue.transfer(slot, direction, local_offset, buffer, bytes)?;
             self.started[slot - self.first_slot] = (ticket, bytes);
             self.bytes_in_flight += bytes;
         }
@@ -80,7 +80,7 @@ impl Responder for DocaQueue {
 impl Endpoint for DocaQueue {
     fn set_region(&mut self, id: RegionId, region: Option<&FabricRegion>) -> Result<()> {
         let map = if let Some(FabricRegion::Doca(map)) = region { Some(map.clone()) } else { None };
-        Ok(self.messenger.carrier.set_region(id.index(), map)?)
+        Ok(self.messenger.queue.set_region(id.index(), map)?)
     }
 
     fn poll_address(&mut self) -> Poll<Result<Blob>> {

@@ -40,7 +40,7 @@ impl Cipher {
         let Some(key) = key else { return Ok(Self::default()) };
         let mut noise =
             builder(key, &preamble).and_then(Builder::build_initiator).map_err(broken)?;
-        shake(&mut noise, wire)?;
+        send_handshake(&mut noise, wire)?;
         Ok(Self { state: State::Shaking(Box::new(noise), Vec::new()), key: Some(key.name()) })
     }
 
@@ -90,7 +90,7 @@ impl Cipher {
             State::Shaking(noise, _) => match frame.split_first() {
                 Some((&HANDSHAKE, half)) if noise.read_message(half, &mut opened).is_ok() => {
                     if !noise.is_initiator() {
-                        shake(noise, wire)?;
+                        send_handshake(noise, wire)?;
                     }
                     self.seal(wire).map(|()| None)
                 }
@@ -123,7 +123,7 @@ fn builder<'a>(key: &'a Key, preamble: &'a [u8]) -> std::result::Result<Builder<
 }
 
 /// Sends our half of the handshake.
-fn shake(noise: &mut HandshakeState, wire: &mut Vec<u8>) -> Result<()> {
+fn send_handshake(noise: &mut HandshakeState, wire: &mut Vec<u8>) -> Result<()> {
     let mut half = [HANDSHAKE; 128];
     let length = noise.write_message(&[], &mut half[1..]).map_err(broken)?;
     frame(&half[..=length], wire).map_err(Error::local)

@@ -49,6 +49,9 @@ pub trait TargetAttachment: Send + Sync {
         false
     }
 
+    /// Drops whatever came with a call that is refused.
+    fn discard_call(&self) {}
+
     /// Takes a region.
     fn import_region(&self, bytes: u64, handle: &Blob) -> Result<FabricRegion>;
 

@@ -22,24 +22,31 @@ const MAX_STALE_DELIVERIES: usize = 1024;
 pub struct DescriptorSocket {
     socket: PacketSocket,
     delivered: Option<Delivery>,
+    /// Descriptors that came against the protocol. Closing one can block, so they are closed only
+    /// with the socket.
+    unwanted: Vec<OwnedFd>,
 }
 
 /// The descriptors for one call, or why this process had no room for them. Closing a peer's
 /// descriptor may block.
-#[derive(Debug)]
-pub struct Delivery(io::Result<Vec<OwnedFd>>);
+#[derive(Debug, Default)]
+pub struct Delivery {
+    descriptors: Vec<OwnedFd>,
+    shortage: Option<io::Error>,
+}
 
 impl Delivery {
     pub fn exactly<const N: usize>(self) -> Result<[OwnedFd; N]> {
         let miscounted =
             |all: Vec<_>| Error::Peer(format!("passed {} descriptors, not {N}", all.len()));
-        self.0?.try_into().map_err(miscounted)
+        self.shortage.map_or(Ok(()), Err)?;
+        self.descriptors.try_into().map_err(miscounted)
     }
 }
 
 impl DescriptorSocket {
     pub fn new(socket: PacketSocket) -> Self {
-        Self { socket, delivered: None }
+        Self { socket, delivered: None, unwanted: Vec::new() }
     }
 
     pub fn send_descriptors(&self, descriptors: &[BorrowedFd<'_>]) -> Result<()> {
@@ -48,7 +55,7 @@ impl DescriptorSocket {
 
     /// The descriptors that came ahead of the last message.
     pub fn take_delivery(&mut self) -> Delivery {
-        self.delivered.take().unwrap_or(Delivery(Ok(Vec::new())))
+        self.delivered.take().unwrap_or_default()
     }
 
     /// The last descriptors on a socket whose calls travel another way. Earlier ones were for
@@ -66,19 +73,23 @@ impl DescriptorSocket {
         Err(unexpected_packet())
     }
 
-    fn receive_packet(&self) -> Result<Option<Arrival>> {
-        let mut buffer = [0; 1 + MAX_CONTROL_BYTES];
-        Ok(Some(match self.socket.receive(&mut buffer) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                Arrival::Descriptors(Delivery(Err(error)))
-            }
+    fn receive_packet(&mut self) -> Result<Option<Arrival>> {
+        let (mut buffer, before) = ([0; 1 + MAX_CONTROL_BYTES], self.unwanted.len());
+        let shortage = match self.socket.receive(&mut buffer, &mut self.unwanted) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => Some(error),
             Err(error) => return Err(error.into()),
             Ok(Packet::Again) => return Ok(None),
             Ok(Packet::Closed) => return Err(Error::Closed),
-            Ok(Packet::Message([MESSAGE, message @ ..], _)) => Arrival::Message(message.into()),
-            Ok(Packet::Message([DESCRIPTORS], all)) => Arrival::Descriptors(Delivery(Ok(all))),
-            Ok(Packet::Message(..)) => return Err(unexpected_packet()),
-        }))
+            Ok(Packet::Message([MESSAGE, message @ ..])) if self.unwanted.len() == before => {
+                return Ok(Some(Arrival::Message(message.into())));
+            }
+            Ok(Packet::Message([DESCRIPTORS])) => None,
+            Ok(Packet::Message(_)) => return Err(unexpected_packet()),
+        };
+        Ok(Some(Arrival::Descriptors(Delivery {
+            descriptors: self.unwanted.split_off(before),
+            shortage,
+        })))
     }
 
     fn send_packet(&self, packet: &[u8], descriptors: &[BorrowedFd<'_>]) -> Result<()> {
@@ -99,7 +110,8 @@ impl Pipe for DescriptorSocket {
             match self.receive_packet()? {
                 None => return Ok(None),
                 Some(Arrival::Message(message)) => return Ok(Some(message)),
-                Some(Arrival::Descriptors(_)) if self.delivered.is_some() => {
+                Some(Arrival::Descriptors(second)) if self.delivered.is_some() => {
+                    self.unwanted.extend(second.descriptors);
                     return Err(unexpected_packet());
                 }
                 Some(Arrival::Descriptors(delivery)) => self.delivered = Some(delivery),

@@ -126,6 +126,10 @@ impl TargetAttachment for AtTarget {
         true
     }
 
+    fn discard_call(&self) {
+        drop(self.delivery());
+    }
+
     fn import_region(&self, bytes: u64, _: &Blob) -> Result<FabricRegion> {
         let [file] = self.delivery()?.exactly()?;
         Ok(FabricRegion::Mapped(Memory::shared(&SealedFile::accept_allocated(file, bytes)?)?))

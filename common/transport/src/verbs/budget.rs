@@ -73,7 +73,7 @@ impl Budget {
         self.allocations.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn leave_line(&self, allocations: &mut Allocations, number: u64, insists: bool) {
+    fn stop_waiting(&self, allocations: &mut Allocations, number: u64, insists: bool) {
         allocations.line.remove(&number);
         self.waiting.fetch_sub(1, Relaxed);
         self.insisting.fetch_sub(insists.into(), Relaxed);
@@ -89,7 +89,7 @@ impl Allowance {
         };
         if let Some(number) = self.number.take_if(is_next) {
             allocations.free -= self.bytes;
-            self.budget.leave_line(&mut allocations, number, self.insists);
+            self.budget.stop_waiting(&mut allocations, number, self.insists);
         }
         self.number.is_none()
     }
@@ -99,7 +99,7 @@ impl Drop for Allowance {
     fn drop(&mut self) {
         let mut allocations = self.budget.allocations();
         match self.number {
-            Some(number) => self.budget.leave_line(&mut allocations, number, self.insists),
+            Some(number) => self.budget.stop_waiting(&mut allocations, number, self.insists),
             None => allocations.free += self.bytes,
         }
     }

@@ -7,7 +7,7 @@ use zcstore_protocol::Depth;
 use zcstore_verbs::{Domain, GlobalRoute, Limits, Mtu, Path};
 
 use super::messenger::{Messenger, Side};
-use super::nic::{Nic, Offer, Options};
+use super::nic::{Nic, Options, PortOffer};
 use super::pairing::Candidate;
 use super::path::{PathSettings, QueueAddress};
 use crate::{Error, Result};
@@ -20,7 +20,7 @@ pub struct End {
     limits: Limits,
     reads_issued: u8,
     options: Options,
-    pub offer: Offer,
+    pub offer: PortOffer,
 }
 
 impl End {
@@ -38,7 +38,11 @@ impl End {
     }
 
     /// The path between these two addresses, ours and the peer's.
-    pub fn path_to(&self, [ours, theirs]: [Candidate; 2], peer: &Offer) -> Result<PathSettings> {
+    pub fn path_to(
+        &self,
+        [ours, theirs]: [Candidate; 2],
+        peer: &PortOffer,
+    ) -> Result<PathSettings> {
         let Options { traffic_class, service_level, .. } = self.options;
         let mtu = Mtu::from_bytes(self.offer.mtu.min(peer.mtu));
         let mtu = mtu.ok_or_else(|| Error::Peer(format!("offers an MTU of {}", peer.mtu)))?;

@@ -10,7 +10,7 @@ use zcstore_protocol::{Reply, Request};
 use zcstore_verbs::Mtu;
 use zerocopy::IntoBytes;
 
-use super::nic::Offer;
+use super::nic::PortOffer;
 use super::path::{QueueAddress, RelayAddress};
 use super::{pairing, parts};
 use crate::{Backlog, Message, Route};
@@ -35,7 +35,7 @@ fn unpack<M: Message>(send: &[u8], credits: usize, per_send: usize) -> Option<Ve
 pub fn check_blobs(blob: &[u8]) {
     round_trip::<QueueAddress>(blob);
     round_trip::<RelayAddress>(blob);
-    let Some(Offer { mtu, max_message, candidates, .. }) = round_trip(blob) else { return };
+    let Some(PortOffer { mtu, max_message, candidates, .. }) = round_trip(blob) else { return };
     assert!(Mtu::from_bytes(mtu).is_none_or(|it| it.bytes() == mtu));
     if let Ok(count) = parts::longest_chain(max_message) {
         assert!(count as u64 * u64::from(max_message) >= MAX_TRANSFER.into());

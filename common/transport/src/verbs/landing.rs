@@ -18,7 +18,7 @@ use zcstore_verbs::{Domain, Window};
 use super::budget::{Allowance, Budget};
 use super::landing_activity::{LandingActivity, Step, TURN};
 use super::messenger::Messenger;
-use super::notice::{Notice, out_of_turn};
+use super::notice::{LandingNotice, out_of_turn};
 use crate::{Error, Result};
 
 /// The window goes first, so that access is revoked before anybody else has the allowance.
@@ -79,14 +79,14 @@ impl Landing {
         if self.is_active() { self.advance(relay, Instant::now()) } else { Ok(()) }
     }
 
-    fn handle_notice(&mut self, notice: Notice) -> Result<()> {
+    fn handle_notice(&mut self, notice: LandingNotice) -> Result<()> {
         match (notice, &self.state) {
-            (Notice::Want { bytes, insists }, State::None | State::Revoking(_))
+            (LandingNotice::Want { bytes, insists }, State::None | State::Revoking(_))
                 if self.wanted.is_none() && bytes <= self.budget.bytes.min(MAX_TRANSFER) =>
             {
                 self.wanted = Some(LandingRequest { bytes, insists });
             }
-            (Notice::Return, State::Granted(..)) => self.revoke(),
+            (LandingNotice::Return, State::Granted(..)) => self.revoke(),
             _ => return Err(out_of_turn()),
         }
         Ok(())
@@ -96,7 +96,7 @@ impl Landing {
         if let State::Granted(_, activity) = &mut self.state {
             return match activity.review(now, self.budget.pressure()) {
                 Step::Wait => Ok(()),
-                Step::Recall => relay.notify(Notice::Recall),
+                Step::Recall => relay.notify(LandingNotice::Recall),
                 Step::Revoke => Err(Error::peer("did not return landing memory that was recalled")),
             };
         }
@@ -112,7 +112,7 @@ impl Landing {
                 } else if allowance.insists || now < since + TURN {
                     State::Waiting(allowance, since)
                 } else {
-                    return relay.notify(Notice::Deny);
+                    return relay.notify(LandingNotice::Deny);
                 }
             }
             State::Pinning(thread, wanted) if thread.is_finished() && relay.work.room() > 0 => {
@@ -120,11 +120,11 @@ impl Landing {
                     Ok(grant) => {
                         relay.work.bind(&grant.window)?;
                         let remote = grant.window.remote();
-                        relay.notify(Notice::Grant { bytes: wanted.bytes, remote })?;
+                        relay.notify(LandingNotice::Grant { bytes: wanted.bytes, remote })?;
                         State::Granted(grant, LandingActivity::new(self.depth, now))
                     }
                     Err(error) if wanted.insists => return Err(Error::Local(error)),
-                    Err(_) => return relay.notify(Notice::Deny),
+                    Err(_) => return relay.notify(LandingNotice::Deny),
                 }
             }
             State::Revoking(thread) if thread.is_finished() => State::None,

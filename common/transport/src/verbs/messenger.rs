@@ -14,7 +14,7 @@ use zcstore_verbs::{
 };
 use zerocopy::IntoBytes;
 
-use super::notice::{MAX_NOTICES, NOTICE_BYTES, Notice};
+use super::notice::{LandingNotice, MAX_NOTICES, NOTICE_BYTES};
 use super::path::PathSettings;
 use crate::{Armed, Backlog, Error, Message, Result};
 
@@ -63,8 +63,8 @@ pub struct Messenger<Out, In> {
     pub path: String,
     pub inbox: Backlog<In>,
     outbox: Backlog<Out>,
-    notices_in: Backlog<Notice>,
-    notices_out: Backlog<Notice>,
+    notices_in: Backlog<LandingNotice>,
+    notices_out: Backlog<LandingNotice>,
     arrivals: Vec<Completion>,
     unpacked: Box<[In]>,
     receive_bytes: u32,
@@ -126,12 +126,12 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
         self.outbox.room() > 0
     }
 
-    pub fn notify(&mut self, notice: Notice) -> Result<()> {
+    pub fn notify(&mut self, notice: LandingNotice) -> Result<()> {
         self.notices_out.admit(notice)
     }
 
     #[inline]
-    pub fn next_notice(&mut self) -> Option<Notice> {
+    pub fn next_notice(&mut self) -> Option<LandingNotice> {
         self.notices_in.pop()
     }
 
@@ -190,7 +190,7 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
             if bytes == NOTICE_BYTES {
                 let mut notice = [0; NOTICE_BYTES];
                 received.read(&mut notice);
-                self.notices_in.admit(Notice::decode(notice)?)?;
+                self.notices_in.admit(LandingNotice::decode(notice)?)?;
             } else {
                 self.inbox.unpack(received, &mut self.unpacked)?;
             }

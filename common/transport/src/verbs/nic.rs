@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use zcstore_os::host;
 use zcstore_verbs::inventory::{Gid, Inventory, PortEntry};
-use zcstore_verbs::{Device, Mtu, Obstacle};
+use zcstore_verbs::{Device, Mtu, Unusable};
 
 use super::pairing::{self, Candidate};
 use crate::Result;
@@ -46,7 +46,7 @@ pub struct Nic {
 
 /// What one end tells the other about its port.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Offer {
+pub struct PortOffer {
     pub lid: u16,
     pub needs_global_route: bool,
     pub mtu: u32,
@@ -59,14 +59,14 @@ pub struct Offer {
 
 impl Nic {
     /// Opens the device for workers on `cpus`, or on any CPU if there are none.
-    pub fn open(options: Options, cpus: &[usize]) -> std::result::Result<Self, Obstacle> {
+    pub fn open(options: Options, cpus: &[usize]) -> std::result::Result<Self, Unusable> {
         Device::check_library()?;
         let inventory = Inventory::default();
         let entry = inventory.find(options.device.as_deref())?;
         let device = Device::open(&entry)?;
         let port = entry.port(options.port, options.device.as_deref())?.clone();
         let mut nic = Self { device, port, options, scanned: Instant::now() };
-        let offer = nic.check_options().map_err(Obstacle::Failed)?;
+        let offer = nic.check_options().map_err(Unusable::Failed)?;
 
         let limits = nic.device.limits();
         log::info!(
@@ -89,7 +89,7 @@ impl Nic {
         Ok(nic)
     }
 
-    fn check_options(&mut self) -> std::result::Result<Offer, String> {
+    fn check_options(&mut self) -> std::result::Result<PortOffer, String> {
         let offer = self.offer().map_err(|error| error.to_string())?;
         if let Some(mtu) = self.options.mtu.filter(|mtu| mtu.bytes() > offer.mtu) {
             return Err(format!(
@@ -118,13 +118,13 @@ impl Nic {
     }
 
     /// The port as it is now: its MTU and its addresses can change while a server runs.
-    pub(super) fn offer(&mut self) -> Result<Offer> {
+    pub(super) fn offer(&mut self) -> Result<PortOffer> {
         if self.scanned.elapsed() > RESCAN_INTERVAL {
             self.port.scan();
             self.scanned = Instant::now();
         }
         let port = self.device.port(self.port.number)?;
-        Ok(Offer {
+        Ok(PortOffer {
             lid: port.lid,
             needs_global_route: port.needs_global_route
                 || port.lid == 0

@@ -16,7 +16,7 @@ pub const NOTICE_BYTES: usize = 20;
 pub const MAX_NOTICES: usize = 4;
 
 #[derive(Clone, Copy)]
-pub enum Notice {
+pub enum LandingNotice {
     /// From the relay. If it `insists`, it cannot write without, and waits for as long as it takes.
     Want { bytes: u32, insists: bool },
     /// From the target: the relay may write here from now on.
@@ -29,7 +29,7 @@ pub enum Notice {
     Return,
 }
 
-impl Notice {
+impl LandingNotice {
     pub fn encode(self) -> [u8; NOTICE_BYTES] {
         let words: [u32; 5] = match self {
             Self::Want { bytes, insists } => [0, bytes, insists.into(), 0, 0],

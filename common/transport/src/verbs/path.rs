@@ -1,13 +1,13 @@
 //! How a connection's queue pairs reach each other.
 //!
-//! The target's invitation is its [`Offer`]. The relay picks the pair of addresses, and each
+//! The target's invitation is its [`PortOffer`]. The relay picks the pair of addresses, and each
 //! queue's address then carries that choice to the target.
 
 use serde::{Deserialize, Serialize};
 use zcstore_protocol::control::{Blob, encode};
 use zcstore_verbs::{Mtu, Path};
 
-use super::nic::Offer;
+use super::nic::PortOffer;
 use crate::{Error, Result};
 
 /// One end of a queue, as the other end is told of it.
@@ -23,7 +23,7 @@ pub struct QueueAddress {
 pub struct RelayAddress {
     pub queue: QueueAddress,
     /// Its candidates are the relay's choice for itself, then for the target.
-    pub offer: Offer,
+    pub offer: PortOffer,
 }
 
 /// What is settled about a connection's path before its queue pairs exist.

@@ -4,7 +4,7 @@ use zcstore_protocol::{Checked, Depth, Reply, Request};
 use zcstore_verbs::Remote;
 
 use super::messenger::Messenger;
-use super::notice::{Notice, out_of_turn};
+use super::notice::{LandingNotice, out_of_turn};
 use crate::push::{BUFFER_BYTES, LandingAllocator};
 use crate::{Error, Result, WriteMode};
 
@@ -85,7 +85,7 @@ impl Pusher {
                 held.is_leaving |= length > held.bytes || bytes / 2 >= held.bytes;
             }
             State::Without { pulls_left: 0 } => {
-                target.notify(Notice::Want { bytes, insists })?;
+                target.notify(LandingNotice::Want { bytes, insists })?;
                 self.state = State::Asked(bytes);
             }
             State::Without { pulls_left } => *pulls_left -= 1,
@@ -102,9 +102,11 @@ impl Pusher {
         }
     }
 
-    pub fn handle_notice(&mut self, notice: Notice) -> Result<()> {
+    pub fn handle_notice(&mut self, notice: LandingNotice) -> Result<()> {
         match (notice, &mut self.state) {
-            (Notice::Grant { bytes, remote }, &mut State::Asked(asked)) if bytes == asked => {
+            (LandingNotice::Grant { bytes, remote }, &mut State::Asked(asked))
+                if bytes == asked =>
+            {
                 let allocator = LandingAllocator::new(bytes, self.depth);
                 self.state = State::Holding(Held {
                     remote,
@@ -114,12 +116,12 @@ impl Pusher {
                     is_leaving: false,
                 });
             }
-            (Notice::Deny, State::Asked(_)) if self.mode == WriteMode::Auto => {
+            (LandingNotice::Deny, State::Asked(_)) if self.mode == WriteMode::Auto => {
                 self.state = State::Without { pulls_left: PULLS_AFTER_DENIAL };
             }
-            (Notice::Recall, State::Holding(held)) => held.is_leaving = true,
+            (LandingNotice::Recall, State::Holding(held)) => held.is_leaving = true,
             // It crossed our return.
-            (Notice::Recall, _) => {}
+            (LandingNotice::Recall, _) => {}
             _ => return Err(out_of_turn()),
         }
         Ok(())
@@ -133,7 +135,7 @@ impl Pusher {
     pub fn flush(&mut self, target: &mut Messenger<Request, Reply>) -> Result<()> {
         if self.has_return_due() {
             self.state = State::Without { pulls_left: 0 };
-            target.notify(Notice::Return)?;
+            target.notify(LandingNotice::Return)?;
         }
         Ok(())
     }

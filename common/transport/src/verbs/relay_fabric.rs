@@ -8,7 +8,7 @@ use zcstore_verbs::{Device, Domain, Exposed, PeerAccess, Remote};
 
 use super::end::End;
 use super::messenger::Side;
-use super::nic::{Nic, Offer};
+use super::nic::{Nic, PortOffer};
 use super::opening::Opening;
 use super::pairing;
 use super::parts::longest_chain;
@@ -51,7 +51,7 @@ impl RelayFabric for VerbsRelay {
     }
 
     fn attach(&self, route: &Route, invitation: &Blob) -> Result<Arc<dyn RelayAttachment>> {
-        let theirs: Offer = decode(&invitation.0)?;
+        let theirs: PortOffer = decode(&invitation.0)?;
         let landing_bytes = theirs.landing_bytes / BUFFER_BYTES * BUFFER_BYTES;
         if self.mode == WriteMode::Push && landing_bytes == 0 {
             return Err(Error::peer(

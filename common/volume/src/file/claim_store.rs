@@ -145,7 +145,8 @@ mod tests {
     use super::*;
     use crate::Holder;
 
-    const RECORD: ClaimRecord = ClaimRecord { holder: Holder::Shared, take_overs: 3 };
+    const RECORD: ClaimRecord =
+        ClaimRecord { holder: Holder::Shared, take_overs: 3, replaced: None };
 
     fn device() -> Storage {
         let [data, sync] = [(); 2].map(|()| tempfile::tempfile().unwrap());

@@ -8,7 +8,6 @@ use zcstore_protocol::{
     Bounds, Depth, Operation, RegionOffset, Request, Status, Ticket, VolumeOffset,
 };
 
-use super::random_offset;
 use crate::qos::model::{LARGE_BYTES, SMALL_BYTES};
 use zcstore_volume::{Buffers, FileVolume, Job, Volume, VolumeQueue};
 
@@ -132,4 +131,8 @@ impl Load {
             }
         }
     }
+}
+
+pub fn random_offset(capacity: u64, bytes: u32) -> u64 {
+    fastrand::u64(..capacity / u64::from(bytes)) * u64::from(bytes)
 }

@@ -11,9 +11,9 @@ use zcstore_os::{Memory, Streamer, host};
 use zcstore_protocol::Operation;
 use zcstore_transport::Ticket;
 
+use self::load::random_offset;
 use self::load::{DEPTH, Load, Outcome};
-use super::Model;
-use super::model::{Cost, LARGE_BYTES, Point, SMALL_BYTES};
+use super::model::{Cost, LARGE_BYTES, Model, Point, SMALL_BYTES};
 use zcstore_volume::{FileRequest, FileVolume, Tuning};
 
 const SCRATCH_BYTES: u64 = 64 << 20;
@@ -117,10 +117,6 @@ fn scratch(volume: &Path) -> anyhow::Result<Load> {
         while load.reap()?.is_empty() {}
     }
     Ok(load)
-}
-
-fn random_offset(capacity: u64, bytes: u32) -> u64 {
-    fastrand::u64(..capacity / u64::from(bytes)) * u64::from(bytes)
 }
 
 fn percentile_ns(mut samples: Vec<Duration>, percent: usize) -> f64 {

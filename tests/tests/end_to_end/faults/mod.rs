@@ -11,7 +11,7 @@ use zcstore_client::{Connection, Error, Peer};
 use zcstore_harness::{BlockingIo, Deployment, PATIENCE, Wire};
 
 use self::holdings::Holdings;
-use self::rig::{Blow, Bystander, NEVER, Rig, SHORT, Timeouts, each_case};
+use self::rig::{Bystander, Disruption, NEVER, Rig, SHORT, Timeouts, each_case};
 use self::traffic::{BLOCK, DEPTH, Kind, MIXED, Traffic};
 use crate::lifecycle::load;
 
@@ -19,15 +19,15 @@ use crate::lifecycle::load;
 const BELOW_THE_BYSTANDER: &str = "--size 1M";
 
 pub fn a_lost_target_fails_each_request_once(wire: Wire) {
-    each_case(wire, Blow::BOTH, |blow| {
+    each_case(wire, Disruption::BOTH, |disruption| {
         let mut rig = Rig::new(wire, Timeouts::NONE);
         let before = Holdings::at_rest(&rig.servers.relay, wire);
-        let mut traffic = Traffic::under_way(&rig.connect(blow.timeout()));
-        rig.strike(Peer::Target, blow);
+        let mut traffic = Traffic::under_way(&rig.connect(disruption.timeout()));
+        rig.strike(Peer::Target, disruption);
         traffic.fails_naming(Peer::Target, MIXED);
         rig.servers.relay.comes_to_rest();
 
-        rig.revive(Peer::Target, blow);
+        rig.revive(Peer::Target, disruption);
         Traffic::new(&rig.servers.connect()).runs_at_full_depth();
         before.are_regained_by(&rig.servers.relay);
         traffic.stays_quiet();
@@ -35,18 +35,18 @@ pub fn a_lost_target_fails_each_request_once(wire: Wire) {
 }
 
 pub fn a_lost_relay_fails_each_request_once(wire: Wire) {
-    each_case(wire, Blow::BOTH, |blow| {
+    each_case(wire, Disruption::BOTH, |disruption| {
         let mut rig = Rig::new(wire, Timeouts::NONE);
         let (_neighbour, connection) = rig.neighbour();
         let mut bystander = Bystander::new(connection);
         let before = Holdings::at_rest(&rig.servers.target, wire);
-        let mut traffic = Traffic::under_way(&rig.connect(blow.timeout()));
-        rig.strike(Peer::Relay, blow);
+        let mut traffic = Traffic::under_way(&rig.connect(disruption.timeout()));
+        rig.strike(Peer::Relay, disruption);
         bystander.is_served();
         traffic.fails_naming(Peer::Relay, MIXED);
         rig.servers.target.comes_to_rest();
 
-        rig.revive(Peer::Relay, blow);
+        rig.revive(Peer::Relay, disruption);
         Traffic::new(&rig.servers.connect()).runs_at_full_depth();
         before.are_regained_by(&rig.servers.target);
         bystander.is_served();
@@ -90,22 +90,23 @@ pub fn a_frozen_initiator_holds_nobody_up(wire: Wire) {
 
 pub fn the_benchmark_names_the_server_that_it_lost(wire: Wire) {
     let cases = [
-        (Peer::Relay, Blow::Kill, "the relay closed the connection or died"),
-        (Peer::Relay, Blow::Freeze, "the relay fell silent"),
-        (Peer::Target, Blow::Kill, ": the target "),
-        (Peer::Target, Blow::Freeze, "the target fell silent"),
+        (Peer::Relay, Disruption::Kill, "the relay closed the connection or died"),
+        (Peer::Relay, Disruption::Freeze, "the relay fell silent"),
+        (Peer::Target, Disruption::Kill, ": the target "),
+        (Peer::Target, Disruption::Freeze, "the target fell silent"),
     ];
-    each_case(wire, cases, |(victim, blow, message)| {
+    each_case(wire, cases, |(victim, disruption, message)| {
         let mut rig = Rig::new(wire, Timeouts::NONE);
-        let mut initiator = load(&rig.servers, &format!("--io-timeout {:?}", blow.timeout()));
-        rig.strike(victim, blow);
+        let mut initiator = load(&rig.servers, &format!("--io-timeout {:?}", disruption.timeout()));
+        rig.strike(victim, disruption);
         initiator.wait().exited(1).logged(message);
     });
 }
 
 pub fn a_lost_server_fails_each_step_of_set_up_and_teardown(wire: Wire) {
-    let cases = [Peer::Relay, Peer::Target].map(|victim| Blow::BOTH.map(|blow| (victim, blow)));
-    each_case(wire, cases.concat(), |(victim, blow)| {
+    let cases = [Peer::Relay, Peer::Target]
+        .map(|victim| Disruption::BOTH.map(|disruption| (victim, disruption)));
+    each_case(wire, cases.concat(), |(victim, disruption)| {
         // Only the victim's neighbour runs out of patience.
         let (ours, relay) = if victim == Peer::Relay { (SHORT, NEVER) } else { (PATIENCE, SHORT) };
         let mut rig = Rig::new(wire, Timeouts { relay, ..Timeouts::NONE });
@@ -115,7 +116,7 @@ pub fn a_lost_server_fails_each_step_of_set_up_and_teardown(wire: Wire) {
         let [lending, queueing, closing] = [(); 3].map(|()| open(&rig).unwrap());
         let _traffic = Traffic::under_way(&closing);
 
-        rig.strike(victim, blow);
+        rig.strike(victim, disruption);
         thread::scope(|scope| {
             let steps = [
                 scope.spawn(|| open(&rig).map(drop)),
@@ -126,13 +127,14 @@ pub fn a_lost_server_fails_each_step_of_set_up_and_teardown(wire: Wire) {
             for (index, step) in steps.into_iter().enumerate() {
                 match step.join().unwrap() {
                     Err(Error::Ended { peer, .. }) if peer == victim => {}
-                    Err(Error::NoRelay { .. }) if (victim, blow) == (Peer::Relay, Blow::Kill) => {}
+                    Err(Error::NoRelay { .. })
+                        if (victim, disruption) == (Peer::Relay, Disruption::Kill) => {}
                     other => panic!("step {index} ended with {other:?}"),
                 }
             }
         });
 
-        rig.revive(victim, blow);
+        rig.revive(victim, disruption);
         Traffic::new(&rig.servers.connect()).runs_at_full_depth();
         before[0].are_regained_by(&rig.servers.relay);
         before[1].are_regained_by(&rig.servers.target);
@@ -148,13 +150,13 @@ pub fn an_idle_connection_outlives_many_timeouts(wire: Wire) {
 }
 
 pub fn the_target_frees_what_a_lost_idle_relay_held(wire: Wire) {
-    each_case(wire, Blow::BOTH, |blow| {
-        let rig = Rig::new(wire, Timeouts { target: blow.timeout(), ..Timeouts::NONE });
+    each_case(wire, Disruption::BOTH, |disruption| {
+        let rig = Rig::new(wire, Timeouts { target: disruption.timeout(), ..Timeouts::NONE });
         let before = Holdings::at_rest(&rig.servers.target, wire);
         let (mut relay, connection) = rig.neighbour();
         let _idle = Traffic::new(&connection);
         before.are_exceeded_by(&rig.servers.target);
-        blow.strike(&mut relay);
+        disruption.strike(&mut relay);
         before.are_regained_by(&rig.servers.target);
         // Closing the connection would wait for a frozen relay.
         drop(relay);
@@ -176,13 +178,13 @@ pub fn a_thawed_server_lands_no_old_write_over_a_new_one(wire: Wire) {
     each_case(wire, cases, |(victim, relay)| {
         let mut rig = Rig::new(wire, Timeouts { relay, ..Timeouts::NONE });
         let mut old = Traffic::new(&rig.connect(if relay == NEVER { SHORT } else { NEVER }));
-        rig.strike(victim, Blow::Freeze);
+        rig.strike(victim, Disruption::Freeze);
         old.fails_naming(victim, &[Kind::Write]);
 
         // The new connection is asked for at once, to race whatever the server does on waking.
         let options = Deployment::options(&rig.servers.channel);
         let new = thread::spawn(move || Connection::open(&options).unwrap());
-        rig.revive(victim, Blow::Freeze);
+        rig.revive(victim, Disruption::Freeze);
         new_data_survives(new.join().unwrap(), || {
             rig.servers.relay.comes_to_rest();
             rig.servers.target.comes_to_rest();
@@ -193,13 +195,13 @@ pub fn a_thawed_server_lands_no_old_write_over_a_new_one(wire: Wire) {
 pub fn a_relay_that_was_given_up_lands_no_write(wire: Wire) {
     let mut rig = Rig::new(wire, Timeouts { target: SHORT, ..Timeouts::NONE });
     let mut old = Traffic::new(&rig.connect(SHORT));
-    rig.strike(Peer::Relay, Blow::Freeze);
+    rig.strike(Peer::Relay, Disruption::Freeze);
     old.fails_naming(Peer::Relay, &[Kind::Write]);
     rig.servers.target.logs("the relay fell silent");
 
     let (_neighbour, new) = rig.neighbour();
     new_data_survives(new, || {
-        rig.revive(Peer::Relay, Blow::Freeze);
+        rig.revive(Peer::Relay, Disruption::Freeze);
         rig.servers.relay.logs("waiting for the target");
         Bystander::new(rig.servers.connect());
     });

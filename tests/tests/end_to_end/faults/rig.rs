@@ -17,12 +17,12 @@ pub const SHORT: Duration = Duration::from_secs(2);
 pub const NEVER: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Blow {
+pub enum Disruption {
     Kill,
     Freeze,
 }
 
-impl Blow {
+impl Disruption {
     pub const BOTH: [Self; 2] = [Self::Kill, Self::Freeze];
 
     /// Returns when the process has died or stopped.
@@ -104,19 +104,19 @@ impl Rig {
         (relay, Connection::open(&Deployment::options(&channel)).unwrap())
     }
 
-    pub fn strike(&mut self, victim: Peer, blow: Blow) {
-        blow.strike(self.server(victim));
+    pub fn strike(&mut self, victim: Peer, disruption: Disruption) {
+        disruption.strike(self.server(victim));
     }
 
     /// Thaws the server, or starts it again as it was started before.
-    pub fn revive(&mut self, victim: Peer, blow: Blow) {
+    pub fn revive(&mut self, victim: Peer, disruption: Disruption) {
         let Self { servers: Deployment { relay, target, address, channel }, wire, timeouts } = self;
-        match (blow, victim) {
-            (Blow::Kill, Peer::Relay) => {
+        match (disruption, victim) {
+            (Disruption::Kill, Peer::Relay) => {
                 *relay = start_relay(address, channel, *wire, timeouts.relay)
             }
-            (Blow::Kill, _) => *target = start_target(address, *wire, timeouts.target).0,
-            (Blow::Freeze, _) => self.server(victim).signal(Signal::CONT),
+            (Disruption::Kill, _) => *target = start_target(address, *wire, timeouts.target).0,
+            (Disruption::Freeze, _) => self.server(victim).signal(Signal::CONT),
         }
     }
 

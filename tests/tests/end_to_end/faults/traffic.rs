@@ -73,7 +73,7 @@ impl Traffic {
     }
 
     /// Fills the queue after `lost` has been struck, and asserts that every request completes, and
-    /// that the connection is over. Only those sent before the blow may succeed.
+    /// that the connection is over. Only those sent before the disruption may succeed.
     pub fn fails_naming(&mut self, lost: Peer, kinds: &[Kind]) {
         let first_doomed = self.submitted;
         self.fill(DEPTH, kinds);

@@ -46,8 +46,12 @@ pub fn open_as(access: Access, client: Option<Client>) -> channel::Call {
 
 /// From a relay that the target has not met.
 pub fn hello() -> ToTarget {
+    hello_with(Features::NONE)
+}
+
+pub fn hello_with(features: Features) -> ToTarget {
     let relay = RelayId(host::random().unwrap());
-    ToTarget::Hello { features: Features::NONE, relay, incarnation: Incarnation([1; 16]) }
+    ToTarget::Hello { features, relay, incarnation: Incarnation([1; 16]) }
 }
 
 pub fn welcome(wire: Wire) -> ToRelay {

@@ -41,11 +41,15 @@ impl Packets {
     #[track_caller]
     pub fn packet(&self) -> (Vec<u8>, Vec<OwnedFd>) {
         self.0.event().wait(Some(PATIENCE));
-        wait_for("a packet", || match self.0.receive(&mut [0; 1 + MAX_CONTROL_BYTES]).unwrap() {
-            Packet::Again => None,
-            Packet::Closed => panic!("the socket was closed"),
-            Packet::Message(packet, descriptors) => Some((packet[1..].into(), descriptors)),
-        })
+        let mut descriptors = Vec::new();
+        let packet = wait_for("a packet", || {
+            match self.0.receive(&mut [0; 1 + MAX_CONTROL_BYTES], &mut descriptors).unwrap() {
+                Packet::Again => None,
+                Packet::Closed => panic!("the socket was closed"),
+                Packet::Message(packet) => Some(packet[1..].into()),
+            }
+        });
+        (packet, descriptors)
     }
 
     #[track_caller]

@@ -63,9 +63,9 @@ impl Socket {
 }
 
 /// A client that is negotiating.
-pub struct Haggler(pub Socket);
+pub struct Negotiation(pub Socket);
 
-impl Haggler {
+impl Negotiation {
     pub fn new(path: &Path, flags: u32) -> Self {
         let stream = UnixStream::connect(path).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();

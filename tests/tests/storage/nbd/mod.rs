@@ -15,7 +15,7 @@ use std::path::PathBuf;
 
 use zcstore_harness::Process;
 
-use self::client::{Client, Haggler};
+use self::client::{Client, Negotiation};
 use crate::rig::{Folder, Rig};
 
 struct Export {
@@ -46,8 +46,8 @@ impl Export {
         self.folder.path("socket")
     }
 
-    fn haggle(&self) -> Haggler {
-        Haggler::new(&self.socket(), client::FIXED_NEWSTYLE | client::NO_ZEROES)
+    fn haggle(&self) -> Negotiation {
+        Negotiation::new(&self.socket(), client::FIXED_NEWSTYLE | client::NO_ZEROES)
     }
 
     fn client(&self) -> Client {

@@ -1,7 +1,7 @@
 //! The handshake and its options.
 
 use super::Export;
-use super::client::{Client, FIXED_NEWSTYLE, Haggler, NO_ZEROES, OPT_GO, REP_ACK};
+use super::client::{Client, FIXED_NEWSTYLE, NO_ZEROES, Negotiation, OPT_GO, REP_ACK};
 use crate::rig::{CAPACITY, MEMORY, Rig};
 
 const OPT_EXPORT_NAME: u32 = 1;
@@ -53,7 +53,7 @@ fn export_name_pads_its_reply_unless_told_not_to() {
     let rig = Rig::new(MEMORY);
     let export = Export::new(&rig, "");
     for (flags, padding) in [(0, 124), (FIXED_NEWSTYLE, 124), (FIXED_NEWSTYLE | NO_ZEROES, 0)] {
-        let haggler = Haggler::new(&export.socket(), flags);
+        let haggler = Negotiation::new(&export.socket(), flags);
         haggler.send(OPT_EXPORT_NAME, b"");
         assert_eq!(haggler.0.take(10 + padding), [size_and(WRITABLE), vec![0; padding]].concat());
         assert_eq!(Client(haggler.0).read(0, 1), Ok(vec![0]));
@@ -89,8 +89,8 @@ fn what_cannot_be_answered_ends_only_that_session() {
     let rig = Rig::new(MEMORY);
     let export = Export::new(&rig, "--control-timeout 1h");
     let bystander = export.client();
-    assert!(Haggler::new(&export.socket(), FIXED_NEWSTYLE | 4).0.is_closed());
-    let endings: [fn(&Haggler); 5] = [
+    assert!(Negotiation::new(&export.socket(), FIXED_NEWSTYLE | 4).0.is_closed());
+    let endings: [fn(&Negotiation); 5] = [
         |it| assert_eq!(it.ask(OPT_ABORT, &[]), [(REP_ACK, vec![])]),
         |it| it.send(OPT_EXPORT_NAME, b"other"),
         |it| it.0.send(b"IHAVENOT\0\0\0\x03\0\0\0\0"),

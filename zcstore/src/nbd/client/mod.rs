@@ -18,7 +18,7 @@ use zcstore_os::Event;
 pub use self::departure::log_departure;
 pub use self::requests::Intake;
 use super::engine::{Engine, JobId};
-use super::job::ClientId;
+use super::job::ClientNumber;
 use super::wire::{Command, Header};
 
 /// Headers taken at a time, and slices in one call.
@@ -36,7 +36,7 @@ struct Arriving {
 }
 
 pub struct Client {
-    id: ClientId,
+    id: ClientNumber,
     socket: UnixStream,
     geometry: Geometry,
     /// Headers that have been taken off the socket, the last perhaps in part.
@@ -62,7 +62,7 @@ pub struct Client {
 
 impl Client {
     /// `socket` must not block.
-    pub fn new(id: ClientId, socket: UnixStream, geometry: Geometry) -> io::Result<Self> {
+    pub fn new(id: ClientNumber, socket: UnixStream, geometry: Geometry) -> io::Result<Self> {
         sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER_BYTES)?;
         let (headers, arriving, expects_write, answers, sent_of_first, jobs, bytes) =
             Default::default();

@@ -36,7 +36,7 @@ impl Client {
         let mut moved = false;
         for _ in 0..READS_PER_TURN {
             if intake == Intake::Wait && self.arriving.is_none() {
-                engine.leave_line(self.id);
+                engine.stop_waiting(self.id);
                 break;
             }
             while self.arriving.is_none()

@@ -26,9 +26,17 @@ impl Connector {
             (Decision::GiveUp, Some(_)) if self.identity.volume.is_some() => {
                 self.replace_client(error, now)
             }
+            // A client that an old peer admitted cannot be told that it has lost the volume.
+            _ if self.may_take_over_afresh(&error) => self.replace_client(error, now),
             _ if intent == Intent::TakeOver => self.fail_to_open(blame_old_relay(error)),
             _ => self.fail_to_open(error),
         }
+    }
+
+    fn may_take_over_afresh(&self, refusal: &Error) -> bool {
+        self.core.options.take_over
+            && self.identity.volume.is_some()
+            && refusal.cause() == Cause::Claimed
     }
 
     fn on_loss(&mut self, error: Error, now: Instant) -> Step {

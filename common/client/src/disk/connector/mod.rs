@@ -106,7 +106,7 @@ impl Connector {
             Step::Lending(lend) => poll_once(lend.as_mut())?.map(|it| Ok(self.publish(it))),
             Step::Connected => {
                 // This takes in notices too.
-                self.control.iter().try_for_each(|it| it.with_line(|_| Ok(())))?;
+                self.control.iter().try_for_each(|it| it.with_channel(|_| Ok(())))?;
                 self.core.geometry();
                 Poll::Pending
             }
@@ -131,11 +131,13 @@ impl Connector {
     }
 
     fn admit(&mut self, connection: Connection) -> Result<Step, Error> {
-        let (state, terms) = (&self.core.state, &connection.terms);
+        let (state, negotiated) = (&self.core.state, &connection.negotiated);
         if self.intent() == Intent::TakeOver {
-            terms.require(Features::FENCING, "take a volume over")?;
+            negotiated.require(Features::FENCING, "take a volume over")?;
+            // A replacement would take the volume over a second time.
+            self.replacement = None;
         }
-        self.identity.admit(terms, state.capacity(), state.durability().is_clean())?;
+        self.identity.admit(negotiated, state.capacity(), state.durability().is_clean())?;
         state.save(&self.identity);
         Ok(Step::Lending(Box::pin(Session::new(connection, self.core.pools()))))
     }

@@ -82,11 +82,11 @@ impl Runner {
         if let Some(control) =
             self.connector.control.as_ref().filter(|it| it.serial != self.watched)
         {
-            let watched = control.with_line(|line| {
-                Ok(line.event().is_some_and(|event| self.poller.watch(event, 0).is_ok()))
+            let watched = control.with_channel(|channel| {
+                Ok(channel.event().is_some_and(|event| self.poller.watch(event, 0).is_ok()))
             });
             self.has_event = watched == Ok(true);
-            // Taking the line may have taken an answer off the channel.
+            // Taking the channel may have taken an answer off the channel.
             self.connector.core.connector_waker.wake();
             self.watched = control.serial;
         }

@@ -11,7 +11,7 @@ use crate::disk::scheduler::{Job, PartId, Port, Scheduler};
 use crate::disk::session::Session;
 use crate::{Buffer, Error};
 
-pub struct Link {
+pub struct QueuePath {
     pub path: DataPath<PartId>,
     member: Member<Buffer>,
     replies: Vec<(PartId, Status)>,
@@ -20,7 +20,7 @@ pub struct Link {
     session: Arc<Session>,
 }
 
-impl Link {
+impl QueuePath {
     pub async fn open(session: Arc<Session>, slots: Depth) -> Result<Box<Self>, Error> {
         let path = DataPath::open(&session.connection, slots).await?;
         let (member, replies) =
@@ -63,7 +63,7 @@ impl Link {
     }
 }
 
-impl Port<Buffer> for Link {
+impl Port<Buffer> for QueuePath {
     #[inline]
     fn geometry(&self) -> &Geometry {
         self.path.geometry()

@@ -9,7 +9,7 @@ use std::time::Instant;
 use zcstore_os::{Alarm, Linger, Pacer};
 use zcstore_protocol::{Depth, Refusal};
 
-use self::reopening::LinkState;
+use self::reopening::PathState;
 use super::Disk;
 use super::scheduler::{Job, Port, Scheduler};
 use super::session::isolate;
@@ -28,7 +28,7 @@ const MIN_SLOTS: usize = 8;
 /// queue may be waiting for them. Dropping such a queue makes the disk connect again, so that they
 /// cannot land at some unknown later time.
 pub struct DiskQueue {
-    link: LinkState,
+    link: PathState,
     scheduler: Scheduler<Buffer>,
     depth: usize,
     slots: Depth,
@@ -52,7 +52,7 @@ impl DiskQueue {
         checked_depth(depth)?;
         let slots = checked_depth(depth.max(MIN_SLOTS))?;
         Ok(Self {
-            link: LinkState::Down(None),
+            link: PathState::Down(None),
             scheduler: Scheduler::new(depth, slots.get()),
             depth,
             slots,
@@ -123,7 +123,7 @@ impl DiskQueue {
     /// Sends, then appends the completions that are ready and returns how many. Never waits.
     pub fn poll(&mut self, completions: &mut Vec<Completion>) -> usize {
         self.send();
-        if let LinkState::Up(link) = &mut self.link {
+        if let PathState::Up(link) = &mut self.link {
             let replies = link.receive(&mut self.scheduler, self.disk.core.state.durability());
             if replies > 0 && link.is_up() {
                 (self.held_since, self.quiet_since) = (None, None);
@@ -149,7 +149,7 @@ impl DiskQueue {
         if self.link.get().is_none_or(|link| link.is_spent()) {
             self.reopen();
         }
-        if let LinkState::Up(link) = &mut self.link {
+        if let PathState::Up(link) = &mut self.link {
             link.send_ready(&mut self.scheduler, self.disk.core.state.durability());
         }
     }
@@ -199,11 +199,11 @@ fn completion(job: Job<Buffer>) -> Completion {
 
 impl Drop for DiskQueue {
     fn drop(&mut self) {
-        if let LinkState::Up(link) = &self.link {
+        if let PathState::Up(link) = &self.link {
             // Other queues may be waiting for what this one has reserved.
             self.scheduler.restart(link.member());
         }
-        self.link = LinkState::Down(None);
+        self.link = PathState::Down(None);
         self.disk.core.connector_waker.wake();
     }
 }

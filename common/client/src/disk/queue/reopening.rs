@@ -5,7 +5,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use super::DiskQueue;
-use super::link::Link;
+use super::link::QueuePath;
 use crate::Error;
 use crate::disk::core::Phase;
 use crate::disk::retry::is_loss;
@@ -15,18 +15,18 @@ use crate::polling::poll_once;
 /// When to ask again for a queue that was refused.
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
-pub enum LinkState {
+pub enum PathState {
     /// It waits for a connection, and after a refusal also for the time to ask again.
     Down(Option<(Instant, Error)>),
-    Opening(Pin<Box<dyn Future<Output = Result<Box<Link>, Error>>>>),
-    Up(Box<Link>),
+    Opening(Pin<Box<dyn Future<Output = Result<Box<QueuePath>, Error>>>>),
+    Up(Box<QueuePath>),
     /// The old data path is letting go of its memory.
     Closing(Pin<Box<dyn Future<Output = ()>>>),
 }
 
-impl LinkState {
+impl PathState {
     #[inline]
-    pub fn get(&self) -> Option<&Link> {
+    pub fn get(&self) -> Option<&QueuePath> {
         if let Self::Up(link) = self { Some(link) } else { None }
     }
 }
@@ -36,9 +36,9 @@ impl DiskQueue {
     pub(in crate::disk) fn poll_open(&mut self) -> Poll<Result<(), Error>> {
         self.send();
         match (&self.link, self.disk.core.phase()) {
-            (LinkState::Down(Some((_, error))), _) => Poll::Ready(Err(error.clone())),
+            (PathState::Down(Some((_, error))), _) => Poll::Ready(Err(error.clone())),
             (_, Phase::Ended(error)) => Poll::Ready(Err(error)),
-            (LinkState::Opening(_) | LinkState::Closing(_), _) => Poll::Pending,
+            (PathState::Opening(_) | PathState::Closing(_), _) => Poll::Pending,
             _ => Poll::Ready(Ok(())),
         }
     }
@@ -48,17 +48,17 @@ impl DiskQueue {
     pub(super) fn reopen(&mut self) {
         let now = self.disk.core.clock.now();
         loop {
-            let (next, goes_on) = match std::mem::replace(&mut self.link, LinkState::Down(None)) {
-                LinkState::Up(link) if link.is_spent() => (self.retire(link), true),
-                LinkState::Up(link) => (LinkState::Up(link), false),
-                LinkState::Closing(mut close) => match poll_once(close.as_mut()) {
-                    Poll::Ready(()) => (LinkState::Down(None), true),
-                    Poll::Pending => (LinkState::Closing(close), false),
+            let (next, goes_on) = match std::mem::replace(&mut self.link, PathState::Down(None)) {
+                PathState::Up(link) if link.is_spent() => (self.retire(link), true),
+                PathState::Up(link) => (PathState::Up(link), false),
+                PathState::Closing(mut close) => match poll_once(close.as_mut()) {
+                    Poll::Ready(()) => (PathState::Down(None), true),
+                    Poll::Pending => (PathState::Closing(close), false),
                 },
-                LinkState::Down(refusal) => self.look_for_connection(refusal, now),
-                LinkState::Opening(mut open) => match poll_once(open.as_mut()) {
+                PathState::Down(refusal) => self.look_for_connection(refusal, now),
+                PathState::Opening(mut open) => match poll_once(open.as_mut()) {
                     Poll::Ready(opened) => (self.on_opened(opened, now), true),
-                    Poll::Pending => (LinkState::Opening(open), false),
+                    Poll::Pending => (PathState::Opening(open), false),
                 },
             };
             self.link = next;
@@ -68,7 +68,7 @@ impl DiskQueue {
         }
     }
 
-    fn retire(&mut self, link: Box<Link>) -> LinkState {
+    fn retire(&mut self, link: Box<QueuePath>) -> PathState {
         self.disk.core.connector_waker.wake();
         self.scheduler.restart(link.member());
         if let Some((alarm, event)) = self.alarm.as_ref().zip(link.path.event()) {
@@ -76,31 +76,31 @@ impl DiskQueue {
         }
         self.quiet_since = None;
         let mut path = link.path;
-        LinkState::Closing(Box::pin(async move { path.stop().await }))
+        PathState::Closing(Box::pin(async move { path.stop().await }))
     }
 
     fn look_for_connection(
         &mut self,
         refusal: Option<(Instant, Error)>,
         now: Instant,
-    ) -> (LinkState, bool) {
+    ) -> (PathState, bool) {
         match (self.disk.core.phase(), &refusal) {
             (Phase::Connected(_), Some((retry_at, error))) if now < *retry_at => {
                 self.hold(error, now)
             }
             (Phase::Connected(session), _) => {
                 self.quiet_since = None;
-                return (LinkState::Opening(Box::pin(Link::open(session, self.slots))), true);
+                return (PathState::Opening(Box::pin(QueuePath::open(session, self.slots))), true);
             }
             (Phase::Connecting(obstacle), _) => obstacle.iter().for_each(|it| self.hold(it, now)),
             (Phase::Unavailable(error) | Phase::Ended(error), _) => {
                 self.scheduler.fail(&error, None, |_| true);
             }
         }
-        (LinkState::Down(refusal.filter(|it| now < it.0)), false)
+        (PathState::Down(refusal.filter(|it| now < it.0)), false)
     }
 
-    fn on_opened(&mut self, opened: Result<Box<Link>, Error>, now: Instant) -> LinkState {
+    fn on_opened(&mut self, opened: Result<Box<QueuePath>, Error>, now: Instant) -> PathState {
         let watched = opened.and_then(|link| match self.alarm.as_ref().zip(link.path.event()) {
             Some((alarm, event)) => alarm.watch(event).map_err(Error::resources).map(|()| link),
             None => Ok(link),
@@ -109,11 +109,11 @@ impl DiskQueue {
             Ok(link) => {
                 self.connections += 1;
                 self.geometry = self.disk.geometry();
-                LinkState::Up(link)
+                PathState::Up(link)
             }
             Err(error) => {
                 self.disk.core.connector_waker.wake();
-                LinkState::Down((!is_loss(&error)).then_some((now + RETRY_INTERVAL, error)))
+                PathState::Down((!is_loss(&error)).then_some((now + RETRY_INTERVAL, error)))
             }
         }
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use zcstore_os::{Alarm, Pacer};
 
-use super::{DiskQueue, LinkState};
+use super::{DiskQueue, PathState};
 use crate::disk::scheduler::Port;
 use crate::{Completion, Error};
 
@@ -76,16 +76,16 @@ impl DiskQueue {
         let quiet = now.saturating_duration_since(*self.quiet_since.get_or_insert(now));
         let (hold_deadline, soon) = (self.hold_deadline(), Pacer::back_off(quiet));
         let due = match &mut self.link {
-            LinkState::Up(link) if link.is_spent() => Some(Duration::ZERO),
-            LinkState::Up(link) => {
+            PathState::Up(link) if link.is_spent() => Some(Duration::ZERO),
+            PathState::Up(link) => {
                 if link.path.in_flight() > 0 {
                     link.path.check_control(now);
                 }
                 let blocked = self.scheduler.is_blocked(link.member()).then_some(soon);
                 link.path.arm(now, quiet).into_iter().chain(blocked).min()
             }
-            LinkState::Opening(_) | LinkState::Closing(_) => Some(soon),
-            LinkState::Down(refusal) => {
+            PathState::Opening(_) | PathState::Closing(_) => Some(soon),
+            PathState::Down(refusal) => {
                 let retry_at = refusal.as_ref().map(|it| it.0);
                 retry_at
                     .into_iter()

@@ -83,7 +83,7 @@ impl<B> Job<B> {
         self.operation.modifies() && self.flags & protocol::Request::FORCE_UNIT_ACCESS == 0
     }
 
-    pub(super) fn holds_up(&self, later: &Self) -> bool {
+    pub(super) fn blocks(&self, later: &Self) -> bool {
         self.precedes.is_some_and(|first| later.sequence >= first)
             && overlap(&self.range, &later.range)
     }

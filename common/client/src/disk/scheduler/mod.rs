@@ -17,7 +17,7 @@ use self::job::Sequence;
 pub use self::job::{Bytes, Job};
 use self::parts::InFlight;
 use super::exclusion::{Member, Reservation};
-use super::split::Route;
+use super::split::Method;
 use crate::Error;
 use crate::data_path::Command;
 
@@ -146,7 +146,7 @@ impl<B: Bytes> Scheduler<B> {
         self.release_reservation(Some(member));
         for InFlight { job, part, .. } in self.parts.drain() {
             let job = &mut self.jobs[job.0];
-            job.is_exposed |= part.route == Route::Direct && job.buffer.is_some();
+            job.is_exposed |= part.method == Method::Direct && job.buffer.is_some();
         }
         self.waiting.clear();
         self.followers.clear();
@@ -167,7 +167,7 @@ impl<B: Bytes> Scheduler<B> {
 
     #[inline]
     fn must_follow(&self, id: JobId) -> bool {
-        self.predecessors.iter().any(|earlier| self.jobs[earlier.0].holds_up(&self.jobs[id.0]))
+        self.predecessors.iter().any(|earlier| self.jobs[earlier.0].blocks(&self.jobs[id.0]))
     }
 
     /// The job has left `waiting`.

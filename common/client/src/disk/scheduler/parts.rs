@@ -6,7 +6,7 @@ use super::{Bytes, JobId, PartId, Port, Scheduler};
 use crate::data_path::Command;
 use crate::disk::durability::{Durability, Mark};
 use crate::disk::exclusion::Reservation;
-use crate::disk::split::{Part, Route, next_part};
+use crate::disk::split::{Method, Part, next_part};
 use crate::{Error, Failure};
 
 pub struct InFlight<B> {
@@ -14,7 +14,7 @@ pub struct InFlight<B> {
     pub part: Part,
     /// What was sent. A patch first reads and then writes.
     operation: Operation,
-    /// Present unless the route is direct.
+    /// Present unless the method is direct.
     reservation: Option<Reservation<B>>,
     /// For a flush.
     mark: Mark,
@@ -66,7 +66,7 @@ impl<B: Bytes> Scheduler<B> {
         }
         let member = port.member();
         let changed = if job.operation.modifies() { part.blocks.clone() } else { 0..0 };
-        let needs_no_reservation = part.route == Route::Direct
+        let needs_no_reservation = part.method == Method::Direct
             && self.reservation.is_none()
             && (changed.is_empty() || member.try_publish(slot, &changed));
         let mut reservation = None;
@@ -76,16 +76,16 @@ impl<B: Bytes> Scheduler<B> {
             else {
                 return false;
             };
-            if part.route == Route::Direct {
+            if part.method == Method::Direct {
                 member.publish(slot, &changed, granted);
             } else {
-                if (part.route, job.operation) == (Route::Bounce, Operation::Write) {
+                if (part.method, job.operation) == (Method::Bounce, Operation::Write) {
                     job.copy_to(&mut granted.scratch, &part);
                 }
                 reservation = Some(granted);
             }
         }
-        let operation = if part.route == Route::Patch { Operation::Read } else { job.operation };
+        let operation = if part.method == Method::Patch { Operation::Read } else { job.operation };
         let mark = if operation == Operation::Flush { durability.mark() } else { Mark::default() };
         job.parts_in_flight += 1;
         self.parts.insert(InFlight { job: id, part, operation, reservation, mark });
@@ -144,7 +144,7 @@ impl<B: Bytes> Scheduler<B> {
                 (Operation::Flush, _) if !durability.note_flush(*mark) => {
                     result = Err(Error::Failed(Failure::Io));
                 }
-                (Operation::Read, Some(it)) if part.route == Route::Bounce => {
+                (Operation::Read, Some(it)) if part.method == Method::Bounce => {
                     job.copy_from(&it.scratch, part);
                 }
                 (Operation::Read, Some(it)) if job.error.is_none() => {

@@ -29,14 +29,14 @@ impl Slots {
 }
 
 /// The memory of a carrier's slots.
-pub struct Mailslots {
+pub struct MessageBuffers {
     pub(crate) buffers: Rc<Buffers>,
     memory: Memory,
     /// How many, and how large.
     pub shape: Slots,
 }
 
-impl Mailslots {
+impl MessageBuffers {
     pub(crate) fn new(device: &Arc<Device>, shape: Slots, access: u32) -> io::Result<Self> {
         let memory = Memory::private(shape.count() * shape.bytes)?;
         let map = Map::of_memory(device, memory.clone(), access)?;
@@ -56,7 +56,7 @@ impl Mailslots {
 }
 
 /// One end of a queue. It belongs to the thread that made it.
-pub trait Carrier {
+pub trait MessageQueue {
     /// What the other end needs to find this one.
     fn poll_address(&mut self) -> Poll<io::Result<Vec<u8>>>;
 
@@ -67,7 +67,7 @@ pub trait Carrier {
     fn poll_open(&mut self) -> Poll<io::Result<()>>;
 
     /// Its slots.
-    fn slots(&self) -> &Mailslots;
+    fn slots(&self) -> &MessageBuffers;
 
     /// Queues a receive into a slot.
     fn receive(&mut self, slot: usize) -> io::Result<()>;

@@ -15,7 +15,7 @@ pub const CAPACITY: u64 = 32 << 20;
 const BYSTANDERS_BLOCK: u64 = CAPACITY - BLOCK as u64;
 const CANARY: u8 = 0x5A;
 
-pub struct Scene {
+pub struct Rig {
     bystander: BlockingIo,
     /// The bystander's region 0, which is the id that the mocks' requests name.
     canary: Buffer,
@@ -23,7 +23,7 @@ pub struct Scene {
     pub servers: Deployment,
 }
 
-impl Scene {
+impl Rig {
     pub fn new(wire: Wire) -> Self {
         zcstore_os::host::raise_descriptor_limit();
         let servers =
@@ -31,10 +31,10 @@ impl Scene {
         let connection = servers.connect();
         let mut canary = connection.lend(1, Lent::BYTES).unwrap().remove(0);
         canary.fill(CANARY);
-        let mut scene =
+        let mut rig =
             Self { bystander: BlockingIo::new(connection, BLOCK), canary, written: 0, servers };
-        scene.check();
-        scene
+        rig.check();
+        rig
     }
 
     /// Asserts that the bystander's connection works, and its block and its memory are its own.
@@ -47,7 +47,7 @@ impl Scene {
     }
 }
 
-impl Drop for Scene {
+impl Drop for Rig {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             self.check();

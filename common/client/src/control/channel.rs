@@ -54,7 +54,7 @@ pub(super) struct Pending {
     pub stopwatch: Stopwatch,
 }
 
-pub(super) enum Turn {
+pub(super) enum CallState {
     /// A call may be made.
     Free,
     /// A queue's descriptors have been sent, so its call must be the next.
@@ -68,33 +68,33 @@ pub(super) enum Turn {
 }
 
 /// The part of a connection that one thread at a time may use. The regions outlive the channel.
-pub struct Line {
-    pub(super) channel: Box<dyn InitiatorChannel>,
+pub struct ControlChannel {
+    pub(super) pipe: Box<dyn InitiatorChannel>,
     pub(super) regions: IdTable<Region>,
     pub(super) queues: IdTable<()>,
     /// Queues that were dropped, and that the relay has yet to be told of.
     pub(super) dropped_queues: VecDeque<QueueId>,
-    pub(super) turn: Turn,
+    pub(super) state: CallState,
     pub(super) features: Features,
     pub(super) capacity: Capacity,
 }
 
-impl Line {
-    pub(super) fn new(channel: Box<dyn InitiatorChannel>) -> Self {
+impl ControlChannel {
+    pub(super) fn new(pipe: Box<dyn InitiatorChannel>) -> Self {
         Self {
-            channel,
+            pipe,
             regions: IdTable::default(),
             queues: IdTable::default(),
             dropped_queues: VecDeque::new(),
-            turn: Turn::Free,
+            state: CallState::Free,
             features: Features::NONE,
             capacity: Capacity::new(0),
         }
     }
 
-    /// Signals when the relay has sent something. Without one, the line has to be polled.
+    /// Signals when the relay has sent something. Without one, the channel has to be polled.
     pub fn event(&self) -> Option<Event<'_>> {
-        self.channel.event()
+        self.pipe.event()
     }
 
     pub fn capacity(&self) -> Capacity {
@@ -106,37 +106,37 @@ impl Line {
     }
 
     pub(super) fn is_free(&self) -> bool {
-        matches!(self.turn, Turn::Free)
+        matches!(self.state, CallState::Free)
     }
 
     pub(super) fn has_ended(&self) -> bool {
-        matches!(self.turn, Turn::Ended)
+        matches!(self.state, CallState::Ended)
     }
 
     pub(super) fn send(&mut self, call: &Call, subject: Subject) -> transport::Result<AnswerSlot> {
-        self.channel.send(call)?;
+        self.pipe.send(call)?;
         let slot = AnswerSlot::default();
         let pending = Pending { subject, slot: slot.clone(), stopwatch: Stopwatch::default() };
-        self.turn = match (subject, std::mem::replace(&mut self.turn, Turn::Free)) {
-            (Subject::Close, Turn::Taken(it)) => {
-                Turn::Closing { close: pending, interrupted: Some(it) }
+        self.state = match (subject, std::mem::replace(&mut self.state, CallState::Free)) {
+            (Subject::Close, CallState::Taken(it)) => {
+                CallState::Closing { close: pending, interrupted: Some(it) }
             }
-            (Subject::Close, _) => Turn::Closing { close: pending, interrupted: None },
-            _ => Turn::Taken(pending),
+            (Subject::Close, _) => CallState::Closing { close: pending, interrupted: None },
+            _ => CallState::Taken(pending),
         };
         Ok(slot)
     }
 
     /// Sends `call`, which asks for `features`.
     pub fn open(&mut self, call: &Call, features: Features) -> Result<AnswerSlot, CallError> {
-        self.channel.send_bytes(&Preamble::clear(Purpose::Channel).encode())?;
+        self.pipe.send_bytes(&Preamble::clear(Purpose::Channel).encode())?;
         Ok(self.send(call, Subject::Open(features))?)
     }
 
     pub fn lend(&mut self, region: Region) -> Result<(RegionId, AnswerSlot), CallError> {
         let bytes = region.file().bytes() as u64;
         let id = limits::next_region(&self.regions, bytes)?;
-        let exported = self.channel.export_region(id, &region);
+        let exported = self.pipe.export_region(id, &region);
         self.regions.set(id.index(), Some(region));
         Ok((id, self.send(&Call::Lend { bytes, handle: exported? }, Subject::Lend(id))?))
     }
@@ -151,8 +151,8 @@ impl Line {
         depth: Depth,
     ) -> Result<(QueueId, Plan<dyn Requester<Request>>), CallError> {
         let id = limits::next_queue(&self.queues)?;
-        self.turn = Turn::Reserved;
-        Ok((id, self.channel.plan_queue(depth)?))
+        self.state = CallState::Reserved;
+        Ok((id, self.pipe.plan_queue(depth)?))
     }
 
     pub fn open_queue(
@@ -161,7 +161,7 @@ impl Line {
         depth: Depth,
         address: Blob,
     ) -> Result<AnswerSlot, CallError> {
-        if !matches!(self.turn, Turn::Reserved) {
+        if !matches!(self.state, CallState::Reserved) {
             return Err(CallError::Unsent(Error::ended(&super::answers::closed())));
         }
         Ok(self.send(&Call::OpenQueue { depth, address }, Subject::OpenQueue(id))?)
@@ -191,17 +191,17 @@ impl Line {
     }
 
     pub(super) fn close(&mut self) -> Result<AnswerSlot, CallError> {
-        match &self.turn {
-            Turn::Closing { close, .. } => Ok(close.slot.clone()),
+        match &self.state {
+            CallState::Closing { close, .. } => Ok(close.slot.clone()),
             _ => Ok(self.send(&Call::Close, Subject::Close)?),
         }
     }
 
     pub(super) fn end(&mut self) {
-        if !matches!(self.turn, Turn::Closing { .. } | Turn::Ended) {
+        if !matches!(self.state, CallState::Closing { .. } | CallState::Ended) {
             // A relay that cannot be told has gone, and the target fences what it left.
-            let _ = self.channel.send(&Call::Close);
+            let _ = self.pipe.send(&Call::Close);
         }
-        self.turn = Turn::Ended;
+        self.state = CallState::Ended;
     }
 }

@@ -11,7 +11,7 @@ pub enum Writer {
 
 /// A connection that wants a volume.
 #[derive(Clone, Debug)]
-pub struct Applicant {
+pub struct ClaimRequest {
     pub writer: Option<Writer>,
     /// Only a peer that has the feature gives one.
     pub client: Option<Client>,

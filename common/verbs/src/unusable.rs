@@ -8,7 +8,7 @@ pub const MEMLOCK_FIX: &str = "raise it with `sudo prlimit --memlock=unlimited -
 /// Something that keeps a device from being used, with the command that removes it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what its fields are")]
-pub enum Obstacle {
+pub enum Unusable {
     #[error(
         "no library: libibverbs.so.1 cannot be loaded ({0}); install it with `sudo apt install \
          libibverbs1 ibverbs-providers` or `sudo dnf install libibverbs`"
