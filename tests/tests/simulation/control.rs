@@ -1,7 +1,7 @@
 //! The simulated channel and control link.
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::AsFd;
 use std::rc::{Rc, Weak};
 use std::task::Poll;
@@ -15,57 +15,68 @@ use zcstore_transport::{
     Pipe, Plan, RelayChannel, Requester, Responder, Result, Route,
 };
 
-use crate::census::{Counted, Kind};
 use crate::faults::{self, Fault, Path, Process};
 use crate::queue::{RequestingEnd, RespondingEnd};
+use crate::resources::{Counted, Kind};
 use crate::timeline::{Time, now};
-use crate::wire::{Bell, Medium, Socket, claim, deposit};
+use crate::wire::{Medium, Notifier, Socket, export_handle, import_handle};
 
 type Stream = Socket<Vec<u8>, Vec<u8>>;
 
+thread_local! {
+    static LISTENERS: RefCell<BTreeMap<Port, Weak<Backlog>>> = RefCell::default();
+}
+
 /// A name or an address, which outlives the servers that listen on it.
-#[derive(Clone, Default)]
-pub struct Port(Rc<RefCell<Weak<Backlog>>>);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Port {
+    /// The channel of the relay with this index.
+    Channel(usize),
+    Target,
+}
 
 struct Backlog {
     waiting: RefCell<VecDeque<Stream>>,
-    bell: Bell,
+    notifier: Notifier,
 }
 
 pub struct Listener(Rc<Backlog>);
 
 impl Port {
-    pub fn listen(&self) -> Box<Listener> {
-        let backlog = Rc::new(Backlog { waiting: RefCell::default(), bell: Bell::new() });
-        self.0.replace(Rc::downgrade(&backlog));
+    pub fn listen(self) -> Box<Listener> {
+        let backlog = Rc::new(Backlog { waiting: RefCell::default(), notifier: Notifier::new() });
+        LISTENERS.with_borrow_mut(|it| it.insert(self, Rc::downgrade(&backlog)));
         Box::new(Listener(backlog))
     }
 
-    fn connect(&self, medium: Medium) -> Option<Stream> {
-        let backlog = self.0.borrow().upgrade()?;
+    fn connect(self, medium: Medium) -> Option<Stream> {
+        let backlog = LISTENERS.with_borrow(|it| it.get(&self)?.upgrade())?;
         let (ours, theirs) = Socket::pair(medium);
         backlog.waiting.borrow_mut().push_back(theirs);
-        backlog.bell.ring();
+        backlog.notifier.notify();
         Some(ours)
     }
 
-    pub fn open_channel(&self, initiator: Process) -> Option<Box<dyn InitiatorChannel>> {
+    pub fn open_channel(self, initiator: Process) -> Option<Box<dyn InitiatorChannel>> {
         let end = End::new(self.connect(Medium::UnixSocket)?, Kind::ChannelEnd);
         Some(Box::new(End { initiator: Some((initiator, now())), ..end }))
     }
 }
 
-impl Dialer for Port {
+/// Dials the target for the relay with this index.
+pub struct TargetDialer(pub usize);
+
+impl Dialer for TargetDialer {
     fn poll_dial(&mut self) -> Poll<io::Result<Link>> {
-        if faults::is_on(Fault::Cut(Path::Link)) {
+        if faults::is_on(Fault::Cut(Path::Link(self.0))) {
             return Poll::Pending;
         }
-        let stream = self.connect(Medium::Network(Path::Link));
+        let stream = Port::Target.connect(Medium::Network(Path::Link(self.0)));
         Poll::Ready(stream.map(link).ok_or(io::ErrorKind::ConnectionRefused.into()))
     }
 }
 
-impl fmt::Display for Port {
+impl fmt::Display for TargetDialer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a simulated port")
     }
@@ -83,7 +94,7 @@ impl LinkListener for Listener {
     }
 
     fn event(&self) -> Option<Event<'_>> {
-        self.0.bell.event()
+        self.0.notifier.event()
     }
 }
 
@@ -94,7 +105,7 @@ impl ChannelListener for Listener {
     }
 
     fn event(&self) -> Option<Event<'_>> {
-        self.0.bell.event()
+        self.0.notifier.event()
     }
 }
 
@@ -129,13 +140,13 @@ impl Pipe for End {
     }
 
     fn event(&self) -> Option<Event<'_>> {
-        self.stream.bell.event()
+        self.stream.notifier.event()
     }
 }
 
 impl InitiatorChannel for End {
     fn export_region(&mut self, _: RegionId, region: &Region) -> Result<Blob> {
-        Ok(deposit(region.file().as_fd().try_clone_to_owned()?))
+        Ok(export_handle(region.file().as_fd().try_clone_to_owned()?))
     }
 
     fn plan_queue(&mut self, _: Depth) -> Result<Plan<dyn Requester<Request>>> {
@@ -149,7 +160,7 @@ impl RelayChannel for End {
     }
 
     fn import_region(&mut self, bytes: u64, handle: Blob) -> Deferred<LentRegion> {
-        let file = claim(&handle);
+        let file = import_handle(&handle);
         Box::new(move || Ok(LentRegion::Memfd(SealedFile::accept(file, bytes)?)))
     }
 

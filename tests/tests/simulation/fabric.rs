@@ -14,63 +14,66 @@ use zcstore_transport::{
     Responder, Result, Route, TargetAttachment, TargetFabric, TargetQueue, Ticket, Transfer,
 };
 
-use crate::census::{Counted, Kind};
 use crate::faults::Path;
 use crate::queue::{RequestingEnd, RespondingEnd};
+use crate::resources::{Counted, Kind};
 use crate::timeline::{at, some_of};
-use crate::wire::{Medium, claim, deposit};
+use crate::wire::{Medium, export_handle, import_handle};
 
-const MEDIUM: Medium = Medium::Network(Path::Fabric);
+/// The fabric as the relay with this index has it.
+pub struct RelaySide(pub usize);
 
-pub struct Fabric;
+pub struct TargetSide;
 
-struct Attachment {
+struct Attachment<Side> {
+    side: Side,
     _counted: Counted,
 }
 
-impl Attachment {
-    fn new() -> Arc<Self> {
-        Arc::new(Self { _counted: Counted::new(Kind::Attachment) })
+impl<Side> Attachment<Side> {
+    fn new(side: Side) -> Arc<Self> {
+        Arc::new(Self { side, _counted: Counted::new(Kind::Attachment) })
     }
 }
 
-impl RelayFabric for Fabric {
+impl RelayFabric for RelaySide {
     fn transport(&self) -> Transport {
         Transport::Verbs
     }
 
     fn attach(&self, _: &Route, _: &Blob) -> Result<Arc<dyn RelayAttachment>> {
-        Ok(Attachment::new())
+        Ok(Attachment::new(Self(self.0)))
     }
 }
 
-impl TargetFabric for Fabric {
+impl TargetFabric for TargetSide {
     fn transport(&self) -> Transport {
         Transport::Verbs
     }
 
     fn attach(&self, _: &Route) -> Result<(Arc<dyn TargetAttachment>, Blob)> {
-        Ok((Attachment::new(), Blob::default()))
+        Ok((Attachment::new(Self), Blob::default()))
     }
 }
 
-impl RelayAttachment for Attachment {
+impl RelayAttachment for Attachment<RelaySide> {
     fn path(&self) -> String {
         "through the simulation".into()
     }
 
     fn export_region(&self, region: LentRegion) -> Result<(FabricRegion, Blob)> {
-        Ok((FabricRegion::AtPeer, deposit(Memory::shared(&region.into_memfd()?)?)))
+        Ok((FabricRegion::AtPeer, export_handle(Memory::shared(&region.into_memfd()?)?)))
     }
 
     fn plan_queue(&self, _: Depth) -> Result<Plan<dyn Requester<Checked>>> {
-        Ok(Box::new(|| Ok(Box::new(RequestingEnd::create(MEDIUM)))))
+        let medium = Medium::Network(Path::Fabric(self.side.0));
+        Ok(Box::new(move || Ok(Box::new(RequestingEnd::create(medium)))))
     }
 }
 
-impl TargetAttachment for Attachment {
+impl TargetAttachment for Attachment<TargetSide> {
     fn import_region(&self, _: u64, handle: &Blob) -> Result<FabricRegion> {
-        Ok(FabricRegion::Mapped(claim(handle)))
+        Ok(FabricRegion::Mapped(import_handle(handle)))
     }
 
     fn plan_queue(
@@ -122,13 +125,13 @@ impl TargetQueue for MovingQueue {
         let count = some_of(transfers.len());
         for &transfer in &transfers[..count] {
             let due = match transfer.request.operation() {
-                Operation::Read => self.end.socket.take_turn(),
-                _ => MEDIUM.arrival(),
+                Operation::Read => self.end.socket.next_arrival(),
+                _ => self.end.socket.medium.arrival(),
             };
-            let (device, bell) = (self.device.clone(), self.end.socket.bell.clone());
+            let (device, notifier) = (self.device.clone(), self.end.socket.notifier.clone());
             at(due, move || {
                 device.carry_out(transfer);
-                bell.ring();
+                notifier.notify();
             });
         }
         Ok(count)

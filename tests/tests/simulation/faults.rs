@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 use std::time::Duration;
 
+use crate::CONTROL_TIMEOUT;
 use crate::timeline::{Time, between, ms, note, now, one_in, up_to};
-use crate::{CONTROL_TIMEOUT, INITIATORS, STORM};
 
 thread_local! {
     static SCRIPT: RefCell<Vec<Incident>> = RefCell::default();
@@ -13,21 +13,21 @@ thread_local! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Process {
     Initiator(usize),
-    Relay,
+    Relay(usize),
     Target,
 }
 
-/// What joins the relay to the target.
+/// What joins the relay with this index to the target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Path {
-    Link,
-    Fabric,
+    Link(usize),
+    Fabric(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
-    /// A freeze too short to be taken for death.
-    Hiccup(Process),
+    /// A freeze too short to cause a timeout.
+    Pause(Process),
     Freeze(Process),
     /// It is restarted when the incident ends.
     Kill(Process),
@@ -35,8 +35,8 @@ pub enum Fault {
     Stop(Process),
     /// Nobody is told. What was sent before lands on time, and the rest when it is sent again.
     Cut(Path),
-    /// The volume sits on the jobs that it gets meanwhile, and later ones overtake them.
-    Stall,
+    /// The volume with this index delays the jobs that it gets meanwhile. Later ones overtake them.
+    Stall(usize),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -49,15 +49,15 @@ pub struct Incident {
 }
 
 impl Incident {
-    fn draw(fault: Fault, from: Time) -> Self {
+    pub fn draw(fault: Fault, from: Time) -> Self {
         let longest = match fault {
-            Fault::Hiccup(_) => ms(15),
-            Fault::Stall => ms(50),
+            Fault::Pause(_) => ms(15),
+            Fault::Stall(_) => ms(50),
             _ if one_in(3) => ms(20),
             _ => CONTROL_TIMEOUT * 2,
         };
         let lag = match fault {
-            Fault::Cut(_) | Fault::Stall => between(ms(1)..CONTROL_TIMEOUT * 3 / 2),
+            Fault::Cut(_) | Fault::Stall(_) => between(ms(1)..CONTROL_TIMEOUT * 3 / 2),
             _ => Duration::ZERO,
         };
         Self { fault, from, until: from + up_to(longest), lag }
@@ -67,49 +67,21 @@ impl Incident {
         (self.from..self.until).contains(&now())
     }
 
-    /// When every survivor has had the news of it.
+    /// When every process that survives it has noticed its end.
     pub fn over(&self) -> Time {
         self.until + self.lag + ms(30)
     }
 }
 
-/// Each run has only a few kinds of fault, so that there is seldom more than one peer to blame.
-pub fn draw_script() {
-    let kinds: Vec<_> = (0..fastrand::usize(1..=3)).map(|_| draw_fault()).collect();
-    let mut script = Vec::new();
-    for _ in 0..fastrand::usize(1..=6) {
-        let (fault, from) = (*fastrand::choice(&kinds).unwrap(), up_to(STORM));
-        script.push(Incident::draw(fault, from));
-        // A cable takes both paths with it, and a machine that crashes says no goodbye.
-        if matches!(fault, Fault::Cut(_) | Fault::Kill(Process::Relay | Process::Target)) {
-            let cuts = [Path::Link, Path::Fabric].map(Fault::Cut);
-            if one_in(3) {
-                let cut = Incident::draw(cuts[0], from);
-                script.extend(cuts.map(|fault| Incident { fault, ..cut }));
-            }
-        }
-        // Writes that outlive their connection are what fencing is for.
-        if one_in(3) {
-            script.push(Incident::draw(Fault::Stall, from.saturating_sub(ms(20))));
-        }
-    }
+/// Makes `script` that of this run.
+pub fn set_script(mut script: Vec<Incident>) {
     script.sort_by_key(|incident| incident.from);
     script.iter().for_each(|incident| note(format_args!("script: {incident:?}")));
     SCRIPT.set(script);
 }
 
-fn draw_fault() -> Fault {
-    let server = if fastrand::bool() { Process::Relay } else { Process::Target };
-    let anyone = if one_in(3) { Process::Initiator(fastrand::usize(..INITIATORS)) } else { server };
-    match fastrand::u8(..10) {
-        0 => Fault::Hiccup(anyone),
-        1 | 2 => Fault::Freeze(anyone),
-        3..=5 => Fault::Kill(anyone),
-        6 => Fault::Stop(server),
-        7 => Fault::Cut(Path::Link),
-        8 => Fault::Cut(Path::Fabric),
-        _ => Fault::Stall,
-    }
+pub fn end_of_script() -> Time {
+    SCRIPT.with_borrow(|script| script.iter().map(Incident::over).max().unwrap())
 }
 
 /// The latest of the times that `pick` finds in the incidents that have begun.
@@ -134,7 +106,7 @@ pub fn release(fault: Fault) -> Time {
 
 impl Process {
     pub fn is_frozen(self) -> bool {
-        is_on(Fault::Freeze(self)) || is_on(Fault::Hiccup(self))
+        is_on(Fault::Freeze(self)) || is_on(Fault::Pause(self))
     }
 
     pub fn may_start(self) -> bool {

@@ -8,9 +8,9 @@ use zcstore_protocol::control::Blob;
 use zcstore_protocol::{Reply, Request};
 use zcstore_transport::{Armed, Endpoint, Requester, Responder, Result};
 
-use crate::census::{Counted, Kind};
+use crate::resources::{Counted, Kind};
 use crate::timeline::{Time, ms, now, some_of, up_to};
-use crate::wire::{Medium, Socket, claim, deposit};
+use crate::wire::{Medium, Socket, export_handle, import_handle};
 
 pub type RequestingEnd = End<Request, Reply>;
 pub type RespondingEnd = End<Reply, Request>;
@@ -29,13 +29,13 @@ impl RequestingEnd {
     pub fn create(medium: Medium) -> Self {
         let (ours, theirs) = Socket::pair(medium);
         let closes = (medium == Medium::Ring).then(now);
-        Self { address: deposit(theirs), closes, ..Self::new(ours) }
+        Self { address: export_handle(theirs), closes, ..Self::new(ours) }
     }
 }
 
 impl RespondingEnd {
     pub fn accept(address: &Blob) -> Self {
-        Self::new(claim(address))
+        Self::new(import_handle(address))
     }
 }
 
@@ -89,7 +89,7 @@ impl<Out, In> Endpoint for End<Out, In> {
     }
 
     fn event(&self) -> Option<Event<'_>> {
-        self.socket.bell.event()
+        self.socket.notifier.event()
     }
 
     fn poll_close(&mut self) -> Poll<()> {

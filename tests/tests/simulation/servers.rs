@@ -5,25 +5,19 @@ use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use comch_to_rdma::Relay;
-use target_rdma::Target;
+use target_rdma::{Catalog, Grant, Target};
 use zcstore_protocol::control::Site;
 use zcstore_protocol::{Incarnation, RelayId};
 use zcstore_worker::{Stop, Workers};
 
 use crate::CONTROL_TIMEOUT;
-use crate::control::Port;
-use crate::disk::Disk;
-use crate::fabric::Fabric;
+use crate::control::{Port, TargetDialer};
+use crate::fabric::{RelaySide, TargetSide};
 use crate::faults::{self, Fault, Process};
 use crate::timeline::{Time, instant, note, now};
+use crate::volume::{SimulatedVolume, Storage};
 
 pub const WORKERS: usize = 2;
-
-#[derive(Clone, Default)]
-pub struct Ports {
-    pub channel: Port,
-    pub link: Port,
-}
 
 /// One of a server's threads.
 #[derive(Clone, Copy)]
@@ -40,13 +34,13 @@ enum Role {
 
 impl Role {
     /// The only place that knows the roles' settings.
-    fn start(process: Process, ports: &Ports, stop: Stop) -> Self {
+    fn start(process: Process, storage: &[Storage], stop: Stop) -> Self {
         let incarnation = Incarnation(fastrand::u128(..).to_le_bytes());
         let site = Site { machine: [0; 16], user: 0 };
         let workers = Workers::Stepped(NonZeroUsize::new(WORKERS).unwrap());
-        if process == Process::Relay {
+        if let Process::Relay(index) = process {
             let settings = comch_to_rdma::Settings {
-                relay: RelayId([1; 16]),
+                relay: relay_id(index),
                 incarnation,
                 site,
                 workers,
@@ -54,9 +48,9 @@ impl Role {
                 once: false,
             };
             let io = comch_to_rdma::Io::single(
-                ports.channel.listen(),
-                Box::new(ports.link.clone()),
-                Arc::new(Fabric),
+                Port::Channel(index).listen(),
+                Box::new(TargetDialer(index)),
+                Arc::new(RelaySide(index)),
             );
             Self::Relay(Box::new(Relay::new(settings, io, stop, instant()).unwrap()))
         } else {
@@ -70,13 +64,9 @@ impl Role {
                 once: false,
             };
             let io = target_rdma::Io {
-                listener: ports.link.listen(),
-                fabrics: vec![Arc::new(Fabric)],
-                catalog: target_rdma::Catalog::single(
-                    Arc::new(Disk::default()),
-                    false,
-                    Default::default(),
-                ),
+                listener: Port::Target.listen(),
+                fabrics: vec![Arc::new(TargetSide)],
+                catalog: catalog(storage),
             };
             Self::Target(Box::new(Target::new(settings, io, stop, instant()).unwrap()))
         }
@@ -103,6 +93,22 @@ impl Role {
     }
 }
 
+fn relay_id(index: usize) -> RelayId {
+    RelayId([index as u8; 16])
+}
+
+/// Each volume is named by its index.
+fn catalog(storage: &[Storage]) -> Catalog {
+    let (mut catalog, mut grants) = (Catalog::new(None, Default::default()), Vec::new());
+    for storage in storage {
+        let name = storage.index.to_string();
+        catalog.add_volume(&name, Arc::new(SimulatedVolume::open(storage)), false).unwrap();
+        grants.push(Grant::new(&name, false));
+    }
+    catalog.set_tenant("", None, grants).unwrap();
+    catalog
+}
+
 struct Running {
     role: Role,
     stop: Stop,
@@ -113,17 +119,17 @@ struct Running {
 pub struct Server {
     process: Process,
     running: Option<Running>,
-    is_retired: bool,
+    is_shutting_down: bool,
 }
 
 impl Server {
     pub fn new(process: Process) -> Self {
-        Self { process, running: None, is_retired: false }
+        Self { process, running: None, is_shutting_down: false }
     }
 
     /// Has it shut down for good.
-    pub fn retire(&mut self) {
-        self.is_retired = true;
+    pub fn shut_down(&mut self) {
+        self.is_shutting_down = true;
     }
 
     pub fn is_running(&self) -> bool {
@@ -131,20 +137,20 @@ impl Server {
     }
 
     /// Ends and starts it as the script says.
-    pub fn supervise(&mut self, ports: &Ports) {
+    pub fn supervise(&mut self, storage: &[Storage]) {
         let process = self.process;
         let has_ended =
             |it: &mut Running| process.was_killed_since(it.started) || it.role.has_finished();
         if self.running.take_if(has_ended).is_some() {
             note(format_args!("{process:?} ends"));
         }
-        let must_stop = self.is_retired || faults::is_on(Fault::Stop(process));
+        let must_stop = self.is_shutting_down || faults::is_on(Fault::Stop(process));
         match &self.running {
             Some(Running { stop, .. }) if must_stop && !stop.is_requested() => stop.request(),
-            None if !self.is_retired && process.may_start() => {
+            None if !self.is_shutting_down && process.may_start() => {
                 note(format_args!("{process:?} starts"));
                 let stop = Stop::new().unwrap();
-                let role = Role::start(process, ports, stop.clone());
+                let role = Role::start(process, storage, stop.clone());
                 self.running = Some(Running { role, stop, started: now() });
             }
             _ => {}

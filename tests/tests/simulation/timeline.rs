@@ -17,13 +17,13 @@ thread_local! {
     static ORIGIN: Instant = Instant::now();
     static NOW: Cell<Time> = const { Cell::new(Time::ZERO) };
     /// Actions that are due at the same time run in the order they were scheduled.
-    static AGENDA: RefCell<BTreeMap<Time, Vec<Action>>> = RefCell::default();
+    static SCHEDULE: RefCell<BTreeMap<Time, Vec<Action>>> = RefCell::default();
     static TRACE: RefCell<Vec<String>> = RefCell::default();
 }
 
 /// Begins a run. All its chance comes from `fastrand`'s generator for this thread.
 pub fn begin(seed: u64) {
-    AGENDA.take();
+    SCHEDULE.take();
     NOW.set(Time::ZERO);
     fastrand::seed(seed);
 }
@@ -61,13 +61,13 @@ pub fn some_of(offered: usize) -> usize {
 
 /// Schedules what a network or a device does by itself, even while its process is frozen.
 pub fn at(time: Time, action: impl FnOnce() + 'static) {
-    AGENDA.with_borrow_mut(|agenda| agenda.entry(time).or_default().push(Box::new(action)));
+    SCHEDULE.with_borrow_mut(|schedule| schedule.entry(time).or_default().push(Box::new(action)));
 }
 
 pub fn advance(step: Duration) {
     NOW.set(now() + step);
-    while let Some(actions) = AGENDA.with_borrow_mut(|agenda| {
-        agenda.first_entry().filter(|first| *first.key() <= now()).map(|first| first.remove())
+    while let Some(actions) = SCHEDULE.with_borrow_mut(|schedule| {
+        schedule.first_entry().filter(|first| *first.key() <= now()).map(|first| first.remove())
     }) {
         actions.into_iter().for_each(|action| action());
     }

@@ -1,4 +1,4 @@
-//! Ordered, reliable and late: the stream that every simulated back end is made of.
+//! The ordered and reliable stream, with delays, that every simulated back end is made of.
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -15,7 +15,7 @@ use crate::timeline::{Time, at, ms, now, up_to};
 thread_local! {
     /// Whether this run's back ends have events, or have to be polled.
     static HAS_EVENTS: Cell<bool> = const { Cell::new(false) };
-    static PARCELS: RefCell<Vec<Option<Box<dyn Any>>>> = RefCell::default();
+    static HANDLES: RefCell<Vec<Option<Box<dyn Any>>>> = RefCell::default();
 }
 
 pub fn draw_back_end() {
@@ -24,14 +24,14 @@ pub fn draw_back_end() {
 
 /// A real event, so that a role which misses a wake-up sleeps here as it would anywhere.
 #[derive(Clone)]
-pub struct Bell(Waker);
+pub struct Notifier(Waker);
 
-impl Bell {
+impl Notifier {
     pub fn new() -> Self {
         Self(Waker::new().unwrap())
     }
 
-    pub fn ring(&self) {
+    pub fn notify(&self) {
         self.0.wake();
     }
 
@@ -65,24 +65,29 @@ impl Medium {
 type Inbox<T> = Arc<Mutex<VecDeque<Option<T>>>>;
 
 pub struct Socket<Out: 'static, In> {
-    pub bell: Bell,
+    pub notifier: Notifier,
     inbox: Inbox<In>,
     /// Until this end is closed.
-    peer: Option<(Inbox<Out>, Bell)>,
-    medium: Medium,
+    peer: Option<(Inbox<Out>, Notifier)>,
+    pub medium: Medium,
     last_arrival: Time,
 }
 
 impl<Out, In: 'static> Socket<Out, In> {
     pub fn pair(medium: Medium) -> (Self, Socket<In, Out>) {
-        let (ours, theirs) = ((Inbox::default(), Bell::new()), (Inbox::default(), Bell::new()));
+        let (ours, theirs) =
+            ((Inbox::default(), Notifier::new()), (Inbox::default(), Notifier::new()));
         (Socket::new(ours.clone(), theirs.clone(), medium), Socket::new(theirs, ours, medium))
     }
 }
 
 impl<Out, In> Socket<Out, In> {
-    fn new((inbox, bell): (Inbox<In>, Bell), peer: (Inbox<Out>, Bell), medium: Medium) -> Self {
-        Self { bell, inbox, peer: Some(peer), medium, last_arrival: Time::ZERO }
+    fn new(
+        (inbox, notifier): (Inbox<In>, Notifier),
+        peer: (Inbox<Out>, Notifier),
+        medium: Medium,
+    ) -> Self {
+        Self { notifier, inbox, peer: Some(peer), medium, last_arrival: Time::ZERO }
     }
 
     pub fn send(&mut self, message: Out) {
@@ -95,19 +100,19 @@ impl<Out, In> Socket<Out, In> {
     }
 
     fn post(&mut self, message: Option<Out>) {
-        let Some((inbox, bell)) = self.peer.clone() else { return };
+        let Some((inbox, notifier)) = self.peer.clone() else { return };
         let deliver = move || {
             inbox.lock().unwrap().push_back(message);
-            bell.ring();
+            notifier.notify();
         };
         match self.medium {
             Medium::UnixSocket => deliver(),
-            _ => at(self.take_turn(), deliver),
+            _ => at(self.next_arrival(), deliver),
         }
     }
 
     /// When the next thing that is sent arrives, behind all that was sent before.
-    pub fn take_turn(&mut self) -> Time {
+    pub fn next_arrival(&mut self) -> Time {
         self.last_arrival = self.last_arrival.max(self.medium.arrival());
         self.last_arrival
     }
@@ -121,7 +126,7 @@ impl<Out, In> Socket<Out, In> {
     }
 
     pub fn arm(&self) -> Armed {
-        match (self.inbox.lock().unwrap().is_empty(), self.bell.event()) {
+        match (self.inbox.lock().unwrap().is_empty(), self.notifier.event()) {
             (false, _) => Armed::Busy,
             (true, None) => Armed::NoEvent,
             (true, Some(_)) => Armed::Yes,
@@ -136,18 +141,18 @@ impl<Out, In> Drop for Socket<Out, In> {
 }
 
 /// Leaves a file or a socket for whoever comes with the blob.
-pub fn deposit(parcel: impl Any) -> Blob {
-    PARCELS.with_borrow_mut(|parcels| {
-        parcels.push(Some(Box::new(parcel)));
-        Blob((parcels.len() - 1).to_le_bytes().into())
+pub fn export_handle(handle: impl Any) -> Blob {
+    HANDLES.with_borrow_mut(|handles| {
+        handles.push(Some(Box::new(handle)));
+        Blob((handles.len() - 1).to_le_bytes().into())
     })
 }
 
-pub fn claim<T: Any>(blob: &Blob) -> T {
+pub fn import_handle<T: Any>(blob: &Blob) -> T {
     let index = usize::from_le_bytes(blob.0[..].try_into().unwrap());
-    *PARCELS.with_borrow_mut(|parcels| parcels[index].take()).unwrap().downcast().unwrap()
+    *HANDLES.with_borrow_mut(|handles| handles[index].take()).unwrap().downcast().unwrap()
 }
 
-pub fn discard_unclaimed() {
-    PARCELS.take();
+pub fn drop_unused_handles() {
+    HANDLES.take();
 }

@@ -9,47 +9,57 @@ use std::time::{Duration, Instant};
 
 use zcstore_os::{Clock, Event};
 
-use crate::INITIATORS;
-use crate::faults::Process;
-use crate::initiator::Initiator;
-use crate::servers::{Ports, Server, Thread, WORKERS};
-use crate::timeline::{self, between, ms, now};
+use crate::faults::{self, Process};
+use crate::resources::{self, Kind};
+use crate::servers::{Server, Thread, WORKERS};
+use crate::timeline::{self, between, ms, note, now};
+use crate::volume::Storage;
+use crate::{FAULT_PERIOD, wire};
 
 /// Far beyond the end of any run.
-const END_OF_TIME: Duration = Duration::from_secs(30);
+const TIME_LIMIT: Duration = Duration::from_secs(30);
 
 thread_local! {
     static WORLD: RefCell<Weak<World>> = RefCell::default();
 }
 
+/// A program that uses the volumes, or a check, which gets a turn in each tick.
+pub trait Actor {
+    fn step(&mut self);
+}
+
 pub struct World {
-    pub ports: Ports,
-    pub initiators: [RefCell<Initiator>; INITIATORS],
-    pub servers: [RefCell<Server>; 2],
+    actors: Vec<Rc<RefCell<dyn Actor>>>,
+    /// The target, and then the relays.
+    servers: Vec<RefCell<Server>>,
+    storage: Vec<Storage>,
 }
 
 enum Turn<'a> {
-    Initiator(&'a RefCell<Initiator>),
+    Actor(&'a RefCell<dyn Actor>),
     Server(&'a RefCell<Server>, Thread),
 }
 
 impl World {
-    pub fn new() -> Rc<Self> {
-        let world = Rc::new(Self {
-            ports: Ports::default(),
-            initiators: std::array::from_fn(|index| Initiator::new(index).into()),
-            servers: [Process::Target, Process::Relay].map(|it| Server::new(it).into()),
-        });
+    pub fn new(
+        relays: usize,
+        storage: Vec<Storage>,
+        actors: Vec<Rc<RefCell<dyn Actor>>>,
+    ) -> Rc<Self> {
+        wire::draw_back_end();
+        let servers = [Process::Target].into_iter().chain((0..relays).map(Process::Relay));
+        let servers = servers.map(|it| Server::new(it).into()).collect();
+        let world = Rc::new(Self { actors, servers, storage });
         WORLD.set(Rc::downgrade(&world));
         world
     }
 
-    pub fn tick(&self) {
+    fn tick(&self) {
         timeline::advance(between(Duration::from_micros(20)..ms(2)));
-        assert!(now() < END_OF_TIME, "the run hangs");
-        let mut turns: Vec<_> = self.initiators.iter().map(Turn::Initiator).collect();
+        assert!(now() < TIME_LIMIT, "the run hangs");
+        let mut turns: Vec<_> = self.actors.iter().map(|it| Turn::Actor(&**it)).collect();
         for server in &self.servers {
-            server.borrow_mut().supervise(&self.ports);
+            server.borrow_mut().supervise(&self.storage);
             let threads =
                 (0..WORKERS).map(Thread::Worker).chain([Thread::Control, Thread::Background]);
             turns.extend(threads.map(|thread| Turn::Server(server, thread)));
@@ -59,9 +69,9 @@ impl World {
             match turn {
                 Turn::Server(server, thread) => server.borrow_mut().step(thread),
                 // One that is borrowed is in a blocking call, further up the stack.
-                Turn::Initiator(initiator) => {
-                    if let Ok(mut initiator) = initiator.try_borrow_mut() {
-                        initiator.step(&self.ports.channel);
+                Turn::Actor(actor) => {
+                    if let Ok(mut actor) = actor.try_borrow_mut() {
+                        actor.step();
                     }
                 }
             }
@@ -81,6 +91,26 @@ impl World {
         while now() < time {
             self.tick();
         }
+    }
+
+    /// Runs until the last fault is over.
+    pub fn run_script(&self) {
+        self.run_to(FAULT_PERIOD);
+        self.run_to(faults::end_of_script());
+        note("the faults are over");
+    }
+
+    /// Once every client has gone, the servers must hold only their links, and exit at once.
+    pub fn shut_down(&self) {
+        self.run_to(now() + ms(250));
+        let links = vec![Kind::LinkEnd; 2 * (self.servers.len() - 1)];
+        assert_eq!(resources::live(), links, "the servers hold more than their links");
+
+        // A server that still knew of a connection would wait for it.
+        self.servers.iter().for_each(|server| server.borrow_mut().shut_down());
+        self.run_until("the servers to exit", ms(20), || {
+            self.servers.iter().all(|server| !server.borrow().is_running())
+        });
     }
 }
 

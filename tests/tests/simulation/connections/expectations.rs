@@ -1,4 +1,4 @@
-//! What the script's faults entitle the product to do: whom it may blame, and how long it may take.
+//! Which peer an error may name, and how long a request may wait, given the script's faults.
 
 use zcstore_client::{Error, Peer};
 
@@ -14,7 +14,7 @@ pub enum Stage {
     Teardown,
 }
 
-/// An error must name a peer that was in trouble during the connection's life. Delays, hiccups and
+/// An error must name a peer that was in trouble during the connection's life. Delays, pauses and
 /// another initiator's fate excuse nothing.
 pub fn check_blame(error: &Error, stage: Stage, opened: Time) {
     let (Error::Ended { peer, .. } | Error::OutcomeUnknown { peer, .. }) = error else {
@@ -24,13 +24,13 @@ pub fn check_blame(error: &Error, stage: Stage, opened: Time) {
         Fault::Freeze(process) | Fault::Kill(process) | Fault::Stop(process) => {
             matches!(
                 (process, peer),
-                (Process::Relay, Peer::Relay) | (Process::Target, Peer::Target)
+                (Process::Relay(_), Peer::Relay) | (Process::Target, Peer::Target)
             )
         }
         Fault::Cut(_) => *peer == Peer::Target,
         // A fence waits for the volume, and opening and closing wait for a fence only so long.
-        Fault::Stall => stage != Stage::DataPath && *peer == Peer::Target,
-        Fault::Hiccup(_) => false,
+        Fault::Stall(_) => stage != Stage::DataPath && *peer == Peer::Target,
+        Fault::Pause(_) => false,
     };
     let is_fair = faults::any(|it| opened < it.over() && explains(it.fault));
     assert!(is_fair, "{stage:?} blamed a healthy peer: {error}");
@@ -39,18 +39,20 @@ pub fn check_blame(error: &Error, stage: Stage, opened: Time) {
 /// A request must not outlast a peer's silence by more than the I/O timeout.
 pub fn check_wait(initiator: Process, opened: Time, submitted: Time) {
     let is_silent = faults::any(|it| match it.fault {
-        Fault::Kill(Process::Relay | Process::Target) => opened < it.from,
-        Fault::Freeze(Process::Relay | Process::Target) | Fault::Cut(Path::Fabric) => it.is_on(),
+        Fault::Kill(Process::Relay(_) | Process::Target) => opened < it.from,
+        Fault::Freeze(Process::Relay(_) | Process::Target) | Fault::Cut(Path::Fabric(_)) => {
+            it.is_on()
+        }
         _ => false,
     });
     // The wait starts anew with each fault, with a sign of life that was held up, and when a
     // process that has to notice the silence has itself been stopped.
     let since = faults::latest(|it| match it.fault {
-        Fault::Freeze(process) | Fault::Hiccup(process) if process == initiator => Some(it.until),
-        Fault::Freeze(Process::Relay)
-        | Fault::Hiccup(Process::Relay)
-        | Fault::Cut(Path::Fabric) => Some(if it.is_on() { it.from } else { it.until + it.lag }),
-        Fault::Stall | Fault::Cut(Path::Link) => None,
+        Fault::Freeze(process) | Fault::Pause(process) if process == initiator => Some(it.until),
+        Fault::Freeze(Process::Relay(_))
+        | Fault::Pause(Process::Relay(_))
+        | Fault::Cut(Path::Fabric(_)) => Some(if it.is_on() { it.from } else { it.until + it.lag }),
+        Fault::Stall(_) | Fault::Cut(Path::Link(_)) => None,
         _ => Some(it.from),
     });
     let waited = now().saturating_sub(since.unwrap_or_default().max(submitted));

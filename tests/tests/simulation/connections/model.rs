@@ -7,9 +7,9 @@ use std::ops::Range;
 use zcstore_client::{Completion, Error};
 use zcstore_protocol::Operation;
 
-use crate::timeline::note;
+use crate::timeline::{Time, note};
+use crate::volume::{BLOCK_BYTES, Contents};
 
-pub const BLOCK_BYTES: usize = 512;
 /// Few, so that requests often meet.
 pub const BLOCKS: usize = 8;
 
@@ -126,7 +126,7 @@ impl Model {
     }
 
     /// The volume stores a block.
-    pub fn land(&mut self, block: usize, bytes: &[u8]) {
+    fn land(&mut self, block: usize, bytes: &[u8]) {
         let stamp = Stamp::of(bytes);
         let id = stamp.request();
         let write = self.in_flight.get(&id).or(self.lost.get(&id));
@@ -142,7 +142,24 @@ impl Model {
         self.history[block].push(stamp);
     }
 
-    pub fn stored(&self, block: usize) -> Stamp {
+    fn stored(&self, block: usize) -> Stamp {
         self.history[block].last().copied().unwrap_or_default()
+    }
+}
+
+/// The volume's data, which the model keeps.
+pub struct ModelContents;
+
+impl Contents for ModelContents {
+    fn blocks(&self) -> usize {
+        BLOCKS
+    }
+
+    fn read(&self, block: usize) -> Vec<u8> {
+        MODEL.with_borrow(|model| model.stored(block)).bytes()
+    }
+
+    fn write(&self, block: usize, bytes: &[u8], _: Time) {
+        MODEL.with_borrow_mut(|model| model.land(block, bytes));
     }
 }

@@ -1,10 +1,12 @@
-//! An application that connects, works, idles and leaves, over and over, until the storm ends.
+//! An application that connects, works, idles and leaves, over and over, while faults begin.
 
-use crate::STORM;
+use super::session::Session;
+use crate::FAULT_PERIOD;
 use crate::control::Port;
 use crate::faults::Process;
-use crate::session::{Session, Spare};
+use crate::idle_buffer::IdleBuffer;
 use crate::timeline::{Time, ms, now, one_in, up_to};
+use crate::world::Actor;
 
 pub struct Initiator {
     process: Process,
@@ -14,7 +16,7 @@ pub struct Initiator {
     /// Nor after this.
     leaves: Time,
     /// From connections that have ended. They are checked at the end of the run.
-    pub spares: Vec<Spare>,
+    pub idle_buffers: Vec<IdleBuffer>,
 }
 
 impl Initiator {
@@ -24,7 +26,7 @@ impl Initiator {
             session: None,
             rests_until: Time::ZERO,
             leaves: Time::ZERO,
-            spares: Vec::new(),
+            idle_buffers: Vec::new(),
         }
     }
 
@@ -32,8 +34,24 @@ impl Initiator {
         self.session.is_some()
     }
 
-    pub fn step(&mut self, channel: &Port) {
-        let Some(session) = &mut self.session else { return self.connect(channel) };
+    fn connect(&mut self) {
+        if now() >= FAULT_PERIOD || self.process.is_frozen() || !self.process.may_start() {
+            return;
+        }
+        if let Some(channel) = Port::Channel(0).open_channel(self.process) {
+            self.session = Some(Session::open(self.process, channel));
+            self.leaves = now() + up_to(if one_in(3) { FAULT_PERIOD } else { ms(150) });
+        }
+    }
+
+    fn disconnect(&mut self) {
+        self.idle_buffers.extend(self.session.take().into_iter().flat_map(Session::end));
+    }
+}
+
+impl Actor for Initiator {
+    fn step(&mut self) {
+        let Some(session) = &mut self.session else { return self.connect() };
         if self.process.was_killed_since(session.opened) {
             return self.disconnect();
         }
@@ -47,25 +65,11 @@ impl Initiator {
             } else if now() >= self.rests_until {
                 session.submit();
             }
-        } else if session.is_idle() || (now() < STORM && !session.has_failed && one_in(30)) {
+        } else if session.is_idle() || (now() < FAULT_PERIOD && !session.has_failed && one_in(30)) {
             if !one_in(4) {
                 session.close();
             }
             self.disconnect();
         }
-    }
-
-    fn connect(&mut self, port: &Port) {
-        if now() >= STORM || self.process.is_frozen() || !self.process.may_start() {
-            return;
-        }
-        if let Some(channel) = port.open_channel(self.process) {
-            self.session = Some(Session::open(self.process, channel));
-            self.leaves = now() + up_to(if one_in(3) { STORM } else { ms(150) });
-        }
-    }
-
-    fn disconnect(&mut self) {
-        self.spares.extend(self.session.take().into_iter().flat_map(Session::end));
     }
 }

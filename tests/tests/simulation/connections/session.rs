@@ -3,34 +3,18 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use zcstore_client::{Buffer, Connection, Error, Options, Queue, Request};
+use zcstore_client::{Connection, Error, Options, Queue, Request};
 use zcstore_protocol::Operation;
 use zcstore_transport::InitiatorChannel;
 
-use crate::disk::MAX_TRANSFER;
+use super::expectations::{self, Stage};
+use super::model::{BLOCKS, MODEL, Serial, Stamp};
 use crate::faults::Process;
-use crate::model::{BLOCK_BYTES, BLOCKS, MODEL, Serial, Stamp};
+use crate::idle_buffer::IdleBuffer;
 use crate::timeline::{Time, note, now};
-use crate::verdict::{self, Stage};
+use crate::volume::{BLOCK_BYTES, MAX_TRANSFER};
 use crate::world::VirtualClock;
 use crate::{CONTROL_TIMEOUT, IO_TIMEOUT};
-
-const POISON: u8 = 0xEE;
-
-/// A buffer that the application holds, and that nothing else may therefore touch.
-pub struct Spare(Buffer);
-
-impl Spare {
-    fn new(mut buffer: Buffer) -> Self {
-        buffer.fill(POISON);
-        Self(buffer)
-    }
-
-    pub fn check(self) -> Buffer {
-        assert!(*self.0 == [POISON; MAX_TRANSFER], "data landed in a buffer that was given back");
-        self.0
-    }
-}
 
 pub struct Session {
     initiator: Process,
@@ -40,7 +24,7 @@ pub struct Session {
     depth: usize,
     /// When each request in flight was submitted, by its user data.
     in_flight: BTreeMap<u64, Time>,
-    spares: Vec<Spare>,
+    idle_buffers: Vec<IdleBuffer>,
     queues: Vec<Queue>,
     connection: Option<Connection>,
 }
@@ -54,7 +38,7 @@ impl Session {
             has_failed: false,
             depth: fastrand::usize(1..=8),
             in_flight: BTreeMap::new(),
-            spares: Vec::new(),
+            idle_buffers: Vec::new(),
             queues: Vec::new(),
             connection: None,
         };
@@ -72,8 +56,9 @@ impl Session {
         let connection = self.connection.insert(Connection::open_on(channel, clock, &options)?);
         let queues = fastrand::usize(1..=2);
         for _ in 0..queues {
-            self.spares
-                .extend(connection.lend(self.depth, MAX_TRANSFER)?.into_iter().map(Spare::new));
+            self.idle_buffers.extend(
+                connection.lend(self.depth, MAX_TRANSFER)?.into_iter().map(IdleBuffer::new),
+            );
         }
         for _ in 0..queues {
             self.queues.push(connection.open_queue(self.depth)?);
@@ -86,7 +71,7 @@ impl Session {
             note(format_args!("{:?}: {stage:?} failed: {error}", self.serial));
             MODEL.with_borrow_mut(|model| model.end(self.serial));
             if !self.initiator.was_killed_since(self.opened) {
-                verdict::check_blame(error, stage, self.opened);
+                expectations::check_blame(error, stage, self.opened);
             }
         }
     }
@@ -113,7 +98,8 @@ impl Session {
         let count = fastrand::usize(1..=MAX_TRANSFER / BLOCK_BYTES);
         let first = fastrand::usize(..=BLOCKS - count);
         let (blocks, offset) = (first..first + count, (first * BLOCK_BYTES) as u64);
-        let mut buffer = self.spares.swap_remove(fastrand::usize(..self.spares.len())).check();
+        let mut buffer =
+            self.idle_buffers.swap_remove(fastrand::usize(..self.idle_buffers.len())).check();
         let (operation, request) = if fastrand::bool() {
             (Operation::Read, Request::read(offset, buffer))
         } else {
@@ -134,7 +120,7 @@ impl Session {
     pub fn poll(&mut self) {
         self.collect();
         if let Some((_, &oldest)) = self.in_flight.first_key_value() {
-            verdict::check_wait(self.initiator, self.opened, oldest);
+            expectations::check_wait(self.initiator, self.opened, oldest);
         }
     }
 
@@ -144,7 +130,7 @@ impl Session {
         for completion in completions {
             MODEL.with_borrow_mut(|model| model.complete(&completion));
             self.in_flight.remove(&completion.user_data).expect("another connection's completion");
-            self.spares.extend(completion.buffer.map(Spare::new));
+            self.idle_buffers.extend(completion.buffer.map(IdleBuffer::new));
             if let Err(error) = &completion.result {
                 self.fail(error, Stage::DataPath);
             }
@@ -165,10 +151,10 @@ impl Session {
     }
 
     /// Drops the connection in any state, and returns the buffers that the application holds.
-    pub fn end(mut self) -> Vec<Spare> {
+    pub fn end(mut self) -> Vec<IdleBuffer> {
         (self.queues, self.connection) = Default::default();
         note(format_args!("{:?}: dropped", self.serial));
         MODEL.with_borrow_mut(|model| model.abandon(self.serial));
-        self.spares
+        self.idle_buffers
     }
 }

@@ -1,0 +1,167 @@
+//! The simulated volume. Its jobs land late and out of order, whether or not anyone still waits for
+//! them, for as long as the target lives. Its data and its claim outlive the target.
+
+use std::cell::RefCell;
+use std::io;
+use std::rc::Rc;
+use std::sync::{Arc, Mutex, Weak};
+
+use zcstore_os::Memory;
+use zcstore_protocol::control::{Lineage, VolumeId};
+use zcstore_protocol::{Depth, Geometry, Operation, Status, Ticket};
+use zcstore_volume::{
+    Buffers, ClaimRecord, Identity, Job, QueueBuilder, StoredClaim, Volume, VolumeQueue,
+};
+
+use crate::faults::{self, Fault};
+use crate::resources::{Counted, Kind};
+use crate::timeline::{Time, at, ms, now, one_in, some_of, up_to};
+use crate::wire::Notifier;
+
+pub const BLOCK_BYTES: usize = 512;
+pub const MAX_TRANSFER: usize = 2 * BLOCK_BYTES;
+/// Four buffers, so that a deep queue has to wait for them.
+const STAGING_BYTES: usize = 16 << 10;
+
+/// A volume's data. A scenario's model keeps it, and so sees every block that lands.
+pub trait Contents: Send + Sync {
+    fn blocks(&self) -> usize;
+
+    fn read(&self, block: usize) -> Vec<u8>;
+
+    /// The volume was given the job at `submitted`.
+    fn write(&self, block: usize, bytes: &[u8], submitted: Time);
+}
+
+/// The part of a volume that outlives the target.
+#[derive(Clone)]
+pub struct Storage {
+    pub index: usize,
+    contents: Arc<dyn Contents>,
+    claim: Arc<Mutex<StoredClaim>>,
+}
+
+impl Storage {
+    pub fn new(index: usize, contents: impl Contents + 'static) -> Self {
+        Self { index, contents: Arc::new(contents), claim: Arc::new(StoredClaim::None.into()) }
+    }
+
+    /// When something that starts now finishes.
+    fn draw_finish(&self) -> Time {
+        let delay = up_to(if one_in(20) { ms(150) } else { ms(5) });
+        faults::release(Fault::Stall(self.index)) + delay
+    }
+}
+
+/// A volume as one run of the target has it. What it has started is dropped with it.
+pub struct SimulatedVolume(Arc<Storage>);
+
+impl SimulatedVolume {
+    pub fn open(storage: &Storage) -> Self {
+        Self(Arc::new(storage.clone()))
+    }
+}
+
+impl Volume for SimulatedVolume {
+    fn geometry(&self) -> Geometry {
+        Geometry {
+            capacity: (self.0.contents.blocks() * BLOCK_BYTES) as u64,
+            block_size: BLOCK_BYTES as u32,
+            io_alignment: BLOCK_BYTES as u32,
+            buffer_alignment: BLOCK_BYTES as u32,
+            max_transfer: MAX_TRANSFER as u32,
+            max_discard: MAX_TRANSFER as u32,
+            read_only: false,
+        }
+    }
+
+    fn identity(&self) -> Identity {
+        let volume = [self.0.index as u8; 16];
+        let lineage = Lineage { volume, is_durable: true, ..Lineage::default() };
+        Identity { id: VolumeId(volume), lineage }
+    }
+
+    fn staging_bytes(&self, _: Depth) -> usize {
+        STAGING_BYTES
+    }
+
+    fn plan_queue(&self, _: Depth, buffers: Buffers) -> io::Result<QueueBuilder> {
+        let staging = buffers.memories.get(0).unwrap().clone();
+        let storage = Arc::downgrade(&self.0);
+        let build = || {
+            let (finished, _counted) = (RefCell::default(), Counted::new(Kind::VolumeQueue));
+            let device = Rc::new(Device { storage, staging, finished, notifier: Notifier::new() });
+            Box::new(JobQueue { device, _counted }) as _
+        };
+        Ok(Box::new(build))
+    }
+
+    fn stored_claim(&self) -> StoredClaim {
+        *self.0.claim.lock().unwrap()
+    }
+
+    fn store_claim(&self, claim: ClaimRecord, done: Box<dyn FnOnce() + Send>) {
+        let storage = Arc::downgrade(&self.0);
+        at(self.0.draw_finish(), move || {
+            if let Some(storage) = storage.upgrade() {
+                *storage.claim.lock().unwrap() = StoredClaim::Some(claim);
+                done();
+            }
+        });
+    }
+}
+
+struct Device {
+    storage: Weak<Storage>,
+    staging: Memory,
+    finished: RefCell<Vec<(Ticket, Status)>>,
+    notifier: Notifier,
+}
+
+impl Device {
+    fn carry_out(&self, job: Job, submitted: Time) {
+        let Some(storage) = self.storage.upgrade() else { return };
+        for within in (0..u64::from(job.bytes)).step_by(BLOCK_BYTES) {
+            let pages = || self.staging.span(job.memory_offset + within, BLOCK_BYTES).unwrap();
+            let block = (job.offset.0 + within) as usize / BLOCK_BYTES;
+            if job.operation == Operation::Read {
+                pages().write(&storage.contents.read(block));
+                continue;
+            }
+            // A discard leaves zeros too.
+            let mut bytes = [0; BLOCK_BYTES];
+            if job.operation == Operation::Write {
+                pages().read(&mut bytes);
+            }
+            storage.contents.write(block, &bytes, submitted);
+        }
+        self.finished.borrow_mut().push((job.ticket, Status::OK));
+        self.notifier.notify();
+    }
+}
+
+struct JobQueue {
+    device: Rc<Device>,
+    _counted: Counted,
+}
+
+impl VolumeQueue for JobQueue {
+    fn submit(&mut self, jobs: &[Job]) -> usize {
+        let (count, storage) = (some_of(jobs.len()), self.device.storage.upgrade().unwrap());
+        for &job in &jobs[..count] {
+            let (device, submitted) = (self.device.clone(), now());
+            at(storage.draw_finish(), move || device.carry_out(job, submitted));
+        }
+        count
+    }
+
+    fn reap(&mut self, finished: &mut [(Ticket, Status)]) -> usize {
+        let ready = self.device.finished.take();
+        finished[..ready.len()].copy_from_slice(&ready);
+        ready.len()
+    }
+
+    fn set_memory(&mut self, _: usize, _: Option<Memory>) {
+        unreachable!("the simulated fabric maps no regions");
+    }
+}
