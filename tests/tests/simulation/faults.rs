@@ -37,6 +37,10 @@ pub enum Fault {
     Cut(Path),
     /// The volume with this index delays the jobs that it gets meanwhile. Later ones overtake them.
     Stall(usize),
+    /// The relay with this index has another identity from its next start on.
+    Rename(usize),
+    /// A second export takes over the volume with this index.
+    TakeOver(usize),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -49,6 +53,11 @@ pub struct Incident {
 }
 
 impl Incident {
+    /// One with no lag.
+    pub fn new(fault: Fault, from: Time, length: Duration) -> Self {
+        Self { fault, from, until: from + length, lag: Duration::ZERO }
+    }
+
     pub fn draw(fault: Fault, from: Time) -> Self {
         let longest = match fault {
             Fault::Pause(_) => ms(15),

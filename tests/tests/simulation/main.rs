@@ -7,6 +7,7 @@
 
 mod connections;
 mod control;
+mod disks;
 mod fabric;
 mod faults;
 mod idle_buffer;

@@ -93,8 +93,10 @@ impl Role {
     }
 }
 
-fn relay_id(index: usize) -> RelayId {
-    RelayId([index as u8; 16])
+/// The identity that a relay has if it starts now.
+pub fn relay_id(index: usize) -> RelayId {
+    let renamed = faults::latest(|it| (it.fault == Fault::Rename(index)).then_some(it.from));
+    RelayId((renamed.unwrap_or_default().as_nanos() << 8 | index as u128).to_le_bytes())
 }
 
 /// Each volume is named by its index.

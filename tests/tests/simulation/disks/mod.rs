@@ -1,0 +1,63 @@
+//! Exports that hold two volumes through two relays, each with a `Disk`.
+//!
+//! `script` draws the faults. `export` runs a Disk, and `clients` and `requests` make its load.
+//! `model` checks the data, `progress` checks the waits, and `census` records what has happened.
+
+mod census;
+mod clients;
+mod contents;
+mod export;
+mod model;
+mod progress;
+mod requests;
+mod script;
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use self::contents::ModelContents;
+use self::export::{Export, ExportId};
+use self::progress::ProgressCheck;
+use crate::volume::Storage;
+use crate::world::{Actor, World};
+use crate::{FAULT_PERIOD, seeds, timeline};
+
+const QUICK_SEEDS: u64 = 50;
+const RELAYS: usize = 2;
+const VOLUMES: usize = 2;
+
+#[test]
+fn no_acknowledged_write_is_lost_and_no_volume_delays_another() {
+    seeds::run_chosen(QUICK_SEEDS, run);
+}
+
+#[test]
+fn a_seed_repeats() {
+    seeds::check_repeatable(run);
+}
+
+#[test]
+fn every_kind_of_event_occurs() {
+    census::check((0..QUICK_SEEDS).map(run));
+}
+
+/// Plays one seed, and returns its trace.
+fn run(seed: u64) -> Vec<String> {
+    timeline::begin(seed);
+    model::reset();
+    census::reset();
+    script::draw();
+    let exports = Vec::from_iter(ExportId::all().map(|it| Rc::new(RefCell::new(Export::new(it)))));
+    let mut actors: Vec<Rc<RefCell<dyn Actor>>> = vec![Rc::new(RefCell::new(ProgressCheck))];
+    actors.extend(exports.iter().map(|it| it.clone() as _));
+    let storage = (0..VOLUMES).map(|it| Storage::new(it, ModelContents(it))).collect();
+    seeds::play(seed, World::new(RELAYS, storage, actors), |world| {
+        world.run_script();
+        world.run_until("every volume to be written again", FAULT_PERIOD, progress::has_recovered);
+        exports.iter().for_each(|it| it.borrow_mut().shut_down());
+        world.run_until("every request to complete", FAULT_PERIOD, || {
+            exports.iter().all(|it| !it.borrow().is_running())
+        });
+        world.shut_down();
+    })
+}

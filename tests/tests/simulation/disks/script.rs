@@ -1,0 +1,111 @@
+//! Draws the faults for a run with exports. Random faults seldom line up as a lost write needs them
+//! to, so some are drawn as sequences.
+
+use std::time::Duration;
+
+use super::export::ExportId;
+use super::progress::PROGRESS_LIMIT;
+use super::{RELAYS, VOLUMES};
+use crate::FAULT_PERIOD;
+use crate::faults::{self, Fault, Incident, Path, Process};
+use crate::timeline::{Time, between, ms, one_in, up_to};
+
+pub fn draw() {
+    let mut script = Vec::new();
+    for _ in 0..fastrand::usize(1..=4) {
+        let (volume, from) = (fastrand::usize(..VOLUMES), between(ms(100)..FAULT_PERIOD));
+        script.extend(match fastrand::u8(..8) {
+            0..=2 => vec![Incident::draw(draw_fault(volume), from)],
+            3..=5 => stall_and_disconnect(volume, from),
+            6 => take_over_during_stall(volume, from),
+            _ => take_over_from_frozen_export(volume, from),
+        });
+    }
+    script.extend(long_stall(script.iter().map(Incident::over).max().unwrap()));
+    faults::set_script(script);
+}
+
+fn draw_fault(volume: usize) -> Fault {
+    let relay = fastrand::usize(..RELAYS);
+    let server = if one_in(3) { Process::Target } else { Process::Relay(relay) };
+    let export = ExportId { volume, is_standby: one_in(4) }.process();
+    let anyone = if one_in(3) { export } else { server };
+    match fastrand::u8(..11) {
+        0 => Fault::Pause(anyone),
+        1 | 2 => Fault::Freeze(anyone),
+        3..=5 => Fault::Kill(anyone),
+        6 => Fault::Stop(server),
+        7 => Fault::Cut(Path::Link(relay)),
+        8 => Fault::Cut(Path::Fabric(relay)),
+        9 => Fault::TakeOver(volume),
+        _ => Fault::Stall(volume),
+    }
+}
+
+fn restart(process: Process, from: Time) -> Incident {
+    Incident::new(Fault::Kill(process), from, up_to(ms(20)))
+}
+
+/// Whichever of a volume's exports is running restarts.
+fn restart_exports(volume: usize, from: Time) -> Vec<Incident> {
+    let exports = ExportId::all().filter(|it| it.volume == volume);
+    exports.map(|it| restart(it.process(), from)).collect()
+}
+
+/// A relay's machine crashes, so the target is told late. It may return with another identity.
+fn crash_relay(relay: usize, from: Time) -> Vec<Incident> {
+    let kill = restart(Process::Relay(relay), from);
+    let cut = Incident { until: kill.until, ..Incident::draw(Fault::Cut(Path::Link(relay)), from) };
+    let mut incidents = vec![kill, cut, Incident { fault: Fault::Cut(Path::Fabric(relay)), ..cut }];
+    if !one_in(3) {
+        incidents.push(Incident { fault: Fault::Rename(relay), ..kill });
+    }
+    incidents
+}
+
+/// Writes are still in the volume when their Disk connects again.
+fn stall_and_disconnect(volume: usize, from: Time) -> Vec<Incident> {
+    let mut incidents = match fastrand::u8(..4) {
+        0 => restart_exports(volume, from),
+        1 => crash_relay(fastrand::usize(..RELAYS), from),
+        _ => (0..RELAYS).flat_map(|relay| crash_relay(relay, from)).collect(),
+    };
+    incidents.push(Incident::draw(Fault::Stall(volume), from - ms(20)));
+    incidents
+}
+
+fn take_over_during_stall(volume: usize, from: Time) -> Vec<Incident> {
+    let take_over = Incident::new(Fault::TakeOver(volume), from, Duration::ZERO);
+    vec![Incident::draw(Fault::Stall(volume), from - ms(20)), take_over]
+}
+
+/// The first restart of the target ends the frozen export's connection, so that it is not told of
+/// the take-over. After the second, only the stored claim shows that it has been replaced.
+fn take_over_from_frozen_export(volume: usize, from: Time) -> Vec<Incident> {
+    let [first, standby] = [false, true].map(|is_standby| ExportId { volume, is_standby });
+    let length = between(ms(400)..ms(700));
+    vec![
+        Incident::new(Fault::Freeze(first.process()), from, length),
+        restart(Process::Target, from),
+        Incident::new(Fault::TakeOver(volume), from + ms(30), Duration::ZERO),
+        restart(Process::Target, from + length - ms(20)),
+        // The replaced export reaches the target first.
+        Incident::new(Fault::Freeze(standby.process()), from + length - ms(20), up_to(ms(500))),
+    ]
+}
+
+/// One volume stalls for longer than the other may wait. Its export restarts, which starts a fence
+/// that cannot finish, and then the other volume needs a new connection.
+fn long_stall(from: Time) -> Vec<Incident> {
+    let stalled = fastrand::usize(..VOLUMES);
+    let (other, later) = ((stalled + 1) % VOLUMES, from + between(ms(250)..ms(300)));
+    let mut incidents = match fastrand::u8(..4) {
+        0 => vec![Incident::new(Fault::TakeOver(other), later, Duration::ZERO)],
+        1 => (0..RELAYS).map(|relay| restart(Process::Relay(relay), later)).collect(),
+        _ => restart_exports(other, later),
+    };
+    incidents.extend(restart_exports(stalled, from + ms(200)));
+    let stall = Incident::new(Fault::Stall(stalled), from, ms(400) + PROGRESS_LIMIT);
+    incidents.push(Incident { lag: ms(50), ..stall });
+    incidents
+}
