@@ -6,9 +6,9 @@ use std::time::Duration;
 use super::export::ExportId;
 use super::progress::PROGRESS_LIMIT;
 use super::{RELAYS, VOLUMES};
-use crate::FAULT_PERIOD;
 use crate::faults::{self, Fault, Incident, Path, Process};
 use crate::timeline::{Time, between, ms, one_in, up_to};
+use crate::{CONTROL_TIMEOUT, FAULT_PERIOD};
 
 pub fn draw() {
     let mut script = Vec::new();
@@ -20,6 +20,9 @@ pub fn draw() {
             6 => take_over_during_stall(volume, from),
             _ => take_over_from_frozen_export(volume, from),
         });
+    }
+    if one_in(4) {
+        script.extend(delay_first_open(fastrand::usize(..VOLUMES)));
     }
     script.extend(long_stall(script.iter().map(Incident::over).max().unwrap()));
     faults::set_script(script);
@@ -55,8 +58,10 @@ fn restart_exports(volume: usize, from: Time) -> Vec<Incident> {
 /// A relay's machine crashes, so the target is told late. It may return with another identity.
 fn crash_relay(relay: usize, from: Time) -> Vec<Incident> {
     let kill = restart(Process::Relay(relay), from);
-    let cut = Incident { until: kill.until, ..Incident::draw(Fault::Cut(Path::Link(relay)), from) };
-    let mut incidents = vec![kill, cut, Incident { fault: Fault::Cut(Path::Fabric(relay)), ..cut }];
+    let lag = between(CONTROL_TIMEOUT / 2..CONTROL_TIMEOUT * 2);
+    let cuts = [Path::Link(relay), Path::Fabric(relay)].map(Fault::Cut);
+    let mut incidents = vec![kill];
+    incidents.extend(cuts.map(|fault| Incident { fault, lag, ..kill }));
     if !one_in(3) {
         incidents.push(Incident { fault: Fault::Rename(relay), ..kill });
     }
@@ -92,6 +97,17 @@ fn take_over_from_frozen_export(volume: usize, from: Time) -> Vec<Incident> {
         // The replaced export reaches the target first.
         Incident::new(Fault::Freeze(standby.process()), from + length - ms(20), up_to(ms(500))),
     ]
+}
+
+/// An export's first `Open` may reach the target after the export has restarted, been admitted
+/// through the other relay, and been taken over.
+fn delay_first_open(volume: usize) -> Vec<Incident> {
+    let cut = Fault::Cut(Path::Link(fastrand::usize(..RELAYS)));
+    let mut incidents = restart_exports(volume, ms(30));
+    let cut = Incident::new(cut, up_to(ms(10)), between(ms(200)..ms(500)));
+    incidents.push(Incident { lag: ms(50), ..cut });
+    incidents.push(Incident::new(Fault::TakeOver(volume), ms(60), Duration::ZERO));
+    incidents
 }
 
 /// One volume stalls for longer than the other may wait. Its export restarts, which starts a fence
