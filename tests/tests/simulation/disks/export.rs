@@ -63,7 +63,7 @@ impl Export {
         options.connection.control_timeout = CONTROL_TIMEOUT;
         options.reconnect_timeout = if one_in(4) { ms(300) } else { Duration::MAX };
         // With the flag on both exports, the first still must not take the volume back.
-        options.take_over = id.is_standby || fastrand::bool();
+        options.take_over = id.is_standby || !one_in(4);
         let state = State::in_memory().unwrap();
         Self { id, options, state, running: None, is_shutting_down: false }
     }

@@ -21,7 +21,7 @@ pub fn draw() {
             _ => take_over_from_frozen_export(volume, from),
         });
     }
-    if one_in(4) {
+    if one_in(3) {
         script.extend(delay_first_open(fastrand::usize(..VOLUMES)));
     }
     script.extend(long_stall(script.iter().map(Incident::over).max().unwrap()));
@@ -102,12 +102,15 @@ fn take_over_from_frozen_export(volume: usize, from: Time) -> Vec<Incident> {
 /// An export's first `Open` may reach the target after the export has restarted, been admitted
 /// through the other relay, and been taken over.
 fn delay_first_open(volume: usize) -> Vec<Incident> {
+    let first = ExportId { volume, is_standby: false }.process();
     let cut = Fault::Cut(Path::Link(fastrand::usize(..RELAYS)));
-    let mut incidents = restart_exports(volume, ms(30));
-    let cut = Incident::new(cut, up_to(ms(10)), between(ms(200)..ms(500)));
-    incidents.push(Incident { lag: ms(50), ..cut });
-    incidents.push(Incident::new(Fault::TakeOver(volume), ms(60), Duration::ZERO));
-    incidents
+    vec![
+        // It starts only once the relays have their links.
+        Incident::new(Fault::Kill(first), Time::ZERO, ms(30)),
+        Incident { lag: ms(200), ..Incident::new(cut, ms(25), ms(200)) },
+        restart(first, ms(40)),
+        Incident::new(Fault::TakeOver(volume), ms(60), Duration::ZERO),
+    ]
 }
 
 /// One volume stalls for longer than the other may wait. Its export restarts, which starts a fence
