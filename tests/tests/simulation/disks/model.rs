@@ -131,7 +131,7 @@ impl Model {
         self.check_sector(sector);
         assert!(
             self.sources(sector).any(|it| Some(it.queue.disk) >= self.writer),
-            "volume {}: a Disk that was replaced has put {data:?} in sector {sector}",
+            "volume {}: sector {sector} has changed to {data:?}, which is not from the present Disk",
             self.volume
         );
     }

@@ -62,10 +62,16 @@ fn crash_relay(relay: usize, from: Time) -> Vec<Incident> {
     let cuts = [Path::Link(relay), Path::Fabric(relay)].map(Fault::Cut);
     let mut incidents = vec![kill];
     incidents.extend(cuts.map(|fault| Incident { fault, lag, ..kill }));
-    if !one_in(3) {
+    if !one_in(4) {
         incidents.push(Incident { fault: Fault::Rename(relay), ..kill });
     }
     incidents
+}
+
+/// The jobs that the volume gets shortly before `until` may land after a new connection's.
+fn stall_writes(volume: usize, until: Time) -> Incident {
+    let stall = Incident::new(Fault::Stall(volume), until - ms(40), ms(40));
+    Incident { lag: between(CONTROL_TIMEOUT / 2..CONTROL_TIMEOUT * 3 / 2), ..stall }
 }
 
 /// Writes are still in the volume when their Disk connects again.
@@ -75,13 +81,13 @@ fn stall_and_disconnect(volume: usize, from: Time) -> Vec<Incident> {
         1 => crash_relay(fastrand::usize(..RELAYS), from),
         _ => (0..RELAYS).flat_map(|relay| crash_relay(relay, from)).collect(),
     };
-    incidents.push(Incident::draw(Fault::Stall(volume), from - ms(20)));
+    incidents.push(stall_writes(volume, from));
     incidents
 }
 
 fn take_over_during_stall(volume: usize, from: Time) -> Vec<Incident> {
     let take_over = Incident::new(Fault::TakeOver(volume), from, Duration::ZERO);
-    vec![Incident::draw(Fault::Stall(volume), from - ms(20)), take_over]
+    vec![stall_writes(volume, from), take_over]
 }
 
 /// The first restart of the target ends the frozen export's connection, so that it is not told of
