@@ -11,6 +11,7 @@ mod command;
 mod control;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod pauses;
 mod queue;
 mod settings;
 

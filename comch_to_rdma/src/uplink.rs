@@ -10,6 +10,7 @@ use zcstore_protocol::control::link::{Answer, Call, ToRelay, ToTarget};
 use zcstore_protocol::control::{Cause, Fault, Features, Role, Text, Transport, Transports};
 use zcstore_transport::{Dialer, Error, RelayFabric, Route};
 
+use crate::pauses::PauseDetector;
 use crate::settings::Settings;
 
 const REDIAL_INTERVAL: Duration = Duration::from_millis(100);
@@ -77,11 +78,18 @@ pub struct Uplink {
     state: State,
     /// Why there is no link, as last logged.
     down_reason: String,
+    pauses: PauseDetector,
 }
 
 impl Uplink {
     pub fn new(dialer: Box<dyn Dialer>, fabrics: Vec<Arc<dyn RelayFabric>>, now: Instant) -> Self {
-        Self { dialer, fabrics, state: State::Down(now), down_reason: String::new() }
+        Self {
+            dialer,
+            fabrics,
+            state: State::Down(now),
+            down_reason: String::new(),
+            pauses: PauseDetector::new(now),
+        }
     }
 
     /// Whether the target is there to take a new connection, and on what terms.
@@ -103,7 +111,7 @@ impl Uplink {
     pub fn call(&mut self, id: ConnectionId, call: Call, now: Instant) -> Option<Instant> {
         let link = self.link()?;
         link.send(&ToTarget::Call(id, call));
-        Some(link.deadline(now))
+        Some(link.deadline(now).min(self.pauses.next_poll()))
     }
 
     fn link(&mut self) -> Option<&mut Link> {
@@ -120,6 +128,7 @@ impl Uplink {
         (reactor, source): (&mut Reactor<K>, K),
         now: Instant,
     ) -> Option<LinkEvent> {
+        self.pauses.note_poll(now, settings.control_timeout);
         if let State::Down(retry) = self.state {
             let next = if now < retry { retry } else { self.dial(settings, now) };
             reactor.set_deadline(source, Some(next));
@@ -127,7 +136,8 @@ impl Uplink {
         }
         let (event, pause) = match self.receive(settings, now) {
             Ok(event) => {
-                reactor.set_deadline(source, Some(self.link()?.deadline(now)));
+                let deadline = self.link()?.deadline(now).min(self.pauses.next_poll());
+                reactor.set_deadline(source, Some(deadline));
                 return event;
             }
             Err(Disconnect::Lost(error)) => {
@@ -136,8 +146,7 @@ impl Uplink {
             }
             Err(Disconnect::Dropped(fault)) => {
                 self.note_down(format!("it dropped the link: {fault}"));
-                let reason = format_args!("{}, and the link was dropped", fault.reason);
-                (LinkEvent::Down(Fault::new(fault.role, fault.cause(), reason)), REDIAL_INTERVAL)
+                (LinkEvent::Down(self.explain_drop(&fault, now)), REDIAL_INTERVAL)
             }
             Err(Disconnect::Rejected(reason)) => {
                 self.note_down(format!("it {reason}"));
@@ -149,6 +158,17 @@ impl Uplink {
         reactor.set_deadline(source, Some(now + pause));
         self.state = State::Down(now + pause);
         Some(event)
+    }
+
+    /// The target cannot tell a relay that is stopped from a path that is cut, but the relay can.
+    fn explain_drop(&self, fault: &Fault, now: Instant) -> Fault {
+        let (role, cause, reason) = (fault.role, fault.cause(), &fault.reason);
+        if (role, cause) == (Role::Relay, Cause::TimedOut) && !self.pauses.was_paused(now) {
+            let reason =
+                format_args!("dropped the link of a running relay, saying that it {reason}");
+            return Fault::new(Role::Target, cause, reason);
+        }
+        Fault::new(role, cause, format_args!("{reason}, and the link was dropped"))
     }
 
     /// Returns when to call again.
