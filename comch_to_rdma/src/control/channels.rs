@@ -59,6 +59,7 @@ impl Relay {
         let connection = Connection {
             state: State::Accepted,
             deadline: Some(self.now + self.step_timeout()),
+            was_opened_late: false,
             tenant,
             channel,
             request: None,
@@ -136,6 +137,9 @@ impl Relay {
                 Role::Target,
                 "did not answer, or its volume did not finish an earlier writer's requests,",
             ),
+            State::Attaching(_) if connection.was_opened_late => {
+                late(Role::Target, "answered too late for the connection to be opened")
+            }
             State::Attaching(_) | State::Exporting | State::Discarding(_) => {
                 late(Role::Relay, "could not register or release memory")
             }

@@ -138,6 +138,7 @@ impl Relay {
         id: ConnectionId,
         answer: link::Answer,
     ) -> Result<(), Fault> {
+        let half_step_ahead = self.now + self.step_timeout() / 2;
         let (
             link::Answer::Opened {
                 geometry,
@@ -147,7 +148,15 @@ impl Relay {
                 is_urgent,
                 admission,
             },
-            Some(Connection { state, tenant, request: Some(request), volume, .. }),
+            Some(Connection {
+                state,
+                tenant,
+                request: Some(request),
+                volume,
+                deadline,
+                was_opened_late,
+                ..
+            }),
         ) = (answer, self.connections.get_mut(&id))
         else {
             return Err(Fault::out_of_turn(Role::Target));
@@ -166,6 +175,7 @@ impl Relay {
         let opened =
             Answer::Opened { features: request.features, geometry, transport, lineage, more };
         *state = State::Attaching(opened.into());
+        *was_opened_late = deadline.is_some_and(|it| it < half_step_ahead);
         self.start_job(id, move || {
             Outcome::Attached(offer.fabric.attach(&offer.route, &invitation).map_err(on_fabric))
         });

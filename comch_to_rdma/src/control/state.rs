@@ -70,6 +70,8 @@ pub struct Connection {
     pub state: State,
     /// When the present state has lasted too long.
     pub deadline: Option<Instant>,
+    /// The wait for the target took more than half of the time for `Open`.
+    pub was_opened_late: bool,
     pub tenant: TenantId,
     pub channel: Box<dyn RelayChannel>,
     /// Known once the initiator has sent its `Open`.
