@@ -98,16 +98,18 @@ impl Volume for LateVolume {
 struct LateQueue {
     volume: LateVolume,
     memories: IdTable<Memory>,
-    jobs: Vec<Job>,
+    /// Each with all its segments.
+    jobs: Vec<Vec<Job>>,
     rng: fastrand::Rng,
 }
 
 impl VolumeQueue for LateQueue {
     fn submit(&mut self, jobs: &[Job]) -> usize {
-        let taken = self.rng.usize(..=jobs.len());
-        self.jobs.extend(&jobs[..taken]);
-        self.volume.state().jobs += taken;
-        taken
+        let operations = self.rng.usize(..=Job::operations(jobs).count());
+        let taken = || Job::operations(jobs).take(operations);
+        self.jobs.extend(taken().map(Vec::from));
+        self.volume.state().jobs += operations;
+        taken().map(<[Job]>::len).sum()
     }
 
     fn reap(&mut self, finished: &mut [(Ticket, Status)]) -> usize {
@@ -117,8 +119,12 @@ impl VolumeQueue for LateQueue {
         }
         let count = self.rng.usize(..=self.jobs.len());
         for result in &mut finished[..count] {
-            let job = self.jobs.swap_remove(self.rng.usize(..self.jobs.len()));
-            *result = (job.ticket, state.carry_out(&job, &self.memories));
+            let segments = self.jobs.swap_remove(self.rng.usize(..self.jobs.len()));
+            let failure = segments
+                .iter()
+                .map(|it| state.carry_out(it, &self.memories))
+                .find(|&it| it != Status::OK);
+            *result = (segments[0].ticket, failure.unwrap_or(Status::OK));
         }
         state.jobs -= count;
         count
@@ -126,7 +132,7 @@ impl VolumeQueue for LateQueue {
 
     fn set_memory(&mut self, index: usize, memory: Option<Memory>) {
         let uses_it = |job: &Job| job.operation.has_payload() && usize::from(job.memory) == index;
-        assert!(!self.jobs.iter().any(uses_it), "a memory was changed under a job");
+        assert!(!self.jobs.iter().flatten().any(uses_it), "a memory was changed under a job");
         self.memories.set(index, memory);
     }
 }

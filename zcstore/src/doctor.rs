@@ -8,7 +8,7 @@ use anyhow::bail;
 use clap::Args;
 use zcstore_cli::transport_name;
 use zcstore_cli::units::{self, format_size};
-use zcstore_os::{Doing, Memory, PacketListener, SealedFile, SocketName, host};
+use zcstore_os::{Doing, Memory, MemoryFile, PacketListener, SocketName, host};
 use zcstore_protocol::control::Transport;
 use zcstore_verbs::inventory::{DeviceEntry, Inventory};
 use zcstore_verbs::{
@@ -75,7 +75,7 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
 }
 
 fn try_shm() -> io::Result<()> {
-    Memory::shared(&SealedFile::create("zcstore-doctor", host::page_bytes())?)?;
+    Memory::shared(&MemoryFile::create("zcstore-doctor", host::page_bytes())?)?;
     let name = format!("zcstore-doctor/{:x}", u64::from_le_bytes(host::random()?));
     PacketListener::bind(SocketName::Abstract(name)).map(drop)
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use anyhow::{Context, Result, ensure};
 use zcstore_harness::Process;
-use zcstore_os::{Memory, SealedFile};
+use zcstore_os::{Memory, MemoryFile};
 
 use crate::rig::{BLOCK_BYTES, Rig};
 
@@ -23,7 +23,7 @@ const YIELDS_PER_LOOK: u32 = 1 << 20;
 
 /// The mean time of a random read, in microseconds.
 pub fn latency_us(rig: &Rig, capacity: usize) -> Result<f64> {
-    let file = SealedFile::create("ring-chain", SHARED_BYTES)?;
+    let file = MemoryFile::create("ring-chain", SHARED_BYTES)?;
     let start = |part: &str, cpu| -> Result<Process> {
         let process =
             Process::spawn(super::child(part, cpu)?.stdin(file.as_fd().try_clone_to_owned()?));
@@ -85,7 +85,7 @@ impl Hops {
     /// A child has the shared memory as its standard input.
     fn inherited() -> Result<Self> {
         let file = std::io::stdin().as_fd().try_clone_to_owned()?;
-        let hops = Self::new(Memory::shared(&SealedFile::accept(file, SHARED_BYTES as u64)?)?);
+        let hops = Self::new(Memory::shared(&MemoryFile::accept(file, SHARED_BYTES as u64)?)?);
         println!("ready");
         Ok(hops)
     }

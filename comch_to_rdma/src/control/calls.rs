@@ -1,5 +1,7 @@
 //! The initiator's calls. Each takes its connection from `Ready` through a few states, and back.
 
+use std::time::Duration;
+
 use zcstore_control::{Footprint, Region};
 use zcstore_metrics::Recorder;
 use zcstore_os::{Doing, Headroom};
@@ -159,7 +161,11 @@ impl Relay {
 
     /// Enters a call's first state, and starts its clock.
     pub(super) fn begin_step(&mut self, id: ConnectionId, state: State) {
-        let deadline = Some(self.now + self.step_timeout());
+        self.begin_step_within(id, state, self.step_timeout());
+    }
+
+    pub(super) fn begin_step_within(&mut self, id: ConnectionId, state: State, time: Duration) {
+        let deadline = Some(self.now + time);
         if let Some(connection) = self.connections.get_mut(&id) {
             (connection.state, connection.deadline) = (state, deadline);
         }

@@ -10,6 +10,7 @@ use zcstore_protocol::limits::MAX_CONNECTIONS;
 use zcstore_transport::{Messages, RelayChannel};
 
 use super::Relay;
+use super::closing::BORROWED_MEMORY_TIME;
 use super::state::{Connection, Message, Source, State, TenantId, on_channel};
 
 /// A tenant with this many channel ends still to be closed is not given more descriptors.
@@ -114,6 +115,9 @@ impl Relay {
         }
         let fault = self.timeout_fault(&self.connections[&id]);
         match self.connections.get_mut(&id) {
+            Some(it) if it.state.has_ended() && it.tables.has_borrowed_memory() => {
+                self.abandon(id, &fault)
+            }
             // We go on waiting, but an initiator that is closing must hear who is late.
             Some(it) if it.state.has_ended() => _ = it.channel.send(&Answer::Ended(fault)),
             _ => self.fail(id, &fault),
@@ -151,6 +155,11 @@ impl Relay {
                 late(Role::Target, &format!("did not answer on the path {path}"))
             }
             State::Draining(why) => why.clone(),
+            State::Fencing if connection.tables.has_borrowed_memory() => {
+                let reason =
+                    format_args!("did not fence the connection within {BORROWED_MEMORY_TIME:?}");
+                Fault::new(Role::Target, Cause::TimedOut, reason)
+            }
             State::Fencing => late(Role::Target, "did not fence the connection"),
             _ => late(Role::Target, "did not answer"),
         }

@@ -15,6 +15,10 @@ use crate::queue::Order;
 /// How long requests in flight get to finish when relay or target shuts down.
 const DRAIN_TIME: Duration = Duration::from_millis(700);
 
+/// How long borrowed memory is kept for a target that has yet to fence its connection. The relay can
+/// take it away by itself, and its owner may be waiting for that.
+pub(super) const BORROWED_MEMORY_TIME: Duration = Duration::from_millis(250);
+
 impl Relay {
     /// Ends a connection once its requests in flight have completed.
     pub(super) fn drain(&mut self, id: ConnectionId, why: &Fault) {
@@ -63,7 +67,12 @@ impl Relay {
             return self.drop_queues(id);
         }
         connection.tables.tasks().for_each(|task| self.workers.order(task, Order::Halt));
-        self.begin_step(id, State::Fencing);
+        let time = if connection.tables.has_borrowed_memory() {
+            BORROWED_MEMORY_TIME
+        } else {
+            self.step_timeout()
+        };
+        self.begin_step_within(id, State::Fencing, time);
         self.fencing.insert(id);
         self.call_target(id, link::Call::Close);
     }

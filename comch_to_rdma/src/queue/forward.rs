@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use zcstore_control::RegionChange;
 use zcstore_metrics::Recorder;
 use zcstore_protocol::control::{Fault, Role};
-use zcstore_protocol::{Bounds, Checked, Depth, Operation, RegionId, SlotTable};
+use zcstore_protocol::{Bounds, Checked, Depth, Operation, RegionId, Request, SlotTable};
 use zcstore_transport::{Downstream, Error, Requester, Responder, Upstream};
 use zcstore_worker::Polled;
 
@@ -26,10 +26,19 @@ impl HopError {
     }
 }
 
+struct Forwarded {
+    operation: Operation,
+    region: RegionId,
+    /// A request is counted with its last segment, which has the bytes of them all here.
+    bytes: Option<u32>,
+}
+
 pub struct Forwarder {
     pub initiator: Downstream<dyn Responder>,
     pub target: Upstream<Checked>,
-    slots: SlotTable<(Operation, u32, RegionId)>,
+    slots: SlotTable<Forwarded>,
+    /// The bytes so far of a request whose last segment has yet to come.
+    unfinished_bytes: u32,
     recorder: Option<Recorder>,
     bounds: Bounds,
 }
@@ -49,6 +58,7 @@ impl Forwarder {
             // Half, so that the initiator hears from us who is at fault before it blames us.
             target: Upstream::new(fabric, depth, io_timeout / 2, now),
             slots: SlotTable::new(depth),
+            unfinished_bytes: 0,
             recorder,
             bounds,
         }
@@ -60,11 +70,8 @@ impl Forwarder {
 
     /// Returns whether the change is complete. If not, it has to be called again.
     pub fn change_region(&mut self, change: &RegionChange) -> Result<bool, HopError> {
-        let is_in_use = |id| {
-            self.slots
-                .values()
-                .any(|&(operation, _, region)| operation.has_payload() && region == id)
-        };
+        let is_in_use =
+            |id| self.slots.values().any(|it| it.operation.has_payload() && it.region == id);
         let Some((id, region)) = change.apply(&mut self.bounds, is_in_use) else {
             return Ok(false);
         };
@@ -72,14 +79,30 @@ impl Forwarder {
     }
 
     /// Takes the initiator's new requests. Returns whether there was anything.
-    pub fn take_requests(&mut self, now: Instant) -> Result<bool, HopError> {
-        let Self { initiator, target, slots, recorder, bounds } = self;
+    ///
+    /// While it `is_draining`, it takes only probes and the rest of a request that has begun. Other
+    /// requests fail when the connection ends.
+    pub fn take_requests(&mut self, now: Instant, is_draining: bool) -> Result<bool, HopError> {
+        let Self { initiator, target, slots, unfinished_bytes, recorder, bounds } = self;
         let taken = initiator.receive(slots.in_flight(), |request| match bounds.check(request) {
+            _ if is_draining && *unfinished_bytes == 0 => Ok(None),
             Ok(checked) => {
-                slots.begin(checked.tag, (checked.operation(), checked.length, checked.region))?;
-                recorder.iter_mut().for_each(|it| it.begin(checked.tag.slot, now));
+                *unfinished_bytes = unfinished_bytes.saturating_add(checked.length);
+                let bytes =
+                    (!checked.has_flag(Request::MORE)).then(|| std::mem::take(unfinished_bytes));
+                slots.begin(
+                    checked.tag,
+                    Forwarded { operation: checked.operation(), region: checked.region, bytes },
+                )?;
+                if let (Some(recorder), Some(_)) = (&mut *recorder, bytes) {
+                    recorder.begin(checked.tag.slot, now);
+                }
                 target.push(checked);
                 Ok(None)
+            }
+            // The target would wait for it.
+            Err(refusal) if *unfinished_bytes > 0 => {
+                Err(Error::Peer(format!("sent an unsound segment: {refusal}")))
             }
             Err(refusal) => {
                 recorder.iter_mut().for_each(|it| it.refuse(request.opcode, refusal.status()));
@@ -89,12 +112,6 @@ impl Forwarder {
         taken.map_err(HopError::channel)
     }
 
-    /// Answers only the initiator's probes. Its new requests fail when the connection ends.
-    pub fn ignore_requests(&mut self) -> Result<(), HopError> {
-        let taken = self.initiator.receive(self.slots.in_flight(), |_| Ok(None));
-        taken.map(drop).map_err(HopError::channel)
-    }
-
     /// Sends the requests that were taken to the target, and its replies to the initiator.
     pub fn exchange(&mut self, now: Instant) -> Result<Polled, HopError> {
         let Self { initiator, target, slots, recorder, .. } = self;
@@ -102,10 +119,10 @@ impl Forwarder {
 
         let before = slots.in_flight();
         let heard = target.receive(|reply| {
-            let (operation, bytes, _) = slots.finish(reply.tag)?;
-            recorder
-                .iter_mut()
-                .for_each(|it| it.end(reply.tag.slot, operation, bytes, reply.status));
+            let Forwarded { operation, bytes, .. } = slots.finish(reply.tag)?;
+            if let (Some(recorder), Some(bytes)) = (&mut *recorder, bytes) {
+                recorder.end(reply.tag.slot, operation, bytes, reply.status);
+            }
             initiator.push(reply);
             Ok(())
         });

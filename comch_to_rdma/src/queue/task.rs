@@ -83,11 +83,11 @@ impl RelayTask {
         }
         match self.state {
             State::Forwarding => {
-                let took = forwarder.take_requests(now)?;
+                let took = forwarder.take_requests(now, false)?;
                 Ok(forwarder.exchange(now)?.or_worked(took))
             }
             State::Draining | State::Drained => {
-                forwarder.ignore_requests()?;
+                forwarder.take_requests(now, true)?;
                 let polled = forwarder.exchange(now)?;
                 let is_clear = forwarder.in_flight() == 0 && forwarder.initiator.is_clear();
                 if is_clear && matches!(self.state, State::Draining) {

@@ -58,7 +58,7 @@ impl Footprint {
 
     /// A region. Its memory is the initiator's, and only one end of each fabric maps it.
     pub fn region(bytes: u64, role: Role, transport: Transport) -> Self {
-        let mapped = Self { mappings: 1, address_space: bytes, ..Self::default() };
+        let mapped = Self { descriptors: 1, mappings: 1, address_space: bytes, ..Self::default() };
         match (role, transport) {
             (Role::Target, Transport::Shm) | (Role::Relay, Transport::Tcp) => mapped,
             (Role::Relay, Transport::Verbs) => Self { pinned: bytes, ..mapped },

@@ -53,6 +53,11 @@ impl ConnectionTables {
         self.regions.set(id.index(), None)
     }
 
+    /// Whether this server can reach any memory that the initiator has borrowed.
+    pub fn has_borrowed_memory(&self) -> bool {
+        self.regions.iter().any(|(_, it)| it.handle.is_borrowed())
+    }
+
     /// The orders that give a new queue every region.
     pub fn all_regions(&self) -> Vec<RegionChange> {
         let add = |(index, it): (usize, &Region)| {

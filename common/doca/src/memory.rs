@@ -9,7 +9,7 @@ use std::ptr::{null, null_mut};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use zcstore_doca_sys as sys;
-use zcstore_os::{Lease, Memory};
+use zcstore_os::{Memory, RegionAddress};
 
 use crate::Device;
 use crate::handle::{Handle, copy_blob};
@@ -48,7 +48,7 @@ impl Map {
     }
 
     /// On the host: registers a region, and returns the blob that lets the DPU import it.
-    pub fn lend(device: &Arc<Device>, region: Lease) -> io::Result<(Arc<Self>, Vec<u8>)> {
+    pub fn lend(device: &Arc<Device>, region: RegionAddress) -> io::Result<(Arc<Self>, Vec<u8>)> {
         let map = Self::register(device, region.range(), LOCAL | PCI | RDMA, Box::new(region))?;
         let device = device.handle.as_ptr();
         // SAFETY: the map has started on this device, and the blob lives as long as the map.

@@ -7,36 +7,44 @@ use std::os::fd::AsRawFd;
 use rustix::ioctl::{Opcode, Setter, ioctl, opcode};
 
 use crate::Span;
+use crate::vectored::with_vectors;
 
-/// Fills `span` from `offset`. The end of the file is an error.
-pub fn read_span(file: &File, span: Span<'_>, offset: u64) -> io::Result<()> {
-    // SAFETY: `repeat` passes a part of the span, which is mapped and may be written.
-    repeat(span, offset, |start, bytes, at| unsafe {
-        libc::pread(file.as_raw_fd(), start, bytes, at)
-    })
-}
-
-/// Stores all of `span` at `offset`.
-pub fn write_span(file: &File, span: Span<'_>, offset: u64) -> io::Result<()> {
-    // SAFETY: `repeat` passes a part of the span, which is mapped.
-    repeat(span, offset, |start, bytes, at| unsafe {
-        libc::pwrite(file.as_raw_fd(), start, bytes, at)
-    })
-}
-
-fn repeat(
-    span: Span<'_>,
+/// Fills `spans`, in order, from `offset`. The end of the file is an error.
+pub fn read_spans<'a>(
+    file: &File,
+    spans: impl Iterator<Item = Span<'a>> + Clone,
     offset: u64,
-    call: impl Fn(*mut libc::c_void, usize, libc::off_t) -> isize,
 ) -> io::Result<()> {
-    let mut done = 0;
-    while done < span.bytes() {
+    // SAFETY: `repeat` passes parts of the spans, which are mapped and may be written.
+    repeat(spans, offset, |vectors, at| unsafe {
+        libc::preadv(file.as_raw_fd(), vectors.as_ptr(), vectors.len() as _, at)
+    })
+}
+
+/// Stores all of `spans`, in order, at `offset`.
+pub fn write_spans<'a>(
+    file: &File,
+    spans: impl Iterator<Item = Span<'a>> + Clone,
+    offset: u64,
+) -> io::Result<()> {
+    // SAFETY: `repeat` passes parts of the spans, which are mapped.
+    repeat(spans, offset, |vectors, at| unsafe {
+        libc::pwritev(file.as_raw_fd(), vectors.as_ptr(), vectors.len() as _, at)
+    })
+}
+
+fn repeat<'a>(
+    spans: impl Iterator<Item = Span<'a>> + Clone,
+    offset: u64,
+    call: impl Fn(&[libc::iovec], libc::off_t) -> isize,
+) -> io::Result<()> {
+    let (mut done, bytes) = (0, spans.clone().map(Span::bytes).sum());
+    while done < bytes {
         let at = (offset + done as u64) as libc::off_t;
-        let moved = call(span.as_ptr().wrapping_add(done).cast(), span.bytes() - done, at);
-        match usize::try_from(moved).map_err(|_| io::Error::last_os_error()) {
-            Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+        match with_vectors(spans.clone(), done, |vectors| call(vectors, at)) {
+            Ok(Some(0)) => return Err(ErrorKind::UnexpectedEof.into()),
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
-            moved => done += moved?,
+            moved => done += moved?.ok_or(ErrorKind::WouldBlock)?,
         }
     }
     Ok(())

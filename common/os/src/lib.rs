@@ -8,6 +8,7 @@ cfg_if::cfg_if! { if #[cfg(not(target_os = "linux"))] {
 } else {
     #[allow(unsafe_code)]
     mod accounts;
+    mod access_lock;
     mod alarm;
     mod clock;
     #[allow(unsafe_code)]
@@ -28,6 +29,10 @@ cfg_if::cfg_if! { if #[cfg(not(target_os = "linux"))] {
     #[allow(unsafe_code)]
     mod region;
     mod rlimit;
+    #[allow(unsafe_code)]
+    mod scatter;
+    #[allow(unsafe_code)]
+    mod sigbus;
     mod spare;
     #[allow(unsafe_code)]
     mod splice;
@@ -36,6 +41,7 @@ cfg_if::cfg_if! { if #[cfg(not(target_os = "linux"))] {
     #[allow(unsafe_code)]
     mod vectored;
 
+    pub use access_lock::{AccessLock, is_exiting};
     pub use accounts::{Credentials, GroupId, UserId};
     pub use alarm::Alarm;
     pub use clock::{Clock, SystemClock};
@@ -43,14 +49,15 @@ cfg_if::cfg_if! { if #[cfg(not(target_os = "linux"))] {
     pub use doorbell::Doorbell;
     pub use error::Doing;
     pub use linger::Linger;
-    pub use memfd::SealedFile;
+    pub use memfd::MemoryFile;
     pub use memory::{Memory, Span};
     pub use pacer::Pacer;
     pub use packet::{Packet, PacketListener, PacketSocket, SocketName};
     pub use poller::{Event, Poller, Waker};
     pub use predecessor::outwait_predecessor;
-    pub use region::{Lease, Piece, Region};
+    pub use region::{RegionAddress, Piece, Region};
     pub use rlimit::Headroom;
+    pub use scatter::ScatterList;
     pub use spare::{Accepted, accept_with_spare};
     pub use splice::Splicer;
     pub use uring::{DiskIo, DiskIoKind, DiskRing};

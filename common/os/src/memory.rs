@@ -7,12 +7,13 @@ use std::io;
 use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU16, AtomicU64, Ordering, compiler_fence};
 
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::{Doing, Headroom, SealedFile};
+use crate::sigbus::SigbusGuard;
+use crate::{AccessLock, Doing, Headroom, MemoryFile};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -24,6 +25,11 @@ pub struct Memory(Arc<Mapping>);
 struct Mapping {
     start: NonNull<u8>,
     bytes: usize,
+    /// Whole pages, which for huge ones `munmap` does not work out by itself.
+    mapped_bytes: usize,
+    /// Present exactly if the memory is borrowed.
+    guard: Option<SigbusGuard>,
+    lock: Option<AccessLock>,
 }
 
 // SAFETY: a mapping belongs to the process, not to a thread, and is reached only by raw pointer.
@@ -31,10 +37,19 @@ unsafe impl Send for Mapping {}
 // SAFETY: as above.
 unsafe impl Sync for Mapping {}
 
+impl Mapping {
+    fn adopt(start: Result<*mut std::ffi::c_void, Errno>, bytes: usize) -> io::Result<Self> {
+        let start = start.and_then(|start| NonNull::new(start.cast()).ok_or(Errno::NOMEM));
+        let start = start.doing(format_args!("map {bytes} bytes of memory"))?;
+        Ok(Self { start, bytes, mapped_bytes: bytes, guard: None, lock: None })
+    }
+}
+
 impl Drop for Mapping {
     fn drop(&mut self) {
+        self.guard = None;
         // SAFETY: the range came from `mmap`, and every pointer into it borrows a `Memory`.
-        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.bytes) };
+        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.mapped_bytes) };
     }
 }
 
@@ -54,21 +69,37 @@ impl Memory {
         // SAFETY: with no address given, `mmap` replaces nothing.
         let start =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), bytes, READ_WRITE, MapFlags::PRIVATE) };
-        let memory = Self::adopt(start, bytes)?;
+        let memory = Self(Mapping::adopt(start, bytes)?.into());
         // SAFETY: advice on the page size leaves the contents alone, and may be ignored.
         let _ = unsafe { mm::madvise(memory.as_ptr().cast(), bytes, page_size) };
         Ok(memory)
     }
 
     /// All of `file`, shared with whoever else maps it.
-    pub fn shared(file: &SealedFile) -> io::Result<Self> {
+    pub fn shared(file: &MemoryFile) -> io::Result<Self> {
         let bytes = file.bytes();
         let _headroom = Self::headroom(bytes, false)?;
-        // SAFETY: with no address given, `mmap` replaces nothing. A `SealedFile` cannot shrink, so
-        // no access to the mapping can fault.
-        let start =
-            unsafe { mm::mmap(ptr::null_mut(), bytes, READ_WRITE, MapFlags::SHARED, file, 0) };
-        Self::adopt(start, bytes)
+        let (flags, offset) = match file.borrowed_offset() {
+            // Otherwise hugetlbfs would set pages aside for all of it.
+            Some(offset) => (MapFlags::SHARED | MapFlags::NORESERVE, offset),
+            None => (MapFlags::SHARED, 0),
+        };
+        // SAFETY: with no address given, `mmap` replaces nothing. The file either cannot shrink, or
+        // gets its guard below.
+        let start = unsafe { mm::mmap(ptr::null_mut(), bytes, READ_WRITE, flags, file, offset) };
+        let mut mapping = Mapping::adopt(start, bytes)?;
+        if let Some(borrowed) = &file.borrowed {
+            let (start, bytes) =
+                (mapping.start.as_ptr(), bytes.next_multiple_of(borrowed.page_bytes));
+            (mapping.mapped_bytes, mapping.lock) = (bytes, borrowed.lock.clone());
+            // SAFETY: these are the mapping's pages, and it drops the guard before it unmaps them.
+            mapping.guard = Some(unsafe {
+                SigbusGuard::new(start.addr()..start.addr() + bytes, borrowed.page_bytes)
+            });
+            // SAFETY: keeping a guest's memory out of our core dumps leaves the contents alone.
+            let _ = unsafe { mm::madvise(start.cast(), bytes, Advice::LinuxDontDump) };
+        }
+        Ok(Self(mapping.into()))
     }
 
     fn headroom(bytes: usize, is_private: bool) -> io::Result<Headroom> {
@@ -82,19 +113,30 @@ impl Memory {
         // its lock, an access raises `SIGBUS`, which ends the process and corrupts no memory.
         let start =
             unsafe { mm::mmap(ptr::null_mut(), bytes, READ_WRITE, MapFlags::SHARED, file, 0) };
-        Self::adopt(start, bytes)
+        Ok(Self(Mapping::adopt(start, bytes)?.into()))
     }
 
-    fn adopt(start: Result<*mut std::ffi::c_void, Errno>, bytes: usize) -> io::Result<Self> {
-        let start = start.and_then(|start| NonNull::new(start.cast()).ok_or(Errno::NOMEM));
-        let start = start.doing(format_args!("map {bytes} bytes of memory"))?;
-        Ok(Self(Arc::new(Mapping { start, bytes })))
+    /// Whether it maps a [borrowed](MemoryFile::borrow) file.
+    #[inline]
+    pub fn is_borrowed(&self) -> bool {
+        self.0.guard.is_some()
+    }
+
+    /// Whether a page has vanished from it. Ask after using borrowed memory: from then on, what was
+    /// read may be zeros, and what was written may be lost.
+    #[inline]
+    pub fn has_faulted(&self) -> bool {
+        self.0.guard.as_ref().is_some_and(SigbusGuard::has_faulted)
+    }
+
+    pub(crate) fn access_lock(&self) -> Option<&AccessLock> {
+        self.0.lock.as_ref()
     }
 
     /// Gives every page a frame of its own now, so that no request pays for a page fault. Call it
     /// before the memory is in use.
     pub fn fault_in(&self) -> io::Result<()> {
-        let Mapping { start, bytes } = *self.0;
+        let Mapping { start, bytes, .. } = *self.0;
         // SAFETY: this advice leaves the contents alone.
         match unsafe { mm::madvise(start.as_ptr().cast(), bytes, Advice::LinuxPopulateWrite) } {
             // Linux before 5.14 lacks it.
@@ -132,6 +174,24 @@ impl Memory {
         })
     }
 
+    /// A copy of the bytes at `offset`, if they are inside. It is made once, so it stays as it was
+    /// checked while a peer changes the original.
+    #[inline]
+    pub fn read_once<const N: usize>(&self, offset: u64) -> Option<[u8; N]> {
+        let mut copy = [0; N];
+        self.span(offset, N)?.read(&mut copy);
+        compiler_fence(Ordering::SeqCst);
+        Some(copy)
+    }
+
+    /// The 16-bit word that starts `offset` bytes in, if that is inside and even.
+    #[inline]
+    pub fn half_word(&self, offset: u64) -> Option<&AtomicU16> {
+        let span = self.span(offset, size_of::<u16>()).filter(|_| offset.is_multiple_of(2))?;
+        // SAFETY: the word is inside, aligned because the mapping is, and mapped while `self` lives.
+        Some(unsafe { AtomicU16::from_ptr(span.as_ptr().cast()) })
+    }
+
     /// The 64-bit word at `index`.
     ///
     /// # Panics
@@ -160,6 +220,13 @@ impl<'a> From<&'a mut [u8]> for Span<'a> {
 }
 
 impl Span<'_> {
+    /// # Safety
+    ///
+    /// The range must lie in a [`Memory`] that outlives the span.
+    pub(crate) unsafe fn from_raw(start: *mut u8, bytes: usize) -> Self {
+        Self { start, bytes, memory: PhantomData }
+    }
+
     /// Its size.
     #[inline]
     pub fn bytes(self) -> usize {

@@ -8,21 +8,21 @@ use std::ops::{Deref, DerefMut, Range};
 use std::slice;
 use std::sync::Arc;
 
-use crate::{Memory, SealedFile};
+use crate::{Memory, MemoryFile};
 
 /// The whole of what is lent. It gives no access to the bytes; its [`Piece`]s do.
 #[derive(Debug)]
 pub struct Region {
-    file: SealedFile,
+    file: MemoryFile,
     /// Each piece has a clone, which is how they are counted.
     memory: Arc<Memory>,
 }
 
 /// Keeps a region mapped for a device that knows it by address. It gives no access either.
 #[derive(Debug)]
-pub struct Lease(Memory);
+pub struct RegionAddress(Memory);
 
-impl Lease {
+impl RegionAddress {
     /// The region's first byte, and its size.
     pub fn range(&self) -> (*mut u8, usize) {
         (self.0.as_ptr(), self.0.bytes())
@@ -43,7 +43,7 @@ impl Region {
         assert!(piece_bytes <= stride);
         let bytes = count.checked_mul(stride).ok_or(io::ErrorKind::OutOfMemory)?;
         crate::host::check_available_memory(bytes as u64)?;
-        let file = SealedFile::create("zcstore-region", bytes)?;
+        let file = MemoryFile::create("zcstore-region", bytes)?;
         let memory = Arc::new(Memory::shared(&file)?);
         memory.fault_in()?;
         let piece = |i| Piece { memory: memory.clone(), offset: i * stride, bytes: piece_bytes };
@@ -51,9 +51,14 @@ impl Region {
         Ok((Self { file, memory }, pieces))
     }
 
-    /// Its address, for as long as the lease is held.
-    pub fn lease(&self) -> Lease {
-        Lease(Memory::clone(&self.memory))
+    /// A region in somebody else's file, of which `memory` is a mapping. It has no pieces.
+    pub fn borrowed(file: MemoryFile, memory: Memory) -> Self {
+        Self { file, memory: memory.into() }
+    }
+
+    /// Its address, which stays valid for as long as the result is held.
+    pub fn address(&self) -> RegionAddress {
+        RegionAddress(Memory::clone(&self.memory))
     }
 
     /// How many of its pieces have not been dropped.
@@ -62,7 +67,7 @@ impl Region {
     }
 
     /// The file to pass to a peer. Whoever maps it, in this process too, is such a trusted peer.
-    pub fn file(&self) -> &SealedFile {
+    pub fn file(&self) -> &MemoryFile {
         &self.file
     }
 }

@@ -1,16 +1,22 @@
 //! Reads and writes of one file through io_uring.
 //!
 //! The kernel uses a buffer long after the call that names it. So the ring owns a share of every
-//! memory that it can be pointed at, and is not dropped while anything is in flight.
+//! memory that it can be pointed at, and is not dropped while anything is in flight. It also holds
+//! each memory's [access lock](crate::AccessLock) in the kernel, where that outlives a killed process
+//! for as long as its transfers do.
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
 use io_uring::{IoUring, opcode, types};
 
-use crate::{Event, Memory};
+use crate::{Event, Memory, ScatterList};
+
+/// The places among a ring's memories at which it can hold an access lock.
+const LOCKS: usize = 256;
+const NO_FILE: i32 = -1;
 
 /// One read or write.
 #[derive(Clone, Copy, Debug)]
@@ -46,12 +52,18 @@ pub struct DiskRing {
     ring: IoUring,
     file: Arc<File>,
     memories: Vec<Option<Buffer>>,
-    /// For each token, the index of the memory that its transfer is using.
-    in_use: Box<[Option<usize>]>,
+    /// For each token, what its transfer is using.
+    in_use: Box<[Option<InUse>]>,
     /// Pushed, and not yet taken by the kernel.
     unsubmitted: usize,
     /// Pushed, and not yet popped.
     in_flight: usize,
+}
+
+#[derive(Clone)]
+struct InUse {
+    memory: usize,
+    _pieces: Option<Arc<ScatterList>>,
 }
 
 struct Buffer {
@@ -71,16 +83,19 @@ impl DiskRing {
         if !ring.params().is_feature_rw_cur_pos() {
             return Err(io::Error::other("it needs Linux 5.6 or later"));
         }
+        // If this fails, `set_memory` refuses the memories that need it.
+        let _ = ring.submitter().register_files(&[NO_FILE; LOCKS]);
         let in_use = vec![None; depth].into();
         Ok(Self { ring, file, memories: Vec::new(), in_use, unsubmitted: 0, in_flight: 0 })
     }
 
-    /// Fills or empties a place among its memories.
+    /// Fills or empties a place among its memories. If the ring cannot hold the memory's access
+    /// lock, it fails and leaves the place empty.
     ///
     /// # Panics
     ///
     /// If a transfer is using that place.
-    pub fn set_memory(&mut self, index: usize, memory: Option<Memory>) {
+    pub fn set_memory(&mut self, index: usize, memory: Option<Memory>) -> io::Result<()> {
         if index >= self.memories.len() {
             self.memories.resize_with(index + 1, || None);
         }
@@ -95,18 +110,28 @@ impl DiskRing {
                 };
             }
         }
+        let had_lock =
+            self.memories[index].take().is_some_and(|it| it.memory.access_lock().is_some());
+        let lock = memory.as_ref().and_then(Memory::access_lock).map(|it| it.as_fd().as_raw_fd());
+        if had_lock || lock.is_some() {
+            self.ring
+                .submitter()
+                .register_files_update(index as u32, &[lock.unwrap_or(NO_FILE)])?;
+        }
         self.memories[index] =
             memory.map(|memory| Buffer { memory, registration: None, transfers: 0 });
+        Ok(())
     }
 
     /// Pins as many of its memories as fit into `most_bytes`, so that the kernel need not pin
-    /// their pages for each transfer. It works once.
+    /// their pages for each transfer. It leaves borrowed memory alone, and works once.
     pub fn register(&mut self, mut most_bytes: usize) -> io::Result<()> {
         let fits = |it: &&mut Buffer| {
             let left = most_bytes.checked_sub(it.memory.bytes());
             left.map(|left| most_bytes = left).is_some()
         };
-        let chosen: Vec<_> = self.memories.iter_mut().flatten().filter(fits).collect();
+        let own = self.memories.iter_mut().flatten().filter(|it| !it.memory.is_borrowed());
+        let chosen: Vec<_> = own.filter(fits).collect();
         let vector = |it: &&mut Buffer| libc::iovec {
             iov_base: it.memory.as_ptr().cast(),
             iov_len: it.memory.bytes(),
@@ -120,38 +145,52 @@ impl DiskRing {
         Ok(())
     }
 
-    /// Queues a transfer for [`Self::submit`].
+    /// Queues a transfer for [`Self::submit`]. If its buffer is in `pieces`, then `io` gives the
+    /// first of those.
     ///
     /// # Panics
     ///
     /// If it lies outside its memory, or its token is in use or not below the depth.
     #[inline]
-    pub fn push(&mut self, io: DiskIo, token: u16) {
+    pub fn push(&mut self, io: DiskIo, pieces: Option<&Arc<ScatterList>>, token: u16) {
         let DiskIo { kind, never_waits, memory, memory_offset, file_offset: at, bytes } = io;
         let buffer = self.memories[memory].as_mut().expect("a checked request has its memory");
         let span = buffer.memory.span(memory_offset, bytes as usize);
         let start = span.expect("a checked request is in bounds").as_ptr();
         assert!(self.in_use[usize::from(token)].is_none());
-        self.in_use[usize::from(token)] = Some(memory);
+        self.in_use[usize::from(token)] = Some(InUse { memory, _pieces: pieces.cloned() });
         buffer.transfers += 1;
 
         let fd = types::Fd(self.file.as_raw_fd());
         let sync = if kind == DiskIoKind::SyncedWrite { libc::RWF_DSYNC } else { 0 };
         let flags = sync | if never_waits { libc::RWF_NOWAIT } else { 0 };
-        let entry = match (kind, buffer.registration) {
-            (DiskIoKind::Read, Some(number)) => {
+        let entry = match (kind, pieces.map(|it| it.vectors()), buffer.registration) {
+            (DiskIoKind::Read, Some(all), _) => {
+                opcode::Readv::new(fd, all.as_ptr(), all.len() as u32)
+                    .offset(at)
+                    .rw_flags(flags)
+                    .build()
+            }
+            (DiskIoKind::Read, None, Some(number)) => {
                 opcode::ReadFixed::new(fd, start, bytes, number).offset(at).rw_flags(flags).build()
             }
-            (DiskIoKind::Read, None) => {
+            (DiskIoKind::Read, None, None) => {
                 opcode::Read::new(fd, start, bytes).offset(at).rw_flags(flags).build()
             }
-            (_, Some(number)) => {
+            (_, Some(all), _) => opcode::Writev::new(fd, all.as_ptr(), all.len() as u32)
+                .offset(at)
+                .rw_flags(flags)
+                .build(),
+            (_, None, Some(number)) => {
                 opcode::WriteFixed::new(fd, start, bytes, number).offset(at).rw_flags(flags).build()
             }
-            (_, None) => opcode::Write::new(fd, start, bytes).offset(at).rw_flags(flags).build(),
+            (_, None, None) => {
+                opcode::Write::new(fd, start, bytes).offset(at).rw_flags(flags).build()
+            }
         };
         // SAFETY: the buffer is inside one of our memories, which `set_memory` and `drop` keep
-        // mapped, and the file open, until the transfer has been popped.
+        // mapped, and the file open, until the transfer has been popped. For that long `in_use` also
+        // keeps a list of pieces alive and unchanged.
         let pushed = unsafe { self.ring.submission().push(&entry.user_data(token.into())) };
         pushed.expect("the ring has an entry for each request");
         self.unsubmitted += 1;
@@ -178,7 +217,7 @@ impl DiskRing {
     pub fn pop(&mut self) -> Option<(u16, io::Result<u32>)> {
         let entry = self.ring.completion().next()?;
         self.in_flight -= 1;
-        let memory = self.in_use[entry.user_data() as usize].take()?;
+        let InUse { memory, .. } = self.in_use[entry.user_data() as usize].take()?;
         self.memories[memory].iter_mut().for_each(|buffer| buffer.transfers -= 1);
         let result = entry.result();
         let moved = u32::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result));

@@ -7,8 +7,8 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use crate::Span;
 
-/// Spans in one call. Any more wait for the next.
-const MAX_SPANS: usize = 128;
+/// Spans in one call: as many as a request has segments. Any more wait for the next.
+const MAX_SPANS: usize = 256;
 
 /// Sends from `spans`, less their first `skip` bytes. Returns how many bytes went; `None` if the
 /// socket is full.

@@ -109,7 +109,9 @@ impl Bounds {
     #[inline]
     pub fn check(&self, request: Request) -> Result<Checked, Refusal> {
         let Request { opcode, flags, volume_offset, length, .. } = request;
-        let unknown_flags = flags & !(Request::FORCE_UNIT_ACCESS | Request::KEEP_ALLOCATED);
+        let more =
+            if opcode.operation().is_some_and(Operation::has_payload) { Request::MORE } else { 0 };
+        let unknown_flags = flags & !(Request::FORCE_UNIT_ACCESS | Request::KEEP_ALLOCATED | more);
         let (Some(operation), 0) = (opcode.operation(), unknown_flags) else {
             return Err(Refusal::Unsupported { opcode: opcode.0, flags });
         };

@@ -12,6 +12,9 @@ pub const MAX_DEPTH: u16 = 4096;
 /// Bytes in one request. A volume may allow fewer.
 pub const MAX_TRANSFER: u32 = 16 << 20;
 
+/// Segments that reach a volume as one operation.
+pub const MAX_SEGMENTS: usize = 256;
+
 /// Queues of one connection.
 pub const MAX_QUEUES: usize = 256;
 

@@ -94,7 +94,7 @@ pub struct Request {
     pub length: u32,
     /// What to do.
     pub opcode: Opcode,
-    /// [`Self::FORCE_UNIT_ACCESS`] and [`Self::KEEP_ALLOCATED`]; a request with any other is refused.
+    /// Any of the constants below. A request with another flag is refused.
     pub flags: u8,
     /// Which of the connection's regions holds the buffer.
     pub region: RegionId,
@@ -112,6 +112,10 @@ impl Request {
     pub const FORCE_UNIT_ACCESS: u8 = 1;
     /// Write zeroes without giving up the range's space.
     pub const KEEP_ALLOCATED: u8 = 2;
+    /// This read or write is a segment of a longer one, and the queue's next request is the next
+    /// segment. Each is a sound request with a slot and a reply of its own, so only the target has to
+    /// know that they belong together.
+    pub const MORE: u8 = 4;
 
     /// Asks the worker at the other end of this hop for a sign of life. It is never forwarded.
     pub fn probe() -> Self {

@@ -71,6 +71,12 @@ impl<T> Backlog<T> {
         Ok(self.0.drain(..taken))
     }
 
+    /// The one that was added last.
+    #[inline]
+    pub fn last_mut(&mut self) -> Option<&mut T> {
+        self.0.last_mut()
+    }
+
     /// Takes the first.
     #[inline]
     pub fn pop(&mut self) -> Option<T> {

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
 
+use rustix::io::Errno;
 use zcstore_protocol::control::{Cause, CodecError, Fault, Role};
 use zcstore_protocol::{SlotError, Watchdog};
 
@@ -27,6 +28,11 @@ pub enum Error {
     /// The peer's user or key is not admitted.
     #[error("{0}")]
     Denied(String),
+    /// The initiator's memory is no longer there.
+    #[error(
+        "lent memory that has vanished: its file was truncated, or a huge page could not be allocated"
+    )]
+    MemoryFault,
     /// This process ran into a limit or a fault of its own.
     #[error(transparent)]
     Local(io::Error),
@@ -56,6 +62,7 @@ impl Error {
             Self::Unreachable(_) => Cause::Unreachable,
             Self::TimedOut(_) => Cause::TimedOut,
             Self::Denied(_) => Cause::Denied,
+            Self::MemoryFault => return Fault::new(Role::Initiator, Cause::MemoryFault, self),
             Self::Local(error) if error.kind() == ErrorKind::OutOfMemory => Cause::Shortage,
             Self::Local(_) => Cause::System,
         };
@@ -74,6 +81,7 @@ impl From<io::Error> for Error {
             | ErrorKind::NetworkUnreachable => {
                 Self::Unreachable(format!("cannot be reached: {error}"))
             }
+            _ if Errno::from_io_error(&error) == Some(Errno::FAULT) => Self::MemoryFault,
             _ => Self::Local(error),
         }
     }

@@ -7,7 +7,7 @@ use std::io;
 use std::sync::Arc;
 
 use rustix::mm::{MprotectFlags, mprotect};
-use zcstore_os::{Doing, Memory, SealedFile};
+use zcstore_os::{Doing, Memory, MemoryFile};
 use zcstore_verbs_sys as sys;
 
 use crate::Device;
@@ -125,7 +125,7 @@ pub struct Exposed(pub(crate) Registration);
 impl Exposed {
     /// Registers `file`, and then takes away the mapping's permissions: the NIC goes by the pinned
     /// pages, and any touch by our CPU would now fault.
-    pub fn new(domain: &Arc<Domain>, file: &SealedFile, peers: PeerAccess) -> io::Result<Self> {
+    pub fn new(domain: &Arc<Domain>, file: &MemoryFile, peers: PeerAccess) -> io::Result<Self> {
         let access = sys::IBV_ACCESS_LOCAL_WRITE | peers.flags();
         let registration = Registration::with_access(domain, Memory::shared(file)?, access)?;
         let memory = &registration.memory;
@@ -133,6 +133,11 @@ impl Exposed {
         unsafe { mprotect(memory.as_ptr().cast(), memory.bytes(), MprotectFlags::empty()) }
             .doing("lock ourselves out of a region")?;
         Ok(Self(registration))
+    }
+
+    /// Whether the file is borrowed.
+    pub fn is_borrowed(&self) -> bool {
+        self.0.memory.is_borrowed()
     }
 
     /// What a peer needs to reach its first byte.

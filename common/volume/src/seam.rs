@@ -89,6 +89,9 @@ pub struct Job {
     pub memory: u16,
     /// Where its buffer starts in that.
     pub memory_offset: u64,
+    /// The next job has the same ticket, and is only a further segment of this read or write. A
+    /// volume takes them together, and finishes them as one.
+    pub has_more: bool,
 }
 
 impl Job {
@@ -104,7 +107,14 @@ impl Job {
             bytes: request.length,
             memory,
             memory_offset,
+            has_more: false,
         }
+    }
+
+    /// Cuts jobs into operations, each with all its segments.
+    #[inline]
+    pub fn operations(jobs: &[Self]) -> impl Iterator<Item = &[Self]> {
+        jobs.chunk_by(|job, _| job.has_more)
     }
 }
 

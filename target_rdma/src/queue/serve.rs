@@ -9,6 +9,9 @@
 //! A volume that reaches the regions itself needs nothing of the fabric, and takes reads and writes
 //! by the third path.
 //!
+//! The fabric moves and answers each segment of a request by itself. The scheduler, the metrics and
+//! the volume see the whole request, under its first segment's ticket.
+//!
 //! Any stage may wait, and requests finish out of order. When nothing has to wait, as with a
 //! memory volume on `shm`, one poll takes a batch through all of them.
 
@@ -26,7 +29,7 @@ use zcstore_volume::{Job, VolumeQueue};
 use zcstore_worker::Polled;
 
 use super::plan::{PayloadPath, QueuePlan, QueueSpec};
-use super::slots::{Slots, Stage};
+use super::slots::{Slot, Slots, Stage};
 use crate::qos::{Flow, Gate, Wake};
 
 /// The fewest requests that any fabric hands over at a time when it has more.
@@ -65,13 +68,14 @@ impl Server {
             fabric.note_local_is_volume();
         }
         let staging_bytes = if let PayloadPath::Staged(bytes) = path { Some(bytes) } else { None };
-        let credits = depth.credits();
+        let (credits, slots) =
+            (depth.credits(), Slots::new(depth, bounds.geometry.max_transfer, staging_bytes));
         Ok(Self {
             relay: Downstream::new(fabric, depth),
             volume: volume(),
             bounds,
             fabric_moves_payload: path != PayloadPath::Direct,
-            slots: Slots::new(depth, staging_bytes),
+            slots,
             gate,
             passed: 0,
             recorder,
@@ -129,16 +133,21 @@ impl Server {
         let mut is_alive = false;
         loop {
             let held = self.slots.in_use();
-            is_alive |= self.relay.receive(held, |request| match self.bounds.check(request) {
-                Ok(request) => {
-                    let ticket = self.slots.occupy(request);
-                    self.recorder.begin(ticket.0, now);
-                    self.received.push_back(ticket);
-                    Ok(None)
-                }
-                Err(refusal) => {
-                    self.recorder.refuse(request.opcode, refusal.status());
-                    Ok(Some(refusal.status()))
+            is_alive |= self.relay.receive(held, |request| {
+                let mut begin = |first: Ticket| {
+                    self.recorder.begin(first.0, now);
+                    self.received.push_back(first);
+                };
+                match self.bounds.check(request) {
+                    Ok(request) => {
+                        self.slots.occupy(request, begin);
+                        Ok(None)
+                    }
+                    Err(refusal) => {
+                        self.slots.end_unfinished().into_iter().for_each(&mut begin);
+                        self.recorder.refuse(request.opcode, refusal.status());
+                        Ok(Some(refusal.status()))
+                    }
                 }
             })?;
             // A fabric hands over a batch at a time, and the scheduler has to know of all that waits.
@@ -157,8 +166,8 @@ impl Server {
             (_, false) => Flow::Blocked,
         };
         let request = |index: usize| {
-            let (_, Transfer { request, .. }) = self.slots.get(self.received[self.passed + index]);
-            (request.operation(), request.length)
+            let Slot { transfer, bytes, .. } = self.slots.get(self.received[self.passed + index]);
+            (transfer.request.operation(), *bytes)
         };
         let outcome = gate.pass(now, self.received.len() - self.passed, request, flow);
         self.recorder.note_scheduling(outcome.throttled, outcome.waited, outcome.cost);
@@ -173,14 +182,16 @@ impl Server {
     fn admit(&mut self) -> bool {
         let waiting = self.received.len();
         while self.passed > 0
-            && let Some(transfer) = self.slots.admit(self.received[0])
+            && let Some(first) = self.received.pop_front_if(|it| self.slots.admit(*it))
         {
             self.passed -= 1;
-            self.received.pop_front();
-            match transfer.request.operation() {
-                Operation::Write if self.fabric_moves_payload => self.for_fabric.push(transfer),
-                _ if self.fabric_moves_payload => self.for_volume.push(local_job(&transfer)),
-                _ => self.for_volume.push(direct_job(&transfer)),
+            let (request, segments) = (self.slots.get(first), self.slots.segments(first));
+            match request.transfer.request.operation() {
+                Operation::Write if self.fabric_moves_payload => {
+                    segments.for_each(|it| self.for_fabric.push(it.transfer))
+                }
+                _ if self.fabric_moves_payload => self.for_volume.push(local_job(request)),
+                _ => segments.for_each(|it| self.for_volume.push(direct_job(it))),
             }
         }
         self.received.len() < waiting
@@ -192,10 +203,17 @@ impl Server {
         for Transfer { ticket, request, .. } in started {
             if request.operation() == Operation::Write {
                 self.slots.enter(ticket, Stage::FetchingPayload);
-            } else {
-                self.slots.enter(ticket, Stage::Replying);
-                self.relay.push(Reply::new(request.tag, Status::OK));
-                self.recorder.end(ticket.0, Operation::Read, request.length, Status::OK);
+                continue;
+            }
+            self.slots.enter(ticket, Stage::Replying);
+            self.relay.push(Reply::new(request.tag, Status::OK));
+            if let &Slot { first, next: None, .. } = self.slots.get(ticket) {
+                self.recorder.end(
+                    first.0,
+                    Operation::Read,
+                    self.slots.get(first).bytes,
+                    Status::OK,
+                );
                 self.completed += 1;
             }
         }
@@ -210,9 +228,12 @@ impl Server {
         let finished = self.relay.end_mut().reap(&mut self.moved);
         self.in_fabric -= finished;
         for &ticket in &self.moved[..finished] {
-            match self.slots.get(ticket) {
-                (Stage::FetchingPayload, transfer) => self.for_volume.push(local_job(transfer)),
-                _ => release(&mut self.slots, &mut self.gate, ticket),
+            match self.slots.note_moved(ticket) {
+                None => {}
+                Some(request @ Slot { stage: Stage::FetchingPayload, .. }) => {
+                    self.for_volume.push(local_job(request))
+                }
+                Some(&Slot { first, .. }) => release(&mut self.slots, &mut self.gate, first),
             }
         }
         finished > 0
@@ -222,25 +243,23 @@ impl Server {
         let Ok(started) =
             self.for_volume.offer(|jobs| Ok::<_, Infallible>(self.volume.submit(jobs)));
         let count = started.len();
-        started.for_each(|job| self.slots.enter(job.ticket, Stage::VolumeIo));
-        self.in_volume += count;
-
+        for job in started.filter(|job| !job.has_more) {
+            self.slots.enter(job.ticket, Stage::VolumeIo);
+            self.in_volume += 1;
+        }
         let finished = self.reap_volume();
-        for &(ticket, status) in &self.stored[..finished] {
-            let (_, transfer) = *self.slots.get(ticket);
-            let has_read = (transfer.request.operation(), status) == (Operation::Read, Status::OK);
+        for &(first, status) in &self.stored[..finished] {
+            let &Slot { transfer: Transfer { request, .. }, bytes, .. } = self.slots.get(first);
+            let has_read = (request.operation(), status) == (Operation::Read, Status::OK);
             if has_read && self.fabric_moves_payload {
-                self.slots.enter(ticket, Stage::SendingPayload);
-                self.for_fabric.push(transfer);
+                self.slots.enter(first, Stage::SendingPayload);
+                self.slots.segments(first).for_each(|it| self.for_fabric.push(it.transfer));
             } else {
-                release(&mut self.slots, &mut self.gate, ticket);
-                self.relay.push(Reply::new(transfer.request.tag, status));
-                self.recorder.end(
-                    ticket.0,
-                    transfer.request.operation(),
-                    transfer.request.length,
-                    status,
-                );
+                for segment in self.slots.segments(first) {
+                    self.relay.push(Reply::new(segment.transfer.request.tag, status));
+                }
+                release(&mut self.slots, &mut self.gate, first);
+                self.recorder.end(first.0, request.operation(), bytes, status);
                 self.completed += 1;
             }
         }
@@ -273,22 +292,25 @@ impl Server {
     }
 }
 
-/// A job whose buffer is in the memory that the fabric was planned with.
+/// The job for a whole request, whose buffer is in the memory that the fabric was planned with.
 #[inline]
-fn local_job(transfer: &Transfer) -> Job {
-    Job::new(transfer.ticket, &transfer.request, 0, transfer.local_offset)
+fn local_job(&Slot { first, ref transfer, bytes, .. }: &Slot) -> Job {
+    Job { bytes, ..Job::new(first, &transfer.request, 0, transfer.local_offset) }
 }
 
-/// A job whose buffer is in a mapped region.
+/// The job for one segment, whose buffer is in a mapped region.
 #[inline]
-fn direct_job(Transfer { ticket, request, .. }: &Transfer) -> Job {
-    Job::new(*ticket, request, request.region.0, request.region_offset.0)
+fn direct_job(&Slot { first, next, transfer: Transfer { ref request, .. }, .. }: &Slot) -> Job {
+    Job {
+        has_more: next.is_some(),
+        ..Job::new(first, request, request.region.0, request.region_offset.0)
+    }
 }
 
 #[inline]
-fn release(slots: &mut Slots, gate: &mut Option<Gate>, ticket: Ticket) {
-    let request = slots.release(ticket);
+fn release(slots: &mut Slots, gate: &mut Option<Gate>, first: Ticket) {
+    let (operation, bytes) = slots.release(first);
     if let Some(gate) = gate {
-        gate.finish(request.operation(), request.length);
+        gate.finish(operation, bytes);
     }
 }

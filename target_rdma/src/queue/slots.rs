@@ -1,6 +1,7 @@
 //! The requests that one queue has in flight at the target, and their buffers.
 
-use zcstore_protocol::{Checked, Depth, RegionId};
+use zcstore_protocol::limits::MAX_SEGMENTS;
+use zcstore_protocol::{Checked, Depth, Operation, RegionId, Request};
 use zcstore_transport::{FirstFit, Ticket, Transfer};
 
 /// What a request is waiting for.
@@ -20,18 +21,41 @@ pub enum Stage {
     Replying,
 }
 
-/// The requests in flight, by ticket.
+/// One segment. Most requests have only one.
+#[derive(Clone, Copy)]
+pub struct Slot {
+    pub stage: Stage,
+    pub transfer: Transfer,
+    /// The first segment's ticket, which names the whole request.
+    pub first: Ticket,
+    pub next: Option<Ticket>,
+    /// In the first: the bytes of all the segments.
+    pub bytes: u32,
+    /// In the first: how many segments the fabric has yet to finish with.
+    unmoved: u16,
+}
+
+/// The segments in flight, by ticket.
 pub struct Slots {
-    held: Box<[Option<(Stage, Transfer)>]>,
+    held: Box<[Option<Slot>]>,
     free: Vec<Ticket>,
     staging: Option<FirstFit>,
+    /// The latest segment of a request that has more to come.
+    unfinished: Option<Ticket>,
+    max_transfer: u32,
 }
 
 impl Slots {
-    pub fn new(depth: Depth, staging_bytes: Option<usize>) -> Self {
+    pub fn new(depth: Depth, max_transfer: u32, staging_bytes: Option<usize>) -> Self {
         let staging = staging_bytes.map(FirstFit::new);
         let free = (0..depth.credits() as u16).rev().map(Ticket).collect();
-        Self { held: vec![None; depth.credits()].into(), free, staging }
+        Self {
+            held: vec![None; depth.credits()].into(),
+            free,
+            staging,
+            unfinished: None,
+            max_transfer,
+        }
     }
 
     #[inline]
@@ -41,51 +65,115 @@ impl Slots {
 
     /// Whether any of them has its buffer in this region.
     pub fn is_region_in_use(&self, region: RegionId) -> bool {
-        let mut requests = self.held.iter().flatten().map(|(_, it)| it.request);
+        let mut requests = self.held.iter().flatten().map(|it| it.transfer.request);
         requests.any(|it| it.operation().has_payload() && it.region == region)
     }
 
+    /// Takes a segment, and passes on each request that is now whole. A segment that does not fit
+    /// the one before it starts a request of its own.
     #[inline]
-    pub fn occupy(&mut self, request: Checked) -> Ticket {
+    pub fn occupy(&mut self, request: Checked, mut is_whole: impl FnMut(Ticket)) {
         let ticket = self.free.pop().expect("no more requests are taken than there are slots");
-        let transfer = Transfer { ticket, request, local_offset: request.volume_offset.0 };
-        self.held[usize::from(ticket.0)] = Some((Stage::Received, transfer));
-        ticket
-    }
-
-    /// Finds the request its pages, unless they are all taken.
-    #[inline]
-    pub fn admit(&mut self, ticket: Ticket) -> Option<Transfer> {
-        let (stage, transfer) = self.held[usize::from(ticket.0)].as_mut()?;
-        if let Some(staging) = &mut self.staging
-            && transfer.request.operation().has_payload()
-        {
-            transfer.local_offset = staging.take(transfer.request.length)?;
+        let mut first = ticket;
+        if let Some(latest) = self.unfinished.take() {
+            match self.join(latest, ticket, &request) {
+                true => first = self.get(latest).first,
+                false => is_whole(self.get(latest).first),
+            }
         }
-        *stage = Stage::Admitted;
-        Some(*transfer)
+        let transfer = Transfer { ticket, request, local_offset: request.volume_offset.0 };
+        self.held[usize::from(ticket.0)] = Some(Slot {
+            stage: Stage::Received,
+            transfer,
+            first,
+            next: None,
+            bytes: request.length,
+            unmoved: 1,
+        });
+        match request.has_flag(Request::MORE) {
+            true => self.unfinished = Some(ticket),
+            false => is_whole(first),
+        }
+    }
+
+    /// Stops waiting for more segments, and returns the request that was.
+    pub fn end_unfinished(&mut self) -> Option<Ticket> {
+        self.unfinished.take().map(|latest| self.get(latest).first)
+    }
+
+    fn join(&mut self, latest: Ticket, ticket: Ticket, segment: &Checked) -> bool {
+        let (first, max_transfer) = (self.get(latest).first, self.max_transfer);
+        let Slot { transfer: Transfer { request, .. }, bytes, unmoved, .. } = self.get_mut(first);
+        let fits = (segment.opcode, segment.flags | Request::MORE)
+            == (request.opcode, request.flags)
+            && segment.volume_offset.0 == request.volume_offset.0 + u64::from(*bytes)
+            && *bytes + segment.length <= max_transfer
+            && usize::from(*unmoved) < MAX_SEGMENTS;
+        if fits {
+            (*bytes, *unmoved) = (*bytes + segment.length, *unmoved + 1);
+            self.get_mut(latest).next = Some(ticket);
+        }
+        fits
+    }
+
+    /// Finds a request its pages, unless they are all taken.
+    #[inline]
+    pub fn admit(&mut self, first: Ticket) -> bool {
+        let &Slot { transfer: Transfer { request, .. }, bytes, .. } = self.get(first);
+        if let Some(staging) = self.staging.as_mut().filter(|_| request.operation().has_payload()) {
+            let Some(mut offset) = staging.take(bytes) else { return false };
+            let mut next = Some(first);
+            while let Some(slot) = next.map(|it| self.get_mut(it)) {
+                (slot.transfer.local_offset, next) = (offset, slot.next);
+                offset += u64::from(slot.transfer.request.length);
+            }
+        }
+        self.enter(first, Stage::Admitted);
+        true
     }
 
     #[inline]
-    pub fn get(&self, ticket: Ticket) -> &(Stage, Transfer) {
+    pub fn get(&self, ticket: Ticket) -> &Slot {
         self.held[usize::from(ticket.0)].as_ref().expect("a back end returns each ticket once")
     }
 
     #[inline]
-    pub fn enter(&mut self, ticket: Ticket, stage: Stage) {
-        self.held[usize::from(ticket.0)].iter_mut().for_each(|(it, _)| *it = stage);
+    fn get_mut(&mut self, ticket: Ticket) -> &mut Slot {
+        self.held[usize::from(ticket.0)].as_mut().expect("a back end returns each ticket once")
+    }
+
+    /// A request's segments, in order.
+    #[inline]
+    pub fn segments(&self, first: Ticket) -> impl Iterator<Item = &Slot> {
+        std::iter::successors(Some(self.get(first)), |it| Some(self.get(it.next?)))
     }
 
     #[inline]
-    pub fn release(&mut self, ticket: Ticket) -> Checked {
-        let (_, Transfer { request, local_offset, .. }) = *self.get(ticket);
-        if let Some(staging) = &mut self.staging
-            && request.operation().has_payload()
-        {
-            staging.give_back(local_offset, request.length);
+    pub fn enter(&mut self, ticket: Ticket, stage: Stage) {
+        self.get_mut(ticket).stage = stage;
+    }
+
+    /// The fabric has finished with a segment. Returns its request if it was the last one left.
+    #[inline]
+    pub fn note_moved(&mut self, ticket: Ticket) -> Option<&Slot> {
+        let first = self.get_mut(self.get(ticket).first);
+        first.unmoved -= 1;
+        (first.unmoved == 0).then_some(first)
+    }
+
+    /// Frees a whole request, and returns what it was and how long.
+    #[inline]
+    pub fn release(&mut self, first: Ticket) -> (Operation, u32) {
+        let &Slot { transfer: Transfer { request, local_offset, .. }, bytes, .. } = self.get(first);
+        if let Some(staging) = self.staging.as_mut().filter(|_| request.operation().has_payload()) {
+            staging.give_back(local_offset, bytes);
         }
-        self.held[usize::from(ticket.0)] = None;
-        self.free.push(ticket);
-        request
+        let mut next = Some(first);
+        while let Some(ticket) = next {
+            next = self.get(ticket).next;
+            self.held[usize::from(ticket.0)] = None;
+            self.free.push(ticket);
+        }
+        (request.operation(), bytes)
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use zcstore_harness::{Wire, wait_for};
-use zcstore_os::{Memory, SealedFile};
+use zcstore_os::{Memory, MemoryFile};
 use zcstore_verbs::inventory::Inventory;
 use zcstore_verbs::{
     Device, Direction, Domain, Exposed, GlobalRoute, Path, PeerAccess, QueuePair, QueuePairConfig,
@@ -97,7 +97,7 @@ fn on_verbs_a_peer_reaches_only_what_was_opened_to_it() {
     }
 
     for (access, is_readable) in [(PeerAccess::ReadWrite, true), (PeerAccess::Write, false)] {
-        let file = SealedFile::create("test", BYTES as usize).unwrap();
+        let file = MemoryFile::create("test", BYTES as usize).unwrap();
         let region = Exposed::new(&domain, &file, access).unwrap();
         let [_relay, mut target] = pair(&domain, &device);
         assert!(reaches(&mut target, ToPeer, region.remote()));

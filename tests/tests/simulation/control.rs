@@ -7,7 +7,7 @@ use std::rc::{Rc, Weak};
 use std::task::Poll;
 use std::{fmt, io};
 
-use zcstore_os::{Event, Region, SealedFile};
+use zcstore_os::{Event, MemoryFile, Region};
 use zcstore_protocol::control::{self, Blob};
 use zcstore_protocol::{Depth, RegionId, Request};
 use zcstore_transport::{
@@ -161,7 +161,7 @@ impl RelayChannel for End {
 
     fn import_region(&mut self, bytes: u64, handle: Blob) -> Deferred<LentRegion> {
         let file = import_handle(&handle);
-        Box::new(move || Ok(LentRegion::Memfd(SealedFile::accept(file, bytes)?)))
+        Box::new(move || Ok(LentRegion::Memfd(MemoryFile::accept(file, bytes)?)))
     }
 
     fn plan_queue(&mut self, _: Depth, peer: Blob) -> Deferred<Plan<dyn Responder>> {

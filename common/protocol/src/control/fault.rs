@@ -100,6 +100,8 @@ causes! {
     NoSpace = 23,
     /// The volume, or this connection to it, is read-only.
     ReadOnly = 24,
+    /// Lent memory has vanished: its file was truncated, or a huge page could not be allocated.
+    MemoryFault = 25,
 }
 
 impl From<Cause> for u8 {
@@ -145,7 +147,11 @@ impl Fault {
     pub fn is_refusal(&self) -> bool {
         matches!(
             self.cause(),
-            Cause::Shortage | Cause::System | Cause::Invalid | Cause::Unsupported
+            Cause::Shortage
+                | Cause::System
+                | Cause::Invalid
+                | Cause::Unsupported
+                | Cause::MemoryFault
         )
     }
 

@@ -17,8 +17,11 @@ impl Features {
     pub const LIVE: Self = Self(1 << 1);
     /// The target may send a [`Notice`](super::Notice) at any time.
     pub const NOTICES: Self = Self(1 << 2);
+    /// A read or a write can have several segments, in memory that the initiator has borrowed.
+    pub const SEGMENTS: Self = Self(1 << 3);
     /// The ones that this build has.
-    pub const OURS: Self = Self(Self::FENCING.0 | Self::LIVE.0 | Self::NOTICES.0);
+    pub const OURS: Self =
+        Self(Self::FENCING.0 | Self::LIVE.0 | Self::NOTICES.0 | Self::SEGMENTS.0);
 
     /// Whether the set has all of `features`.
     pub fn contains(self, features: Self) -> bool {

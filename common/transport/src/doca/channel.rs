@@ -69,7 +69,7 @@ impl Pipe for ComchChannel {
 impl InitiatorChannel for ComchChannel {
     fn export_region(&mut self, id: RegionId, region: &Region) -> Result<Blob> {
         let (map, blob) =
-            Map::lend(self.connection.device(), region.lease()).map_err(Error::Local)?;
+            Map::lend(self.connection.device(), region.address()).map_err(Error::Local)?;
         self.lent.set(id.index(), Some(map));
         Ok(Blob(blob))
     }

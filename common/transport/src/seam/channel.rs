@@ -13,6 +13,11 @@ pub trait InitiatorChannel: Pipe + Send {
     /// Makes `region` reachable, and returns the handle to send in the next message.
     fn export_region(&mut self, id: RegionId, region: &Region) -> Result<Blob>;
 
+    /// The id of the relay's process, if that runs on this machine.
+    fn relay_process(&self) -> Option<u32> {
+        None
+    }
+
     /// Undoes [`Self::export_region`], once the relay has refused the region or let go of it.
     fn withdraw_region(&mut self, _id: RegionId) {}
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use zcstore_os::{Memory, SealedFile};
+use zcstore_os::{Memory, MemoryFile};
 use zcstore_verbs::{Exposed, Remote};
 
 use crate::Result;
@@ -12,7 +12,7 @@ use crate::Result;
 #[derive(Debug)]
 pub enum LentRegion {
     /// From the software channel.
-    Memfd(SealedFile),
+    Memfd(MemoryFile),
     /// From the Comch channel.
     #[cfg(feature = "doca")]
     Doca(Arc<zcstore_doca::Map>),
@@ -20,7 +20,7 @@ pub enum LentRegion {
 
 impl LentRegion {
     /// The region as every fabric but `doca` needs it.
-    pub fn into_memfd(self) -> Result<SealedFile> {
+    pub fn into_memfd(self) -> Result<MemoryFile> {
         match self {
             Self::Memfd(file) => Ok(file),
             #[cfg(feature = "doca")]
@@ -47,6 +47,15 @@ pub enum FabricRegion {
 }
 
 impl FabricRegion {
+    /// Whether this end can reach it, and its memory is not the initiator's own.
+    pub fn is_borrowed(&self) -> bool {
+        match self {
+            Self::Mapped(memory) => memory.is_borrowed(),
+            Self::Exposed(exposed) => exposed.is_borrowed(),
+            _ => false,
+        }
+    }
+
     /// Its memory, if it is mapped.
     pub fn memory(&self) -> Option<Memory> {
         if let Self::Mapped(memory) = self { Some(memory.clone()) } else { None }

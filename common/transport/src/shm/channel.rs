@@ -2,12 +2,10 @@
 
 use std::fmt;
 use std::io;
-use std::os::fd::AsFd;
 use std::str::FromStr;
 
 use zcstore_os::{
-    Accepted, Credentials, Event, PacketListener, PacketSocket, Region, SealedFile, SocketName,
-    UserId, host,
+    Accepted, Credentials, Event, PacketListener, PacketSocket, Region, SocketName, UserId, host,
 };
 use zcstore_protocol::control::{Blob, Process};
 use zcstore_protocol::{Depth, RegionId, Request};
@@ -118,8 +116,11 @@ impl Pipe for SocketChannel {
 
 impl InitiatorChannel for SocketChannel {
     fn export_region(&mut self, _: RegionId, region: &Region) -> Result<Blob> {
-        self.socket.send_descriptors(&[region.file().as_fd()])?;
-        Ok(Blob::default())
+        super::region::send(&self.socket, region.file())
+    }
+
+    fn relay_process(&self) -> Option<u32> {
+        self.peer.process.try_into().ok()
     }
 
     fn plan_queue(&mut self, depth: Depth) -> Result<Plan<dyn Requester<Request>>> {
@@ -133,12 +134,9 @@ impl RelayChannel for SocketChannel {
         Some(Process { id: self.peer.process.try_into().unwrap_or(0), user: self.peer.user.0 })
     }
 
-    fn import_region(&mut self, bytes: u64, _: Blob) -> Deferred<LentRegion> {
+    fn import_region(&mut self, bytes: u64, handle: Blob) -> Deferred<LentRegion> {
         let delivery = self.socket.take_delivery();
-        Box::new(move || {
-            let [file] = delivery.exactly()?;
-            Ok(LentRegion::Memfd(SealedFile::accept_allocated(file, bytes)?))
-        })
+        Box::new(move || super::region::accept(delivery, bytes, &handle).map(LentRegion::Memfd))
     }
 
     fn plan_queue(&mut self, depth: Depth, _: Blob) -> Deferred<Plan<dyn Responder>> {

@@ -4,10 +4,9 @@
 //! socket's random name and a one-time token. The relay connects, shows the token, and passes
 //! descriptors there.
 
-use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use zcstore_os::{Memory, PacketListener, PacketSocket, SealedFile, SocketName, UserId, host};
+use zcstore_os::{Memory, PacketListener, PacketSocket, SocketName, UserId, host};
 use zcstore_protocol::control::{Blob, Transport};
 use zcstore_protocol::{Checked, Depth};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -67,9 +66,7 @@ impl RelayAttachment for AtRelay {
     }
 
     fn export_region(&self, region: LentRegion) -> Result<(FabricRegion, Blob)> {
-        let file = region.into_memfd()?;
-        self.0.send_descriptors(&[file.as_fd()])?;
-        Ok((FabricRegion::AtPeer, Blob::default()))
+        Ok((FabricRegion::AtPeer, super::region::send(&self.0, &region.into_memfd()?)?))
     }
 
     fn plan_queue(&self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
@@ -130,9 +127,9 @@ impl TargetAttachment for AtTarget {
         drop(self.delivery());
     }
 
-    fn import_region(&self, bytes: u64, _: &Blob) -> Result<FabricRegion> {
-        let [file] = self.delivery()?.exactly()?;
-        Ok(FabricRegion::Mapped(Memory::shared(&SealedFile::accept_allocated(file, bytes)?)?))
+    fn import_region(&self, bytes: u64, handle: &Blob) -> Result<FabricRegion> {
+        let file = super::region::accept(self.delivery()?, bytes, handle)?;
+        Ok(FabricRegion::Mapped(Memory::shared(&file)?))
     }
 
     fn plan_queue(

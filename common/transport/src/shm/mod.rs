@@ -6,6 +6,7 @@
 mod channel;
 mod descriptor_socket;
 mod fabric;
+mod region;
 mod rings;
 mod target_queue;
 mod trust;

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::{Ordering, fence};
 use std::task::Poll;
 
-use zcstore_os::{Doorbell, Event, Memory, SealedFile};
+use zcstore_os::{Doorbell, Event, Memory, MemoryFile};
 use zcstore_protocol::{Depth, Reply, Request};
 use zcstore_ring::{Consumer, Layout, Producer, Words};
 use zerocopy::transmute;
@@ -40,7 +40,7 @@ impl RingLayout {
         (self.requests.words() + self.replies.words()) * size_of::<u64>()
     }
 
-    fn map(&self, file: &SealedFile) -> Result<[Window; 2]> {
+    fn map(&self, file: &MemoryFile) -> Result<[Window; 2]> {
         let memory = Memory::shared(file)?;
         Ok([0, self.requests.words()].map(|first| Window { memory: memory.clone(), first }))
     }
@@ -50,7 +50,7 @@ impl RequestingEnd {
     /// Creates a queue and passes its other end to the peer.
     pub fn create(depth: Depth, peer: &DescriptorSocket) -> Result<Self> {
         let layout = RingLayout::new(depth);
-        let file = SealedFile::create("zcstore-rings", layout.bytes())?;
+        let file = MemoryFile::create("zcstore-rings", layout.bytes())?;
         let (doorbell, theirs) = Doorbell::pair()?;
         let [requests, replies] = layout.map(&file)?;
         peer.send_descriptors(&[file.as_fd(), theirs.as_fd()])?;
@@ -67,7 +67,7 @@ impl RespondingEnd {
     pub fn accept(depth: Depth, delivery: Delivery) -> Result<Self> {
         let layout = RingLayout::new(depth);
         let [file, doorbell] = delivery.exactly()?;
-        let [requests, replies] = layout.map(&SealedFile::accept(file, layout.bytes() as u64)?)?;
+        let [requests, replies] = layout.map(&MemoryFile::accept(file, layout.bytes() as u64)?)?;
         Ok(Self {
             outgoing: Producer::new(replies, layout.replies),
             incoming: Consumer::new(requests, layout.requests),

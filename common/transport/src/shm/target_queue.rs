@@ -64,6 +64,9 @@ impl TargetQueue for CopyingQueue {
                 }
                 _ => streamer.copy(pages, buffer),
             }
+            if region.is_some_and(Memory::has_faulted) {
+                return Err(Error::MemoryFault);
+            }
             if bytes < left {
                 self.partly_copied = done + bytes;
                 return Ok(index);

@@ -57,8 +57,14 @@ impl<T: Copy> Payloads<T> {
         })
     }
 
-    fn are_worth_splicing(&self) -> bool {
+    /// Borrowed pages are never spliced: a socket could still be reading them after they have been
+    /// given back.
+    fn are_worth_splicing(&self, memories: &IdTable<Memory>) -> bool {
         self.bytes >= WORTH_SPLICING.max(self.extents.len() * WORTH_SPLICING_EACH)
+            && !self
+                .extents
+                .iter()
+                .any(|it| memories.get(it.memory).is_some_and(Memory::is_borrowed))
     }
 
     fn finish(&mut self) -> impl Iterator<Item = T> {
@@ -152,7 +158,7 @@ impl<M: Message, T: Copy> Writer<M, T> {
         memories: &IdTable<Memory>,
     ) -> io::Result<Option<usize>> {
         let (head, payloads) = (self.wire_head.as_mut_slice(), self.going.spans(memories));
-        match self.splicer.as_ref().filter(|_| self.going.are_worth_splicing()) {
+        match self.splicer.as_ref().filter(|_| self.going.are_worth_splicing(memories)) {
             // Finding out by a splice would take and drop a reference to every page.
             Some(_) if self.is_blocked && !socket.has_space() => Ok(None),
             Some(splicer) => splicer.send(&socket.0, head, payloads, self.sent),

@@ -122,6 +122,11 @@ impl<Out: Message, In: Message> Messenger<Out, In> {
         self.outbox.fill(messages)
     }
 
+    /// The message that was accepted last, unless it has been sent.
+    pub fn last_unsent(&mut self) -> Option<&mut Out> {
+        self.outbox.last_mut()
+    }
+
     pub fn has_room(&self) -> bool {
         self.outbox.room() > 0
     }

@@ -127,6 +127,11 @@ impl Pusher {
         Ok(())
     }
 
+    /// Whether a write waits for landing memory, rather than being pulled.
+    pub fn insists(&self) -> bool {
+        self.mode == WriteMode::Push
+    }
+
     pub fn has_return_due(&self) -> bool {
         matches!(&self.state, State::Holding(held) if held.is_leaving && held.allocator.is_empty())
     }

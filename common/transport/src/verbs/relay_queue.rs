@@ -25,12 +25,8 @@ pub struct RelayPair {
     pub pusher: Pusher,
 }
 
-impl Requester<Checked> for RelayPair {
-    fn connect(&mut self, peer: &Blob) -> Result<()> {
-        self.pair.connect(self.settings.path(self.ours, decode(&peer.0)?))
-    }
-
-    fn submit(&mut self, requests: &[Checked]) -> Result<usize> {
+impl RelayPair {
+    fn accept(&mut self, requests: &[Checked]) -> Result<usize> {
         let target = self.pair.open()?;
         for (index, request) in requests.iter().enumerate() {
             let length = if request.operation().has_payload() { request.length } else { 0 };
@@ -55,6 +51,23 @@ impl Requester<Checked> for RelayPair {
             target.send([forwarded(request, pushed_to)].into_iter());
         }
         Ok(requests.len())
+    }
+}
+
+impl Requester<Checked> for RelayPair {
+    fn connect(&mut self, peer: &Blob) -> Result<()> {
+        self.pair.connect(self.settings.path(self.ours, decode(&peer.0)?))
+    }
+
+    fn submit(&mut self, requests: &[Checked]) -> Result<usize> {
+        let count = self.accept(requests)?;
+        // The next segment may have to wait for landing memory that only this one's reply frees.
+        if self.pusher.insists()
+            && let Some(last) = self.pair.open()?.last_unsent().filter(|it| it.landing > 0)
+        {
+            last.flags &= !Request::MORE;
+        }
+        Ok(count)
     }
 
     fn probe(&mut self) -> Result<bool> {

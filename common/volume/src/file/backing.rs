@@ -176,7 +176,7 @@ fn try_direct(data: &File, block_size: u32) -> io::Result<Result<(), String>> {
     let block = block.span(0, block_size as usize).expect("it is that large");
     let refusal = match fcntl_setfl(data, flags | OFlags::DIRECT) {
         Err(error) => error.into(),
-        Ok(()) => match disk::read_span(data, block, 0) {
+        Ok(()) => match disk::read_spans(data, [block].into_iter(), 0) {
             Err(error) if error.kind() == ErrorKind::InvalidInput => error,
             // A bad sector is for the request that needs it to report.
             _ => return Ok(Ok(())),

@@ -33,7 +33,7 @@ impl BlockingPool {
     }
 
     pub fn run(&self, handoff: Handoff) {
-        let is_flush = handoff.job.operation == Operation::Flush;
+        let is_flush = handoff.operation.job.operation == Operation::Flush;
         let sent = if is_flush { &self.flushes } else { &self.jobs }.send(handoff);
         sent.expect("the threads outlive their handles");
     }
@@ -46,8 +46,11 @@ pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<()> 
 fn work(storage: &Storage, waiting: &Mutex<Receiver<Handoff>>, flushes: &Sender<Handoff>) {
     let next = || waiting.lock().unwrap_or_else(PoisonError::into_inner).recv().ok();
     while let Some(handoff) = next() {
-        match storage.carry_out(&handoff.job, handoff.memory.as_ref()) {
-            Ok(()) if handoff.job.is_forced && handoff.job.operation.modifies() => {
+        match storage.carry_out(&handoff.operation, handoff.memory.as_ref()) {
+            Ok(())
+                if handoff.operation.job.is_forced
+                    && handoff.operation.job.operation.modifies() =>
+            {
                 flushes.send(handoff).expect("the flusher outlives its senders");
             }
             Ok(()) => handoff.finish(Status::OK),

@@ -5,6 +5,7 @@ mod blocking_pool;
 mod claim_store;
 mod fallbacks;
 mod handoff;
+mod operation;
 mod probe;
 mod queue;
 mod ring_thread;

@@ -5,12 +5,13 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 
-use zcstore_os::{DiskIo, DiskIoKind, DiskRing, Event, Memory, Waker};
+use zcstore_os::{DiskIo, DiskIoKind, DiskRing, Event, Memory, ScatterList, Waker};
 use zcstore_protocol::{Depth, IdTable, Operation, Status, Ticket};
 
 use super::blocking_pool::BlockingPool;
 use super::fallbacks::Fallbacks;
-use super::handoff::{Handoff, Outbox, transfer_of};
+use super::handoff::{Handoff, Outbox};
+use super::operation::FileOperation;
 use super::ring_thread::RingThread;
 use super::storage::status_of;
 use crate::{Buffers, Job, VolumeQueue};
@@ -30,7 +31,9 @@ pub struct Threads {
 pub struct FileQueue {
     ring: Option<DiskRing>,
     /// What the ring has in flight, by ticket.
-    in_ring: Box<[Option<Job>]>,
+    in_ring: Box<[Option<FileOperation>]>,
+    /// Empty lists, which keep their room.
+    spare_lists: Vec<Arc<ScatterList>>,
     /// Whether the file can tell that a read, and that a write, would have to wait.
     takes_nowait: [bool; 2],
     memories: IdTable<Memory>,
@@ -54,7 +57,8 @@ impl FileQueue {
         let (sender, from_threads) = mpsc::sync_channel(depth.credits());
         let mut queue = Self {
             ring,
-            in_ring: vec![None; depth.credits()].into(),
+            in_ring: (0..depth.credits()).map(|_| None).collect(),
+            spare_lists: Vec::new(),
             takes_nowait: [true; 2],
             memories: IdTable::default(),
             until_busy: buffers.are_sparse.then_some(BUSY_AFTER),
@@ -77,11 +81,26 @@ impl FileQueue {
         }
     }
 
-    fn hand_over(&mut self, job: Job) {
-        let memory = self.memories.get(job.memory.into()).filter(|_| job.operation.has_payload());
-        let handoff = Handoff { job, memory: memory.cloned(), outbox: self.outbox.clone() };
+    #[inline]
+    fn operation_of(&mut self, segments: &[Job]) -> FileOperation {
+        let pieces = (segments.len() > 1).then(|| {
+            let mut shared = self.spare_lists.pop().unwrap_or_default();
+            let list = Arc::get_mut(&mut shared).expect("nothing else has a spare list");
+            for job in segments {
+                let memory = self.memories.get(job.memory.into()).expect("a job has its memory");
+                list.push(memory, job.memory_offset, job.bytes as usize);
+            }
+            shared
+        });
+        FileOperation { job: segments[0], pieces, bytes: segments.iter().map(|it| it.bytes).sum() }
+    }
+
+    fn hand_over(&mut self, operation: FileOperation) {
+        let has_payload = operation.job.operation.has_payload();
+        let memory = self.memories.get(operation.job.memory.into()).filter(|_| has_payload);
+        let handoff = Handoff { operation, memory: memory.cloned(), outbox: self.outbox.clone() };
         match &self.threads.ring {
-            Some(ring) if job.operation.has_payload() => {
+            Some(ring) if has_payload => {
                 ring.push(handoff);
                 self.must_wake = true;
             }
@@ -93,17 +112,23 @@ impl FileQueue {
     fn pop(&mut self) -> Option<(Ticket, Status)> {
         loop {
             let (ticket, moved) = self.ring.as_mut()?.pop()?;
-            let job = self.in_ring[usize::from(ticket)].take()?;
+            let operation = self.in_ring[usize::from(ticket)].take()?;
             match moved.as_ref().map_err(|error| (error.kind(), error)) {
-                Ok(&bytes) if bytes == job.bytes => return Some((job.ticket, Status::OK)),
+                Ok(&bytes) if bytes == operation.bytes => {
+                    if let Some(mut list) = operation.pieces {
+                        Arc::get_mut(&mut list).expect("the ring has let go of it").clear();
+                        self.spare_lists.push(list);
+                    }
+                    return Some((Ticket(ticket), Status::OK));
+                }
                 Ok(_) | Err((ErrorKind::WouldBlock | ErrorKind::Interrupted, _)) => {}
                 // Some kernels find the flag invalid for a write through the page cache.
                 Err((ErrorKind::Unsupported | ErrorKind::InvalidInput, _)) => {
-                    self.takes_nowait[direction(&job)] = false
+                    self.takes_nowait[direction(&operation.job)] = false
                 }
-                Err((_, error)) => return Some((job.ticket, status_of(error))),
+                Err((_, error)) => return Some((Ticket(ticket), status_of(error))),
             }
-            self.hand_over(job);
+            self.hand_over(operation);
         }
     }
 }
@@ -121,16 +146,22 @@ impl VolumeQueue for FileQueue {
                 self.register();
             }
         }
-        for job in jobs {
-            match (transfer_of(job), &mut self.ring) {
+        for segments in Job::operations(jobs) {
+            let operation = self.operation_of(segments);
+            let Ticket(token) = operation.job.ticket;
+            match (operation.transfer(), &mut self.ring) {
                 (Some(transfer), Some(ring))
                     if transfer.kind != DiskIoKind::SyncedWrite
-                        && self.takes_nowait[direction(job)] =>
+                        && self.takes_nowait[direction(&operation.job)] =>
                 {
-                    ring.push(DiskIo { never_waits: true, ..transfer }, job.ticket.0);
-                    self.in_ring[usize::from(job.ticket.0)] = Some(*job);
+                    ring.push(
+                        DiskIo { never_waits: true, ..transfer },
+                        operation.pieces.as_ref(),
+                        token,
+                    );
+                    self.in_ring[usize::from(token)] = Some(operation);
                 }
-                _ => self.hand_over(*job),
+                _ => self.hand_over(operation),
             }
         }
         jobs.len()
@@ -151,7 +182,9 @@ impl VolumeQueue for FileQueue {
     }
 
     fn set_memory(&mut self, index: usize, memory: Option<Memory>) {
-        self.ring.iter_mut().for_each(|ring| ring.set_memory(index, memory.clone()));
+        if self.ring.as_mut().is_some_and(|ring| ring.set_memory(index, memory.clone()).is_err()) {
+            self.takes_nowait = [false; 2];
+        }
         self.memories.set(index, memory);
     }
 

@@ -10,11 +10,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use zcstore_os::{DiskIo, DiskRing, Poller, Waker};
-use zcstore_protocol::{Operation, Status};
+use rustix::io::Errno;
+use zcstore_os::{DiskIo, DiskIoKind, DiskRing, Poller, Waker};
+use zcstore_protocol::Status;
 
 use super::blocking_pool::{BlockingPool, spawn};
-use super::handoff::{Handoff, transfer_of};
+use super::handoff::Handoff;
 use super::storage::{Storage, status_of};
 
 /// Transfers in the ring at a time. More wait their turn.
@@ -102,10 +103,18 @@ impl Submitter {
         while let Some(token) = self.free_tokens.pop_if(|_| !jobs.is_empty())
             && let Some(handoff) = jobs.pop_front()
         {
-            let transfer = transfer_of(&handoff.job).expect("only reads and writes come here");
+            let transfer = handoff.operation.transfer().expect("only reads and writes come here");
             let place = usize::from(token);
-            self.ring.set_memory(place, handoff.memory.clone());
-            self.ring.push(DiskIo { memory: place, ..transfer }, token);
+            if self.ring.set_memory(place, handoff.memory.clone()).is_err() {
+                self.free_tokens.push(token);
+                self.pool.run(handoff);
+                continue;
+            }
+            self.ring.push(
+                DiskIo { memory: place, ..transfer },
+                handoff.operation.pieces.as_ref(),
+                token,
+            );
             self.in_ring[place] = Some(handoff);
         }
     }
@@ -115,17 +124,22 @@ impl Submitter {
         let before = self.free_tokens.len();
         while let Some((token, moved)) = self.ring.pop() {
             let handoff = self.in_ring[usize::from(token)].take().expect("each token ends once");
-            self.ring.set_memory(token.into(), None);
+            // If the kernel keeps an access lock, that goes when the place is next used for one.
+            let _ = self.ring.set_memory(token.into(), None);
             self.free_tokens.push(token);
             match moved {
-                Ok(bytes) if bytes == handoff.job.bytes => handoff.finish(Status::OK),
+                Ok(bytes) if bytes == handoff.operation.bytes => handoff.finish(Status::OK),
                 Err(error)
                     if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
                 {
                     let status = status_of(&error);
-                    let was_synced =
-                        handoff.job.is_forced && handoff.job.operation == Operation::Write;
-                    if was_synced && status == Status::IO_ERROR {
+                    let was_synced = handoff
+                        .operation
+                        .transfer()
+                        .is_some_and(|it| it.kind == DiskIoKind::SyncedWrite);
+                    // Memory that has vanished says nothing about the disk.
+                    let is_disks = Errno::from_io_error(&error) != Some(Errno::FAULT);
+                    if was_synced && is_disks && status == Status::IO_ERROR {
                         self.storage.note_loss(&error);
                     }
                     handoff.finish(status);

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use zcstore_os::{Memory, disk};
 use zcstore_protocol::{Operation, Status};
 
-use crate::Job;
+use super::operation::FileOperation;
 
 /// The most zeros that one call writes.
 const ZEROS_BYTES: usize = 1 << 20;
@@ -56,16 +56,16 @@ impl Storage {
         }
     }
 
-    /// All of a job but its sync. A read or a write has its buffer in `memory`.
-    pub fn carry_out(&self, job: &Job, memory: Option<&Memory>) -> io::Result<()> {
-        let (offset, bytes) = (job.offset.0, u64::from(job.bytes));
-        let span = || {
-            let span = memory.and_then(|it| it.span(job.memory_offset, bytes as usize));
-            span.expect("a job is in bounds")
-        };
+    /// All of an operation but its sync. A read or a write starts in `memory`.
+    pub fn carry_out(&self, operation: &FileOperation, memory: Option<&Memory>) -> io::Result<()> {
+        let FileOperation { job, pieces, bytes } = operation;
+        let (offset, bytes) = (job.offset.0, u64::from(*bytes));
+        let first = memory
+            .map(|it| it.span(job.memory_offset, job.bytes as usize).expect("a job is in bounds"));
+        let spans = first.into_iter().chain(pieces.iter().flat_map(|it| it.spans().skip(1)));
         match job.operation {
-            Operation::Read => disk::read_span(&self.data, span(), offset),
-            Operation::Write => disk::write_span(&self.data, span(), offset),
+            Operation::Read => disk::read_spans(&self.data, spans, offset),
+            Operation::Write => disk::write_spans(&self.data, spans, offset),
             Operation::Discard if self.is_device => {
                 if_supported(disk::discard_blocks(&self.data, offset, bytes)).map(drop)
             }
@@ -87,11 +87,8 @@ impl Storage {
         let zeros = Memory::sparse(ZEROS_BYTES)?;
         (0..bytes).step_by(ZEROS_BYTES).try_for_each(|done| {
             let span = zeros.span(0, ZEROS_BYTES.min((bytes - done) as usize));
-            disk::write_span(
-                &self.data,
-                span.expect("it is no longer than the zeros"),
-                offset + done,
-            )
+            let span = span.expect("it is no longer than the zeros");
+            disk::write_spans(&self.data, [span].into_iter(), offset + done)
         })
     }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use zcstore_harness::wait_for;
-use zcstore_os::{Doorbell, Memory, SealedFile};
+use zcstore_os::{Doorbell, Memory, MemoryFile};
 use zcstore_protocol::{Depth, Reply, Request};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -17,7 +17,7 @@ const UNTOUCHED: u8 = 0xC3;
 
 /// A region, and behind it in the same memfd as much again that is not lent.
 pub struct Lent {
-    pub file: SealedFile,
+    pub file: MemoryFile,
     memory: Memory,
 }
 
@@ -25,7 +25,7 @@ impl Lent {
     pub const BYTES: usize = 2 * BLOCK;
 
     pub fn new() -> Self {
-        let file = SealedFile::create("mock-region", 2 * Self::BYTES).unwrap();
+        let file = MemoryFile::create("mock-region", 2 * Self::BYTES).unwrap();
         let memory = Memory::shared(&file).unwrap();
         memory.span(0, memory.bytes()).unwrap().write(&[UNTOUCHED; 2 * Self::BYTES]);
         Self { file, memory }
@@ -109,7 +109,7 @@ impl Rings<Request, Reply> {
 
     /// The requesting end, and the descriptors for the other.
     pub fn create(depth: Depth) -> (Self, [OwnedFd; 2]) {
-        let file = SealedFile::create("mock-rings", Self::bytes(depth)).unwrap();
+        let file = MemoryFile::create("mock-rings", Self::bytes(depth)).unwrap();
         let (outgoing, incoming) = map(&file, depth);
         let (doorbell, theirs) = Doorbell::pair().unwrap();
         (
@@ -122,13 +122,13 @@ impl Rings<Request, Reply> {
 impl Rings<Reply, Request> {
     pub fn accept(depth: Depth, descriptors: Vec<OwnedFd>) -> Self {
         let [file, doorbell] = descriptors.try_into().unwrap();
-        let file = SealedFile::accept(file, Rings::bytes(depth) as u64).unwrap();
+        let file = MemoryFile::accept(file, Rings::bytes(depth) as u64).unwrap();
         let (incoming, outgoing) = map(&file, depth);
         Self { outgoing, incoming, doorbell: Doorbell::accept(doorbell).unwrap() }
     }
 }
 
-fn map(file: &SealedFile, depth: Depth) -> (Ring<Request>, Ring<Reply>) {
+fn map(file: &MemoryFile, depth: Depth) -> (Ring<Request>, Ring<Reply>) {
     let memory = Memory::shared(file).unwrap();
     (Ring::new(&memory, 0, depth), Ring::new(&memory, Ring::<Request>::bytes(depth), depth))
 }
