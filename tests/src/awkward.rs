@@ -37,6 +37,10 @@ impl InitiatorChannel for Awkward<dyn InitiatorChannel> {
         self.0.export_region(id, region)
     }
 
+    fn relay_process(&self) -> Option<u32> {
+        self.0.relay_process()
+    }
+
     fn withdraw_region(&mut self, id: RegionId) {
         self.0.withdraw_region(id);
     }

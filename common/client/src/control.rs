@@ -23,11 +23,17 @@ use crate::polling::{Stopwatch, block_on, lock};
 
 /// Tells this process's connections apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Serial(u64);
+pub struct Serial(pub u64);
 
 impl Serial {
     /// That of no connection.
     pub const NONE: Self = Self(u64::MAX);
+
+    /// The number of its access lock. Only one connection of a disk has a lock at a time, so the
+    /// numbers may repeat.
+    pub fn lock_number(self) -> u32 {
+        (self.0 % u64::from(u32::MAX)) as u32
+    }
 }
 
 /// What a connection and its queues share.

@@ -56,6 +56,12 @@ impl<T> DataPath<T> {
         self.slots.in_flight()
     }
 
+    /// How many more messages can be in flight.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.free_tags.len()
+    }
+
     #[inline]
     pub fn geometry(&self) -> &protocol::Geometry {
         &self.bounds.geometry
@@ -70,11 +76,20 @@ impl<T> DataPath<T> {
     /// The message for `command`, whose buffer must be lent to this connection and long enough.
     #[inline]
     pub fn message(&self, command: Command<'_, Buffer>) -> Result<protocol::Request, Error> {
-        let Command { operation, offset, length, flags, data } = command;
-        let (region, region_offset) = match data {
-            Some((buffer, start)) => (buffer.region, buffer.piece.offset() + start as u64),
-            None => (RegionId(0), 0),
-        };
+        let place = command
+            .data
+            .map(|(buffer, start)| (buffer.region, buffer.piece.offset() + start as u64));
+        self.message_at(command, place.unwrap_or((RegionId(0), 0)))
+    }
+
+    /// The same for data at this offset of a region.
+    #[inline]
+    pub fn message_at(
+        &self,
+        command: Command<'_, Buffer>,
+        (region, region_offset): (RegionId, u64),
+    ) -> Result<protocol::Request, Error> {
+        let Command { operation, offset, length, flags, .. } = command;
         let message = protocol::Request {
             tag: *self.free_tags.last().ok_or(Error::QueueFull)?,
             length,

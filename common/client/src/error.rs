@@ -84,6 +84,11 @@ pub enum Error {
     /// have landed.
     #[error("the request was cancelled")]
     Cancelled,
+    /// A [`LentFile`](crate::LentFile) has lost pages. Part of a change may have landed.
+    #[error(
+        "lent memory has vanished: its file was truncated, or a huge page could not be allocated"
+    )]
+    MemoryFault,
     /// A [`StateFile`](crate::StateFile) cannot be used, or its client cannot be resumed.
     #[error("{reason}")]
     #[non_exhaustive]
@@ -114,6 +119,7 @@ impl Error {
             },
             Self::Unavailable { .. } => Cause::TimedOut,
             Self::Cancelled => Cause::Cancelled,
+            Self::MemoryFault => Cause::MemoryFault,
             Self::Ended { cause, .. }
             | Self::OutcomeUnknown { cause, .. }
             | Self::Refused { cause, .. }

@@ -30,7 +30,8 @@
 //!
 //! A [`Disk`] takes the same requests and outlives its connections: it holds requests while a relay
 //! or target is away, and takes any offset and length. A [`DiskFile`] gives it `Read`, `Write` and
-//! `Seek`. Most programs that keep data should start there.
+//! `Seek`. Most programs that keep data should start there. A disk can also be
+//! [lent a file](Disk::lend_file), such as a virtual machine's memory.
 //!
 //! # What to expect of a connection
 //!
@@ -62,7 +63,10 @@ mod volume;
 pub use connection::{Connection, Continuity};
 #[doc(hidden)]
 pub use disk::stepped;
-pub use disk::{Disk, DiskFile, DiskOptions, DiskQueue, DiskStatus, StateFile};
+pub use disk::{
+    Disk, DiskFile, DiskOptions, DiskQueue, DiskStatus, LentFile, Segment, SegmentRequest,
+    StateFile,
+};
 pub use error::{Error, Failure, Peer};
 pub use geometry::Geometry;
 pub use monitor::{Monitor, VolumeStatus};
@@ -84,5 +88,6 @@ const _: () = {
     const fn crosses_threads<T: Send + Sync>() {}
     crosses_threads::<(Connection, Monitor, Options, VolumeStatus)>();
     crosses_threads::<(Disk, DiskFile, DiskOptions, DiskStatus, StateFile)>();
+    crosses_threads::<(LentFile, Segment)>();
     crosses_threads::<(Buffer, Request, Completion, Rejected, Error)>();
 };

@@ -61,6 +61,11 @@ impl Region {
         RegionAddress(Memory::clone(&self.memory))
     }
 
+    /// Whether it is in somebody else's file.
+    pub fn is_borrowed(&self) -> bool {
+        self.memory.is_borrowed()
+    }
+
     /// How many of its pieces have not been dropped.
     pub fn pieces(&self) -> usize {
         Arc::strong_count(&self.memory) - 1

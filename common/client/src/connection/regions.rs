@@ -65,7 +65,8 @@ impl Connection {
     pub(crate) async fn reclaim_region(&self, id: RegionId, held: usize) -> Result<(), Error> {
         self.negotiated.require(Features::LIVE, "give a region back")?;
         let call = self.control.call(|channel| {
-            let pieces = channel.regions().get(id.index()).map_or(0, Region::pieces);
+            let own = channel.regions().get(id.index()).filter(|it| !it.is_borrowed());
+            let pieces = own.map_or(0, Region::pieces);
             if pieces != held {
                 return Err(CallError::Unsent(Error::Invalid(format!(
                     "{held} of the region's {pieces} buffers were given; give or drop the others"

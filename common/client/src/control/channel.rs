@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 
-use zcstore_os::{Event, Region};
+use zcstore_os::{AccessLock, Event, Region};
 use zcstore_protocol::control::channel::{Answer, Call};
 use zcstore_protocol::control::{Blob, Features, Preamble, Purpose};
 use zcstore_protocol::{Capacity, Depth, IdTable, QueueId, RegionId, Request, limits};
@@ -71,6 +71,8 @@ pub(super) enum CallState {
 pub struct ControlChannel {
     pub(super) pipe: Box<dyn InitiatorChannel>,
     pub(super) regions: IdTable<Region>,
+    /// Goes with every borrowed region. It is taken for the first.
+    access_lock: Option<AccessLock>,
     pub(super) queues: IdTable<()>,
     /// Queues that were dropped, and that the relay has yet to be told of.
     pub(super) dropped_queues: VecDeque<QueueId>,
@@ -84,6 +86,7 @@ impl ControlChannel {
         Self {
             pipe,
             regions: IdTable::default(),
+            access_lock: None,
             queues: IdTable::default(),
             dropped_queues: VecDeque::new(),
             state: CallState::Free,
@@ -139,6 +142,18 @@ impl ControlChannel {
         let exported = self.pipe.export_region(id, &region);
         self.regions.set(id.index(), Some(region));
         Ok((id, self.send(&Call::Lend { bytes, handle: exported? }, Subject::Lend(id))?))
+    }
+
+    /// The connection's access lock. If it has none, `take` is told the relay's process.
+    pub fn access_lock(
+        &mut self,
+        take: impl FnOnce(Option<u32>) -> std::io::Result<AccessLock>,
+    ) -> Result<AccessLock, CallError> {
+        let lock = self.access_lock.take().map_or_else(|| take(self.pipe.relay_process()), Ok);
+        Ok(self
+            .access_lock
+            .insert(lock.map_err(|it| CallError::Unsent(Error::resources(it)))?)
+            .clone())
     }
 
     pub fn reclaim(&mut self, id: RegionId) -> Result<AnswerSlot, CallError> {
@@ -203,5 +218,13 @@ impl ControlChannel {
             let _ = self.pipe.send(&Call::Close);
         }
         self.state = CallState::Ended;
+        // This takes them away from a DPU, and leaves their lock to the peers.
+        for index in 0..limits::MAX_REGIONS {
+            if self.regions.get(index).is_some_and(Region::is_borrowed) {
+                self.pipe.withdraw_region(RegionId(index as u16));
+                self.regions.set(index, None);
+            }
+        }
+        self.access_lock = None;
     }
 }

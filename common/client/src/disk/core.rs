@@ -2,11 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
-use std::sync::{Arc, Mutex};
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::Poll;
 
 use zcstore_os::{Clock, Waker};
+use zcstore_protocol::limits::MAX_REGIONS;
 
+use super::lent_file::{Borrowed, LentFile};
 use super::retry::is_loss;
 use super::session::{PoolSize, Session};
 use super::state::State;
@@ -16,6 +20,8 @@ use crate::request::PoolId;
 use crate::{Buffer, Error, Geometry};
 
 pub struct Core {
+    /// Tells it from the other disks of this process.
+    pub id: usize,
     pub options: DiskOptions,
     pub clock: Arc<dyn Clock>,
     pub state: State,
@@ -44,14 +50,22 @@ struct Table {
     geometry: Option<Geometry>,
     /// What every connection is lent. Nothing is added unless the phase is `Connected`.
     pools: BTreeMap<PoolId, PoolSize>,
+    /// What the connector lends to every connection.
+    files: Vec<Weak<Borrowed>>,
 }
 
 impl Core {
     pub fn new(options: &DiskOptions, clock: Arc<dyn Clock>, state: State) -> Result<Self, Error> {
+        static NEXT_ID: AtomicUsize = AtomicUsize::new(0);
         options.check()?;
-        let table =
-            Table { phase: Phase::Connecting(None), geometry: None, pools: BTreeMap::new() };
+        let table = Table {
+            phase: Phase::Connecting(None),
+            geometry: None,
+            pools: BTreeMap::new(),
+            files: Vec::new(),
+        };
         Ok(Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             options: options.clone(),
             clock,
             state,
@@ -114,6 +128,41 @@ impl Core {
 
     pub fn pools(&self) -> BTreeMap<PoolId, PoolSize> {
         lock(&self.table).pools.clone()
+    }
+
+    pub fn files(&self) -> Vec<Arc<Borrowed>> {
+        let files = &mut lock(&self.table).files;
+        files.retain(|it| it.strong_count() > 0);
+        files.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Waits for the peers' verdict only while there is a connection.
+    pub async fn lend_file(
+        &self,
+        fd: BorrowedFd<'_>,
+        offset: u64,
+        bytes: u64,
+    ) -> Result<LentFile, Error> {
+        let file = LentFile::new(fd, offset, bytes, self.id, self.connector_waker.clone())?;
+        if self.files().len() + self.pools().len() >= MAX_REGIONS - 1 {
+            return Err(Error::Invalid(format!(
+                "a disk has at most {} lent files and sets of buffers",
+                MAX_REGIONS - 1
+            )));
+        }
+        lock(&self.table).files.push(Arc::downgrade(&file.0));
+        self.connector_waker.wake();
+        poll_fn(|_| match (file.status(), self.phase()) {
+            (Ok(()), Phase::Connected(session))
+                if file.0.region_on(session.connection.control.serial).is_none() =>
+            {
+                Poll::Pending
+            }
+            (status, _) => Poll::Ready(status),
+        })
+        .await?;
+        file.0.is_promised.store(true, Ordering::Release);
+        Ok(file)
     }
 
     pub fn owns(&self, buffer: &Buffer) -> bool {

@@ -10,16 +10,19 @@ mod durability;
 mod exclusion;
 mod file;
 mod identity;
+mod lent_file;
 mod options;
 mod queue;
 mod resume;
 mod retry;
 mod scheduler;
+mod segments;
 mod session;
 mod split;
 mod state;
 pub mod stepped;
 
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 
 use zcstore_os::{SystemClock, host};
@@ -29,8 +32,10 @@ use self::connector::{Connector, ConnectorThread};
 use self::core::{Core, Phase};
 pub use self::file::DiskFile;
 use self::identity::{BootId, Identity};
+pub use self::lent_file::{LentFile, Segment};
 pub use self::options::DiskOptions;
 pub use self::queue::DiskQueue;
+pub use self::segments::SegmentRequest;
 use self::session::{PoolSize, Session};
 use self::state::State;
 pub use self::state::StateFile;
@@ -176,6 +181,27 @@ impl Disk {
         block_on(&*self.core.clock, self.core.reclaim(buffers))
     }
 
+    /// Lends the `bytes` at `offset` of a memfd, or of a file on tmpfs or hugetlbfs, so that
+    /// [requests](DiskQueue::submit_segments) can use them in place. The file need not be sealed.
+    /// Only RDMA allocates and pins it. It counts as one of the disk's 63 sets of buffers.
+    ///
+    /// It returns once the relay and the target have taken the memory, or at once if there is no
+    /// connection.
+    pub fn lend_file(&self, file: impl AsFd, offset: u64, bytes: u64) -> Result<LentFile, Error> {
+        block_on(&*self.core.clock, self.core.lend_file(file.as_fd(), offset, bytes))
+    }
+
+    /// Ends the present connection, and makes a new one. Requests that have been
+    /// [cancelled](DiskQueue::cancel) then complete without an answer from the target, as soon as
+    /// their memory is out of its reach. All others are sent again.
+    pub fn reconnect(&self) {
+        if let Phase::Connected(session) = self.core.phase() {
+            session.connection.control.give_up("ended the connection to get its memory back");
+            self.core.connector_waker.wake();
+            self.core.queue_waker.wake();
+        }
+    }
+
     /// Moves a buffer to the present connection's memory now, rather than when it is next
     /// submitted. The memory of a lost connection is freed once its last buffer has moved, so a
     /// program that leaves buffers unused calls this when [`DiskQueue::connections`] rises.
@@ -188,7 +214,17 @@ impl Disk {
     /// Opens a queue for this thread, with up to `depth` requests in flight. It does not wait for
     /// a lost connection.
     pub fn open_queue(&self, depth: usize) -> Result<DiskQueue, Error> {
-        let mut queue = DiskQueue::new(self.clone(), depth)?;
+        self.open_queue_for_segments(depth, 0)
+    }
+
+    /// As [`open_queue`](Self::open_queue), with room for this many [`Segment`]s in flight, up to
+    /// [`MAX_DEPTH`](crate::MAX_DEPTH). A request that has more is sent in several parts.
+    pub fn open_queue_for_segments(
+        &self,
+        depth: usize,
+        segments: usize,
+    ) -> Result<DiskQueue, Error> {
+        let mut queue = DiskQueue::new(self.clone(), depth, segments)?;
         block_on(&*self.core.clock, std::future::poll_fn(|_| queue.poll_open()))?;
         Ok(queue)
     }

@@ -56,6 +56,8 @@ pub fn decide(
         {
             CLAIM_PATIENCE
         }
+        // A predecessor's peers have yet to let go of its memory.
+        (Error::State { .. }, Cause::TimedOut) => options.reconnect_timeout,
         // The target may still be fencing a predecessor.
         (Error::Ended { peer: Peer::Target, .. }, Cause::TimedOut)
             if is_resuming || access != Access::ReadOnly =>

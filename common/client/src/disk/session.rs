@@ -4,12 +4,13 @@
 //! those that were in flight. A buffer moves to its place in the new region when it is next used.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use zcstore_os::Piece;
 use zcstore_protocol::RegionId;
 
 use super::exclusion::{Exclusion, SCRATCH_BUFFERS};
+use super::lent_file::Borrowed;
 use super::split::scratch_bytes;
 use crate::control::Serial;
 use crate::polling::lock;
@@ -26,6 +27,8 @@ pub struct PoolSize {
 pub struct Session {
     pub connection: Connection,
     pub exclusion: Arc<Exclusion<Buffer>>,
+    /// The lent files that this connection has.
+    pub files: Mutex<Vec<(Weak<Borrowed>, RegionId)>>,
     pools: Mutex<BTreeMap<PoolId, LentPool>>,
 }
 
@@ -42,8 +45,12 @@ impl Session {
     ) -> Result<Self, Error> {
         let bytes = scratch_bytes(&connection.negotiated.geometry) as usize;
         let scratch = connection.lend_pool(PoolId::next(), SCRATCH_BUFFERS, bytes).await?;
-        let session =
-            Self { connection, exclusion: Exclusion::new(scratch), pools: Mutex::default() };
+        let session = Self {
+            connection,
+            exclusion: Exclusion::new(scratch),
+            files: Mutex::default(),
+            pools: Mutex::default(),
+        };
         for (id, size) in pools {
             let vacant = session.lend(id, size).await?.into_iter().map(Some).collect();
             lock(&session.pools).entry(id).and_modify(|pool| pool.vacant = vacant);

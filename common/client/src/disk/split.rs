@@ -36,13 +36,22 @@ pub fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
     a.start.max(b.start) < a.end.min(b.end)
 }
 
-/// The part of `request` that starts at `from`, or `None` if nothing is left to do. The request's
-/// data starts at the start of an aligned buffer.
+/// How a request's data lies in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layout {
+    /// From the start of an aligned buffer, if it has any data.
+    Contiguous,
+    /// In segments, which may each be whole blocks at an aligned address.
+    Scattered { is_aligned: bool },
+}
+
+/// The part of `request` that starts at `from`, or `None` if nothing is left to do.
 #[inline]
 pub fn next_part(
     operation: Operation,
     request: &Range<u64>,
     from: u64,
+    layout: Layout,
     geometry: &Geometry,
 ) -> Option<Part> {
     let unit = u64::from(geometry.io_alignment);
@@ -51,7 +60,14 @@ pub fn next_part(
     let from = if operation == Operation::Discard { round_up(from) } else { from };
     let (start, whole_end) = (round_down(from), round_down(request.end));
     let is_whole = start == from && from < whole_end;
-    let lines_up = (from - request.start) & u64::from(geometry.buffer_alignment - 1) == 0;
+    let lines_up = match layout {
+        Layout::Contiguous => {
+            (from - request.start) & u64::from(geometry.buffer_alignment - 1) == 0
+        }
+        Layout::Scattered { is_aligned } => {
+            is_aligned && round_down(request.start) == request.start
+        }
+    };
 
     let (method, end, most) = match operation {
         Operation::Flush => {
@@ -76,7 +92,7 @@ mod tests {
     use super::*;
 
     fn parts(operation: Operation, request: Range<u64>, geometry: &Geometry) -> Vec<Part> {
-        let after = |from| next_part(operation, &request, from, geometry);
+        let after = |from| next_part(operation, &request, from, Layout::Contiguous, geometry);
         std::iter::successors(after(request.start), |part| after(part.wanted.end)).collect()
     }
 

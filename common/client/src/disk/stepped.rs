@@ -93,7 +93,7 @@ impl SteppedDisk {
     /// A queue that opens as it is polled. The disk must have had a connection.
     pub fn open_queue(&self, depth: usize) -> Result<DiskQueue, Error> {
         self.geometry().ok_or_else(|| Error::invalid("the disk has not had a connection yet"))?;
-        DiskQueue::new(self.disk.clone(), depth)
+        DiskQueue::new(self.disk.clone(), depth, 0)
     }
 
     /// As [`Disk::close`].

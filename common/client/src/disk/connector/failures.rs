@@ -1,10 +1,10 @@
 //! What the connector does when a connection ends, or an attempt fails.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use zcstore_protocol::control::{Cause, Fault, Intent, Role};
 
-use super::{Connector, Outage, Step};
+use super::{Connector, Outage, Step, files};
 use crate::Error;
 use crate::disk::core::Phase;
 use crate::disk::resume;
@@ -13,7 +13,10 @@ use crate::disk::retry::{self, Decision};
 impl Connector {
     pub(super) fn on_failure(&mut self, error: Error, now: Instant) -> Step {
         self.control.take().inspect(|control| control.abandon());
-        if matches!(self.step, Step::Connected) {
+        if error.cause() == Cause::MemoryFault {
+            files::note_memory_fault(&self.core);
+        }
+        if matches!(self.step, Step::Connected(..)) {
             return self.on_loss(error, now);
         }
         let (intent, opening_for) = (self.intent(), self.opening_for(now));
@@ -43,8 +46,12 @@ impl Connector {
         if retry::is_final(&error) {
             return self.give_up(error);
         }
-        let timeout = self.core.options.reconnect_timeout;
-        log::warn!("{error}; holding requests for up to {timeout:?} while reconnecting");
+        match self.core.options.reconnect_timeout {
+            Duration::MAX => log::warn!("{error}; holding requests while reconnecting"),
+            timeout => {
+                log::warn!("{error}; holding requests for up to {timeout:?} while reconnecting")
+            }
+        }
         self.outage = Some(Outage::Holding(now));
         self.core.set_phase(Phase::Connecting(Some(self.obstacle.insert(error).clone())));
         Step::Waiting(now)

@@ -1,6 +1,7 @@
 //! Keeps a disk connected. It owns the client's identity, and is stepped by one thread.
 
 mod failures;
+mod files;
 mod thread;
 
 use std::pin::Pin;
@@ -8,7 +9,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use zcstore_protocol::control::{Features, Intent};
+use zcstore_protocol::control::{Cause, Features, Intent};
 
 pub use self::thread::ConnectorThread;
 use super::core::{Core, Phase};
@@ -20,6 +21,11 @@ use crate::dial::Dialer;
 use crate::polling::poll_once;
 use crate::{Connection, Error};
 
+/// How often to ask whether a lost connection's peers have let go of the lent files, and for how
+/// long before saying that they have not.
+const RELEASE_POLL: Duration = Duration::from_millis(2);
+const USUAL_RELEASE_TIME: Duration = Duration::from_secs(2);
+
 type Pending<T> = Pin<Box<dyn Future<Output = Result<T, Error>> + Send>>;
 
 enum Step {
@@ -29,8 +35,8 @@ enum Step {
     Opening(Pending<Connection>),
     /// The volume has been accepted, and the disk's memory is being lent.
     Lending(Pending<Session>),
-    /// The queues have the connection, until it ends.
-    Connected,
+    /// The queues have the connection, until it ends. Files may be being lent or taken back.
+    Connected(Arc<Session>, Option<Pending<()>>),
     /// The disk has been given up.
     Stopped,
 }
@@ -56,6 +62,8 @@ pub struct Connector {
     /// That of the present attempt or connection.
     control: Option<Arc<Control>>,
     outage: Option<Outage>,
+    /// Since when the next attempt has been waiting for that release.
+    reachable_since: Option<Instant>,
     /// What was last in the way, which is logged only when it changes.
     obstacle: Option<Error>,
     /// Whether dropping a connection's queue may wait.
@@ -79,6 +87,7 @@ impl Connector {
             step: Step::Waiting(now),
             control: None,
             outage: Some(Outage::Opening(now)),
+            reachable_since: None,
             obstacle: None,
             may_wait,
             core,
@@ -104,17 +113,26 @@ impl Connector {
             Step::Waiting(until) if now >= *until => Poll::Ready(self.open(now)),
             Step::Opening(open) => poll_once(open.as_mut())?.map(|it| self.admit(it)),
             Step::Lending(lend) => poll_once(lend.as_mut())?.map(|it| Ok(self.publish(it))),
-            Step::Connected => {
+            Step::Connected(session, update) => {
                 // This takes in notices too.
-                self.control.iter().try_for_each(|it| it.with_channel(|_| Ok(())))?;
+                session.connection.control.with_channel(|_| Ok(()))?;
                 self.core.geometry();
-                Poll::Pending
+                if update.is_none() && files::are_outdated(&self.core, session) {
+                    let (core, session) = (self.core.clone(), session.clone());
+                    *update = Some(Box::pin(async move { files::update(&core, &session).await }));
+                }
+                let Some(update) = update else { return Poll::Pending };
+                poll_once(update.as_mut())?.map(|()| Ok(Step::Connected(session.clone(), None)))
             }
             Step::Waiting(_) | Step::Stopped => Poll::Pending,
         }
     }
 
     fn open(&mut self, now: Instant) -> Result<Step, Error> {
+        if self.core.state.is_memory_reachable(None) {
+            return self.wait_for_release(now);
+        }
+        self.reachable_since = None;
         let options = self.core.options.connection.clone();
         let waited = self.opening_for(now).unwrap_or_default();
         let channel = self.dialer.dial(waited, options.control_timeout)?;
@@ -130,6 +148,15 @@ impl Connector {
         })))
     }
 
+    /// A request that was sent again could complete while its first transfer can still land.
+    fn wait_for_release(&mut self, now: Instant) -> Result<Step, Error> {
+        if now < *self.reachable_since.get_or_insert(now) + USUAL_RELEASE_TIME {
+            return Ok(Step::Waiting(now + RELEASE_POLL));
+        }
+        let reason = "the relay or target of an earlier connection can still reach the lent memory; if that process is frozen, continue it or kill it";
+        Err(Error::State { reason: reason.into(), cause: Cause::TimedOut })
+    }
+
     fn admit(&mut self, connection: Connection) -> Result<Step, Error> {
         let (state, negotiated) = (&self.core.state, &connection.negotiated);
         if self.intent() == Intent::TakeOver {
@@ -139,7 +166,11 @@ impl Connector {
         }
         self.identity.admit(negotiated, state.capacity(), state.durability().is_clean())?;
         state.save(&self.identity);
-        Ok(Step::Lending(Box::pin(Session::new(connection, self.core.pools()))))
+        let (core, pools) = (self.core.clone(), self.core.pools());
+        Ok(Step::Lending(Box::pin(async move {
+            let session = Session::new(connection, pools).await?;
+            files::update(&core, &session).await.map(|()| session)
+        })))
     }
 
     fn publish(&mut self, session: Session) -> Step {
@@ -147,8 +178,9 @@ impl Connector {
             log::info!("reconnected");
         }
         (self.replacement, self.obstacle) = (None, None);
-        self.core.set_phase(Phase::Connected(Arc::new(session)));
-        Step::Connected
+        let session = Arc::new(session);
+        self.core.set_phase(Phase::Connected(session.clone()));
+        Step::Connected(session, None)
     }
 
     fn intent(&self) -> Intent {
@@ -166,7 +198,7 @@ impl Connector {
 impl Drop for Connector {
     fn drop(&mut self) {
         // An attempt is not worth waiting for. A connection is closed by the disk.
-        if !matches!(self.step, Step::Connected) {
+        if !matches!(self.step, Step::Connected(..)) {
             self.control.iter().for_each(|control| control.abandon());
         }
     }

@@ -96,11 +96,13 @@ impl Runner {
         let now = self.connector.core.clock.now();
         let longest = match (&self.connector.step, self.has_event) {
             (Step::Waiting(until), _) => until.saturating_duration_since(now),
-            (Step::Opening(_) | Step::Lending(_), false) => CALL_INTERVAL,
-            (Step::Opening(_) | Step::Lending(_), true) | (Step::Connected, false) => {
-                CHECK_INTERVAL
+            (Step::Connected(_, None), true) => IDLE_INTERVAL,
+            (Step::Connected(_, None), false) => CHECK_INTERVAL,
+            (Step::Opening(_) | Step::Lending(_), true) => CHECK_INTERVAL,
+            // Another thread may take the answer off the channel.
+            (Step::Opening(_) | Step::Lending(_), false) | (Step::Connected(_, Some(_)), _) => {
+                CALL_INTERVAL
             }
-            (Step::Connected, true) => IDLE_INTERVAL,
             (Step::Stopped, _) => return None,
         };
         let deadline = self.connector.deadline();

@@ -1,18 +1,21 @@
 //! One thread's path to a disk.
 
-mod link;
+mod path;
 mod reopening;
+mod segments;
 mod waiting;
 
 use std::time::Instant;
 
 use zcstore_os::{Alarm, Linger, Pacer};
-use zcstore_protocol::{Depth, Refusal};
+use zcstore_protocol::{Depth, Operation, Refusal};
 
 use self::reopening::PathState;
 use super::Disk;
 use super::scheduler::{Job, Port, Scheduler};
+use super::segments::Segments;
 use super::session::isolate;
+use crate::control::Serial;
 use crate::data_path::checked_depth;
 use crate::{Buffer, Completion, Error, Geometry, Rejected, Request};
 
@@ -28,10 +31,18 @@ const MIN_SLOTS: usize = 8;
 /// queue may be waiting for them. Dropping such a queue makes the disk connect again, so that they
 /// cannot land at some unknown later time.
 pub struct DiskQueue {
-    link: PathState,
+    path: PathState,
     scheduler: Scheduler<Buffer>,
     depth: usize,
-    slots: Depth,
+    /// How many parts can be in flight, and in how many messages.
+    slots: usize,
+    messages: Depth,
+    /// Requests that have failed, but whose segments the peers of `last_lost` may still reach.
+    unreleased: Vec<Job<Buffer>>,
+    last_lost: Serial,
+    /// Empty lists, which keep their room.
+    spare_lists: Vec<Segments>,
+    copied: u64,
     /// As last seen. It is read again before a request is rejected for it.
     geometry: Geometry,
     connections: u64,
@@ -48,14 +59,19 @@ pub struct DiskQueue {
 }
 
 impl DiskQueue {
-    pub(super) fn new(disk: Disk, depth: usize) -> Result<Self, Error> {
+    pub(super) fn new(disk: Disk, depth: usize, segments: usize) -> Result<Self, Error> {
         checked_depth(depth)?;
-        let slots = checked_depth(depth.max(MIN_SLOTS))?;
+        let slots = depth.max(MIN_SLOTS);
         Ok(Self {
-            link: PathState::Down(None),
-            scheduler: Scheduler::new(depth, slots.get()),
+            path: PathState::Down(None),
+            scheduler: Scheduler::new(depth, slots),
             depth,
             slots,
+            messages: checked_depth(slots.max(segments))?,
+            unreleased: Vec::new(),
+            last_lost: Serial::NONE,
+            spare_lists: Vec::with_capacity(depth),
+            copied: 0,
             geometry: disk.geometry(),
             connections: 0,
             held_since: None,
@@ -70,7 +86,13 @@ impl DiskQueue {
     /// How many requests have been submitted and not yet completed, held ones included.
     #[inline]
     pub fn in_flight(&self) -> usize {
-        self.scheduler.len()
+        self.scheduler.len() + self.unreleased.len()
+    }
+
+    /// How many of the requests that have completed were copied, since they were not aligned.
+    #[inline]
+    pub fn copied(&self) -> u64 {
+        self.copied
     }
 
     /// How many times this queue has been opened on a connection. It rises after a reconnect.
@@ -109,35 +131,56 @@ impl DiskQueue {
                 )));
             }
             let is_current =
-                self.link.get().is_some_and(|it| it.path.control.serial == buffer.lent_to);
+                self.path.get().is_some_and(|it| it.inner.control.serial == buffer.lent_to);
             if !is_current && !self.disk.core.owns(buffer) {
                 return Err(Error::invalid("the buffer was not lent by this disk"));
             }
         }
-        check_range(request, &self.geometry).or_else(|_| {
+        self.check_range(request.operation, request.offset, request.length as u64)
+    }
+
+    #[inline]
+    fn check_range(&mut self, operation: Operation, offset: u64, length: u64) -> Result<(), Error> {
+        check_range(operation, offset, length, &self.geometry).or_else(|_| {
             self.geometry = self.disk.geometry();
-            check_range(request, &self.geometry).map_err(Error::refused)
+            check_range(operation, offset, length, &self.geometry).map_err(Error::refused)
         })
     }
 
     /// Sends, then appends the completions that are ready and returns how many. Never waits.
     pub fn poll(&mut self, completions: &mut Vec<Completion>) -> usize {
         self.send();
-        if let PathState::Up(link) = &mut self.link {
-            let replies = link.receive(&mut self.scheduler, self.disk.core.state.durability());
-            if replies > 0 && link.is_up() {
+        if let PathState::Up(path) = &mut self.path {
+            let replies = path.receive(&mut self.scheduler, self.disk.core.state.durability());
+            if replies > 0 && path.is_up() {
                 (self.held_since, self.quiet_since) = (None, None);
                 self.linger.note(replies);
             }
-            if replies > 0 || !link.is_up() {
+            if replies > 0 || !path.is_up() {
                 self.send();
             }
         }
-        if !self.scheduler.has_finished() {
+        if !self.scheduler.has_finished() && self.unreleased.is_empty() {
             return 0;
         }
         let before = completions.len();
-        completions.extend(self.scheduler.take_finished().map(completion));
+        for mut job in self.scheduler.take_finished() {
+            self.copied += u64::from(job.was_copied && job.operation.has_payload());
+            if job.is_exposed && !job.segments.is_empty() {
+                self.unreleased.push(job);
+                continue;
+            }
+            if job.segments.0.capacity() > 0 {
+                job.segments.0.clear();
+                self.spare_lists.push(std::mem::take(&mut job.segments));
+            }
+            completions.push(completion(job));
+        }
+        if !self.unreleased.is_empty()
+            && !self.disk.core.state.is_memory_reachable(Some(self.last_lost))
+        {
+            completions.extend(self.unreleased.drain(..).map(completion));
+        }
         if self.scheduler.is_idle() {
             (self.held_since, self.quiet_since) = (None, None);
         }
@@ -146,11 +189,11 @@ impl DiskQueue {
 
     #[inline]
     fn send(&mut self) {
-        if self.link.get().is_none_or(|link| link.is_spent()) {
+        if self.path.get().is_none_or(|path| path.is_spent()) {
             self.reopen();
         }
-        if let PathState::Up(link) = &mut self.link {
-            link.send_ready(&mut self.scheduler, self.disk.core.state.durability());
+        if let PathState::Up(path) = &mut self.path {
+            path.send_ready(&mut self.scheduler, self.disk.core.state.durability());
         }
     }
 
@@ -165,16 +208,21 @@ impl DiskQueue {
     /// [ordered before later ones](Self::order_before_later).
     pub fn cancel(&mut self, is_chosen: impl Fn(u64) -> bool) {
         self.scheduler.order_before_later(&is_chosen);
-        self.scheduler.fail(&Error::Cancelled, self.link.get().map(Port::member), is_chosen);
+        self.scheduler.fail(&Error::Cancelled, self.path.get().map(Port::member), is_chosen);
     }
 }
 
 #[inline]
-fn check_range(request: &Request, geometry: &Geometry) -> Result<(), Refusal> {
-    let (offset, length, size) = (request.offset, request.length as u64, geometry.capacity);
+fn check_range(
+    operation: Operation,
+    offset: u64,
+    length: u64,
+    geometry: &Geometry,
+) -> Result<(), Refusal> {
+    let size = geometry.capacity;
     match offset.checked_add(length) {
-        _ if geometry.read_only && request.operation.modifies() => Err(Refusal::ReadOnly),
-        _ if request.operation == zcstore_protocol::Operation::Flush && length > 0 => {
+        _ if geometry.read_only && operation.modifies() => Err(Refusal::ReadOnly),
+        _ if operation == Operation::Flush && length > 0 => {
             Err(Refusal::Length { length, min: 0, max: 0 })
         }
         Some(end) if end <= size => Ok(()),
@@ -199,11 +247,11 @@ fn completion(job: Job<Buffer>) -> Completion {
 
 impl Drop for DiskQueue {
     fn drop(&mut self) {
-        if let PathState::Up(link) = &self.link {
+        if let PathState::Up(path) = &self.path {
             // Other queues may be waiting for what this one has reserved.
-            self.scheduler.restart(link.member());
+            self.scheduler.restart(path.member());
         }
-        self.link = PathState::Down(None);
+        self.path = PathState::Down(None);
         self.disk.core.connector_waker.wake();
     }
 }

@@ -5,7 +5,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use super::DiskQueue;
-use super::link::QueuePath;
+use super::path::QueuePath;
 use crate::Error;
 use crate::disk::core::Phase;
 use crate::disk::retry::is_loss;
@@ -27,7 +27,7 @@ pub enum PathState {
 impl PathState {
     #[inline]
     pub fn get(&self) -> Option<&QueuePath> {
-        if let Self::Up(link) = self { Some(link) } else { None }
+        if let Self::Up(path) = self { Some(path) } else { None }
     }
 }
 
@@ -35,7 +35,7 @@ impl DiskQueue {
     /// Ready once the queue is open, or can only wait for a connection.
     pub(in crate::disk) fn poll_open(&mut self) -> Poll<Result<(), Error>> {
         self.send();
-        match (&self.link, self.disk.core.phase()) {
+        match (&self.path, self.disk.core.phase()) {
             (PathState::Down(Some((_, error))), _) => Poll::Ready(Err(error.clone())),
             (_, Phase::Ended(error)) => Poll::Ready(Err(error)),
             (PathState::Opening(_) | PathState::Closing(_), _) => Poll::Pending,
@@ -48,9 +48,9 @@ impl DiskQueue {
     pub(super) fn reopen(&mut self) {
         let now = self.disk.core.clock.now();
         loop {
-            let (next, goes_on) = match std::mem::replace(&mut self.link, PathState::Down(None)) {
-                PathState::Up(link) if link.is_spent() => (self.retire(link), true),
-                PathState::Up(link) => (PathState::Up(link), false),
+            let (next, goes_on) = match std::mem::replace(&mut self.path, PathState::Down(None)) {
+                PathState::Up(path) if path.is_spent() => (self.retire(path), true),
+                PathState::Up(path) => (PathState::Up(path), false),
                 PathState::Closing(mut close) => match poll_once(close.as_mut()) {
                     Poll::Ready(()) => (PathState::Down(None), true),
                     Poll::Pending => (PathState::Closing(close), false),
@@ -61,21 +61,22 @@ impl DiskQueue {
                     Poll::Pending => (PathState::Opening(open), false),
                 },
             };
-            self.link = next;
+            self.path = next;
             if !goes_on {
                 return;
             }
         }
     }
 
-    fn retire(&mut self, link: Box<QueuePath>) -> PathState {
+    fn retire(&mut self, path: Box<QueuePath>) -> PathState {
         self.disk.core.connector_waker.wake();
-        self.scheduler.restart(link.member());
-        if let Some((alarm, event)) = self.alarm.as_ref().zip(link.path.event()) {
+        self.scheduler.restart(path.member());
+        self.last_lost = path.inner.control.serial;
+        if let Some((alarm, event)) = self.alarm.as_ref().zip(path.inner.event()) {
             alarm.forget(event);
         }
         self.quiet_since = None;
-        let mut path = link.path;
+        let mut path = path.inner;
         PathState::Closing(Box::pin(async move { path.stop().await }))
     }
 
@@ -90,7 +91,14 @@ impl DiskQueue {
             }
             (Phase::Connected(session), _) => {
                 self.quiet_since = None;
-                return (PathState::Opening(Box::pin(QueuePath::open(session, self.slots))), true);
+                return (
+                    PathState::Opening(Box::pin(QueuePath::open(
+                        session,
+                        self.slots,
+                        self.messages,
+                    ))),
+                    true,
+                );
             }
             (Phase::Connecting(obstacle), _) => obstacle.iter().for_each(|it| self.hold(it, now)),
             (Phase::Unavailable(error) | Phase::Ended(error), _) => {
@@ -101,15 +109,15 @@ impl DiskQueue {
     }
 
     fn on_opened(&mut self, opened: Result<Box<QueuePath>, Error>, now: Instant) -> PathState {
-        let watched = opened.and_then(|link| match self.alarm.as_ref().zip(link.path.event()) {
-            Some((alarm, event)) => alarm.watch(event).map_err(Error::resources).map(|()| link),
-            None => Ok(link),
+        let watched = opened.and_then(|path| match self.alarm.as_ref().zip(path.inner.event()) {
+            Some((alarm, event)) => alarm.watch(event).map_err(Error::resources).map(|()| path),
+            None => Ok(path),
         });
         match watched {
-            Ok(link) => {
+            Ok(path) => {
                 self.connections += 1;
                 self.geometry = self.disk.geometry();
-                PathState::Up(link)
+                PathState::Up(path)
             }
             Err(error) => {
                 self.disk.core.connector_waker.wake();

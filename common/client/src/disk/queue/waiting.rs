@@ -12,6 +12,9 @@ use crate::{Completion, Error};
 /// How often `wait` looks for a new connection.
 const RECONNECT_POLL: Duration = Duration::from_millis(20);
 
+/// How often to ask whether a lost connection's peers have let go of a request's memory.
+const RELEASE_POLL: Duration = Duration::from_millis(5);
+
 impl DiskQueue {
     /// As [`poll`](Self::poll), but waits up to `timeout` for a completion if any request is in
     /// flight. It spins briefly, then yields, then sleeps.
@@ -34,7 +37,7 @@ impl DiskQueue {
                 continue;
             }
             let (due, event) =
-                (self.prepare_to_sleep(now), self.link.get().and_then(|it| it.path.event()));
+                (self.prepare_to_sleep(now), self.path.get().and_then(|it| it.inner.event()));
             let most = if event.is_some() {
                 timeout - waited
             } else {
@@ -52,7 +55,7 @@ impl DiskQueue {
     /// read from it.
     pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>, Error> {
         let create = || {
-            let alarm = Alarm::new(self.link.get().and_then(|link| link.path.event()))?;
+            let alarm = Alarm::new(self.path.get().and_then(|path| path.inner.event()))?;
             alarm.watch(self.disk.core.queue_waker.event()).map(|()| alarm)
         };
         let alarm = self.alarm.take().map_or_else(create, Ok).map_err(Error::resources)?;
@@ -75,14 +78,14 @@ impl DiskQueue {
         }
         let quiet = now.saturating_duration_since(*self.quiet_since.get_or_insert(now));
         let (hold_deadline, soon) = (self.hold_deadline(), Pacer::back_off(quiet));
-        let due = match &mut self.link {
-            PathState::Up(link) if link.is_spent() => Some(Duration::ZERO),
-            PathState::Up(link) => {
-                if link.path.in_flight() > 0 {
-                    link.path.check_control(now);
+        let due = match &mut self.path {
+            PathState::Up(path) if path.is_spent() => Some(Duration::ZERO),
+            PathState::Up(path) => {
+                if path.inner.in_flight() > 0 {
+                    path.inner.check_control(now);
                 }
-                let blocked = self.scheduler.is_blocked(link.member()).then_some(soon);
-                link.path.arm(now, quiet).into_iter().chain(blocked).min()
+                let blocked = self.scheduler.is_blocked(path.member()).then_some(soon);
+                path.inner.arm(now, quiet).into_iter().chain(blocked).min()
             }
             PathState::Opening(_) | PathState::Closing(_) => Some(soon),
             PathState::Down(refusal) => {
@@ -94,9 +97,9 @@ impl DiskQueue {
                     .map(|it| it.saturating_duration_since(now))
             }
         };
-        if self.scheduler.is_idle() && self.link.get().is_some() {
+        if self.scheduler.is_idle() && self.path.get().is_some() {
             self.quiet_since = None;
         }
-        due
+        due.into_iter().chain((!self.unreleased.is_empty()).then_some(RELEASE_POLL)).min()
     }
 }

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use zcstore_protocol::{self as protocol, Operation};
+use zcstore_protocol::{self as protocol, Geometry, Operation};
 
-use crate::disk::split::{Part, overlap};
+use crate::disk::segments::Segments;
+use crate::disk::split::{Layout, Method, Part, next_part, overlap};
 use crate::{Buffer, Error};
 
 /// Memory of which a peer may be using one part while we use another.
@@ -32,6 +33,8 @@ pub struct Job<B> {
     pub range: Range<u64>,
     pub flags: u8,
     pub buffer: Option<B>,
+    /// In place of a buffer.
+    pub segments: Segments,
     pub user_data: u64,
     /// Once it has one, no more of it is sent.
     pub error: Option<Error>,
@@ -39,6 +42,8 @@ pub struct Job<B> {
     pub was_sent: bool,
     /// Its buffer was in flight when a connection was lost, so a late transfer may reach it.
     pub is_exposed: bool,
+    /// Some of its data has gone through a scratch buffer.
+    pub was_copied: bool,
     pub(super) sequence: Sequence,
     /// Where its next part starts. `None` once it has left the line of waiting jobs.
     pub(super) next: Option<u64>,
@@ -65,7 +70,9 @@ impl<B> Job<B> {
             user_data,
             error: None,
             was_sent: false,
+            segments: Segments::default(),
             is_exposed: false,
+            was_copied: false,
             sequence: Sequence::default(),
             parts_in_flight: 0,
             precedes: None,
@@ -75,6 +82,27 @@ impl<B> Job<B> {
     /// How many bytes at the start of its buffer it overwrites, which need not be kept.
     pub fn overwritten_bytes(&self) -> usize {
         if self.operation == Operation::Read { self.within(&self.range).end } else { 0 }
+    }
+
+    /// What it has to send next, and in how many messages, of which a part has at most `most`.
+    #[inline]
+    pub(super) fn next_part(&self, geometry: &Geometry, most: usize) -> Option<(Part, usize)> {
+        let from = self.next.filter(|_| self.error.is_none())?;
+        if self.segments.is_empty() {
+            return Some((
+                next_part(self.operation, &self.range, from, Layout::Contiguous, geometry)?,
+                1,
+            ));
+        }
+        let layout = Layout::Scattered { is_aligned: self.segments.are_aligned(geometry) };
+        let part = next_part(self.operation, &self.range, from, layout, geometry)?;
+        if part.method != Method::Direct {
+            return Some((part, 1));
+        }
+        let pieces = self.segments.pieces(self.within(&part.wanted)).take(most);
+        let (end, count) =
+            pieces.fold((from, 0), |(end, count), it| (end + it.length as u64, count + 1));
+        Some((Part { blocks: from..end, wanted: from..end, ..part }, count))
     }
 
     /// Whether it leaves something to flush.
@@ -97,19 +125,23 @@ impl<B> Job<B> {
 
 impl<B: Bytes> Job<B> {
     /// Puts the new data for `part` into the scratch buffer that holds its blocks.
-    pub(super) fn copy_to(&self, scratch: &mut B, part: &Part) {
-        let place = scratch.part_mut(within_scratch(part));
+    pub(super) fn copy_to(&self, scratch: &mut B, part: &Part) -> Result<(), Error> {
+        let (place, source) = (scratch.part_mut(within_scratch(part)), self.within(&part.wanted));
         match &self.buffer {
-            Some(buffer) => place.copy_from_slice(buffer.part(self.within(&part.wanted))),
-            None => place.fill(0),
+            Some(buffer) => place.copy_from_slice(buffer.part(source)),
+            None if self.segments.is_empty() => place.fill(0),
+            None => return self.segments.gather(source.start, place),
         }
+        Ok(())
     }
 
-    pub(super) fn copy_from(&mut self, scratch: &B, part: &Part) {
-        let place = self.within(&part.wanted);
-        if let Some(buffer) = &mut self.buffer {
-            buffer.part_mut(place).copy_from_slice(scratch.part(within_scratch(part)));
-        }
+    pub(super) fn copy_from(&mut self, scratch: &B, part: &Part) -> Result<(), Error> {
+        let (place, data) = (self.within(&part.wanted), scratch.part(within_scratch(part)));
+        let Some(buffer) = &mut self.buffer else {
+            return self.segments.scatter(place.start, data);
+        };
+        buffer.part_mut(place).copy_from_slice(data);
+        Ok(())
     }
 }
 

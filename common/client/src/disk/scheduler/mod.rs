@@ -17,6 +17,7 @@ use self::job::Sequence;
 pub use self::job::{Bytes, Job};
 use self::parts::InFlight;
 use super::exclusion::{Member, Reservation};
+use super::segments::Segments;
 use super::split::Method;
 use crate::Error;
 use crate::data_path::Command;
@@ -26,7 +27,7 @@ struct JobId(usize);
 
 /// Names a part while it is in flight. It is below [`Member::slots`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PartId(usize);
+pub struct PartId(pub usize);
 
 /// A queue of one connection, as the scheduler sees it.
 pub trait Port<B> {
@@ -37,10 +38,24 @@ pub trait Port<B> {
     /// Whether the connection is still there, so that its replies may be passed on.
     fn is_up(&self) -> bool;
 
-    /// Makes a job's buffer usable on this queue, or says that it is not yet.
+    /// How many more messages can be in flight, and how many one part may have.
+    fn room(&self) -> usize;
+    fn max_segments(&self) -> usize;
+
+    /// Makes a job's memory usable on this queue, or says that it is not yet. If it never will be,
+    /// it fails the job.
     fn adopt(&mut self, job: &mut Job<B>) -> bool;
 
     fn send(&mut self, part: PartId, command: Command<'_, B>) -> Result<(), Error>;
+
+    /// Sends a command whose data is in `segments`, from `start` on.
+    fn send_segments(
+        &mut self,
+        part: PartId,
+        command: Command<'_, B>,
+        segments: &Segments,
+        start: usize,
+    ) -> Result<(), Error>;
 }
 
 pub struct Scheduler<B> {
@@ -146,7 +161,7 @@ impl<B: Bytes> Scheduler<B> {
         self.release_reservation(Some(member));
         for InFlight { job, part, .. } in self.parts.drain() {
             let job = &mut self.jobs[job.0];
-            job.is_exposed |= part.method == Method::Direct && job.buffer.is_some();
+            job.is_exposed |= part.method == Method::Direct && job.operation.has_payload();
         }
         self.waiting.clear();
         self.followers.clear();

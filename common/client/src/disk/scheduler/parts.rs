@@ -6,7 +6,7 @@ use super::{Bytes, JobId, PartId, Port, Scheduler};
 use crate::data_path::Command;
 use crate::disk::durability::{Durability, Mark};
 use crate::disk::exclusion::Reservation;
-use crate::disk::split::{Method, Part, next_part};
+use crate::disk::split::{Method, Part};
 use crate::{Error, Failure};
 
 pub struct InFlight<B> {
@@ -25,17 +25,18 @@ impl<B: Bytes> Scheduler<B> {
     #[inline]
     pub fn dispatch(&mut self, port: &mut impl Port<B>, durability: Durability<'_>) {
         while let Some(&id) = self.waiting.front() {
-            let job = &self.jobs[id.0];
-            let from = job.next.filter(|_| job.error.is_none());
-            let part =
-                from.and_then(|it| next_part(job.operation, &job.range, it, port.geometry()));
-            if let Some(part) = part {
+            if let Some((part, messages)) =
+                self.jobs[id.0].next_part(port.geometry(), port.max_segments())
+            {
                 if self.must_follow(id) {
                     self.followers.extend(self.waiting.pop_front());
                     continue;
                 }
                 let end = part.wanted.end;
-                if !self.start(id, part, port, durability) {
+                if messages > port.room() || !self.start(id, part, port, durability) {
+                    if self.jobs[id.0].error.is_some() {
+                        continue;
+                    }
                     return;
                 }
                 let job = &mut self.jobs[id.0];
@@ -79,8 +80,13 @@ impl<B: Bytes> Scheduler<B> {
             if part.method == Method::Direct {
                 member.publish(slot, &changed, granted);
             } else {
-                if (part.method, job.operation) == (Method::Bounce, Operation::Write) {
-                    job.copy_to(&mut granted.scratch, &part);
+                job.was_copied = true;
+                if (part.method, job.operation) == (Method::Bounce, Operation::Write)
+                    && let Err(error) = job.copy_to(&mut granted.scratch, &part)
+                {
+                    job.error = Some(error);
+                    member.release(granted);
+                    return false;
                 }
                 reservation = Some(granted);
             }
@@ -108,7 +114,11 @@ impl<B: Bytes> Scheduler<B> {
         let (offset, length) =
             (VolumeOffset(part.blocks.start), (part.blocks.end - part.blocks.start) as u32);
         let command = Command { operation: *operation, offset, length, flags, data };
-        if let Err(error) = port.send(id, command) {
+        let sent = match reservation.is_some() || job.segments.is_empty() {
+            true => port.send(id, command),
+            false => port.send_segments(id, command, &job.segments, job.within(&part.wanted).start),
+        };
+        if let Err(error) = sent {
             self.end_part(id, Err(error), port);
         }
     }
@@ -145,13 +155,15 @@ impl<B: Bytes> Scheduler<B> {
                     result = Err(Error::Failed(Failure::Io));
                 }
                 (Operation::Read, Some(it)) if part.method == Method::Bounce => {
-                    job.copy_from(&it.scratch, part);
+                    result = job.copy_from(&it.scratch, part);
                 }
                 (Operation::Read, Some(it)) if job.error.is_none() => {
-                    job.copy_to(&mut it.scratch, part);
-                    *operation = Operation::Write;
-                    self.send(id, port);
-                    continue;
+                    result = job.copy_to(&mut it.scratch, part);
+                    if result.is_ok() {
+                        *operation = Operation::Write;
+                        self.send(id, port);
+                        continue;
+                    }
                 }
                 _ => {}
             }

@@ -38,7 +38,7 @@ impl StateFile {
 
 #[derive(Debug)]
 pub struct LockedFile {
-    file: File,
+    pub file: File,
     pub path: PathBuf,
 }
 
@@ -92,7 +92,7 @@ fn open(path: &Path) -> io::Result<State> {
     }
     check(file)?;
     let words = Memory::of_locked_file(file, FILE_BYTES)?;
-    let state = State { words, file: Some(Arc::new(locked)) };
+    let state = State { words, file: Some(Arc::new(locked)), anonymous_file: Arc::default() };
     state.identity().map_err(|Damaged| unfit("it is damaged; remove it to start afresh"))?;
     Ok(state)
 }

@@ -19,6 +19,8 @@ pub const CURRENT_RECORD: usize = 3;
 pub const CAPACITY: usize = 4;
 pub const FLUSH_FAILED: usize = 5;
 pub const FLUSHED: usize = 6;
+/// The process that last had lent files registered with a device, or 0.
+pub const REGISTRANT: usize = 7;
 pub const CHANGES: usize = 8;
 pub const RECORDS: [usize; 2] = [32, 64];
 

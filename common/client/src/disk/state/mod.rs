@@ -1,15 +1,16 @@
 //! What a disk must remember to be the same client after a restart. It lies in shared memory, so
 //! saving it takes no system call, and it outlives a process that is killed.
 
+mod access;
 mod file;
 mod layout;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::{Arc, OnceLock};
 
-use zcstore_os::Memory;
+use zcstore_os::{Memory, MemoryFile};
 use zcstore_protocol::control::Cause;
 
 use self::file::LockedFile;
@@ -23,6 +24,8 @@ use crate::Error;
 pub struct State {
     words: Memory,
     file: Option<Arc<LockedFile>>,
+    /// Bears the access locks if there is no `file`.
+    anonymous_file: Arc<OnceLock<MemoryFile>>,
 }
 
 /// The saved identity does not match its checksum.
@@ -35,6 +38,7 @@ impl State {
         Ok(Self {
             words: Memory::sparse(layout::FILE_BYTES).map_err(Error::resources)?,
             file: None,
+            anonymous_file: Arc::default(),
         })
     }
 

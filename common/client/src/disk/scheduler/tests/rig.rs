@@ -9,6 +9,7 @@ use crate::Error;
 use crate::data_path::Command;
 use crate::disk::exclusion::{Exclusion, Member};
 use crate::disk::scheduler::{Bytes, Job, PartId, Port, Scheduler};
+use crate::disk::segments::Segments;
 use crate::disk::split::scratch_bytes;
 use crate::disk::state::State;
 
@@ -54,6 +55,24 @@ impl Port<Vec<u8>> for TestPort {
 
     fn is_up(&self) -> bool {
         self.is_up
+    }
+
+    fn room(&self) -> usize {
+        SLOTS - self.sent.len()
+    }
+
+    fn max_segments(&self) -> usize {
+        1
+    }
+
+    fn send_segments(
+        &mut self,
+        _: PartId,
+        _: Command<'_, Vec<u8>>,
+        _: &Segments,
+        _: usize,
+    ) -> Result<(), Error> {
+        unreachable!("these jobs have buffers")
     }
 
     fn adopt(&mut self, job: &mut Job<Vec<u8>>) -> bool {
