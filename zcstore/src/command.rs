@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 use zcstore_cli::exit_status;
 
-use crate::{child, copy, demo, doctor, keygen, nbd, status};
+use crate::{child, copy, demo, doctor, keygen, nbd, status, vhost};
 
 /// The operator's tool for zcstore: zero-copy remote block storage.
 #[derive(Debug, Parser)]
@@ -42,6 +42,8 @@ enum Command {
 
     /// Export a volume as a Network Block Device on a Unix socket
     Nbd(nbd::Flags),
+    /// Give a volume to a virtual machine, as a vhost-user-blk device on a Unix socket
+    Vhost(vhost::Flags),
 
     #[command(name = child::SUBCOMMAND, hide = true)]
     Child(child::Flags),
@@ -62,6 +64,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Put(flags) => exit_status(copy::put(&flags)),
         Command::Get(flags) => exit_status(copy::get(&flags)),
         Command::Nbd(flags) => exit_status(nbd::run(&flags)),
+        Command::Vhost(flags) => exit_status(vhost::run(&flags)),
         Command::Child(flags) => child::become_role(flags),
     }
 }

@@ -34,9 +34,10 @@ impl ConnectFlags {
 /// The flags of the subcommands that outlast a lost relay or target.
 #[derive(Debug, Args)]
 pub struct DiskFlags {
-    /// How long requests wait for a relay or target that has been lost
-    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = units::duration)]
-    reconnect_timeout: Duration,
+    /// How long requests wait for a relay or target that has been lost [default: 60s; for vhost,
+    /// no limit]
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    pub reconnect_timeout: Option<Duration>,
 
     #[command(flatten)]
     connect: ConnectFlags,
@@ -48,7 +49,7 @@ impl DiskFlags {
         let mut options = DiskOptions::default();
         options.connection = self.connect.start();
         options.connection.access = access;
-        options.reconnect_timeout = self.reconnect_timeout;
+        options.reconnect_timeout = self.reconnect_timeout.unwrap_or(options.reconnect_timeout);
         options
     }
 }

@@ -3,7 +3,7 @@
 //! Internal to zcstore: this crate's interface may change in any release.
 
 #![forbid(unsafe_code)]
-#![cfg_attr(fuzzing, allow(missing_docs, reason = "only the fuzz targets see the NBD types"))]
+#![cfg_attr(fuzzing, allow(missing_docs, reason = "only the fuzz targets see the exports' types"))]
 
 mod child;
 mod command;
@@ -11,10 +11,12 @@ mod connect;
 mod copy;
 mod demo;
 mod doctor;
+mod export;
 mod keygen;
 mod nbd;
 mod status;
+mod vhost;
 
 pub use command::{command_line, main};
 #[cfg(fuzzing)]
-pub use nbd::fuzzing;
+pub use {nbd::fuzzing, vhost::fuzzing as vhost_fuzzing};

@@ -135,7 +135,8 @@ fn by_name(name: &str) -> Option<Transport> {
     Transport::ALL.into_iter().find(|transport| transport.name() == name)
 }
 
-fn cpu(text: &str) -> Result<usize, String> {
+/// A CPU that this process may use.
+pub fn cpu(text: &str) -> Result<usize, String> {
     let allowed = host::allowed_cpus().map_err(|error| error.to_string())?;
     text.parse().ok().filter(|cpu| allowed.contains(cpu)).ok_or_else(|| {
         let ranges = allowed.chunk_by(|a, b| a + 1 == *b).map(|run| match run {

@@ -22,7 +22,9 @@ mod text_file;
 pub mod units;
 
 pub use client::{ClientFlags, blame_flags};
-pub use flags::{ChannelFlag, CommonFlags, LogFlag, OutputFormat, TransportFlags, transport_name};
+pub use flags::{
+    ChannelFlag, CommonFlags, LogFlag, OutputFormat, TransportFlags, cpu, transport_name,
+};
 pub use invocation::{Invocation, run_program};
 pub use key_file::read_key;
 pub use metrics::MetricsFlags;

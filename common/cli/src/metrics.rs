@@ -1,10 +1,12 @@
 //! `--metrics-port`.
 
+use std::fmt::Display;
 use std::net::TcpListener;
+use std::sync::Arc;
 
 use anyhow::Context;
 use clap::Args;
-use zcstore_metrics::Registry;
+use zcstore_metrics::{Page, Registry};
 use zcstore_os::outwait_predecessor;
 use zcstore_protocol::control::Role;
 
@@ -23,14 +25,19 @@ pub struct MetricsFlags {
 impl MetricsFlags {
     /// Starts serving, if that was asked for.
     pub fn serve(&self, role: Role) -> anyhow::Result<Option<Registry>> {
-        let Some(port) = self.metrics_port else { return Ok(None) };
+        let registry = Registry::timed();
+        self.serve_page(Arc::new(Page(registry.clone(), role)))?;
+        Ok(self.metrics_port.map(|_| registry))
+    }
+
+    /// The same for any page in Prometheus's format.
+    pub fn serve_page(&self, page: Arc<dyn Display + Send + Sync>) -> anyhow::Result<()> {
+        let Some(port) = self.metrics_port else { return Ok(()) };
         let host = self.metrics_address.trim_matches(['[', ']']);
         let listener = outwait_predecessor(|| TcpListener::bind((host, port))).with_context(|| {
             format!("cannot serve metrics on {host}, port {port}; choose another --metrics-port or --metrics-address")
         })?;
         log::info!("metrics at http://{}/metrics", listener.local_addr()?);
-        let registry = Registry::timed();
-        zcstore_metrics::serve(listener, registry.clone(), role)?;
-        Ok(Some(registry))
+        Ok(zcstore_metrics::serve(listener, page)?)
     }
 }

@@ -1,16 +1,12 @@
 //! As much HTTP as a scrape needs, on threads that no worker ever waits for.
 
 use std::collections::VecDeque;
+use std::fmt::Display;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
-
-use zcstore_protocol::control::Role;
-
-use crate::Registry;
-use crate::page::Page;
 
 /// Requests at a time. One more ends the oldest, so that silent peers keep nobody out.
 const MAX_OPEN: usize = 16;
@@ -18,8 +14,8 @@ const MAX_REQUEST_BYTES: u64 = 16 << 10;
 const SILENCE: Duration = Duration::from_secs(10);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-/// Serves `/metrics` for as long as the process lives.
-pub fn serve(listener: TcpListener, registry: Registry, role: Role) -> io::Result<()> {
+/// Serves `/metrics` for as long as the process lives. It prints `page` anew for each request.
+pub fn serve(listener: TcpListener, page: Arc<dyn Display + Send + Sync>) -> io::Result<()> {
     let named = || thread::Builder::new().name("metrics".into());
     let accept = move || {
         let mut open: VecDeque<Weak<TcpStream>> = VecDeque::new();
@@ -35,15 +31,15 @@ pub fn serve(listener: TcpListener, registry: Registry, role: Role) -> io::Resul
             {
                 let _ = oldest.shutdown(Shutdown::Both);
             }
-            let registry = registry.clone();
+            let page = page.clone();
             // A scrape that fails is tried again by whoever made it.
-            let _ = named().spawn(move || answer(&stream, &Page(&registry, role)));
+            let _ = named().spawn(move || answer(&stream, &*page));
         }
     };
     named().spawn(accept).map(drop)
 }
 
-fn answer(mut stream: &TcpStream, page: &Page<'_>) -> io::Result<()> {
+fn answer(mut stream: &TcpStream, page: &dyn Display) -> io::Result<()> {
     stream.set_read_timeout(Some(SILENCE))?;
     stream.set_write_timeout(Some(SILENCE))?;
     let lines = BufReader::new(stream.take(MAX_REQUEST_BYTES)).lines();

@@ -14,4 +14,5 @@ mod recorder;
 
 pub use http::serve;
 pub use meter::{Meter, OpenConnection, Registry};
+pub use page::Page;
 pub use recorder::Recorder;

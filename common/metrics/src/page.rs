@@ -41,9 +41,9 @@ fn seconds(ns: u64) -> f64 {
 }
 
 /// All of a server's metrics.
-pub struct Page<'a>(pub &'a Registry, pub Role);
+pub struct Page(pub Registry, pub Role);
 
-impl Display for Page<'_> {
+impl Display for Page {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let Self(registry, role) = self;
         let meters = registry.all();
@@ -124,7 +124,7 @@ mod tests {
             let line =
                 format!(r#"zcstore_relay_{name}{{tenant="a\"}} 1\nb\\",volume="default"{rest}"#);
             assert!(
-                Page(&registry, Role::Relay).to_string().lines().any(|it| it == line),
+                Page(registry.clone(), Role::Relay).to_string().lines().any(|it| it == line),
                 "{line}"
             );
         };

@@ -33,10 +33,19 @@ impl<'a> Event<'a> {
 
     /// Sleeps until there is something to read, a signal arrives or `timeout` passes.
     pub fn wait(self, timeout: Option<Duration>) {
-        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        // Waking early is always allowed, so an error needs no handling.
-        let _ = poll(&mut [PollFd::new(&self.fd, PollFlags::IN)], timeout.as_ref());
+        wait_for_any([self], timeout);
     }
+}
+
+/// As [`Event::wait`] for several. Returns which of them have something to read.
+pub fn wait_for_any<const N: usize>(
+    events: [Event<'_>; N],
+    timeout: Option<Duration>,
+) -> [bool; N] {
+    let mut watched = events.map(|it| PollFd::from_borrowed_fd(it.fd, PollFlags::IN));
+    // Waking early is always allowed, so an error needs no handling.
+    let _ = poll(&mut watched, timeout.and_then(|it| Timespec::try_from(it).ok()).as_ref());
+    watched.map(|it| !it.revents().is_empty())
 }
 
 /// An edge-triggered epoll set: an owner that is told of an event must read until "again".

@@ -1,0 +1,115 @@
+//! The export's main thread. It serves one front end at a time.
+
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use zcstore_client::{Disk, DiskStatus, Request};
+use zcstore_os::{Event, wait_for_any};
+use zcstore_worker::Stop;
+
+use super::config::DeviceConfig;
+use super::counters::Counters;
+use super::device::Device;
+use super::frontend::Frontend;
+use super::workers::Workers;
+use crate::export::ExportSocket;
+
+/// A front end that has sent nothing for this long is not in the middle of a change. This is also
+/// how often the volume's size is looked at.
+const QUIET_TIME: Duration = Duration::from_millis(200);
+
+/// How long a second front end waits for the first, which may just have been killed.
+const SUCCESSOR_TIME: Duration = Duration::from_millis(1500);
+
+const FLUSH_TIME: Duration = Duration::from_millis(600);
+
+pub struct Export {
+    pub disk: Disk,
+    pub socket: ExportSocket,
+    pub config: DeviceConfig,
+    pub workers: Arc<Workers>,
+    pub counters: Arc<Counters>,
+    pub stop: Stop,
+    /// A guest is attached, or was to our predecessor and has not come back yet.
+    pub may_have_guest: bool,
+}
+
+impl Export {
+    /// Serves until stopped.
+    pub fn run(mut self) -> anyhow::Result<()> {
+        while !self.stop.is_requested() {
+            wait_for_any([self.stop.event(), Event::input(&self.socket)], None);
+            if let Some(socket) = self.socket.accept()? {
+                self.serve(socket)?;
+            }
+        }
+        self.close()
+    }
+
+    fn serve(&mut self, socket: UnixStream) -> anyhow::Result<()> {
+        let mut frontend = Frontend::new(
+            socket,
+            Device::new(self.disk.clone(), self.config, self.workers.clone()),
+        )?;
+        let (mut has_run, mut second_since) = (false, None);
+        let has_left = loop {
+            let listener =
+                if second_since.is_none() { Event::input(&self.socket) } else { self.stop.event() };
+            match wait_for_any(
+                [self.stop.event(), Event::input(&frontend), listener],
+                Some(QUIET_TIME),
+            ) {
+                _ if self.stop.is_requested() => break false,
+                [_, true, _] if !frontend.handle_message() => break !self.stop.is_requested(),
+                [_, true, _] if !has_run && frontend.device().is_running() => {
+                    log::info!("a front end has started the device");
+                    (has_run, self.may_have_guest) = (true, true);
+                }
+                [_, true, _] => {}
+                [_, _, true] => second_since = Some(Instant::now()),
+                _ => frontend.on_quiet(),
+            }
+            if second_since.take_if(|it| it.elapsed() >= SUCCESSOR_TIME).is_some() {
+                while self.socket.accept()?.is_some() {
+                    log::warn!("a second front end was refused: a device serves one at a time");
+                }
+            }
+        };
+        // This fails only when the export is stopping, and leaves the wait to its successor.
+        frontend.device().reset().unwrap_or_else(|error| log::warn!("{error}"));
+        if has_run && has_left {
+            let Counters { requests, copied, failed } = &*self.counters;
+            log::info!(
+                "the front end has left; {} requests so far, {} of them copied and {} failed",
+                requests.get(),
+                copied.get(),
+                failed.get()
+            );
+            self.may_have_guest = false;
+        }
+        Ok(())
+    }
+
+    fn close(self) -> anyhow::Result<()> {
+        let Self { disk, socket, workers, may_have_guest, .. } = self;
+        drop((socket, workers));
+        match disk.status() {
+            DiskStatus::Ended(error) => bail!("the volume was given up: {error}"),
+            // The state file stays, so that our successor is the same client and knows what is unflushed.
+            _ if may_have_guest => return Ok(()),
+            _ if disk.is_flushed() => {}
+            _ => flush(&disk).context("some changes have not been flushed")?,
+        }
+        disk.close().unwrap_or_else(|error| log::warn!("{error}"));
+        Ok(())
+    }
+}
+
+fn flush(disk: &Disk) -> anyhow::Result<()> {
+    let (mut queue, mut completions) = (disk.open_queue(1)?, Vec::new());
+    queue.submit(Request::flush())?;
+    queue.wait(&mut completions, FLUSH_TIME);
+    Ok(completions.pop().context("the volume does not answer")?.result?)
+}

@@ -1,0 +1,95 @@
+//! The guest's memory, as the workers see it. Every address that the guest gives passes through here.
+
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use zcstore_client::{LentFile, Segment};
+use zcstore_os::{Memory, Span};
+
+use super::chain::{Extent, GuestAddress, ReadGuest};
+
+/// An address in the front end's own process. It gives the places of the rings in these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FrontendAddress(pub u64);
+
+#[derive(Clone)]
+pub struct GuestRegion {
+    pub guest: GuestAddress,
+    pub frontend: FrontendAddress,
+    pub file: LentFile,
+}
+
+/// Where regions overlap, the first counts.
+#[derive(Clone, Default)]
+pub struct GuestMemory(pub Vec<GuestRegion>);
+
+impl GuestMemory {
+    /// Adds the segments of an extent, which may span regions. `None` if not all of it is memory.
+    #[inline]
+    pub fn add_segments(&self, extent: Extent, segments: &mut Vec<Segment>) -> Option<()> {
+        self.each_part(extent.address, extent.length as usize, |file, offset, part| {
+            file.segment(offset, part.len()).map(|it| segments.push(it))
+        })
+    }
+
+    /// Stores `data` at `address`. `None` if not all of that is there.
+    #[inline]
+    pub fn write(&self, address: GuestAddress, data: &[u8]) -> Option<()> {
+        self.each_part(address, data.len(), |file, offset, part| {
+            access(file, offset, part.len(), |span| span.write(&data[part]))
+        })
+    }
+
+    /// The mapping that holds all `bytes` at `address`, and their offset in it.
+    pub fn find(&self, address: FrontendAddress, bytes: u64) -> Option<(Memory, u64)> {
+        self.0.iter().find_map(|GuestRegion { frontend, file, .. }| {
+            let (offset, (memory, start)) = (address.0.checked_sub(frontend.0)?, file.mapping());
+            (offset.checked_add(bytes)? <= file.size()).then(|| (memory.clone(), start + offset))
+        })
+    }
+
+    /// Calls `act` for each region that a range lies in, with the offset there and the part of the
+    /// range.
+    #[inline]
+    fn each_part(
+        &self,
+        address: GuestAddress,
+        length: usize,
+        mut act: impl FnMut(&LentFile, u64, std::ops::Range<usize>) -> Option<()>,
+    ) -> Option<()> {
+        let mut done = 0;
+        while done < length {
+            let address = address.0.checked_add(done as u64)?;
+            let (file, offset) =
+                self.0.iter().find_map(|GuestRegion { guest, file, .. }| {
+                    address
+                        .checked_sub(guest.0)
+                        .filter(|&offset| offset < file.size())
+                        .map(|offset| (file, offset))
+                })?;
+            let end = length.min(done + (file.size() - offset) as usize);
+            act(file, offset, done..end)?;
+            done = end;
+        }
+        Some(())
+    }
+}
+
+impl ReadGuest for GuestMemory {
+    #[inline]
+    fn read(&self, address: GuestAddress, data: &mut [u8]) -> Option<()> {
+        self.each_part(address, data.len(), |file, offset, part| {
+            access(file, offset, part.len(), |span| span.read(&mut data[part]))
+        })
+    }
+}
+
+/// `None` if the memory has lost a page.
+#[inline]
+fn access(file: &LentFile, offset: u64, length: usize, act: impl FnOnce(Span<'_>)) -> Option<()> {
+    let (memory, start) = file.mapping();
+    // Each page that is found missing costs a mapping, of which a process has only so many.
+    act(memory.span(start + offset, length).filter(|_| !memory.has_faulted())?);
+    // What has been read must not be read again in place of its copy.
+    compiler_fence(Ordering::SeqCst);
+    (!memory.has_faulted()).then_some(())
+}

@@ -1,0 +1,95 @@
+//! `zcstore vhost`: a volume as a vhost-user-blk device.
+//!
+//! It lends the guest's memory to a [`Disk`](zcstore_client::Disk), and only translates descriptors.
+//! The main thread (`export`) answers the front end's messages (`device`). Each `worker` polls some
+//! of the virtqueues: `virtqueue` takes a request off its `vring` and notes it in `inflight`,
+//! `chain` and `request` parse it, and `memory` turns its addresses into segments.
+
+mod chain;
+mod config;
+mod counters;
+mod device;
+mod export;
+mod frontend;
+#[cfg(fuzzing)]
+pub mod fuzzing;
+mod inflight;
+mod memory;
+mod memory_table;
+mod messages;
+mod request;
+mod virtqueue;
+mod vring;
+mod worker;
+mod workers;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use clap::{Args, value_parser};
+use zcstore_cli::{MetricsFlags, say_ready, stop_on_signal, units};
+
+use self::config::{DeviceConfig, Serial};
+use self::counters::Counters;
+use self::export::Export;
+use self::workers::Workers;
+use crate::export::ExportFlags;
+
+#[derive(Debug, Args)]
+pub struct Flags {
+    #[command(flatten)]
+    export: ExportFlags,
+    /// The most queues that the device offers
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = value_parser!(u16).range(1..=256))]
+    queues: u16,
+    /// Run a worker pinned to this CPU; repeat for more [default: one unpinned worker]
+    #[arg(long = "cpu", value_name = "N", value_parser = zcstore_cli::cpu)]
+    cpus: Vec<usize>,
+    /// The serial number that the guest sees, of up to 20 ASCII characters [default: the start of
+    /// --volume]
+    #[arg(long, value_name = "TEXT")]
+    serial: Option<Serial>,
+    /// The size of the guest's sectors
+    #[arg(long, value_name = "SIZE", default_value = "512", value_parser = sector_size)]
+    logical_block_size: u32,
+    #[command(flatten)]
+    metrics: MetricsFlags,
+}
+
+fn sector_size(text: &str) -> Result<u32, String> {
+    match units::size(text)? {
+        size @ (512 | 1024 | 2048 | 4096) => Ok(size as u32),
+        _ => Err("a logical block has 512, 1024, 2048 or 4096 bytes".into()),
+    }
+}
+
+pub fn run(flags: &Flags) -> anyhow::Result<()> {
+    let mut options = flags.export.start();
+    // A guest takes an error far worse than a wait.
+    options.reconnect_timeout = flags.export.disk.reconnect_timeout.unwrap_or(Duration::MAX);
+    zcstore_os::host::raise_descriptor_limit();
+    let counters = Arc::new(Counters::default());
+    flags.metrics.serve_page(counters.clone())?;
+
+    let is_successor = flags.export.state_path().exists();
+    let (disk, socket) = flags.export.open(&options)?;
+    let volume = options.connection.volume.unwrap_or_default();
+    let config = DeviceConfig {
+        queues: flags.queues,
+        logical_block_size: flags.logical_block_size,
+        serial: flags.serial.unwrap_or_else(|| Serial::of_volume(&volume)),
+    };
+    let stop = stop_on_signal()?;
+    let workers = Workers::start(&disk, &flags.cpus, &counters, stop.clone())?;
+    say_ready(flags.export.ready_line(&disk));
+    Export {
+        disk,
+        socket,
+        config,
+        workers: workers.into(),
+        counters,
+        stop,
+        may_have_guest: is_successor,
+    }
+    .run()
+}

@@ -1,0 +1,288 @@
+//! The data path: one thread that polls some virtqueues and one queue of the disk.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, TryRecvError};
+use std::time::Instant;
+
+use zcstore_client::{Completion, Disk, DiskQueue, Error, Request, Segment, SegmentRequest};
+use zcstore_os::{Event, Linger, Pacer, Poller, Waker};
+
+use super::chain::{Chain, Extent, Head};
+use super::config::Serial;
+use super::counters::Counters;
+use super::memory::GuestMemory;
+use super::request::{Command, Failure, take_command};
+use super::virtqueue::{QueueIndex, Virtqueue};
+
+/// Requests in flight, and their segments. More wait in the guest's rings.
+const DEPTH: usize = 1024;
+const SEGMENTS: usize = 4095;
+
+/// Requests that one virtqueue starts before the others get their turn.
+const BATCH: usize = 32;
+
+/// Something that the main thread has a worker do.
+pub type Order = Box<dyn FnOnce(&mut Worker) + Send>;
+
+/// What the front end has settled for all queues.
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub serial: Serial,
+    /// The driver knows no flush, so it takes every completed write to be safe.
+    pub is_write_through: bool,
+}
+
+pub struct Worker {
+    virtqueues: Vec<Virtqueue>,
+    /// Which of them goes first, so that a full disk queue starves none.
+    first: usize,
+    memory: GuestMemory,
+    settings: Option<Settings>,
+    disk_queue: DiskQueue,
+    poller: Poller,
+    chain: Chain,
+    segments: Vec<Segment>,
+    completions: Vec<Completion>,
+    counters: Arc<Counters>,
+    /// Requests that have been answered and not yet counted, and the copied ones that have been.
+    uncounted: u64,
+    counted_copies: u64,
+    /// A guest could fill the log, so only its first failure is a warning.
+    has_warned: bool,
+}
+
+/// What the disk hands back with a request's completion.
+#[derive(Clone, Copy, zerocopy::FromBytes, zerocopy::IntoBytes)]
+#[repr(C)]
+struct UserData {
+    queue: u16,
+    head: u16,
+    read_bytes: u32,
+}
+
+impl Worker {
+    /// `waker` signals that there are orders.
+    pub fn new(disk: &Disk, waker: &Waker, counters: Arc<Counters>) -> anyhow::Result<Self> {
+        let (mut disk_queue, poller) =
+            (disk.open_queue_for_segments(DEPTH, SEGMENTS)?, Poller::new()?);
+        poller.watch(waker.event(), 0)?;
+        poller.watch(Event::input(&disk_queue.descriptor()?), 0)?;
+        Ok(Self {
+            virtqueues: Vec::new(),
+            first: 0,
+            memory: GuestMemory::default(),
+            settings: None,
+            disk_queue,
+            poller,
+            chain: Chain::default(),
+            segments: Vec::new(),
+            completions: Vec::with_capacity(DEPTH),
+            counters,
+            uncounted: 0,
+            counted_copies: 0,
+            has_warned: false,
+        })
+    }
+
+    /// Serves until the main thread hangs up.
+    pub fn run(mut self, orders: &Receiver<Order>) {
+        let (mut pacer, mut linger, mut last_work) =
+            (Pacer::default(), Linger::new(Linger::usual()), Instant::now());
+        loop {
+            match orders.try_recv() {
+                Ok(order) => {
+                    order(&mut self);
+                    continue;
+                }
+                Err(TryRecvError::Disconnected) => return,
+                Err(TryRecvError::Empty) => {}
+            }
+            let (started, completed, now) =
+                (self.start_requests(), self.finish_requests(), Instant::now());
+            linger.note(completed);
+            if started + completed > 0 {
+                last_work = now;
+                pacer.worked();
+            } else if now < last_work + linger.time(now, self.disk_queue.in_flight()) {
+                pacer.idle();
+            } else {
+                self.sleep();
+            }
+        }
+    }
+
+    fn sleep(&mut self) {
+        self.disk_queue.arm();
+        if self.disk_queue.in_flight() == DEPTH || self.virtqueues.iter().all(Virtqueue::arm) {
+            self.poller.collect(true, drop);
+        }
+        self.virtqueues.iter().for_each(|it| it.vring.suppress_kicks());
+    }
+
+    /// Returns how many it has taken.
+    fn start_requests(&mut self) -> usize {
+        let (mut count, queues) = (0, self.virtqueues.len());
+        self.first = if self.first + 1 < queues { self.first + 1 } else { 0 };
+        for position in (self.first..queues).chain(0..self.first) {
+            for _ in 0..BATCH.min(DEPTH - self.disk_queue.in_flight()) {
+                let virtqueue = &mut self.virtqueues[position];
+                let (index, Some(head)) =
+                    (virtqueue.index, virtqueue.take(&mut self.chain, &self.memory))
+                else {
+                    break;
+                };
+                if let Some(outcome) = self.start(index, head).transpose() {
+                    self.answer(position, head, outcome);
+                }
+                count += 1;
+            }
+        }
+        count
+    }
+
+    /// Gives the request in `chain` to the disk, or carries it out and says how many bytes that has
+    /// put into its buffers.
+    #[inline]
+    fn start(
+        &mut self,
+        QueueIndex(queue): QueueIndex,
+        Head(head): Head,
+    ) -> Result<Option<u32>, Failure> {
+        let Self { chain, memory, segments, disk_queue, .. } = self;
+        let Settings { serial, is_write_through } =
+            self.settings.as_ref().expect("they come with a virtqueue");
+        let user_data = |read_bytes| zerocopy::transmute!(UserData { queue, head, read_bytes });
+        let request = match take_command(chain, memory)? {
+            Command::Read { offset, length } => {
+                let request =
+                    SegmentRequest::read(offset, translate(&chain.writable, memory, segments)?);
+                disk_queue.submit_segments(request.user_data(user_data(length)))?;
+                return Ok(None);
+            }
+            Command::Write { offset } => {
+                let request =
+                    SegmentRequest::write(offset, translate(&chain.readable, memory, segments)?);
+                let request = if *is_write_through { request.force_unit_access() } else { request };
+                disk_queue.submit_segments(request.user_data(user_data(0)))?;
+                return Ok(None);
+            }
+            Command::GetSerial => return store(&serial.0, &chain.writable, memory).map(Some),
+            Command::Flush => Request::flush(),
+            Command::Discard { offset, length } => Request::discard(offset, length),
+            Command::WriteZeroes { offset, length, may_unmap: true } => {
+                Request::write_zeroes(offset, length)
+            }
+            Command::WriteZeroes { offset, length, .. } => {
+                Request::write_zeroes(offset, length).keep_allocated()
+            }
+        };
+        let request = if *is_write_through { request.force_unit_access() } else { request };
+        disk_queue.submit(request.user_data(user_data(0))).map_err(|it| it.error)?;
+        Ok(None)
+    }
+
+    /// Returns how many the disk has completed.
+    fn finish_requests(&mut self) -> usize {
+        let mut completions = std::mem::take(&mut self.completions);
+        let count = self.disk_queue.poll(&mut completions);
+        for Completion { user_data, result, .. } in completions.drain(..) {
+            let UserData { queue, head, read_bytes } = zerocopy::transmute!(user_data);
+            let position =
+                self.position(QueueIndex(queue)).expect("a virtqueue outlasts its requests");
+            match result {
+                Err(Error::Cancelled) if self.virtqueues[position].is_tracked() => {
+                    _ = self.virtqueues[position].abandon(Head(head))
+                }
+                result => self.answer(
+                    position,
+                    Head(head),
+                    result.map(|()| read_bytes).map_err(Failure::Disk),
+                ),
+            }
+        }
+        self.completions = completions;
+        if self.uncounted > 0 {
+            let copies = self.disk_queue.copied();
+            self.counters.requests.add(std::mem::take(&mut self.uncounted));
+            self.counters.copied.add(copies - std::mem::replace(&mut self.counted_copies, copies));
+            self.virtqueues.iter_mut().for_each(Virtqueue::publish);
+        }
+        count
+    }
+
+    #[inline]
+    fn answer(&mut self, position: usize, head: Head, outcome: Result<u32, Failure>) {
+        if let Err(failure) = &outcome {
+            let level = if std::mem::replace(&mut self.has_warned, true) {
+                log::Level::Debug
+            } else {
+                log::Level::Warn
+            };
+            log::log!(level, "a request failed: {failure}");
+            self.counters.failed.add(1);
+        }
+        self.virtqueues[position].answer(head, &outcome, &self.memory);
+        self.uncounted += 1;
+    }
+
+    #[inline]
+    fn position(&self, index: QueueIndex) -> Option<usize> {
+        self.virtqueues.iter().position(|it| it.index == index)
+    }
+}
+
+/// The main thread's orders.
+impl Worker {
+    pub fn add(&mut self, virtqueue: Virtqueue, settings: Settings) -> std::io::Result<()> {
+        self.poller.watch(virtqueue.kick(), 0)?;
+        self.virtqueues.push(virtqueue);
+        (self.settings, self.has_warned) = (Some(settings), false);
+        Ok(())
+    }
+
+    pub fn virtqueue(&mut self, index: QueueIndex) -> Option<&mut Virtqueue> {
+        self.position(index).map(|it| &mut self.virtqueues[it])
+    }
+
+    /// Sends no more of a virtqueue's requests.
+    pub fn cancel(&mut self, index: QueueIndex) {
+        self.disk_queue.cancel(|user_data| {
+            let UserData { queue, .. } = zerocopy::transmute!(user_data);
+            queue == index.0
+        });
+    }
+
+    /// Takes a virtqueue away, unless it has requests in flight.
+    pub fn remove_if_idle(&mut self, index: QueueIndex) -> Option<Virtqueue> {
+        let position = self.position(index).filter(|&it| self.virtqueues[it].in_flight() == 0)?;
+        let virtqueue = self.virtqueues.swap_remove(position);
+        self.poller.forget(virtqueue.kick());
+        Some(virtqueue)
+    }
+
+    pub fn set_memory(&mut self, memory: GuestMemory) {
+        self.virtqueues.iter_mut().for_each(|it| it.vring.remap(&memory));
+        self.memory = memory;
+    }
+}
+
+#[inline]
+fn translate<'a>(
+    extents: &[Extent],
+    memory: &GuestMemory,
+    segments: &'a mut Vec<Segment>,
+) -> Result<std::vec::Drain<'a, Segment>, Failure> {
+    let added = extents.iter().try_for_each(|&it| memory.add_segments(it, segments));
+    added.and(Some(segments.drain(..))).ok_or(Failure::OutsideMemory)
+}
+
+/// Stores as much of `data` as fits, and returns how much.
+fn store(data: &[u8], extents: &[Extent], memory: &GuestMemory) -> Result<u32, Failure> {
+    let mut done = 0;
+    for extent in extents {
+        let end = data.len().min(done + extent.length as usize);
+        memory.write(extent.address, &data[done..end]).ok_or(Failure::OutsideMemory)?;
+        done = end;
+    }
+    Ok(done as u32)
+}
