@@ -35,6 +35,24 @@ impl Wire {
         std::env::var("ZCSTORE_TEST_DEVICE").ok().filter(|_| self == Self::Verbs)
     }
 
+    /// The flags that choose it on a relay whose target has been given its device.
+    pub fn relay_flags(self) -> String {
+        match self {
+            #[cfg(feature = "doca")]
+            Self::Doca => format!("-d {} -r {}", crate::doca::DPU, crate::doca::HOST),
+            _ => self.flags(),
+        }
+    }
+
+    /// The devices that a target and a client need for it, if they cannot find them by themselves.
+    pub fn target_and_client_devices(self) -> Option<[&'static str; 2]> {
+        match self {
+            #[cfg(feature = "doca")]
+            Self::Doca => Some([crate::doca::STORAGE, crate::doca::HOST]),
+            _ => None,
+        }
+    }
+
     /// The flags that choose it on a server.
     pub fn flags(self) -> String {
         let device = self.device().map(|device| format!(" --device {device}"));

@@ -38,6 +38,7 @@ struct State {
     inject_fault: Option<(u64, InjectedFault)>,
     stalled: bool,
     jobs: usize,
+    jobs_ever: usize,
     growth: u64,
 }
 
@@ -59,6 +60,11 @@ impl LateVolume {
     /// Makes it larger.
     pub fn grow(&self, bytes: u64) {
         self.state().growth += bytes;
+    }
+
+    /// How many jobs it has started.
+    pub fn jobs_ever(&self) -> usize {
+        self.state().jobs_ever
     }
 
     /// How many jobs it has started and not finished.
@@ -108,7 +114,8 @@ impl VolumeQueue for LateQueue {
         let operations = self.rng.usize(..=Job::operations(jobs).count());
         let taken = || Job::operations(jobs).take(operations);
         self.jobs.extend(taken().map(Vec::from));
-        self.volume.state().jobs += operations;
+        let mut state = self.volume.state();
+        (state.jobs, state.jobs_ever) = (state.jobs + operations, state.jobs_ever + operations);
         taken().map(<[Job]>::len).sum()
     }
 

@@ -18,6 +18,7 @@ mod process;
 mod public;
 mod stack;
 mod terminal;
+pub mod virtio;
 
 use std::time::{Duration, Instant};
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use comch_to_rdma::Relay;
 use target_rdma::{CatalogEditor, Target};
-use zcstore_client::{Connection, Error, Options};
+use zcstore_client::{Access, Connection, Disk, DiskOptions, Error, Options};
 use zcstore_os::{SystemClock, host};
 use zcstore_protocol::{Incarnation, RelayId};
 use zcstore_transport::link::{TcpDialer, TcpLinks, our_site};
@@ -182,6 +182,16 @@ impl Stack {
         let mut options = Deployment::options(&self.channel);
         change(&mut options);
         Connection::open_on(self.open_channel(), Arc::new(SystemClock), &options)
+    }
+
+    /// A disk with a claim. Its channel is never the awkward one.
+    pub fn open_disk(&self) -> Disk {
+        let mut options = DiskOptions::default();
+        options.connection = Deployment::options(&self.channel);
+        options.connection.access = Access::Exclusive;
+        options.connection.device =
+            self.backend.wire.target_and_client_devices().map(|[_, it]| it.into());
+        Disk::open(&options).unwrap()
     }
 
     /// A connection.

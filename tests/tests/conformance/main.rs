@@ -6,12 +6,14 @@ mod data;
 mod endings;
 mod live;
 mod operations;
+mod segments;
 mod unruly;
 
 use data::*;
 use endings::*;
 use live::*;
 use operations::*;
+use segments::*;
 use unruly::*;
 use zcstore_harness::{Backend, Store, Wire, suite};
 
@@ -31,6 +33,8 @@ macro_rules! conformance {
             a_descriptor_signals_completions_and_the_end,
             regions_come_and_go_under_an_open_queue,
             queues_that_are_closed_or_dropped_give_up_their_ids,
+            segments_are_used_in_place_and_in_order,
+            many_segments_reach_the_volume_as_one_operation,
             offsets_have_64_bits,
             an_io_error_fails_only_its_request,
             a_slow_request_outlives_the_io_timeout,
@@ -58,6 +62,7 @@ macro_rules! on_a_file {
             a_parked_queue_wakes_up,
             zeroes_and_discards_reach_their_range_and_no_further,
             regions_come_and_go_under_an_open_queue,
+            segments_are_used_in_place_and_in_order,
             a_flush_is_acknowledged_only_after_a_sync_that_began_after_it,
             after_a_failed_flush_none_succeeds,
         ]);
@@ -74,6 +79,7 @@ suite!(
         a_full_queue_completes_each_request_once,
         a_new_connection_waits_for_an_old_write,
         a_stopping_relay_finishes_what_it_forwarded,
+        segments_are_used_in_place_and_in_order,
     ]
 );
 

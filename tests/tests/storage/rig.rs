@@ -81,7 +81,7 @@ impl Rig {
         let target = Process::spawn(&mut folder.command_under(wrapper, "target_rdma", &flags));
         let address = target.address();
         let channel = unique_channel();
-        let relay = Deployment::start_relay(&address, &channel, &wire.flags());
+        let relay = Deployment::start_relay(&address, &channel, &wire.relay_flags());
         relay.prints("ready");
         Self { servers: Deployment { relay, target, address, channel }, folder, wire }
     }
@@ -110,7 +110,7 @@ impl Rig {
     pub fn restart_relay(&mut self) {
         let Deployment { relay, address, channel, .. } = &mut self.servers;
         relay.signal(Signal::KILL);
-        let next = Deployment::start_relay(address, channel, &self.wire.flags());
+        let next = Deployment::start_relay(address, channel, &self.wire.relay_flags());
         next.prints("ready");
         *relay = next;
     }

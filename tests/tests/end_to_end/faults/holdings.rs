@@ -3,6 +3,7 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use serde_json::Value;
 use zcstore_harness::{PATIENCE, Process, Wire, wait_for};
 
 #[derive(Debug, PartialEq, Eq)]
@@ -76,7 +77,19 @@ fn stops_waking(server: &Process) {
     });
 }
 
+/// The kernel lists a queue pair under the thread that made it, which may have ended. The device's
+/// context was opened by the main thread.
 fn queue_pairs(server: &Process) -> usize {
-    let listed = Process::spawn(Command::new("rdma").args(["resource", "show", "qp"])).wait();
-    listed.exited(0).stdout.matches(&format!(" pid {} ", server.id())).count()
+    let list = |kind| {
+        let listed =
+            Process::spawn(Command::new("rdma").args(["--json", "resource", "show", kind])).wait();
+        listed.exited(0).json().as_array().unwrap().clone()
+    };
+    let numbers = |kind, owner: &str, owners: Vec<Value>, number: &str| {
+        Vec::from_iter(
+            list(kind).iter().filter(|it| owners.contains(&it[owner])).map(|it| it[number].clone()),
+        )
+    };
+    let contexts = numbers("ctx", "pid", vec![server.id().into()], "ctxn");
+    numbers("qp", "pdn", numbers("pd", "ctxn", contexts, "pdn"), "lqpn").len()
 }

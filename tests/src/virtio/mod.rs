@@ -1,0 +1,9 @@
+//! A bare virtio-blk driver and vhost-user front end, which stand in for a guest and its QEMU.
+
+mod frontend;
+mod queue;
+mod ram;
+
+pub use frontend::{Frontend, Inflight};
+pub use queue::{Buffer, Descriptor, Queue, Used};
+pub use ram::Ram;
