@@ -47,7 +47,7 @@ struct Flags {
     #[arg(long, global = true)]
     only: Vec<String>,
 
-    /// Where the file and nbd suites keep a file of 1 GiB: a folder on the disk to measure
+    /// Where the file, nbd and vhost suites keep a file of 1 GiB: a folder on the disk to measure
     #[arg(long, global = true, default_value = "/var/tmp")]
     folder: PathBuf,
 
@@ -86,6 +86,7 @@ enum Suite {
     Push,
     File,
     Nbd,
+    Vhost,
     Tenants,
 }
 
@@ -114,6 +115,7 @@ fn run(flags: Flags) -> anyhow::Result<()> {
             Suite::Push => suites::push::run(&mut rig, flags.remote_target.as_deref())?,
             Suite::File => suites::file::run(&mut rig, &flags.folder)?,
             Suite::Tenants => suites::tenants::run(&mut rig, &flags.folder)?,
+            Suite::Vhost => suites::vhost::run(&mut rig, spdk.as_deref(), &flags.folder)?,
             Suite::Nbd => suites::nbd::run(&mut rig, &flags.folder)?,
         }
     }

@@ -42,7 +42,7 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
     };
     let is_in_region = region_offset.0.is_multiple_of(buffer_alignment.into())
         && regions.get(request.region.index()).is_some_and(|&size| fits(region_offset.0, size));
-    let is_sound = request.flags < 4
+    let is_sound = request.flags < if request.opcode.0 <= 2 { 8 } else { 4 }
         && match (request.opcode.0, read_only) {
             (1, _) | (2, false) => is_in_volume(max_transfer.min(MAX_TRANSFER)) && is_in_region,
             (3, _) => length == 0,

@@ -4,14 +4,23 @@
 use std::alloc::System;
 use std::time::Duration;
 
+use rustix::fs::MemfdFlags;
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
-use zcstore_client::{Disk, DiskOptions, Request};
+use zcstore_client::{Disk, DiskOptions, Request, SegmentRequest};
+use zcstore_harness::virtio::Ram;
 use zcstore_harness::{Backend, Deployment, PATIENCE, Stack, Wire, wait_for};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 const DEPTH: usize = 32;
+
+fn settle(counted: &mut Region<'_, System>) {
+    wait_for("the control threads to settle", || {
+        std::thread::sleep(Duration::from_millis(50));
+        (counted.change_and_reset().allocations == 0).then_some(())
+    });
+}
 
 #[test]
 fn requests_allocate_nothing_and_aligned_buffers_stay_in_place() {
@@ -24,10 +33,7 @@ fn requests_allocate_nothing_and_aligned_buffers_stay_in_place() {
     // A call goes through both control threads behind the last of set-up, so they are done with it.
     let _last = disk.lend(1, 4096).unwrap();
     let mut counted = Region::new(ALLOCATOR);
-    wait_for("the control threads to settle", || {
-        std::thread::sleep(Duration::from_millis(50));
-        (counted.change_and_reset().allocations == 0).then_some(())
-    });
+    settle(&mut counted);
 
     for round in 0..400 {
         for (block, buffer) in (round..).zip(idle.drain(..)) {
@@ -44,6 +50,29 @@ fn requests_allocate_nothing_and_aligned_buffers_stay_in_place() {
             idle.push(buffer);
         }
     }
+    let during = counted.change_and_reset();
+    assert_eq!(during.allocations + during.reallocations, 0);
+
+    // Each list of segments is allocated when it is first needed.
+    let file = disk.lend_file(&*Ram::memfd(MemfdFlags::empty(), 1 << 20), 0, 1 << 20).unwrap();
+    let mut queue = disk.open_queue_for_segments(DEPTH, 4 * DEPTH).unwrap();
+    let mut round = |offset| {
+        for kind in [SegmentRequest::read, SegmentRequest::write].into_iter().cycle().take(DEPTH) {
+            queue
+                .submit_segments(kind(
+                    offset,
+                    [3, 1, 2].map(|page| file.segment(page * 4096, 4096).unwrap()),
+                ))
+                .unwrap();
+        }
+        while queue.in_flight() > 0 {
+            assert!(queue.wait(&mut completions, PATIENCE) > 0);
+        }
+        completions.drain(..).for_each(|it| it.result.unwrap());
+    };
+    round(0);
+    settle(&mut counted);
+    (0..400).for_each(&mut round);
     let during = counted.change_and_reset();
     assert_eq!(during.allocations + during.reallocations, 0);
     drop(std::hint::black_box(Box::new(0u8)));

@@ -8,6 +8,8 @@ pub mod nvme_of;
 pub mod perftest;
 pub mod ring_chain;
 pub mod spdk;
+pub mod storage_daemon;
+pub mod virtio;
 
 use std::process::Command;
 use std::time::Instant;

@@ -1,8 +1,8 @@
-//! SPDK's NVMe over Fabrics target on a malloc bdev, under SPDK's own perf tool. Each polls on a
-//! core of its own.
+//! SPDK's NVMe over Fabrics target on a malloc bdev, under SPDK's own perf tool, and its vhost
+//! target. Each polls on a core of its own.
 
 use std::net::TcpListener;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -15,6 +15,7 @@ use crate::rig::{BLOCK_BYTES, Load, Rig};
 
 const SUBSYSTEM: &str = "nqn.2016-06.io.spdk:peer";
 const TARGET: &str = "build/bin/nvmf_tgt";
+const VHOST: &str = "build/bin/vhost";
 const PERF: &str = "build/bin/spdk_nvme_perf";
 
 /// What each program needs for its pools, besides the volume.
@@ -44,33 +45,21 @@ pub fn name(fabric: Fabric, load: Load) -> String {
 }
 
 pub fn iops(rig: &Rig, build: Option<&Path>, fabric: Fabric, load: Load) -> Result<f64> {
-    let build = build.ok_or(Missing("name a build with --spdk or ZCSTORE_SPDK".into()))?;
-    for program in [TARGET, PERF].map(|program| build.join(program)) {
-        ensure!(program.is_file(), Missing(format!("there is no {}", program.display())));
-    }
+    let build = find(build, &[TARGET, PERF])?;
     if fabric == Fabric::Rdma {
         ensure!(is_guest(), Missing("it runs only under guest/bench".into()));
         reserve_huge_pages(load);
     }
     let (folder, huge) = (tempfile::tempdir()?, has_huge_pages(load));
-    let command = |program: &str, mebibytes: usize| {
-        let mut command = Command::new(build.join(program));
-        // DPDK keeps its files in the runtime directory.
-        command.env("RUNTIME_DIRECTORY", folder.path());
-        command.env("LD_LIBRARY_PATH", build.join("build/lib"));
-        command.args(["-s", &mebibytes.to_string(), "--iova-mode", "va"]);
-        command.args((!huge).then_some("--no-huge"));
-        command
-    };
-
+    let command = |program, mebibytes| command(build, program, folder.path(), mebibytes, huge);
     let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
-    let config = folder.path().join("config.json");
-    std::fs::write(&config, configuration(fabric, port, load).to_string())?;
-    let mut target = command(TARGET, TARGET_MEBIBYTES + (load.capacity >> 20));
-    target.args(["--no-pci", "--disable-cpumask-locks", "--num-trace-entries", "0"]);
-    target.args(["-m", &format!("[{}]", rig.target_cpu)]).args(huge.then_some("--huge-unlink"));
-    target.arg("--json").arg(config).arg("--rpc-socket").arg(folder.path().join("rpc"));
-    let target = Process::spawn(&mut target);
+    let target = start_server(
+        rig,
+        command(TARGET, TARGET_MEBIBYTES + (load.capacity >> 20)),
+        folder.path(),
+        &configuration(fabric, port, load),
+        huge,
+    )?;
     target.logs("Target Listening");
 
     // It takes whole seconds.
@@ -88,13 +77,71 @@ pub fn iops(rig: &Rig, build: Option<&Path>, fabric: Fabric, load: Load) -> Resu
     Ok(iops.with_context(|| format!("no result in: {printed}"))?.parse()?)
 }
 
+/// SPDK's vhost target on a malloc bdev, and its socket in `folder`.
+pub fn serve_vhost(
+    rig: &Rig,
+    build: Option<&Path>,
+    folder: &Path,
+    load: Load,
+) -> Result<(Process, PathBuf)> {
+    let build = find(build, &[VHOST])?;
+    ensure!(has_huge_pages(load), Missing("its vhost target needs huge pages".into()));
+    let controller =
+        call("vhost_create_blk_controller", json!({ "ctrlr": "socket", "dev_name": "volume" }));
+    let config = json!({ "subsystems": [malloc_bdev(load), { "subsystem": "vhost_blk", "config": [controller] }] });
+    let mut vhost = command(build, VHOST, folder, TARGET_MEBIBYTES + (load.capacity >> 20), true);
+    vhost.arg("-S").arg(folder);
+    let (server, socket) =
+        (start_server(rig, vhost, folder, &config, true)?, folder.join("socket"));
+    server.logs("binding succeeded");
+    Ok((server, socket))
+}
+
+fn find<'a>(build: Option<&'a Path>, programs: &[&str]) -> Result<&'a Path> {
+    let build = build.ok_or(Missing("name a build with --spdk or ZCSTORE_SPDK".into()))?;
+    for program in programs.iter().map(|program| build.join(program)) {
+        ensure!(program.is_file(), Missing(format!("there is no {}", program.display())));
+    }
+    Ok(build)
+}
+
+fn command(build: &Path, program: &str, folder: &Path, mebibytes: usize, huge: bool) -> Command {
+    let mut command = Command::new(build.join(program));
+    // DPDK keeps its files in the runtime directory.
+    command.env("RUNTIME_DIRECTORY", folder);
+    command.env("LD_LIBRARY_PATH", build.join("build/lib"));
+    command.args(["-s", &mebibytes.to_string(), "--iova-mode", "va"]);
+    command.args((!huge).then_some("--no-huge"));
+    command
+}
+
+fn start_server(
+    rig: &Rig,
+    mut server: Command,
+    folder: &Path,
+    config: &Value,
+    huge: bool,
+) -> Result<Process> {
+    let path = folder.join("config.json");
+    std::fs::write(&path, config.to_string())?;
+    server.args(["--no-pci", "--disable-cpumask-locks", "--num-trace-entries", "0"]);
+    server.args(["-m", &format!("[{}]", rig.target_cpu)]).args(huge.then_some("--huge-unlink"));
+    Ok(Process::spawn(server.arg("--json").arg(path).arg("--rpc-socket").arg(folder.join("rpc"))))
+}
+
+fn call(method: &str, params: Value) -> Value {
+    json!({ "method": method, "params": params })
+}
+
+fn malloc_bdev(load: Load) -> Value {
+    let volume = json!({ "name": "volume", "block_size": BLOCK_BYTES, "num_blocks": load.capacity / BLOCK_BYTES });
+    json!({ "subsystem": "bdev", "config": [call("bdev_malloc_create", volume)] })
+}
+
 /// A write's data travels with its command, no request is split, and TCP sends straight from the
 /// volume's memory.
 fn configuration(fabric: Fabric, port: u16, load: Load) -> Value {
     let (transport, address) = fabric.endpoint();
-    let call = |method: &str, params: Value| json!({ "method": method, "params": params });
-    let blocks = load.capacity / BLOCK_BYTES;
-    let volume = json!({ "name": "volume", "block_size": BLOCK_BYTES, "num_blocks": blocks });
     let tuning = json!({
         "trtype": transport,
         "in_capsule_data_size": BLOCK_BYTES,
@@ -115,7 +162,7 @@ fn configuration(fabric: Fabric, port: u16, load: Load) -> Value {
         ),
     ];
     json!({ "subsystems": [
-        { "subsystem": "bdev", "config": [call("bdev_malloc_create", volume)] },
+        malloc_bdev(load),
         { "subsystem": "nvmf", "config": nvmf },
     ]})
 }
@@ -125,7 +172,7 @@ fn mebibytes(load: Load) -> usize {
 }
 
 /// Whether enough are reserved already, and this user may take them.
-fn has_huge_pages(load: Load) -> bool {
+pub fn has_huge_pages(load: Load) -> bool {
     let reserved = host::kibibytes("/proc/meminfo", "Hugetlb:").unwrap_or(0);
     reserved as usize >> 20 >= mebibytes(load) && tempfile::tempfile_in("/dev/hugepages").is_ok()
 }

@@ -49,6 +49,14 @@ pub fn latency_us(rig: &Rig, path: &str, kind: Kind) -> Result<f64> {
 }
 
 fn remote(rig: &Rig, path: &str, kind: Kind, depth: usize) -> Result<Value> {
+    Ok(rig.benchmark(
+        &deploy(rig, path)?,
+        &format!("{} --allow-overwrite", rig.load(kind, depth, true)),
+    ))
+}
+
+/// Fresh servers for the file, with their workers pinned.
+pub fn deploy(rig: &Rig, path: &str) -> Result<Deployment> {
     let target = format!("--backing-file {path} --cpu {}", rig.target_cpu);
     let relay = format!("--cpu {}", rig.host_cpu);
     let servers = Deployment::of(&rig.programs, Wire::Shm, &target, &relay);
@@ -58,7 +66,7 @@ fn remote(rig: &Rig, path: &str, kind: Kind, depth: usize) -> Result<Value> {
         "this suite needs io_uring, and a --folder with O_DIRECT:\n{}",
         servers.target.log()
     );
-    Ok(rig.benchmark(&servers, &format!("{} --allow-overwrite", rig.load(kind, depth, true))))
+    Ok(servers)
 }
 
 /// On the target's core, and like the target with registered buffers and many requests a call.

@@ -7,3 +7,4 @@ pub mod shm;
 pub mod tcp;
 pub mod tenants;
 pub mod verbs;
+pub mod vhost;

@@ -83,7 +83,7 @@ impl Descriptor {
 }
 
 impl Queue {
-    /// The memory that one of up to 128 entries needs.
+    /// The memory that it needs, with up to 200 requests in flight.
     pub const BYTES: u64 = 1 << 20;
 
     /// An empty one at `start`, which wants no interrupts.

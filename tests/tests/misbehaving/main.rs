@@ -14,6 +14,7 @@ mod limits;
 mod live;
 mod mock;
 mod rig;
+mod segments;
 mod unsound;
 
 /// Runs tests that take a fabric on both of those that need no device.

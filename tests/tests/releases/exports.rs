@@ -1,6 +1,8 @@
 //! `zcstore nbd` of either release, while the servers under it are killed, upgraded and rolled back.
 
 use rustix::process::Signal;
+use vhost::VhostBackend;
+use zcstore_harness::virtio::{Frontend, Ram};
 use zcstore_harness::{Process, Wire};
 
 use crate::nbd_client::{Client, EIO, FIXED_NEWSTYLE, NO_ZEROES, Negotiation};
@@ -17,6 +19,7 @@ crate::on_shm_and_tcp![
     either_exports_claim_keeps_the_other_release_out,
     either_export_gives_up_memory_that_the_other_release_restarted,
     either_export_gives_up_after_a_writer_of_the_other_release,
+    the_vhost_export_names_the_server_that_cannot_take_a_guests_memory,
 ];
 
 fn export(rig: &Rig, release: Release) -> (Process, Client) {
@@ -123,5 +126,19 @@ fn either_export_gives_up_after_a_writer_of_the_other_release(wire: Wire) {
         export.signal(Signal::CONT);
         assert_gives_up(&export, &client);
         assert_eq!(&rig.folder.read("disk.img")[..6], b"theirs");
+    }
+}
+
+fn the_vhost_export_names_the_server_that_cannot_take_a_guests_memory(wire: Wire) {
+    for (mix, old) in
+        [(Mix { relay: Old, target: New }, "relay"), (Mix { relay: New, target: Old }, "target")]
+    {
+        let rig = Rig::new(mix, wire, MEMORY);
+        let export = rig.client(New, "zcstore", "vhost --socket socket");
+        export.prints("ready");
+        let (frontend, ram) =
+            (Frontend::connect(&rig.folder.path("socket"), &[]), Ram::new(0, 1 << 20));
+        assert!(frontend.socket.set_mem_table(&[ram.description()]).is_err());
+        export.logs(&format!("upgrade the {old}"));
     }
 }

@@ -141,6 +141,20 @@ fn only_requests_that_are_not_aligned_are_copied() {
 }
 
 #[test]
+fn the_target_counts_a_request_with_segments_once() {
+    let export = Export::new(Wire::Tcp, FILE, "");
+    let mut vm = Vm::boot(&export);
+    assert_eq!(
+        [WRITE, READ].map(|kind| vm.queue.run(kind, 0, &[(DATA + 8192, 4096), (DATA, 8192)])),
+        [OK; 2]
+    );
+    let status = export.rig.run("status --interval 1ms --output-format json").exited(0).json();
+    let counts = ["writes", "written_bytes", "reads", "read_bytes"]
+        .map(|it| status["volumes"][0][it].as_u64().unwrap());
+    assert_eq!(counts, [1, 12_288, 1, 12_288]);
+}
+
+#[test]
 fn header_data_and_status_may_be_cut_in_any_way() {
     let export = Export::new(Wire::Shm, MEMORY, "");
     let mut vm = Vm::boot(&export);
