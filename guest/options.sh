@@ -17,6 +17,9 @@ Runs COMMAND as root in a throw-away QEMU guest with the Soft-RoCE device rxe0 o
   --timeout SECONDS  the limit for the boot and the command together [600]
   --peer 'COMMAND'   run a bash command in a second guest (192.0.2.2, 2001:db8::2)
   --peer-mtu N       the MTU of the second guest [as --mtu]
+  --vhost-user-blk SOCKET
+                     give the first guest this vhost-user-blk device as /dev/vda
+  --qemu ARGUMENT    add an argument to the first guest's QEMU (repeatable)
   --kernel VMLINUZ   boot this kernel instead of Debian's; needs --modules
   --modules DIR      that kernel's lib/modules/VERSION folder
   --kvm              use KVM instead of emulation
@@ -34,9 +37,9 @@ check_number() {
 }
 
 parse_options() {
-  output='' peer='' kernel='' modules='' peer_mtu=''
+  output='' peer='' kernel='' modules='' peer_mtu='' vhost_socket=''
   mtu=9000 cpus=2 memory=4096 timeout=600 accelerator=tcg,thread=multi
-  environment=() extra_modules=()
+  environment=() extra_modules=() qemu_arguments=()
 
   while [[ ${1-} == -* ]]; do
     local option=$1
@@ -55,6 +58,8 @@ parse_options() {
       --timeout) timeout=${1-} ;;
       --peer) peer=${1-} ;;
       --peer-mtu) peer_mtu=${1-} ;;
+      --vhost-user-blk) vhost_socket=${1-} ;;
+      --qemu) qemu_arguments+=("${1-}") ;;
       --kernel) kernel=${1-} ;;
       --modules) modules=${1-} ;;
       *) die "unknown option $option; --help lists the options" ;;
@@ -91,6 +96,12 @@ check_options() {
     [[ -f $modules/modules.builtin ]] ||
       die "'$modules' has no modules.builtin; give --modules a lib/modules/VERSION folder"
     kernel=$(realpath -- "$kernel") modules=$(realpath -- "$modules")
+  fi
+
+  if [[ -n $vhost_socket ]]; then
+    [[ -S $vhost_socket ]] || die "'$vhost_socket' is no socket; start the device's back end first"
+    vhost_socket=$(realpath -- "$vhost_socket")
+    extra_modules+=(virtio_blk)
   fi
 
   case $(pwd -P)/ in
