@@ -157,6 +157,11 @@ impl Memory {
         self.0.bytes
     }
 
+    /// Its size, with the rest of its last huge page if it has any.
+    pub fn mapped_bytes(&self) -> usize {
+        self.0.mapped_bytes
+    }
+
     /// Its first byte, on a page boundary.
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {

@@ -1,7 +1,7 @@
 //! Survives a page that vanishes from a mapping of somebody else's file.
 //!
-//! Touching such a page raises `SIGBUS`: the file has been truncated, or a huge page cannot be
-//! allocated. The handler puts a page of zeros in its place and notes the fault, and the access is
+//! Touching such a page raises `SIGBUS`: the file has been truncated, a huge page cannot be
+//! allocated, or the hardware has failed. The handler puts a page of zeros in its place and notes the fault, and the access is
 //! repeated. So whoever has touched a guarded mapping must ask for faults before it acts on that.
 
 use std::collections::BTreeMap;
@@ -72,8 +72,10 @@ fn guarded() -> MutexGuard<'static, BTreeMap<usize, Guarded>> {
 }
 
 extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
-    // SAFETY: the kernel passes a valid record, and for this code it holds an address.
-    let address = unsafe { ((*info).si_code == libc::BUS_ADRERR).then(|| (*info).si_addr()) };
+    // SAFETY: the kernel passes a valid record, and for these codes it holds an address.
+    let address = unsafe {
+        matches!((*info).si_code, libc::BUS_ADRERR | libc::BUS_MCEERR_AR).then(|| (*info).si_addr())
+    };
     if address.is_some_and(replace_page) {
         return;
     }

@@ -130,7 +130,7 @@ impl Exposed {
         let registration = Registration::with_access(domain, Memory::shared(file)?, access)?;
         let memory = &registration.memory;
         // SAFETY: this is the mapping's only handle, and this type never lets it out or uses it.
-        unsafe { mprotect(memory.as_ptr().cast(), memory.bytes(), MprotectFlags::empty()) }
+        unsafe { mprotect(memory.as_ptr().cast(), memory.mapped_bytes(), MprotectFlags::empty()) }
             .doing("lock ourselves out of a region")?;
         Ok(Self(registration))
     }

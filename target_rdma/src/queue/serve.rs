@@ -17,7 +17,7 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use zcstore_control::RegionChange;
 use zcstore_metrics::Recorder;
@@ -35,12 +35,18 @@ use crate::qos::{Flow, Gate, Wake};
 /// The fewest requests that any fabric hands over at a time when it has more.
 const FULL_BATCH: usize = 16;
 
+/// How long a request waits for its next segment. What has come by then is carried out, so that it
+/// holds nothing that other queues need, such as landing memory.
+const SEGMENT_TIMEOUT: Duration = Duration::from_secs(1);
+
 pub struct Server {
     pub relay: Downstream<dyn TargetQueue>,
     pub volume: Box<dyn VolumeQueue>,
     bounds: Bounds,
     fabric_moves_payload: bool,
     slots: Slots,
+    /// When the latest segment came.
+    last_segment: Option<Instant>,
     received: VecDeque<Ticket>,
     /// The tenant's way through the scheduler, and how many of `received` have passed it.
     pub gate: Option<Gate>,
@@ -79,6 +85,7 @@ impl Server {
             gate,
             passed: 0,
             recorder,
+            last_segment: None,
             received: VecDeque::with_capacity(credits),
             for_fabric: Backlog::new(credits),
             for_volume: Backlog::new(credits),
@@ -110,6 +117,12 @@ impl Server {
     pub fn poll(&mut self, now: Instant) -> Result<Polled> {
         let mut moved = self.receive(now)?;
         if self.in_flight() > 0 {
+            if self.segment_deadline().is_some_and(|deadline| now >= deadline)
+                && let Some(first) = self.slots.end_unfinished()
+            {
+                self.recorder.begin(first.0, now);
+                self.received.push_back(first);
+            }
             // Old work first, so that its replies do not queue behind new payload.
             if self.reap_payload() {
                 moved = true;
@@ -141,6 +154,7 @@ impl Server {
                 match self.bounds.check(request) {
                     Ok(request) => {
                         self.slots.occupy(request, begin);
+                        self.last_segment = Some(now);
                         Ok(None)
                     }
                     Err(refusal) => {
@@ -155,6 +169,11 @@ impl Server {
                 return Ok(is_alive);
             }
         }
+    }
+
+    #[inline]
+    fn segment_deadline(&self) -> Option<Instant> {
+        self.last_segment.filter(|_| self.slots.has_unfinished()).map(|it| it + SEGMENT_TIMEOUT)
     }
 
     fn schedule(&mut self, now: Instant, has_moved: bool) {
@@ -280,6 +299,7 @@ impl Server {
         let wake = self.gate.as_ref().map_or(Wake::Never, Gate::wake);
         let must_poll = told_again || volume_is_polled || wake == Wake::Soon;
         let deadline = if let Wake::At(deadline) = wake { Some(deadline) } else { None };
+        let deadline = deadline.into_iter().chain(self.segment_deadline()).min();
         Ok((armed.min(if must_poll { Armed::NoEvent } else { Armed::Yes }), deadline))
     }
 

@@ -96,6 +96,11 @@ impl Slots {
         }
     }
 
+    #[inline]
+    pub fn has_unfinished(&self) -> bool {
+        self.unfinished.is_some()
+    }
+
     /// Stops waiting for more segments, and returns the request that was.
     pub fn end_unfinished(&mut self) -> Option<Ticket> {
         self.unfinished.take().map(|latest| self.get(latest).first)

@@ -22,7 +22,7 @@ fn the_target_waits_for_no_segment_after_a_request_that_does_not_fit() {
         replies.sort_by_key(|it| it.0);
         assert_eq!(replies, [(FIRST.tag.slot, Status::OK), (second.tag.slot, status)]);
     }
-    queue.send(FIRST);
+    assert_eq!(queue.status_of(FIRST), Status::OK, "nor for ever");
     relay.close();
 }
 

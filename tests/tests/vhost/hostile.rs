@@ -189,5 +189,16 @@ fn truncated_memory_fails_the_requests_that_name_it(wire: Wire) {
     }
 }
 
+/// Drivers leave an old status in place, which is usually a success.
+#[test]
+fn a_request_that_fails_in_the_region_of_its_status_byte_says_so() {
+    let export = Export::new(Wire::Shm, FILE, "");
+    let mut vm = Vm::boot(&export);
+    vm.ram.file.set_len(DATA).unwrap();
+    let head = vm.queue.submit(READ, 512, &[(DATA, 512)]);
+    vm.ram.write(vm.queue.status_of(head).0, &[OK as u8]);
+    assert_eq!(u32::from(vm.queue.wait().status), IO_ERROR);
+}
+
 crate::on_fabrics!(shm[truncated_memory_fails_the_requests_that_name_it]);
 crate::on_fabrics!(tcp[truncated_memory_fails_the_requests_that_name_it]);

@@ -33,9 +33,13 @@ fn assert_nothing_lands_after_the_answer(vm: &mut Vm, wake: impl FnOnce()) {
 
 fn a_request_waits_for_a_frozen_peer_that_has_its_memory(wire: Wire) {
     let export = Export::new(wire, MEMORY, IMPATIENT);
-    let (mut vm, servers) = (Vm::boot(&export), &export.rig.servers);
+    let servers = &export.rig.servers;
+    waits_for(&export, if wire == Wire::Shm { &servers.target } else { &servers.relay });
+}
+
+fn waits_for(export: &Export, holder: &Process) {
+    let mut vm = Vm::boot(export);
     vm.write(0, &[1; 4096]);
-    let holder = if wire == Wire::Shm { &servers.target } else { &servers.relay };
     holder.freeze();
     start_read(&mut vm);
     export.process.logs(STILL_REACHABLE);
@@ -141,4 +145,21 @@ fn in_guest_a_request_waits_for_a_killed_targets_last_direct_read() {
         [1; 4096],
         "the dead target's read has not landed, so this proves nothing"
     );
+}
+
+#[test]
+#[ignore = "needs root, for a process namespace: guest/test-verbs"]
+fn as_root_an_export_that_cannot_see_its_relays_process_waits_too() {
+    let mut export = Export::new(Wire::Shm, MEMORY, IMPATIENT);
+    export.process.signal(Signal::TERM);
+    export.process.wait().exited(0);
+    let plain = export.command();
+    let mut contained = Command::new("unshare");
+    contained
+        .args(["--pid", "--kill-child", "--mount-proc"])
+        .arg(plain.get_program())
+        .args(plain.get_args());
+    export.process = Process::spawn(&mut contained);
+    export.process.prints("ready");
+    waits_for(&export, &export.rig.servers.target);
 }

@@ -141,3 +141,13 @@ fn requests_fail_once_the_volume_has_been_replaced() {
     export.process.signal(Signal::TERM);
     export.process.wait().exited(1).logged("the volume was given up");
 }
+
+#[test]
+fn a_successor_does_not_run_without_its_predecessors_state_file() {
+    let mut export = Export::new(Wire::Shm, MEMORY, "");
+    export.process.signal(Signal::KILL);
+    export.process.wait();
+    std::fs::write(export.socket().with_extension("state"), "something else").unwrap();
+    export.start_successor();
+    export.process.wait().exited(1).logged("it is not a state file");
+}

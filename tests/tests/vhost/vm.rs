@@ -65,7 +65,11 @@ impl Export {
     }
 
     pub fn start_successor(&mut self) {
-        self.process = Process::spawn(&mut self.rig.tool(&self.flags));
+        self.process = Process::spawn(&mut self.command());
+    }
+
+    pub fn command(&self) -> std::process::Command {
+        self.rig.tool(&self.flags)
     }
 
     pub fn restart_target(&mut self) {

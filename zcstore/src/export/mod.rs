@@ -65,6 +65,8 @@ impl ExportFlags {
         ExportSocket::check_free(&self.socket)?;
         let disk = match StateFile::open(self.state_path()) {
             Ok(state) => Disk::open_with_state(options, state),
+            // It may bear the locks that keep a running guest's memory safe.
+            Err(error) if !options.start_afresh && self.state_path().exists() => Err(error),
             Err(error) => {
                 log::warn!(
                     "{error}. Running without a state file: after a restart, this export will be a new client"

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU16, AtomicU64};
 use vhost::vhost_user::message::VhostUserInflight;
 use zcstore_os::{Memory, MemoryFile};
 
-use super::chain::Head;
+use super::chain::{Head, MAX_QUEUE_SIZE};
 use super::vring::RingIndex;
 
 /// A queue's header, and its fields' offsets. An entry for each descriptor follows.
@@ -36,7 +36,6 @@ pub struct InflightArea {
     memory: Memory,
     start: u64,
     queues: u16,
-    queue_size: u16,
 }
 
 /// One queue's record.
@@ -47,16 +46,16 @@ pub struct Inflight {
     next_order: u64,
 }
 
-fn record_bytes(queue_size: u16) -> u64 {
-    (HEADER_BYTES + u64::from(queue_size) * ENTRY_BYTES).next_multiple_of(64)
-}
+/// Every record has room for the largest queue. On virtio-mmio, a guest may choose a larger one than
+/// the front end has said.
+const RECORD_BYTES: u64 = (HEADER_BYTES + MAX_QUEUE_SIZE as u64 * ENTRY_BYTES).next_multiple_of(64);
 
 impl InflightArea {
     /// An empty one for the front end, and its description.
     pub fn create(
         &VhostUserInflight { num_queues, queue_size, .. }: &VhostUserInflight,
     ) -> io::Result<(VhostUserInflight, File)> {
-        let bytes = u64::from(num_queues) * record_bytes(queue_size);
+        let bytes = u64::from(num_queues) * RECORD_BYTES;
         let file = MemoryFile::create("zcstore-inflight", bytes as usize)?;
         Ok((
             VhostUserInflight::new(bytes, 0, num_queues, queue_size),
@@ -65,29 +64,22 @@ impl InflightArea {
     }
 
     pub fn open(
-        &VhostUserInflight { mmap_size, mmap_offset, num_queues: queues, queue_size }: &VhostUserInflight,
+        &VhostUserInflight { mmap_size, mmap_offset, num_queues: queues, .. }: &VhostUserInflight,
         file: File,
     ) -> io::Result<Self> {
-        let bytes = u64::from(queues) * record_bytes(queue_size);
+        let bytes = u64::from(queues) * RECORD_BYTES;
         if mmap_size < bytes || !mmap_offset.is_multiple_of(8) {
             return Err(io::Error::other("it is too small or misaligned"));
         }
         let file = MemoryFile::borrow(file.into(), mmap_offset, bytes)?;
-        Ok(Self {
-            memory: Memory::shared(&file)?,
-            start: file.bytes() as u64 - bytes,
-            queues,
-            queue_size,
-        })
+        Ok(Self { memory: Memory::shared(&file)?, start: file.bytes() as u64 - bytes, queues })
     }
 
-    /// `None` if it has no room for such a queue, or holds a later release's record of it.
+    /// `None` if it lacks that queue, or holds a later release's record of it.
     pub fn queue(&self, index: u16, size: u16) -> Option<Inflight> {
-        let start = self.start + u64::from(index) * record_bytes(self.queue_size);
+        let start = self.start + u64::from(index) * RECORD_BYTES;
         let record = Inflight { memory: self.memory.clone(), start, size, next_order: 0 };
-        (index < self.queues
-            && size <= self.queue_size
-            && record.field(VERSION).load(Acquire) <= OUR_VERSION)
+        (index < self.queues && record.field(VERSION).load(Acquire) <= OUR_VERSION)
             .then_some(record)
     }
 }
@@ -172,7 +164,7 @@ mod tests {
     /// What a successor finds if the used ring's index is `used`, after requests 5, 2 and 7 have been
     /// taken and `act` has been done.
     fn left_after(used: u16, act: impl FnOnce(&Inflight)) -> Vec<u16> {
-        let (layout, file) = InflightArea::create(&VhostUserInflight::new(0, 0, 2, 8)).unwrap();
+        let (layout, file) = InflightArea::create(&VhostUserInflight::new(0, 0, 2, 2)).unwrap();
         let area = InflightArea::open(&layout, file).unwrap();
         let mut record = area.queue(1, 8).unwrap();
         assert_eq!(record.recover(Wrapping(u16::MAX)), None);

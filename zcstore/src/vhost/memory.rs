@@ -39,6 +39,15 @@ impl GuestMemory {
         })
     }
 
+    /// Stores one byte, even in a region that has lost other pages. `None` if it is in no region.
+    #[inline]
+    pub fn write_status(&self, address: GuestAddress, status: u8) -> Option<()> {
+        self.each_part(address, 1, |file, offset, _| {
+            let (memory, start) = file.mapping();
+            memory.span(start + offset, 1).map(|span| span.write(&[status]))
+        })
+    }
+
     /// The mapping that holds all `bytes` at `address`, and their offset in it.
     pub fn find(&self, address: FrontendAddress, bytes: u64) -> Option<(Memory, u64)> {
         self.0.iter().find_map(|GuestRegion { frontend, file, .. }| {

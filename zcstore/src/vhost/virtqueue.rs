@@ -157,17 +157,20 @@ impl Virtqueue {
     #[cold]
     fn stop_over(&mut self, fault: QueueFault) {
         let fault = if self.vring.has_faulted() { QueueFault::MemoryFault } else { fault };
-        log::error!("queue {} has stopped until the device is reset: {fault}", self.index.0);
-        self.is_broken = true;
-        signal(&self.signals.error);
+        if !std::mem::replace(&mut self.is_broken, true) {
+            log::error!("queue {} has stopped until the device is reset: {fault}", self.index.0);
+            signal(&self.signals.error);
+        }
     }
 
     /// Answers a request that has put this many bytes into its buffers, or has failed. The guest sees
     /// that after [`Self::publish`].
     #[inline]
     pub fn answer(&mut self, head: Head, outcome: &Result<u32, Failure>, memory: &GuestMemory) {
-        // A guest that has taken the status byte's memory away does without it.
-        let _ = memory.write(self.abandon(head), &[status_byte(outcome)]);
+        // The guest would take an old status for this request's.
+        if memory.write_status(self.abandon(head), status_byte(outcome)).is_none() {
+            return self.stop_over(QueueFault::NoStatus);
+        }
         self.vring.put_used(self.next_used, head, outcome.as_ref().map_or(0, |&bytes| bytes) + 1);
         self.inflight.iter().for_each(|it| it.note_used(head));
         self.next_used += 1;

@@ -1,6 +1,7 @@
 //! Memory that a disk's user has borrowed from somebody else, and lends on.
 
 use std::io::ErrorKind;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -10,6 +11,9 @@ use zcstore_protocol::{RegionId, limits};
 
 use crate::Error;
 use crate::control::Serial;
+
+/// Bytes copied between two looks for a fault. Each page that is found missing costs a mapping.
+const COPY_BYTES: usize = 256 << 10;
 
 /// A part of a file in memory, such as a virtual machine's RAM, that has been
 /// [lent](crate::Disk::lend_file) to a disk. Clones are handles on the same one.
@@ -92,14 +96,27 @@ impl LentFile {
 
     /// Fills `data` from `offset` of the lent part.
     pub fn read_at(&self, data: &mut [u8], offset: u64) -> Result<(), Error> {
-        self.span(offset, data.len()).ok_or_else(outside)?.read(data);
-        self.status()
+        self.copy(offset, data.len(), |span, part| span.read(&mut data[part]))
     }
 
     /// Stores `data` at `offset` of the lent part.
     pub fn write_at(&self, data: &[u8], offset: u64) -> Result<(), Error> {
-        self.span(offset, data.len()).ok_or_else(outside)?.write(data);
-        self.status()
+        self.copy(offset, data.len(), |span, part| span.write(&data[part]))
+    }
+
+    fn copy(
+        &self,
+        offset: u64,
+        length: usize,
+        mut copy: impl FnMut(Span<'_>, Range<usize>),
+    ) -> Result<(), Error> {
+        self.span(offset, length).ok_or_else(outside)?;
+        self.status()?;
+        (0..length).step_by(COPY_BYTES).try_for_each(|start| {
+            let part = start..length.min(start + COPY_BYTES);
+            copy(self.span(offset + start as u64, part.len()).ok_or_else(outside)?, part);
+            self.status()
+        })
     }
 
     /// Fails once the memory has vanished. Every request that names it then fails too.

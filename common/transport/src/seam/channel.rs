@@ -13,7 +13,7 @@ pub trait InitiatorChannel: Pipe + Send {
     /// Makes `region` reachable, and returns the handle to send in the next message.
     fn export_region(&mut self, id: RegionId, region: &Region) -> Result<Blob>;
 
-    /// The id of the relay's process, if that runs on this machine.
+    /// The id of the relay's process, if this process can see it.
     fn relay_process(&self) -> Option<u32> {
         None
     }

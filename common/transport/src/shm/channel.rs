@@ -120,7 +120,8 @@ impl InitiatorChannel for SocketChannel {
     }
 
     fn relay_process(&self) -> Option<u32> {
-        self.peer.process.try_into().ok()
+        // The kernel gives 0 for a process in a namespace that we cannot see.
+        self.peer.process.try_into().ok().filter(|&id| id != 0)
     }
 
     fn plan_queue(&mut self, depth: Depth) -> Result<Plan<dyn Requester<Request>>> {

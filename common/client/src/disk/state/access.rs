@@ -19,7 +19,8 @@ impl State {
         connection: Serial,
         relay: Option<u32>,
     ) -> io::Result<AccessLock> {
-        // Behind a DPU, it is this process that has the memory registered.
+        // Behind a DPU, it is this process that has the memory registered. It also stands in for a
+        // relay that cannot be seen, since 0 means that no lock was ever taken.
         let registrant = relay.unwrap_or_else(std::process::id);
         self.words.word(layout::REGISTRANT).store(registrant.into(), Release);
         let file = match self.lock_file() {
