@@ -38,9 +38,11 @@ pub fn iops(rig: &Rig, socket: &Path, load: Load, guest: Guest) -> Result<f64> {
     // SPDK has no event index, so no side gets one.
     let (mut frontend, mut queue) =
         (Frontend::connect(socket, &[VIRTIO_RING_F_EVENT_IDX]), Queue::new(&ram, 0, QUEUE_SIZE));
-    // As QEMU does, so that each side pays for tracking its requests.
-    let inflight = frontend.new_inflight(1, QUEUE_SIZE);
-    frontend.set_inflight(&inflight);
+    // As QEMU does, so that each side that can track its requests pays for that.
+    if frontend.tracks_requests {
+        let inflight = frontend.new_inflight(1, QUEUE_SIZE);
+        frontend.set_inflight(&inflight);
+    }
     frontend.set_memory(&[&ram]);
     frontend.start(0, &mut queue);
 

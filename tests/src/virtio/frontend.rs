@@ -23,6 +23,8 @@ pub struct Frontend {
     pub socket: vhost_user::Frontend,
     /// Virtio's, as the back end has offered them.
     pub offered: u64,
+    /// Whether the back end can keep an in-flight area.
+    pub tracks_requests: bool,
     accepted: u64,
     backend_channel: UnixStream,
 }
@@ -55,7 +57,13 @@ impl Frontend {
         if protocol.contains(Protocol::BACKEND_REQ) {
             socket.set_backend_request_fd(&theirs).unwrap();
         }
-        Self { socket, offered, accepted, backend_channel }
+        Self {
+            socket,
+            offered,
+            tracks_requests: protocol.contains(Protocol::INFLIGHT_SHMFD),
+            accepted,
+            backend_channel,
+        }
     }
 
     /// Makes these the guest's only regions.
