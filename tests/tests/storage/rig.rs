@@ -108,9 +108,17 @@ impl Rig {
     }
 
     pub fn restart_relay(&mut self) {
+        self.restart_relay_with("");
+    }
+
+    pub fn restart_relay_with(&mut self, flags: &str) {
         let Deployment { relay, address, channel, .. } = &mut self.servers;
         relay.signal(Signal::KILL);
-        let next = Deployment::start_relay(address, channel, &self.wire.relay_flags());
+        let next = Deployment::start_relay(
+            address,
+            channel,
+            &format!("{} {flags}", self.wire.relay_flags()),
+        );
         next.prints("ready");
         *relay = next;
     }

@@ -66,10 +66,15 @@ mod absent_target {
     use super::*;
 
     fn a_queue_stops_at_once_and_keeps_its_requests_in_flight(wire: Wire) {
-        let export = Export::new(wire, FILE, "--io-timeout 1h");
+        // No timeout comes to the rescue.
+        let mut export = Export::new(wire, FILE, "--io-timeout 1h");
+        export.rig.restart_relay_with("--control-timeout 1h");
         let mut vm = Vm::boot(&export);
         write_to_a_frozen_target(&export, &mut vm);
-        assert_eq!((vm.stop(), vm.queue.reap()), (5, None));
+        let stop = std::thread::spawn(move || (vm.stop(), vm));
+        wait_for("the queue to stop", || stop.is_finished().then_some(()));
+        let (taken, mut vm) = stop.join().unwrap();
+        assert_eq!((taken, vm.queue.reap()), (5, None));
         vm.start();
         export.rig.servers.target.signal(Signal::CONT);
         assert_both_writes_land(&mut vm);

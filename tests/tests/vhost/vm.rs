@@ -33,8 +33,7 @@ impl Export {
     pub fn new(wire: Wire, volume: &str, flags: &str) -> Self {
         let [target, client] = wire
             .target_and_client_devices()
-            .map(|it| it.map(|it| format!("-d {it}")))
-            .unwrap_or_default();
+            .map_or([wire.flags(), String::new()], |it| it.map(|it| format!("-d {it}")));
         let (volume, folder) = (format!("{volume} {target}"), Folder::under(std::env::temp_dir()));
         let rig = Rig::with(wire, Folder::new(), &volume);
         // An emulated guest is slow, so only a test that asks for a timeout meets one.
