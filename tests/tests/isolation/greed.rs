@@ -76,6 +76,7 @@ fn a_queue_pins_only_so_much_of_its_regions() {
     let connection = servers.connect("a").unwrap();
     let _large = connection.lend(1, 300 << 20).unwrap();
     let _queue = connection.open_queue(1).unwrap();
-    assert!(servers.target.memory("VmPin:") <= 256 << 20);
+    // Pinning a page maps it.
+    assert!(servers.target.memory("RssShmem:") <= 256 << 20);
     servers.serve_b();
 }

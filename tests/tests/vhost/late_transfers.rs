@@ -82,22 +82,7 @@ mod frozen_target {
         assert_nothing_lands_after_the_answer(&mut vm, || target.signal(Signal::CONT));
     }
 
-    /// A socket that had been given the pages themselves would deliver what they hold later.
-    fn never_writes_what_the_guest_has_put_there_since(wire: Wire) {
-        let export = Export::new(wire, MEMORY, IMPATIENT);
-        let (mut vm, target) = (Vm::boot(&export), &export.rig.servers.target);
-        vm.write(0, &[1; 32 << 10]);
-        target.freeze();
-        assert_eq!(vm.queue.run(crate::vm::WRITE, 0, &[(DATA, 32 << 10)]), IO_ERROR);
-        vm.ram.write(DATA, &[0xAA; 32 << 10]);
-        target.signal(Signal::CONT);
-        wait_for("the device to work again", || {
-            (vm.queue.run(READ, 0, &[(DATA + (1 << 20), 512)]) == OK).then_some(())
-        });
-        assert_eq!(vm.read(0, 32 << 10), [1; 32 << 10]);
-    }
-
-    crate::on_fabrics!(tcp [loses_its_access_to_the_relay, never_writes_what_the_guest_has_put_there_since]);
+    crate::on_fabrics!(tcp[loses_its_access_to_the_relay]);
     crate::on_fabrics!(verbs[loses_its_access_to_the_relay]);
 }
 

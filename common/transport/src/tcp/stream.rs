@@ -286,3 +286,48 @@ impl Socket {
         let _ = self.0.shutdown(Shutdown::Both);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::net::TcpListener;
+    use std::os::fd::AsFd;
+
+    use zcstore_os::MemoryFile;
+    use zcstore_protocol::Request;
+
+    use super::*;
+
+    /// What the peer gets of a payload of ones that is overwritten with twos once it has gone.
+    fn late_read(file: &MemoryFile) -> u8 {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let socket = Socket(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
+        let memories: IdTable<_> = [Memory::shared(file).unwrap()].into_iter().collect();
+        let fill = |byte| {
+            memories.get(0).unwrap().span(0, WORTH_SPLICING).unwrap().write(&[byte; WORTH_SPLICING])
+        };
+        let mut writer = Writer::<Request, ()>::new(Depth::new(1).unwrap());
+        writer.send_by_reference();
+        writer.add_payload(
+            Tag::PROBE,
+            Extent { memory: 0, offset: 0, bytes: WORTH_SPLICING, token: () },
+        );
+        fill(1);
+        while !writer.is_empty() {
+            writer.send(&socket, &memories, drop).unwrap();
+        }
+        fill(2);
+        let mut frame = [0; MIN_HEAD_BYTES + 1];
+        listener.accept().unwrap().0.read_exact(&mut frame).unwrap();
+        frame[MIN_HEAD_BYTES]
+    }
+
+    #[test]
+    #[ignore = "needs vmsplice, which some containers forbid; .ci/run runs it"]
+    fn only_the_initiators_own_memory_is_spliced() {
+        let own = MemoryFile::create("test", WORTH_SPLICING).unwrap();
+        let borrowed =
+            MemoryFile::borrow(own.as_fd().try_clone_to_owned().unwrap(), 0, WORTH_SPLICING as u64);
+        assert_eq!([late_read(&own), late_read(&borrowed.unwrap())], [2, 1]);
+    }
+}
