@@ -2,7 +2,7 @@
 
 use zcstore_protocol::ConnectionId;
 use zcstore_protocol::control::link::Call;
-use zcstore_protocol::control::{Fault, Role, Transport};
+use zcstore_protocol::control::{Cause, Fault, Role, Transport};
 
 use super::Relay;
 use super::state::{Source, UplinkId};
@@ -58,10 +58,13 @@ impl Relay {
 
     /// No acknowledgement can come any more. The target fences what the link has left.
     fn lose_link(&mut self, via: UplinkId, fault: &Fault) {
+        let is_passing = matches!(fault.cause(), Cause::Disconnected | Cause::TimedOut);
         self.for_connections(Some(via), |relay, id| {
             if relay.connections.get(&id).is_some_and(|it| it.state.is_known_to_target()) {
                 relay.unfenced.insert(via);
-                relay.abandon(id, fault);
+                if !(is_passing && relay.wait_for_next_link(id)) {
+                    relay.abandon(id, fault);
+                }
             }
         });
     }

@@ -117,6 +117,25 @@ impl Relay {
         Ok(())
     }
 
+    /// Keeps an unanswered `Open` for the next link, and returns whether it has. A client with an
+    /// epoch must ask again by itself, since the target may have stored that epoch as used.
+    pub(super) fn wait_for_next_link(&mut self, id: ConnectionId) -> bool {
+        let Some(Connection {
+            state: state @ State::Opening(_),
+            request: Some(OpenRequest { client: None, .. }),
+            charges,
+            ..
+        }) = self.connections.get_mut(&id)
+        else {
+            return false;
+        };
+        // `ask_target` charges for the attachment again.
+        charges.pop();
+        *state = State::Waiting;
+        self.waiting.insert(id);
+        true
+    }
+
     /// Whether a write of an earlier connection could still land on this volume. A first-release
     /// target does not make a new connection wait for that, so the relay has to.
     fn may_be_overtaken(&self, id: ConnectionId, volume: &Text) -> bool {

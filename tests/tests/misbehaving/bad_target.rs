@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use zcstore_harness::{Deployment, Process, Wire, unique_channel};
 use zcstore_protocol::control::link::{Answer, ToRelay};
-use zcstore_protocol::control::{Blob, Role, Text, channel, encode};
+use zcstore_protocol::control::{Blob, Role, Text, Trailer, channel, encode};
 use zcstore_protocol::limits::{MAX_CONTROL_BYTES, MAX_TRANSFER};
 use zcstore_protocol::{ConnectionId, Geometry, Operation, Reply, Request, Status, Tag};
 
@@ -19,6 +19,7 @@ crate::on_shm_and_tcp![
     an_answer_out_of_turn_ends_its_connection,
     a_reply_to_nothing_in_flight_ends_its_connection,
     garbage_ends_the_link_and_the_relay_dials_again,
+    an_open_that_a_lost_link_left_unanswered_is_sent_on_the_next,
 ];
 
 struct Rig {
@@ -212,4 +213,15 @@ fn a_target_that_stops_in_a_payload_blocks_no_other_connection() {
     served.at_target.stream().write(&frame[BLOCK..]);
     assert_eq!([served.at_initiator.receive()], reply);
     assert!(served.region.is_untouched_from(BLOCK));
+}
+
+fn an_open_that_a_lost_link_left_unanswered_is_sent_on_the_next(wire: Wire) {
+    let mut rig = Rig::new(wire);
+    let (id, initiator) = rig.target.opening();
+    rig.target.link.hang_up();
+    rig.target.link_anew();
+    assert_eq!(rig.target.next_open(), id);
+    rig.target.answer(id, Answer::Failed(Text::of("has heard it twice"), Trailer::NONE));
+    rig.target.assert_blamed(id, &initiator, "has heard it twice");
+    rig.bystander = reading(&rig.target);
 }

@@ -1,7 +1,7 @@
 //! The two kinds of socket, as a mock uses them: every call waits.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 
 use serde::Serialize;
@@ -86,6 +86,10 @@ impl Stream {
         let mut bytes = vec![0; count];
         (&self.0).read_exact(&mut bytes).unwrap();
         bytes
+    }
+
+    pub fn hang_up(&self) {
+        self.0.shutdown(Shutdown::Both).unwrap();
     }
 
     /// A control message as it travels, whatever its length.

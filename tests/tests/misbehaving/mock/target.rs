@@ -67,9 +67,14 @@ impl Target {
     pub fn opening(&self) -> (ConnectionId, Initiator) {
         let initiator = Initiator::greet(&self.channel);
         initiator.0.send(&greetings::open());
+        (self.next_open(), initiator)
+    }
+
+    #[track_caller]
+    pub fn next_open(&self) -> ConnectionId {
         let (id, call) = self.next_call();
         assert!(matches!(call, Call::Open { .. }), "{call:?}");
-        (id, initiator)
+        id
     }
 
     /// The same with its `Open` answered, and the connection's socket on `shm`.

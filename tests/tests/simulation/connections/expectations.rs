@@ -37,9 +37,9 @@ pub fn check_blame(error: &Error, stage: Stage, opened: Time) {
 }
 
 /// A request must not outlast a peer's silence by more than the I/O timeout.
-pub fn check_wait(initiator: Process, opened: Time, submitted: Time) {
+pub fn check_wait(initiator: Process, answered: Time, submitted: Time) {
     let is_silent = faults::any(|it| match it.fault {
-        Fault::Kill(Process::Relay(_) | Process::Target) => opened < it.from,
+        Fault::Kill(Process::Relay(_) | Process::Target) => answered < it.from,
         Fault::Freeze(Process::Relay(_) | Process::Target) | Fault::Cut(Path::Fabric(_)) => {
             it.is_on()
         }

@@ -20,6 +20,8 @@ pub struct Session {
     initiator: Process,
     serial: Serial,
     pub opened: Time,
+    /// An `Open` can outlast a target, so only its answer ties a connection to one.
+    answered: Time,
     pub has_failed: bool,
     depth: usize,
     /// When each request in flight was submitted, by its user data.
@@ -35,6 +37,7 @@ impl Session {
             initiator,
             serial: MODEL.with_borrow_mut(|model| model.open()),
             opened: now(),
+            answered: now(),
             has_failed: false,
             depth: fastrand::usize(1..=8),
             in_flight: BTreeMap::new(),
@@ -54,6 +57,7 @@ impl Session {
         (options.io_timeout, options.control_timeout) = (IO_TIMEOUT, CONTROL_TIMEOUT);
         let clock = Arc::new(VirtualClock::new(self.initiator));
         let connection = self.connection.insert(Connection::open_on(channel, clock, &options)?);
+        self.answered = now();
         let queues = fastrand::usize(1..=2);
         for _ in 0..queues {
             self.idle_buffers.extend(
@@ -120,7 +124,7 @@ impl Session {
     pub fn poll(&mut self) {
         self.collect();
         if let Some((_, &oldest)) = self.in_flight.first_key_value() {
-            expectations::check_wait(self.initiator, self.opened, oldest);
+            expectations::check_wait(self.initiator, self.answered, oldest);
         }
     }
 
