@@ -45,7 +45,8 @@ pub fn open(
                         device.representors()?.join("; ")
                     )));
                 };
-                Ok(Box::new(ComchListener::bind(&device, representor, tenant.channel.as_str())?))
+                let bind = || ComchListener::bind(&device, representor, tenant.channel.as_str());
+                Ok(Box::new(outwait_predecessor(bind)?))
             })?;
             return Ok((listeners, vec![Arc::new(DocaRelay::new(device, settings))]));
         }

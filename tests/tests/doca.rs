@@ -141,3 +141,14 @@ fn the_doctor_reports_capabilities_and_the_version_says_doca() {
     }
     assert!(start("comch_to_rdma", "-v", false).wait().stdout.contains("(with DOCA)"));
 }
+
+#[test]
+fn a_relay_waits_for_its_dying_predecessors_channel() {
+    let Deployment { relay, target: _target, address, channel } = deploy(false);
+    let flags =
+        format!("-d {DPU} -r {HOST} --storage-server {address} --command-channel-name {channel}");
+    let successor = start("comch_to_rdma", &flags, false);
+    successor.logs("DOCA test double");
+    drop(relay);
+    successor.prints("ready");
+}
