@@ -26,6 +26,24 @@ impl Allocation {
         Self(vec![Run { length: range.end - range.start, is_hole: false }])
     }
 
+    /// That of as much of `range` as fits. `next_data` gives the next range that holds data, from an
+    /// offset on; the part of it that lies before that offset is ignored.
+    pub fn of_data<E>(
+        range: Range<u64>,
+        mut next_data: impl FnMut(u64) -> Result<Option<Range<u64>>, E>,
+    ) -> Result<Self, E> {
+        let (mut allocation, Range { mut start, end }) = (Self::default(), range);
+        while start < end {
+            let data = next_data(start)?.unwrap_or(end..end);
+            let (first, last) = (data.start.clamp(start, end), data.end.clamp(start, end));
+            if !(allocation.push(first - start, true) && allocation.push(last - first, false)) {
+                break;
+            }
+            start = last;
+        }
+        Ok(allocation)
+    }
+
     /// Appends bytes, and returns whether there was room. Append nothing after there was none.
     pub fn push(&mut self, length: u64, is_hole: bool) -> bool {
         let is_full = self.0.len() == MAX_RUNS;

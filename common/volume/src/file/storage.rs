@@ -85,15 +85,8 @@ impl Storage {
 
     /// Where a range has holes.
     pub fn map(&self, range: Range<u64>) -> io::Result<Allocation> {
-        let (mut allocation, mut start) = (Allocation::default(), range.start);
-        while start < range.end {
-            let data = disk::next_data(&self.data, start)?.unwrap_or(range.end..range.end);
-            let (first, end) = (data.start.min(range.end), data.end.min(range.end));
-            if !(allocation.push(first - start, true) && allocation.push(end - first, false)) {
-                break;
-            }
-            start = end;
-        }
+        let allocation =
+            Allocation::of_data(range.clone(), |start| disk::next_data(&self.data, start))?;
         // What has been cut off looks like a hole, and must not be taken for zeros.
         self.check_size();
         self.size.require(range.end).map(|()| allocation)

@@ -154,17 +154,14 @@ impl Volume for RbdVolume {
 
     fn map(&self, range: Range<u64>) -> io::Result<Allocation> {
         let handles = self.status.state().handles.clone().ok_or(io::ErrorKind::ConnectionReset)?;
-        let (mut start, end) = (range.start, range.end.min(range.start + MAPPED_BYTES));
-        let ranges = handles.reader().image().data_ranges(start..end).map_err(io::Error::other)?;
-        let mut allocation = Allocation::default();
-        for data in ranges.into_iter().chain(std::iter::once(end..end)) {
-            let (first, last) = (data.start.clamp(start, end), data.end.clamp(start, end));
-            if !(allocation.push(first - start, true) && allocation.push(last - first, false)) {
-                break;
-            }
-            start = last;
-        }
-        Ok(allocation)
+        let range = range.start..range.end.min(range.start + MAPPED_BYTES);
+        let mut data = handles
+            .reader()
+            .image()
+            .data_ranges(range.clone())
+            .map_err(io::Error::other)?
+            .into_iter();
+        Allocation::of_data(range, |_| Ok(data.next()))
     }
 
     fn shared(&self) -> Option<&dyn SharedVolume> {
