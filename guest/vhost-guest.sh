@@ -14,15 +14,6 @@ cd "$scratch" || exit
 readonly FILE_SYSTEM=128 AREA=4 CAPACITY=256
 readonly DEPTH=16 SERIAL=zcstore-test-0123456
 
-# eventually COMMAND...
-eventually() {
-  local deadline=$((SECONDS + 60))
-  until "$@"; do
-    ((SECONDS < deadline)) || die "gave up waiting until: $*"
-    sleep 0.05
-  done
-}
-
 # The guest's functions.
 
 # reads_as FILE VALUE
