@@ -72,7 +72,7 @@ struct Flags {
 enum Command {
     /// Measures the headline figures against an earlier release, and fails if one has fallen
     Release {
-        /// The folder of that release's programs, as `.ci/releases --build` prints it
+        /// The folder of that release's programs, as `tests/scripts/releases --build` prints it
         #[arg(long, value_name = "FOLDER")]
         against: PathBuf,
     },

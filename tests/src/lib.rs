@@ -60,7 +60,7 @@ pub fn is_guest() -> bool {
 /// Runs a shell command that changes the machine, which is allowed only in a throw-away guest.
 #[track_caller]
 pub fn in_guest(script: &str) -> Ended {
-    assert!(is_guest(), "run this with guest/test-verbs");
+    assert!(is_guest(), "run this with tests/scripts/verbs");
     Process::spawn(std::process::Command::new("bash").args(["-ec", script])).wait()
 }
 

@@ -81,14 +81,14 @@ fn shm_and_tcp_allocate_nothing() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: guest/test-verbs"]
+#[ignore = "needs an RDMA device: tests/scripts/verbs"]
 fn verbs_allocates_nothing_where_writes_are_pulled() {
     let backend = Backend { write_mode: WriteMode::Pull, ..Backend::plain(Wire::Verbs) };
     assert_eq!(allocations(backend, 0).under_load, 0);
 }
 
 #[test]
-#[ignore = "needs an RDMA device: guest/test-verbs"]
+#[ignore = "needs an RDMA device: tests/scripts/verbs"]
 fn verbs_allocates_nothing_once_it_has_landing_memory() {
     // Under `push` the first write waits for the grant. Under `auto` writes are pulled meanwhile.
     for (write_mode, warm_up) in [(WriteMode::Push, 1), (WriteMode::Auto, ROUNDS)] {

@@ -22,9 +22,9 @@ mon_debug_no_require_bluestore_for_ec_overwrites = true
 ";
 
 #[test]
-#[ignore = "needs a large guest: guest/test-ceph-rdma"]
+#[ignore = "needs a large guest: tests/scripts/ceph-rdma"]
 fn a_load_survives_a_killed_and_a_frozen_target() {
-    assert!(is_guest(), "run this with guest/test-ceph-rdma");
+    assert!(is_guest(), "run this with tests/scripts/ceph-rdma");
     let device = zcstore_verbs::inventory::Inventory::default().find(None).unwrap();
     let gid = device.ports[0].gids.iter().find(|it| it.ip().is_ipv4()).unwrap();
     let port = format!("/sys/class/infiniband/{}/ports/1", device.name);

@@ -1,4 +1,4 @@
-//! The real programs with the DOCA back end, on the SDK's test double. `.ci/doca` runs this.
+//! The real programs with the DOCA back end, on the SDK's test double. `tests/scripts/doca` runs this.
 
 #![cfg(feature = "doca")]
 
@@ -236,7 +236,9 @@ fn with_quirk(programs: &Programs, quirk: &str) -> (Deployment, impl Fn(&str, &s
 }
 
 fn first_release() -> Programs {
-    Programs::In(std::env::var_os("ZCSTORE_TEST_RELEASE").expect("run this with .ci/doca").into())
+    Programs::In(
+        std::env::var_os("ZCSTORE_TEST_RELEASE").expect("run this with tests/scripts/doca").into(),
+    )
 }
 
 /// Kills one initiator, and has the next run a validated load. Returns all that was logged, if that fails.

@@ -26,7 +26,7 @@ fn add_device(name: &str) {
 }
 
 #[test]
-#[ignore = "needs a guest: guest/test-verbs"]
+#[ignore = "needs a guest: tests/scripts/verbs"]
 fn the_doctor_lists_a_healthy_device() {
     in_guest("true");
     let report =
@@ -37,28 +37,28 @@ fn the_doctor_lists_a_healthy_device() {
 }
 
 #[test]
-#[ignore = "needs a guest: guest/test-verbs"]
+#[ignore = "needs a guest: tests/scripts/verbs"]
 fn a_missing_library_is_told_apart() {
     let damage = "mount --bind /dev/null $(realpath /usr/lib/*/libibverbs.so.1)";
     assert_diagnosis(damage, "", "", "no library: ");
 }
 
 #[test]
-#[ignore = "needs a guest: guest/test-verbs"]
+#[ignore = "needs a guest: tests/scripts/verbs"]
 fn a_missing_provider_is_told_apart() {
     let why = "no provider: libibverbs has no driver for rxe0";
     assert_diagnosis("mount -t tmpfs none /etc/libibverbs.d", "", "-d rxe0", why);
 }
 
 #[test]
-#[ignore = "needs a guest: guest/test-verbs"]
+#[ignore = "needs a guest: tests/scripts/verbs"]
 fn a_missing_device_is_told_apart() {
     assert_diagnosis("mount -t tmpfs none /sys/class/infiniband", "", "", "no device: ");
     assert_diagnosis("mount -t tmpfs none /dev/infiniband", "", "", "no device node: ");
 }
 
 #[test]
-#[ignore = "needs a guest: guest/test-verbs"]
+#[ignore = "needs a guest: tests/scripts/verbs"]
 fn a_missing_permission_is_told_apart() {
     let damage =
         "mount -t tmpfs none /dev/infiniband; install -m 600 /dev/null /dev/infiniband/uverbs0";
@@ -67,7 +67,7 @@ fn a_missing_permission_is_told_apart() {
 }
 
 #[test]
-#[ignore = "needs a guest: guest/test-verbs"]
+#[ignore = "needs a guest: tests/scripts/verbs"]
 fn a_port_that_is_down_is_told_apart() {
     add_device("unplugged");
     let why =
@@ -76,7 +76,7 @@ fn a_port_that_is_down_is_told_apart() {
 }
 
 #[test]
-#[ignore = "needs a guest: guest/test-verbs"]
+#[ignore = "needs a guest: tests/scripts/verbs"]
 fn an_ipv6_only_port_with_a_sparse_table_works() {
     add_device("six");
     let each = |verb, hosts, flag| {

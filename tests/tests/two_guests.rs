@@ -1,4 +1,4 @@
-//! The target on another machine. `guest/test-verbs` starts three there: one with `--no-auth` on
+//! The target on another machine. `tests/scripts/verbs` starts three there: one with `--no-auth` on
 //! port 7420, one without on 7421, and one with the key in `ZCSTORE_TEST_KEY` on 7422.
 
 use std::process::Command;
@@ -44,7 +44,7 @@ impl Relay {
 }
 
 #[test]
-#[ignore = "needs two guests: guest/test-verbs"]
+#[ignore = "needs two guests: tests/scripts/verbs"]
 fn transfers_by_rdma() {
     let relay = Relay::start(BY_IPV4, "-d eth0");
     relay.transfers_up_to_a_mebibyte("verbs");
@@ -57,13 +57,13 @@ fn transfers_by_rdma() {
 }
 
 #[test]
-#[ignore = "needs two guests: guest/test-verbs"]
+#[ignore = "needs two guests: tests/scripts/verbs"]
 fn transfers_by_tcp_are_what_auto_chooses() {
     Relay::start(BY_IPV4, "").transfers_up_to_a_mebibyte("tcp");
 }
 
 #[test]
-#[ignore = "needs two guests: guest/test-verbs"]
+#[ignore = "needs two guests: tests/scripts/verbs"]
 fn ipv6_carries_both_fabrics() {
     Relay::start(BY_IPV6, "").write("4k", 8, 100).exited(0);
     let relay = Relay::start(BY_IPV6, "-d rxe0");
@@ -72,13 +72,13 @@ fn ipv6_carries_both_fabrics() {
 }
 
 #[test]
-#[ignore = "needs two guests: guest/test-verbs"]
+#[ignore = "needs two guests: tests/scripts/verbs"]
 fn another_machine_is_refused_without_no_auth() {
     Relay::start("192.0.2.2:7421", "").process.wait().exited(1).logged("started with --no-auth");
 }
 
 #[test]
-#[ignore = "needs two guests: guest/test-verbs"]
+#[ignore = "needs two guests: tests/scripts/verbs"]
 fn another_machine_is_served_with_the_key_and_refused_without() {
     let (address, key) = ("192.0.2.2:7422", std::env::var("ZCSTORE_TEST_KEY").unwrap());
     for transport in ["verbs", "tcp"] {
@@ -90,13 +90,13 @@ fn another_machine_is_served_with_the_key_and_refused_without() {
 }
 
 #[test]
-#[ignore = "needs two guests: guest/test-verbs"]
+#[ignore = "needs two guests: tests/scripts/verbs"]
 fn shm_is_refused_between_machines() {
     Relay::start(BY_IPV4, "--transport shm").process.wait().exited(1).logged("on one machine");
 }
 
 #[test]
-#[ignore = "needs two guests: guest/test-verbs"]
+#[ignore = "needs two guests: tests/scripts/verbs"]
 fn the_traffic_class_is_on_the_wire() {
     let relay = Relay::start(BY_IPV4, "-d rxe0 --traffic-class 104 --service-level 3");
     let filter = "src 192.0.2.1 and udp dst port 4791";
@@ -120,7 +120,7 @@ fn with_ipv4_broken(gid_index: u8, damage: &str, repair: &str) -> Ended {
 }
 
 #[test]
-#[ignore = "needs two guests: guest/test-verbs"]
+#[ignore = "needs two guests: tests/scripts/verbs"]
 fn a_gid_that_the_peer_cannot_reach_is_named() {
     let arp_ignore = "/proc/sys/net/ipv4/conf/eth0/arp_ignore";
     let hidden_address = format!(
@@ -133,7 +133,7 @@ fn a_gid_that_the_peer_cannot_reach_is_named() {
 }
 
 #[test]
-#[ignore = "needs two guests: guest/test-verbs"]
+#[ignore = "needs two guests: tests/scripts/verbs"]
 fn a_path_that_drops_packets_fails_its_probe() {
     let misdirect = "ip neighbour replace 192.0.2.2 lladdr 02:00:00:00:00:99 dev eth0";
     with_ipv4_broken(1, misdirect, "ip neighbour del 192.0.2.2 dev eth0")
@@ -143,7 +143,7 @@ fn a_path_that_drops_packets_fails_its_probe() {
 }
 
 #[test]
-#[ignore = "needs two guests: guest/test-verbs"]
+#[ignore = "needs two guests: tests/scripts/verbs"]
 fn a_path_that_drops_only_full_packets_fails_its_probe() {
     let narrow = "ip route add 192.0.2.2 dev eth0 mtu lock 1500";
     with_ipv4_broken(1, narrow, "ip route del 192.0.2.2").logged("MTU 4096").logged("--mtu");
@@ -210,7 +210,7 @@ fn cut_and_repair(relays: &[Relay], wait: impl Fn(&Relay)) {
 }
 
 #[test]
-#[ignore = "needs two guests: guest/test-verbs"]
+#[ignore = "needs two guests: tests/scripts/verbs"]
 fn relays_on_both_fabrics_outlive_a_cut_link() {
     let relays = ["--transport verbs", "--transport tcp"].map(|flags| Relay::start(BY_IPV4, flags));
     relays.iter().for_each(|relay| _ = relay.process.prints("ready"));

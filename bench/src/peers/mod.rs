@@ -36,7 +36,7 @@ pub fn require(program: &str) -> Result<()> {
 /// Fails with [`Missing`] unless there is an RDMA device.
 pub fn require_rdma() -> Result<()> {
     let device = Inventory::default().find(Wire::Verbs.device().as_deref());
-    device.map(drop).map_err(|_| Missing("no usable RDMA device; try guest/bench".into()).into())
+    device.map(drop).map_err(|_| Missing("no usable RDMA device; try bench/in-guest".into()).into())
 }
 
 /// Set in the environment of this program when it runs as a part of a peer.

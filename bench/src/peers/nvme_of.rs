@@ -10,7 +10,7 @@ use crate::rig::{Kind, Rig};
 const DISK: &str = "/dev/nvme0n1";
 
 pub fn iops(rig: &Rig, kind: Kind, depth: usize, capacity: usize) -> Result<f64> {
-    ensure!(is_guest(), Missing("it runs only under guest/bench".into()));
+    ensure!(is_guest(), Missing("it runs only under bench/in-guest".into()));
     ["fio", "nvme"].into_iter().try_for_each(super::require)?;
     if !std::fs::exists(DISK)? {
         export(capacity);

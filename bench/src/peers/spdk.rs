@@ -77,7 +77,7 @@ fn measure(
 ) -> Result<Throughput> {
     let build = find(build, &[TARGET, PERF])?;
     if fabric == Fabric::Rdma {
-        ensure!(is_guest(), Missing("it runs only under guest/bench".into()));
+        ensure!(is_guest(), Missing("it runs only under bench/in-guest".into()));
         reserve_huge_pages(load);
     }
     let (folder, huge) = (tempfile::tempdir()?, has_huge_pages(load));

@@ -24,7 +24,7 @@ pub fn run(rig: &mut Rig, against: &Path, folder: &Path, as_json: bool) -> Resul
     {
         ensure!(
             path.is_file(),
-            "there is no {}; `.ci/releases --build` prints a folder for --against",
+            "there is no {}; `tests/scripts/releases --build` prints a folder for --against",
             path.display()
         );
     }

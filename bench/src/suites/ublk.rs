@@ -45,7 +45,7 @@ fn nbd(rig: &Rig, kind: Kind) -> Result<f64> {
 /// Nothing is pinned, since the kernel has its own threads for both.
 fn with_export(rig: &Rig, flags: &str, measure: impl FnOnce() -> Result<f64>) -> Result<f64> {
     if !is_guest() || !std::path::Path::new("/dev/ublk-control").exists() {
-        return Err(Missing("it needs a guest with ublk; try guest/bench ublk".into()).into());
+        return Err(Missing("it needs a guest with ublk; try bench/in-guest ublk".into()).into());
     }
     let servers = rig.deploy(Wire::Shm, CAPACITY, false);
     let mut export = Process::spawn(

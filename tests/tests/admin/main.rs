@@ -27,6 +27,6 @@ macro_rules! on_fabrics {
 ($($test:ident),*) => {
         zcstore_harness::suite!(shm, Wire::Shm, [], [$($test),*]);
         zcstore_harness::suite!(tcp, Wire::Tcp, [], [$($test),*]);
-        zcstore_harness::suite!(verbs, Wire::Verbs, [ignore = "needs an RDMA device: guest/test-verbs"], [$($test),*]);
+        zcstore_harness::suite!(verbs, Wire::Verbs, [ignore = "needs an RDMA device: tests/scripts/verbs"], [$($test),*]);
     };
 }

@@ -78,7 +78,7 @@ fn a_failure_gives_its_line_and_opens_no_channel_and_nor_does_a_check() {
 }
 
 #[test]
-#[ignore = "needs root: guest/test-verbs"]
+#[ignore = "needs root: tests/scripts/verbs"]
 fn as_root_a_user_is_admitted_and_shut_out_again() {
     let (servers, public) = (Servers::new(), Public::new());
     let flags =

@@ -233,7 +233,7 @@ fn a_running_load_gets_its_new_terms(wire: Wire) {
 }
 
 #[test]
-#[ignore = "needs root and loop devices: guest/test-verbs"]
+#[ignore = "needs root and loop devices: tests/scripts/verbs"]
 fn as_root_a_device_that_is_being_served_can_be_measured() {
     let site = Site::new("");
     let losetup = |flags: String| {

@@ -1,4 +1,4 @@
-//! Snapshots, and copies of a volume that is being written. `guest/test-block` has them on XFS.
+//! Snapshots, and copies of a volume that is being written. `tests/scripts/kernel-nbd` has them on XFS.
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::mpsc::TryRecvError;
@@ -87,7 +87,7 @@ fn a_file_system_without_reflinks_is_told_of_those_that_have_them() {
 /// The load writes 1, 2, 3 and so on, one at a time and all over the volume. So whatever one moment
 /// has held is told by its highest number.
 #[test]
-#[ignore = "needs root, loop devices and XFS: guest/test-verbs"]
+#[ignore = "needs root, loop devices and XFS: tests/scripts/verbs"]
 fn as_root_a_snapshot_is_of_one_moment_although_writes_go_on_while_it_is_copied() {
     const BYTES: usize = (16 << 20) + 512;
     const PLACES: u64 = 129;

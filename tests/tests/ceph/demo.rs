@@ -5,7 +5,7 @@ use std::process::Command;
 use zcstore_harness::binary;
 
 #[test]
-#[ignore = "needs Ceph: .ci/ceph"]
+#[ignore = "needs Ceph: tests/scripts/ceph"]
 fn the_demo_reports_a_failover_and_a_rebuild_and_leaves_nothing_behind() {
     let folder = tempfile::tempdir().unwrap();
     let mut demo = Command::new(binary("zcstore"));

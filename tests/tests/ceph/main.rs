@@ -1,4 +1,4 @@
-//! The real programs on a real Ceph cluster. `.ci/ceph` runs these in a network namespace.
+//! The real programs on a real Ceph cluster. `tests/scripts/ceph` runs these in a network namespace.
 
 #![expect(clippy::unwrap_used, reason = "these functions are tests, or parts of them")]
 
@@ -15,6 +15,6 @@ mod volumes;
 #[macro_export]
 macro_rules! on_ceph {
     ($($test:ident),* $(,)?) => {
-        zcstore_harness::suite!(ceph, &mut $crate::rig::Ceph::take(), [ignore = "needs Ceph: .ci/ceph"], [$($test),*]);
+        zcstore_harness::suite!(ceph, &mut $crate::rig::Ceph::take(), [ignore = "needs Ceph: tests/scripts/ceph"], [$($test),*]);
     };
 }

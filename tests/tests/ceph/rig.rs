@@ -27,7 +27,7 @@ impl Ceph {
     pub fn take() -> Self {
         static CLUSTER: LazyLock<Mutex<Cluster>> = LazyLock::new(|| {
             let folder = PathBuf::from(
-                std::env::var_os("ZCSTORE_TEST_CEPH").expect("run this with .ci/ceph"),
+                std::env::var_os("ZCSTORE_TEST_CEPH").expect("run this with tests/scripts/ceph"),
             );
             Mutex::new(Cluster::start(&folder, "192.0.2.1", "").unwrap())
         });

@@ -77,7 +77,7 @@ macro_rules! on_a_file {
 suite!(
     verbs_push,
     Backend::plain(Wire::Verbs).pushing(),
-    [ignore = "needs an RDMA device: guest/test-verbs"],
+    [ignore = "needs an RDMA device: tests/scripts/verbs"],
     [
         every_size_comes_back_as_written,
         a_random_load_matches_the_model,
@@ -92,7 +92,12 @@ on_a_file!(shm_file, Wire::Shm, Store::File);
 on_a_file!(shm_file_threads, Wire::Shm, Store::FileByThreads);
 on_a_file!(tcp_file, Wire::Tcp, Store::File);
 on_a_file!(tcp_file_threads, Wire::Tcp, Store::FileByThreads);
-on_a_file!(verbs_file, Wire::Verbs, Store::File, ignore = "needs an RDMA device: guest/test-verbs");
+on_a_file!(
+    verbs_file,
+    Wire::Verbs,
+    Store::File,
+    ignore = "needs an RDMA device: tests/scripts/verbs"
+);
 #[cfg(feature = "doca")]
 on_a_file!(doca_file, Wire::Doca, Store::File);
 
@@ -103,11 +108,15 @@ conformance!(awkward_late, Backend::worst(Wire::Shm));
 conformance!(tcp, Backend::plain(Wire::Tcp));
 conformance!(tcp_worst, Backend::worst(Wire::Tcp));
 conformance!(tcp_worst_push, Backend::worst(Wire::Tcp).pushing());
-conformance!(verbs, Backend::plain(Wire::Verbs), ignore = "needs an RDMA device: guest/test-verbs");
+conformance!(
+    verbs,
+    Backend::plain(Wire::Verbs),
+    ignore = "needs an RDMA device: tests/scripts/verbs"
+);
 conformance!(
     verbs_worst,
     Backend::worst(Wire::Verbs),
-    ignore = "needs an RDMA device: guest/test-verbs"
+    ignore = "needs an RDMA device: tests/scripts/verbs"
 );
 #[cfg(feature = "doca")]
 conformance!(doca, Backend::plain(Wire::Doca));

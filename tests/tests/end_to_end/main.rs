@@ -62,4 +62,4 @@ macro_rules! end_to_end {
 
 end_to_end!(shm, Wire::Shm);
 end_to_end!(tcp, Wire::Tcp);
-end_to_end!(verbs, Wire::Verbs, ignore = "needs an RDMA device: guest/test-verbs");
+end_to_end!(verbs, Wire::Verbs, ignore = "needs an RDMA device: tests/scripts/verbs");

@@ -64,7 +64,7 @@ fn tcp_carries_writes_of_every_size_the_way_that_each_mode_says() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: guest/test-verbs"]
+#[ignore = "needs an RDMA device: tests/scripts/verbs"]
 fn on_verbs_queues_take_turns_at_scarce_landing_memory() {
     for mode in ["push", "auto"] {
         let target = "--capacity 8M --landing-memory 64k";
@@ -75,7 +75,7 @@ fn on_verbs_queues_take_turns_at_scarce_landing_memory() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: guest/test-verbs"]
+#[ignore = "needs an RDMA device: tests/scripts/verbs"]
 fn on_verbs_landing_memory_is_pinned_only_while_it_is_used() {
     let deployment = Deployment::with_flags(Wire::Verbs, "--capacity 8M", "--write-mode push");
     let mut disk = BlockingIo::new(deployment.connect(), 1 << 20);
@@ -92,7 +92,7 @@ fn on_verbs_landing_memory_is_pinned_only_while_it_is_used() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: guest/test-verbs"]
+#[ignore = "needs an RDMA device: tests/scripts/verbs"]
 fn on_verbs_a_queue_that_was_dropped_still_returns_its_landing_memory() {
     let deployment = Deployment::with_flags(Wire::Verbs, "--capacity 8M", "--write-mode push");
     let connection = deployment.connect();
@@ -108,7 +108,7 @@ fn on_verbs_a_queue_that_was_dropped_still_returns_its_landing_memory() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: guest/test-verbs"]
+#[ignore = "needs an RDMA device: tests/scripts/verbs"]
 fn on_verbs_without_landing_memory_auto_pulls_and_push_is_refused() {
     let deploy =
         |mode| Deployment::with_flags(Wire::Verbs, "--capacity 8M --landing-memory 0", mode);

@@ -15,7 +15,7 @@ fn with_little_memlock(program: &str, flags: &str) -> Process {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: guest/test-verbs"]
+#[ignore = "needs an RDMA device: tests/scripts/verbs"]
 fn on_verbs_the_relay_cannot_touch_the_payload_that_passes() {
     let deployment = Deployment::new(Wire::Verbs);
     let mut disk = BlockingIo::new(deployment.connect(), 1 << 20);
@@ -33,7 +33,7 @@ fn on_verbs_the_relay_cannot_touch_the_payload_that_passes() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: guest/test-verbs"]
+#[ignore = "needs an RDMA device: tests/scripts/verbs"]
 fn on_verbs_the_volume_is_registered_once() {
     let deployment = Deployment::new(Wire::Verbs);
     let _connections = [(); 3].map(|()| BlockingIo::new(deployment.connect(), 4096));
@@ -42,7 +42,7 @@ fn on_verbs_the_volume_is_registered_once() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: guest/test-verbs"]
+#[ignore = "needs an RDMA device: tests/scripts/verbs"]
 fn on_verbs_a_low_memlock_limit_is_explained() {
     let verbs = Wire::Verbs.flags();
     let explained = |ended: zcstore_harness::Ended| {
@@ -66,7 +66,7 @@ fn on_verbs_a_low_memlock_limit_is_explained() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: guest/test-verbs"]
+#[ignore = "needs an RDMA device: tests/scripts/verbs"]
 fn on_verbs_a_wrong_choice_lists_the_right_ones() {
     let verbs = Wire::Verbs.flags();
     let cases = [
@@ -80,7 +80,7 @@ fn on_verbs_a_wrong_choice_lists_the_right_ones() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: guest/test-verbs"]
+#[ignore = "needs an RDMA device: tests/scripts/verbs"]
 fn on_verbs_the_smaller_mtu_is_used() {
     let deployment = Deployment::with_flags(Wire::Verbs, "--capacity 16M --mtu 512", "");
     let load = "--operation write --validate-writes --buffer-size 1M --queue-depth 2";
@@ -89,7 +89,7 @@ fn on_verbs_the_smaller_mtu_is_used() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: guest/test-verbs"]
+#[ignore = "needs an RDMA device: tests/scripts/verbs"]
 fn on_verbs_a_partition_is_used_or_else_the_others_are_listed() {
     let deployment =
         Deployment::with_flags(Wire::Verbs, "--capacity 1M --pkey 0xFFFF", "--pkey 0x7fff");
@@ -103,7 +103,7 @@ fn on_verbs_a_partition_is_used_or_else_the_others_are_listed() {
 }
 
 #[test]
-#[ignore = "needs a guest: guest/test-verbs"]
+#[ignore = "needs a guest: tests/scripts/verbs"]
 fn in_guest_payload_is_on_huge_pages_and_queues_take_turns_at_the_vectors() {
     let deployment = Deployment::with_flags(Wire::Verbs, "--capacity 16M --log-level debug", "");
     let connection = deployment.connect();

@@ -6,7 +6,7 @@ use std::process::Command;
 use zcstore_harness::{Deployment, Process, Public, binary, unique_channel};
 
 #[test]
-#[ignore = "needs root: guest/test-verbs"]
+#[ignore = "needs root: tests/scripts/verbs"]
 fn as_root_a_channel_admits_its_group_and_an_initiator_checks_its_relay() {
     let public = Public::new();
     let (_target, address) = Deployment::start_target("--listen-port 0 --capacity 1M");
@@ -31,7 +31,7 @@ fn as_root_a_channel_admits_its_group_and_an_initiator_checks_its_relay() {
 }
 
 #[test]
-#[ignore = "needs root: guest/test-verbs"]
+#[ignore = "needs root: tests/scripts/verbs"]
 fn as_root_the_packaged_relay_is_trusted_without_a_flag() {
     let (public, channel) = (Public::new(), unique_channel());
     let (_target, address) = Deployment::start_target("--listen-port 0 --capacity 1M");

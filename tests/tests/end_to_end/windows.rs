@@ -62,7 +62,7 @@ fn succeeds(work: &mut WorkQueues) -> bool {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: guest/test-verbs"]
+#[ignore = "needs an RDMA device: tests/scripts/verbs"]
 fn on_verbs_a_peer_reaches_only_what_was_opened_to_it() {
     use Direction::{FromPeer, ToPeer};
     let entry = Inventory::default().find(Wire::Verbs.device().as_deref()).unwrap();

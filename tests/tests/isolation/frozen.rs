@@ -35,7 +35,7 @@ fn volume_on(file_system: &FileSystem) -> String {
 }
 
 #[test]
-#[ignore = "needs root and loop devices: guest/test-verbs"]
+#[ignore = "needs root and loop devices: tests/scripts/verbs"]
 fn as_root_writes_to_a_frozen_file_system_delay_no_other_volume() {
     for wire in [Wire::Shm, Wire::Tcp] {
         let [ours, theirs] = [(); 2].map(|()| FileSystem::new("ext4", 32 << 20));

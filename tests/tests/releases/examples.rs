@@ -1,4 +1,4 @@
-//! The release's examples, which `.ci/releases` has compiled against today's library.
+//! The release's examples, which `tests/scripts/releases` has compiled against today's library.
 
 use zcstore_harness::Wire;
 

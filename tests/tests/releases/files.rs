@@ -16,7 +16,7 @@ fn with_keys(names: &[&str]) -> Folder {
 }
 
 #[test]
-#[ignore = "needs a release: .ci/releases"]
+#[ignore = "needs a release: tests/scripts/releases"]
 fn a_volume_opens_after_an_upgrade_and_after_a_rollback() {
     for block_size in [512, 4096, 65_536] {
         let volume = format!("--backing-file disk.img --capacity 8M --block-size {block_size}");
@@ -34,7 +34,7 @@ fn a_volume_opens_after_an_upgrade_and_after_a_rollback() {
 }
 
 #[test]
-#[ignore = "needs a release: .ci/releases"]
+#[ignore = "needs a release: tests/scripts/releases"]
 fn a_content_file_fills_either_target() {
     let data = noise(1, 3 * 2048);
     let header = [0xDEAD_F00D, 0x1337_FADE, 2048, 3].map(u32::to_be_bytes);
@@ -49,7 +49,7 @@ fn a_content_file_fills_either_target() {
 }
 
 #[test]
-#[ignore = "needs a release: .ci/releases"]
+#[ignore = "needs a release: tests/scripts/releases"]
 fn a_key_from_either_release_links_every_mix_and_no_other_key_does() {
     for (mix, maker) in Mix::all().flat_map(|mix| Release::BOTH.map(|it| (mix, it))) {
         let folder = with_keys(&["wrong.key"]);
@@ -66,7 +66,7 @@ fn a_key_from_either_release_links_every_mix_and_no_other_key_does() {
 }
 
 #[test]
-#[ignore = "needs a release: .ci/releases"]
+#[ignore = "needs a release: tests/scripts/releases"]
 fn a_configuration_and_a_tenant_file_mean_the_same_in_every_mix() {
     // One folder, so that later targets open the volumes that the old one created.
     let folder = with_keys(&["oltp.key"]);
@@ -103,7 +103,7 @@ fn a_configuration_and_a_tenant_file_mean_the_same_in_every_mix() {
 }
 
 #[test]
-#[ignore = "needs a release: .ci/releases"]
+#[ignore = "needs a release: tests/scripts/releases"]
 fn the_new_target_takes_a_calibration_that_the_old_one_wrote() {
     // No device meets this objective, and the refusal says what the calibration allows.
     let volume = "[[volume]]\nname = 'db'\nmemory = '4MiB'\n";
@@ -123,7 +123,7 @@ fn the_new_target_takes_a_calibration_that_the_old_one_wrote() {
 }
 
 #[test]
-#[ignore = "needs a release: .ci/releases"]
+#[ignore = "needs a release: tests/scripts/releases"]
 fn flag_files_mean_the_same_to_either_release() {
     let [old, new] = Release::BOTH.map(|release| {
         let folder = with_keys(&["link.key"]);
@@ -147,7 +147,7 @@ fn flag_files_mean_the_same_to_either_release() {
 
 /// The keys of a flag file are the long flags.
 #[test]
-#[ignore = "needs a release: .ci/releases"]
+#[ignore = "needs a release: tests/scripts/releases"]
 fn no_flag_has_gone() {
     let folder = Folder::new();
     let programs = ["target_rdma", "comch_to_rdma", "initiator_comch"].map(|it| (it, ""));

@@ -46,9 +46,9 @@ fn every_mix_carries_a_validated_load(wire: Wire) {
     }
 }
 
-// With "verbs" in its name, guest/test-verbs would run it on a real device, without a release.
+// With "verbs" in its name, tests/scripts/verbs would run it on a real device, without a release.
 #[test]
-#[ignore = "needs a release and an RDMA device: .ci/releases"]
+#[ignore = "needs a release and an RDMA device: tests/scripts/releases"]
 fn every_mix_carries_a_validated_load_over_rdma() {
     for mix in Mix::all() {
         let rig = Rig::new(mix, Wire::Verbs, MEMORY);

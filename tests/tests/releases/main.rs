@@ -17,7 +17,7 @@ mod tools;
 #[macro_export]
 macro_rules! on_shm_and_tcp {
     ($($test:ident),* $(,)?) => {
-        zcstore_harness::suite!(shm, Wire::Shm, [ignore = "needs a release: .ci/releases"], [$($test),*]);
-        zcstore_harness::suite!(tcp, Wire::Tcp, [ignore = "needs a release: .ci/releases"], [$($test),*]);
+        zcstore_harness::suite!(shm, Wire::Shm, [ignore = "needs a release: tests/scripts/releases"], [$($test),*]);
+        zcstore_harness::suite!(tcp, Wire::Tcp, [ignore = "needs a release: tests/scripts/releases"], [$($test),*]);
     };
 }

@@ -32,8 +32,9 @@ impl Release {
     }
 
     fn programs(self) -> Programs {
-        let folder =
-            || std::env::var_os("ZCSTORE_TEST_RELEASE").expect("run this with .ci/releases");
+        let folder = || {
+            std::env::var_os("ZCSTORE_TEST_RELEASE").expect("run this with tests/scripts/releases")
+        };
         if self == Old { Programs::In(folder().into()) } else { Programs::Current }
     }
 }

@@ -27,7 +27,7 @@ suite!(tcp, Wire::Tcp, [], [every_check_passes_and_is_reported]);
 suite!(
     verbs,
     Wire::Verbs,
-    [ignore = "needs an RDMA device: guest/test-verbs"],
+    [ignore = "needs an RDMA device: tests/scripts/verbs"],
     [every_check_passes_and_is_reported]
 );
 

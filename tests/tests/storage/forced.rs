@@ -49,13 +49,13 @@ fn forced_changes_reach_the_medium(wrapper: &[&str], engine: &str) {
 }
 
 #[test]
-#[ignore = "needs root and loop devices: guest/test-verbs"]
+#[ignore = "needs root and loop devices: tests/scripts/verbs"]
 fn as_root_forced_changes_reach_the_medium_through_io_uring() {
     forced_changes_reach_the_medium(&[], "io_uring");
 }
 
 #[test]
-#[ignore = "needs root, loop devices and strace: guest/test-verbs"]
+#[ignore = "needs root, loop devices and strace: tests/scripts/verbs"]
 fn as_root_forced_changes_reach_the_medium_through_threads() {
     forced_changes_reach_the_medium(WITHOUT_IO_URING, "threads");
 }

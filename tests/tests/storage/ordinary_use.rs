@@ -89,7 +89,7 @@ fn a_missing_device_and_each_kind_of_link_are_named() {
     refusal("--config target.toml").logged("line 6, key `file`: another volume has this file");
 }
 
-/// `.ci/clients` does this with QEMU itself.
+/// `tests/scripts/nbd-clients` does this with QEMU itself.
 #[test]
 fn qemus_locks_are_taken_and_respected() {
     let rig = Rig::new(FILE);

@@ -58,7 +58,7 @@ fn without_tenants_the_default_one_has_every_volume() {
 }
 
 #[test]
-#[ignore = "needs root: guest/test-verbs"]
+#[ignore = "needs root: tests/scripts/verbs"]
 fn as_root_one_tenants_user_is_refused_on_anothers_channel() {
     let (site, public) = (Site::calibrated(NEIGHBOURS), Public::new());
     let (_target, address) = site.target("");

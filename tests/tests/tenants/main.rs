@@ -28,4 +28,4 @@ macro_rules! scheduled {
 
 scheduled!(shm, Wire::Shm);
 scheduled!(tcp, Wire::Tcp);
-scheduled!(verbs, Wire::Verbs, ignore = "needs an RDMA device: guest/test-verbs");
+scheduled!(verbs, Wire::Verbs, ignore = "needs an RDMA device: tests/scripts/verbs");

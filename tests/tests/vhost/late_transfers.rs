@@ -107,7 +107,7 @@ dmsetup mknodes").exited(0);
 }
 
 #[test]
-#[ignore = "needs root in a guest, for device-mapper: guest/test-verbs"]
+#[ignore = "needs root in a guest, for device-mapper: tests/scripts/verbs"]
 fn in_guest_a_request_waits_for_a_killed_targets_last_direct_read() {
     let device = Suspendable::new();
     let volume = format!("--backing-file {} --read-only", Suspendable::PATH);
@@ -133,7 +133,7 @@ fn in_guest_a_request_waits_for_a_killed_targets_last_direct_read() {
 }
 
 #[test]
-#[ignore = "needs root, for a process namespace: guest/test-verbs"]
+#[ignore = "needs root, for a process namespace: tests/scripts/verbs"]
 fn as_root_an_export_that_cannot_see_its_relays_process_waits_too() {
     let mut export = Export::new(Wire::Shm, MEMORY, IMPATIENT);
     export.process.signal(Signal::TERM);

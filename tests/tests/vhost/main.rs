@@ -26,5 +26,5 @@ zcstore_harness::suite!(doca, Wire::Doca, [], $tests);
 };
 (shm $tests:tt) => { zcstore_harness::suite!(shm, Wire::Shm, [], $tests); };
 (tcp $tests:tt) => { zcstore_harness::suite!(tcp, Wire::Tcp, [], $tests); };
-(verbs $tests:tt) => { zcstore_harness::suite!(verbs, Wire::Verbs, [ignore = "needs an RDMA device: guest/test-verbs"], $tests); };
+(verbs $tests:tt) => { zcstore_harness::suite!(verbs, Wire::Verbs, [ignore = "needs an RDMA device: tests/scripts/verbs"], $tests); };
 }

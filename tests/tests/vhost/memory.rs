@@ -116,7 +116,7 @@ fn a_region_that_cannot_be_used_is_refused_and_the_device_goes_on() {
 }
 
 #[test]
-#[ignore = "needs root in a guest, to reserve huge pages: guest/test-verbs"]
+#[ignore = "needs root in a guest, to reserve huge pages: tests/scripts/verbs"]
 fn in_guest_huge_pages_work_and_one_that_cannot_be_allocated_fails_only_its_request() {
     in_guest("echo 1 >/proc/sys/vm/nr_hugepages").exited(0);
     let file = Ram::memfd(MemfdFlags::HUGETLB, 8 * MIB);

@@ -90,7 +90,7 @@ impl Site {
 }
 
 #[test]
-#[ignore = "needs a guest: guest/test-verbs"]
+#[ignore = "needs a guest: tests/scripts/verbs"]
 fn in_guest_a_load_outlasts_a_port_that_goes_down() {
     let site = Site::new("down");
     site.set_link("down");
@@ -103,7 +103,7 @@ fn in_guest_a_load_outlasts_a_port_that_goes_down() {
 }
 
 #[test]
-#[ignore = "needs a guest: guest/test-verbs"]
+#[ignore = "needs a guest: tests/scripts/verbs"]
 fn in_guest_a_load_follows_an_address_to_another_gid_index() {
     let (site, mut others) = (Site::new("moved"), 0);
     let before = gid_index("moved", ADDRESS).unwrap();
@@ -130,7 +130,7 @@ fn in_guest_a_load_follows_an_address_to_another_gid_index() {
 }
 
 #[test]
-#[ignore = "needs a guest: guest/test-verbs"]
+#[ignore = "needs a guest: tests/scripts/verbs"]
 fn in_guest_each_server_opens_its_device_again_after_a_fatal_event() {
     let site = Site::new("reset");
     let _idle = site.rig.connect(zcstore_client::Access::ReadOnly);
@@ -152,7 +152,7 @@ fn in_guest_each_server_opens_its_device_again_after_a_fatal_event() {
 }
 
 #[test]
-#[ignore = "needs a guest: guest/test-verbs"]
+#[ignore = "needs a guest: tests/scripts/verbs"]
 fn in_guest_a_load_outlasts_a_device_that_is_removed() {
     let site = Site::new("gone");
     site.servers().iter().for_each(|it| site.make_next_event_fatal(it));

@@ -8,7 +8,7 @@ use crate::drive::Drive;
 use crate::rig::{MIB, Rig};
 
 #[test]
-#[ignore = "needs root and loop devices: guest/test-verbs"]
+#[ignore = "needs root and loop devices: tests/scripts/verbs"]
 fn as_root_every_part_of_a_forced_request_reaches_the_medium() {
     let drive = Drive::new();
     let rig = Rig::new(&drive.flags());

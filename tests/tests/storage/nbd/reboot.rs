@@ -54,7 +54,7 @@ fn assert_gives_up(rig: &Rig, mut export: Export, client: &Client) {
 }
 
 #[test]
-#[ignore = "needs root: guest/test-verbs"]
+#[ignore = "needs root: tests/scripts/verbs"]
 fn as_root_a_reboot_with_unflushed_changes_gives_errors() {
     let zeroes = Request::new(WRITE_ZEROES, 0, 4096);
     for requests in [&[write()][..], &[write(), flush(), write()], &[write(), flush(), zeroes]] {
@@ -65,7 +65,7 @@ fn as_root_a_reboot_with_unflushed_changes_gives_errors() {
 }
 
 #[test]
-#[ignore = "needs root: guest/test-verbs"]
+#[ignore = "needs root: tests/scripts/verbs"]
 fn as_root_a_restart_before_the_reboot_flushes_nothing() {
     let (mut rig, export, client) = after(&[write()]);
     rig.restart_target(FILE);
@@ -75,7 +75,7 @@ fn as_root_a_restart_before_the_reboot_flushes_nothing() {
 }
 
 #[test]
-#[ignore = "needs root: guest/test-verbs"]
+#[ignore = "needs root: tests/scripts/verbs"]
 fn as_root_a_reboot_with_all_flushed_or_forced_is_survived() {
     for requests in [&[write(), flush()][..], &[write().with(FUA)]] {
         let (mut rig, export, client) = after(requests);

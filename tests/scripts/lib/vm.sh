@@ -2,8 +2,8 @@
 # A Linux guest under QEMU on `zcstore vhost`. The guest runs the script that sources this too, and
 # calls the functions that the host names through a serial port.
 script=$(realpath "$0")
-# shellcheck source=packaging/checks/stack.sh
-source "${script%/*}/../packaging/checks/stack.sh"
+# shellcheck source=tests/scripts/lib/stack.sh
+source "${script%/*}/lib/stack.sh"
 
 (($# == 0)) || die 'this takes no arguments'
 PATH=$PATH:/usr/sbin:/sbin
@@ -42,7 +42,7 @@ area() { echo "--offset=$((FILE_SYSTEM + $1 * AREA))M"; }
 
 make_tree() {
   mkdir tree
-  cp -r "$checkout/guest/drop-in" tree
+  cp -r "$checkout/tests/flag-files" tree
   seq 200000 >tree/large
   ln -s large tree/link
 }

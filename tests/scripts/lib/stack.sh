@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # A target, a relay and an NBD export, for the checks that use real block clients.
-# shellcheck source=packaging/checks/common.sh
+# shellcheck source=tests/scripts/lib/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 # A script may change these between stacks. The tracer is a command to run the target under.

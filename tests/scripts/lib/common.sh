@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # A scratch folder, assertions and servers for the checks. Nothing outlives the script.
 # shellcheck source=packaging/common.sh
-source "$(dirname "${BASH_SOURCE[0]}")/../common.sh"
+source "$(dirname "${BASH_SOURCE[0]}")/../../../packaging/common.sh"
 
 scratch=$(mktemp -d)
 servers=()
@@ -67,4 +67,17 @@ validated_run() {
   expect '"blocks_checked": [1-9]' timeout 120 "$1" --command-channel-name "$channel" \
     --transport "$2" --operation write --pattern random --validate-writes \
     --run-limit-operation-count 20000 --io-timeout 30s --output-format json
+}
+
+# unpack COMMIT FOLDER: puts a release's source in FOLDER/source, unless it is there.
+unpack() {
+  [[ ! -d $2/source ]] || return 0
+  git cat-file -e "$1^{commit}" 2>/dev/null || die "release $1 is not in this checkout's history.
+In a shallow clone, run 'git fetch --unshallow'; on GitHub Actions, give actions/checkout
+'fetch-depth: 0'. A source archive has no history, so use a clone in its place."
+  # An interrupted run must not leave half of a tree for the next to trust.
+  rm -rf "$2/unpacking"
+  mkdir -p "$2/unpacking"
+  git archive "$1" | tar --extract --directory "$2/unpacking"
+  mv "$2/unpacking" "$2/source"
 }
