@@ -6,7 +6,8 @@ use std::process::ExitCode;
 use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 use zcstore_cli::exit_status;
 
-use crate::{admin, child, copy, demo, doctor, keygen, nbd, status, ublk, vhost};
+use crate::exports::{nbd, ublk, vhost};
+use crate::{admin, child, copy, demo, doctor, keygen, status};
 
 /// The operator's tool for zcstore: zero-copy remote block storage.
 #[derive(Debug, Parser)]

@@ -12,14 +12,12 @@ mod connect;
 mod copy;
 mod demo;
 mod doctor;
-mod export;
+mod exports;
 mod keygen;
-mod nbd;
+
 mod status;
 mod table;
-mod ublk;
-mod vhost;
 
 pub use command::{command_line, main};
 #[cfg(fuzzing)]
-pub use {nbd::fuzzing, vhost::fuzzing as vhost_fuzzing};
+pub use exports::{nbd::fuzzing, vhost::fuzzing as vhost_fuzzing};

@@ -5,7 +5,7 @@
 use std::io::{self, Read, Write};
 
 use zcstore::fuzzing::{
-    Command, Extensions, Header, LARGE_BYTES, MAX_PAYLOAD, Offer, cut, negotiate, outcome,
+    Command, Device, Extensions, Header, LARGE_BYTES, MAX_PAYLOAD, cut, negotiate, outcome,
 };
 use zcstore_client::Geometry;
 
@@ -60,7 +60,7 @@ impl Write for Peer<'_> {
 fn check_negotiation(stream: &[u8], piece: usize, geometry: Geometry) {
     let run = |unread: &[u8], piece| {
         let mut peer = Peer { unread, piece, heard: Vec::new() };
-        let outcome = negotiate(&mut peer, &Offer::new("disk".into(), geometry)).ok();
+        let outcome = negotiate(&mut peer, &Device::new("disk".into(), geometry)).ok();
         (outcome, unread.len() - peer.unread.len(), peer.heard)
     };
     let whole @ (outcome, taken, _) = &run(stream, usize::MAX);

@@ -9,9 +9,9 @@ use rustix::net::{RecvFlags, recv};
 use smallvec::SmallVec;
 
 use super::{Arriving, BATCH, Client};
-use crate::nbd::engine::Engine;
-use crate::nbd::job::{Job, Segment};
-use crate::nbd::wire::{Command, Errno, HEADER_BYTES, Header};
+use crate::exports::nbd::job::{Job, Segment};
+use crate::exports::nbd::request::{Command, Errno, HEADER_BYTES, Header};
+use crate::exports::nbd::worker::Worker;
 
 /// Reads of the socket before what they brought is passed on.
 const READS_PER_TURN: usize = 16;
@@ -31,19 +31,19 @@ pub enum Intake {
 
 impl Client {
     /// Returns whether anything moved.
-    pub fn receive(&mut self, engine: &mut Engine, intake: Intake) -> io::Result<bool> {
+    pub fn receive(&mut self, worker: &mut Worker, intake: Intake) -> io::Result<bool> {
         let refusal = if let Intake::Refuse(error) = intake { Some(error) } else { None };
         let mut moved = false;
         for _ in 0..READS_PER_TURN {
             if intake == Intake::Wait && self.arriving.is_none() {
-                engine.stop_waiting(self.id);
+                worker.stop_waiting(self.id);
                 break;
             }
             while self.arriving.is_none()
                 && !self.has_disconnected
                 && self.headers.len() >= HEADER_BYTES
             {
-                if !self.take_request(engine, refusal)? {
+                if !self.take_request(worker, refusal)? {
                     return self.check_presence().map(|has_left| moved || has_left);
                 }
                 moved = true;
@@ -51,7 +51,7 @@ impl Client {
             if !self.can_read || self.has_disconnected {
                 break;
             }
-            match self.read(engine) {
+            match self.read(worker) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => self.can_read = false,
                 Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
                 count => moved |= count? > 0,
@@ -68,12 +68,12 @@ impl Client {
     }
 
     /// Returns whether there was room for it.
-    fn take_request(&mut self, engine: &mut Engine, refusal: Option<Errno>) -> io::Result<bool> {
+    fn take_request(&mut self, worker: &mut Worker, refusal: Option<Errno>) -> io::Result<bool> {
         let header =
             Header::decode(std::array::from_fn(|index| self.headers[index]), self.extensions)?;
         if header.command == Command::Disconnect {
             self.has_disconnected = true;
-            engine.order_before_later(self.id);
+            worker.order_before_later(self.id);
             return Ok(true);
         }
         if self.jobs >= MAX_JOBS || (self.jobs > 0 && self.bytes + self.weight(&header) > MAX_BYTES)
@@ -85,23 +85,23 @@ impl Client {
                 Some(error) => Job::refused(self.id, header, error),
                 None => Job::new(self.id, header, self.geometry),
             };
-        let Some(job) = engine.admit(job) else { return Ok(false) };
+        let Some(job) = worker.admit(job) else { return Ok(false) };
         self.headers.drain(..HEADER_BYTES);
         self.jobs += 1;
         self.bytes += self.weight(&header);
         self.expects_write = header.command == Command::Write;
         match header.payload_bytes() {
-            0 => engine.start(job),
+            0 => worker.start(job),
             bytes => self.arriving = Some(Arriving { job, bytes, arrived: 0 }),
         }
         Ok(true)
     }
 
-    fn read(&mut self, engine: &mut Engine) -> io::Result<usize> {
+    fn read(&mut self, worker: &mut Worker) -> io::Result<usize> {
         let Some(Arriving { job: id, bytes, arrived }) = self.arriving else {
             return self.read_headers();
         };
-        let job = engine.job_mut(id);
+        let job = worker.job_mut(id);
         let left = bytes - arrived;
         let mut next_header = [0; HEADER_BYTES];
         let count = if job.segments.is_empty() {
@@ -119,7 +119,7 @@ impl Client {
             (count < left).then_some(Arriving { job: id, bytes, arrived: arrived + count });
         if count >= left {
             self.headers.extend(&next_header[..count - left]);
-            engine.start(id);
+            worker.start(id);
         }
         Ok(count)
     }

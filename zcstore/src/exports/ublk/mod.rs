@@ -5,8 +5,10 @@
 //! thread (`export`) makes or recovers the device, and stops it. `name` ties a device to its export,
 //! and `users` finds out whether it can be removed.
 
+mod device;
 mod export;
 mod name;
+mod request;
 mod users;
 mod worker;
 
@@ -15,11 +17,11 @@ use std::sync::Arc;
 use anyhow::{Context, bail};
 use clap::{Args, value_parser};
 use zcstore_cli::{CpuList, say, say_ready, stop_on_signal};
-use zcstore_ublk::{Device, DeviceId, Driver, State};
+use zcstore_ublk::{Device, DeviceId, Driver};
 
 use self::export::{Export, Settings};
 use self::name::Name;
-use crate::export::{Counters, ExportFlags, open_disk, ready_line, sector_size};
+use crate::exports::{Counters, ExportFlags, open_disk, ready_line, sector_size};
 
 #[derive(Debug, Args)]
 pub struct Flags {
@@ -63,12 +65,12 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
     let state =
         std::path::absolute(flags.export.state.clone().unwrap_or_else(|| name.state_path()))?;
     let _lock = name.lock()?;
-    let left_behind = find_left_behind(&mut driver, &name, flags.id.map(DeviceId))?;
+    let left_behind = device::find_left_behind(&mut driver, &name, flags.id.map(DeviceId))?;
     if flags.remove {
         let device = left_behind.with_context(|| {
             format!("no export called '{name}' has left a device behind; check --name")
         })?;
-        export::remove(&mut driver, &device)?;
+        device::remove(&mut driver, &device)?;
         say(format_args!("removed {}", device.id.path().display()));
         return Ok(());
     }
@@ -108,31 +110,4 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
     let export = Export::start(driver, disk.clone(), &settings, left_behind, &counters)?;
     say_ready(ready_line(&export.id().path(), &disk));
     export.run(&stop)
-}
-
-/// The device of an earlier export of this name, which must have ended.
-fn find_left_behind(
-    driver: &mut Driver,
-    name: &Name,
-    id: Option<DeviceId>,
-) -> anyhow::Result<Option<Device>> {
-    let mut found = None;
-    for device in driver.devices().context("cannot list the ublk devices")? {
-        let path = device.id.path();
-        match (device.label == name.label(), id.map(|it| it == device.id)) {
-            // It was killed before it started the device, or after it stopped it.
-            (true, _) if device.state == State::Dead => export::remove(driver, &device)?,
-            (true, Some(false)) => bail!(
-                "the export '{name}' has {}; leave --id out, or give another --name",
-                path.display()
-            ),
-            (true, _) => found = Some(device),
-            (false, Some(true)) => bail!(
-                "{} is not the device of an export called '{name}'; check --name, or choose another --id",
-                path.display()
-            ),
-            (false, _) => {}
-        }
-    }
-    Ok(found)
 }

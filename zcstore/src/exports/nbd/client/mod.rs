@@ -3,7 +3,7 @@
 //! The kernel copies data straight between the socket and the lent buffers.
 
 mod departure;
-mod requests;
+mod receive;
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, Write};
@@ -16,10 +16,10 @@ use zcstore_client::Geometry;
 use zcstore_os::Event;
 
 pub use self::departure::log_departure;
-pub use self::requests::Intake;
-use super::engine::{Engine, JobId};
+pub use self::receive::Intake;
 use super::job::ClientNumber;
-use super::wire::{Command, Extensions, Header};
+use super::request::{Command, Extensions, Header};
+use super::worker::{JobId, Worker};
 
 /// Headers taken at a time, and slices in one call.
 const BATCH: usize = 64;
@@ -121,18 +121,18 @@ impl Client {
     }
 
     /// Sends as many answers as the socket takes in one call. Returns whether it took anything.
-    pub fn send(&mut self, engine: &mut Engine) -> io::Result<bool> {
+    pub fn send(&mut self, worker: &mut Worker) -> io::Result<bool> {
         if self.has_hung_up {
             let moved = !self.answers.is_empty();
             while !self.answers.is_empty() {
-                self.retire_first_answer(engine);
+                self.retire_first_answer(worker);
             }
             return Ok(moved);
         }
         if self.answers.is_empty() || !self.can_write {
             return Ok(false);
         }
-        let answers = self.answers.iter().take(BATCH).flat_map(|&job| engine.job(job).answer());
+        let answers = self.answers.iter().take(BATCH).flat_map(|&job| worker.job(job).answer());
         let mut slices: SmallVec<[_; 2 * BATCH]> = answers.map(IoSlice::new).collect();
         let mut unsent = &mut slices[..];
         IoSlice::advance_slices(&mut unsent, self.sent_of_first);
@@ -144,20 +144,20 @@ impl Client {
             _ => self.sent_of_first += written?,
         }
         while let Some(&id) = self.answers.front()
-            && let bytes = engine.job(id).answer().map(<[u8]>::len).sum()
+            && let bytes = worker.job(id).answer().map(<[u8]>::len).sum()
             && let Some(rest) = self.sent_of_first.checked_sub(bytes)
         {
             self.sent_of_first = rest;
-            self.retire_first_answer(engine);
+            self.retire_first_answer(worker);
         }
         Ok(self.can_write)
     }
 
-    fn retire_first_answer(&mut self, engine: &mut Engine) {
+    fn retire_first_answer(&mut self, worker: &mut Worker) {
         if let Some(id) = self.answers.pop_front() {
             self.jobs -= 1;
-            self.bytes -= self.weight(&engine.job(id).header);
-            engine.release(id);
+            self.bytes -= self.weight(&worker.job(id).header);
+            worker.release(id);
         }
     }
 

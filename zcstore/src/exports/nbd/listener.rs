@@ -11,8 +11,9 @@ use zcstore_cli::ListeningSocket;
 use zcstore_client::Geometry;
 use zcstore_os::{Doing, Event, Waker};
 
-use super::handshake::{Offer, negotiate};
-use super::wire::Extensions;
+use super::device::Device;
+use super::handshake::negotiate;
+use super::request::Extensions;
 
 /// Clients that are negotiating or being served.
 const MAX_CLIENTS: usize = 256;
@@ -50,7 +51,7 @@ impl Listener {
             let deadline = Instant::now() + self.patience;
             let mut timed = Timed { stream, deadline, unsent: Vec::new() };
             let negotiation = move || {
-                let outcome = negotiate(&mut timed, &Offer::new(name.to_string(), geometry));
+                let outcome = negotiate(&mut timed, &Device::new(name.to_string(), geometry));
                 if let Ok(Some(extensions)) = outcome {
                     return admitted.send((timed, extensions)).map_or((), |()| waker.wake());
                 }

@@ -1,4 +1,19 @@
-//! What every export has: its flags, its disk and its metrics.
+//! The three exports, and what they share: their flags, their disk and their metrics.
+//!
+//! An export only translates its protocol into calls on a [`Disk`]. Each has these files, beside
+//! those that its protocol needs:
+//!
+//! | File | Job |
+//! |---|---|
+//! | `mod` | the flags, and starting up |
+//! | `export` | the main thread, and stopping |
+//! | `device` | the disk as its user sees it |
+//! | `request` | one request of the protocol |
+//! | `worker` | the data path, from requests to the disk's queue and back |
+
+pub mod nbd;
+pub mod ublk;
+pub mod vhost;
 
 mod counters;
 mod health;

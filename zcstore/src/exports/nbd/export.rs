@@ -9,10 +9,10 @@ use zcstore_os::{Pacer, Poller, Waker};
 use zcstore_worker::Stop;
 
 use super::client::{Client, Intake, log_departure};
-use super::engine::Engine;
 use super::job::ClientNumber;
 use super::listener::Listener;
-use super::wire::Errno;
+use super::request::Errno;
+use super::worker::Worker;
 
 /// Any other token is a client's.
 const LISTENER: u64 = u64::MAX;
@@ -33,7 +33,7 @@ pub struct Export {
     next_id: ClientNumber,
     /// How long a client may sit on buffers that another waits for.
     io_timeout: Duration,
-    engine: Engine,
+    worker: Worker,
     disk: Disk,
     has_reported_end: bool,
     stop: Stop,
@@ -48,13 +48,13 @@ impl Export {
         stop: Stop,
     ) -> anyhow::Result<Self> {
         let poller = Poller::new()?;
-        let mut engine =
-            Engine::new(&disk, access == Access::Exclusive && !disk.geometry().read_only)?;
+        let mut worker =
+            Worker::new(&disk, access == Access::Exclusive && !disk.geometry().read_only)?;
         poller.watch(listener.event(), LISTENER)?;
         for event in [waker.event(), stop.event()] {
             poller.watch(event, WAKE)?;
         }
-        engine.watch(&poller, WAKE)?;
+        worker.watch(&poller, WAKE)?;
         let (next_accept, clients, next_id) = (None, BTreeMap::new(), ClientNumber(0));
         Ok(Self {
             poller,
@@ -63,7 +63,7 @@ impl Export {
             clients,
             next_id,
             io_timeout,
-            engine,
+            worker,
             disk,
             has_reported_end: false,
             stop,
@@ -85,10 +85,10 @@ impl Export {
             if self.turn(now, exit_by.is_some()) {
                 last_work = now;
                 pacer.worked();
-            } else if now < last_work + self.engine.linger(now) {
+            } else if now < last_work + self.worker.linger(now) {
                 pacer.idle();
             } else {
-                self.engine.arm();
+                self.worker.arm();
                 self.report_end();
                 let stalled = self.next_stalled().map(|it| it.0);
                 let deadline = [self.next_accept, stalled, exit_by].into_iter().flatten().min();
@@ -98,7 +98,7 @@ impl Export {
     }
 
     fn is_drained(&self) -> bool {
-        self.clients.values().all(Client::is_idle) && self.engine.is_idle()
+        self.clients.values().all(Client::is_idle) && self.worker.is_idle()
     }
 
     fn report_end(&mut self) {
@@ -113,10 +113,10 @@ impl Export {
         match self.disk.status() {
             DiskStatus::Ended(error) => bail!("the volume was given up: {error}"),
             _ if self.disk.is_flushed() => {}
-            DiskStatus::Connected if self.engine.is_idle() => self.engine.flush(DRAIN_TIME)?,
+            DiskStatus::Connected if self.worker.is_idle() => self.worker.flush(DRAIN_TIME)?,
             _ => bail!("the volume does not answer, and some changes have not been flushed"),
         }
-        drop(self.engine);
+        drop(self.worker);
         if let Err(error) = self.disk.close() {
             log::warn!("{error}");
         }
@@ -128,32 +128,32 @@ impl Export {
         let mut moved = self.handle_events(now);
         // Clients take turns in the order of their arrival.
         let mut follows_departed = false;
-        moved |= self.each_client(now, |client, engine| {
+        moved |= self.each_client(now, |client, worker| {
             let intake = match (follows_departed, client.has_left_requests()) {
                 (true, _) => Intake::Wait,
                 (false, false) if is_stopping => Intake::Refuse(Errno::Shutdown),
                 (false, _) => Intake::Serve,
             };
-            let received = client.receive(engine, intake);
+            let received = client.receive(worker, intake);
             follows_departed |= client.has_left_requests();
             received
         });
-        moved |= self.engine.poll(&self.disk);
-        let mut finished = std::mem::take(&mut self.engine.finished);
+        moved |= self.worker.poll(&self.disk);
+        let mut finished = std::mem::take(&mut self.worker.finished);
         for job in finished.drain(..) {
             moved = true;
-            match self.clients.get_mut(&self.engine.job(job).client) {
+            match self.clients.get_mut(&self.worker.job(job).client) {
                 Some(client) => client.answer(job),
-                None => self.engine.release(job),
+                None => self.worker.release(job),
             }
         }
-        self.engine.finished = finished;
+        self.worker.finished = finished;
         moved |= self.each_client(now, Client::send);
         if let Some((_, id)) = self.next_stalled().filter(|&(due, _)| now >= due)
             && let Some(client) = self.clients.remove(&id)
         {
             log::warn!("a client was dropped: it has stalled, with buffers that others wait for");
-            client.abandon(&mut self.engine);
+            client.abandon(&mut self.worker);
             moved = true;
         }
         moved
@@ -163,7 +163,7 @@ impl Export {
     fn next_stalled(&self) -> Option<(Instant, ClientNumber)> {
         let due =
             |(&id, client): (_, &Client)| Some((client.stalled_since()? + self.io_timeout, id));
-        self.engine.is_short().then(|| self.clients.iter().filter_map(due).min())?
+        self.worker.is_short().then(|| self.clients.iter().filter_map(due).min())?
     }
 
     /// Returns whether anything moved.
@@ -200,18 +200,18 @@ impl Export {
     fn each_client(
         &mut self,
         now: Instant,
-        mut act: impl FnMut(&mut Client, &mut Engine) -> std::io::Result<bool>,
+        mut act: impl FnMut(&mut Client, &mut Worker) -> std::io::Result<bool>,
     ) -> bool {
         let mut moved = false;
         let gone = self.clients.extract_if(.., |_, client| {
-            let acted = act(client, &mut self.engine).inspect_err(log_departure);
+            let acted = act(client, &mut self.worker).inspect_err(log_departure);
             if !matches!(acted, Ok(false)) {
                 (moved, client.last_moved) = (true, now);
             }
             acted.is_err() || client.is_done()
         });
         for (_, client) in gone.collect::<Vec<_>>() {
-            client.abandon(&mut self.engine);
+            client.abandon(&mut self.worker);
         }
         moved
     }

@@ -14,7 +14,7 @@ use super::memory::GuestMemory;
 use super::virtqueue::{QueueIndex, Virtqueue};
 use super::vring::RingIndex;
 use super::worker::{Order, Settings, Worker};
-use crate::export::Counters;
+use crate::exports::Counters;
 
 /// How long a queue that is stopped waits for the target to answer its requests.
 const DRAIN_TIME: Duration = Duration::from_millis(500);

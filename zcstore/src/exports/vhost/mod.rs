@@ -30,7 +30,7 @@ use zcstore_cli::{CpuList, say_ready, stop_on_signal};
 use self::config::{DeviceConfig, Serial};
 use self::export::Export;
 use self::workers::Workers;
-use crate::export::{Counters, SocketFlags, ready_line, sector_size};
+use crate::exports::{Counters, SocketFlags, ready_line, sector_size};
 
 #[derive(Debug, Args)]
 pub struct Flags {

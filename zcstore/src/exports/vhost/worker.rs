@@ -12,7 +12,7 @@ use super::config::Serial;
 use super::memory::GuestMemory;
 use super::request::{Command, Failure, take_command};
 use super::virtqueue::{QueueIndex, Virtqueue};
-use crate::export::{Counters, Recorder};
+use crate::exports::{Counters, Recorder};
 
 /// Requests in flight, and their segments. More wait in the guest's rings.
 const DEPTH: usize = 1024;

@@ -1,23 +1,23 @@
 //! The export's main thread.
 
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use zcstore_cli::exit_at_once;
 use zcstore_client::{Disk, DiskStatus};
 use zcstore_os::MemoryFile;
 use zcstore_ublk::{Device, DeviceId, Driver, Limits, Queue};
 use zcstore_worker::Stop;
 
+use super::device::{create, limits_of, recover, remove};
 use super::name::Name;
 use super::users::is_in_use;
 use super::worker::Workers;
-use crate::export::{Counters, flush_and_close};
+use crate::exports::{Counters, flush_and_close};
 
 /// Each queue has a buffer for each request that it can have in flight.
 const DEPTH: u16 = 128;
@@ -27,7 +27,6 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 /// Before Linux 6.15, only a request's timeout shows that a server with a full queue has died. A timeout
 /// does nothing else, so a short one costs nothing.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
-const RECOVERY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What the flags say about a new device. One that is recovered stays as it is.
 pub struct Settings<'a> {
@@ -147,54 +146,4 @@ impl Export {
             ),
         }
     }
-}
-
-/// Another program may have removed it already, and given its id to another device.
-pub fn remove(driver: &mut Driver, &Device { id, label, .. }: &Device) -> anyhow::Result<()> {
-    if !driver.devices()?.iter().any(|it| (it.id, it.label) == (id, label)) {
-        return Ok(());
-    }
-    Name::withdraw(id);
-    driver.remove(id).with_context(|| format!("cannot remove {}", id.path().display()))
-}
-
-fn limits_of(disk: &Disk, logical_block_size: u32) -> Limits {
-    let geometry = disk.geometry();
-    Limits {
-        bytes: geometry.capacity - geometry.capacity % u64::from(logical_block_size),
-        logical_block_size,
-        // A file system would take a larger one for its own block size, and could then not be mounted.
-        physical_block_size: (geometry.block_size as u32)
-            .next_power_of_two()
-            .clamp(logical_block_size, 4096),
-        read_only: geometry.read_only,
-    }
-}
-
-fn create(
-    driver: &mut Driver,
-    device: &Device,
-    workers: &mut Workers,
-    limits: Limits,
-) -> anyhow::Result<Limits> {
-    ensure!(limits.bytes > 0, "the volume is smaller than one sector");
-    driver.set_limits(device, limits).context("cannot set the device's limits")?;
-    workers.serve(device.id)?;
-    driver.start(device.id).context("cannot start the device")?;
-    Ok(limits)
-}
-
-/// The disk is open by now, so the predecessor's requests have been fenced before the kernel reissues them.
-fn recover(driver: &mut Driver, device: &Device, workers: &mut Workers) -> anyhow::Result<Limits> {
-    let (limits, start) = (driver.limits(device.id)?, Instant::now());
-    while let Err(error) = driver.start_recovery(device.id) {
-        if error.kind() != ErrorKind::ResourceBusy || start.elapsed() > RECOVERY_TIMEOUT {
-            return Err(error).context("the kernel does not let the device be recovered");
-        }
-        thread::sleep(Duration::from_millis(10));
-    }
-    workers.serve(device.id)?;
-    driver.end_recovery(device.id).context("cannot recover the device")?;
-    log::info!("recovered {}", device.id.path().display());
-    Ok(limits)
 }

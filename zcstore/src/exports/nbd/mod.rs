@@ -1,12 +1,11 @@
 //! `zcstore nbd`: a volume as a Network Block Device on a Unix socket.
 //!
-//! It only translates: reconnecting, ordering and partial blocks are the [`Disk`](zcstore_client::Disk)'s. A request comes
-//! in through `client`, gets its buffers in `job`, goes to the disk in `engine`, and is answered by
-//! `client` again. `export` is the loop that runs them, and `listener` and `handshake` let clients
-//! in.
+//! A request comes in through `client`, gets its buffers in `job`, goes to the disk in `worker`, and
+//! is answered by `client` again. `export` runs them all on one thread, and `listener` and
+//! `handshake` let clients in.
 
 mod client;
-mod engine;
+mod device;
 mod export;
 #[cfg(fuzzing)]
 pub mod fuzzing;
@@ -16,7 +15,8 @@ mod listener;
 mod mapper;
 mod pool;
 mod reply;
-mod wire;
+mod request;
+mod worker;
 
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ use zcstore_os::Waker;
 
 use self::export::Export;
 use self::listener::Listener;
-use crate::export::{HealthPage, SocketFlags, ready_line};
+use crate::exports::{HealthPage, SocketFlags, ready_line};
 
 #[derive(Debug, Args)]
 pub struct Flags {

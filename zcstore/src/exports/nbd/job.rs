@@ -7,7 +7,7 @@ use zcstore_client::{Buffer, Geometry, Request};
 
 use super::pool::{LARGE_BYTES, Pool};
 use super::reply::Reply;
-use super::wire::{Command, Errno, Header};
+use super::request::{Command, Errno, Header};
 
 /// Names a client. An export never uses one twice, and a later client has a higher one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

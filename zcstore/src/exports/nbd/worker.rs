@@ -12,7 +12,7 @@ use super::job::{ClientNumber, Job};
 use super::mapper::Mapper;
 use super::pool::Pool;
 use super::reply::{self, Reply};
-use super::wire::{Command, Errno};
+use super::request::{Command, Errno};
 
 /// Requests in flight.
 const DEPTH: usize = 256;
@@ -47,7 +47,7 @@ enum Waiting {
     Disconnect(ClientNumber),
 }
 
-pub struct Engine {
+pub struct Worker {
     queue: DiskQueue,
     jobs: Slab<Job>,
     pool: Pool,
@@ -65,7 +65,7 @@ pub struct Engine {
     pub finished: Vec<JobId>,
 }
 
-impl Engine {
+impl Worker {
     pub fn new(disk: &Disk, is_only_writer: bool) -> anyhow::Result<Self> {
         let (pool, queue) = (Pool::lend(disk)?, disk.open_queue(DEPTH)?);
         Ok(Self {
@@ -83,7 +83,7 @@ impl Engine {
         })
     }
 
-    /// After [`Self::arm`], `poller` reports `token` when the engine should be polled.
+    /// After [`Self::arm`], `poller` reports `token` when the worker should be polled.
     pub fn watch(&mut self, poller: &Poller, token: u64) -> anyhow::Result<()> {
         poller.watch(self.mapper.event(), token)?;
         Ok(poller.watch(Event::input(&self.queue.descriptor()?), token)?)
@@ -254,7 +254,7 @@ impl Engine {
         self.finished.push(id);
     }
 
-    /// Flushes the disk. The engine must be idle.
+    /// Flushes the disk. The worker must be idle.
     pub fn flush(&mut self, patience: Duration) -> anyhow::Result<()> {
         self.queue.submit(Request::flush())?;
         let count = self.queue.wait(&mut self.completions, patience);

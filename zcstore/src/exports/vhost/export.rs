@@ -14,7 +14,7 @@ use super::config::DeviceConfig;
 use super::device::Device;
 use super::frontend::Frontend;
 use super::workers::Workers;
-use crate::export::{Counters, flush_and_close};
+use crate::exports::{Counters, flush_and_close};
 
 /// A front end that has sent nothing for this long is not in the middle of a change. This is also
 /// how often the volume's size is looked at.

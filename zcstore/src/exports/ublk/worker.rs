@@ -7,14 +7,12 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use rustix::io::Errno;
-use zcstore_client::{
-    Cause, Completion, Disk, DiskQueue, Error, LentFile, Request, SegmentRequest,
-};
+use zcstore_client::{Completion, Disk, DiskQueue, Error, LentFile};
 use zcstore_os::{Event, Linger, Pacer, Poller, host, wait_for_any};
-use zcstore_ublk::{Device, DeviceId, Io, Operation, Queue, QueueRing, Tag};
+use zcstore_ublk::{Device, DeviceId, Queue, QueueRing, Tag};
 
-use crate::export::{Counters, Recorder};
+use super::request;
+use crate::exports::{Counters, Recorder};
 
 /// When to submit again after the kernel was short of memory.
 const RETRY_INTERVAL: Duration = Duration::from_millis(1);
@@ -112,14 +110,6 @@ struct Worker {
     recorder: Recorder,
 }
 
-/// What the disk hands back with a request's completion.
-#[derive(zerocopy::FromBytes, zerocopy::IntoBytes)]
-#[repr(C)]
-struct UserData {
-    tag: u32,
-    moved_bytes: u32,
-}
-
 impl Worker {
     /// Serves until the device is stopped.
     fn run(mut self) -> anyhow::Result<()> {
@@ -153,7 +143,7 @@ impl Worker {
         self.queue.submit();
         let mut count = 0;
         while let Some(io) = self.queue.next_request()? {
-            if let Err(error) = self.start(io) {
+            if let Err(error) = request::submit(io, &self.buffers, &mut self.disk_queue) {
                 self.recorder.note_answers(1);
                 self.fail(io.tag, &error);
             }
@@ -162,51 +152,15 @@ impl Worker {
         Ok(count)
     }
 
-    #[inline]
-    fn start(
-        &mut self,
-        Io { tag, operation, offset, length, buffer, is_forced, keeps_allocated }: Io,
-    ) -> Result<(), Error> {
-        let user_data =
-            |moved_bytes| zerocopy::transmute!(UserData { tag: tag.0.into(), moved_bytes });
-        let request = match operation {
-            Operation::Read | Operation::Write => {
-                let segment = [self
-                    .buffers
-                    .segment(buffer, length)
-                    .expect("the kernel keeps to the longest transfer")];
-                let request = match operation {
-                    Operation::Read => SegmentRequest::read(offset, segment),
-                    _ if is_forced => SegmentRequest::write(offset, segment).force_unit_access(),
-                    _ => SegmentRequest::write(offset, segment),
-                };
-                return self
-                    .disk_queue
-                    .submit_segments(request.user_data(user_data(length as u32)));
-            }
-            Operation::Flush => Request::flush(),
-            Operation::Discard => Request::discard(offset, length),
-            Operation::WriteZeroes if keeps_allocated => {
-                Request::write_zeroes(offset, length).keep_allocated()
-            }
-            Operation::WriteZeroes => Request::write_zeroes(offset, length),
-            Operation::Other => {
-                return Err(Error::Invalid("the kernel has asked for an unknown operation".into()));
-            }
-        };
-        let request = if is_forced { request.force_unit_access() } else { request };
-        self.disk_queue.submit(request.user_data(user_data(0))).map_err(|it| it.error)
-    }
-
     /// Returns how many the disk has completed.
     fn finish_requests(&mut self) -> usize {
         let mut completions = std::mem::take(&mut self.completions);
         let count = self.disk_queue.poll(&mut completions);
         for Completion { user_data, result, .. } in completions.drain(..) {
-            let UserData { tag, moved_bytes } = zerocopy::transmute!(user_data);
+            let (tag, moved_bytes) = request::identify(user_data);
             match result {
-                Ok(()) => self.queue.complete(Tag(tag as u16), Ok(moved_bytes)),
-                Err(error) => self.fail(Tag(tag as u16), &error),
+                Ok(()) => self.queue.complete(tag, Ok(moved_bytes)),
+                Err(error) => self.fail(tag, &error),
             }
         }
         self.completions = completions;
@@ -218,9 +172,6 @@ impl Worker {
     #[cold]
     fn fail(&mut self, tag: Tag, error: &Error) {
         self.recorder.note_failure(error);
-        self.queue.complete(
-            tag,
-            Err(if error.cause() == Cause::NoSpace { Errno::NOSPC } else { Errno::IO }),
-        );
+        self.queue.complete(tag, Err(request::errno(error)));
     }
 }

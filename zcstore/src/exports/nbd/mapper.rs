@@ -9,9 +9,9 @@ use std::{io, thread};
 use zcstore_client::{Disk, DiskStatus, Error, Extent};
 use zcstore_os::{Doing, Event, Waker};
 
-use super::engine::JobId;
 use super::reply::{self, Reply};
-use super::wire::{Errno, Header};
+use super::request::{Errno, Header};
+use super::worker::JobId;
 
 /// The thread ends once this has been dropped and the disk closed.
 pub struct Mapper {

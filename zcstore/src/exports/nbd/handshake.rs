@@ -2,11 +2,9 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 
-use zcstore_client::Geometry;
-use zcstore_protocol::control::shown_name;
-
+use super::device::Device;
 use super::reply::ALLOCATION_CONTEXT;
-use super::wire::{Extensions, MAX_PAYLOAD};
+use super::request::{Extensions, MAX_PAYLOAD};
 
 const OPTION_MAGIC: &[u8; 8] = b"IHAVEOPT";
 const REPLY_MAGIC: u64 = 0x0003_E889_0455_65A9;
@@ -35,55 +33,13 @@ const REP_ERR_TOO_BIG: u32 = 1 << 31 | 9;
 const INFO_EXPORT: u16 = 0;
 const INFO_BLOCK_SIZE: u16 = 3;
 
-const HAS_FLAGS: u16 = 1 << 0;
-const READ_ONLY: u16 = 1 << 1;
-const SEND_FLUSH: u16 = 1 << 2;
-const SEND_FUA: u16 = 1 << 3;
-const SEND_TRIM: u16 = 1 << 5;
-const SEND_WRITE_ZEROES: u16 = 1 << 6;
-const SEND_DONT_FRAGMENT: u16 = 1 << 7;
-const CAN_MULTI_CONN: u16 = 1 << 8;
-const SEND_FAST_ZERO: u16 = 1 << 11;
-
 const ALLOCATION: &[u8] = b"base:allocation";
 
 /// A name has at most 4 KiB, and a client has a handful of options.
 const MAX_OPTION_BYTES: u32 = 64 << 10;
 const MAX_OPTIONS: usize = 256;
 
-/// What clients are told of the volume.
-#[derive(Clone, Debug)]
-pub struct Offer {
-    /// The export has this name, and also the empty one.
-    pub name: String,
-    pub capacity: u64,
-    pub read_only: bool,
-    pub preferred_size: u32,
-}
-
-impl Offer {
-    pub fn new(name: String, geometry: Geometry) -> Self {
-        let preferred_size = geometry.block_size.max(512).next_power_of_two() as u32;
-        Self { name, capacity: geometry.capacity, read_only: geometry.read_only, preferred_size }
-    }
-
-    fn is_named(&self, name: &[u8]) -> bool {
-        // `/etc/nbdtab` has no way to write the empty name.
-        name.is_empty() || name == shown_name(&self.name).as_bytes()
-    }
-
-    fn size_and_flags(&self, extensions: Extensions) -> Vec<u8> {
-        let changes = if self.read_only {
-            READ_ONLY
-        } else {
-            SEND_FUA | SEND_TRIM | SEND_WRITE_ZEROES | SEND_FAST_ZERO
-        };
-        let reads = if extensions.structured_replies { SEND_DONT_FRAGMENT } else { 0 };
-        // All connections share one queue, and a flush is the whole volume's.
-        let flags = HAS_FLAGS | SEND_FLUSH | CAN_MULTI_CONN | changes | reads;
-        [&self.capacity.to_be_bytes()[..], &flags.to_be_bytes()].concat()
-    }
-
+impl Device {
     /// The replies to an option that does not end the negotiation by itself.
     fn replies(
         &self,
@@ -179,7 +135,7 @@ fn requested_name(mut data: &[u8]) -> Option<&[u8]> {
 /// Returns `None` unless the client goes on to the transmission phase. It reads nothing of that.
 pub fn negotiate(
     stream: &mut (impl Read + Write),
-    offer: &Offer,
+    device: &Device,
 ) -> io::Result<Option<Extensions>> {
     let ours = FIXED_NEWSTYLE | NO_ZEROES;
     stream.write_all(&[&b"NBDMAGIC"[..], OPTION_MAGIC, &ours.to_be_bytes()].concat())?;
@@ -200,10 +156,10 @@ pub fn negotiate(
         let mut data = vec![0; length as usize];
         stream.read_exact(&mut data)?;
         match option {
-            OPT_EXPORT_NAME if offer.is_named(&data) => {
+            OPT_EXPORT_NAME if device.is_named(&data) => {
                 let padding = if theirs & u32::from(NO_ZEROES) == 0 { &[0; 124][..] } else { &[] };
                 return stream
-                    .write_all(&[&offer.size_and_flags(extensions), padding].concat())
+                    .write_all(&[&device.size_and_flags(extensions), padding].concat())
                     .map(|()| Some(extensions));
             }
             OPT_EXPORT_NAME => {
@@ -213,7 +169,7 @@ pub fn negotiate(
             OPT_ABORT => return reply(stream, option, REP_ACK, &[]).or(Ok(())).map(|()| None),
             _ => {}
         }
-        for (kind, data) in offer.replies(option, &data, &mut extensions) {
+        for (kind, data) in device.replies(option, &data, &mut extensions) {
             reply(stream, option, kind, &data)?;
             if (option, kind) == (OPT_GO, REP_ACK) {
                 return Ok(Some(extensions));

@@ -2,7 +2,7 @@
 
 use zcstore_client::{Buffer, Disk, Error};
 
-use super::wire::MAX_PAYLOAD;
+use super::request::MAX_PAYLOAD;
 
 const SMALL_BYTES: usize = 4096;
 const SMALL_COUNT: usize = 1024;

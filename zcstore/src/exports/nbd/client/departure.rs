@@ -11,8 +11,8 @@ use rustix::io::{ioctl_fionread, retry_on_intr};
 use rustix::net::{RecvFlags, recv};
 
 use super::Client;
-use crate::nbd::engine::Engine;
-use crate::nbd::wire::reaches_disconnect;
+use crate::exports::nbd::request::reaches_disconnect;
+use crate::exports::nbd::worker::Worker;
 
 impl Client {
     /// Whether it has gone, and its socket still holds requests that must be served.
@@ -55,12 +55,12 @@ impl Client {
         Ok(stream.get(payload..).is_some_and(reaches_disconnect))
     }
 
-    /// Gives up the jobs that are not in the engine's hands, and those too unless they are owed.
-    pub fn abandon(self, engine: &mut Engine) {
+    /// Gives up the jobs that are not in the worker's hands, and those too unless they are owed.
+    pub fn abandon(self, worker: &mut Worker) {
         let arriving = self.arriving.map(|it| it.job);
-        self.answers.into_iter().chain(arriving).for_each(|job| engine.release(job));
+        self.answers.into_iter().chain(arriving).for_each(|job| worker.release(job));
         if !self.has_disconnected {
-            engine.cancel(self.id);
+            worker.cancel(self.id);
         }
     }
 }

@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use zcstore_client::Geometry;
 
-pub use super::handshake::{Offer, negotiate};
+pub use super::device::Device;
+pub use super::handshake::negotiate;
 use super::job::{ClientNumber, Job, Segment};
 pub use super::pool::LARGE_BYTES;
 pub use super::reply::outcome;
-pub use super::wire::{
+pub use super::request::{
     Command, Errno, Extensions, HEADER_BYTES, Header, MAX_PAYLOAD, reaches_disconnect,
 };
 
