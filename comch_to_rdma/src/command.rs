@@ -23,9 +23,30 @@ use crate::targets::TargetFlags;
 use crate::tenants::TenantFlags;
 use crate::{Io, Relay, Settings};
 
-/// zcstore's relay: forwards initiators' requests to a target, and never touches their data.
+const EXAMPLES: &str = "\
+Examples:
+  # Use a target on another machine over TCP, with the key that it was given
+  comch_to_rdma --storage-server storage:7420 --psk-file zcstore.key
+
+  # The same over RDMA
+  comch_to_rdma --storage-server storage:7420 --psk-file zcstore.key -d eth0
+
+  # Give two tenants of the target a channel each
+  comch_to_rdma --tenant oltp,user=postgres --tenant batch,group=analysts
+
+Times are written as 500ms, 2s or 3m.";
+
+/// zcstore's relay: connects the clients on this machine to a storage target
+///
+/// Clients, such as `initiator_comch` and `zcstore vhost`, connect to the relay through a local
+/// channel. The relay checks their requests and forwards them to a target (`target_rdma`), without
+/// copying their data. It runs on the clients' machine, or on that machine's BlueField DPU.
+///
+/// With no flags, the relay uses the target on this machine. It waits for a target that is not
+/// running yet, and prints a line that starts with "ready" once it has reached one.
 #[derive(Debug, Parser)]
 #[command(name = "comch_to_rdma", version = zcstore_cli::VERSION_LINE, disable_version_flag = true)]
+#[command(after_help = EXAMPLES)]
 struct Flags {
     #[command(flatten)]
     targets: TargetFlags,
@@ -37,11 +58,16 @@ struct Flags {
     #[command(flatten)]
     metrics: MetricsFlags,
 
-    /// Whether a write's payload goes with its request (push), is fetched by the target (pull), or either by size
+    /// How a write's data reaches the target: sent with the request (push), fetched by the target
+    /// (pull), or whichever is faster (auto)
+    ///
+    /// A pushed write saves a round trip, but costs a copy at the target. With auto, the relay
+    /// times pushed and pulled writes on each queue as it runs, and uses the faster. The shm
+    /// transport ignores this flag, and doca cannot push.
     #[arg(long, value_name = "MODE", default_value = "auto", value_parser = write_mode())]
     write_mode: WriteMode,
 
-    /// Exit after serving one initiator
+    /// Exit after serving one client
     #[arg(long)]
     once: bool,
 

@@ -11,14 +11,20 @@ use crate::list_file;
 
 #[derive(Args, Debug)]
 pub struct TargetFlags {
-    /// The target; write an IPv6 address as [::1]:7420. If repeated, the last one counts
+    /// The address of the target; write an IPv6 address as `[::1]:7420`
+    ///
+    /// If the flag is repeated, only the last address counts. To use several targets, give
+    /// --target.
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7420", value_parser = server)]
     #[arg(overrides_with = "storage_server")]
     storage_server: String,
-    /// One of several targets, in place of --storage-server; repeat it in order of preference
+    /// The address of one of several targets, in place of --storage-server; repeat it in order of
+    /// preference
+    ///
+    /// The relay sends each client to a target that has the client's volume.
     #[arg(long, value_name = "HOST:PORT", value_parser = server, conflicts_with = "storage_server")]
     target: Vec<String>,
-    /// Read more targets from this file, one on each line
+    /// Read more targets from this file, one HOST:PORT on each line; a reload reads the file again
     #[arg(long, value_name = "FILE", conflicts_with = "storage_server")]
     target_file: Option<PathBuf>,
 }

@@ -18,23 +18,33 @@ pub struct TenantFlags {
     #[command(flatten)]
     channel: ChannelFlag,
 
-    /// Let the members of this group use the channel, besides the relay's user and root
+    /// Let members of this Unix group connect to the relay, in addition to the relay's own user and
+    /// root
     #[arg(long, value_name = "GROUP", conflicts_with = "representor")]
     channel_group: Option<GroupId>,
 
-    /// The PCI address of the host function's representor on a BlueField; means --transport doca
+    /// On a BlueField, the PCI address of the representor of the host function to serve; implies
+    /// --transport doca
     #[arg(short, long, value_name = "PCI")]
     representor: Option<String>,
 
-    /// The file with the key that the target was given
+    /// Authenticate to the target with the pre-shared key in this file; the target must have the
+    /// same key
     #[arg(long, value_name = "FILE")]
     psk_file: Option<PathBuf>,
 
-    /// Open a channel for a tenant: NAME[,user=U][,group=G][,representor=R][,psk-file=F][,channel=C]; repeat it for more
+    /// Open a channel for a tenant, a group of clients that the target's configuration names; may
+    /// be repeated
+    ///
+    /// Write the tenant's name and then any options, separated by commas, as in oltp,user=postgres.
+    /// The options user=USER, group=GROUP and representor=PCI say who may connect as the tenant.
+    /// psk-file=FILE gives the tenant's own key. channel=NAME names the channel, which otherwise
+    /// has the tenant's name.
     #[arg(long, value_name = "TENANT")]
     tenant: Vec<Tenant>,
 
-    /// Read tenants from this file, one on each line, as --tenant takes them
+    /// Read more tenants from this file, one on each line, written as for --tenant; a reload reads
+    /// the file again
     #[arg(long, value_name = "FILE")]
     tenant_file: Option<PathBuf>,
 }

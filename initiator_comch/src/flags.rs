@@ -8,98 +8,128 @@ use serde::Serialize;
 use zcstore_cli::{ClientFlags, CommonFlags, OutputFormat, units};
 use zcstore_client::MAX_DEPTH;
 
-/// zcstore's benchmark: lends its memory and drives a load through a relay.
+const EXAMPLES: &str = "\
+Examples:
+  # Random 4 KiB reads at queue depth 32, for ten seconds
+  initiator_comch --pattern random --queue-depth 32 --duration 10s
+
+  # Overwrite a volume in memory, and check every write
+  initiator_comch --operation write --validate-writes
+
+  # Plot latency against throughput at four queue depths
+  initiator_comch --pattern random --sweep-depths 1,4,16,64 --plot sweep.svg
+
+Sizes are written as 4096, 4k or 1.5G (powers of 1024), times as 500ms or 2s.";
+
+/// zcstore's benchmark: runs a read or write load on a volume, and reports IOPS and latency
+///
+/// Start a target (`target_rdma`) and a relay (`comch_to_rdma`) first. With no flags, the benchmark
+/// reads sequentially for two seconds at a queue depth of 64. The first I/O error or data mismatch
+/// ends the run, with exit status 1.
 #[derive(Debug, Parser)]
 #[command(name = "initiator_comch", version = zcstore_cli::VERSION_LINE, disable_version_flag = true)]
 #[command(group = ArgGroup::new("sweep").multiple(true))]
+#[command(after_help = EXAMPLES)]
 pub struct Flags {
-    /// What the requests do
+    /// Whether to read, to write or to mix the two
     #[arg(long, value_enum, ignore_case = true, default_value_t = Mix::Read)]
     pub operation: Mix,
 
-    /// A test of DOCA 3.3, in place of --operation; the operation count is then each worker's
+    /// Run one of the tests of NVIDIA's DOCA 3.3 benchmark, in place of --operation
     #[arg(long, value_enum, ignore_case = true, value_name = "STRATEGY")]
     #[arg(conflicts_with_all = ["operation", "read_percent", "validate_writes"])]
     pub execution_strategy: Option<Strategy>,
 
-    /// What the whole volume holds, or is to be given, in a validity test
+    /// A file as large as the volume, with the data that a validity test of --execution-strategy
+    /// expects or writes
     #[arg(long, value_name = "FILE")]
     pub storage_plain_content: Option<PathBuf>,
 
-    /// The share of reads in a mixed load [default: 70]
+    /// The percentage of requests that are reads, with --operation mixed (default: 70)
     #[arg(long, value_name = "PERCENT", value_parser = value_parser!(u8).range(0..=100))]
     pub read_percent: Option<u8>,
 
-    /// The order in which blocks are visited
+    /// Whether to access the blocks in order or at random
     #[arg(long, value_enum, ignore_case = true, default_value_t = Order::Sequential)]
     pub pattern: Order,
 
-    /// Bytes in each request [default: the volume's block size]
+    /// The size of each request (default: the volume's block size)
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub buffer_size: Option<u64>,
 
-    /// The volume's blocks in each request, in place of --buffer-size
+    /// The size of each request in blocks, in place of --buffer-size
     #[arg(long, value_name = "N", conflicts_with = "buffer_size")]
     #[arg(value_parser = value_parser!(u64).range(1..))]
     pub blocks_per_io: Option<u64>,
 
-    /// Requests in flight on each worker
+    /// The queue depth: how many requests each worker thread keeps in flight, up to 4096
     #[arg(long, visible_aliases = ["queue-depth", "transaction-count"], value_name = "N")]
     #[arg(default_value_t = 64)]
     pub per_cpu_buffer_count: u32,
 
-    /// Lend this much memory and use all of it in turn; 0 is the volume's capacity
+    /// How much memory to register for I/O buffers; 0 means as much as the volume's capacity
+    ///
+    /// The buffers are used in turn, and too few of them lower the queue depth. Unless this flag
+    /// has a value, there is one buffer for each request in flight.
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub local_io_region_size: Option<u64>,
 
-    /// Send requests as soon as this many are ready; 0 sends all that are ready together
+    /// Submit requests as soon as this many are ready; 0 submits all ready requests together
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub batch_size: usize,
 
-    /// Where in the volume the load starts
+    /// The byte offset in the volume at which the tested range starts
     #[arg(long, value_name = "SIZE", default_value = "0", value_parser = units::size)]
     pub offset: u64,
 
-    /// How much of the volume the load covers [default: all from --offset on]
+    /// The length of the tested range (default: from --offset to the end of the volume)
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub size: Option<u64>,
 
-    /// Stop after this many operations: over all workers, or on each with --execution-strategy
+    /// Stop after this many operations in total, or this many on each worker with
+    /// --execution-strategy
     #[arg(long, value_name = "N", conflicts_with = "duration")]
     pub run_limit_operation_count: Option<u64>,
 
-    /// Stop after this long [default: 2s, or 1000000 operations with --execution-strategy]
+    /// Stop after this long (default: 2s; with --execution-strategy, after 1000000 operations on
+    /// each worker)
     #[arg(long, value_name = "TIME", value_parser = units::positive_duration)]
     pub duration: Option<Duration>,
 
-    /// Run for this long before measuring
+    /// Run the load for this long before starting to measure
     #[arg(long, value_name = "TIME", default_value = "0", value_parser = units::duration)]
     pub warmup: Duration,
 
-    /// Issue this many requests a second over all workers, and time each from when it was due
+    /// Issue this many requests per second in total, instead of as many as possible
+    ///
+    /// Latency then counts from the time at which each request was due, so it includes any time
+    /// spent waiting to be submitted.
     #[arg(long, value_name = "IOPS", value_parser = value_parser!(u64).range(1..=1_000_000_000))]
     pub rate: Option<u64>,
 
-    /// Stamp each block that is written, read it back and check it
+    /// Write a recognisable pattern, then read each write back and check it; the reads count as
+    /// operations
     #[arg(long)]
     pub validate_writes: bool,
 
-    /// Let a load that writes destroy what a file-backed volume holds
+    /// Allow writes to a volume in a file, on a block device or on Ceph; this destroys the data in
+    /// the tested range
     #[arg(long)]
     pub allow_overwrite: bool,
 
-    /// Run the load at each of these depths, such as 1,4,16
+    /// Repeat the load at each of these queue depths, such as 1,4,16, and print a table
     #[arg(long, value_name = "N", value_delimiter = ',', group = "sweep")]
     #[arg(conflicts_with = "per_cpu_buffer_count")]
     #[arg(value_parser = value_parser!(u32).range(1..=MAX_DEPTH as i64))]
     pub sweep_depths: Vec<u32>,
 
-    /// Run the load with each of these request sizes, such as 4k,128k
+    /// Repeat the load with each of these request sizes, such as 4k,128k, and print a table
     #[arg(long, value_name = "SIZE", value_delimiter = ',', group = "sweep")]
     #[arg(conflicts_with_all = ["buffer_size", "blocks_per_io"], value_parser = units::size)]
     pub sweep_sizes: Vec<u64>,
 
-    /// Write an SVG plot of a sweep's latency against its throughput
+    /// Write an SVG plot of latency against throughput to this file; needs --sweep-depths or
+    /// --sweep-sizes
     #[arg(long, value_name = "FILE", requires = "sweep")]
     pub plot: Option<PathBuf>,
 
@@ -160,15 +190,19 @@ pub struct Point {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
 pub enum Strategy {
+    /// Read only
     #[value(name = "read_throughput_test")]
     #[serde(rename = "read_throughput_test")]
     Read,
+    /// Write only
     #[value(name = "write_throughput_test")]
     #[serde(rename = "write_throughput_test")]
     Write,
+    /// Read, and compare the data with --storage-plain-content
     #[value(name = "read_only_data_validity_test")]
     #[serde(rename = "read_only_data_validity_test")]
     ReadAndCompare,
+    /// Write, read back and compare
     #[value(name = "read_write_data_validity_test")]
     #[serde(rename = "read_write_data_validity_test")]
     WriteAndCompare,

@@ -8,10 +8,11 @@ use zcstore_rbd::Login;
 /// Which Ceph cluster to use, and as whom.
 #[derive(Args, Debug)]
 pub struct CephFlags {
-    /// Ceph's configuration file [default: $CEPH_CONF, else Ceph's usual places]
+    /// The configuration file of the Ceph cluster (default: `$CEPH_CONF`, or else wherever Ceph
+    /// normally looks)
     #[arg(long, value_name = "FILE")]
     ceph_conf: Option<PathBuf>,
-    /// The cephx user [default: admin]
+    /// The cephx user as whom to log in to Ceph (default: admin)
     #[arg(long, value_name = "USER")]
     ceph_user: Option<String>,
 }

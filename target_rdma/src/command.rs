@@ -29,23 +29,46 @@ use crate::load::{LoadSettings, Loader, Source};
 use crate::volume_flags::VolumeFlags;
 use crate::{CephFlags, Io, Keyless, Settings, Target};
 
-/// zcstore's target: moves data straight between its volume and initiators' memory.
+const EXAMPLES: &str = "\
+Examples:
+  # Serve a 10 GiB file to relays on this machine, creating it if needed
+  target_rdma --backing-file disk.img --capacity 10G
+
+  # Serve a disk over RDMA to relays that hold a key from `zcstore keygen`
+  target_rdma --backing-file /dev/nvme1n1 --device eth0 --psk-file zcstore.key
+
+Sizes are written as 4096, 4k or 1.5G (powers of 1024), times as 500ms or 2s.";
+
+/// zcstore's target: the storage server, which holds volumes and serves them to relays
+///
+/// A volume is a virtual disk in memory, in a file, on a block device or on Ceph. Clients send
+/// their requests through a relay (`comch_to_rdma`), and the target moves the data straight between
+/// the volume and the client's memory.
+///
+/// With no flags, the target serves a 256 MiB volume in memory to relays on this machine. It prints
+/// "listening on ADDRESS:PORT" when it is ready.
 #[derive(Debug, Parser)]
 #[command(name = "target_rdma", version = zcstore_cli::VERSION_LINE, disable_version_flag = true)]
+#[command(after_help = EXAMPLES)]
 struct Flags {
-    /// The TCP port for relays; 0 picks a free one
+    /// The TCP port on which to listen for relays; 0 picks a free port
     #[arg(long, value_name = "PORT", default_value_t = 7420)]
     listen_port: u16,
 
-    /// The address or host name to listen on [default: 127.0.0.1, or all with --psk-file, --no-auth or --device]
+    /// The address or host name on which to listen (default: 127.0.0.1, or every address with
+    /// --psk-file, --no-auth or an RDMA device)
     #[arg(long, value_name = "HOST")]
     listen_address: Option<String>,
 
-    /// Serve only relays that hold the key in this file, which `zcstore keygen` makes; repeat it to change keys
+    /// Serve only relays that hold the pre-shared key in this file, which `zcstore keygen` creates
+    ///
+    /// Repeat the flag to accept several keys, for example while you replace a key. Without this
+    /// flag or --no-auth, the target serves only relays on its own machine.
     #[arg(long, value_name = "FILE", conflicts_with = "no_auth")]
     psk_file: Vec<PathBuf>,
 
-    /// Let any machine that can reach the port read and write the volume
+    /// Serve relays on other machines without a key; anyone who can reach the port can then read
+    /// and write the volumes
     #[arg(long)]
     no_auth: bool,
 
@@ -54,19 +77,30 @@ struct Flags {
 
     #[command(flatten)]
     ceph: CephFlags,
-    /// Serve the volumes and tenants that this TOML file describes
+    /// Serve the volumes that this TOML file lists, in place of the flags for a single volume
+    ///
+    /// The file can also list tenants, which are groups of clients with their own volumes, limits
+    /// and latency SLOs.
     #[arg(long, value_name = "FILE", conflicts_with = "volume")]
     config: Option<PathBuf>,
 
-    /// Measure the devices of --config, print tables to add to it, and exit; no volume is written
+    /// Measure the speed of the disks behind the volumes of --config, print the results, and exit
+    ///
+    /// Append the output to the configuration file. The scheduler uses it to share each disk among
+    /// tenants. No volume is written.
     #[arg(long, requires = "config", conflicts_with = "check")]
     calibrate: bool,
 
-    /// Ignore the objectives, weights and limits of --config
+    /// Ignore the tenants' SLOs, weights and IOPS limits in --config
     #[arg(long, requires = "config", conflicts_with = "calibrate")]
     no_scheduler: bool,
 
-    /// Where to keep the claims of block devices, and of files that take no extended attribute [default: $STATE_DIRECTORY, /var/lib/zcstore for root, else ~/.local/state/zcstore]
+    /// The folder in which to record a volume's last exclusive writer (its claim) and its evicted
+    /// clients
+    ///
+    /// Only block devices and files without extended attributes need this folder. The default is
+    /// `$STATE_DIRECTORY` if that is set, or else /var/lib/zcstore for root and
+    /// ~/.local/state/zcstore for other users.
     #[arg(long, value_name = "FOLDER")]
     state_dir: Option<PathBuf>,
 
@@ -75,11 +109,14 @@ struct Flags {
     #[command(flatten)]
     metrics: MetricsFlags,
 
-    /// The most memory to pin for writes that relays push over verbs; 0 has them all pulled
+    /// The most memory to pin for receiving pushed writes on the verbs transport
+    ///
+    /// A relay pushes a write by sending its data along with the request. With 0, the target
+    /// fetches (pulls) the data of every write. The size must be less than 4 GiB.
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = landing_size)]
     landing_memory: u32,
 
-    /// Exit after serving one initiator
+    /// Exit after serving one client
     #[arg(long)]
     once: bool,
 

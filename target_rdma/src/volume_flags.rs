@@ -20,19 +20,24 @@ const DOCA_3_BLOCK_COUNT: u64 = 128;
 #[derive(Args, Debug)]
 #[group(id = "volume", multiple = true)]
 pub struct VolumeFlags {
-    /// Serve this raw image or block device in place of memory; --capacity creates a missing file
+    /// Keep the volume in this raw image file or block device instead of in memory
+    ///
+    /// If the file does not exist, the target creates it with the size that --capacity gives.
     #[arg(long, value_name = "PATH", conflicts_with = "binary_content")]
     backing_file: Option<PathBuf>,
 
-    /// Serve this Ceph image, or a snapshot of it, in place of memory
+    /// Serve this Ceph RBD image, or a snapshot of it, instead of a volume in memory
     #[arg(long, value_name = "POOL/IMAGE[@SNAPSHOT]")]
     #[arg(conflicts_with_all = ["backing_file", "binary_content", "capacity", "block_count"])]
     rbd: Option<ImageName>,
-    /// Refuse every change to the volume
+    /// Serve the volume read-only
     #[arg(long)]
     pub read_only: bool,
 
-    /// The size of the volume, a whole number of blocks [default: 256MiB; 128 blocks as doca_storage_target_rdma]
+    /// The size of the volume, a multiple of the block size (default: 256MiB, or the size of the
+    /// backing file)
+    ///
+    /// Under the name `doca_storage_target_rdma`, a volume in memory has 128 blocks by default.
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     capacity: Option<u64>,
 
@@ -40,11 +45,18 @@ pub struct VolumeFlags {
     #[arg(long, value_name = "N", conflicts_with = "capacity")]
     block_count: Option<u64>,
 
-    /// The preferred request size, and on a file the smallest [default: 4096, or 512 if a file's size needs it]
+    /// The volume's block size (default: 4096, or 512 for a file that is not a whole number of 4
+    /// KiB blocks)
+    ///
+    /// The block size is the preferred size of a request. On a file or a block device, it is also
+    /// the smallest size.
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     block_size: Option<u64>,
 
-    /// Fill the volume from a raw file of exactly its size, or from an SBC file, which sets its size
+    /// Fill a volume in memory from this file at start-up; the file is never written
+    ///
+    /// A raw file must be exactly as large as the volume. A file in NVIDIA's SBC format sets the
+    /// volume's block size and block count itself.
     #[arg(long, value_name = "FILE")]
     binary_content: Option<PathBuf>,
 }

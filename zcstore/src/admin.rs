@@ -25,9 +25,16 @@ const TITLES: [&str; 13] = [
     "IN FLIGHT",
 ];
 
+const EXAMPLES: &str = "\
+Examples:
+  # Start a target with an admin socket, and list its clients
+  target_rdma --admin-socket target.sock &
+  zcstore admin --socket target.sock connections";
+
 #[derive(Debug, Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Flags {
-    /// The server's --admin-socket
+    /// The path that the target or relay was given as --admin-socket
     #[arg(long, value_name = "PATH")]
     socket: PathBuf,
     /// How long to wait for the server's answer
@@ -42,24 +49,38 @@ pub struct Flags {
 
 #[derive(Debug, Subcommand)]
 enum Command {
-    /// Apply the edited files, and print what has changed; if anything fails, nothing changes
+    /// Make the server read its configuration and key files again, and print what changed
+    ///
+    /// A target also picks up the new size of a file or device that has grown. If any part of the
+    /// reload fails, nothing changes.
+    #[command(after_help = "Example:\n  zcstore admin --socket target.sock reload")]
     Reload {
-        /// Remove volumes that are in use, and end their connections
+        /// Remove or replace volumes even if they are in use, and disconnect their clients
         #[arg(long)]
         force: bool,
     },
-    /// Show who is connected to what
+    /// List the connected clients, with each connection's ID, tenant and volume
+    #[command(after_help = "Example:\n  zcstore admin --socket target.sock connections")]
     Connections,
-    /// Fence one connection at a target, and keep its client out
+    /// Disconnect a client from a target, and refuse the client if it returns
+    ///
+    /// When the command succeeds, none of the client's requests can reach the volume any more. The
+    /// output says so if the target cannot recognise the client again.
+    #[command(after_help = "Example:\n  zcstore admin --socket target.sock evict 7")]
     Evict {
-        /// Its number, as `connections` lists it
+        /// The connection's ID, as the connections command lists it
         id: u64,
     },
-    /// Make a crash-consistent copy of one of a target's volumes
+    /// Make a crash-consistent snapshot of one of a target's volumes
+    ///
+    /// The volume must be a Ceph image, or a file on a file system with reflinks, such as XFS.
+    /// Clients can go on using the volume.
+    #[command(after_help = "Example:\n  zcstore admin --socket target.sock snapshot db copy.img")]
     Snapshot {
         /// The volume's name, which is `default` on a target without --config
         volume: String,
-        /// The new file, relative to the folder of the volume's own; on Ceph, the snapshot's name
+        /// The file to create, relative to the folder that holds the volume's file; on Ceph, the
+        /// name of the RBD snapshot
         name: String,
     },
 }

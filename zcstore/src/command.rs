@@ -9,9 +9,26 @@ use zcstore_cli::exit_status;
 use crate::exports::{nbd, ublk, vhost};
 use crate::{admin, child, copy, demo, doctor, keygen, status};
 
-/// The operator's tool for zcstore: zero-copy remote block storage.
+const EXAMPLES: &str = "\
+Examples:
+  # Try zcstore on this machine, with nothing to set up
+  zcstore demo
+
+  # Start a target and a relay, and copy an image into the volume
+  target_rdma --backing-file disk.img --capacity 10G &
+  comch_to_rdma &
+  zcstore put image.raw
+
+Run `zcstore help COMMAND` for a command's flags and examples.";
+
+/// Use and manage zcstore, a zero-copy remote block store
+///
+/// A target (`target_rdma`) is the storage server, and holds virtual disks called volumes. A relay
+/// (`comch_to_rdma`) connects the clients on one machine to the target. The commands status, put,
+/// get, nbd, ublk and vhost are clients, so they need a running target and relay.
 #[derive(Debug, Parser)]
 #[command(name = "zcstore", version = zcstore_cli::VERSION_LINE, disable_version_flag = true)]
+#[command(after_help = EXAMPLES)]
 struct Flags {
     #[command(subcommand)]
     command: Command,
@@ -23,31 +40,79 @@ struct Flags {
 
 #[derive(Debug, Subcommand)]
 enum Command {
-    /// Start a target, a relay and an initiator, run a validated write and a read, and stop them
+    /// Try zcstore on this machine: start the servers, run a short benchmark and stop them
+    ///
+    /// The demo starts its own target (the storage server) and relay, with a volume in memory. It
+    /// runs validated random writes and then random reads, and prints the results. It uses its own
+    /// port and channel, so it does not disturb servers that are already running.
     Demo(demo::Flags),
 
-    /// Say which transports can work on this machine, and what stops the others; or test a running relay
+    /// Check which transports work on this machine, or test a running relay and target
+    ///
+    /// A transport carries data between a relay and a target: shm (shared memory), tcp, verbs
+    /// (RDMA) or doca (RDMA through a BlueField). The report says how to fix each transport that is
+    /// unusable. It also lists the RDMA devices and the memlock limit, and says whether ublk and
+    /// Ceph can be used.
     Doctor(doctor::Flags),
 
-    /// Write a new key, for --psk-file on a target and its relays
+    /// Create a pre-shared key with which a target and its relays authenticate each other
+    ///
+    /// Copy the file to each machine, and give it to `target_rdma` and `comch_to_rdma` as
+    /// --psk-file.
     Keygen(keygen::Flags),
 
-    /// Show a tenant's volumes and its live rates
+    /// Show the volumes that a relay offers, with their current I/O rates
+    ///
+    /// The command shows the view of one tenant: the group of clients that use the same channel to
+    /// the relay. It lists all of that tenant's volumes, unless --volume names one.
     Status(status::Flags),
-    /// Reload a running target or relay, list its connections, evict one, or make a snapshot
+    /// Manage a running target or relay: reload it, list or evict clients, or make a snapshot
+    ///
+    /// The server must have been started with --admin-socket. Only the server's user and root can
+    /// use that socket.
     Admin(admin::Flags),
 
-    /// Copy a file or a pipe into a volume, and flush it
+    /// Copy a file or standard input into a volume
+    ///
+    /// The command overwrites that part of the volume, and flushes the volume at the end. It needs
+    /// a running relay (`comch_to_rdma`) and target (`target_rdma`), and carries on if either
+    /// restarts.
     Put(copy::put::Flags),
 
-    /// Copy a volume, or part of it, to a file or a pipe
+    /// Copy a volume, or part of it, to a file or standard output
+    ///
+    /// The command needs a running relay (`comch_to_rdma`) and target (`target_rdma`), and carries
+    /// on if either restarts. A copy of a volume that is being written is not consistent, so copy a
+    /// snapshot instead.
     Get(copy::get::Flags),
 
-    /// Export a volume as a Network Block Device on a Unix socket
+    /// Export a volume to NBD (Network Block Device) clients on a Unix socket
+    ///
+    /// Clients include `qemu-img`, `nbdcopy` and the kernel's NBD driver. The export needs a
+    /// running relay (`comch_to_rdma`) and target (`target_rdma`), and holds requests while either
+    /// restarts. It prints a line that starts with "ready" once clients can connect.
+    ///
+    /// The export claims the volume, which keeps other writers out, unless it is started with
+    /// --shared or --read-only.
     Nbd(nbd::Flags),
-    /// Give a volume to this machine, as a block device /dev/ublkbN
+    /// Export a volume as a block device on this machine, /dev/ublkbN
+    ///
+    /// The export needs root, Linux 6.5 or later with the ublk driver, and a running relay
+    /// (`comch_to_rdma`) and target (`target_rdma`). It holds requests while either server
+    /// restarts. It prints a line that starts with "ready" once the device exists.
+    ///
+    /// The export claims the volume, which keeps other writers out, unless it is started with
+    /// --shared or --read-only.
     Ublk(ublk::Flags),
-    /// Give a volume to a virtual machine, as a vhost-user-blk device on a Unix socket
+    /// Export a volume to a virtual machine as a virtio disk, through vhost-user-blk
+    ///
+    /// The export needs a running relay (`comch_to_rdma`) and target (`target_rdma`), and holds
+    /// requests while either restarts. Start QEMU once the export has printed a line that starts
+    /// with "ready". The guest's memory must be shared (share=on), because data moves straight to
+    /// and from its pages.
+    ///
+    /// The export claims the volume, which keeps other writers out, unless it is started with
+    /// --shared or --read-only.
     Vhost(vhost::Flags),
 
     #[command(name = child::SUBCOMMAND, hide = true)]

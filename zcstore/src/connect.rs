@@ -11,11 +11,13 @@ pub struct ConnectFlags {
     #[command(flatten)]
     client: ClientFlags,
 
-    /// A BlueField's host function, to use DOCA Comch as the channel
+    /// If the relay runs on a BlueField, this host's BlueField device, through which to reach the
+    /// relay with DOCA Comch
     #[arg(short, long)]
     pub device: Option<String>,
 
-    /// How long to wait for the relay, and for each step of set-up and teardown
+    /// How long to wait for the relay to appear, and for each step of connection set-up and
+    /// teardown
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::positive_duration)]
     control_timeout: Duration,
 
@@ -34,8 +36,8 @@ impl ConnectFlags {
 /// The flags of the subcommands that outlast a lost relay or target.
 #[derive(Debug, Args)]
 pub struct DiskFlags {
-    /// How long requests wait for a relay or target that has been lost [default: 60s; for vhost
-    /// and ublk, no limit]
+    /// How long to hold requests while the relay or the target is unreachable, before failing them
+    /// (default: 60s; no limit for vhost and ublk)
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     pub reconnect_timeout: Option<Duration>,
 

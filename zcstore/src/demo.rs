@@ -17,12 +17,22 @@ const RUNS: [(&str, &str, &[&str]); 2] = [
     ("read", "4 KiB random reads", &["--operation=read"]),
 ];
 
+const EXAMPLES: &str = "\
+Examples:
+  # Over shared memory
+  zcstore demo
+
+  # Over RDMA, on the first active device
+  zcstore demo --transport verbs";
+
 #[derive(Debug, Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Flags {
     #[command(flatten)]
     fabric: TransportFlags,
 
-    /// Start a throw-away Ceph cluster and two targets, and kill a target and an OSD under load
+    /// Show a failover instead: start a temporary Ceph cluster and two targets, then kill a target
+    /// and an OSD under load; needs Ceph installed
     #[arg(long)]
     ceph: bool,
 

@@ -28,32 +28,52 @@ use crate::connect::ConnectFlags;
 /// Locked memory that a server needs for its queues, besides a volume or a region.
 const QUEUE_ALLOWANCE: u64 = 1 << 20;
 
+const EXAMPLES: &str = "\
+Examples:
+  # Report on this machine
+  zcstore doctor
+
+  # Fail unless RDMA works, with enough lockable memory for a 1 GiB volume
+  zcstore doctor --require verbs --capacity 1G
+
+  # Test a running relay and target; overwrites 32 MiB of a volume in memory
+  zcstore doctor --test --report report.txt";
+
 #[derive(Debug, Args)]
 #[command(mut_arg("device", |it| it.help(
-    "Judge verbs and doca by this device alone: its name, network interface or PCI address; --test uses it for DOCA Comch"
+    "Check only this RDMA or DOCA device (a name, interface or PCI address); also used by --test"
 )))]
+#[command(after_help = EXAMPLES)]
 pub struct Flags {
-    /// Exit with status 1 unless this transport can work; may be repeated
+    /// Exit with status 1 if this transport is unusable; may be repeated
     #[arg(long, value_name = "TRANSPORT", value_parser = transport_name())]
     require: Vec<Transport>,
 
-    /// The memory that must be lockable: a target's volume, or all the regions lent to a relay
+    /// Check that this much memory can be locked for RDMA
+    ///
+    /// For a target, give the size of its volume in memory. For a relay, give the total memory that
+    /// its clients register. With --test, this is also the size of the largest memory region that
+    /// the test registers.
     #[arg(long, value_name = "SIZE", default_value = target_rdma::DEFAULT_CAPACITY)]
     #[arg(value_parser = units::size)]
     capacity: u64,
 
-    /// Also write all that is printed to this file, for a bug report; it holds no keys and no data
+    /// Also write the output to this file, for a bug report; the file holds no keys and no volume
+    /// data
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
 
     #[command(flatten)]
     ceph: ceph::Flags,
 
-    /// Try the path through a running relay, and exit with status 1 if any check fails
+    /// Test I/O through a running relay and target, and exit with status 1 if any check fails
+    ///
+    /// The test overwrites the first 32 MiB of a volume in memory. It only reads any other volume,
+    /// unless --allow-overwrite is given.
     #[arg(long, help_heading = "Acceptance test")]
     test: bool,
 
-    /// Let --test overwrite the first 32 MiB of a durable volume, as it does those of one in memory
+    /// Let --test overwrite the first 32 MiB of a volume in a file, on a block device or on Ceph
     #[arg(long, requires = "test", help_heading = "Acceptance test")]
     allow_overwrite: bool,
 

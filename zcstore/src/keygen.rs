@@ -12,9 +12,14 @@ use zcstore_transport::link::Key;
 
 const OWNER_ONLY: u32 = 0o600;
 
+const EXAMPLE: &str = "\
+Example:
+  zcstore keygen zcstore.key";
+
 #[derive(Debug, Args)]
+#[command(after_help = EXAMPLE)]
 pub struct Flags {
-    /// The file to create
+    /// The key file to create; it must not exist yet, and only its owner will be able to read it
     file: PathBuf,
 }
 

@@ -23,9 +23,18 @@ const FIGURES: [(&str, &str, f64); 8] = [
     ("ERRORS", "errors", 1.0),
 ];
 
+const EXAMPLES: &str = "\
+Examples:
+  # Through a relay that uses the default channel
+  zcstore status
+
+  # The volumes of the tenant oltp, with rates measured over five seconds
+  zcstore status --command-channel-name oltp --interval 5s";
+
 #[derive(Debug, Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Flags {
-    /// How long to measure the rates for
+    /// How long to measure the I/O rates before printing them
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = units::positive_duration)]
     interval: Duration,
 

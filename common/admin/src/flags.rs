@@ -11,10 +11,14 @@ use crate::AdminSocket;
 /// The flags with which either server is administered.
 #[derive(Args, Debug)]
 pub struct AdminFlags {
-    /// Take the commands of `zcstore admin` on this Unix socket; SIGHUP then means reload
+    /// Accept `zcstore admin` commands on this Unix socket
+    ///
+    /// With this flag, SIGHUP reloads the configuration instead of stopping the server.
     #[arg(long, value_name = "PATH")]
     admin_socket: Option<PathBuf>,
-    /// Check the flags and the files that they name, change nothing, and exit with 0 or 2
+    /// Check the flags and the files that they name, then exit without changing anything
+    ///
+    /// The exit status is 0 if the configuration is valid, and 2 if it is not.
     #[arg(long)]
     pub check: bool,
 }

@@ -13,15 +13,19 @@ pub struct ClientFlags {
     #[command(flatten)]
     channel: ChannelFlag,
 
-    /// Also trust a relay that runs as this user, besides this one, root and zcstore
+    /// Also trust a relay that runs as this user
+    ///
+    /// A client gives its relay access to its I/O buffers. Without this flag, the client trusts
+    /// only a relay that runs as the client's own user, as root or as the user zcstore.
     #[arg(long, value_name = "USER")]
     relay_user: Option<String>,
 
-    /// Which of the tenant's volumes [default: its only one]
+    /// The name of the volume to use (default: the only volume that the relay's channel offers)
     #[arg(long, value_name = "NAME")]
     volume: Option<String>,
 
-    /// How long a peer may be silent while requests wait for it
+    /// Treat the connection as lost if requests are in flight and the relay or the target sends
+    /// nothing for this long
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = units::positive_duration)]
     io_timeout: Duration,
 }

@@ -21,22 +21,26 @@ pub struct CommonFlags {
     #[command(flatten)]
     pub fabric: TransportFlags,
 
-    /// Run a worker pinned to each of these CPUs, as in 0,2-3; may be repeated [default: one unpinned worker]
+    /// Run a worker thread pinned to each of these CPUs, as in 0,2-3; may be repeated (default: one
+    /// unpinned worker)
     #[arg(long = "cpu", value_name = "N")]
     cpus: Vec<CpuList>,
 
-    /// How long to wait for a peer in set-up and teardown
+    /// How long to wait for another zcstore program to answer during connection set-up and teardown
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::positive_duration)]
     pub control_timeout: Duration,
 
     #[command(flatten)]
     log: LogFlag,
 
-    /// The log level of the DOCA libraries, on the same scale
+    /// How much NVIDIA's DOCA libraries log; takes the same values as --log-level
     #[arg(long, value_name = "LEVEL", default_value = "warn", value_parser = log_level)]
     pub sdk_log_level: LevelFilter,
 
-    /// Read flags from a JSON file in NVIDIA's layout; those on the command line win
+    /// Read more flags from a JSON file; flags on the command line override the file
+    ///
+    /// The file has the layout that NVIDIA's DOCA applications use. Each key is a long flag without
+    /// its dashes, as in `{"doca_program_flags": {"cpu": [0, 1]}}`.
     #[arg(short, long, value_name = "FILE")]
     json: Option<PathBuf>,
 
@@ -64,7 +68,8 @@ impl CommonFlags {
 /// How much to log.
 #[derive(Args, Debug)]
 pub struct LogFlag {
-    /// off, error, warn, info, debug or trace, or 10 (off) to 70 (trace)
+    /// How much to log to standard error: off, error, warn, info, debug or trace, or DOCA's numbers
+    /// from 10 (off) to 70 (trace)
     #[arg(short, long, value_name = "LEVEL", default_value = "info", value_parser = log_level)]
     log_level: LevelFilter,
 }
@@ -80,11 +85,16 @@ impl LogFlag {
 /// Which fabric, on which device.
 #[derive(Args, Debug)]
 pub struct TransportFlags {
-    /// The fabric between relay and target
+    /// How data travels between the relay and the target
+    ///
+    /// shm is shared memory on one machine, tcp works on any network, verbs is RDMA, and doca is
+    /// RDMA through a BlueField DPU. With auto, the servers use RDMA if they are given a --device.
+    /// Otherwise they use shm if they run as the same user on one machine, and tcp if not.
     #[arg(long, default_value = "auto", value_parser = transport())]
     transport: Choice,
 
-    /// The RDMA device, by name, network interface or PCI address
+    /// The RDMA or DOCA device to use, by name, network interface or PCI address; `zcstore doctor`
+    /// lists the devices
     #[arg(short, long)]
     pub device: Option<String>,
 }
@@ -112,7 +122,11 @@ impl TransportFlags {
 /// Names the channel between initiator and relay.
 #[derive(Args, Debug)]
 pub struct ChannelFlag {
-    /// The channel between initiator and relay; a name with a '/' is a socket's path
+    /// The name of the channel, the local socket through which clients reach the relay
+    ///
+    /// A relay and its clients must use the same name. A name that contains a '/' is the path of a
+    /// Unix socket, which containers can share. A tenant's channel is normally named after the
+    /// tenant.
     #[arg(long = "command-channel-name", value_name = "NAME", default_value = ChannelName::DEFAULT)]
     pub name: ChannelName,
 }
@@ -120,9 +134,9 @@ pub struct ChannelFlag {
 /// How results are printed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum OutputFormat {
-    /// For people
+    /// Text for people to read
     Text,
-    /// One object, for programs
+    /// One JSON object, for scripts
     Json,
 }
 

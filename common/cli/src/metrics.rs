@@ -13,11 +13,11 @@ use zcstore_protocol::control::Role;
 /// Where a server shows its metrics.
 #[derive(Args, Debug)]
 pub struct MetricsFlags {
-    /// Serve Prometheus metrics on this port; 0 picks a free one
+    /// Serve Prometheus metrics at /metrics on this TCP port; 0 picks a free port
     #[arg(long, value_name = "PORT")]
     metrics_port: Option<u16>,
 
-    /// The address or host name to serve them on
+    /// The address or host name on which to serve the metrics
     #[arg(long, value_name = "HOST", default_value = "127.0.0.1", requires = "metrics_port")]
     metrics_address: String,
 }

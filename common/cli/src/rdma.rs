@@ -16,31 +16,34 @@ pub const NO_DOCA: &str = "this build has no DOCA back end, which --transport do
 #[derive(Args, Debug, Default, PartialEq)]
 #[command(next_help_heading = "RDMA options")]
 pub struct RdmaFlags {
-    /// The RDMA device, if it is not --device
+    /// The device to use for RDMA, if it differs from --device, as on a BlueField relay
     #[arg(long, value_name = "DEVICE")]
     pub(crate) rdma_device: Option<String>,
 
-    /// The device's port [default: the first active one]
+    /// The RDMA device's port to use (default: the first active port)
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..))]
     pub(crate) ib_port: Option<u8>,
 
-    /// The address to use, as `zcstore doctor` lists it [default: the best match for the peer's]
+    /// The index of the local RDMA address (GID) to use, as `zcstore doctor` lists it (default: the
+    /// best match for the peer's address)
     #[arg(long, value_name = "N")]
     pub(crate) gid_index: Option<u8>,
 
-    /// The InfiniBand partition, such as 0x8001 [default: the first in the port's table]
+    /// The InfiniBand partition key, such as 0x8001; give the relay and the target the same key
+    /// (default: the first in the port's table)
     #[arg(long, value_name = "KEY", value_parser = pkey)]
     pub(crate) pkey: Option<u16>,
 
-    /// The largest path MTU to agree to [default: the port's]
+    /// The largest RDMA path MTU to use: 256, 512, 1024, 2048 or 4096 (default: the port's MTU)
     #[arg(long, value_name = "BYTES", value_parser = mtu)]
     pub(crate) mtu: Option<Mtu>,
 
-    /// The traffic class byte of the packets sent: DSCP × 4, plus the ECN bits [default: 0]
+    /// The traffic class of outgoing packets: DSCP × 4, plus the ECN bits (default: 0)
     #[arg(long, value_name = "0-255")]
     pub(crate) traffic_class: Option<u8>,
 
-    /// The service level of the packets sent: their virtual lane or VLAN priority [default: 0]
+    /// The service level of outgoing packets, which selects their virtual lane or VLAN priority
+    /// (default: 0)
     #[arg(long, value_name = "0-15", value_parser = value_parser!(u8).range(..=15))]
     pub(crate) service_level: Option<u8>,
 }

@@ -17,16 +17,25 @@ use super::destination::Destination;
 use super::{CHUNK_BYTES, DEPTH, check_range, close, progress};
 use crate::connect::DiskFlags;
 
+const EXAMPLES: &str = "\
+Examples:
+  # Copy the whole volume to a raw image
+  zcstore get backup.img
+
+  # Checksum the first 10 MiB of the volume db
+  zcstore get - --volume db --length 10M | sha256sum";
+
 #[derive(Debug, Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Flags {
-    /// Where to save the data; - is standard output
+    /// The file or block device to write, or '-' for standard output; an existing file is replaced
     file: PathBuf,
 
-    /// Where in the volume it starts
+    /// The byte offset in the volume at which to start reading, such as 4096 or 1G
     #[arg(long, value_name = "SIZE", default_value = "0", value_parser = units::size)]
     offset: u64,
 
-    /// How much [default: all from --offset on]
+    /// How many bytes to copy (default: from --offset to the end of the volume)
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     length: Option<u64>,
 

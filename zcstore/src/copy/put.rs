@@ -18,16 +18,25 @@ use crate::connect::DiskFlags;
 /// Zeros are gathered up to this many, so that a failure shows before the end of a long pipe.
 const MAX_ZEROS: u64 = 1 << 30;
 
+const EXAMPLES: &str = "\
+Examples:
+  # Copy a raw image to the start of the volume
+  zcstore put image.raw
+
+  # Unpack an image into the volume db, starting 1 GiB in
+  zcat image.raw.gz | zcstore put - --volume db --offset 1G";
+
 #[derive(Debug, Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Flags {
-    /// What to store; - is standard input
+    /// The file to copy into the volume, or '-' for standard input
     file: PathBuf,
 
-    /// Where in the volume it goes
+    /// The byte offset in the volume at which to start writing, such as 4096 or 1G
     #[arg(long, value_name = "SIZE", default_value = "0", value_parser = units::size)]
     offset: u64,
 
-    /// Fence the volume's present writer, and claim the volume for this copy
+    /// Disconnect any client that is writing the volume, and keep other writers out during the copy
     #[arg(long)]
     take_over: bool,
 

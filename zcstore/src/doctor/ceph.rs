@@ -16,7 +16,8 @@ const TIMEOUT: Duration = Duration::from_secs(15);
 #[derive(Debug, Args)]
 #[group(skip)]
 pub struct Flags {
-    /// Look for this Ceph image, and exit with status 1 unless it can be served; may be repeated
+    /// Check that a target here could serve this Ceph image, and exit with status 1 if not; may be
+    /// repeated
     #[arg(long, value_name = "POOL/IMAGE[@SNAPSHOT]")]
     rbd: Vec<ImageName>,
 

@@ -37,20 +37,23 @@ const FLUSH_TIME: Duration = Duration::from_millis(600);
 
 #[derive(Debug, Args)]
 pub struct ExportFlags {
-    /// Refuse every change, and claim nothing
+    /// Export the volume read-only; other clients can still write it
     #[arg(long, conflicts_with = "shared")]
     read_only: bool,
 
-    /// Let others write the volume too; two mounts of one ordinary file system destroy it
+    /// Let other clients write the volume too; mounting an ordinary file system twice destroys it
     #[arg(long)]
     shared: bool,
 
-    /// Fence the volume's present writer, and claim the volume
+    /// Disconnect any client that is writing the volume, and become its only writer
+    ///
+    /// Use this flag to replace a client that has hung. Do not leave it in a service's
+    /// configuration, where every start would take the volume from whoever has it.
     #[arg(long, conflicts_with_all = ["read_only", "shared"])]
     take_over: bool,
 
-    /// Where to keep what makes a restarted export the same client [default: the socket's path
-    /// with .state added; for ublk, /run/zcstore-ublk/NAME.state]
+    /// The file in which the export keeps its identity, so that it can resume after a restart
+    /// (default: the socket's path plus .state; for ublk, /run/zcstore-ublk/NAME.state)
     #[arg(long, value_name = "FILE")]
     pub state: Option<PathBuf>,
 

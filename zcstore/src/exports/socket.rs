@@ -10,7 +10,8 @@ use super::{ExportFlags, open_disk};
 
 #[derive(Debug, Args)]
 pub struct SocketFlags {
-    /// The Unix socket to listen on
+    /// The path of the Unix socket to listen on; anyone who may write to the socket can use the
+    /// volume
     #[arg(long, value_name = "PATH")]
     pub socket: PathBuf,
 

@@ -28,7 +28,14 @@ use self::export::Export;
 use self::listener::Listener;
 use crate::exports::{HealthPage, SocketFlags, ready_line};
 
+const EXAMPLE: &str = "\
+Example:
+  # Export the volume, then fill it from a qcow2 image once the export is ready
+  zcstore nbd --socket /tmp/disk.sock &
+  qemu-img convert -n image.qcow2 'nbd+unix:///?socket=/tmp/disk.sock'";
+
 #[derive(Debug, Args)]
+#[command(after_help = EXAMPLE)]
 pub struct Flags {
     #[command(flatten)]
     export: SocketFlags,

@@ -23,33 +23,53 @@ use self::export::{Export, Settings};
 use self::name::Name;
 use crate::exports::{Counters, ExportFlags, open_disk, ready_line, sector_size};
 
+const EXAMPLES: &str = "\
+Examples:
+  # Make the volume data a block device
+  sudo modprobe ublk_drv
+  sudo zcstore ublk --volume data
+
+  # Restart an export that was killed, while its device stays mounted
+  sudo zcstore ublk --volume data --recover";
+
 #[derive(Debug, Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Flags {
-    /// The device's name, as in /dev/disk/by-id/zcstore-NAME [default: that of --volume]
+    /// The name that tells this export from others on the machine (default: the name that --volume
+    /// gives, or else "default")
+    ///
+    /// With the udev rule from zcstore's package, the device also appears as
+    /// /dev/disk/by-id/zcstore-NAME.
     #[arg(id = "device_name", long = "name", value_name = "NAME")]
     name: Option<Name>,
 
-    /// The N of /dev/ublkbN [default: the lowest that is free]
+    /// The device's number, the N in /dev/ublkbN (default: the lowest free number)
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..1 << 20))]
     id: Option<u32>,
 
-    /// If an export of this name has left its device behind, go on serving that device
+    /// Resume serving the device that an earlier export of this name left behind, or create a new
+    /// device if there is none
+    ///
+    /// When an export is killed, or is stopped while its device is in use, the device stays and the
+    /// kernel holds its requests.
     #[arg(long)]
     recover: bool,
 
-    /// Remove the device that an export of this name has left behind, fail its requests, and exit
+    /// Remove the device that an earlier export of this name left behind, fail its waiting
+    /// requests, and exit
     #[arg(long, conflicts_with = "recover")]
     remove: bool,
 
-    /// How many queues the device has, each with a worker [default: one for each --cpu, or else one]
+    /// The number of device queues, each with its own worker thread (default: one for each CPU in
+    /// --cpu, or else one)
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=256))]
     queues: Option<u16>,
 
-    /// Pin the workers to these CPUs, as in 0,2-3; may be repeated
+    /// Pin the worker threads to these CPUs, as in 0,2-3; may be repeated
     #[arg(long = "cpu", value_name = "N")]
     cpus: Vec<CpuList>,
 
-    /// The size of the device's sectors
+    /// The device's sector size: 512, 1024, 2048 or 4096
     #[arg(long, value_name = "SIZE", default_value = "512", value_parser = sector_size)]
     logical_block_size: u32,
 

@@ -32,22 +32,36 @@ use self::export::Export;
 use self::workers::Workers;
 use crate::exports::{Counters, SocketFlags, ready_line, sector_size};
 
+const EXAMPLE: &str = "\
+Example:
+  # Export the volume, then start a guest on it once the export is ready
+  zcstore vhost --socket /tmp/disk.sock &
+  qemu-system-x86_64 -accel kvm -m 4G -machine q35,memory-backend=memory \\
+    -object memory-backend-memfd,id=memory,size=4G,share=on \\
+    -chardev socket,id=disk0,path=/tmp/disk.sock,reconnect=1 \\
+    -device vhost-user-blk-pci,chardev=disk0
+
+QEMU 9.2 and later take reconnect-ms=1000 in place of reconnect=1.";
+
 #[derive(Debug, Args)]
+#[command(after_help = EXAMPLE)]
 pub struct Flags {
     #[command(flatten)]
     export: SocketFlags,
-    /// The most queues that the device offers
+    /// The most virtqueues that the guest may use, up to 256; QEMU asks for one for each vCPU by
+    /// default
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = value_parser!(u16).range(1..=256))]
     queues: u16,
-    /// Run a worker pinned to each of these CPUs, as in 0,2-3; may be repeated [default: one unpinned worker]
+    /// Run a worker thread pinned to each of these CPUs, as in 0,2-3; may be repeated (default: one
+    /// unpinned worker)
     #[arg(long = "cpu", value_name = "N")]
     cpus: Vec<CpuList>,
 
-    /// The serial number that the guest sees, of up to 20 ASCII characters [default: the start of
-    /// --volume]
+    /// The disk's serial number as the guest sees it, of up to 20 ASCII characters (default: the
+    /// start of the name that --volume gives)
     #[arg(long, value_name = "TEXT")]
     serial: Option<Serial>,
-    /// The size of the guest's sectors
+    /// The disk's sector size as the guest sees it: 512, 1024, 2048 or 4096
     #[arg(long, value_name = "SIZE", default_value = "512", value_parser = sector_size)]
     logical_block_size: u32,
 }
