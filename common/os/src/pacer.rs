@@ -12,6 +12,13 @@ const SWITCHED: Duration = Duration::from_nanos(1200);
 const YIELD_INTERVAL: Duration = Duration::from_micros(20);
 const HOGGED: Duration = Duration::from_millis(1);
 
+/// What a poll must have completed, and how long it must have taken, to be worth a thread switch.
+const SMALL_BATCH: usize = 8;
+const LONG_POLL: Duration = Duration::from_micros(10);
+
+/// Beside this many completions a yield costs nothing, even if no other thread wants the core.
+const LARGE_BATCH: usize = 256;
+
 /// Paces a polling loop.
 #[derive(Debug, Default)]
 pub struct Pacer {
@@ -48,6 +55,17 @@ impl Pacer {
         }
     }
 
+    /// Yields after a batch of completions, if their requester may be waiting for this core. It can
+    /// then send more while the rest are served. Otherwise all its requests would travel as one
+    /// batch, and each program would stand idle while another had that batch.
+    #[inline]
+    pub fn hand_over(&mut self, completed: usize, poll_start: Instant) {
+        let is_worth_a_switch = || completed >= SMALL_BATCH && poll_start.elapsed() >= LONG_POLL;
+        if completed >= LARGE_BATCH || (self.core_is_shared && is_worth_a_switch()) {
+            self.yield_now();
+        }
+    }
+
     /// The last poll found none.
     #[inline]
     pub fn idle(&mut self) {
@@ -56,6 +74,10 @@ impl Pacer {
             std::hint::spin_loop();
             return;
         }
+        self.yield_now();
+    }
+
+    fn yield_now(&mut self) {
         self.spun = 0;
         let before = Instant::now();
         std::thread::yield_now();

@@ -103,13 +103,15 @@ impl<T: Task> Worker<T> {
             if self.active.len() == 0 {
                 self.sleep();
             }
-            let now = Instant::now();
+            let (now, before) = (Instant::now(), self.stats.operations);
             if self.round(now) {
                 self.stats.hits += 1;
                 pacer.worked();
                 if self.active.has_urgent() {
                     // An urgent queue's peer may be waiting for this core.
                     pacer.yield_now_and_then(now);
+                } else {
+                    pacer.hand_over((self.stats.operations - before) as usize, now);
                 }
             } else if self.active.len() > 0 {
                 self.stats.misses += 1;
@@ -128,7 +130,7 @@ impl<T: Task> Worker<T> {
         self.collect_events(deadline.is_none(), Instant::now);
     }
 
-    /// Polls the urgent tasks, and then the others for a batch_size. Returns whether any had work.
+    /// Polls the urgent tasks, and then a batch of the others. Returns whether any had work.
     pub fn round(&mut self, now: Instant) -> bool {
         if now >= self.next_check {
             self.collect_events(false, || now);
