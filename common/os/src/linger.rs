@@ -12,6 +12,8 @@ use std::time::{Duration, Instant};
 pub struct Linger {
     usual: Duration,
     latency: Duration,
+    /// The time from one completion to the next, while requests are in flight.
+    interval: Duration,
     /// When the present measurement began, the requests in flight then, and those completed since.
     sample: Option<(Instant, usize)>,
     completed: usize,
@@ -34,7 +36,13 @@ impl Linger {
 
     /// One that starts from `usual`.
     pub fn new(usual: Duration) -> Self {
-        Self { usual, latency: Duration::ZERO, sample: None, completed: 0 }
+        Self {
+            usual,
+            latency: Duration::ZERO,
+            interval: Duration::ZERO,
+            sample: None,
+            completed: 0,
+        }
     }
 
     /// Requests have completed.
@@ -48,15 +56,20 @@ impl Linger {
     pub fn time(&mut self, now: Instant, in_flight: usize) -> Duration {
         if let Some((start, depth)) = self.sample.take_if(|(_, depth)| self.completed >= *depth) {
             // Little's law. One stall does not count for much.
-            let latency = (now - start).mul_f64(depth as f64 / self.completed as f64);
+            let interval = (now - start).div_f64(self.completed as f64);
+            let latency = interval.mul_f64(depth as f64);
             self.latency = (self.latency * 3 + latency.min(self.usual * 4)) / 4;
+            self.interval = (self.interval * 3 + interval.min(self.usual / 3)) / 4;
         }
         if self.sample.is_none() && in_flight > 0 {
             (self.sample, self.completed) = (Some((now, in_flight)), 0);
         }
         match in_flight {
-            // Beside this latency, a wake-up does not count.
-            _ if self.latency > self.usual * 3 / 2 => self.usual / 16,
+            // Beside this latency, a wake-up does not count. But a deep queue at a fast disk owes its
+            // latency to its depth, and the disk would stand idle for each wake-up.
+            _ if self.latency > self.usual * 3 / 2 && self.interval > self.usual / 8 => {
+                self.usual / 16
+            }
             0 => self.usual,
             // This sleep would certainly be cut short.
             _ => self.usual * 4,
@@ -84,6 +97,19 @@ mod tests {
     #[test]
     fn what_is_slow_depends_on_the_core() {
         assert_eq!([200, 1000].map(|usual| queue(usual)(20, 1000)), [12, 4000]);
+    }
+
+    #[test]
+    fn a_deep_queue_that_completes_many_requests_stays_awake() {
+        let linger_us = |depth, latency_us| {
+            let (mut linger, start) = (Linger::new(Duration::from_micros(200)), Instant::now());
+            let turn = |turn| {
+                linger.note(depth);
+                linger.time(start + Duration::from_micros(turn * latency_us), depth).as_micros()
+            };
+            (0..20).map(turn).fold(0, |_, last| last)
+        };
+        assert_eq!([linger_us(64, 600), linger_us(4, 600), linger_us(64, 6000)], [800, 12, 12]);
     }
 
     #[test]
