@@ -7,7 +7,7 @@
 //! ```
 //!
 //! A volume that reaches the regions itself needs nothing of the fabric, and takes reads and writes
-//! by the third path.
+//! by the third path. A read of a memory volume skips `VolumeIo`, since its data is in place.
 //!
 //! The fabric moves and answers each segment of a request by itself. The scheduler, the metrics and
 //! the volume see the whole request, under its first segment's ticket.
@@ -44,6 +44,8 @@ pub struct Server {
     pub volume: Box<dyn VolumeQueue>,
     bounds: Bounds,
     fabric_moves_payload: bool,
+    /// The fabric moves it to and from the volume's own pages.
+    is_in_place: bool,
     slots: Slots,
     /// When the latest segment came.
     last_segment: Option<Instant>,
@@ -85,6 +87,7 @@ impl Server {
             volume: volume(),
             bounds,
             fabric_moves_payload: path != PayloadPath::Direct,
+            is_in_place: path == PayloadPath::InPlace,
             slots,
             gate,
             passed: 0,
@@ -234,6 +237,10 @@ impl Server {
             match request.transfer.request.operation() {
                 Operation::Write if self.fabric_moves_payload => {
                     segments.for_each(|it| self.for_fabric.push(it.transfer))
+                }
+                Operation::Read if self.is_in_place => {
+                    segments.for_each(|it| self.for_fabric.push(it.transfer));
+                    self.slots.enter(first, Stage::SendingPayload);
                 }
                 _ if self.fabric_moves_payload => self.for_volume.push(local_job(request)),
                 _ => segments.for_each(|it| self.for_volume.push(direct_job(it))),
