@@ -162,11 +162,12 @@ impl Client {
     }
 
     /// About how much of the pool a request takes: a large buffer, unless its blocks fit a small
-    /// one. Long ones count fourfold, so that their data is still in the cache when it is sent.
+    /// one. Long reads count fourfold, so that their data is still in the cache when it is sent.
     fn weight(&self, header: &Header) -> usize {
         let lead = (header.offset % self.geometry.io_alignment as u64) as usize;
         match (header.command, lead + header.length as usize) {
-            (Command::Read | Command::Write, span) if span > 4096 => (4 * span).max(128 << 10),
+            (Command::Read, span) if span > 4096 => (4 * span).max(128 << 10),
+            (Command::Write, span) if span > 4096 => span.max(128 << 10),
             _ => 4096,
         }
     }
