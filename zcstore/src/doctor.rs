@@ -206,6 +206,7 @@ fn try_device(entry: &DeviceEntry, port: u8) -> anyhow::Result<()> {
             pkey_index: 0,
             sends: 1,
             receives: 1,
+            max_message: 0,
             peer_access: PeerAccess::None,
         },
     )?;

@@ -15,7 +15,8 @@ const COPY_BYTES: usize = 256 << 10;
 /// Who starts a write's payload on its way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum WriteMode {
-    /// The relay for a small one, if there is room; else the target.
+    /// The relay for a small one, if there is room and on `verbs` if that proves faster; else the
+    /// target.
     #[default]
     Auto,
     /// The target, when it has a place for it.

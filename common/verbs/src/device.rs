@@ -128,6 +128,8 @@ pub struct Device {
     name: String,
     limits: Limits,
     has_windows: bool,
+    /// Scatter/gather elements in a work request of any kind.
+    pub(crate) max_elements: usize,
     pub(crate) has_failed: AtomicBool,
     completion_queues_made: AtomicU32,
 }
@@ -159,6 +161,7 @@ impl Device {
             reads_served: attributes.max_qp_rd_atom.clamp(0, 255) as u8,
         };
         let has_windows = attributes.device_cap_flags & TYPE_2_WINDOWS != 0;
+        let max_elements = attributes.max_sge.min(attributes.max_sge_rd).max(0) as usize;
         let (has_failed, completion_queues_made) = Default::default();
         let device = Self {
             context,
@@ -166,6 +169,7 @@ impl Device {
             name,
             limits,
             has_windows,
+            max_elements,
             has_failed,
             completion_queues_made,
         };

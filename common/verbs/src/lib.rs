@@ -4,6 +4,7 @@
 //!
 //! Internal to zcstore: this crate's interface may change in any release.
 
+mod chain;
 #[allow(unsafe_code)]
 mod device;
 mod error;

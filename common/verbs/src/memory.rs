@@ -148,7 +148,7 @@ impl Registration {
 }
 
 /// Where a peer's memory is, and the key to it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Remote {
     /// In the peer's address space.
     pub address: u64,

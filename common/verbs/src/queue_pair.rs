@@ -56,6 +56,8 @@ pub struct QueuePairConfig {
     pub sends: usize,
     /// Entries in the receive queue.
     pub receives: usize,
+    /// The longest message that the path carries.
+    pub max_message: u32,
     /// What the peer may do with memory that it has a key to.
     pub peer_access: PeerAccess,
 }
@@ -104,6 +106,7 @@ pub struct QueuePair {
     pub(crate) domain: Arc<Domain>,
     pub(crate) config: QueuePairConfig,
     pub(crate) inline_bytes: u32,
+    pub(crate) send_elements: usize,
 }
 
 pub struct Channel(pub Owned<sys::ibv_comp_channel>);
@@ -150,11 +153,14 @@ impl QueuePair {
             Owned::new(cq, library.ibv_destroy_cq, verb)?
         };
 
-        let create = |max_inline_data| {
+        let create = |max_inline_data: u32| {
+            // Elements and inline data share their room in an entry, so these cost none.
+            let room = max_inline_data as usize / size_of::<sys::ibv_sge>();
+            let elements = room.min(device.max_elements).max(1);
             let cap = sys::ibv_qp_cap {
                 max_send_wr: config.sends as u32,
                 max_recv_wr: config.receives as u32,
-                max_send_sge: 1,
+                max_send_sge: elements as u32,
                 max_recv_sge: 1,
                 max_inline_data,
             };
@@ -169,13 +175,14 @@ impl QueuePair {
                 Owned::new(qp, library.ibv_destroy_qp, verb)
             };
             // The device has written back what it gives, which can differ.
-            qp.map(|qp| (qp, wanted.cap.max_inline_data))
+            qp.map(|qp| (qp, wanted.cap.max_inline_data, elements))
         };
         let [most, less, none] = INLINE_BYTES;
-        let (qp, inline_bytes) =
+        let (qp, inline_bytes, send_elements) =
             create(most).or_else(|_| create(less)).or_else(|_| create(none))?;
 
-        let pair = Self { qp, cq, channel, domain: domain.clone(), config, inline_bytes };
+        let pair =
+            Self { qp, cq, channel, domain: domain.clone(), config, inline_bytes, send_elements };
         let attributes = sys::ibv_qp_attr {
             qp_state: sys::IBV_QPS_INIT,
             pkey_index: config.pkey_index,

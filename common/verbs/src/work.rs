@@ -10,6 +10,7 @@ use std::ptr::null_mut;
 use zcstore_os::{Event, Memory};
 use zcstore_verbs_sys as sys;
 
+use crate::chain::SendChain;
 use crate::error::check;
 use crate::{Exposed, Purpose, QueuePair, Registration, Remote, Window};
 
@@ -79,7 +80,7 @@ pub struct WorkQueues {
     pair: QueuePair,
     buffer: Registration,
     ops: Operations,
-    sends: Vec<(sys::ibv_send_wr, sys::ibv_sge)>,
+    sends: SendChain,
     receives: Vec<(sys::ibv_recv_wr, sys::ibv_sge)>,
     completions: Box<[sys::ibv_wc]>,
     pushed: u64,
@@ -130,7 +131,7 @@ impl WorkQueues {
                 Memory::private(buffer_bytes)?,
                 Purpose::Messages,
             )?,
-            sends: Vec::with_capacity(pair.config.sends),
+            sends: SendChain::new(pair.config.sends, pair.send_elements, pair.config.max_message),
             receives: Vec::with_capacity(pair.config.receives),
             completions: vec![sys::ibv_wc::default(); BATCH].into(),
             pair,
@@ -184,13 +185,15 @@ impl WorkQueues {
     #[inline]
     pub fn push_send(&mut self, offset: u64, bytes: u32) {
         let is_inline = bytes <= self.pair.inline_bytes;
-        let request = self.push(SEND, sys::IBV_WR_SEND, self.buffer.element(offset, bytes));
+        let element = self.buffer.element(offset, bytes);
+        let request = self.push(SEND, sys::IBV_WR_SEND, Some(element));
         if is_inline {
             request.send_flags |= sys::IBV_SEND_INLINE;
         }
     }
 
-    /// Adds an RDMA operation between a part of `local` and the peer's memory.
+    /// Adds an RDMA operation between a part of `local` and the peer's memory. It may become part
+    /// of the work request before it, and then has that one's number.
     #[inline]
     pub fn push_rdma(
         &mut self,
@@ -204,11 +207,11 @@ impl WorkQueues {
             Direction::ToPeer => sys::IBV_WR_RDMA_WRITE,
             Direction::FromPeer => sys::IBV_WR_RDMA_READ,
         };
-        self.push(direction as u64, opcode, local.element(offset, bytes)).wr.rdma =
-            sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 {
-                remote_addr: remote.address,
-                rkey: remote.key,
-            };
+        let element = local.element(offset, bytes);
+        if !self.sends.join(opcode, element, remote) {
+            self.push(direction as u64, opcode, Some(element));
+            self.sends.aim_last(remote, bytes);
+        }
     }
 
     /// Adds an RDMA WRITE from pages that only the NIC can read.
@@ -227,35 +230,36 @@ impl WorkQueues {
             length: window.memory().bytes() as u64,
             mw_access_flags: sys::IBV_ACCESS_REMOTE_WRITE,
         };
-        let request = self.push(BIND, sys::IBV_WR_BIND_MW, sys::ibv_sge::default());
-        request.num_sge = 0;
+        let request = self.push(BIND, sys::IBV_WR_BIND_MW, None);
         request.__bindgen_anon_2.bind_mw = sys::ibv_send_wr__bindgen_ty_4__bindgen_ty_1 {
             mw: window.mw.as_ptr(),
             rkey: key,
             bind_info,
         };
         // If the receives fail, the request must not stay behind with its pointers.
-        self.post().inspect_err(|_| self.sends.clear())
+        self.post().inspect_err(|_| _ = self.sends.clear())
     }
 
     #[inline]
-    fn push(&mut self, kind: u64, opcode: u32, element: sys::ibv_sge) -> &mut sys::ibv_send_wr {
+    fn push(
+        &mut self,
+        kind: u64,
+        opcode: u32,
+        element: Option<sys::ibv_sge>,
+    ) -> &mut sys::ibv_send_wr {
         self.pushed += 1;
-        let wr_id = self.pushed << KIND_BITS | kind;
-        self.sends
-            .push((sys::ibv_send_wr { wr_id, opcode, num_sge: 1, ..Default::default() }, element));
+        self.sends.push(self.pushed << KIND_BITS | kind, opcode, element);
         if self.pushed - self.signalled >= SIGNAL_INTERVAL {
             self.signal_last();
         }
-        let last = self.sends.len() - 1;
-        &mut self.sends[last].0
+        self.sends.last()
     }
 
     /// Asks for a completion of the last work that was pushed and not yet posted.
     #[inline]
     pub fn signal_last(&mut self) {
-        if let Some((request, _)) = self.sends.last_mut() {
-            request.send_flags |= sys::IBV_SEND_SIGNALED;
+        if !self.sends.is_empty() {
+            self.sends.last().send_flags |= sys::IBV_SEND_SIGNALED;
             self.signalled = self.pushed;
         }
     }
@@ -264,21 +268,17 @@ impl WorkQueues {
     /// may be what makes the peer use them.
     pub fn post(&mut self) -> io::Result<()> {
         let qp = self.pair.qp.as_ptr();
-        if let Some(first) =
-            link(&mut self.receives, |it, element, next| (it.sg_list, it.next) = (element, next))
-        {
+        if let Some(first) = link(&mut self.receives) {
             // SAFETY: the chain is valid until the call returns, and lies in the buffer.
             let code = unsafe { (self.ops.post_recv)(qp, first, &mut null_mut()) };
             let count = self.receives.drain(..).len();
             check(code, format_args!("ibv_post_recv({count} requests)"))?;
         }
-        if let Some(first) =
-            link(&mut self.sends, |it, element, next| (it.sg_list, it.next) = (element, next))
-        {
+        if let Some(first) = self.sends.link() {
             // SAFETY: the chain is valid until the call returns. The CPU reads only inline data,
             // which lies in the buffer; the NIC checks the rest against its keys.
             let code = unsafe { (self.ops.post_send)(qp, first, &mut null_mut()) };
-            let count = self.sends.drain(..).len();
+            let count = self.sends.clear();
             check(code, format_args!("ibv_post_send({count} requests)"))?;
         }
         Ok(())
@@ -342,13 +342,10 @@ impl WorkQueues {
 }
 
 /// Points each request at its element and at the next request. Returns the first.
-fn link<R>(
-    work: &mut [(R, sys::ibv_sge)],
-    set: impl Fn(&mut R, *mut sys::ibv_sge, *mut R),
-) -> Option<*mut R> {
+fn link(receives: &mut [(sys::ibv_recv_wr, sys::ibv_sge)]) -> Option<*mut sys::ibv_recv_wr> {
     let mut next = null_mut();
-    for (request, element) in work.iter_mut().rev() {
-        set(request, element, next);
+    for (request, element) in receives.iter_mut().rev() {
+        (request.sg_list, request.next) = (element, next);
         next = request;
     }
     (!next.is_null()).then_some(next)

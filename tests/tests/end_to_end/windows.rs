@@ -27,6 +27,7 @@ fn pair(domain: &Arc<Domain>, device: &Device) -> [WorkQueues; 2] {
         pkey_index: 0,
         sends: 8,
         receives: 1,
+        max_message: BYTES,
         peer_access: PeerAccess::ReadWrite,
     };
     let ends = [(); 2].map(|()| QueuePair::new(domain, shape).unwrap());

@@ -31,6 +31,7 @@ const GREETINGS: usize = 1;
 pub struct Side {
     /// The most work requests that one transfer can need.
     pub longest_chain: usize,
+    pub max_message: u32,
     pub peer_access: PeerAccess,
 }
 
@@ -53,7 +54,8 @@ impl Side {
                 depth.get()
             )));
         }
-        Ok(QueuePairConfig { port, pkey_index: 0, sends, receives, peer_access: self.peer_access })
+        let Self { max_message, peer_access, .. } = self;
+        Ok(QueuePairConfig { port, pkey_index: 0, sends, receives, max_message, peer_access })
     }
 }
 
@@ -226,11 +228,9 @@ mod tests {
     fn a_queue_pair_is_clamped_to_the_device_or_refused() {
         let config = |depth, work_requests, completions| {
             let limits = Limits { work_requests, completions, reads_issued: 1, reads_served: 1 };
-            let config = Side { longest_chain: 2, peer_access: PeerAccess::None }.config(
-                1,
-                Depth::new(depth).unwrap(),
-                limits,
-            );
+            let config =
+                Side { longest_chain: 2, max_message: 1 << 20, peer_access: PeerAccess::None }
+                    .config(1, Depth::new(depth).unwrap(), limits);
             config.map(|config| (config.sends, config.receives)).map_err(|error| error.to_string())
         };
         assert_eq!(config(128, 16_384, 16_384), Ok((302, 134)));

@@ -25,6 +25,7 @@ mod target_fabric;
 mod target_memory;
 mod target_queue;
 mod watched_nic;
+mod write_trials;
 
 pub use nic::{Nic, Options};
 pub use relay_fabric::VerbsRelay;

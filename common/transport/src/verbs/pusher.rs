@@ -1,19 +1,21 @@
 //! The relay's side of one queue's landing memory: asking for it, using it and returning it.
 
+use std::time::Instant;
+
 use zcstore_protocol::{Checked, Depth, Reply, Request};
 use zcstore_verbs::Remote;
 
 use super::messenger::Messenger;
 use super::notice::{LandingNotice, out_of_turn};
+use super::write_trials::WriteTrials;
 use crate::push::{BUFFER_BYTES, LandingAllocator};
 use crate::{Error, Result, WriteMode};
 
-/// The longest write for which a round trip costs more than a copy at the target.
-const WORTH_PUSHING: u32 = 16 << 10;
+/// Under `auto`, longer writes are always pulled: a round trip is little beside their copy.
+const WORTH_TRYING: u32 = 64 << 10;
 
-/// Under `auto`, the writes that a queue has room for. More than these hide each other's round
-/// trips, so the rest are pulled: that spares the target a copy, and both ends post transfers.
-const PUSHED_AT_ONCE: usize = 12;
+/// The fewest writes that a queue asks room for, if it is that deep.
+const FEWEST_WRITES: usize = 16;
 
 /// The most that a queue asks for, unless one write is longer.
 const USUAL_GRANT: u32 = 1 << 20;
@@ -50,11 +52,13 @@ pub struct Pusher {
     /// The most that the target would ever grant.
     budget: u32,
     state: State,
+    trials: WriteTrials,
 }
 
 impl Pusher {
     pub fn new(mode: WriteMode, depth: Depth, budget: u32) -> Self {
-        Self { mode, depth, budget, state: State::Without { pulls_left: 0 } }
+        let (state, trials) = (State::Without { pulls_left: 0 }, WriteTrials::new(depth));
+        Self { mode, depth, budget, state, trials }
     }
 
     #[inline]
@@ -63,18 +67,36 @@ impl Pusher {
         request: &Checked,
         target: &mut Messenger<Request, Reply>,
     ) -> Result<PayloadRoute> {
-        if !self.mode.favours(request, WORTH_PUSHING.min(self.budget)) {
+        if !self.mode.favours(request, WORTH_TRYING.min(self.budget)) {
+            return Ok(PayloadRoute::Alone);
+        } else if self.insists() {
+            return self.try_push(request, target);
+        }
+        self.trials.begin(request.tag, Instant::now);
+        if !self.trials.wants_push() {
             return Ok(PayloadRoute::Alone);
         }
-        let (insists, length) =
-            (self.mode == WriteMode::Push, request.length.next_multiple_of(BUFFER_BYTES));
+        if !matches!(self.state, State::Holding(Held { is_leaving: false, .. })) {
+            self.trials.restart_sample();
+        }
+        self.try_push(request, target)
+    }
+
+    #[inline]
+    fn try_push(
+        &mut self,
+        request: &Checked,
+        target: &mut Messenger<Request, Reply>,
+    ) -> Result<PayloadRoute> {
+        let (insists, length) = (self.insists(), request.length.next_multiple_of(BUFFER_BYTES));
         if length > self.budget {
             let budget = self.budget;
             return Err(Error::Peer(format!(
                 "has {budget} bytes for pushed writes, too few for one of {length}; raise its --landing-memory"
             )));
         }
-        let bytes = grant_bytes(length, self.depth, insists).min(self.budget);
+        let writes = if insists { self.depth.get() } else { self.trials.in_flight() };
+        let bytes = grant_bytes(length, writes, self.depth).min(self.budget);
         match &mut self.state {
             // A grant is always used once, so that a queue whose every grant is recalled moves on.
             State::Holding(held) if !held.is_leaving || !held.is_used => {
@@ -97,6 +119,7 @@ impl Pusher {
     /// A reply gives its write's buffers back.
     #[inline]
     pub fn note_replies(&mut self, replies: &[Reply]) {
+        self.trials.note_replies(replies, Instant::now);
         if let State::Holding(held) = &mut self.state {
             held.allocator.note_replies(replies);
         }
@@ -146,9 +169,9 @@ impl Pusher {
     }
 }
 
-/// What a queue would like to have for writes of `length`.
-fn grant_bytes(length: u32, depth: Depth, insists: bool) -> u32 {
-    let writes = if insists { depth.get() } else { depth.get().min(PUSHED_AT_ONCE) };
+/// What a queue would like to have for this many writes of `length`, with room to grow.
+fn grant_bytes(length: u32, writes: usize, depth: Depth) -> u32 {
+    let writes = (2 * writes).max(FEWEST_WRITES).min(depth.get());
     length.saturating_mul(writes as u32).min(USUAL_GRANT).max(length)
 }
 
@@ -157,11 +180,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_queue_that_insists_asks_for_its_whole_depth() {
-        let kib = |length: u32, depth, insists| {
-            grant_bytes(length << 10, Depth::new(depth).unwrap(), insists) >> 10
+    fn a_queue_asks_for_what_it_uses_up_to_the_usual_grant() {
+        let kib = |length: u32, writes, depth| {
+            grant_bytes(length << 10, writes, Depth::new(depth).unwrap()) >> 10
         };
-        assert_eq!([kib(4, 1, false), kib(4, 32, false), kib(4, 32, true)], [4, 48, 128]);
-        assert_eq!([kib(128, 32, true), kib(2048, 32, true)], [1024, 2048]);
+        assert_eq!([kib(4, 1, 1), kib(4, 1, 256), kib(4, 20, 256)], [4, 64, 160]);
+        assert_eq!([kib(4, 32, 32), kib(128, 32, 32), kib(2048, 32, 32)], [128, 1024, 2048]);
     }
 }

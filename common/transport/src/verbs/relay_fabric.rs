@@ -121,7 +121,11 @@ impl RelayAttachment for AtRelay {
 
     fn plan_queue(&self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
         let longest_chain = longest_chain(self.max_message)?;
-        let side = Side { longest_chain, peer_access: self.target_access() };
+        let side = Side {
+            longest_chain,
+            max_message: self.max_message,
+            peer_access: self.target_access(),
+        };
         let (messenger, queue) = self.end.queue(side, depth, &self.settings)?;
         let address = blob(&RelayAddress { queue, offer: self.end.offer.clone() })?;
         let pair = RelayPair {

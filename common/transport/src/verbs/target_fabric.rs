@@ -114,7 +114,7 @@ impl TargetAttachment for AtTarget {
         let local = self.memory.register(&self.end.domain, local)?;
         let peer_access = if self.budget.bytes > 0 { PeerAccess::Write } else { PeerAccess::None };
         let (messenger, ours) =
-            self.end.queue(Side { longest_chain, peer_access }, depth, &settings)?;
+            self.end.queue(Side { longest_chain, max_message, peer_access }, depth, &settings)?;
         let mut opening = Opening::new(messenger, blob(&ours)?);
         opening.connect(settings.path(ours, theirs))?;
         let landing = Landing::new(self.end.domain.clone(), self.budget.clone(), depth);
