@@ -47,7 +47,7 @@ struct Flags {
     #[arg(long, global = true)]
     only: Vec<String>,
 
-    /// Where the file, nbd, sparse, vhost, admin and ceph suites keep their files: a folder on the disk to measure
+    /// Where the suites keep their files: a folder on the disk to measure
     #[arg(long, global = true, default_value = "/var/tmp")]
     folder: PathBuf,
 
@@ -89,6 +89,7 @@ enum Suite {
     Sparse,
     Ublk,
     Vhost,
+    Pgbench,
     Tenants,
     Admin,
     Ceph,
@@ -122,6 +123,7 @@ fn run(flags: Flags) -> anyhow::Result<()> {
             Suite::Admin => suites::admin::run(&mut rig, &flags.folder)?,
             Suite::Ceph => suites::ceph::run(&mut rig, spdk.as_deref(), &flags.folder)?,
             Suite::Vhost => suites::vhost::run(&mut rig, spdk.as_deref(), &flags.folder)?,
+            Suite::Pgbench => suites::pgbench::run(&mut rig, &flags.folder)?,
             Suite::Sparse => suites::sparse::run(&mut rig, &flags.folder)?,
             Suite::Ublk => suites::ublk::run(&mut rig)?,
             Suite::Nbd => suites::nbd::run(&mut rig, &flags.folder)?,

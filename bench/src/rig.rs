@@ -203,7 +203,7 @@ impl Rig {
     }
 }
 
-fn cpu_flag(pinned: bool, cpu: usize) -> String {
+pub fn cpu_flag(pinned: bool, cpu: usize) -> String {
     if pinned { format!("--cpu {cpu}") } else { String::new() }
 }
 

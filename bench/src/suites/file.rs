@@ -7,7 +7,7 @@ use serde_json::Value;
 use zcstore_harness::{Deployment, Wire};
 
 use crate::peers::fio;
-use crate::rig::{Kind, Rig, figure, random_file};
+use crate::rig::{Kind, Rig, cpu_flag, figure, random_file};
 
 pub const CAPACITY: usize = 1 << 30;
 pub const DEPTH: usize = 64;
@@ -18,9 +18,15 @@ pub fn run(rig: &mut Rig, folder: &Path) -> Result<()> {
     let path = plain(file.path())?;
     for kind in Kind::BOTH {
         rig.compare(
-            &format!("file {}, depth {DEPTH}", kind.name()),
+            &format!("file {}, depth {DEPTH}, pinned", kind.name()),
             "k IOPS",
             &mut |rig| Ok(iops(rig, path, kind)? / 1e3),
+            (PEER, &mut |rig| Ok(local(rig, path, kind, DEPTH)?.iops()? / 1e3)),
+        )?;
+        rig.compare(
+            &format!("file {}, depth {DEPTH}, no --cpu", kind.name()),
+            "k IOPS",
+            &mut |rig| Ok(figure(&remote(rig, path, kind, DEPTH, false)?, "/iops")? / 1e3),
             (PEER, &mut |rig| Ok(local(rig, path, kind, DEPTH)?.iops()? / 1e3)),
         )?;
         rig.compare(
@@ -40,25 +46,25 @@ pub fn plain(path: &Path) -> Result<&str> {
 }
 
 pub fn iops(rig: &Rig, path: &str, kind: Kind) -> Result<f64> {
-    figure(&remote(rig, path, kind, DEPTH)?, "/iops")
+    figure(&remote(rig, path, kind, DEPTH, true)?, "/iops")
 }
 
 /// The mean at depth 1.
 pub fn latency_us(rig: &Rig, path: &str, kind: Kind) -> Result<f64> {
-    Ok(figure(&remote(rig, path, kind, 1)?, "/latency_ns/mean")? / 1e3)
+    Ok(figure(&remote(rig, path, kind, 1, true)?, "/latency_ns/mean")? / 1e3)
 }
 
-fn remote(rig: &Rig, path: &str, kind: Kind, depth: usize) -> Result<Value> {
+fn remote(rig: &Rig, path: &str, kind: Kind, depth: usize, pinned: bool) -> Result<Value> {
     Ok(rig.benchmark(
-        &deploy(rig, path)?,
-        &format!("{} --allow-overwrite", rig.load(kind, depth, true)),
+        &deploy(rig, path, pinned)?,
+        &format!("{} --allow-overwrite", rig.load(kind, depth, pinned)),
     ))
 }
 
-/// Fresh servers for the file, with their workers pinned.
-pub fn deploy(rig: &Rig, path: &str) -> Result<Deployment> {
-    let target = format!("--backing-file {path} --cpu {}", rig.target_cpu);
-    let relay = format!("--cpu {}", rig.host_cpu);
+/// Fresh servers for the file.
+pub fn deploy(rig: &Rig, path: &str, pinned: bool) -> Result<Deployment> {
+    let target = format!("--backing-file {path} {}", cpu_flag(pinned, rig.target_cpu));
+    let relay = cpu_flag(pinned, rig.host_cpu);
     let servers = Deployment::of(&rig.programs, Wire::Shm, &target, &relay);
     let volume = servers.target.logs("in blocks of");
     ensure!(

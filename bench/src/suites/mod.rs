@@ -4,6 +4,7 @@ pub mod admin;
 pub mod ceph;
 pub mod file;
 pub mod nbd;
+pub mod pgbench;
 pub mod push;
 pub mod shm;
 pub mod sparse;

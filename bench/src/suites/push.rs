@@ -1,30 +1,36 @@
-//! Pushed writes against pulled ones on `verbs`. Pushing saves a round trip, which costs next to
-//! nothing unless the target is on another machine.
+//! Pushed writes against pulled ones on `verbs`, and `auto` against both. Pushing saves a round trip,
+//! which costs next to nothing unless the target is on another machine.
 
 use anyhow::Result;
 use zcstore_harness::{Deployment, Wire, unique_channel};
 
 use crate::peers::require_rdma;
+use crate::report::{Row, Samples};
 use crate::rig::{Kind, Load, Rig, figure};
 
 const CAPACITY: usize = 64 << 20;
 
 pub fn run(rig: &mut Rig, remote_target: Option<&str>) -> Result<()> {
     let place = if remote_target.is_some() { "to another machine" } else { "on one machine" };
-    for (depth, kib) in [(1, 4), (1, 16), (1, 64), (32, 4)] {
+    for (depth, kib) in [(1, 4), (1, 64), (32, 4)] {
         let load = Load { kind: Kind::Write, depth, bytes: kib << 10, capacity: CAPACITY };
-        rig.compare(
-            &format!("pushed {load}, {place}, mean latency"),
-            "us",
-            &mut |rig| latency_us(rig, remote_target, load, "push"),
-            ("pulled", &mut |rig| latency_us(rig, remote_target, load, "pull")),
-        )?;
+        let rows = [("pushed", "pulled"), ("auto", "pulled"), ("auto", "pushed")];
+        let rows = rows
+            .map(|(way, peer)| (format!("{way} {load}, {place}, mean latency"), "us", Some(peer)));
+        if let Err(missing) = require_rdma() {
+            rig.rows.push(Row::missing(&rows[0].0, "us", Samples::default(), "pulled", missing));
+            continue;
+        }
+        rig.tabulate(rows, |rig| {
+            let time = |mode| latency_us(rig, remote_target, load, mode);
+            let (pulled, auto, pushed) = (time("pull")?, time("auto")?, time("push")?);
+            Ok([(pushed, pulled), (auto, pulled), (auto, pushed)])
+        })?;
     }
     Ok(())
 }
 
 fn latency_us(rig: &Rig, remote_target: Option<&str>, load: Load, mode: &str) -> Result<f64> {
-    require_rdma()?;
     let relay = format!("--cpu {} --write-mode {mode}", rig.host_cpu);
     let flags = format!("{} --buffer-size {}", rig.load(load.kind, load.depth, true), load.bytes);
     let result = match remote_target {

@@ -12,26 +12,27 @@ use zcstore_harness::{Deployment, Process, Wire};
 use super::{file, tcp};
 use crate::peers::virtio::{self, Guest};
 use crate::peers::{spdk, storage_daemon};
-use crate::rig::{Kind, Load, Rig, random_file};
+use crate::rig::{Kind, Load, Rig, cpu_flag, random_file};
 
 const LARGE: Load = Load { kind: Kind::Read, depth: 8, bytes: 1 << 20, capacity: file::CAPACITY };
 
-/// The export runs on the host's core, with the driver and the relay.
-struct Export {
+/// If it is pinned, the export runs on the host's core, with the driver and the relay.
+pub struct Export {
     process: Process,
     _servers: Deployment,
-    socket: PathBuf,
+    pub socket: PathBuf,
     _folder: TempDir,
 }
 
 impl Export {
-    fn start(rig: &Rig, servers: Deployment) -> Result<Self> {
+    pub fn start(rig: &Rig, servers: Deployment, pinned: bool) -> Result<Self> {
         let folder = tempfile::tempdir()?;
         let (socket, flags) = (
             folder.path().join("socket"),
             format!(
-                "vhost --cpu {} --command-channel-name {} --socket",
-                rig.host_cpu, servers.channel
+                "vhost {} --command-channel-name {} --socket",
+                cpu_flag(pinned, rig.host_cpu),
+                servers.channel
             ),
         );
         let process = Process::spawn(rig.programs.command("zcstore", &flags).arg(&socket));
@@ -40,7 +41,7 @@ impl Export {
     }
 
     fn of_memory(rig: &Rig, wire: Wire) -> Result<Self> {
-        Self::start(rig, rig.deploy(wire, tcp::READ.capacity, true))
+        Self::start(rig, rig.deploy(wire, tcp::READ.capacity, true), true)
     }
 }
 
@@ -102,7 +103,7 @@ fn against_other_back_ends(rig: &mut Rig, spdk: Option<&Path>) -> Result<()> {
             ("qemu-storage-daemon", &mut |rig| {
                 let folder = tempfile::tempdir()?;
                 let socket = folder.path().join("socket");
-                let _server = storage_daemon::serve(rig, &socket, load.capacity)?;
+                let _server = storage_daemon::serve_memory(rig, &socket, load.capacity)?;
                 figure(rig, &socket)
             }),
         )?;
@@ -119,7 +120,7 @@ fn scattered_pages(rig: &mut Rig, folder: &Path) -> Result<()> {
     let path = file::plain(image.path())?;
     for kind in Kind::BOTH {
         let rate = |rig: &Rig, is_scattered| {
-            let export = Export::start(rig, file::deploy(rig, path)?)?;
+            let export = Export::start(rig, file::deploy(rig, path, true)?, true)?;
             virtio::iops(
                 rig,
                 &export.socket,

@@ -1,5 +1,6 @@
 //! Many tenants' loads from one thread, through the client library.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -12,7 +13,9 @@ use crate::rig::Rig;
 /// One tenant's random reads, a fixed number at a time.
 pub struct Reader {
     queue: Queue,
-    idle: Vec<Buffer>,
+    /// They are used in turn.
+    idle: VecDeque<Buffer>,
+    depth: usize,
     capacity: u64,
 }
 
@@ -21,14 +24,16 @@ impl Reader {
         Self::new(channel, depth, depth, bytes)
     }
 
-    fn new(channel: &str, depth: usize, buffers: usize, bytes: usize) -> Result<Self> {
+    pub fn new(channel: &str, depth: usize, buffers: usize, bytes: usize) -> Result<Self> {
         let connection = Connection::open(&Deployment::options(channel))?;
         let (idle, capacity) = (connection.lend(buffers, bytes)?, connection.geometry().capacity);
-        Ok(Self { queue: connection.open_queue(depth)?, idle, capacity })
+        Ok(Self { queue: connection.open_queue(depth)?, idle: idle.into(), depth, capacity })
     }
 
     fn submit(&mut self, rng: &mut fastrand::Rng) -> Result<()> {
-        for buffer in self.idle.drain(..) {
+        while self.queue.in_flight() < self.depth
+            && let Some(buffer) = self.idle.pop_front()
+        {
             let bytes = buffer.len() as u64;
             self.queue.submit(Request::read(rng.u64(..self.capacity / bytes) * bytes, buffer))?;
         }
@@ -39,7 +44,7 @@ impl Reader {
     fn take(&mut self, completions: &mut Vec<Completion>) -> Result<()> {
         for completion in completions.drain(..) {
             completion.result?;
-            self.idle.push(completion.buffer.context("a read lost its buffer")?);
+            self.idle.push_back(completion.buffer.context("a read lost its buffer")?);
         }
         Ok(())
     }
@@ -68,15 +73,23 @@ pub fn drive(rig: &Rig, readers: &mut [Reader]) -> Result<Vec<f64>> {
         (fastrand::Rng::new(), Pacer::default(), Vec::new());
     let mut run = |duration| -> Result<Vec<f64>> {
         let (start, mut counts) = (Instant::now(), vec![0; readers.len()]);
-        while start.elapsed() < duration {
-            let mut has_worked = false;
+        while let now = Instant::now()
+            && now - start < duration
+        {
+            let (mut has_worked, mut completed) = (false, 0);
             for (reader, count) in readers.iter_mut().zip(&mut counts) {
                 *count += reader.queue.poll(&mut completions);
+                completed += completions.len();
                 reader.take(&mut completions)?;
-                has_worked |= !reader.idle.is_empty();
+                has_worked |= reader.queue.in_flight() < reader.depth;
                 reader.submit(&mut rng)?;
             }
-            if has_worked { pacer.worked() } else { pacer.idle() }
+            if has_worked {
+                pacer.worked()
+            } else {
+                pacer.idle()
+            }
+            pacer.hand_over(completed, now);
         }
         let seconds = start.elapsed().as_secs_f64();
         Ok(counts.into_iter().map(|count| count as f64 / seconds).collect())

@@ -117,17 +117,21 @@ fn shares(rig: &mut Rig, site: &Site) -> Result<()> {
 }
 
 fn crowd(rig: &mut Rig, site: &Site, count: usize) -> Result<()> {
-    let run = |rig: &Rig, active: usize, depth| {
+    let run = |rig: &Rig, active: usize, depth, buffers| {
         let (_servers, channels) = site.deploy(rig, Wire::Shm, &vec![""; count], "")?;
         on_cpu(rig.host_cpu, || {
             let readers =
-                channels[..active].iter().map(|it| Reader::connect(it, depth, BLOCK_BYTES));
+                channels[..active].iter().map(|it| Reader::new(it, depth, buffers, BLOCK_BYTES));
             drive(rig, &mut readers.collect::<Result<Vec<_>>>()?)
         })
     };
     rig.tabulate(
         [
-            (format!("{}: {count} active tenants, total", site.name), "k IOPS", Some("one tenant")),
+            (
+                format!("{}: {count} active tenants, total", site.name),
+                "k IOPS",
+                Some("one tenant with as many buffers"),
+            ),
             (
                 format!("{}: {count} active tenants, the slowest", site.name),
                 "IOPS",
@@ -135,7 +139,8 @@ fn crowd(rig: &mut Rig, site: &Site, count: usize) -> Result<()> {
             ),
         ],
         |rig| {
-            let (rates, one) = (run(rig, count, CROWD_DEPTH)?, run(rig, 1, DEPTH)?[0]);
+            let rates = run(rig, count, CROWD_DEPTH, CROWD_DEPTH)?;
+            let one = run(rig, 1, DEPTH, count * CROWD_DEPTH)?[0];
             let (total, slowest) =
                 (rates.iter().sum::<f64>(), rates.iter().copied().fold(f64::MAX, f64::min));
             Ok([(total / 1e3, one / 1e3), (slowest, total / count as f64)])
