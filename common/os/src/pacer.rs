@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::Linger;
+
 /// Empty polls between two yields, on a core that nobody else wants.
 const SPINS: u32 = 32;
 
@@ -19,6 +21,9 @@ const LONG_POLL: Duration = Duration::from_micros(10);
 /// Beside this many completions a yield costs nothing, even if no other thread wants the core.
 const LARGE_BATCH: usize = 256;
 
+/// A yield to a thread that keeps its whole time slice costs as much as this many wake-ups.
+const WAKE_UPS_IN_A_SLICE: u32 = 256;
+
 /// Paces a polling loop.
 #[derive(Debug, Default)]
 pub struct Pacer {
@@ -26,6 +31,8 @@ pub struct Pacer {
     /// The thread that we wait for may be the one that wants this core, and spinning delays it.
     core_is_shared: bool,
     next_yield: Option<Instant>,
+    /// Polls with work until this thread may wait by yielding again.
+    until_polling: u32,
 }
 
 impl Pacer {
@@ -38,6 +45,14 @@ impl Pacer {
     #[inline]
     pub fn worked(&mut self) {
         self.spun = 0;
+        self.until_polling = self.until_polling.saturating_sub(1);
+    }
+
+    /// Whether to wait by polling at all. Beside a thread that never yields, such as a virtual CPU,
+    /// a poller gets the core back only when that thread's slice ends, but a sleeper as it is woken.
+    #[inline]
+    pub fn may_poll(&self) -> bool {
+        self.until_polling == 0
     }
 
     /// Yields now and then although there is work, so that a peer on this core need not wait for a
@@ -81,6 +96,29 @@ impl Pacer {
         self.spun = 0;
         let before = Instant::now();
         std::thread::yield_now();
-        self.core_is_shared = before.elapsed() > SWITCHED;
+        self.note_yield(before.elapsed());
+    }
+
+    fn note_yield(&mut self, away: Duration) {
+        self.core_is_shared = away > SWITCHED;
+        // On a slow core, a peer's ordinary turn is longer too.
+        if away > HOGGED && away > Linger::usual() * 5 {
+            self.until_polling = WAKE_UPS_IN_A_SLICE;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_that_loses_a_whole_slice_sleeps_for_a_while_and_then_polls_again() {
+        let mut pacer = Pacer::default();
+        pacer.note_yield(Duration::from_micros(50));
+        assert!(pacer.may_poll());
+        pacer.note_yield(Duration::from_millis(30));
+        let sleeps = std::iter::from_fn(|| (!pacer.may_poll()).then(|| pacer.worked()));
+        assert_eq!(sleeps.take(1000).count(), 256);
     }
 }

@@ -77,6 +77,7 @@ pub struct Worker<T: Task> {
     /// How long an idle task is usually polled for.
     linger: Duration,
     next_check: Instant,
+    may_linger: bool,
     is_stopping: bool,
     stats: WorkerStats,
 }
@@ -91,6 +92,7 @@ impl<T: Task> Worker<T> {
             timers: Timers::default(),
             linger,
             next_check: now,
+            may_linger: true,
             is_stopping: false,
             stats: WorkerStats::default(),
         }
@@ -103,6 +105,7 @@ impl<T: Task> Worker<T> {
             if self.active.len() == 0 {
                 self.sleep();
             }
+            self.may_linger = pacer.may_poll();
             let (now, before) = (Instant::now(), self.stats.operations);
             if self.round(now) {
                 self.stats.hits += 1;
@@ -177,7 +180,8 @@ impl<T: Task> Worker<T> {
             }
             Polled::Idle => {
                 *idle_polls += 1;
-                let lingers = now < *last_work + linger.time(now, task.in_flight());
+                let lingers =
+                    self.may_linger && now < *last_work + linger.time(now, task.in_flight());
                 lingers
                     || *idle_polls < self.active.len().min(POLLS_WORTH_A_SLEEP)
                     || !self.park(key, now)

@@ -23,7 +23,8 @@ impl Queue {
             let waited = now - *start.get_or_insert(now);
             if waited >= timeout {
                 return 0;
-            } else if waited < self.linger.time(now, self.path.in_flight()) {
+            } else if self.pacer.may_poll() && waited < self.linger.time(now, self.path.in_flight())
+            {
                 self.pacer.idle();
             } else if let Some(due) = self.path.arm(now, waited).filter(|it| !it.is_zero()) {
                 self.path.control.clock.pause(self.path.event(), due.min(timeout - waited));

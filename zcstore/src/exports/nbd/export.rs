@@ -85,7 +85,7 @@ impl Export {
             if self.turn(now, exit_by.is_some()) {
                 last_work = now;
                 pacer.worked();
-            } else if now < last_work + self.worker.linger(now) {
+            } else if pacer.may_poll() && now < last_work + self.worker.linger(now) {
                 pacer.idle();
             } else {
                 self.worker.arm();

@@ -98,7 +98,9 @@ impl Worker {
             if started + completed > 0 {
                 last_work = now;
                 pacer.worked();
-            } else if now < last_work + linger.time(now, self.disk_queue.in_flight()) {
+            } else if pacer.may_poll()
+                && now < last_work + linger.time(now, self.disk_queue.in_flight())
+            {
                 pacer.idle();
             } else {
                 self.sleep();

@@ -32,7 +32,7 @@ impl DiskQueue {
                 return 0;
             }
             let quiet = now - *self.quiet_since.get_or_insert(now);
-            if quiet < self.linger.time(now, self.scheduler.len()) {
+            if self.pacer.may_poll() && quiet < self.linger.time(now, self.scheduler.len()) {
                 self.pacer.idle();
                 continue;
             }
