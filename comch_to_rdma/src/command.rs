@@ -61,9 +61,9 @@ struct Flags {
     /// How a write's data reaches the target: sent with the request (push), fetched by the target
     /// (pull), or whichever is faster (auto)
     ///
-    /// A pushed write saves a round trip, but costs a copy at the target. With auto, the relay
-    /// times pushed and pulled writes on each queue as it runs, and uses the faster. The shm
-    /// transport ignores this flag, and doca cannot push.
+    /// A pushed write saves a round trip, but costs a copy at the target. With auto on verbs, the
+    /// relay times both ways on each queue as it runs, and uses the faster. With auto on tcp, it
+    /// pushes short writes. The shm transport ignores this flag, and doca cannot push.
     #[arg(long, value_name = "MODE", default_value = "auto", value_parser = write_mode())]
     write_mode: WriteMode,
 

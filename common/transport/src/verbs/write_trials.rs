@@ -5,14 +5,19 @@
 //! trial loses, the longer it is until the next.
 //!
 //! A sample's cost is the time with any write in flight, divided by the writes that ended. That is
-//! the latency on a shallow queue, and the inverse of the throughput on a deep one.
+//! the latency on a shallow queue, and the inverse of the throughput on a deep one. A short pause
+//! counts too: it is the initiator's turnaround, which one way may overlap with more than the other.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use zcstore_protocol::{Depth, Reply, Tag};
 
 /// The fewest writes in a sample. On a deep queue, it has twice those in flight.
 const SAMPLE_WRITES: usize = 4;
+
+/// A new queue's first writes are slow whichever way they go, so the first trial waits.
+const COLD_SAMPLES: u32 = 2;
 
 /// Trials that the verdict is averaged over.
 const MEMORY: u32 = 8;
@@ -58,6 +63,8 @@ pub struct WriteTrials {
     in_flight: usize,
     /// Up to when the busy time has been counted.
     counted_until: Option<Instant>,
+    /// The latest time with writes in flight throughout. It ends only when none are.
+    busy_period: Option<Range<Instant>>,
 }
 
 impl WriteTrials {
@@ -65,11 +72,12 @@ impl WriteTrials {
         Self {
             push_gain: 0.0,
             trials: 0,
-            phase: Phase::Usual { samples_left: 0 },
+            phase: Phase::Usual { samples_left: COLD_SAMPLES },
             sample: Sample::default(),
             is_timed: vec![false; depth.get()].into(),
             in_flight: 0,
             counted_until: None,
+            busy_period: None,
         }
     }
 
@@ -91,7 +99,13 @@ impl WriteTrials {
         *is_timed = true;
         self.in_flight += 1;
         self.sample.most_in_flight = self.sample.most_in_flight.max(self.in_flight);
-        self.counted_until.get_or_insert_with(now);
+        if self.counted_until.is_none() {
+            let now = now();
+            if let Some(Range { start, end }) = self.busy_period.replace(now..now) {
+                self.sample.busy += (now - end).min(end - start);
+            }
+            self.counted_until = Some(now);
+        }
     }
 
     /// Begins the sample again, once the writes that are now in flight have ended.
@@ -112,6 +126,7 @@ impl WriteTrials {
         let (now, sample) = (now(), &mut self.sample);
         self.in_flight -= ended;
         self.counted_until = (self.in_flight > 0).then_some(now);
+        self.busy_period.iter_mut().for_each(|period| period.end = now);
         if sample.to_skip > 0 {
             sample.to_skip = sample.to_skip.saturating_sub(ended);
             return;
@@ -145,9 +160,12 @@ impl WriteTrials {
     fn weigh(&mut self, push_gain: f64) -> Phase {
         self.trials = MEMORY.min(self.trials + 1);
         self.push_gain += (push_gain - self.push_gain) / f64::from(self.trials);
+        log::trace!("pushing gains {push_gain:.2} in a trial, {:.2} on average", self.push_gain);
         // While there are few results, they may be noise, and the next comes sooner.
         let certainty = f64::from(self.trials) / f64::from(MEMORY);
-        Phase::Usual { samples_left: (certainty * self.push_gain.abs() * 1.5 / WASTE) as u32 }
+        // With the writes that are skipped around it, a trial lasts for about two samples.
+        let loss = 2.0 * self.push_gain.abs();
+        Phase::Usual { samples_left: (certainty * loss / WASTE) as u32 }
     }
 }
 
@@ -210,10 +228,20 @@ mod tests {
     }
 
     #[test]
-    fn a_pause_between_writes_is_not_held_against_either_way() {
+    fn a_turnaround_that_only_one_way_suffers_counts_against_it() {
+        let mut path = Path::new(32, 0);
+        for _ in 0..1000 {
+            path.now += Duration::from_micros(32 * 6) * path.trials.wants_push().into();
+            path.run(1, 12.0, 10.0);
+        }
+        assert!(path.trials.push_gain < 0.0);
+    }
+
+    #[test]
+    fn long_pauses_between_writes_do_not_hide_the_faster_way() {
         let mut path = Path::new(1, 0);
         for _ in 0..1000 {
-            path.now += Duration::from_secs(path.trials.wants_push().into());
+            path.now += Duration::from_secs(path.rng.u64(1..100));
             path.run(1, 15.0, 10.0);
         }
         assert!(path.trials.push_gain > 0.2);
