@@ -111,7 +111,7 @@ impl Workload {
         }
         if read_percent < 100 && volume.durable && !flags.allow_overwrite {
             return Err(Usage::new(
-                "this load writes, and would destroy the data in the target's backing file; give \
+                "this load writes, and would destroy the data that the volume stores; give \
                  --allow-overwrite if you mean that",
             ));
         }

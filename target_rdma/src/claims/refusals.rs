@@ -95,8 +95,8 @@ pub fn claimed(holder: &ClaimRequest) -> Fault {
     let who = &holder.description;
     let reason = match holder.writer {
         Some(Writer::Exclusive(_)) => format!(
-            "refuses a second writer: the volume is claimed by {who}; stop that, start both with \
-             --shared, only read, or fence it with --take-over"
+            "refuses a second writer: the volume is claimed by {who}; stop that, start both \
+             exports with --shared, only read, or fence it with --take-over"
         ),
         _ => format!(
             "cannot let the volume be claimed while another writer has it open: {who}; stop that, \
