@@ -52,7 +52,7 @@ pub fn wait_for<T>(what: &str, mut condition: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// Whether one of the scripts in `guest/` has started us in a throw-away guest.
+/// Whether a script has started us in a throw-away guest.
 pub fn is_guest() -> bool {
     std::env::var_os("ZCSTORE_TEST_GUEST").is_some()
 }
