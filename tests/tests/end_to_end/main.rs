@@ -12,6 +12,7 @@ mod flag_file;
 mod keys;
 mod lifecycle;
 mod loads;
+mod manual;
 mod output;
 mod push;
 mod rdma;
