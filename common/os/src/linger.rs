@@ -103,7 +103,7 @@ mod tests {
     fn a_deep_queue_that_completes_many_requests_stays_awake() {
         let linger_us = |depth, latency_us| {
             let (mut linger, start) = (Linger::new(Duration::from_micros(200)), Instant::now());
-            let turn = |turn| {
+            let turn = |turn: u64| {
                 linger.note(depth);
                 linger.time(start + Duration::from_micros(turn * latency_us), depth).as_micros()
             };
