@@ -100,6 +100,7 @@ fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     }
     invocation.announce();
     host::raise_descriptor_limit();
+    zcstore_os::share_heap_if_limited();
     prepare_for_writeback();
     let admin_socket = admin.open()?;
     let (kind, fabrics) = crate::backends::open(write_mode, &common, &rdma)?;

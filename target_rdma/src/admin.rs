@@ -8,6 +8,7 @@ use anyhow::{Context, Error, ensure};
 use zcstore_admin::{Administration, ConnectionInfo, ConnectionNumber, Eviction, SnapshotInfo};
 use zcstore_cli::Usage;
 use zcstore_control::Handle;
+use zcstore_os::spawn_thread;
 use zcstore_transport::TargetFabric;
 
 use crate::Target;
@@ -54,8 +55,9 @@ impl Administration for TargetAdmin {
         let stored_early = shared.map(|(served, client)| {
             // A cluster that does not answer must not delay the fence for ever.
             let (tell, told) = mpsc::channel();
-            std::thread::Builder::new()
-                .spawn(move || drop(tell.send(served.volume.store_eviction(client))))?;
+            spawn_thread("eviction", move || {
+                drop(tell.send(served.volume.store_eviction(client)))
+            })?;
             told.recv_timeout(self.timeout).context("its storage does not answer")?
         });
         let evicting = self.target.call(move |it| it.evict(id))?;

@@ -150,6 +150,7 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     flags.common.start_logging();
     invocation.announce();
     host::raise_descriptor_limit();
+    zcstore_os::share_heap_if_limited();
     prepare_for_writeback();
     disk::survive_file_size_limit();
     if let Some(path) = flags.config.as_deref().filter(|_| flags.calibrate) {

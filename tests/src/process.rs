@@ -118,10 +118,14 @@ impl Process {
         self.stderr.text()
     }
 
+    /// Where it serves its metrics.
+    pub fn metrics_address(&self) -> String {
+        self.logs("metrics at").split('/').nth(2).unwrap().to_owned()
+    }
+
     /// The value of a series on its metrics page, such as `name{label="value"}`, if it has that.
     pub fn metric(&self, series: &str) -> Option<f64> {
-        let mut stream =
-            TcpStream::connect(self.logs("metrics at").split('/').nth(2).unwrap()).unwrap();
+        let mut stream = TcpStream::connect(self.metrics_address()).unwrap();
         stream.write_all(b"GET /metrics HTTP/1.1\r\n\r\n").unwrap();
         let page = std::io::read_to_string(stream).unwrap();
         page.lines().find_map(|it| it.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
@@ -143,6 +147,16 @@ impl Process {
     pub fn limit(&self, resource: Resource, most: u64) {
         let limit = Rlimit { current: Some(most), ..getrlimit(resource) };
         prlimit(Some(Pid::from_child(&self.child)), resource, limit).unwrap();
+    }
+
+    /// Lets it map `bytes` more than it has now, and returns that limit.
+    #[track_caller]
+    pub fn limit_growth(&self, bytes: u64) -> u64 {
+        // A thread that is still starting would map more between the measurement and the limit.
+        self.comes_to_rest();
+        let limit = self.memory("VmSize:") + bytes;
+        self.limit(Resource::As, limit);
+        limit
     }
 
     /// Stops it, and waits until every thread has stopped. `Signal::CONT` thaws it.

@@ -16,7 +16,7 @@ use signal_hook::consts::SIGHUP;
 use signal_hook::iterator::Signals;
 use zcstore_cli::{ListeningSocket, Usage};
 use zcstore_metrics::Registry;
-use zcstore_os::{Credentials, UserId};
+use zcstore_os::{Credentials, UserId, spawn_thread};
 
 use crate::messages::{Reply, receive, send};
 use crate::{ConnectionInfo, ConnectionNumber, Eviction, Request, SnapshotInfo};
@@ -143,5 +143,5 @@ fn reply<T: Serialize>(socket: &UnixStream, result: anyhow::Result<T>) -> io::Re
 }
 
 fn spawn(run: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    thread::Builder::new().name("admin".into()).spawn(run).map(drop)
+    spawn_thread("admin", run).map(drop)
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::Context;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use zcstore_os::host;
+use zcstore_os::{host, spawn_thread};
 use zcstore_worker::Stop;
 
 /// A program ends within two seconds of a signal, whatever its peers or its devices do.
@@ -64,7 +64,7 @@ pub fn say_ready(line: impl Display) {
 /// Tells systemd after `delay` in any case, so that a server which waits for its peer holds up no boot.
 pub fn notify_ready_after(delay: Duration) -> io::Result<()> {
     if std::env::var_os("NOTIFY_SOCKET").is_some() {
-        thread::Builder::new().name("notify".into()).spawn(move || {
+        spawn_thread("notify", move || {
             thread::sleep(delay);
             notify_ready();
         })?;
@@ -117,6 +117,6 @@ fn stop_on(signals: &[c_int]) -> anyhow::Result<Stop> {
         let _ = writeln!(io::stderr(), "error: gave up on an orderly teardown");
         process::exit(1);
     };
-    thread::Builder::new().name("signals".into()).spawn(wait).context("cannot handle signals")?;
+    spawn_thread("signals", wait).context("cannot handle signals")?;
     Ok(stop)
 }

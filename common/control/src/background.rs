@@ -7,10 +7,9 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread;
 use std::time::Duration;
 
-use zcstore_os::Doing;
+use zcstore_os::spawn_thread;
 use zcstore_worker::Workers;
 
 use crate::Sender;
@@ -63,7 +62,7 @@ impl<Done: Send + 'static> Background<Done> {
         let is_stepped = matches!(workers, Workers::Stepped(_));
         let background = Self { scheduler: Arc::default(), results, is_stepped };
         if !is_stepped {
-            background.spawn(&mut background.scheduler.jobs(), true).doing("start a thread")?;
+            background.spawn(&mut background.scheduler.jobs(), true)?;
         }
         Ok(background)
     }
@@ -96,9 +95,7 @@ impl<Done: Send + 'static> Background<Done> {
 
     fn spawn(&self, jobs: &mut Jobs, is_permanent: bool) -> io::Result<()> {
         let scheduler = self.scheduler.clone();
-        thread::Builder::new()
-            .name("background".into())
-            .spawn(move || scheduler.work(is_permanent))?;
+        spawn_thread("background", move || scheduler.work(is_permanent))?;
         jobs.free_threads += 1;
         Ok(())
     }

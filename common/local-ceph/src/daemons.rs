@@ -7,6 +7,8 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Sender};
 
+use zcstore_os::spawn_thread;
+
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -20,7 +22,7 @@ pub struct Daemons {
 impl Daemons {
     pub fn new() -> Result<Self> {
         let (launcher, commands) = mpsc::channel::<(Command, Sender<_>)>();
-        std::thread::Builder::new().spawn(move || {
+        spawn_thread("launcher", move || {
             commands.into_iter().for_each(|(mut command, tell)| drop(tell.send(command.spawn())))
         })?;
         Ok(Self { running: BTreeMap::new(), launcher })

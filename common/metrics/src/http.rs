@@ -8,6 +8,8 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
 
+use zcstore_os::spawn_thread;
+
 /// Requests at a time. One more ends the oldest, so that silent peers keep nobody out.
 const MAX_OPEN: usize = 16;
 const MAX_REQUEST_BYTES: u64 = 16 << 10;
@@ -16,7 +18,6 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// Serves `/metrics` for as long as the process lives. It prints `page` anew for each request.
 pub fn serve(listener: TcpListener, page: Arc<dyn Display + Send + Sync>) -> io::Result<()> {
-    let named = || thread::Builder::new().name("metrics".into());
     let accept = move || {
         let mut open: VecDeque<Weak<TcpStream>> = VecDeque::new();
         for stream in listener.incoming() {
@@ -33,10 +34,10 @@ pub fn serve(listener: TcpListener, page: Arc<dyn Display + Send + Sync>) -> io:
             }
             let page = page.clone();
             // A scrape that fails is tried again by whoever made it.
-            let _ = named().spawn(move || answer(&stream, &*page));
+            let _ = spawn_thread("metrics", move || answer(&stream, &*page));
         }
     };
-    named().spawn(accept).map(drop)
+    spawn_thread("metrics", accept).map(drop)
 }
 
 fn answer(mut stream: &TcpStream, page: &dyn Display) -> io::Result<()> {

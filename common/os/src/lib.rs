@@ -18,6 +18,8 @@ cfg_if::cfg_if! { if #[cfg(not(target_os = "linux"))] {
     pub mod disk;
     mod doorbell;
     mod error;
+    #[allow(unsafe_code)]
+    mod heap;
     pub mod host;
     #[allow(unsafe_code)]
     mod huge_pages;
@@ -40,6 +42,7 @@ cfg_if::cfg_if! { if #[cfg(not(target_os = "linux"))] {
     mod spare;
     #[allow(unsafe_code)]
     mod splice;
+    mod thread;
     #[allow(unsafe_code)]
     mod uring;
     #[allow(unsafe_code)]
@@ -52,6 +55,7 @@ cfg_if::cfg_if! { if #[cfg(not(target_os = "linux"))] {
     pub use copy::Streamer;
     pub use doorbell::Doorbell;
     pub use error::Doing;
+    pub use heap::share_heap_if_limited;
     pub use huge_pages::describe_pages;
     pub use linger::Linger;
     pub use memfd::MemoryFile;
@@ -66,6 +70,7 @@ cfg_if::cfg_if! { if #[cfg(not(target_os = "linux"))] {
     pub use socket_file::SocketFile;
     pub use spare::{Accepted, accept_with_spare};
     pub use splice::Splicer;
+    pub use thread::spawn_thread;
     pub use uring::{DiskIo, DiskIoKind, DiskRing};
     pub use vectored::{receive_spans, send_spans};
 }}

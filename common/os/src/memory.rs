@@ -65,6 +65,14 @@ impl Memory {
         Self::anonymous(bytes, Advice::LinuxNoHugepage)
     }
 
+    /// Only takes up room under the limits on mappings, from their reserve too.
+    pub(crate) fn placeholder(bytes: usize) -> io::Result<Self> {
+        // SAFETY: with no address given, `mmap` replaces nothing.
+        let start =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), bytes, READ_WRITE, MapFlags::PRIVATE) };
+        Ok(Self(Mapping::adopt(start, bytes)?.into()))
+    }
+
     fn anonymous(bytes: usize, page_size: Advice) -> io::Result<Self> {
         let _headroom = Self::headroom(bytes, true)?;
         // SAFETY: without `MAP_FIXED`, `mmap` replaces nothing.

@@ -33,6 +33,16 @@ pub fn mapping_limits(is_private: bool) -> impl Iterator<Item = MappingLimit> {
     })
 }
 
+/// What may still be mapped privately, if a limit is set.
+pub fn unmapped_bytes() -> Option<u64> {
+    mapping_limits(true).map(|it| it.limit.saturating_sub(it.used)).min()
+}
+
+/// The sum of all present [`Headroom`]s.
+pub fn promised_bytes() -> u64 {
+    PROMISED.load(Relaxed)
+}
+
 /// Room under the limits that is kept for one user, until it is dropped.
 #[derive(Debug)]
 pub struct Headroom(u64);

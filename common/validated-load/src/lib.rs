@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use zcstore_client::Disk;
+use zcstore_os::spawn_thread;
 
 use self::driver::Driver;
 
@@ -47,7 +48,7 @@ impl ValidatedLoad {
     /// Uses the first `bytes` of the volume, which must be zeros.
     pub fn start(disk: Disk, bytes: usize, seed: u64) -> Result<Self> {
         let (questions, asked) = mpsc::channel();
-        let thread = std::thread::Builder::new().name("load".into()).spawn(move || {
+        let thread = spawn_thread("load", move || {
             let content = Driver::new(&disk, bytes, seed)?.run(&asked)?;
             disk.close()?;
             Ok(content)

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::io;
 use std::num::NonZeroUsize;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use zcstore_os::{Doing, Event, Linger, Poller, Waker, host};
+use zcstore_os::{Event, Linger, Poller, Waker, host, spawn_thread};
 
 use crate::worker::{Channels, MAIL_TOKEN, Mail, Outbox, Worker};
 use crate::{Task, WorkerStats};
@@ -52,11 +52,10 @@ enum Runner<T: Task> {
 impl<T: Task> Runner<T> {
     fn spawn(channels: Channels<T>, index: usize, cpu: Option<usize>) -> io::Result<Self> {
         let (tell_pinned, pinned) = mpsc::channel();
-        let thread = thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
+        let thread = spawn_thread(format!("worker-{index}"), move || {
             let _ = tell_pinned.send(cpu.map_or(Ok(()), host::pin_thread));
             Worker::new(channels, Linger::usual(), Instant::now()).run()
-        });
-        let thread = thread.doing("start a worker")?;
+        })?;
         pinned.recv().map_err(io::Error::other)?.map(|()| Self::Thread(thread))
     }
 }

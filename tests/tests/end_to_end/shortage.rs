@@ -2,10 +2,11 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::process::Command;
 
 use rustix::process::Resource;
 use zcstore_client::{Connection, Error};
-use zcstore_harness::{BlockingIo, Deployment, Process, Wire, unique_channel, wait_for};
+use zcstore_harness::{BlockingIo, Deployment, Process, Programs, Wire, unique_channel, wait_for};
 use zcstore_os::{PacketSocket, SocketName};
 use zcstore_protocol::control::{Preamble, Purpose};
 
@@ -63,13 +64,64 @@ fn a_region_that_cannot_be_mapped_is_refused_with_the_numbers() {
         let deployment = Deployment::new(wire);
         let mut bystander = BlockingIo::new(deployment.connect(), 4096);
         let server = if wire == Wire::Shm { &deployment.target } else { &deployment.relay };
-        let limit = server.memory("VmSize:") + (16 << 20);
-        server.limit(Resource::As, limit);
+        let limit = server.limit_growth(16 << 20);
         let refusal = set_up(&deployment, 32 << 20).unwrap_err().to_string();
         assert!(refusal.contains("cannot map 33554432 bytes"), "{refusal}");
         assert!(refusal.contains(&format!("the limit is {limit}: raise `ulimit -v`")), "{refusal}");
         bystander.write(0, &[1; 4096]).unwrap();
         set_up(&deployment, 4096).unwrap();
+    }
+}
+
+/// Each scrape gets a thread, whose stack takes this much.
+const STACK: u64 = 2 << 20;
+const WITH_METRICS: &str = "--listen-port 0 --capacity 1M --metrics-port 0";
+
+/// Whether it answered.
+fn scrape(server: &Process) -> bool {
+    let mut stream = TcpStream::connect(server.metrics_address()).unwrap();
+    let _ = stream.write_all(b"GET /metrics HTTP/1.1\r\n\r\n");
+    std::io::read_to_string(stream).is_ok_and(|page| page.contains("zcstore_"))
+}
+
+#[test]
+fn a_thread_whose_stack_would_only_just_fit_does_not_end_the_server() {
+    for pages in 0..12 {
+        let (target, _) = Deployment::start_target(WITH_METRICS);
+        target.limit_growth(STACK + pages * 4096);
+        scrape(&target);
+        target.limit(Resource::As, 1 << 40);
+        assert!(scrape(&target), "with {pages} pages to spare");
+    }
+}
+
+#[test]
+fn a_server_with_no_room_for_a_stack_answers_on_one_that_it_has() {
+    let (target, _) = Deployment::start_target(WITH_METRICS);
+    assert!(scrape(&target));
+    for room in [STACK / 2, STACK + 4096] {
+        target.limit_growth(room);
+        assert!(scrape(&target), "with {room} bytes to spare");
+    }
+}
+
+#[test]
+fn threads_do_not_use_up_a_limit_on_address_space() {
+    let start = |program, flags: &str| {
+        let unlimited = Programs::Current.command(program, flags);
+        let mut limited = Command::new("sh");
+        limited.args(["-c", r#"ulimit -v 1048576 && exec "$@""#, "sh"]);
+        Process::spawn(limited.arg(unlimited.get_program()).args(unlimited.get_args()))
+    };
+    let target = start("target_rdma", WITH_METRICS);
+    let (address, channel) = (target.address(), unique_channel());
+    let place = format!("--storage-server {address} --command-channel-name {channel}");
+    let relay = start("comch_to_rdma", &place);
+    relay.prints("ready");
+    for server in [relay, target] {
+        server.comes_to_rest();
+        // The C library would reserve 64 MiB for each thread.
+        assert!(server.memory("VmSize:") < 128 << 20, "{}", server.proc_file("maps"));
     }
 }
 

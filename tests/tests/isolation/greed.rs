@@ -58,7 +58,7 @@ fn a_server_that_is_short_of_memory_refuses_the_queue_and_goes_on() {
             let server = if name == "relay" { &servers.relay } else { &servers.target };
             let mut bystander = BlockingIo::new(servers.connect("b").unwrap(), 4096);
             let mut greedy = BlockingIo::new(servers.connect("a").unwrap(), 4096);
-            server.limit(Resource::As, server.memory("VmSize:") + (mebibytes << 20));
+            server.limit_growth(mebibytes << 20);
 
             let (_queues, refusal) = take_all(|| greedy.connection.open_queue(MAX_DEPTH));
             if refusal.cause() != Cause::Invalid || mebibytes < 64 {

@@ -2,13 +2,13 @@
 
 use std::io::Write;
 use std::sync::mpsc;
-use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{anyhow, ensure};
 use zcstore_cli::blame_flags;
 use zcstore_cli::units::format_size;
 use zcstore_client::{Access, Connection, DiskOptions, Options};
+use zcstore_os::spawn_thread;
 
 use super::checks::CHECKS;
 use super::trial::{Plan, Trial};
@@ -39,7 +39,7 @@ pub fn run(settings: Settings, output: &mut impl Write) -> anyhow::Result<()> {
     let (tell, told) = mpsc::channel();
     let work =
         move || CHECKS.iter().try_for_each(|(_, check)| tell.send(Trial::run(&plan, *check)).ok());
-    thread::Builder::new().spawn(work).context("cannot start a thread")?;
+    spawn_thread("checks", work)?;
 
     let mut failed = Vec::new();
     for (name, _) in CHECKS {

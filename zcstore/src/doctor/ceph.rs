@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::Args;
 use target_rdma::CephFlags;
 use zcstore_cli::units::format_size;
+use zcstore_os::spawn_thread;
 use zcstore_rbd::ImageName;
 use zcstore_volume::RbdRequest;
 
@@ -56,6 +57,6 @@ pub fn examine(flags: &Flags, report: &mut impl Write) -> io::Result<Vec<String>
 
 fn probe(request: RbdRequest) -> anyhow::Result<(u64, bool)> {
     let (tell, told) = mpsc::channel();
-    std::thread::Builder::new().spawn(move || drop(tell.send(request.probe())))?;
+    spawn_thread("probe", move || drop(tell.send(request.probe())))?;
     Ok(told.recv_timeout(TIMEOUT).unwrap_or(Err(zcstore_rbd::Error::NoAnswer(TIMEOUT)))?)
 }

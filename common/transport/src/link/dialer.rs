@@ -4,8 +4,10 @@ use std::fmt;
 use std::io::{self, ErrorKind};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::task::Poll;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
+
+use zcstore_os::spawn_thread;
 
 use super::Key;
 use super::pipe::TcpPipe;
@@ -56,8 +58,7 @@ impl Dialer for TcpDialer {
     fn poll_dial(&mut self) -> Poll<io::Result<Link>> {
         if self.attempt.is_none() {
             let (address, timeout) = (self.address.clone(), self.timeout);
-            let thread = thread::Builder::new().name("dialer".into());
-            self.attempt = Some(thread.spawn(move || dial(&address, timeout))?);
+            self.attempt = Some(spawn_thread("dialer", move || dial(&address, timeout))?);
         }
         let Some(attempt) = self.attempt.take_if(|attempt| attempt.is_finished()) else {
             return Poll::Pending;

@@ -7,10 +7,10 @@
 use std::io;
 use std::sync::Arc;
 use std::task::Poll;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Instant;
 
-use zcstore_os::{Doing, Memory};
+use zcstore_os::{Memory, spawn_thread};
 use zcstore_protocol::limits::MAX_TRANSFER;
 use zcstore_protocol::{Depth, Reply, Request};
 use zcstore_verbs::{Domain, Window};
@@ -140,7 +140,7 @@ impl Landing {
             let window = Window::new(&domain, Memory::private(allowance.bytes as usize)?)?;
             Ok(PinnedWindow { window, _allowance: allowance })
         };
-        Ok(State::Pinning(named().spawn(pin).doing("start a thread")?, wanted))
+        Ok(State::Pinning(spawn_thread("landing", pin)?, wanted))
     }
 
     /// Starts giving up whatever it holds or waits for.
@@ -166,9 +166,5 @@ impl Landing {
 
 /// If no thread can be had, `let_go` is dropped here, and what it holds with it.
 fn release(let_go: impl FnOnce() + Send + 'static) -> State {
-    named().spawn(let_go).map_or(State::None, State::Revoking)
-}
-
-fn named() -> thread::Builder {
-    thread::Builder::new().name("landing".into())
+    spawn_thread("landing", let_go).map_or(State::None, State::Revoking)
 }

@@ -2,9 +2,9 @@
 
 use std::io;
 use std::task::Poll;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
-use zcstore_os::Doing;
+use zcstore_os::spawn_thread;
 use zcstore_protocol::control::Blob;
 use zcstore_verbs::Path;
 
@@ -39,8 +39,7 @@ impl<Out: Message, In: Message> Opening<Out, In> {
             Ok(()) => Ok(messenger),
             Err(error) => Err(unreachable_peer(&error, &messenger.path)),
         };
-        let thread = thread::Builder::new().name("connector".into()).spawn(connect);
-        self.state = State::Connecting(thread.doing("start a thread")?);
+        self.state = State::Connecting(spawn_thread("connector", connect)?);
         Ok(())
     }
 
@@ -80,7 +79,7 @@ impl<Out: Message, In: Message> Opening<Out, In> {
             State::Connecting(thread) if !thread.is_finished() => State::Connecting(thread),
             // If no thread can be had, the closure is dropped here, and the queue pair with it.
             live => {
-                let thread = thread::Builder::new().name("closer".into()).spawn(|| drop(live));
+                let thread = spawn_thread("closer", || drop(live));
                 thread.map_or(State::Closed, State::Closing)
             }
         };

@@ -5,10 +5,10 @@
 
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use zcstore_os::{Doing, Event, Waker, wait_for_any};
+use zcstore_os::{Event, Waker, spawn_thread, wait_for_any};
 use zcstore_verbs::{Device, DeviceEvent};
 
 use super::nic::{Choice, Nic};
@@ -41,9 +41,8 @@ impl WatchedNic {
             stop: stop.clone(),
             unclosed: Vec::new(),
         };
-        let thread =
-            thread::Builder::new().name("rdma events".into()).spawn(|| watcher.run(release));
-        Ok(Self { state, failure, stop, thread: Some(thread.doing("start a thread")?) })
+        let thread = spawn_thread("rdma events", || watcher.run(release))?;
+        Ok(Self { state, failure, stop, thread: Some(thread) })
     }
 
     pub fn with<T>(&self, act: impl FnOnce(&mut Nic) -> Result<T>) -> Result<T> {

@@ -4,9 +4,8 @@
 use std::io;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::thread;
 
-use zcstore_os::Doing;
+use zcstore_os::spawn_thread;
 use zcstore_protocol::{Operation, Status};
 
 use super::handoff::Handoff;
@@ -25,10 +24,10 @@ impl BlockingPool {
         let waiting = Arc::new(Mutex::new(waiting));
         for _ in 0..threads {
             let (storage, waiting, flushes) = (storage.clone(), waiting.clone(), flushes.clone());
-            spawn("disk", move || work(&storage, &waiting, &flushes))?;
+            spawn_thread("disk", move || work(&storage, &waiting, &flushes))?;
         }
         let storage = storage.clone();
-        spawn("flusher", move || flush(&storage, &unflushed))?;
+        spawn_thread("flusher", move || flush(&storage, &unflushed))?;
         Ok(Self { jobs, flushes })
     }
 
@@ -37,10 +36,6 @@ impl BlockingPool {
         let sent = if is_flush { &self.flushes } else { &self.jobs }.send(handoff);
         sent.expect("the threads outlive their handles");
     }
-}
-
-pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    thread::Builder::new().name(name.into()).spawn(run).map(drop).doing("start a thread")
 }
 
 fn work(storage: &Storage, waiting: &Mutex<Receiver<Handoff>>, flushes: &Sender<Handoff>) {

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 
+use zcstore_os::spawn_thread;
 use zcstore_protocol::control::VolumeId;
 
-use super::blocking_pool::spawn;
 use super::record_store::RecordStore;
 use super::storage::Storage;
 use crate::{ClaimRecord, StoredClaim};
@@ -44,7 +44,7 @@ impl ClaimStore {
         let (claims, waiting) = mpsc::channel::<PendingClaim>();
         // It must not keep the file, and so its lock, after the volume has gone.
         let storage = Arc::downgrade(storage);
-        spawn("claims", move || {
+        spawn_thread("claims", move || {
             let mut has_warned = false;
             for (claim, done) in waiting {
                 if let Some(storage) = storage.upgrade()

@@ -11,10 +11,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rustix::io::Errno;
-use zcstore_os::{DiskIo, DiskIoKind, DiskRing, Poller, Waker};
+use zcstore_os::{DiskIo, DiskIoKind, DiskRing, Poller, Waker, spawn_thread};
 use zcstore_protocol::Status;
 
-use super::blocking_pool::{BlockingPool, spawn};
+use super::blocking_pool::BlockingPool;
 use super::handoff::Handoff;
 use super::storage::Storage;
 
@@ -61,7 +61,7 @@ impl RingThread {
         let free_tokens = (0..DEPTH as u16).rev().collect();
         let submitter =
             Submitter { ring, poller, inbox: inbox.clone(), in_ring, free_tokens, storage, pool };
-        spawn("ring", || submitter.run())?;
+        spawn_thread("ring", || submitter.run())?;
         Ok(Self(inbox))
     }
 

@@ -12,7 +12,7 @@ use std::sync::atomic::{
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use zcstore_os::Waker;
+use zcstore_os::{Waker, spawn_thread};
 use zcstore_protocol::Operation;
 use zcstore_rbd::{AsyncImage, Client, Error, Image};
 
@@ -69,10 +69,7 @@ impl Handles {
             status: Arc::downgrade(status),
         });
         let watched = Arc::downgrade(&handles);
-        std::thread::Builder::new()
-            .name("rbd-watchdog".into())
-            .spawn(move || watch_progress(&watched))
-            .map_err(short)?;
+        spawn_thread("rbd-watchdog", move || watch_progress(&watched)).map_err(short)?;
         Ok(handles)
     }
 

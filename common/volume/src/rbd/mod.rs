@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 
 use anyhow::{Context, ensure};
-use zcstore_os::host;
+use zcstore_os::{host, spawn_thread};
 use zcstore_protocol::control::{Allocation, ClientId, Lineage, VolumeId};
 use zcstore_protocol::{Depth, Geometry};
 use zcstore_rbd::{Client, Image, ImageName, Login};
@@ -71,7 +71,7 @@ impl RbdVolume {
     pub fn start(request: RbdRequest) -> io::Result<Self> {
         let (status, (commands, waiting)) = (Arc::new(Status::new(&request.name)), mpsc::channel());
         let session = Session::new(request.clone(), status.clone(), commands.clone());
-        std::thread::Builder::new().name("rbd".into()).spawn(move || session.run(&waiting))?;
+        spawn_thread("rbd", move || session.run(&waiting))?;
         Ok(Self { request, status, commands })
     }
 

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use zcstore_os::spawn_thread;
 use zcstore_protocol::control::Cause;
 use zcstore_rbd::{Client, Error, ImageName};
 
@@ -85,5 +86,5 @@ pub fn problem_of(error: &Error) -> Problem {
 pub fn drop_elsewhere(value: impl Send + 'static) {
     let value = std::mem::ManuallyDrop::new(value);
     let close = move || drop(std::mem::ManuallyDrop::into_inner(value));
-    let _ = std::thread::Builder::new().name("rbd-close".into()).spawn(close);
+    let _ = spawn_thread("rbd-close", close);
 }

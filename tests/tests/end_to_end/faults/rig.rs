@@ -51,6 +51,7 @@ pub fn each_case<T: Debug + Send>(
 ) {
     thread::scope(|scope| {
         for case in cases {
+            #[allow(clippy::disallowed_methods)]
             let named = thread::Builder::new().name(format!("{case:?}"));
             let running = named.spawn_scoped(scope, || test(case)).unwrap();
             if wire == Wire::Verbs {

@@ -4,12 +4,11 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use zcstore_cli::ListeningSocket;
 use zcstore_client::Geometry;
-use zcstore_os::{Doing, Event, Waker};
+use zcstore_os::{Event, Waker, spawn_thread};
 
 use super::device::Device;
 use super::handshake::negotiate;
@@ -59,10 +58,7 @@ impl Listener {
                 let _ = timed.flush();
                 outcome.err().iter().for_each(super::client::log_departure);
             };
-            thread::Builder::new()
-                .name("negotiation".into())
-                .spawn(negotiation)
-                .doing("start a thread")?;
+            spawn_thread("negotiation", negotiation)?;
         }
     }
 

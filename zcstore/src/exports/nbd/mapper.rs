@@ -3,11 +3,11 @@
 //! QEMU asks for one extent at a time, so the rest of the last answer is kept. Its data stays true for
 //! ever. Its holes stay true until the next change, and only the volume's one writer knows when that is.
 
+use std::io;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::{io, thread};
 
 use zcstore_client::{Disk, DiskStatus, Error, Extent};
-use zcstore_os::{Doing, Event, Waker};
+use zcstore_os::{Event, Waker, spawn_thread};
 
 use super::reply::{self, Reply};
 use super::request::{Errno, Header};
@@ -51,8 +51,7 @@ impl Mapper {
             let extents = disk.extents(question.header.offset, question.header.length.into());
             outbox.send((question, extents)).map(|()| waker.wake())
         };
-        let thread = thread::Builder::new().name("mapper".into());
-        thread.spawn(|| inbox.into_iter().try_for_each(answer)).doing("start a thread")?;
+        spawn_thread("mapper", || inbox.into_iter().try_for_each(answer))?;
         Ok(mapper)
     }
 

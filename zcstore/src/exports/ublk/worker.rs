@@ -3,12 +3,12 @@
 use std::fs::File;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use zcstore_client::{Completion, Disk, DiskQueue, Error, LentFile};
-use zcstore_os::{Event, Linger, Pacer, Poller, host, wait_for_any};
+use zcstore_os::{Event, Linger, Pacer, Poller, host, spawn_thread, wait_for_any};
 use zcstore_ublk::{Device, DeviceId, Queue, QueueRing, Tag};
 
 use super::request;
@@ -63,7 +63,7 @@ impl Workers {
                 }
                 .run()
             };
-            let thread = thread::Builder::new().name(format!("worker-{index}")).spawn(run)?;
+            let thread = spawn_thread(format!("worker-{index}"), run)?;
             anyhow::Ok(Handle { device_file, progress, thread })
         };
         let mut workers = Self((0..device.queues).map(start).collect::<Result<_, _>>()?);

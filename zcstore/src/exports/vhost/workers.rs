@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use zcstore_client::{Disk, DiskStatus};
-use zcstore_os::{Pacer, Waker, host};
+use zcstore_os::{Pacer, Waker, host, spawn_thread};
 use zcstore_worker::Stop;
 
 use super::memory::GuestMemory;
@@ -53,7 +53,7 @@ impl Handle {
             Ok(worker) if tell_started.send(Ok(())).is_ok() => worker.run(&inbox),
             built => drop(tell_started.send(built.map(drop))),
         };
-        let thread = thread::Builder::new().name(format!("worker-{index}")).spawn(run)?;
+        let thread = spawn_thread(format!("worker-{index}"), run)?;
         started.recv()?.map(|()| Self { orders, waker, thread })
     }
 

@@ -3,10 +3,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
-use zcstore_os::{Doing, Poller, Waker};
+use zcstore_os::{Poller, Waker, spawn_thread};
 
 use super::{Connector, Step};
 use crate::Error;
@@ -42,8 +42,7 @@ impl ConnectorThread {
         let should_stop = Arc::new(AtomicBool::new(false));
         let flag = should_stop.clone();
         let run = move || runner.run_while(|_| !flag.load(Ordering::Acquire));
-        let thread = thread::Builder::new().name("reconnect".into()).spawn(run);
-        let thread = Some(thread.doing("start a thread").map_err(Error::resources)?);
+        let thread = Some(spawn_thread("reconnect", run).map_err(Error::resources)?);
         Ok(Self { should_stop, waker: waker.clone(), thread })
     }
 }

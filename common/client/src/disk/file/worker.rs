@@ -2,10 +2,10 @@
 
 use std::sync::Mutex;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
-use zcstore_os::Doing;
+use zcstore_os::spawn_thread;
 
 use crate::polling::lock;
 use crate::{Completion, Disk, DiskQueue, Error, Rejected, Request};
@@ -25,8 +25,7 @@ impl Worker {
             Ok(queue) if tell_opened.send(Ok(())).is_ok() => serve(queue, &inbox, &outbox),
             opened => drop(tell_opened.send(opened.map(drop))),
         };
-        let thread = thread::Builder::new().name("disk file".into()).spawn(run);
-        let thread = Some(thread.doing("start a thread").map_err(Error::resources)?);
+        let thread = Some(spawn_thread("disk file", run).map_err(Error::resources)?);
         let worker = Self { requests: Some(requests), completions: completions.into(), thread };
         opened.recv().map_err(|_| has_died())?.map(|()| worker)
     }
