@@ -9,7 +9,10 @@ use zcstore_harness::Wire;
 
 use super::verdict::Unit;
 use crate::rig::{Kind, Rig, random_file};
+use crate::suites::tenants::{self, Site};
 use crate::suites::{file, nbd, shm, tcp, verbs};
+
+const TENANTS: usize = 100;
 
 type Run<'a> = Box<dyn Fn(&Rig) -> Result<f64> + 'a>;
 
@@ -32,13 +35,8 @@ impl<'a> Image<'a> {
 
     fn path(&self) -> Result<&str> {
         const { assert!(file::CAPACITY == nbd::CAPACITY) };
-        match self.file.get() {
-            Some(written) => file::plain(written.path()),
-            None => {
-                let written = random_file(self.folder, file::CAPACITY)?;
-                file::plain(self.file.get_or_init(|| written).path())
-            }
-        }
+        let written = get_or_try_init(&self.file, || random_file(self.folder, file::CAPACITY))?;
+        file::plain(written.path())
     }
 }
 
@@ -66,7 +64,19 @@ pub fn headlines<'a>(image: &'a Image) -> Vec<Figure<'a>> {
         let name = format!("nbd {}, fio at depth {}", kind.name(), nbd::DEPTH);
         figures.push(rate(name, move |rig| nbd::iops(rig, image.path()?, kind)));
     }
+    let site = OnceCell::new();
+    figures.push(rate(format!("file read, {TENANTS} active tenants"), move |rig| {
+        let site = get_or_try_init(&site, || Site::new(Some(image.folder)))?;
+        Ok(tenants::crowd_iops(rig, site, TENANTS)?.iter().sum())
+    }));
     figures
+}
+
+fn get_or_try_init<T>(cell: &OnceCell<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+    match cell.get() {
+        Some(made) => Ok(made),
+        None => make().map(|made| cell.get_or_init(|| made)),
+    }
 }
 
 fn rate<'a>(name: String, iops: impl Fn(&Rig) -> Result<f64> + 'a) -> Figure<'a> {

@@ -10,7 +10,7 @@ use zcstore_harness::{Deployment, Wire};
 use zcstore_os::host;
 
 use self::crowd::{Reader, drive};
-use self::site::Site;
+pub use self::site::Site;
 use crate::peers::on_cpu;
 use crate::rig::{BLOCK_BYTES, Kind, Rig, figure};
 
@@ -116,13 +116,21 @@ fn shares(rig: &mut Rig, site: &Site) -> Result<()> {
     })
 }
 
+/// The IOPS of each of `count` tenants that read at once.
+pub fn crowd_iops(rig: &Rig, site: &Site, count: usize) -> Result<Vec<f64>> {
+    host::raise_descriptor_limit();
+    let (_servers, channels) = site.deploy(rig, Wire::Shm, &vec![""; count], "")?;
+    on_cpu(rig.host_cpu, || {
+        let readers = channels.iter().map(|it| Reader::connect(it, CROWD_DEPTH, BLOCK_BYTES));
+        drive(rig, &mut readers.collect::<Result<Vec<_>>>()?)
+    })
+}
+
 fn crowd(rig: &mut Rig, site: &Site, count: usize) -> Result<()> {
-    let run = |rig: &Rig, active: usize, depth, buffers| {
+    let one_of_them = |rig: &Rig| {
         let (_servers, channels) = site.deploy(rig, Wire::Shm, &vec![""; count], "")?;
         on_cpu(rig.host_cpu, || {
-            let readers =
-                channels[..active].iter().map(|it| Reader::new(it, depth, buffers, BLOCK_BYTES));
-            drive(rig, &mut readers.collect::<Result<Vec<_>>>()?)
+            drive(rig, &mut [Reader::new(&channels[0], DEPTH, count * CROWD_DEPTH, BLOCK_BYTES)?])
         })
     };
     rig.tabulate(
@@ -139,8 +147,8 @@ fn crowd(rig: &mut Rig, site: &Site, count: usize) -> Result<()> {
             ),
         ],
         |rig| {
-            let rates = run(rig, count, CROWD_DEPTH, CROWD_DEPTH)?;
-            let one = run(rig, 1, DEPTH, count * CROWD_DEPTH)?[0];
+            let rates = crowd_iops(rig, site, count)?;
+            let one = one_of_them(rig)?[0];
             let (total, slowest) =
                 (rates.iter().sum::<f64>(), rates.iter().copied().fold(f64::MAX, f64::min));
             Ok([(total / 1e3, one / 1e3), (slowest, total / count as f64)])

@@ -72,6 +72,6 @@ impl Site {
         let target =
             format!("--config {} --cpu {} -l warn {flags}", config.display(), rig.target_cpu);
         let relay = format!("--tenant-file {} --cpu {} -l error", tenants.display(), rig.host_cpu);
-        Ok((Deployment::with_flags(wire, &target, &relay), channels))
+        Ok((Deployment::of(&rig.programs, wire, &target, &relay), channels))
     }
 }
