@@ -59,7 +59,6 @@ pub struct Flags {
 
     /// The size of each request in blocks, in place of --buffer-size
     #[arg(long, value_name = "N", conflicts_with = "buffer_size")]
-    #[arg(value_parser = value_parser!(u64).range(1..))]
     pub blocks_per_io: Option<u64>,
 
     /// The queue depth: how many requests each worker thread keeps in flight, up to 4096

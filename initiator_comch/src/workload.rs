@@ -45,6 +45,9 @@ pub struct Workload {
 
 /// Refuses flags that contradict each other, whatever the volume.
 pub fn check(flags: &Flags, release: Release) -> Result<(), Usage> {
+    if flags.blocks_per_io == Some(0) {
+        return Err(Usage::new("--blocks-per-io must be at least 1"));
+    }
     let strategy = flags.execution_strategy;
     let compares = strategy.is_some_and(Strategy::compares);
     match (flags.run_limit_operation_count, compares) {

@@ -161,7 +161,9 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     }
     let mut loader = Loader::new(flags.load_settings(release)?);
     if flags.admin.check {
-        return AdminFlags::conclude_check(loader.check());
+        return AdminFlags::conclude_check(
+            flags.rdma.check(&flags.common).and_then(|()| loader.check()),
+        );
     }
     let admin_socket = flags.admin.open()?;
     let plan = loader.plan()?;

@@ -49,20 +49,35 @@ pub struct RdmaFlags {
 }
 
 impl RdmaFlags {
-    /// Opens the device, if the flags mean `verbs`.
-    pub fn open(&self, common: &CommonFlags) -> anyhow::Result<Option<Nic>> {
-        let device = self.rdma_device.as_ref().or(common.fabric.device.as_ref()).cloned();
-        match (common.fabric.named(), &device) {
+    /// Refuses flags that contradict each other, without opening a device.
+    pub fn check(&self, common: &CommonFlags) -> anyhow::Result<()> {
+        self.means_verbs(common).map(drop)
+    }
+
+    fn device<'a>(&'a self, common: &'a CommonFlags) -> Option<&'a String> {
+        self.rdma_device.as_ref().or(common.fabric.device.as_ref())
+    }
+
+    fn means_verbs(&self, common: &CommonFlags) -> anyhow::Result<bool> {
+        match (common.fabric.named(), self.device(common)) {
+            (Some(Transport::Doca), _) if cfg!(feature = "doca") => Ok(false),
             (Some(Transport::Doca), _) => bail!(Usage::new(NO_DOCA)),
-            (Some(Transport::Verbs), _) | (None, Some(_)) => {}
+            (Some(Transport::Verbs), _) | (None, Some(_)) => Ok(true),
             (Some(transport), Some(device)) => bail!(Usage::new(format!(
                 "--transport {transport} would not use the device {device}; leave one of them out"
             ))),
-            (_, None) if *self == Self::default() => return Ok(None),
+            (_, None) if *self == Self::default() => Ok(false),
             (_, None) => bail!(Usage::new("the RDMA options need --device, or --transport verbs")),
         }
+    }
+
+    /// Opens the device, if the flags mean `verbs`.
+    pub fn open(&self, common: &CommonFlags) -> anyhow::Result<Option<Nic>> {
+        if !self.means_verbs(common)? {
+            return Ok(None);
+        }
         let options = Options {
-            device,
+            device: self.device(common).cloned(),
             port: self.ib_port,
             gid_index: self.gid_index,
             pkey: self.pkey,

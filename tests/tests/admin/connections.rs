@@ -115,6 +115,7 @@ fn an_evicted_export_stays_out_when_it_is_restarted() {
     let client = servers.nbd_client();
     servers.admin("target", &format!("evict {}", servers.only_connection())).exited(0);
     assert_eq!(client.run(NbdRequest::write(0, &[1; 4096])), Err(EIO));
+    export.logs("stop it and remove its state file");
     export.signal(Signal::TERM);
     export.wait().exited(1).logged("evicted");
     for flags in ["", "--take-over", "--read-only"] {

@@ -27,7 +27,7 @@ fn a_bad_flag_names_the_value_and_what_is_allowed() {
         ("initiator_comch --queue-depth 0", "0 is not in 1..=4096"),
         ("initiator_comch --operation erase", "read, write, mixed"),
         ("initiator_comch --run-limit-operation-count 0", "must be at least 1"),
-        ("initiator_comch --blocks-per-io 0", "0 is not in 1.."),
+        ("initiator_comch --blocks-per-io 0", "--blocks-per-io must be at least 1"),
         (
             "initiator_comch --execution-strategy read_only_data_validity_test",
             "needs --storage-plain",
@@ -42,6 +42,18 @@ fn a_bad_flag_names_the_value_and_what_is_allowed() {
         let (program, flags) = command.split_once(' ').unwrap();
         let ended = Process::start(program, flags.split(' ')).wait().exited(2).logged(message);
         assert_eq!(ended.stdout, "");
+    }
+}
+
+#[test]
+fn a_check_refuses_transport_flags_that_contradict_each_other() {
+    for program in ["target_rdma", "comch_to_rdma"] {
+        let check =
+            |flags: &str| Process::start(program, flags.split(' ').chain(["--check"])).wait();
+        check("--transport tcp -d mlx5_0").exited(2).logged("would not use the device mlx5_0");
+        check("--gid-index 3").exited(2).logged("need --device");
+        // It opens no device.
+        check("-d no_such_device --gid-index 3").exited(0);
     }
 }
 

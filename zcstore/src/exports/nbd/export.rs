@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use zcstore_client::{Access, Disk, DiskStatus, Options};
+use zcstore_client::{Access, Cause, Disk, DiskStatus, Options};
 use zcstore_os::{Pacer, Poller, Waker};
 use zcstore_worker::Stop;
 
@@ -102,9 +102,16 @@ impl Export {
     }
 
     fn report_end(&mut self) {
-        if !self.has_reported_end && matches!(self.disk.status(), DiskStatus::Ended(_)) {
+        if !self.has_reported_end
+            && let DiskStatus::Ended(error) = self.disk.status()
+        {
             self.has_reported_end = true;
-            log::error!("disconnect the clients, then restart the export");
+            match error.cause() {
+                Cause::Evicted => {
+                    log::error!("to let this export back in, stop it and remove its state file")
+                }
+                _ => log::error!("disconnect the clients, then restart the export"),
+            }
         }
     }
 
