@@ -13,6 +13,10 @@ use super::turns::{TurnState, Turns};
 /// CPU for a few time slices loses nothing, and one that returns takes the device no longer.
 const MAX_SAVINGS: Nanos = 20_000_000;
 
+/// How many waiting tenants one open window is meant for, and how far it widens for more.
+const TENANTS_PER_WINDOW: u64 = 8;
+const MOST_WINDOWS: u64 = 4;
+
 /// Names a tenant on one device.
 #[derive(Clone, Copy, Debug)]
 pub struct LaneId(usize);
@@ -32,6 +36,7 @@ pub struct Arbiter {
     lanes: Vec<Lane>,
     rounds: Turns,
     waiting_quanta: Nanos,
+    largest_quantum: Nanos,
     /// The cost of what has been granted and has not finished.
     in_flight: Nanos,
     open_window: Nanos,
@@ -53,6 +58,7 @@ impl Arbiter {
     }
 
     pub fn add_lane(&mut self, quantum: Nanos) -> LaneId {
+        self.largest_quantum = self.largest_quantum.max(quantum);
         self.lanes.push(Lane { quantum, ..Lane::default() });
         LaneId(self.lanes.len() - 1)
     }
@@ -71,6 +77,17 @@ impl Arbiter {
         !self.guards.is_empty()
     }
 
+    /// Spread over many queues, one window leaves a disk short of work. But the wider the window, the
+    /// deeper a tenant's queue must be to get its share. So waiting tenants count by their weight
+    /// against the heaviest.
+    fn window(&self) -> Nanos {
+        if let Some((&guarded, _)) = self.guards.first_key_value() {
+            return guarded;
+        }
+        let waiting = self.waiting_quanta / self.largest_quantum;
+        self.open_window * (waiting / TENANTS_PER_WINDOW).clamp(1, MOST_WINDOWS)
+    }
+
     /// Grants the first of a queue's `demands`, and returns how many. The queue then counts as
     /// waiting, and has to ask again or to [`leave`](Self::leave).
     pub fn ask(
@@ -79,7 +96,7 @@ impl Arbiter {
         queue: &mut TurnState,
         demands: impl Iterator<Item = Demand>,
     ) -> usize {
-        let window = self.guards.first_key_value().map_or(self.open_window, |(&window, _)| window);
+        let window = self.window();
         let lane = &mut self.lanes[id.0];
         lane.queues.set_waiting(queue, true);
         if self.rounds.set_waiting(&mut lane.turn, true) {

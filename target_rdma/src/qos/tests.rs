@@ -179,6 +179,33 @@ fn many_tenants_get_equal_shares() {
     assert_near(&world.run(SECOND, 100_000), &[50; 200], 6);
 }
 
+/// 100 tenants of weight 1 that read at depth 8, and one more.
+fn crowd_and(other: Policy, load: Load) -> World {
+    let mut world = World::new(&[vec![weighted(1); 100], vec![other]].concat());
+    (0..100).for_each(|tenant| world.open(tenant, SMALL, Load::Depth(8)));
+    world.open(100, SMALL, load);
+    world
+}
+
+#[test]
+fn many_waiting_tenants_widen_the_window_and_keep_their_shares() {
+    let mut world = crowd_and(weighted(1), Load::Depth(64));
+    world.run(100 * MS, 20_000);
+    assert_near(&world.run(SECOND, 20_000), &[990; 101], 6);
+    assert_near(&[world.device.len()], &[320], 1);
+}
+
+#[test]
+fn the_window_stays_narrow_for_a_heavy_or_a_reserved_tenant() {
+    let mut world = crowd_and(weighted(100), Load::Depth(64));
+    world.run(100 * MS, 20_000);
+    assert_near(&[world.device.len()], &[80], 1);
+
+    let mut world = crowd_and(reserved(1000, 300), Load::Every(MS));
+    world.run(100 * MS, 20_000);
+    assert!(world.queues[100].latencies.iter().max().is_some_and(|&it| it <= 300_000));
+}
+
 #[test]
 fn low_rates_do_not_drift() {
     let mut world = World::new(&[Policy { cap: Some(cap(3)), ..weighted(1) }, reserved(16, 500)]);
