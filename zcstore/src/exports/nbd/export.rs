@@ -87,6 +87,9 @@ impl Export {
                 pacer.worked();
             } else if pacer.may_poll() && now < last_work + self.worker.linger(now) {
                 pacer.idle();
+            } else if exit_by.is_none() && self.stop.is_requested() {
+                // The turn may have taken the stop's event, which signals only once.
+                continue;
             } else {
                 self.worker.arm();
                 self.report_end();
