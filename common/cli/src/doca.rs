@@ -18,7 +18,7 @@ impl RdmaFlags {
     ) -> anyhow::Result<Option<(RelayDevices, RdmaSettings)>> {
         let Some((comch, settings)) = self.open_doca(common, Job::Server)? else { return Ok(None) };
         let does_both = self.rdma_device.is_none() && comch.info().lacks(Job::RelayRdma).is_empty();
-        let rdma = match self.rdma_device.as_ref().or(common.fabric.device.as_ref()) {
+        let rdma = match self.device(common) {
             Some(wanted) if !does_both => {
                 Device::open(wanted, Job::RelayRdma).context("cannot use doca")?
             }
@@ -36,9 +36,8 @@ impl RdmaFlags {
         job: Job,
     ) -> anyhow::Result<Option<(Arc<Device>, RdmaSettings)>> {
         let is_named = common.fabric.named() == Some(Transport::Doca);
-        let rdma_device = self.rdma_device.as_ref();
         let wanted = match job {
-            Job::Rdma => rdma_device.or(common.fabric.device.as_ref()),
+            Job::Rdma => self.device(common),
             _ => common.fabric.device.as_ref(),
         };
         let wanted = match (wanted, common.fabric.named()) {

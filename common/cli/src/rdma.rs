@@ -54,7 +54,8 @@ impl RdmaFlags {
         self.means_verbs(common).map(drop)
     }
 
-    fn device<'a>(&'a self, common: &'a CommonFlags) -> Option<&'a String> {
+    /// The one that is named for RDMA, if any.
+    pub(crate) fn device<'a>(&'a self, common: &'a CommonFlags) -> Option<&'a String> {
         self.rdma_device.as_ref().or(common.fabric.device.as_ref())
     }
 

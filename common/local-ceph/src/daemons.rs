@@ -7,10 +7,9 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Sender};
 
-use zcstore_os::spawn_thread;
-
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, kill_process};
+use zcstore_os::spawn_thread;
 
 pub struct Daemons {
     running: BTreeMap<String, Child>,
