@@ -6,7 +6,9 @@ use std::process::Command;
 
 use rustix::process::Resource;
 use zcstore_client::{Connection, Error};
-use zcstore_harness::{BlockingIo, Deployment, Process, Programs, Wire, unique_channel, wait_for};
+use zcstore_harness::{
+    BlockingIo, Deployment, FREE_PORT, Process, Programs, Wire, unique_channel, wait_for,
+};
 use zcstore_os::{PacketSocket, SocketName};
 use zcstore_protocol::control::{Preamble, Purpose};
 
@@ -75,7 +77,10 @@ fn a_region_that_cannot_be_mapped_is_refused_with_the_numbers() {
 
 /// Each scrape gets a thread, whose stack takes this much.
 const STACK: u64 = 2 << 20;
-const WITH_METRICS: &str = "--listen-port 0 --capacity 1M --metrics-port 0";
+
+fn with_metrics() -> String {
+    format!("{FREE_PORT} --capacity 1M --metrics-port 0")
+}
 
 /// Whether it answered.
 fn scrape(server: &Process) -> bool {
@@ -87,7 +92,7 @@ fn scrape(server: &Process) -> bool {
 #[test]
 fn a_thread_whose_stack_would_only_just_fit_does_not_end_the_server() {
     for pages in 0..12 {
-        let (target, _) = Deployment::start_target(WITH_METRICS);
+        let (target, _) = Deployment::start_target(&with_metrics());
         target.limit_growth(STACK + pages * 4096);
         scrape(&target);
         target.limit(Resource::As, 1 << 40);
@@ -97,7 +102,7 @@ fn a_thread_whose_stack_would_only_just_fit_does_not_end_the_server() {
 
 #[test]
 fn a_server_with_no_room_for_a_stack_answers_on_one_that_it_has() {
-    let (target, _) = Deployment::start_target(WITH_METRICS);
+    let (target, _) = Deployment::start_target(&with_metrics());
     assert!(scrape(&target));
     for room in [STACK / 2, STACK + 4096] {
         target.limit_growth(room);
@@ -113,7 +118,7 @@ fn threads_do_not_use_up_a_limit_on_address_space() {
         limited.args(["-c", r#"ulimit -v 1048576 && exec "$@""#, "sh"]);
         Process::spawn(limited.arg(unlimited.get_program()).args(unlimited.get_args()))
     };
-    let target = start("target_rdma", WITH_METRICS);
+    let target = start("target_rdma", &with_metrics());
     let (address, channel) = (target.address(), unique_channel());
     let place = format!("--storage-server {address} --command-channel-name {channel}");
     let relay = start("comch_to_rdma", &place);
