@@ -11,8 +11,7 @@ use anyhow::{Context, bail};
 use clap::CommandFactory;
 use serde::Serialize;
 use zcstore_cli::{
-    Invocation, NO_DOCA, OutputFormat, Release, Usage, blame_flags, run_program, stats,
-    stop_on_signal,
+    Invocation, NO_DOCA, OutputFormat, Release, Usage, run_program, stats, stop_on_signal,
 };
 use zcstore_client::{Access, Buffer, Connection};
 

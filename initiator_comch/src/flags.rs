@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Parser, ValueEnum, value_parser};
 use serde::Serialize;
-use zcstore_cli::{ClientFlags, CommonFlags, OutputFormat, units};
+use zcstore_cli::{CommonFlags, OutputFormat, units};
 use zcstore_client::MAX_DEPTH;
+use zcstore_client_flags::ClientFlags;
 
 const EXAMPLES: &str = "\
 Examples:

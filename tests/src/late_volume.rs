@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use zcstore_os::Memory;
 use zcstore_protocol::control::Allocation;
 use zcstore_protocol::{Depth, Geometry, IdTable, Operation, Status, Ticket};
-use zcstore_volume::{Buffers, Identity, Job, QueueBuilder, Volume, VolumeQueue};
+use zcstore_volume::{Buffers, Identity, QueueBuilder, Volume, VolumeIo, VolumeQueue};
 
 const SECTOR: usize = 512;
 /// Also all the staging memory that a queue has, so that requests have to wait for it.
@@ -117,18 +117,18 @@ struct LateQueue {
     volume: LateVolume,
     memories: IdTable<Memory>,
     /// Each with all its segments.
-    jobs: Vec<Vec<Job>>,
+    jobs: Vec<Vec<VolumeIo>>,
     rng: fastrand::Rng,
 }
 
 impl VolumeQueue for LateQueue {
-    fn submit(&mut self, jobs: &[Job]) -> usize {
-        let operations = self.rng.usize(..=Job::operations(jobs).count());
-        let taken = || Job::operations(jobs).take(operations);
+    fn submit(&mut self, jobs: &[VolumeIo]) -> usize {
+        let operations = self.rng.usize(..=VolumeIo::operations(jobs).count());
+        let taken = || VolumeIo::operations(jobs).take(operations);
         self.jobs.extend(taken().map(Vec::from));
         let mut state = self.volume.state();
         (state.jobs, state.jobs_ever) = (state.jobs + operations, state.jobs_ever + operations);
-        taken().map(<[Job]>::len).sum()
+        taken().map(<[VolumeIo]>::len).sum()
     }
 
     fn reap(&mut self, finished: &mut [(Ticket, Status)]) -> usize {
@@ -150,14 +150,15 @@ impl VolumeQueue for LateQueue {
     }
 
     fn set_memory(&mut self, index: usize, memory: Option<Memory>) {
-        let uses_it = |job: &Job| job.operation.has_payload() && usize::from(job.memory) == index;
+        let uses_it =
+            |job: &VolumeIo| job.operation.has_payload() && usize::from(job.memory) == index;
         assert!(!self.jobs.iter().flatten().any(uses_it), "a memory was changed under a job");
         self.memories.set(index, memory);
     }
 }
 
 impl State {
-    fn carry_out(&mut self, job: &Job, memories: &IdTable<Memory>) -> Status {
+    fn carry_out(&mut self, job: &VolumeIo, memories: &IdTable<Memory>) -> Status {
         let (mut offset, mut length) = (job.offset.0, job.bytes as u64);
         let operation = job.operation;
         match (self.inject_fault.filter(|it| it.0 == offset).map(|it| it.1), operation) {

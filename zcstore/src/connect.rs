@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use clap::Args;
-use zcstore_cli::{ClientFlags, LogFlag, units};
+use zcstore_cli::{LogFlag, units};
 use zcstore_client::{Access, DiskOptions, Options};
+use zcstore_client_flags::ClientFlags;
 
 #[derive(Debug, Args)]
 pub struct ConnectFlags {

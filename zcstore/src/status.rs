@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use clap::Args;
 use serde_json::{Value, json};
-use zcstore_cli::{OutputFormat, blame_flags, units};
+use zcstore_cli::{OutputFormat, units};
 use zcstore_client::{Monitor, TargetStatus, VolumePath, VolumeStatus};
+use zcstore_client_flags::blame_flags;
 use zcstore_protocol::control::shown_name;
 
 use crate::connect::ConnectFlags;

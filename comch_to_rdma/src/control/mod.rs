@@ -37,7 +37,7 @@ use zcstore_os::Clock;
 use zcstore_protocol::control::{ClientId, Fault, Role, Transport};
 use zcstore_protocol::{ConnectionId, KeyName};
 use zcstore_transport::RelayFabric;
-use zcstore_worker::{Pool, Stop, TaskEvent, WorkerStats};
+use zcstore_worker::{Stop, TaskEvent, WorkerPool, WorkerStats};
 
 use self::state::{Connection, Message, Source, Tenant, TenantId, UplinkId};
 use crate::queue::{RelayTask, Report};
@@ -52,7 +52,7 @@ pub struct Relay {
     reactor: Reactor<Source>,
     shutdown: Shutdown,
     /// Before the connections, so that workers end before what their queues use is dropped.
-    workers: Pool<RelayTask, ConnectionId>,
+    workers: WorkerPool<RelayTask, ConnectionId>,
     background: Background<Message>,
     mailbox: Mailbox<Message>,
 
@@ -96,7 +96,7 @@ impl Relay {
     /// Starts its threads.
     pub fn new(settings: Settings, io: Io, stop: Stop, now: Instant) -> io::Result<Self> {
         let Io { channels, fabrics, meters } = io;
-        let (workers, mailbox) = (Pool::start(&settings.workers, now)?, Mailbox::new()?);
+        let (workers, mailbox) = (WorkerPool::start(&settings.workers, now)?, Mailbox::new()?);
         let (mut reactor, shutdown) = (Reactor::new()?, Shutdown::new(stop));
         reactor.watch(Source::Shutdown, Some(shutdown.event()));
         reactor.watch(Source::Workers, Some(workers.event()));

@@ -4,7 +4,6 @@
 
 #![forbid(unsafe_code)]
 
-mod client;
 #[cfg(feature = "doca")]
 pub mod doca;
 mod flag_file;
@@ -22,7 +21,6 @@ pub mod stats;
 mod text_file;
 pub mod units;
 
-pub use client::{ClientFlags, blame_flags};
 pub use flags::{
     ChannelFlag, CommonFlags, CpuList, LogFlag, OutputFormat, TransportFlags, transport_name,
 };

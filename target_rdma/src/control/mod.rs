@@ -40,7 +40,7 @@ use zcstore_metrics::Registry;
 use zcstore_os::Clock;
 use zcstore_protocol::control::Role;
 use zcstore_transport::{LinkListener, TargetFabric};
-use zcstore_worker::{Pool, Stop, WorkerStats};
+use zcstore_worker::{Stop, WorkerPool, WorkerStats};
 
 pub use self::reloading::Reloaded;
 use self::state::{
@@ -57,7 +57,7 @@ pub struct Target {
     reactor: Reactor<Source>,
     shutdown: Shutdown,
     /// Before the connections, so that workers end before what their queues use is dropped.
-    workers: Pool<TargetTask, ConnectionKey>,
+    workers: WorkerPool<TargetTask, ConnectionKey>,
     background: Background<Message>,
     mailbox: Mailbox<Message>,
 
@@ -83,7 +83,7 @@ impl Target {
     /// Starts its threads.
     pub fn new(settings: Settings, io: Io, stop: Stop, now: Instant) -> io::Result<Self> {
         let Io { listener, fabrics, catalog, meters } = io;
-        let (workers, mailbox) = (Pool::start(&settings.workers, now)?, Mailbox::new()?);
+        let (workers, mailbox) = (WorkerPool::start(&settings.workers, now)?, Mailbox::new()?);
         let (mut reactor, shutdown) = (Reactor::new()?, Shutdown::new(stop));
         reactor.watch(Source::Shutdown, Some(shutdown.event()));
         reactor.watch(Source::Workers, Some(workers.event()));

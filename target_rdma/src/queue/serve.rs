@@ -25,7 +25,7 @@ use zcstore_protocol::{Bounds, Operation, Reply, Status};
 use zcstore_transport::{
     Armed, Backlog, Downstream, Error, FabricRegion, Result, TargetQueue, Ticket, Transfer,
 };
-use zcstore_volume::{Job, VolumeQueue};
+use zcstore_volume::{VolumeIo, VolumeQueue};
 use zcstore_worker::Polled;
 
 use super::plan::{PayloadPath, QueuePlan, QueueSpec};
@@ -59,7 +59,7 @@ pub struct Server {
     is_lost: bool,
     recorder: Recorder,
     for_fabric: Backlog<Transfer>,
-    for_volume: Backlog<Job>,
+    for_volume: Backlog<VolumeIo>,
     in_fabric: usize,
     in_volume: usize,
     moved: Box<[Ticket]>,
@@ -292,7 +292,8 @@ impl Server {
     }
 
     fn use_volume(&mut self) -> bool {
-        let mut submit = |jobs: &[Job]| if self.is_held { 0 } else { self.volume.submit(jobs) };
+        let mut submit =
+            |jobs: &[VolumeIo]| if self.is_held { 0 } else { self.volume.submit(jobs) };
         let Ok(started) = self.for_volume.offer(|jobs| Ok::<_, Infallible>(submit(jobs)));
         let count = started.len();
         for job in started.filter(|job| !job.has_more) {
@@ -352,16 +353,18 @@ impl Server {
 
 /// The job for a whole request, whose buffer is in the memory that the fabric was planned with.
 #[inline]
-fn local_job(&Slot { first, ref transfer, bytes, .. }: &Slot) -> Job {
-    Job { bytes, ..Job::new(first, &transfer.request, 0, transfer.local_offset) }
+fn local_job(&Slot { first, ref transfer, bytes, .. }: &Slot) -> VolumeIo {
+    VolumeIo { bytes, ..VolumeIo::new(first, &transfer.request, 0, transfer.local_offset) }
 }
 
 /// The job for one segment, whose buffer is in a mapped region.
 #[inline]
-fn direct_job(&Slot { first, next, transfer: Transfer { ref request, .. }, .. }: &Slot) -> Job {
-    Job {
+fn direct_job(
+    &Slot { first, next, transfer: Transfer { ref request, .. }, .. }: &Slot,
+) -> VolumeIo {
+    VolumeIo {
         has_more: next.is_some(),
-        ..Job::new(first, request, request.region.0, request.region_offset.0)
+        ..VolumeIo::new(first, request, request.region.0, request.region_offset.0)
     }
 }
 

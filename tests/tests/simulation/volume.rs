@@ -11,7 +11,7 @@ use zcstore_os::Memory;
 use zcstore_protocol::control::{Lineage, VolumeId};
 use zcstore_protocol::{Depth, Geometry, Operation, Status, Ticket};
 use zcstore_volume::{
-    Buffers, ClaimRecord, Identity, Job, QueueBuilder, SharedVolume, StoredClaim, Volume,
+    Buffers, ClaimRecord, Identity, QueueBuilder, SharedVolume, StoredClaim, Volume, VolumeIo,
     VolumeQueue,
 };
 
@@ -142,7 +142,7 @@ struct Device {
 }
 
 impl Device {
-    fn carry_out(&self, job: Job, submitted: Time) {
+    fn carry_out(&self, job: VolumeIo, submitted: Time) {
         let shared = self.client.as_ref().map(|it| it.storage());
         let Some(storage) = self.storage.upgrade().or(shared) else { return };
         if self.client.as_ref().is_some_and(|it| it.is_turned_away()) {
@@ -165,7 +165,7 @@ impl Device {
         self.finish(job, Status::OK);
     }
 
-    fn finish(&self, job: Job, status: Status) {
+    fn finish(&self, job: VolumeIo, status: Status) {
         self.finished.borrow_mut().push((job.ticket, status));
         self.notifier.notify();
     }
@@ -177,7 +177,7 @@ struct JobQueue {
 }
 
 impl VolumeQueue for JobQueue {
-    fn submit(&mut self, jobs: &[Job]) -> usize {
+    fn submit(&mut self, jobs: &[VolumeIo]) -> usize {
         let (count, storage) = (some_of(jobs.len()), self.device.storage.upgrade().unwrap());
         for &job in &jobs[..count] {
             let (device, submitted) = (self.device.clone(), now());

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::Args;
-use zcstore_cli::{blame_flags, units};
+use zcstore_cli::units;
 use zcstore_client::{
     Access, Buffer, Completion, Disk, DiskQueue, Extent, Monitor, Options, Request, VolumeStatus,
 };
+use zcstore_client_flags::blame_flags;
 use zcstore_protocol::control::shown_name;
 
 use super::destination::Destination;

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use zcstore_cli::{blame_flags, units};
+use zcstore_cli::units;
 use zcstore_client::{Access, Buffer, Completion, Disk, DiskQueue, Request};
+use zcstore_client_flags::blame_flags;
 use zcstore_os::disk::is_zero;
 use zcstore_volume::foreign_format;
 

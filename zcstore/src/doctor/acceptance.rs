@@ -5,9 +5,9 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::{anyhow, ensure};
-use zcstore_cli::blame_flags;
 use zcstore_cli::units::format_size;
 use zcstore_client::{Access, Connection, DiskOptions, Options};
+use zcstore_client_flags::blame_flags;
 use zcstore_os::spawn_thread;
 
 use super::checks::CHECKS;

@@ -24,8 +24,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::Args;
-use zcstore_cli::{MetricsFlags, blame_flags, prepare_for_writeback, units};
+use zcstore_cli::{MetricsFlags, prepare_for_writeback, units};
 use zcstore_client::{Access, Disk, DiskOptions, Request, StateFile};
+use zcstore_client_flags::blame_flags;
 
 pub use self::counters::{Counters, Recorder};
 pub use self::health::HealthPage;

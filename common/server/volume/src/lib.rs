@@ -21,7 +21,7 @@ pub use file::{
 };
 pub use memory::MemoryVolume;
 pub use rbd::{RbdRequest, RbdVolume};
-pub use seam::{Buffers, Identity, Job, QueueBuilder, Snapshot, Volume, VolumeQueue};
+pub use seam::{Buffers, Identity, QueueBuilder, Snapshot, Volume, VolumeIo, VolumeQueue};
 pub use shared::{
     Inspection, LockOwner, LockState, Problem, SharedEvent, SharedStep, SharedVolume,
 };

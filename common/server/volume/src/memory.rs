@@ -10,7 +10,7 @@ use zcstore_protocol::control::{Allocation, Lineage, VolumeId};
 use zcstore_protocol::limits::MAX_TRANSFER;
 use zcstore_protocol::{Depth, Geometry, Operation, Status, Ticket};
 
-use crate::{Buffers, Identity, Job, QueueBuilder, Volume, VolumeQueue};
+use crate::{Buffers, Identity, QueueBuilder, Volume, VolumeIo, VolumeQueue};
 
 /// Bytes zeroed before the worker turns to its other queues, unless one request has more.
 const ZEROING_BYTES: usize = 256 << 10;
@@ -109,7 +109,7 @@ struct MemoryQueue {
 }
 
 impl VolumeQueue for MemoryQueue {
-    fn submit(&mut self, jobs: &[Job]) -> usize {
+    fn submit(&mut self, jobs: &[VolumeIo]) -> usize {
         let mut zeroed = 0;
         for (index, job) in jobs.iter().enumerate() {
             if let Operation::Discard | Operation::WriteZeroes = job.operation {

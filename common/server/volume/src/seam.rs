@@ -108,7 +108,7 @@ pub type QueueBuilder = Box<dyn FnOnce() -> Box<dyn VolumeQueue> + Send>;
 
 /// One operation on a volume. It lies inside the volume, and inside its memory.
 #[derive(Clone, Copy, Debug)]
-pub struct Job {
+pub struct VolumeIo {
     /// Comes back when it is done.
     pub ticket: Ticket,
     /// What to do.
@@ -132,7 +132,7 @@ pub struct Job {
     pub has_more: bool,
 }
 
-impl Job {
+impl VolumeIo {
     /// The job for a request whose buffer, if it has one, is at this place.
     #[inline]
     pub fn new(ticket: Ticket, request: &Checked, memory: u16, memory_offset: u64) -> Self {
@@ -160,7 +160,7 @@ impl Job {
 /// One queue's access to a volume. No method blocks.
 pub trait VolumeQueue {
     /// Starts the first of `jobs`, and returns how many. The rest are offered again.
-    fn submit(&mut self, jobs: &[Job]) -> usize;
+    fn submit(&mut self, jobs: &[VolumeIo]) -> usize;
 
     /// Hands over the jobs that have finished, in any order.
     fn reap(&mut self, finished: &mut [(Ticket, Status)]) -> usize;

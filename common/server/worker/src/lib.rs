@@ -13,7 +13,7 @@ mod task;
 mod timers;
 mod worker;
 
-pub use pool::{Pool, TaskEvent, TaskId, Workers};
+pub use pool::{TaskEvent, TaskId, WorkerPool, Workers};
 pub use stop::Stop;
 pub use task::{Park, Polled, Task};
 pub use worker::WorkerStats;

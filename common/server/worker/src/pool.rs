@@ -20,7 +20,7 @@ const STEPPED_LINGER: Duration = Duration::from_micros(200);
 pub enum Workers {
     /// A thread pinned to each of these CPUs, or one that is not pinned if there are none.
     Threads(Vec<usize>),
-    /// Nothing: there are this many, and a simulation calls [`Pool::step`] for each.
+    /// Nothing: there are this many, and a simulation calls [`WorkerPool::step`] for each.
     Stepped(NonZeroUsize),
 }
 
@@ -68,7 +68,7 @@ impl<T: Task> WorkerHandle<T> {
 }
 
 /// Worker threads, and which `Owner` each of their tasks belongs to.
-pub struct Pool<T: Task, Owner> {
+pub struct WorkerPool<T: Task, Owner> {
     workers: Vec<WorkerHandle<T>>,
     placed: HashMap<TaskId, (usize, Owner)>,
     next_id: u64,
@@ -76,7 +76,7 @@ pub struct Pool<T: Task, Owner> {
     waker: Waker,
 }
 
-impl<T: Task, Owner: Copy> Pool<T, Owner> {
+impl<T: Task, Owner: Copy> WorkerPool<T, Owner> {
     /// Starts the workers.
     pub fn start(workers: &Workers, now: Instant) -> io::Result<Self> {
         let (outbox, events) = mpsc::channel();
@@ -148,7 +148,7 @@ impl<T: Task, Owner: Copy> Pool<T, Owner> {
     }
 }
 
-impl<T: Task, Owner> Pool<T, Owner> {
+impl<T: Task, Owner> WorkerPool<T, Owner> {
     /// Ends the workers, dropping whatever tasks they still have.
     pub fn join(&mut self) -> Vec<WorkerStats> {
         let join = |WorkerHandle { mail, waker, runner, .. }| {
@@ -164,7 +164,7 @@ impl<T: Task, Owner> Pool<T, Owner> {
     }
 }
 
-impl<T: Task, Owner> Drop for Pool<T, Owner> {
+impl<T: Task, Owner> Drop for WorkerPool<T, Owner> {
     fn drop(&mut self) {
         self.join();
     }

@@ -9,7 +9,7 @@ use zcstore_protocol::{
 };
 
 use crate::qos::model::{LARGE_BYTES, SMALL_BYTES};
-use zcstore_volume::{Buffers, Job, Volume, VolumeQueue};
+use zcstore_volume::{Buffers, Volume, VolumeIo, VolumeQueue};
 
 /// Requests in flight that saturate a disk.
 pub const DEPTH: usize = 64;
@@ -61,7 +61,7 @@ impl Load {
             volume_offset,
             ..Request::probe()
         })?;
-        self.queue.submit(&[Job::new(ticket, &request, 0, 0)]);
+        self.queue.submit(&[VolumeIo::new(ticket, &request, 0, 0)]);
         Ok(())
     }
 

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use zcstore_os::{DiskIo, DiskIoKind, ScatterList};
 use zcstore_protocol::Operation;
 
-use crate::Job;
+use crate::VolumeIo;
 
 pub struct FileOperation {
     /// Its first segment.
-    pub job: Job,
+    pub job: VolumeIo,
     /// The buffers of all its segments, if it has several.
     pub pieces: Option<Arc<ScatterList>>,
     /// The length of them all.
@@ -20,7 +20,7 @@ impl FileOperation {
     /// A read or a write, as an io_uring takes it.
     #[inline]
     pub fn transfer(&self) -> Option<DiskIo> {
-        let Job { operation, is_forced, memory, memory_offset, offset, bytes, .. } = self.job;
+        let VolumeIo { operation, is_forced, memory, memory_offset, offset, bytes, .. } = self.job;
         let kind = match operation {
             Operation::Read => DiskIoKind::Read,
             Operation::Write if is_forced => DiskIoKind::SyncedWrite,

@@ -14,7 +14,7 @@ use super::handoff::{Handoff, Outbox};
 use super::operation::FileOperation;
 use super::ring_thread::RingThread;
 use super::storage::Storage;
-use crate::{Buffers, Job, VolumeQueue};
+use crate::{Buffers, VolumeIo, VolumeQueue};
 
 /// Transfers after which sparse memory is worth pinning. An idle queue pins none.
 const BUSY_AFTER: u32 = 256;
@@ -83,7 +83,7 @@ impl FileQueue {
     }
 
     #[inline]
-    fn operation_of(&mut self, segments: &[Job]) -> FileOperation {
+    fn operation_of(&mut self, segments: &[VolumeIo]) -> FileOperation {
         let pieces = (segments.len() > 1).then(|| {
             let mut shared = self.spare_lists.pop().unwrap_or_default();
             let list = Arc::get_mut(&mut shared).expect("nothing else has a spare list");
@@ -98,7 +98,7 @@ impl FileQueue {
 
     /// Whether a snapshot may need what the job would change, or the file has been truncated.
     #[inline]
-    fn needs_pool(&self, job: &Job) -> bool {
+    fn needs_pool(&self, job: &VolumeIo) -> bool {
         let Storage { snapshot, size, .. } = &*self.threads.storage;
         (job.operation.modifies() && snapshot.is_active()) || !size.is_whole()
     }
@@ -148,19 +148,19 @@ impl FileQueue {
 }
 
 #[inline]
-fn direction(job: &Job) -> usize {
+fn direction(job: &VolumeIo) -> usize {
     usize::from(job.operation == Operation::Write)
 }
 
 impl VolumeQueue for FileQueue {
-    fn submit(&mut self, jobs: &[Job]) -> usize {
+    fn submit(&mut self, jobs: &[VolumeIo]) -> usize {
         if let Some(left) = self.until_busy {
             self.until_busy = left.checked_sub(jobs.len() as u32);
             if self.until_busy.is_none() {
                 self.register();
             }
         }
-        for segments in Job::operations(jobs) {
+        for segments in VolumeIo::operations(jobs) {
             let operation = self.operation_of(segments);
             let Ticket(token) = operation.job.ticket;
             match (

@@ -14,7 +14,7 @@ use zcstore_protocol::{Operation, Status};
 use super::copy_before_write::CopyBeforeWrite;
 use super::operation::FileOperation;
 use super::size_guard::SizeGuard;
-use crate::Job;
+use crate::VolumeIo;
 use crate::error_log::ErrorLog;
 
 /// The most zeros that one call writes.
@@ -75,7 +75,7 @@ impl Storage {
     }
 
     /// The status of a job that has failed.
-    pub fn failure(&self, job: &Job, error: &io::Error) -> Status {
+    pub fn failure(&self, job: &VolumeIo, error: &io::Error) -> Status {
         if job.must_be_fast && error.kind() == ErrorKind::Unsupported {
             return Status::UNSUPPORTED;
         }
@@ -130,7 +130,7 @@ impl Storage {
     }
 
     /// By the cheapest way that this disk has.
-    fn zero(&self, job: &Job, offset: u64, bytes: u64) -> io::Result<()> {
+    fn zero(&self, job: &VolumeIo, offset: u64, bytes: u64) -> io::Result<()> {
         // For a device that cannot zero a range itself, the kernel writes the zeros.
         let may_zero_range = !(self.is_device && job.must_be_fast);
         if (!job.keeps_allocated && self.deallocate(FallocateFlags::PUNCH_HOLE, offset, bytes)?)

@@ -15,7 +15,7 @@ use zcstore_rbd::ImageIo;
 
 use super::handles::Handles;
 use crate::file::status_of;
-use crate::{Job, VolumeQueue};
+use crate::{VolumeIo, VolumeQueue};
 
 /// Where one queue's finished jobs go. It has room for all of them.
 struct Inbox(SyncSender<(Ticket, Status)>, Waker);
@@ -41,7 +41,7 @@ impl RbdQueue {
     }
 
     /// Returns whether the job is under way, and not done already.
-    fn start(&self, job: &Job) -> io::Result<bool> {
+    fn start(&self, job: &VolumeIo) -> io::Result<bool> {
         let memory = || self.memories.get(job.memory.into()).expect("a job has its memory").clone();
         let io = match job.operation {
             Operation::Read => ImageIo::Read(memory(), job.memory_offset),
@@ -96,7 +96,7 @@ impl RbdQueue {
 }
 
 impl VolumeQueue for RbdQueue {
-    fn submit(&mut self, jobs: &[Job]) -> usize {
+    fn submit(&mut self, jobs: &[VolumeIo]) -> usize {
         for job in jobs {
             assert!(
                 !job.has_more,

@@ -1,11 +1,15 @@
-//! The flags of every client.
+//! The flags of every client. They are apart from the other flags, so that no server links the
+//! client library.
+//!
+//! Internal to zcstore: this crate's interface may change in any release.
+
+#![forbid(unsafe_code)]
 
 use std::time::Duration;
 
 use clap::Args;
+use zcstore_cli::{ChannelFlag, Usage, units};
 use zcstore_client::{Error, Options};
-
-use crate::{ChannelFlag, Usage, units};
 
 /// Which volume to use, through which relay.
 #[derive(Args, Debug)]
