@@ -14,6 +14,7 @@ use zcstore_cli::{
     Invocation, NO_DOCA, OutputFormat, Release, Usage, run_program, stats, stop_on_signal,
 };
 use zcstore_client::{Access, Buffer, Connection};
+use zcstore_client_flags::blame_flags;
 
 use crate::expected::Expected;
 use crate::flags::{Flags, Strategy};
