@@ -16,8 +16,6 @@ pub struct TargetId(pub u64);
 #[derive(Clone, Debug)]
 pub enum Finding {
     Asked,
-    /// It is of a release that cannot be asked.
-    Unknown,
     Found(Location),
     /// It lacks the volume or the tenant.
     Missing(Fault),
@@ -82,7 +80,6 @@ impl Search {
         let rank = |(target, finding): (&Candidate<'_>, Option<&Finding>)| {
             let (id, has_lock) = match finding? {
                 Finding::Found(location) => (location.id, location.has_lock),
-                Finding::Unknown => (None, false),
                 _ => return None,
             };
             let is_another =
@@ -150,10 +147,6 @@ mod tests {
         assert_eq!(choose([found(1, false), found(1, false)], Wanted::Name, false, 9), Ok(Some(0)));
         assert_eq!(choose([found(1, false), found(1, true)], Wanted::Name, false, 9), Ok(Some(1)));
         assert_eq!(choose([found(1, false), found(1, true)], Wanted::Name, false, 1), Ok(Some(0)));
-        assert_eq!(
-            choose([Some(Finding::Unknown), found(1, false)], Wanted::Name, false, 9),
-            Ok(Some(1))
-        );
     }
 
     #[test]

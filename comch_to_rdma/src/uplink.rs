@@ -224,6 +224,7 @@ impl Uplink {
         let Some(message) = message else { return Ok(None) };
         Ok(Some(match message {
             ToRelay::Welcome { features, offers, site, .. } if is_greeting => {
+                features.require(Features::REQUIRED, Role::Target).map_err(Disconnect::Dropped)?;
                 let fabric = choose(&self.fabrics, offers, site == settings.site)?;
                 let transport = fabric.transport();
                 log::info!("linked to the target at {}, transport {transport}", self.dialer);

@@ -16,8 +16,6 @@ use crate::queue::{Order, QueuePlan};
 impl Relay {
     pub(super) fn on_call(&mut self, id: ConnectionId, call: Call) -> Result<(), Fault> {
         let Some(connection) = self.connections.get(&id) else { return Ok(()) };
-        let [is_live, has_holes] =
-            [Features::LIVE, Features::HOLES].map(|it| connection.has_feature(it));
         let started = match (call, &connection.state) {
             (Call::Close, _) => {
                 log::info!("{id}: closed");
@@ -26,20 +24,25 @@ impl Relay {
             }
             // It crossed our shutdown, which is about to answer it.
             (_, State::Draining(_)) => Ok(()),
-            (Call::Open { features, volume, io_timeout, access, client }, State::Greeted) => {
-                return self.open(
-                    id,
-                    OpenRequest { features, volume, io_timeout, access, client: client.0 },
-                );
+            (Call::Open { features, volume, io_timeout, access, client, host }, State::Greeted) => {
+                return self
+                    .open(id, OpenRequest { features, volume, io_timeout, access, client, host });
             }
             (Call::Summarize(index), State::Ready) => {
                 self.begin_step(id, State::Summarizing);
                 self.call_target(id, link::Call::Summarize(index));
                 Ok(())
             }
-            (Call::Map { offset, length }, State::Ready) if has_holes => {
+            (Call::Map { offset, length }, State::Ready) => {
                 self.begin_step(id, State::Mapping);
                 self.call_target(id, link::Call::Map { offset, length });
+                Ok(())
+            }
+            (Call::Release, State::Ready) => {
+                let features = connection.request.as_ref().map(|it| it.features);
+                features.unwrap_or_default().require(Features::LASTING_CLAIMS, Role::Target)?;
+                self.begin_step(id, State::ReleasingClaim);
+                self.call_target(id, link::Call::Release);
                 Ok(())
             }
             (Call::SummarizeTarget(index), State::Ready) => {
@@ -50,8 +53,8 @@ impl Relay {
             (Call::OpenQueue { depth, address }, State::Ready) => {
                 self.open_queue(id, depth, address)
             }
-            (Call::Reclaim(region), State::Ready) if is_live => self.reclaim(id, region),
-            (Call::CloseQueue(queue), State::Ready) if is_live => self.close_queue(id, queue),
+            (Call::Reclaim(region), State::Ready) => self.reclaim(id, region),
+            (Call::CloseQueue(queue), State::Ready) => self.close_queue(id, queue),
             _ => Err(Fault::out_of_turn(Role::Initiator)),
         };
         started.or_else(|fault| self.refusal(id, fault).map(|answer| self.finish_call(id, &answer)))
@@ -157,13 +160,12 @@ impl Relay {
         Ok(())
     }
 
-    /// The answer that fails only the present call, if the fault and the features allow that.
+    /// The answer that fails only the present call, if the fault allows that.
     pub(super) fn refusal(&mut self, id: ConnectionId, fault: Fault) -> Result<Answer, Fault> {
         if fault.is_refusal() {
             self.count_refusal(&fault);
         }
-        let is_live = self.connections.get(&id).is_some_and(|it| it.has_feature(Features::LIVE));
-        if !is_live || !fault.is_refusal() {
+        if !fault.is_refusal() {
             return Err(fault);
         }
         self.refusals.warn(self.now, format_args!("{id}: a call was refused: {fault}"));

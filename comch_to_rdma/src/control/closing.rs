@@ -90,7 +90,6 @@ impl Relay {
         connection.tables.tasks().for_each(|task| self.workers.order(task, Order::Halt));
         let time = if connection.may_be_abandoned() { ABANDON_TIME } else { self.step_timeout() };
         self.begin_step_within(id, State::Fencing, time);
-        self.fencing.insert(id);
         self.call_target(id, link::Call::Close);
     }
 
@@ -104,7 +103,6 @@ impl Relay {
         (connection.state, connection.deadline) = (State::DroppingQueues, None);
         self.pending.remove(id);
         self.waiting.remove(&id);
-        self.must_review_waiting |= self.fencing.remove(&id);
     }
 
     /// Lets go of a connection's regions once nothing of the relay uses them.
@@ -134,7 +132,7 @@ impl Relay {
             return;
         };
         self.reactor.forget(Source::Connection(id), channel.event());
-        if let Some(client) = request.and_then(|it| it.client) {
+        if let Some(client) = request.map(|it| it.client) {
             self.must_review_waiting |= self.clients.remove(&(tenant, client.id, id));
         }
         if has_served && self.settings.once {

@@ -2,7 +2,7 @@
 
 use zcstore_protocol::ConnectionId;
 use zcstore_protocol::control::link::{Answer, Call};
-use zcstore_protocol::control::{Cause, Fault, Role};
+use zcstore_protocol::control::{Fault, Role};
 
 use super::Relay;
 use super::state::{Source, UplinkId};
@@ -24,7 +24,7 @@ impl Relay {
                 None => return Ok(()),
                 Some(LinkEvent::Keepalive) => {}
                 Some(LinkEvent::Up(transport)) => {
-                    self.note_link_answered(via);
+                    self.must_review_waiting = true;
                     if self.unwelcomed.remove(&via.key) {
                         self.unannounced = Some(transport);
                     }
@@ -62,7 +62,7 @@ impl Relay {
                     return Err(it);
                 }
                 Some(LinkEvent::Rejected(rejection)) => {
-                    self.note_link_answered(via);
+                    self.must_review_waiting = true;
                     self.lose_link(via, &rejection.fault());
                 }
                 Some(LinkEvent::Down(fault)) => self.lose_link(via, &fault),
@@ -78,23 +78,12 @@ impl Relay {
         self.meters.iter().for_each(|it| it.events().set_linked(is_linked, self.now));
     }
 
-    /// A first-release target welcomes a link only once it has fenced the last one, and a refusal
-    /// comes from a target that never had that.
-    fn note_link_answered(&mut self, via: UplinkId) {
-        self.unfenced.remove(&via);
-        self.must_review_waiting = true;
-    }
-
     /// No acknowledgement can come any more. The target fences what the link has left.
     fn lose_link(&mut self, via: UplinkId, fault: &Fault) {
         self.must_review_waiting = true;
-        let is_passing = matches!(fault.cause(), Cause::Disconnected | Cause::TimedOut);
         self.for_connections(Some(via), |relay, id| {
             if relay.connections.get(&id).is_some_and(|it| it.state.is_known_to_target()) {
-                relay.unfenced.insert(via);
-                if !(is_passing && relay.wait_for_next_link(id)) {
-                    relay.abandon(id, fault);
-                }
+                relay.abandon(id, fault);
             }
         });
     }

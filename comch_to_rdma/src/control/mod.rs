@@ -69,8 +69,6 @@ pub struct Relay {
     unwelcomed: BTreeSet<Option<KeyName>>,
     /// The transport to announce once there are none of those.
     unannounced: Option<Transport>,
-    /// Those that were lost with connections, and have not been answered since.
-    unfenced: BTreeSet<UplinkId>,
 
     next_id: ConnectionId,
     connections: BTreeMap<ConnectionId, Connection>,
@@ -78,8 +76,6 @@ pub struct Relay {
     /// The connections that are `Waiting`, and whether any of them may be able to go on.
     waiting: BTreeSet<ConnectionId>,
     must_review_waiting: bool,
-    /// The connections that are `Fencing`.
-    fencing: BTreeSet<ConnectionId>,
     /// The connections that have a client id.
     clients: BTreeSet<(TenantId, ClientId, ConnectionId)>,
 
@@ -120,13 +116,11 @@ impl Relay {
             retired_uplinks: BTreeSet::new(),
             unwelcomed,
             unannounced: None,
-            unfenced: BTreeSet::new(),
             next_id: ConnectionId(1),
             connections: BTreeMap::new(),
             pending: PendingHandshakes::default(),
             waiting: BTreeSet::new(),
             must_review_waiting: false,
-            fencing: BTreeSet::new(),
             clients: BTreeSet::new(),
             tenants: BTreeMap::new(),
             retired_tenants: BTreeSet::new(),

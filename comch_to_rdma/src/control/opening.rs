@@ -3,31 +3,26 @@
 
 use zcstore_control::Footprint;
 use zcstore_metrics::OpenConnection;
-use zcstore_protocol::control::channel::{Answer, OpenedTrailer};
-use zcstore_protocol::control::link::{self, OpenTrailer};
-use zcstore_protocol::control::{
-    Access, Cause, Client, ClientId, Fault, Features, Intent, Role, Text,
-};
+use zcstore_protocol::control::channel::Answer;
+use zcstore_protocol::control::link;
+use zcstore_protocol::control::{Access, Cause, Client, ClientId, Fault, Features, Role};
 use zcstore_protocol::{Bounds, ConnectionId, limits};
 
 use super::Relay;
 use super::closing::ABANDON_TIME;
-use super::state::{
-    Connection, OpenRequest, OpenVolume, Outcome, State, TenantId, UplinkId, on_fabric,
-};
+use super::state::{Connection, OpenRequest, OpenVolume, Outcome, State, TenantId, on_fabric};
 
 impl Relay {
     pub(super) fn open(&mut self, id: ConnectionId, request: OpenRequest) -> Result<(), Fault> {
+        request.features.require(Features::REQUIRED, Role::Initiator)?;
         limits::io_timeout(request.io_timeout).map_err(|it| it.blame(Role::Initiator))?;
         let Some(connection) = self.connections.get_mut(&id) else { return Ok(()) };
         let (tenant, client) = (connection.tenant, request.client);
         let holder = &self.tenants[&tenant].holder;
         connection.peer_charge =
             Some(self.fair_share.charge(holder, Footprint::peer(), self.tenants.len())?);
-        if let Some(client) = client {
-            self.supersede(tenant, client)?;
-            self.clients.insert((tenant, client.id, id));
-        }
+        self.supersede(tenant, client)?;
+        self.clients.insert((tenant, client.id, id));
         if let Some(connection) = self.connections.get_mut(&id) {
             connection.request = Some(request);
         }
@@ -42,7 +37,7 @@ impl Relay {
         let superseded =
             Fault::new(Role::Relay, Cause::Superseded, "has a newer connection of the same client");
         let others: Vec<_> = self.connections_of(tenant, client.id).collect();
-        let epoch_of = |id| Some(self.connections.get(id)?.request.as_ref()?.client?.epoch);
+        let epoch_of = |id| Some(self.connections.get(id)?.request.as_ref()?.client.epoch);
         if others.iter().any(|id| epoch_of(id) >= Some(client.epoch)) {
             return Err(superseded);
         }
@@ -96,17 +91,10 @@ impl Relay {
         let uplink = &self.uplinks[&via];
         let Some(mut offer) = uplink.offer().cloned() else { return Ok(()) };
         offer.fabric = offer.network_fabric.clone().filter(|_| avoids_shm).unwrap_or(offer.fabric);
-        let target_fences = offer.features.contains(Features::FENCING);
-        if !target_fences && request.client.is_some_and(|it| it.intent == Intent::TakeOver) {
-            let reason =
-                "is of a release that cannot take a volume over; upgrade it, or stop the writer";
-            return Err(uplink.fault(Cause::Unsupported, reason));
-        }
         // A client gets no answer while an older connection of its own may still use its memory.
-        let has_predecessor = request
-            .client
-            .is_some_and(|it| self.connections_of(tenant, it.id).any(|other| other != id));
-        if has_predecessor || (!target_fences && self.may_be_overtaken(id, via, &request.volume)) {
+        let has_predecessor =
+            self.connections_of(tenant, request.client.id).any(|other| other != id);
+        if has_predecessor {
             return Ok(());
         }
 
@@ -129,31 +117,26 @@ impl Relay {
         )?);
         let &mut OpenRequest { features, io_timeout, access, client, .. } = request;
         let features = features & offer.features;
-        let client = client.filter(|_| features.contains(Features::FENCING));
-        let more = OpenTrailer { features, client, process: channel.process() }.into();
+        let (process, host) = (channel.process(), request.host.clone());
         let (tenant, volume) = (entry.name.clone(), request.volume.clone());
         (*state, *uplink) = (State::Opening(offer), via);
         let access = if access.is_observer() { Access::Observe } else { access };
         self.waiting.remove(&id);
         self.call_target(
             id,
-            link::Call::Open { tenant, volume, transport, io_timeout, access, more },
+            link::Call::Open {
+                tenant,
+                volume,
+                transport,
+                io_timeout,
+                access,
+                features,
+                client,
+                process,
+                host,
+            },
         );
         Ok(())
-    }
-
-    /// Keeps an unanswered `Open` for the next link, and returns whether it has. A client with an
-    /// epoch must ask again by itself, since the target may have stored that epoch as used.
-    pub(super) fn wait_for_next_link(&mut self, id: ConnectionId) -> bool {
-        let is_unanswered = |it: &Connection| {
-            matches!(it.state, State::Opening(_))
-                && it.request.as_ref().is_some_and(|it| it.client.is_none())
-        };
-        let can_wait = self.connections.get(&id).is_some_and(is_unanswered);
-        if can_wait {
-            self.wait_again(id);
-        }
-        can_wait
     }
 
     pub(super) fn wait_again(&mut self, id: ConnectionId) {
@@ -161,25 +144,6 @@ impl Relay {
             (connection.state, connection.attachment_charge) = (State::Waiting, None);
             self.waiting.insert(id);
         }
-    }
-
-    /// Whether a write of an earlier connection could still land on this volume. A first-release
-    /// target does not make a new connection wait for that, so the relay has to.
-    fn may_be_overtaken(&self, id: ConnectionId, via: UplinkId, volume: &Text) -> bool {
-        let may_be_same = |earlier| match self
-            .connections
-            .get(earlier)
-            .and_then(|it: &Connection| it.volume.as_ref())
-        {
-            Some(OpenVolume { name, .. }) => volume.as_str().is_empty() || name == volume,
-            // It has had no queue, but may hold a claim.
-            None => true,
-        };
-        let is_there = |earlier: &&ConnectionId| {
-            self.uplink_of(**earlier).is_some_and(|it| it.target == via.target)
-        };
-        self.unfenced.iter().any(|it| it.target == via.target)
-            || self.fencing.range(..id).filter(is_there).any(may_be_same)
     }
 
     /// Takes the target's answer to `Open`.
@@ -197,6 +161,7 @@ impl Relay {
                 volume: name,
                 is_urgent,
                 admission,
+                has_lasting_claim,
             },
             Some(Connection {
                 state,
@@ -222,9 +187,15 @@ impl Relay {
         let (transport, bounds) = (offer.fabric.transport(), Bounds::new(geometry, []));
         *volume = Some(OpenVolume { name, transport, bounds, is_urgent, presence });
         request.features = request.features & offer.features;
-        let more = OpenedTrailer { relay_features: Features::OURS, admission: admission.0 }.into();
-        let opened =
-            Answer::Opened { features: request.features, geometry, transport, lineage, more };
+        let opened = Answer::Opened {
+            features: request.features,
+            geometry,
+            transport,
+            lineage,
+            relay_features: Features::OURS,
+            admission,
+            has_lasting_claim,
+        };
         *state = State::Attaching(opened.into());
         *was_opened_late = deadline.is_some_and(|it| it < half_step_ahead);
         let io_timeout = request.io_timeout;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use zcstore_protocol::ConnectionId;
 use zcstore_protocol::control::link::Call;
 use zcstore_protocol::control::{
-    Access, Cause, Fault, Features, Intent, Location, Role, TargetSummary, Text, Transport,
+    Access, Cause, Fault, Intent, Location, Role, TargetSummary, Text, Transport,
 };
 
 use super::Relay;
@@ -23,7 +23,7 @@ impl Relay {
             return Ok(None);
         };
         let (key, client) = (uplink.key, request.client);
-        let wanted = match (request.access, client.map(|it| it.intent), &self.targets[..]) {
+        let wanted = match (request.access, client.intent, &self.targets[..]) {
             (Access::ObserveTarget(index), ..) => {
                 let unknown = || {
                     Fault::new(Role::Relay, Cause::Invalid, format_args!("has no target {index}"))
@@ -39,7 +39,7 @@ impl Relay {
             }
             (.., [(target, _)]) => return Ok(Some(UplinkId { target: *target, key })),
             (Access::Observe, ..) => Wanted::Any,
-            (_, Some(Intent::Resume(admission)), _) => Wanted::Volume(admission.volume),
+            (_, Intent::Resume(admission), _) => Wanted::Volume(admission.volume),
             _ => Wanted::Name,
         };
         self.ask_targets(id);
@@ -73,12 +73,11 @@ impl Relay {
             match (self.uplinks[&via].offer(), search.findings.get(&target)) {
                 (Some(_), Some(_)) | (None, Some(Finding::Refused(_))) => {}
                 (None, _) => drop(search.findings.remove(&target)),
-                (Some(offer), None) if offer.features.contains(Features::PATHS) => {
+                (Some(_), None) => {
                     search.findings.insert(target, Finding::Asked);
                     unasked.push(via);
                     locate_by.get_or_insert(self.now + LOCATE_TIME);
                 }
-                (Some(_), None) => drop(search.findings.insert(target, Finding::Unknown)),
             }
         }
         unasked.into_iter().for_each(|via| self.call_on(via, id, locate.clone()));

@@ -3,7 +3,7 @@
 
 use zcstore_control::RegionChange;
 use zcstore_protocol::control::channel::Answer;
-use zcstore_protocol::control::{Cause, Fault, Features, Notice, Role, link};
+use zcstore_protocol::control::{Cause, Fault, Notice, Role, link};
 use zcstore_protocol::{ConnectionId, RegionId};
 use zcstore_worker::{TaskEvent, TaskId};
 
@@ -22,17 +22,16 @@ impl Relay {
 
     fn take_answer(&mut self, id: ConnectionId, answer: link::Answer) -> Result<(), Fault> {
         let Some(connection) = self.connections.get_mut(&id) else { return Ok(()) };
-        let is_live = connection.has_feature(Features::LIVE);
         let Connection { state, tables, .. } = connection;
         match (answer, &*state) {
             (link::Answer::Closed, State::Fencing) => self.drop_queues(id),
             // They are from a target that has refused it.
             (link::Answer::Closed | link::Answer::Failed(..), State::Waiting) => {}
             (link::Answer::Failed(reason, cause), _) => {
-                if self.try_another_path(id, cause.into(), &reason) {
+                if self.try_another_path(id, cause, &reason) {
                     return Ok(());
                 }
-                return Err(Fault::new(Role::Target, cause.into(), reason.as_str()));
+                return Err(Fault::new(Role::Target, cause, reason.as_str()));
             }
             // It crossed our shutdown or our close.
             (_, state) if state.is_ending() => {}
@@ -50,21 +49,22 @@ impl Relay {
                 self.finish_call(id, &Answer::Summary(it))
             }
 
+            (link::Answer::Released, State::ReleasingClaim) => {
+                self.finish_call(id, &Answer::Released)
+            }
+            (link::Answer::Refused(fault), State::ReleasingClaim) => {
+                self.finish_call(id, &Answer::Refused(fault))
+            }
             (link::Answer::Allocation(it), State::Mapping) => {
                 self.finish_call(id, &Answer::Allocation(it))
             }
             (link::Answer::Lent, State::Lending(addition)) => {
-                // Without the feature, a queue knows only the regions that were lent before it.
-                if is_live {
-                    tables.broadcast(addition, |task, it| {
-                        self.workers.order(task, Order::ChangeRegion(it))
-                    });
-                }
+                tables.broadcast(addition, |task, it| {
+                    self.workers.order(task, Order::ChangeRegion(it))
+                });
                 *state = State::AddingRegion;
             }
-            (link::Answer::Refused(fault), &State::Lending(RegionChange::Add(region, ..)))
-                if is_live =>
-            {
+            (link::Answer::Refused(fault), &State::Lending(RegionChange::Add(region, ..))) => {
                 self.discard_region(id, region, Answer::Refused(fault))
             }
             (link::Answer::Reclaimed, &State::Reclaiming(region)) => {
@@ -76,7 +76,7 @@ impl Relay {
                 let opened = Answer::QueueOpened { address: ours.clone() };
                 self.finish_call(id, &opened);
             }
-            (link::Answer::Refused(fault), &State::Connecting(task, _)) if is_live => {
+            (link::Answer::Refused(fault), &State::Connecting(task, _)) => {
                 self.drop_queue(id, task, Answer::Refused(fault))
             }
             (link::Answer::QueueClosed, &State::ClosingQueue(task)) => {
@@ -88,8 +88,7 @@ impl Relay {
     }
 
     fn on_notice(&mut self, id: ConnectionId, notice: Notice) -> Result<(), Fault> {
-        let connection =
-            self.connections.get_mut(&id).filter(|it| it.has_feature(Features::NOTICES));
+        let connection = self.connections.get_mut(&id);
         let Some(Connection { state, volume: Some(volume), .. }) = connection else {
             return Err(Fault::out_of_turn(Role::Target));
         };

@@ -160,10 +160,7 @@ impl Relay {
             self.tenants.remove(&id);
             self.reactor.forget(Source::Channel(id), None);
         }
-        for id in self
-            .retired_uplinks
-            .extract_if(.., |id| !uplinks.contains(id) && !self.unfenced.contains(id))
-        {
+        for id in self.retired_uplinks.extract_if(.., |id| !uplinks.contains(id)) {
             if let Some(uplink) = self.uplinks.remove(&id) {
                 uplink.close(&mut self.reactor, Source::Uplink(id));
             }

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use zcstore_control::{Charge, Command, ConnectionTables, JobGroup, Region, RegionChange};
 use zcstore_metrics::OpenConnection;
 use zcstore_protocol::control::channel::Answer;
-use zcstore_protocol::control::{Access, Blob, Client, Fault, Features, Role, Text, Transport};
+use zcstore_protocol::control::{
+    Access, Blob, Client, Fault, Features, Host, Role, Text, Transport,
+};
 use zcstore_protocol::{Bounds, ConnectionId, Depth, KeyName, RegionId};
 use zcstore_transport::shm::AllowedPeers;
 use zcstore_transport::{ChannelListener, Error, RelayAttachment, RelayChannel};
@@ -120,7 +122,8 @@ pub struct OpenRequest {
     pub volume: Text,
     pub io_timeout: Duration,
     pub access: Access,
-    pub client: Option<Client>,
+    pub client: Client,
+    pub host: Host,
 }
 
 /// What the target has granted.
@@ -149,6 +152,8 @@ pub enum State {
     Ready,
     /// The target's summary.
     Summarizing,
+    /// The target, to record that the claim no longer lasts.
+    ReleasingClaim,
     /// The target's map of a range.
     Mapping,
 
@@ -208,10 +213,6 @@ impl State {
 }
 
 impl Connection {
-    pub fn has_feature(&self, feature: Features) -> bool {
-        self.request.as_ref().is_some_and(|it| it.features.contains(feature))
-    }
-
     /// Whether it is ended without its target's word if that is late. The relay can take the memory away
     /// by itself, and somebody is waiting: that memory's owner, or a successor that can go elsewhere.
     pub fn may_be_abandoned(&self) -> bool {

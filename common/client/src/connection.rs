@@ -7,7 +7,7 @@ mod regions;
 use std::sync::Arc;
 
 use zcstore_os::{Clock, SystemClock, host};
-use zcstore_protocol::control::{self, ClientId, Features, Lineage};
+use zcstore_protocol::control::{self, Client, ClientId};
 use zcstore_protocol::{self as protocol, Capacity, limits};
 use zcstore_transport::InitiatorChannel;
 
@@ -18,38 +18,6 @@ use crate::data_path::{DataPath, checked_depth};
 use crate::polling::block_on;
 use crate::{Error, Geometry, Options, Queue};
 
-/// What has become of a volume between a connection and the one that [reopened](Connection::reopen)
-/// it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Continuity {
-    /// Every change that completed is there.
-    Intact,
-    /// The server was rebooted. Changes that had not been flushed or forced may be gone.
-    Rebooted,
-    /// The connection was [exclusive](crate::Access::Exclusive), and another writer has been
-    /// there since.
-    OtherWriter,
-    /// It is not the same volume: another file, or a memory volume that has started empty again.
-    OtherVolume,
-}
-
-impl Continuity {
-    /// Compares what two connections were told. One that holds a claim minds other writers.
-    pub(crate) fn between(was: &Lineage, is: &Lineage, is_exclusive: bool) -> Self {
-        let own_handovers = if is.run == was.run { was.handovers } else { 1 };
-        if is.volume != was.volume {
-            Self::OtherVolume
-        } else if is_exclusive && is.handovers > own_handovers {
-            Self::OtherWriter
-        } else if is.cache != was.cache {
-            Self::Rebooted
-        } else {
-            Self::Intact
-        }
-    }
-}
-
 /// An attachment to one volume. Share it between threads and give each its own [`Queue`].
 ///
 /// It is closed when it and all its queues have been dropped.
@@ -58,7 +26,6 @@ pub struct Connection {
     pub(crate) negotiated: Negotiated,
     pub(crate) capacity: Capacity,
     pub(crate) options: Options,
-    access: control::Access,
 }
 
 impl Connection {
@@ -68,23 +35,6 @@ impl Connection {
         Self::open_on(crate::dial::dial(options)?, Arc::new(SystemClock), options)
     }
 
-    /// Opens a new connection like this one, which need not have ended, and says whether its
-    /// volume is as this one found it. None of this one's failed requests can land any more.
-    ///
-    /// A volume that has grown counts as another. A [`Disk`](crate::Disk) can tell the two apart.
-    pub fn reopen(&self) -> Result<(Self, Continuity), Error> {
-        let (channel, clock) = (crate::dial::dial(&self.options)?, self.control.clock.clone());
-        let new = Self::attach(channel, clock, &self.options, self.access)?;
-        let is_exclusive = matches!(self.access, control::Access::Exclusive(_));
-        let continuity = match new.negotiated.geometry == self.negotiated.geometry {
-            true => {
-                Continuity::between(&self.negotiated.lineage, &new.negotiated.lineage, is_exclusive)
-            }
-            false => Continuity::OtherVolume,
-        };
-        Ok((new, continuity))
-    }
-
     /// Connects over any channel and on any clock. For zcstore's own tests; not a stable interface.
     #[doc(hidden)]
     pub fn open_on(
@@ -92,25 +42,24 @@ impl Connection {
         clock: Arc<dyn Clock>,
         options: &Options,
     ) -> Result<Self, Error> {
-        let claim = ClientId(host::random().map_err(Error::resources)?);
-        Self::attach(channel, clock, options, options.access.on_wire(claim))
+        Self::attach(channel, clock, options, |id| options.access.on_wire(id))
     }
 
     pub(crate) fn attach(
         channel: Box<dyn InitiatorChannel>,
         clock: Arc<dyn Clock>,
         options: &Options,
-        access: control::Access,
+        access: impl FnOnce(ClientId) -> control::Access,
     ) -> Result<Self, Error> {
         let control = Arc::new(Control::new(channel, clock.clone(), options.control_timeout));
-        block_on(&*clock, Self::negotiate(control, options, access, None))
+        let client =
+            Client { id: ClientId(host::random().map_err(Error::resources)?), ..Client::default() };
+        block_on(&*clock, Self::negotiate(control, options, access(client.id), client))
     }
 
     /// The volume's size and alignment. The size rises if the volume grows.
     pub fn geometry(&self) -> Geometry {
-        if self.negotiated.features.contains(Features::NOTICES) {
-            self.control.check();
-        }
+        self.control.check();
         self.known_geometry()
     }
 

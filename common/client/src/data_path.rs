@@ -7,14 +7,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use zcstore_os::{Event, Pacer};
-use zcstore_protocol::control::Features;
 use zcstore_protocol::{
     self as protocol, Bounds, Depth, Operation, QueueId, RegionId, RegionOffset, SlotTable, Status,
     Tag, VolumeOffset,
 };
 use zcstore_transport::{Armed, Upstream};
 
-use crate::connection::Negotiated;
 use crate::control::Control;
 use crate::polling::CHECK_INTERVAL;
 use crate::{Buffer, Error, MAX_DEPTH};
@@ -40,7 +38,6 @@ pub struct DataPath<T> {
     /// `None` if the relay cannot be told to close the queue, or has been.
     id: Option<QueueId>,
     is_stopped: bool,
-    negotiated: Negotiated,
     pub control: Arc<Control>,
 }
 
@@ -109,20 +106,8 @@ impl<T> DataPath<T> {
     /// A notice that the volume has grown may be waiting on the channel.
     #[cold]
     fn check_again(&self, message: protocol::Request) -> Result<(), Error> {
-        if self.negotiated.features.contains(Features::NOTICES) {
-            self.control.check();
-        }
-        self.bounds.check(message).map(drop).map_err(|refusal| self.explain(refusal))
-    }
-
-    fn explain(&self, refusal: protocol::Refusal) -> Error {
-        let action = "add a region to a queue that is open";
-        match (refusal, self.negotiated.require(Features::LIVE, action)) {
-            (protocol::Refusal::NoSuchRegion { region }, Err(why)) => {
-                Error::Invalid(format!("region {region} was not lent before this queue: {why}"))
-            }
-            _ => Error::refused(refusal),
-        }
+        self.control.check();
+        self.bounds.check(message).map(drop).map_err(Error::refused)
     }
 
     /// Queues the last [`Self::message`] for [`Self::send`].

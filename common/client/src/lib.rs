@@ -40,7 +40,6 @@
 //!   connection.
 //! - When a peer is lost, the connection is over: its requests complete with an error that names
 //!   the peer, and their buffers do not come back, since a late transfer could still reach them.
-//!   [`Connection::reopen`] starts again, and says whether anything was lost.
 //! - A completed write survives the target's death if the volume is [durable](Geometry::durable),
 //!   and a loss of power once it has been [flushed](Request::flush).
 
@@ -60,7 +59,7 @@ mod queue;
 mod request;
 mod volume;
 
-pub use connection::{Connection, Continuity, Extent};
+pub use connection::{Connection, Extent};
 #[doc(hidden)]
 pub use disk::stepped;
 pub use disk::{

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use zcstore_os::SystemClock;
 use zcstore_protocol::control::channel::Answer;
-use zcstore_protocol::control::{Access, Features, Summary, VolumeId};
+use zcstore_protocol::control::{Access, Summary, VolumeId};
 use zcstore_protocol::limits::{MAX_TARGETS, MAX_TENANTS};
 
 use crate::polling::block_on;
@@ -138,12 +138,10 @@ impl Monitor {
 }
 
 fn observe(options: &Options, access: Access) -> Result<Connection, Error> {
-    Connection::attach(crate::dial::dial(options)?, Arc::new(SystemClock), options, access)
+    Connection::attach(crate::dial::dial(options)?, Arc::new(SystemClock), options, |_| access)
 }
 
-fn list_targets(
-    Connection { control, negotiated, .. }: &Connection,
-) -> Result<Vec<TargetStatus>, Error> {
+fn list_targets(Connection { control, .. }: &Connection) -> Result<Vec<TargetStatus>, Error> {
     let summary = |index| {
         Ok(
             match block_on(
@@ -156,8 +154,7 @@ fn list_targets(
             },
         )
     };
-    let most = if negotiated.relay_features.contains(Features::PATHS) { MAX_TARGETS } else { 0 };
-    (0..most as u16).map_while(|index| summary(index).transpose()).collect()
+    (0..MAX_TARGETS as u16).map_while(|index| summary(index).transpose()).collect()
 }
 
 fn list_volumes(
@@ -175,15 +172,23 @@ fn list_volumes(
 
 impl VolumeStatus {
     fn new(
-        Summary { tenant, volume, geometry, is_durable, activity, more }: Summary,
+        Summary {
+            tenant,
+            volume,
+            geometry,
+            is_durable,
+            activity,
+            has_writer,
+            location,
+            problem,
+            ..
+        }: Summary,
         target: Option<&str>,
     ) -> Self {
-        let (more, location) = (more.0.as_ref(), more.0.as_ref().map(|it| it.location));
         let path = |target: &str| VolumePath {
             target: target.into(),
-            is_active: location
-                .is_none_or(|it| !it.is_shared || it.has_lock || activity.connections > 0),
-            problem: more.and_then(|it| it.problem.as_ref()).map(ToString::to_string),
+            is_active: !location.is_shared || location.has_lock || activity.connections > 0,
+            problem: problem.as_ref().map(ToString::to_string),
         };
         Self {
             tenant: tenant.to_string(),
@@ -197,10 +202,10 @@ impl VolumeStatus {
             written_bytes: activity.written_bytes,
             errors: activity.errors,
             throttled: activity.throttled,
-            has_writer: more.map(|it| it.has_writer),
-            is_shared: location.is_some_and(|it| it.is_shared),
+            has_writer: Some(has_writer),
+            is_shared: location.is_shared,
             paths: target.map(path).into_iter().collect(),
-            id: location.and_then(|it| it.id),
+            id: location.id,
         }
     }
 

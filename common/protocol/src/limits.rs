@@ -3,7 +3,6 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use crate::control::{Cause, Fault, Role};
 use crate::{IdTable, QueueId, RegionId};
 
 /// Requests in flight on one queue.
@@ -71,13 +70,6 @@ pub enum Excess {
     /// Against [`MAX_QUEUES`].
     #[error("a connection has at most {MAX_QUEUES} queues")]
     Queues,
-}
-
-impl Excess {
-    /// The fault of whoever has asked.
-    pub fn blame(self, caller: Role) -> Fault {
-        Fault::new(caller, Cause::Invalid, format_args!("asked too much: {self}"))
-    }
 }
 
 /// `timeout`, if it is allowed.

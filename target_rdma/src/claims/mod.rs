@@ -17,7 +17,7 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use zcstore_protocol::control::{Admission, ClientId, Fault, Intent, VolumeId};
+use zcstore_protocol::control::{Admission, ClientId, Fault, Generation, Intent, VolumeId};
 use zcstore_volume::{ClaimRecord, Evictions, StoredClaim};
 
 pub use self::lock::lock_to_break;
@@ -94,10 +94,6 @@ impl<K: Copy + Ord> Claims<K> {
             last_writer,
             handovers,
         }
-    }
-
-    pub fn handovers(&self) -> u64 {
-        self.handovers
     }
 
     /// A shared volume has been found to be this one.
@@ -254,7 +250,11 @@ impl<K: Copy + Ord> Claims<K> {
             self.handovers += u64::from(self.last_writer.replace(writer) != Some(writer));
         }
         let (volume, take_overs) = (self.volume, take_overs(self.record));
-        let admission = request.client.map(|it| Admission { volume, epoch: it.epoch, take_overs });
+        let admission = request.client.map(|it| Admission {
+            volume,
+            epoch: it.epoch,
+            generation: Generation(take_overs),
+        });
         self.leave_group(Group::Waiting, key);
         Some(Step::Admit(key, admission))
     }

@@ -22,7 +22,7 @@ pub fn next_record(last: StoredClaim, writer: Writer, client: Option<Client>) ->
     let take_overs = match (client.map(|it| it.intent), writer) {
         (Some(Intent::TakeOver), Writer::Exclusive(_)) => take_overs(last).saturating_add(1),
         // A client remembers the count where a volume has lost it.
-        (Some(Intent::Resume(admission)), _) if last == StoredClaim::None => admission.take_overs,
+        (Some(Intent::Resume(admission)), _) if last == StoredClaim::None => admission.generation.0,
         _ => take_overs(last),
     };
     let holder = match (writer, client, last) {

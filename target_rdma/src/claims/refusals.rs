@@ -63,7 +63,7 @@ fn check_resume(
             Cause::OtherVolume,
             "has an older claim than this client was given: another volume, or an older copy, has been put in place",
         )),
-        _ if record.take_overs > admission.take_overs => Err(taken_over(conflict)),
+        _ if record.take_overs > admission.generation.0 => Err(taken_over(conflict)),
         // Whoever shares a volume expects other writers.
         (Writer::Shared, _) => Ok(()),
         (Writer::Exclusive(_), None) => Err(refusal(

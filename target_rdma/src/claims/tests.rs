@@ -106,7 +106,7 @@ fn a_claim_is_stored_before_its_writer_is_admitted() {
     assert_eq!(rig.claims.next_step(), Some(Step::Store(1, record)));
     assert_eq!(rig.claims.next_step(), None);
     rig.claims.note_stored();
-    let admission = Admission { volume: VOLUME, epoch: Epoch(5), take_overs: 1 };
+    let admission = Admission { volume: VOLUME, epoch: Epoch(5), generation: Generation(1) };
     assert_eq!(rig.claims.next_step(), Some(Step::Admit(1, Some(admission))));
 }
 
@@ -146,72 +146,6 @@ fn a_client_resumes_only_its_own_claim_and_a_refusal_changes_nothing() {
     rig.restart();
     assert_eq!(rig.visit(owner(A, 3, second)), Err(Cause::OtherWriter));
     assert!(rig.visit(owner(B, 2, successor)).is_ok());
-}
-
-#[test]
-fn connections_of_one_claim_without_a_client_id_coexist_while_their_links_live() {
-    let mut rig = Rig::new(StoredClaim::None);
-    let claim = || anonymous(Some(Writer::Exclusive(A)));
-    rig.add(1, claim()).unwrap();
-    assert_eq!(rig.admitted_keys(), [1]);
-    assert_eq!(rig.claims.add(2, claim()).unwrap().to_probe, [1]);
-    assert_eq!(rig.admitted_keys(), NOBODY);
-    rig.claims.note_alive(2, 1);
-    assert_eq!((rig.admitted_keys(), rig.claims.handovers()), (vec![2], 1));
-    assert_eq!(rig.add(3, anonymous(Some(Writer::Shared))), Err(Cause::Claimed));
-
-    rig.claims.remove(2);
-    rig.add(4, claim()).unwrap();
-    rig.claims.fence(1);
-    rig.claims.note_alive(4, 1);
-    assert_eq!(rig.admitted_keys(), NOBODY);
-    rig.claims.remove(1);
-    assert_eq!(rig.admitted_keys(), [4]);
-}
-
-#[test]
-fn a_client_fences_its_connection_that_came_without_its_id() {
-    let mut rig = Rig::new(StoredClaim::None);
-    rig.add(1, anonymous(Some(Writer::Exclusive(A)))).unwrap();
-    assert_eq!(rig.admitted_keys(), [1]);
-    assert_eq!(rig.add(2, owner(A, 2, Intent::New)), Ok(vec![(1, Cause::Superseded)]));
-    assert_eq!(rig.admitted_keys(), NOBODY);
-    rig.claims.remove(1);
-    assert_eq!(rig.admitted_keys(), [2]);
-}
-
-#[test]
-fn a_writer_without_a_client_id_stays_out_after_a_take_over_and_a_restart() {
-    let mut rig = Rig::new(StoredClaim::None);
-    let old = || anonymous(Some(Writer::Exclusive(A)));
-    rig.add(1, old()).unwrap();
-    assert_eq!(rig.admitted_keys(), [1]);
-    rig.claims.remove(1);
-    let successor = rig.visit(owner(B, 1, Intent::TakeOver)).unwrap();
-    assert_eq!(rig.add(2, old()), Err(Cause::TakenOver));
-    rig.visit(owner(B, 2, successor)).unwrap();
-    rig.restart();
-    assert_eq!(rig.add(3, old()), Err(Cause::TakenOver));
-}
-
-/// A client of the first release resumes on a restarted target only if the count is 1.
-#[test]
-fn the_count_of_handovers_shows_a_writer_from_before_a_restart() {
-    for (claim, handovers) in [(B, 1), (A, 2)] {
-        let mut rig = Rig::new(StoredClaim::None);
-        rig.visit(owner(B, 1, Intent::New)).unwrap();
-        rig.restart();
-        rig.add(1, anonymous(Some(Writer::Exclusive(claim)))).unwrap();
-        assert_eq!((rig.admitted_keys(), rig.claims.handovers()), (vec![1], handovers));
-    }
-}
-
-#[test]
-fn a_claim_has_only_so_many_connections() {
-    let mut rig = Rig::new(StoredClaim::None);
-    let mut open = |key| rig.add(key, anonymous(Some(Writer::Exclusive(A)))).map(drop);
-    assert_eq!((0..64).try_for_each(&mut open), Ok(()));
-    assert_eq!(open(64), Err(Cause::Shortage));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use zcstore_control::{Footprint, Region};
 use zcstore_metrics::Recorder;
 use zcstore_protocol::control::link::{Answer, Call};
-use zcstore_protocol::control::{Cause, Fault, Features, Role, Summary, SummaryTrailer, Text};
+use zcstore_protocol::control::{Cause, Fault, Role, Summary, Text};
 
 use super::Target;
 use super::state::{Connection, ConnectionKey, Initiator, Message, Outcome, State};
@@ -50,19 +50,17 @@ impl Target {
         else {
             return Ok(());
         };
-        let Connection { initiator, grant, features, transport, tables, .. } = connection;
+        let Connection { initiator, grant, transport, tables, .. } = connection;
         let charge = |cost| {
             self.check_quota(initiator, cost)?;
             self.fair_share.charge(&initiator.holder, cost, self.catalog.tenant_count())
         };
-        let (is_live, attachment) = (features.contains(Features::LIVE), attachment.clone());
+        let attachment = attachment.clone();
         match call {
             Call::Summarize(index) => {
                 self.answer(key, Answer::Summary(self.summarize(&initiator.tenant, index)))
             }
-            Call::Map { offset, length } if features.contains(Features::HOLES) => {
-                self.start_map(key, offset, length)?
-            }
+            Call::Map { offset, length } => self.start_map(key, offset, length)?,
             Call::Lend { bytes, handle } => {
                 tables.check_region(bytes, Role::Relay)?;
                 let charge = charge(Footprint::region(bytes, Role::Target, *transport))?;
@@ -72,7 +70,7 @@ impl Target {
                     Outcome::Imported(handle.map(|handle| Region { bytes, handle, charge }))
                 });
             }
-            Call::Reclaim(id) if is_live => {
+            Call::Reclaim(id) => {
                 let removal = tables.plan_removal(id, Role::Relay)?;
                 if let Some(Connection { state, tables, .. }) = self.connections.get_mut(&key) {
                     tables.broadcast(&removal, |task, it| {
@@ -102,7 +100,7 @@ impl Target {
                 self.enter(key, State::Planning);
                 self.start_job(key, || Outcome::Planned(spec.plan().map(|it| (it.into(), charge))));
             }
-            Call::CloseQueue(id) if is_live => {
+            Call::CloseQueue(id) => {
                 let task = tables.task(id, Role::Relay)?;
                 self.workers.order(task, Order::Fence);
                 self.enter(key, State::DroppingQueue(task, Answer::QueueClosed.into()));
@@ -125,18 +123,16 @@ impl Target {
     fn summarize(&self, tenant: &Text, index: u32) -> Option<Summary> {
         let grant = self.catalog.tenant(tenant)?.grants.get(index as usize)?;
         let volume = &self.volumes[&grant.served.key];
-        let more = SummaryTrailer {
-            has_writer: volume.claims.has_writer(),
-            location: volume.location(),
-            problem: volume.problem().map(|it| it.why.into()),
-        };
         Some(Summary {
             tenant: tenant.clone(),
             volume: Text::of(&grant.name),
             geometry: grant.geometry(),
             is_durable: grant.served.volume.identity().lineage.is_durable,
             activity: self.meters.meter(tenant.as_str(), &grant.name).activity(),
-            more: more.into(),
+            has_writer: volume.claims.has_writer(),
+            location: volume.location(),
+            problem: volume.problem().map(|it| it.why.into()),
+            claim: None,
         })
     }
 

@@ -2,7 +2,7 @@
 //! queues are fenced, its regions are released, and only then may a successor write.
 
 use zcstore_protocol::control::link::Answer;
-use zcstore_protocol::control::{Fault, Features, Role, Text, shown_name};
+use zcstore_protocol::control::{Fault, Role, Text, shown_name};
 
 use super::Target;
 use super::state::{ConnectionKey, State};
@@ -12,9 +12,7 @@ impl Target {
     /// Fails only the present call, if the fault and the connection's features allow that.
     pub(super) fn refuse(&mut self, key: ConnectionKey, fault: Fault) {
         self.meters.events().note_refusal(fault.cause());
-        let is_live =
-            self.connections.get(&key).is_some_and(|it| it.features.contains(Features::LIVE));
-        if is_live && fault.is_refusal() {
+        if fault.is_refusal() {
             self.refusals
                 .warn(self.now, format_args!("{}: a call was refused: {fault}", self.name_of(key)));
             self.finish_call(key, Answer::Refused(fault));
@@ -67,7 +65,7 @@ impl Target {
         };
         self.refusals
             .warn(self.now, format_args!("{} failed: the target {reason}", self.name_of(key)));
-        self.answer(key, Answer::Failed(reason, fault.cause().into()));
+        self.answer(key, Answer::Failed(reason, fault.cause()));
     }
 
     /// Acts on the relay's `Close`.

@@ -77,7 +77,9 @@ impl Target {
             Ok(Some(ToTarget::Hello { features, relay, incarnation })) => {
                 let (address, key) = (link.route.peer.ip(), link.pipe.key());
                 let origin = Origin { relay, incarnation, address, key };
-                let checked = check_keyless(link, self.settings.keyless).map_err(blame);
+                let checked = check_keyless(link, self.settings.keyless)
+                    .map_err(blame)
+                    .and_then(|()| features.require(Features::REQUIRED, Role::Relay));
                 match checked.and_then(|()| self.welcome(id, origin, features & Features::OURS)) {
                     Ok(()) => return,
                     Err(fault) => Some(fault),
@@ -131,14 +133,7 @@ impl Target {
         });
         self.links.insert(
             id,
-            RelayLink {
-                link,
-                origin,
-                features,
-                connections: 0,
-                checks: Vec::new(),
-                _charge: charge,
-            },
+            RelayLink { link, origin, connections: 0, checks: Vec::new(), _charge: charge },
         );
         self.reactor.revisit(Source::Link(id));
         Ok(())
@@ -152,7 +147,7 @@ impl Target {
         self.refusals.warn(self.now, format_args!("relay {}: refused: {fault}", link.route.peer));
         self.meters.events().note_refusal(fault.cause());
         let farewell = match fault.cause() {
-            Cause::Protocol | Cause::Denied => {
+            Cause::Protocol | Cause::Denied | Cause::Outdated => {
                 ToRelay::Refused(Text::of(format_args!("refused the link: {fault}")))
             }
             _ => ToRelay::Dropped(fault),

@@ -9,10 +9,9 @@ use zcstore_control::{Charge, ConnectionTables, Footprint, JobGroup};
 use zcstore_metrics::OpenConnection;
 use zcstore_os::host;
 use zcstore_protocol::Bounds;
-use zcstore_protocol::control::link::{Answer, Call, OpenTrailer};
+use zcstore_protocol::control::link::{Answer, Call};
 use zcstore_protocol::control::{
-    Access, Admission, Blob, Cause, Fault, Features, Intent, Lineage, Role, Text, Trailer,
-    Transport, shown_name,
+    Access, Admission, Blob, Cause, Fault, Features, Intent, Role, Text, Transport, shown_name,
 };
 use zcstore_protocol::limits::MAX_CONNECTIONS;
 use zcstore_transport::TargetAttachment;
@@ -30,7 +29,18 @@ use crate::qos::Share;
 impl Target {
     /// Acts on a call for a connection that the target does not know.
     pub(super) fn open(&mut self, key: ConnectionKey, call: Call) -> Result<(), Fault> {
-        let Call::Open { tenant, volume, transport, io_timeout, access, more } = call else {
+        let Call::Open {
+            tenant,
+            volume,
+            transport,
+            io_timeout,
+            access,
+            features,
+            client,
+            process,
+            ..
+        } = call
+        else {
             return Err(Fault::out_of_turn(Role::Relay));
         };
         let Some(relay) = self.links.get(&key.0) else { return Ok(()) };
@@ -48,11 +58,8 @@ impl Target {
                 format_args!("asked for {transport}, which is not offered"),
             )
         })?;
-        let first_release = OpenTrailer { features: Features::NONE, client: None, process: None };
-        let OpenTrailer { features, client, process } = more.0.unwrap_or(first_release);
-        let (features, route) = (features & relay.features, relay.link.route());
-        let (link_key, client) =
-            (relay.origin.key, client.filter(|_| features.contains(Features::FENCING)));
+        features.require(Features::REQUIRED, Role::Initiator)?;
+        let (route, link_key, client) = (relay.link.route(), relay.origin.key, Some(client));
         let mut geometry = grant.geometry();
         let (writer, claim) = match access {
             Access::ReadWrite if !geometry.read_only => (Some(Writer::Shared), Claim::Shared),
@@ -95,7 +102,6 @@ impl Target {
             initiator,
             grant,
             claim,
-            features,
             transport,
             tables: ConnectionTables::default(),
             attachment: None,
@@ -256,15 +262,14 @@ impl Target {
         let State::Claiming(invitation) = std::mem::replace(state, State::Ready) else {
             unreachable!("a connection that has ended no longer waits");
         };
-        let (run, handovers) =
-            (self.settings.incarnation.0, self.volumes[&grant.served.key].claims.handovers());
         let opened = Answer::Opened {
             geometry: bounds.present_geometry(),
             invitation,
-            lineage: Lineage { run, handovers, ..grant.served.volume.identity().lineage },
+            lineage: grant.served.volume.identity().lineage,
             volume: Text::of(&grant.name),
             is_urgent: grant.share.as_ref().is_some_and(Share::is_reserved),
-            admission: Trailer(admission),
+            admission: admission.unwrap_or_default(),
+            has_lasting_claim: false,
         };
         self.answer(key, opened);
     }

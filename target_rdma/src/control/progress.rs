@@ -2,7 +2,6 @@
 //! background jobs.
 
 use zcstore_admin::Claim;
-use zcstore_protocol::control::Features;
 use zcstore_protocol::control::link::Answer;
 use zcstore_worker::{TaskEvent, TaskId};
 
@@ -13,7 +12,7 @@ use crate::queue::{Order, Report};
 
 impl Target {
     pub(super) fn on_job_done(&mut self, key: ConnectionKey, outcome: Outcome) {
-        let Some(Connection { state, features, grant, claim, tables, has_job, has_served, .. }) =
+        let Some(Connection { state, grant, claim, tables, has_job, has_served, .. }) =
             self.connections.get_mut(&key)
         else {
             return;
@@ -32,12 +31,10 @@ impl Target {
             }
             Outcome::Imported(Ok(region)) => {
                 let addition = tables.add_region(region);
-                // Without the feature, a queue knows only the regions that were lent before it.
-                if features.contains(Features::LIVE) {
-                    tables.broadcast(&addition, |task, it| {
-                        self.workers.order(task, Order::ChangeRegion(it))
-                    });
-                }
+
+                tables.broadcast(&addition, |task, it| {
+                    self.workers.order(task, Order::ChangeRegion(it))
+                });
                 *state = State::AddingRegion;
             }
             Outcome::Planned(Ok((mut plan, charge))) => {
@@ -61,9 +58,7 @@ impl Target {
         task: TaskId,
         event: TaskEvent<Report>,
     ) {
-        let Some(Connection { state, features, grant, tables, .. }) =
-            self.connections.get_mut(&key)
-        else {
+        let Some(Connection { state, grant, tables, .. }) = self.connections.get_mut(&key) else {
             return;
         };
         let volume = grant.served.key;
@@ -86,7 +81,7 @@ impl Target {
                 self.finish_call(key, Answer::QueueOpened { address })
             }
             TaskEvent::Report(Report::Failed(error)) => match blame(error) {
-                fault if is_new && fault.is_refusal() && features.contains(Features::LIVE) => {
+                fault if is_new && fault.is_refusal() => {
                     self.workers.order(task, Order::Fence);
                     *state = State::DroppingQueue(task, Answer::Refused(fault).into());
                 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use zcstore_control::JobGroup;
 use zcstore_protocol::control::link::Answer;
-use zcstore_protocol::control::{Access, Cause, Fault, Features, Notice, Role, Text, shown_name};
+use zcstore_protocol::control::{Access, Cause, Fault, Notice, Role, Text, shown_name};
 
 use super::Target;
 use super::state::{Connection, ConnectionKey, Message, VolumeState};
@@ -166,9 +166,7 @@ impl Target {
         let [was_urgent, is_urgent] =
             [&grant.share, &share].map(|it| it.as_ref().is_some_and(Share::is_reserved));
         grant.share = share;
-        let takes_notices =
-            self.links.get(&key.0).is_some_and(|it| it.features.contains(Features::NOTICES));
-        if was_urgent != is_urgent && *was_admitted && takes_notices {
+        if was_urgent != is_urgent && *was_admitted {
             self.answer(key, Answer::Urgency(is_urgent));
         }
     }
@@ -181,8 +179,8 @@ impl Target {
             return;
         };
         for key in volume.connections.clone() {
-            let Connection { state, features, .. } = &self.connections[&key];
-            if state.is_open() && features.contains(Features::NOTICES) {
+            let Connection { state, .. } = &self.connections[&key];
+            if state.is_open() {
                 self.answer(key, Answer::Notice(Notice::Grown(bytes)));
             }
         }

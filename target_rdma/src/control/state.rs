@@ -13,7 +13,7 @@ use zcstore_control::{
 use zcstore_metrics::OpenConnection;
 use zcstore_protocol::control::link::{Answer, ToRelay, ToTarget};
 use zcstore_protocol::control::{
-    Allocation, Blob, ClientId, Fault, Features, Location, Process, Role, Text, Transport,
+    Allocation, Blob, ClientId, Fault, Location, Process, Role, Text, Transport,
 };
 use zcstore_protocol::{Bounds, ConnectionId, Incarnation, KeyName, RegionId, RelayId};
 use zcstore_transport::{Error, Link, TargetAttachment};
@@ -75,7 +75,6 @@ pub struct Handshake {
 pub struct RelayLink {
     pub link: ControlLink<ToRelay, ToTarget>,
     pub origin: Origin,
-    pub features: Features,
     pub connections: usize,
     pub checks: Vec<LivenessCheck>,
     pub _charge: Charge,
@@ -120,7 +119,6 @@ pub struct Connection {
     pub bounds: Bounds,
     /// An observer is not counted, and opens no queue.
     pub presence: Option<OpenConnection>,
-    pub features: Features,
     pub transport: Transport,
     pub tables: ConnectionTables,
     pub attachment: Option<Arc<dyn TargetAttachment>>,

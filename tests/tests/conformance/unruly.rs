@@ -6,7 +6,9 @@ use zcstore_client as client;
 use zcstore_harness::{Backend, BlockingIo, PATIENCE, READ, Stack, wait_for};
 use zcstore_os::Region;
 use zcstore_protocol::control::channel::{Answer, Call};
-use zcstore_protocol::control::{Access, Features, Preamble, Purpose, Role, Text, Trailer};
+use zcstore_protocol::control::{
+    Access, Client, ClientId, Features, Host, Preamble, Purpose, Role, Text,
+};
 use zcstore_protocol::{
     Depth, Opcode, Operation, RegionId, RegionOffset, Reply, Request, Status, Tag, VolumeOffset,
 };
@@ -43,8 +45,9 @@ pub fn attach(stack: &Stack) -> Box<dyn InitiatorChannel> {
     let mut channel = stack.open_channel();
     channel.send_bytes(&Preamble::clear(Purpose::Channel).encode()).unwrap();
     let open = Call::Open {
-        features: Features::NONE,
-        client: Trailer::NONE,
+        features: Features::OURS,
+        client: Client { id: ClientId(zcstore_os::host::random().unwrap()), ..Client::default() },
+        host: Host::default(),
         volume: Text::default(),
         io_timeout: PATIENCE,
         access: Access::ReadWrite,

@@ -7,8 +7,8 @@ use zcstore_client::{Cause, Connection, Error, Peer, Request};
 use zcstore_harness::{Backend, Deployment, Stack, Wire, round_trip, wait_for};
 use zcstore_os::SystemClock;
 use zcstore_protocol::RegionId;
+use zcstore_protocol::control::Notice;
 use zcstore_protocol::control::channel::{Answer, Call};
-use zcstore_protocol::control::{Notice, Role};
 
 use crate::proxy::Proxy;
 
@@ -53,30 +53,6 @@ fn a_notice_of_growth_reaches_the_connection_and_its_queues() {
     proxy.script().inserted.extend([2 * end, end].map(|it| Answer::Notice(Notice::Grown(it))));
     assert_eq!(connection.geometry().capacity, 2 * end);
     assert!(queue.submit(Request::read(end, buffers.remove(0))).is_ok());
-}
-
-#[test]
-fn what_an_old_peer_lacks_is_refused_in_its_name() {
-    let stack = Stack::new(Backend::plain(Wire::Shm));
-    for (role, old) in [(Role::Relay, Peer::Relay), (Role::Target, Peer::Target)] {
-        let proxy = Proxy::default();
-        proxy.script().old = Some(role);
-        let connection = connect(&stack, &proxy);
-        let (mut queue, mut buffers) =
-            (connection.open_queue(1).unwrap(), connection.lend(3, 4096).unwrap());
-        let late = queue.submit(Request::read(0, buffers.remove(0))).unwrap_err().error;
-        for why in ["before this queue", &format!("upgrade the {old}")] {
-            assert!(late.to_string().contains(why), "{late}");
-        }
-        for error in [connection.reclaim(&mut buffers).unwrap_err(), queue.close().unwrap_err()] {
-            assert!(
-                matches!(error, Error::Refused { peer, cause: Cause::Unsupported, .. } if peer == old)
-            );
-        }
-        round_trip(&mut connection.open_queue(1).unwrap(), &mut buffers, 1);
-        let is_new = |call: &Call| matches!(call, Call::Reclaim(_) | Call::CloseQueue(_));
-        assert!(!proxy.script().calls.iter().any(is_new));
-    }
 }
 
 #[test]

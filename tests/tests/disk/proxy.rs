@@ -5,15 +5,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use zcstore_os::{Event, Region};
 use zcstore_protocol::control::channel::{Answer, Call};
-use zcstore_protocol::control::{Blob, Cause, Fault, Features, Role, Trailer, decode, encode};
+use zcstore_protocol::control::{Blob, Cause, Fault, Role, decode, encode};
 use zcstore_protocol::{Depth, RegionId, Request};
 use zcstore_transport::shm::SocketChannel;
 use zcstore_transport::{InitiatorChannel, Pipe, Plan, Requester, Result};
 
 #[derive(Default)]
 pub struct Script {
-    /// The peer that behaves as the first release did.
-    pub old: Option<Role>,
     /// The target's machine has been rebooted since it was first seen.
     pub is_rebooted: bool,
     /// Regions are refused before they reach the relay.
@@ -55,9 +53,6 @@ impl Pipe for Channel {
         let (mut script, mut call) = (self.proxy.script(), decode::<Call>(message)?);
         script.calls.push(call.clone());
         match &mut call {
-            Call::Open { features, client, .. } if script.old.is_some() => {
-                (*features, *client) = (Features::NONE, Trailer::NONE);
-            }
             Call::Lend { .. } if script.refuses_regions => {
                 let fault = Fault::new(Role::Target, Cause::Shortage, "is short of memory");
                 script.inserted.push_back(Answer::Refused(fault));
@@ -78,16 +73,8 @@ impl Pipe for Channel {
                 None => return Ok(None),
             },
         };
-        let is_relay_old = script.old == Some(Role::Relay);
-        match &mut answer {
-            Answer::Opened { lineage, more, .. } => {
-                lineage.cache[0] ^= u8::from(script.is_rebooted);
-                more.0.take_if(|_| is_relay_old);
-            }
-            Answer::Ended(fault) if is_relay_old => {
-                *fault = Fault::new(fault.role, Cause::Unknown, &fault.reason);
-            }
-            _ => {}
+        if let Answer::Opened { lineage, .. } = &mut answer {
+            lineage.cache[0] ^= u8::from(script.is_rebooted);
         }
         Ok(Some(encode(&answer)?))
     }

@@ -1,7 +1,6 @@
 //! A stepped disk behind a proxy: reboots, evictions, growth and old peers.
 
 use std::sync::Arc;
-use std::task::Poll;
 
 use zcstore_client::stepped::{State, SteppedDisk};
 use zcstore_client::{Cause, DiskOptions, DiskQueue, DiskStatus, Error, Peer, Request};
@@ -20,9 +19,8 @@ struct Rig {
 }
 
 impl Rig {
-    fn new(old: Option<Role>) -> Self {
+    fn new() -> Self {
         let (stack, proxy) = (Stack::new(Backend::plain(Wire::Shm)), Proxy::default());
-        proxy.script().old = old;
         let (options, state) = (crate::options(&stack.channel), State::in_memory().unwrap());
         Self { stack, proxy, options, state }
     }
@@ -48,7 +46,7 @@ impl Rig {
     fn opens(&self) -> Vec<(u8, u64, bool)> {
         let describe = |call: &Call| match call {
             Call::Open { client, .. } => {
-                client.0.map(|it| (it.id.0[0], it.epoch.0, matches!(it.intent, Intent::Resume(_))))
+                Some((client.id.0[0], client.epoch.0, matches!(client.intent, Intent::Resume(_))))
             }
             _ => None,
         };
@@ -76,35 +74,28 @@ fn run(queue: &mut DiskQueue, request: Request) -> Result<(), Error> {
 
 #[test]
 fn a_reboot_ends_a_disk_only_if_it_or_its_predecessor_left_a_change_unflushed() {
-    for old in [None, Some(Role::Relay), Some(Role::Target)] {
-        for (is_flushed, is_restarted) in
-            [(false, false), (false, true), (true, false), (true, true)]
-        {
-            let rig = Rig::new(old);
-            let mut disk = rig.open(1).unwrap();
-            run(&mut disk.open_queue(1).unwrap(), Request::write_zeroes(0, 1)).unwrap();
-            if is_flushed {
-                run(&mut disk.open_queue(1).unwrap(), Request::flush()).unwrap();
-            }
-            rig.proxy.script().is_rebooted = true;
-            let outcome = match is_restarted {
-                false => rig.end(&mut disk, Cause::Disconnected),
-                true => {
-                    drop(disk);
-                    rig.open(2).map(drop)
-                }
-            };
-            assert_eq!(
-                outcome.err().map(|it| it.cause()),
-                (!is_flushed).then_some(Cause::Rebooted)
-            );
+    for (is_flushed, is_restarted) in [(false, false), (false, true), (true, false), (true, true)] {
+        let rig = Rig::new();
+        let mut disk = rig.open(1).unwrap();
+        run(&mut disk.open_queue(1).unwrap(), Request::write_zeroes(0, 1)).unwrap();
+        if is_flushed {
+            run(&mut disk.open_queue(1).unwrap(), Request::flush()).unwrap();
         }
+        rig.proxy.script().is_rebooted = true;
+        let outcome = match is_restarted {
+            false => rig.end(&mut disk, Cause::Disconnected),
+            true => {
+                drop(disk);
+                rig.open(2).map(drop)
+            }
+        };
+        assert_eq!(outcome.err().map(|it| it.cause()), (!is_flushed).then_some(Cause::Rebooted));
     }
 }
 
 #[test]
 fn a_successor_resumes_the_client_with_a_higher_epoch() {
-    let rig = Rig::new(None);
+    let rig = Rig::new();
     rig.end(&mut rig.open(1).unwrap(), Cause::TimedOut).unwrap();
     rig.open(2).unwrap();
     assert_eq!(rig.opens(), [(1, 1, false), (1, 2, true), (1, 3, true)]);
@@ -113,7 +104,7 @@ fn a_successor_resumes_the_client_with_a_higher_epoch() {
 #[test]
 fn after_a_final_fault_only_a_new_client_may_try_and_never_after_an_eviction() {
     for cause in [Cause::TakenOver, Cause::Superseded, Cause::Evicted] {
-        let mut rig = Rig::new(None);
+        let mut rig = Rig::new();
         assert_eq!(rig.end(&mut rig.open(1).unwrap(), cause).unwrap_err().cause(), cause);
         assert_eq!(rig.open(2).err().map(|it| it.cause()), Some(cause));
         assert_eq!(rig.opens().len(), 1);
@@ -125,7 +116,7 @@ fn after_a_final_fault_only_a_new_client_may_try_and_never_after_an_eviction() {
 
 #[test]
 fn growth_is_known_at_once_and_remembered() {
-    let rig = Rig::new(None);
+    let rig = Rig::new();
     let mut disk = rig.open(1).unwrap();
     let grown = 2 * disk.geometry().unwrap().capacity;
     rig.proxy.script().inserted.push_back(Answer::Notice(Notice::Grown(grown)));
@@ -133,31 +124,4 @@ fn growth_is_known_at_once_and_remembered() {
     assert_eq!(disk.geometry().unwrap().capacity, grown);
     // The real volume is as it was, and so seems to have shrunk.
     assert_eq!(rig.end(&mut disk, Cause::TimedOut).unwrap_err().cause(), Cause::OtherVolume);
-}
-
-#[test]
-fn an_old_relay_is_named_when_it_cannot_take_over() {
-    for is_claimed in [false, true] {
-        let mut rig = Rig::new(Some(Role::Relay));
-        let _holder = is_claimed.then(|| crate::open(&rig.stack.channel));
-        rig.options.take_over = true;
-        let error = rig.open(1).err().unwrap();
-        assert!(matches!(
-            error,
-            Error::Refused { peer: Peer::Relay, cause: Cause::Unsupported, .. }
-        ));
-    }
-}
-
-#[test]
-fn with_an_old_peer_a_queue_opens_again_for_a_later_buffer() {
-    let rig = Rig::new(Some(Role::Target));
-    let disk = rig.open(1).unwrap();
-    let mut queue = disk.open_queue(1).unwrap();
-    run(&mut queue, Request::flush()).unwrap();
-    let mut call = disk.lend(1, 4096);
-    let lent =
-        wait_for("a buffer", || if let Poll::Ready(it) = call.poll() { Some(it) } else { None });
-    run(&mut queue, Request::read(0, lent.unwrap().remove(0))).unwrap();
-    assert_eq!((queue.connections(), rig.opens().len()), (2, 1));
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use zcstore_harness::{Deployment, Process, Wire, unique_channel};
 use zcstore_protocol::control::link::{Answer, ToRelay};
-use zcstore_protocol::control::{Blob, Role, Text, Trailer, channel, encode};
+use zcstore_protocol::control::{Blob, Cause, Role, Text, channel, encode};
 use zcstore_protocol::limits::{MAX_CONTROL_BYTES, MAX_TRANSFER};
 use zcstore_protocol::{ConnectionId, Geometry, Operation, Reply, Request, Status, Tag};
 
@@ -221,7 +221,7 @@ fn an_open_that_a_lost_link_left_unanswered_is_sent_on_the_next(wire: Wire) {
     rig.target.link.hang_up();
     rig.target.link_anew();
     assert_eq!(rig.target.next_open(), id);
-    rig.target.answer(id, Answer::Failed(Text::of("has heard it twice"), Trailer::NONE));
+    rig.target.answer(id, Answer::Failed(Text::of("has heard it twice"), Cause::Unknown));
     rig.target.assert_blamed(id, &initiator, "has heard it twice");
     rig.bystander = reading(&rig.target);
 }

@@ -56,11 +56,9 @@ impl Servers {
     ) -> Result<(Initiator, Intent), Fault> {
         let initiator = Initiator::greet(&self.relays[relay].1);
         let client = Client { id, epoch: Epoch(epoch), intent };
-        initiator.0.send(&greetings::open_as(Access::Exclusive(id), Some(client)));
+        initiator.0.send(&greetings::open_as(Access::Exclusive(id), client));
         match initiator.answer() {
-            Answer::Opened { more, .. } => {
-                Ok((initiator, Intent::Resume(more.0.unwrap().admission.unwrap())))
-            }
+            Answer::Opened { admission, .. } => Ok((initiator, Intent::Resume(admission))),
             Answer::Ended(fault) => Err(fault),
             other => panic!("{other:?}"),
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::net::sockopt::set_socket_linger;
 use zcstore_harness::Wire;
 use zcstore_protocol::control::channel::{Answer, Call};
-use zcstore_protocol::control::{Access, Cause, Features, link};
+use zcstore_protocol::control::{Access, Cause, link};
 use zcstore_protocol::{QueueId, RegionId, Request, Status};
 
 use crate::bad_relay::rig_and_relay;
@@ -22,7 +22,7 @@ crate::on_shm_and_tcp![
 
 fn live(rig: &Rig) -> Initiator {
     let initiator = Initiator::greet(&rig.servers.channel);
-    initiator.0.send(&greetings::open_as(Access::ReadWrite, None));
+    initiator.0.send(&greetings::open_as(Access::ReadWrite, greetings::new_client()));
     initiator.assert_opened();
     initiator
 }
@@ -120,7 +120,7 @@ fn a_descriptor_whose_closing_blocks_holds_up_no_other_connection() {
 #[test]
 fn the_target_takes_the_descriptors_of_the_calls_that_it_refuses() {
     let rig = Rig::new(Wire::Shm);
-    let mut relay = Relay::link_with(&rig.servers.address, Wire::Shm, Features::OURS);
+    let mut relay = Relay::link(&rig.servers.address, Wire::Shm);
     relay.open();
     for _ in 0..2000 {
         relay.ask_to_lend(&[&Lent::new().file], 0);

@@ -90,7 +90,7 @@ impl Volume for SimulatedVolume {
 
     fn identity(&self) -> Identity {
         let volume = [self.storage.index as u8; 16];
-        let lineage = Lineage { volume, is_durable: true, ..Lineage::default() };
+        let lineage = Lineage::new([0; 16], true);
         Identity { id: VolumeId(volume), lineage }
     }
 

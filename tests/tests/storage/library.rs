@@ -1,15 +1,24 @@
 //! The client library's examples, and what it says of a volume that it has lost and found again.
 
-use zcstore_client::{Access, Connection, Continuity};
+use zcstore_client::{Cause, Disk, DiskOptions, DiskStatus};
 use zcstore_harness::{Process, wait_for};
 
 use crate::rig::{FILE, MEMORY, Rig};
 
-#[track_caller]
-fn reopen(connection: &mut Connection) -> Continuity {
-    let continuity;
-    (*connection, continuity) = wait_for("a new connection", || connection.reopen().ok());
-    continuity
+/// Restarts the target under a disk, and returns why the disk has ended, if it has.
+fn fate_after_restart(rig: &mut Rig, disk: &Disk, volume: &str) -> Option<Cause> {
+    let before = disk.outages().reconnects;
+    rig.restart_target(volume);
+    wait_for("the disk to settle", || match disk.status() {
+        DiskStatus::Ended(error) => Some(Some(error.cause())),
+        _ => (disk.outages().reconnects > before).then_some(None),
+    })
+}
+
+fn open(rig: &Rig) -> Disk {
+    let mut options = DiskOptions::default();
+    options.connection.channel.clone_from(&rig.servers.channel);
+    Disk::open(&options).unwrap()
 }
 
 #[test]
@@ -23,46 +32,22 @@ fn the_examples_run() {
 }
 
 #[test]
-fn memory_is_intact_until_its_target_restarts() {
+fn memory_is_another_volume_once_its_target_has_restarted() {
     let mut rig = Rig::new(MEMORY);
-    let mut connection = rig.connect(Access::Exclusive);
-    assert_eq!(reopen(&mut connection), Continuity::Intact);
-    rig.restart_relay();
-    assert_eq!(reopen(&mut connection), Continuity::Intact);
-    rig.restart_target(MEMORY);
-    assert_eq!(reopen(&mut connection), Continuity::OtherVolume);
+    let disk = open(&rig);
+    assert_eq!(fate_after_restart(&mut rig, &disk, MEMORY), Some(Cause::OtherVolume));
 }
 
 #[test]
 fn a_file_is_known_by_more_than_its_name() {
     let (mut rig, moved) = (Rig::new(FILE), "--backing-file moved.img --capacity 8M");
-    let mut connection = rig.connect(Access::Exclusive);
-    rig.restart_target(FILE);
-    assert_eq!(reopen(&mut connection), Continuity::Intact);
+    let disk = open(&rig);
+    assert_eq!(fate_after_restart(&mut rig, &disk, FILE), None);
 
     std::fs::rename(rig.folder.path("disk.img"), rig.folder.path("moved.img")).unwrap();
-    rig.restart_target(moved);
-    assert_eq!(reopen(&mut connection), Continuity::Intact);
+    assert_eq!(fate_after_restart(&mut rig, &disk, moved), None);
 
     // The new file may well get the old one's inode.
-    rig.restart_target(MEMORY);
     std::fs::remove_file(rig.folder.path("moved.img")).unwrap();
-    rig.restart_target(moved);
-    assert_eq!(reopen(&mut connection), Continuity::OtherVolume);
-}
-
-#[test]
-fn only_a_claim_is_told_of_another_writer_and_never_of_a_reader() {
-    for (ours, theirs, expected) in [
-        (Access::Exclusive, Access::ReadWrite, Continuity::OtherWriter),
-        (Access::Exclusive, Access::Exclusive, Continuity::OtherWriter),
-        (Access::Exclusive, Access::ReadOnly, Continuity::Intact),
-        (Access::ReadWrite, Access::Exclusive, Continuity::Intact),
-    ] {
-        let mut rig = Rig::new(MEMORY);
-        let mut connection = rig.connect(ours);
-        rig.restart_relay();
-        rig.connect(theirs).close().unwrap();
-        assert_eq!(reopen(&mut connection), expected, "{ours:?} after {theirs:?}");
-    }
+    assert_eq!(fate_after_restart(&mut rig, &disk, moved), Some(Cause::OtherVolume));
 }

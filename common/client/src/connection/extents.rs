@@ -1,7 +1,7 @@
 //! Asking which ranges of a volume hold data.
 
 use zcstore_protocol::control::channel::Answer;
-use zcstore_protocol::control::{Allocation, Features, Run};
+use zcstore_protocol::control::{Allocation, Run};
 use zcstore_protocol::{Refusal, VolumeOffset};
 
 use super::Connection;
@@ -24,8 +24,7 @@ impl Connection {
     /// Says where the `length` bytes at `offset` have holes. The extents follow each other from `offset`,
     /// and may end early: ask again for the rest. There is at least one unless `length` is zero.
     ///
-    /// They show every change that had completed before the call. If the volume, the relay or the target
-    /// cannot tell, everything is data.
+    /// They show every change that had completed before the call. If the volume cannot tell, everything is data.
     pub fn extents(&self, offset: u64, length: u64) -> Result<Vec<Extent>, Error> {
         block_on(&*self.control.clock, self.map(offset, length))
     }
@@ -42,9 +41,8 @@ impl Connection {
         let mut allocation = Allocation::all_data(&range);
         if length == 0 {
             return Ok(Vec::new());
-        } else if self.negotiated.features.contains(Features::HOLES)
-            && let Answer::Allocation(found) =
-                self.control.call(|it| it.map(VolumeOffset(offset), length)).await?
+        } else if let Answer::Allocation(found) =
+            self.control.call(|it| it.map(VolumeOffset(offset), length)).await?
         {
             allocation = found;
         }

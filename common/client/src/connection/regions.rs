@@ -1,7 +1,6 @@
 //! Lending memory to a connection, and taking it back.
 
 use zcstore_os::Region;
-use zcstore_protocol::control::Features;
 use zcstore_protocol::{RegionId, limits};
 
 use super::Connection;
@@ -63,7 +62,6 @@ impl Connection {
 
     /// The caller holds `held` of the region's buffers. Any other could be in flight.
     pub(crate) async fn reclaim_region(&self, id: RegionId, held: usize) -> Result<(), Error> {
-        self.negotiated.require(Features::LIVE, "give a region back")?;
         let call = self.control.call(|channel| {
             let own = channel.regions().get(id.index()).filter(|it| !it.is_borrowed());
             let pieces = own.map_or(0, Region::pieces);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use zcstore_os::Clock;
 use zcstore_protocol::control::channel::Answer;
-use zcstore_protocol::control::{Cause, Fault, Features, Notice, Role};
+use zcstore_protocol::control::{Cause, Fault, Notice, Role};
 use zcstore_transport::{self as transport, Messages};
 
 use super::blame;
@@ -37,9 +37,7 @@ impl ControlChannel {
         let call = match (&answer, &mut self.state) {
             (_, CallState::Ended) => return Ok(()),
             (Answer::Ended(fault), _) => return Err(fault.clone()),
-            (&Answer::Notice(Notice::Grown(bytes)), _)
-                if self.features.contains(Features::NOTICES) =>
-            {
+            (&Answer::Notice(Notice::Grown(bytes)), _) => {
                 self.capacity.grow(bytes);
                 return Ok(());
             }
@@ -60,17 +58,11 @@ impl ControlChannel {
     }
 
     fn apply(&mut self, subject: Subject, answer: &Answer) -> Result<(), Fault> {
-        let is_live = self.features.contains(Features::LIVE);
         match (subject, answer) {
-            (Subject::Open(asked), Answer::Opened { features, geometry, .. })
-                if geometry.is_sound() =>
-            {
-                self.features = asked & *features;
+            (Subject::Open, Answer::Opened { geometry, .. }) if geometry.is_sound() => {
                 self.capacity.grow(geometry.capacity);
             }
-            (Subject::Lend(id), Answer::Refused(_)) | (Subject::Reclaim(id), Answer::Reclaimed)
-                if is_live =>
-            {
+            (Subject::Lend(id), Answer::Refused(_)) | (Subject::Reclaim(id), Answer::Reclaimed) => {
                 self.pipe.withdraw_region(id);
                 self.regions.set(id.index(), None);
             }
@@ -84,7 +76,7 @@ impl ControlChannel {
             | (Subject::Summarize, Answer::Summary(_))
             | (Subject::SummarizeTarget, Answer::TargetSummary(_)) => {}
             (Subject::Map(length), Answer::Allocation(it)) if it.is_sound(length) => {}
-            (_, Answer::Refused(_)) if is_live => {}
+            (_, Answer::Refused(_)) => {}
             _ => return Err(violation("sent an answer that does not fit the call")),
         }
         Ok(())

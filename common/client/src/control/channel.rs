@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use zcstore_os::{AccessLock, Event, Region};
 use zcstore_protocol::control::channel::{Answer, Call};
-use zcstore_protocol::control::{Blob, Features, Preamble, Purpose};
+use zcstore_protocol::control::{Blob, Preamble, Purpose};
 use zcstore_protocol::{
     Capacity, Depth, IdTable, QueueId, RegionId, Request, VolumeOffset, limits,
 };
@@ -40,7 +40,7 @@ impl From<limits::Excess> for CallError {
 /// What a call is about.
 #[derive(Clone, Copy)]
 pub(super) enum Subject {
-    Open(Features),
+    Open,
     Lend(RegionId),
     Reclaim(RegionId),
     OpenQueue(QueueId),
@@ -82,7 +82,6 @@ pub struct ControlChannel {
     /// Queues that were dropped, and that the relay has yet to be told of.
     pub(super) dropped_queues: VecDeque<QueueId>,
     pub(super) state: CallState,
-    pub(super) features: Features,
     pub(super) capacity: Capacity,
 }
 
@@ -95,7 +94,6 @@ impl ControlChannel {
             queues: IdTable::default(),
             dropped_queues: VecDeque::new(),
             state: CallState::Free,
-            features: Features::NONE,
             capacity: Capacity::new(0),
         }
     }
@@ -136,9 +134,9 @@ impl ControlChannel {
     }
 
     /// Sends `call`, which asks for `features`.
-    pub fn open(&mut self, call: &Call, features: Features) -> Result<AnswerSlot, CallError> {
+    pub fn open(&mut self, call: &Call) -> Result<AnswerSlot, CallError> {
         self.pipe.send_bytes(&Preamble::clear(Purpose::Channel).encode())?;
-        Ok(self.send(call, Subject::Open(features))?)
+        Ok(self.send(call, Subject::Open)?)
     }
 
     pub fn lend(&mut self, region: Region) -> Result<(RegionId, AnswerSlot), CallError> {

@@ -3,7 +3,6 @@
 use std::future::poll_fn;
 use std::task::Poll;
 
-use zcstore_protocol::control::Features;
 use zcstore_protocol::control::channel::Answer;
 use zcstore_protocol::limits::{MAX_REGION_BYTES, MAX_REGIONS};
 use zcstore_protocol::{Bounds, Depth, SlotTable, Tag};
@@ -29,16 +28,9 @@ impl<T> DataPath<T> {
     /// Ready once a probe has been through both hops.
     pub async fn open(connection: &Connection, depth: Depth) -> Result<Self, Error> {
         let Connection { control, negotiated, capacity, options, .. } = connection;
-        let is_live = negotiated.features.contains(Features::LIVE);
-        let planned = control.when_free(|channel| {
-            let region_bytes = match is_live {
-                // A buffer is itself the proof that its region is lent, and that it lies inside.
-                true => std::iter::repeat_n(MAX_REGION_BYTES, MAX_REGIONS).collect(),
-                false => channel.regions().filter_map(|it| Some(it.file().bytes() as u64)),
-            };
-            Ok((channel.plan_queue(depth)?, region_bytes))
-        });
-        let ((id, build), region_bytes) = planned.await?;
+        let (id, build) = control.when_free(|channel| channel.plan_queue(depth)).await?;
+        // A buffer is itself the proof that its region is lent, and that it lies inside.
+        let region_bytes = std::iter::repeat_n(MAX_REGION_BYTES, MAX_REGIONS).collect();
         let mut half_open = HalfOpen(Some(control));
         let mut end = build().or_else(|error| control.with_channel(|_| Err(error.into())))?;
 
@@ -71,9 +63,8 @@ impl<T> DataPath<T> {
                 region_bytes,
             },
             next_check: now,
-            id: is_live.then_some(id),
+            id: Some(id),
             is_stopped: false,
-            negotiated: *negotiated,
             control: control.clone(),
         })
     }
@@ -91,7 +82,6 @@ impl<T> DataPath<T> {
     pub async fn close(mut self) -> Result<(), Error> {
         self.stop().await;
         self.control.status()?;
-        self.negotiated.require(Features::LIVE, "close a queue before its connection")?;
         let Some(id) = self.id.take() else { return Ok(()) };
         self.control.call(|channel| channel.close_queue(id)).await.map(drop)
     }

@@ -2,15 +2,11 @@
 //! Nothing here does I/O or reads a clock.
 
 use zcstore_protocol::control::{
-    Admission, Cause, Client, ClientId, Epoch, Fault, Intent, Lineage, Role,
+    Admission, BootId, Cause, Client, ClientId, Epoch, Fault, Intent, Lineage, Role,
 };
 
 use crate::connection::Negotiated;
-use crate::{Access, Continuity, Error};
-
-/// Names one run of the client's kernel.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct BootId(pub [u8; 16]);
+use crate::{Access, Error};
 
 /// What makes a restarted disk the same client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,8 +26,7 @@ pub struct Identity {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KnownVolume {
     pub lineage: Lineage,
-    /// `None` if a peer lacked fencing.
-    pub admission: Option<Admission>,
+    pub admission: Admission,
 }
 
 impl Identity {
@@ -47,9 +42,9 @@ impl Identity {
 
     pub fn intent(&self, take_over: bool) -> Intent {
         match self.volume {
-            Some(KnownVolume { admission: Some(admission), .. }) => Intent::Resume(admission),
+            Some(KnownVolume { admission, .. }) => Intent::Resume(admission),
             None if take_over => Intent::TakeOver,
-            _ => Intent::New,
+            None => Intent::New,
         }
     }
 
@@ -64,10 +59,11 @@ impl Identity {
         let is = KnownVolume { lineage: negotiated.lineage, admission: negotiated.admission };
         let refuse =
             |cause, reason: &str| Err(Error::ended(&Fault::new(Role::Target, cause, reason)));
-        match self.volume.map_or(Continuity::Intact, |was| self.continuity(&was, &is)) {
-            Continuity::OtherVolume => refuse(Cause::OtherVolume, OTHER_VOLUME),
-            Continuity::OtherWriter => refuse(Cause::OtherWriter, OTHER_WRITER),
-            Continuity::Rebooted if !is_clean => {
+        match self.volume {
+            Some(was) if was.admission.volume != is.admission.volume => {
+                refuse(Cause::OtherVolume, OTHER_VOLUME)
+            }
+            Some(was) if was.lineage.cache != is.lineage.cache && !is_clean => {
                 refuse(Cause::Rebooted, "was rebooted, and writes had not been flushed")
             }
             _ if negotiated.geometry.capacity < capacity => {
@@ -75,39 +71,25 @@ impl Identity {
                 let reason = format!("has a volume that has shrunk from {capacity} to {now} bytes");
                 refuse(Cause::OtherVolume, &reason)
             }
-            Continuity::Intact | Continuity::Rebooted => {
+            _ => {
                 self.volume = Some(is);
                 Ok(())
-            }
-        }
-    }
-
-    fn continuity(&self, was: &KnownVolume, is: &KnownVolume) -> Continuity {
-        match was.admission.zip(is.admission) {
-            // The target has checked for other writers, and this id leaves out the size.
-            Some((old, new)) if old.volume != new.volume => Continuity::OtherVolume,
-            Some(_) if was.lineage.cache != is.lineage.cache => Continuity::Rebooted,
-            Some(_) => Continuity::Intact,
-            None => {
-                Continuity::between(&was.lineage, &is.lineage, self.access == Access::Exclusive)
             }
         }
     }
 }
 
 const OTHER_VOLUME: &str = "now has another volume, or one in memory that has started empty";
-const OTHER_WRITER: &str = "says that another writer has had the volume meanwhile";
 
 #[cfg(test)]
 pub mod tests {
     use zcstore_protocol::Geometry;
-    use zcstore_protocol::control::{Features, Transport, VolumeId};
+    use zcstore_protocol::control::{Transport, VolumeId};
 
     use super::*;
 
-    pub fn negotiated(has_fencing: bool) -> Negotiated {
-        let admission = Admission { volume: VolumeId([1; 16]), epoch: Epoch(1), take_overs: 0 };
-        let features = if has_fencing { Features::OURS } else { Features::NONE };
+    pub fn negotiated() -> Negotiated {
+        let admission = Admission { volume: VolumeId([1; 16]), ..Admission::default() };
         Negotiated {
             geometry: Geometry {
                 capacity: 8192,
@@ -119,57 +101,39 @@ pub mod tests {
                 read_only: false,
             },
             transport: Transport::Shm,
-            lineage: Lineage { handovers: 1, ..Lineage::default() },
-            features,
-            relay_features: features,
-            admission: has_fencing.then_some(admission),
+            lineage: Lineage::default(),
+            admission,
         }
     }
 
-    pub fn admitted(has_fencing: bool) -> Identity {
+    pub fn admitted() -> Identity {
         let mut identity = Identity::new(ClientId([7; 16]), Access::Exclusive, BootId::default());
-        identity.admit(&negotiated(has_fencing), 0, true).unwrap();
+        identity.admit(&negotiated(), 0, true).unwrap();
         identity
     }
 
-    /// For each mix of fencing before and after: neither, before only, after only, both.
-    fn verdicts(is_clean: bool, change: impl Fn(&mut Negotiated)) -> [Option<Cause>; 4] {
-        [(false, false), (true, false), (false, true), (true, true)].map(|(before, after)| {
-            let (mut identity, mut negotiated) = (admitted(before), negotiated(after));
-            change(&mut negotiated);
-            let verdict = identity.admit(&negotiated, 8192, is_clean).err().map(|it| it.cause());
-            assert!(verdict.is_none() || identity == admitted(before));
-            verdict
-        })
+    fn verdict(is_clean: bool, change: impl Fn(&mut Negotiated)) -> Option<Cause> {
+        let (mut identity, mut negotiated) = (admitted(), negotiated());
+        change(&mut negotiated);
+        let verdict = identity.admit(&negotiated, 8192, is_clean).err().map(|error| error.cause());
+        assert!(verdict.is_none() || identity == admitted());
+        verdict
     }
 
     #[test]
     fn a_reboot_is_survived_only_with_every_change_flushed() {
-        assert_eq!(verdicts(false, |_| ()), [None; 4]);
-        assert_eq!(verdicts(true, |it| it.lineage.cache = [9; 16]), [None; 4]);
-        assert_eq!(verdicts(false, |it| it.lineage.cache = [9; 16]), [Some(Cause::Rebooted); 4]);
+        assert_eq!(verdict(false, |_| ()), None);
+        assert_eq!(verdict(true, |new| new.lineage.cache = [9; 16]), None);
+        assert_eq!(verdict(false, |new| new.lineage.cache = [9; 16]), Some(Cause::Rebooted));
     }
 
     #[test]
-    fn growth_needs_fencing_on_both_connections_and_a_new_block_size_does_not() {
+    fn a_volume_may_grow_or_change_its_block_size_but_not_shrink_or_be_replaced() {
         let other = Some(Cause::OtherVolume);
-        let resize = |bytes| {
-            move |it: &mut Negotiated| (it.geometry.capacity, it.lineage.volume) = (bytes, [9; 16])
-        };
-        assert_eq!(verdicts(false, resize(12_288)), [other, other, other, None]);
-        assert_eq!(verdicts(true, resize(4096)), [other; 4]);
-        assert_eq!(verdicts(false, |it| it.geometry.io_alignment = 512), [None; 4]);
-        let replace = |it: &mut Negotiated| {
-            it.lineage.volume = [9; 16];
-            it.admission.iter_mut().for_each(|it| it.volume = VolumeId([9; 16]));
-        };
-        assert_eq!(verdicts(true, replace), [other; 4]);
-    }
-
-    #[test]
-    fn handovers_are_counted_where_the_target_has_not_checked_the_claim() {
-        let other = Some(Cause::OtherWriter);
-        assert_eq!(verdicts(true, |it| it.lineage.handovers = 3), [other, other, other, None]);
+        assert_eq!(verdict(false, |new| new.geometry.capacity = 12_288), None);
+        assert_eq!(verdict(true, |new| new.geometry.capacity = 4096), other);
+        assert_eq!(verdict(false, |new| new.geometry.io_alignment = 512), None);
+        assert_eq!(verdict(true, |new| new.admission.volume = VolumeId([9; 16])), other);
     }
 
     #[test]
@@ -177,8 +141,7 @@ pub mod tests {
         let mut identity = Identity::new(ClientId([7; 16]), Access::Exclusive, BootId::default());
         let [first, second] = [(); 2].map(|()| identity.next_attempt(true));
         assert!(first.epoch < second.epoch && second.intent == Intent::TakeOver);
-        assert_eq!(admitted(false).next_attempt(true).intent, Intent::New);
-        let admission = negotiated(true).admission.unwrap();
-        assert_eq!(admitted(true).next_attempt(true).intent, Intent::Resume(admission));
+        let admission = negotiated().admission;
+        assert_eq!(admitted().next_attempt(true).intent, Intent::Resume(admission));
     }
 }

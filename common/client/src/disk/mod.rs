@@ -27,12 +27,12 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 
 use zcstore_os::{SystemClock, host};
-use zcstore_protocol::control::{Cause, ClientId, Fault, Role};
+use zcstore_protocol::control::{BootId, Cause, ClientId, Fault, Role};
 
 use self::connector::{Connector, ConnectorThread};
 use self::core::{Core, Phase};
 pub use self::file::DiskFile;
-use self::identity::{BootId, Identity};
+use self::identity::Identity;
 pub use self::lent_file::{LentFile, Segment};
 pub use self::options::DiskOptions;
 pub use self::outages::DiskOutages;

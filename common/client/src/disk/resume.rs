@@ -48,17 +48,16 @@ fn start_afresh(state: &State, mut fresh: Identity) -> Identity {
 
 #[cfg(test)]
 mod tests {
-    use zcstore_protocol::control::ClientId;
+    use zcstore_protocol::control::{BootId, ClientId};
 
     use super::*;
     use crate::Access;
-    use crate::disk::identity::BootId;
     use crate::disk::identity::tests::admitted;
 
     /// Whether the saved client is resumed, without and with leave to start afresh.
     fn is_resumed(change: impl Fn(&mut Identity, &State)) -> [Result<bool, Cause>; 2] {
         [false, true].map(|may_start_afresh| {
-            let (state, mut saved) = (State::in_memory().unwrap(), admitted(true));
+            let (state, mut saved) = (State::in_memory().unwrap(), admitted());
             state.durability().note_changes();
             change(&mut saved, &state);
             state.save(&saved);

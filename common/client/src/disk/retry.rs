@@ -85,7 +85,7 @@ mod tests {
 
     #[test]
     fn a_disk_that_was_open_retries_all_but_the_loss_of_its_volume() {
-        let resume = admitted(true).intent(false);
+        let resume = admitted().intent(false);
         for cause in [Cause::TimedOut, Cause::NoSuchVolume, Cause::Shortage, Cause::Unknown] {
             assert_eq!(after(cause, resume, None), RETRY, "{cause:?}");
         }

@@ -10,12 +10,12 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use zcstore_os::Clock;
-use zcstore_protocol::control::ClientId;
+use zcstore_protocol::control::{BootId, ClientId};
 use zcstore_transport::InitiatorChannel;
 
 use super::connector::Connector;
 use super::core::Core;
-use super::identity::{BootId, Identity};
+use super::identity::Identity;
 use super::session::PoolSize;
 pub use super::state::State;
 use super::{Disk, DiskOptions, DiskQueue, DiskStatus};

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::trailer;
 use super::{
-    Access, Admission, Allocation, Blob, Client, Fault, Features, Lineage, Notice, Summary,
-    TargetSummary, Text, Trailer, Transport,
+    Access, Admission, Allocation, Blob, Client, Fault, Features, Host, Lineage, Notice, Summary,
+    TargetSummary, Text, Transport,
 };
 use crate::{Depth, Geometry, QueueId, RegionId, VolumeOffset};
 
@@ -16,7 +17,7 @@ use crate::{Depth, Geometry, QueueId, RegionId, VolumeOffset};
 pub enum Call {
     /// Attach to a volume. Always first.
     Open {
-        /// What the initiator can do beyond version 1.
+        /// The initiator's.
         features: Features,
         /// Empty for the default volume.
         volume: Text,
@@ -24,8 +25,12 @@ pub enum Call {
         io_timeout: Duration,
         /// Whether it will write.
         access: Access,
-        /// Who it is, if it has a client id.
-        client: Trailer<Client>,
+        /// Who it is.
+        #[serde(with = "trailer")]
+        client: Client,
+        /// Where it runs.
+        #[serde(with = "trailer")]
+        host: Host,
     },
     /// Add a region, with the lowest id that is free.
     Lend {
@@ -45,19 +50,21 @@ pub enum Call {
     Close,
     /// Describe the tenant's volume with this number, from 0.
     Summarize(u32),
-    /// Take a region back. It needs [`Features::LIVE`].
+    /// Take a region back.
     Reclaim(RegionId),
-    /// Close a queue. It needs [`Features::LIVE`].
+    /// Close a queue.
     CloseQueue(QueueId),
-    /// Describe the relay's target with this number, from 0. It needs [`Features::PATHS`] of the relay.
+    /// Describe the relay's target with this number, from 0.
     SummarizeTarget(u16),
-    /// Say which parts of a range hold data. It needs [`Features::HOLES`].
+    /// Say which parts of a range hold data.
     Map {
         /// Where the range starts.
         offset: VolumeOffset,
         /// Its length, which is not zero.
         length: u64,
     },
+    /// Let a lasting claim end with this connection. It needs [`Features::LASTING_CLAIMS`].
+    Release,
 }
 
 /// From the relay.
@@ -73,8 +80,15 @@ pub enum Answer {
         transport: Transport,
         /// The volume's.
         lineage: Lineage,
-        /// What a relay of the first release leaves out.
-        more: Trailer<OpenedTrailer>,
+        /// The relay's own features, which tell who lacks one that the connection lacks.
+        #[serde(with = "trailer")]
+        relay_features: Features,
+        /// What the client resumes with.
+        #[serde(with = "trailer")]
+        admission: Admission,
+        /// Whether the client has a claim that lasts until [`Call::Release`].
+        #[serde(with = "trailer")]
+        has_lasting_claim: bool,
     },
     /// Answers [`Call::Lend`].
     Lent,
@@ -93,21 +107,14 @@ pub enum Answer {
     Reclaimed,
     /// Answers [`Call::CloseQueue`].
     QueueClosed,
-    /// The call failed, and changed nothing. It needs [`Features::LIVE`].
+    /// The call failed, and changed nothing.
     Refused(Fault),
-    /// It may come at any time, and answers no call. It needs [`Features::NOTICES`].
+    /// It may come at any time, and answers no call.
     Notice(Notice),
     /// Answers [`Call::SummarizeTarget`]; `None` past the last target.
     TargetSummary(Option<TargetSummary>),
     /// Answers [`Call::Map`].
     Allocation(Allocation),
-}
-
-/// The rest of [`Answer::Opened`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct OpenedTrailer {
-    /// The relay's own features, which tell who lacks one that the connection lacks.
-    pub relay_features: Features,
-    /// For a client that the target has fenced by its id.
-    pub admission: Option<Admission>,
+    /// Answers [`Call::Release`], once the target has recorded it.
+    Released,
 }

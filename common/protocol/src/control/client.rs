@@ -4,18 +4,37 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::VolumeId;
+use super::values::{Text, VolumeId};
 
 /// Names a client across its connections. It is random, and no message reveals it to another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ClientId(pub [u8; 16]);
 
-/// Rises with each connection that a client tries to open.
+/// Rises with each connection that a client tries to open. A client never uses one twice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Epoch(pub u64);
 
-/// A client that asks to have its older connections fenced.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// Rises whenever the right to write a volume passes to somebody else.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Generation(pub u64);
+
+/// Names one run of a machine's kernel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct BootId(pub [u8; 16]);
+
+/// The machine that a client runs on, as the client describes it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Host {
+    /// Only for people to read.
+    pub name: Text,
+    /// Tells a client from its clone.
+    pub boot: BootId,
+    /// Whether it stores the client's id persistently. The client can then come back for its claim.
+    pub keeps_id: bool,
+}
+
+/// Who opens a connection. The target fences the same client's older connections.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Client {
     /// The same for all its connections.
     pub id: ClientId,
@@ -26,9 +45,10 @@ pub struct Client {
 }
 
 /// What a client expects of the volume that it opens.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Intent {
-    /// Nothing about its past. A writer is refused while a conflicting one is connected.
+    /// Nothing about its past. A writer is refused while another has the claim.
+    #[default]
     New,
     /// It is as the client left it. If not, the client is refused and nothing changes.
     Resume(Admission),
@@ -37,14 +57,14 @@ pub enum Intent {
 }
 
 /// What a target tells a client that it has admitted, for the client to resume with.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Admission {
     /// Which volume it was.
     pub volume: VolumeId,
-    /// The epoch that was admitted.
+    /// The volume's record will never again have a lower epoch for this client.
     pub epoch: Epoch,
-    /// How often the volume had been taken over by then.
-    pub take_overs: u64,
+    /// A writer resumes only in this one.
+    pub generation: Generation,
 }
 
 /// An initiator's process, as the relay's kernel vouches for it.

@@ -4,7 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Text, Trailer};
+use super::trailer;
+use super::values::Text;
+use crate::limits::Excess;
 
 /// One of the three programs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,7 +33,7 @@ impl fmt::Display for Role {
 macro_rules! causes {
     ($($(#[$doc:meta])+ $name:ident = $number:literal,)+) => {
         /// Why something failed. Decide by this, and show the error's text to people.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
         #[serde(from = "u8", into = "u8")]
         #[non_exhaustive]
         pub enum Cause {
@@ -50,7 +52,8 @@ macro_rules! causes {
 }
 
 causes! {
-    /// The peer is of a release that gives no cause, or gave one that this release lacks.
+    /// The peer gave a cause that this release lacks.
+    #[default]
     Unknown = 0,
     /// A peer closed its socket or died.
     Disconnected = 1,
@@ -72,9 +75,9 @@ causes! {
     Denied = 9,
     /// The tenant has no volume of that name.
     NoSuchVolume = 10,
-    /// A peer or the volume lacks the feature.
+    /// The volume or the fabric cannot do that.
     Unsupported = 11,
-    /// Another writer has the volume now.
+    /// Another writer has the volume now, or has a claim to it.
     Claimed = 12,
     /// Another client has taken the volume over.
     TakenOver = 13,
@@ -86,7 +89,7 @@ causes! {
     Evicted = 16,
     /// The name now leads to another volume, or to one that has shrunk.
     OtherVolume = 17,
-    /// The target's machine was rebooted, and changes had not been flushed.
+    /// The target has lost changes that had not been flushed, by a reboot or a failed sync.
     Rebooted = 18,
     /// This program has closed the connection.
     Closed = 19,
@@ -102,21 +105,19 @@ causes! {
     ReadOnly = 24,
     /// Lent memory has vanished: its file was truncated, or a huge page could not be allocated.
     MemoryFault = 25,
-/// Another target has the volume's lock, and this client may not take it from there.
-Locked = 26,
-/// The volume is not served over this fabric.
-OtherFabric = 27,
+    /// Another target has the volume's lock, and this client may not take it from there.
+    Locked = 26,
+    /// The volume is not served over this fabric.
+    OtherFabric = 27,
+    /// One of the programs has to be upgraded.
+    Outdated = 28,
+    /// The same client is connected from another boot: its machine's last one, or a clone's.
+    OtherBoot = 29,
 }
 
 impl From<Cause> for u8 {
     fn from(cause: Cause) -> Self {
         cause as u8
-    }
-}
-
-impl From<Trailer<Cause>> for Cause {
-    fn from(trailer: Trailer<Cause>) -> Self {
-        trailer.0.unwrap_or(Self::Unknown)
     }
 }
 
@@ -128,13 +129,14 @@ pub struct Fault {
     pub role: Role,
     /// What it did, as the rest of a sentence that starts with its name.
     pub reason: Text,
-    cause: Trailer<Cause>,
+    #[serde(with = "trailer")]
+    cause: Cause,
 }
 
 impl Fault {
     /// A fault of `role`.
     pub fn new(role: Role, cause: Cause, reason: impl fmt::Display) -> Self {
-        Self { role, reason: Text::of(reason), cause: cause.into() }
+        Self { role, reason: Text::of(reason), cause }
     }
 
     /// `role` has sent a message that the protocol does not allow at this point.
@@ -161,6 +163,13 @@ impl Fault {
 
     /// Its cause.
     pub fn cause(&self) -> Cause {
-        self.cause.into()
+        self.cause
+    }
+}
+
+impl Excess {
+    /// The fault of whoever has asked.
+    pub fn blame(self, caller: Role) -> Fault {
+        Fault::new(caller, Cause::Invalid, format_args!("asked too much: {self}"))
     }
 }

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::trailer;
 use super::{
-    Access, Admission, Allocation, Blob, Cause, Client, Fault, Features, Lineage, Location, Notice,
-    Process, Site, Summary, Text, Trailer, Transport, Transports,
+    Access, Admission, Allocation, Blob, Cause, Client, Fault, Features, Host, Lineage, Location,
+    Notice, Process, Site, Summary, Text, Transport, Transports,
 };
 use crate::{ConnectionId, Depth, Geometry, Incarnation, QueueId, RegionId, RelayId, VolumeOffset};
 
@@ -15,7 +16,7 @@ use crate::{ConnectionId, Depth, Geometry, Incarnation, QueueId, RegionId, Relay
 pub enum ToTarget {
     /// Always first. The target ends this relay's earlier link with the same key.
     Hello {
-        /// What the relay can do beyond version 1.
+        /// The relay's.
         features: Features,
         /// Which relay this is.
         relay: RelayId,
@@ -73,8 +74,17 @@ pub enum Call {
         io_timeout: Duration,
         /// Whether it will write.
         access: Access,
-        /// What a relay of the first release leaves out.
-        more: Trailer<OpenTrailer>,
+        /// The features that initiator, relay and target all have.
+        #[serde(with = "trailer")]
+        features: Features,
+        /// Who the initiator is.
+        #[serde(with = "trailer")]
+        client: Client,
+        /// Its process, if the channel can tell.
+        process: Option<Process>,
+        /// Where it runs.
+        #[serde(with = "trailer")]
+        host: Host,
     },
     /// Add a region, with the lowest id that is free.
     Lend {
@@ -94,11 +104,11 @@ pub enum Call {
     Close,
     /// Describe the tenant's volume with this number, from 0.
     Summarize(u32),
-    /// Let go of a region. It needs [`Features::LIVE`].
+    /// Let go of a region.
     Reclaim(RegionId),
-    /// Close a queue. It needs [`Features::LIVE`].
+    /// Close a queue.
     CloseQueue(QueueId),
-    /// Say what [`Call::Open`] would find. It opens nothing, and needs [`Features::PATHS`].
+    /// Say what [`Call::Open`] would find. It opens nothing.
     Locate {
         /// Empty for the default tenant.
         tenant: Text,
@@ -107,24 +117,15 @@ pub enum Call {
         /// What the connection wants to do.
         access: Access,
     },
-    /// Say which parts of a range hold data. It needs [`Features::HOLES`].
+    /// Say which parts of a range hold data.
     Map {
         /// Where the range starts.
         offset: VolumeOffset,
         /// Its length, which is not zero.
         length: u64,
     },
-}
-
-/// The rest of [`Call::Open`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct OpenTrailer {
-    /// The features that initiator, relay and target all have.
-    pub features: Features,
-    /// Who the initiator is, if it has a client id.
-    pub client: Option<Client>,
-    /// Its process, if the channel can tell.
-    pub process: Option<Process>,
+    /// Let a lasting claim end with this connection. It needs [`Features::LASTING_CLAIMS`].
+    Release,
 }
 
 /// What a target says about a connection.
@@ -142,8 +143,12 @@ pub enum Answer {
         volume: Text,
         /// Whether its tenant has a latency objective.
         is_urgent: bool,
-        /// For a connection with a client id.
-        admission: Trailer<Admission>,
+        /// What the client resumes with.
+        #[serde(with = "trailer")]
+        admission: Admission,
+        /// Whether the client has a claim that lasts until [`Call::Release`].
+        #[serde(with = "trailer")]
+        has_lasting_claim: bool,
     },
     /// Answers [`Call::Lend`].
     Lent,
@@ -155,22 +160,23 @@ pub enum Answer {
     /// Answers [`Call::Close`]: none of the connection's requests can land any more.
     Closed,
     /// The connection cannot go on. It may come at any time; the relay still has to close it.
-    Failed(Text, Trailer<Cause>),
+    Failed(Text, #[serde(with = "trailer")] Cause),
     /// Answers [`Call::Summarize`]; `None` past the last volume.
     Summary(Option<Summary>),
     /// Answers [`Call::Reclaim`].
     Reclaimed,
     /// Answers [`Call::CloseQueue`].
     QueueClosed,
-    /// The call failed, and changed nothing. It needs [`Features::LIVE`].
+    /// The call failed, and changed nothing.
     Refused(Fault),
-    /// It may come at any time, and answers no call. It needs [`Features::NOTICES`].
+    /// It may come at any time, and answers no call.
     Notice(Notice),
-    /// Replaces `is_urgent` of [`Answer::Opened`]. It may come at any time, and answers no call. It
-    /// needs [`Features::NOTICES`] of the relay alone.
+    /// Replaces `is_urgent` of [`Answer::Opened`]. It may come at any time, and answers no call.
     Urgency(bool),
     /// Answers [`Call::Locate`].
     Located(Result<Location, Fault>),
     /// Answers [`Call::Map`].
     Allocation(Allocation),
+    /// Answers [`Call::Release`], once that has been recorded.
+    Released,
 }

@@ -1,8 +1,8 @@
 //! Set-up and teardown messages, in the postcard encoding.
 //!
 //! Variants are numbered by position and bytes after a message are ignored, so a later version may
-//! append variants and fields but must never reorder them. An appended field is a [`Trailer`], and
-//! an appended variant is sent only to a peer that has its feature.
+//! append variants and fields but must never reorder them. An appended field is a trailer
+//! (`trailer.rs`), and an appended variant is sent only to a peer that has its feature.
 
 mod allocation;
 pub mod channel;
@@ -20,16 +20,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use allocation::{Allocation, Run};
-pub use client::{Admission, Client, ClientId, Epoch, Intent, Process};
+pub use client::{Admission, BootId, Client, ClientId, Epoch, Generation, Host, Intent, Process};
 pub use fault::{Cause, Fault, Role};
 pub use features::Features;
 pub use framing::{Deframer, frame};
 pub use preamble::{Preamble, Purpose};
-pub use trailer::Trailer;
-pub use values::{Blob, Site, Text, Transport, Transports};
+pub use values::{Blob, Site, Text, Transport, Transports, VolumeId};
 pub use volume::{
-    Access, Activity, Lineage, Location, Notice, Summary, SummaryTrailer, TargetSummary, VolumeId,
-    shown_name,
+    Access, Activity, ClaimSummary, Lineage, Location, Notice, Summary, TargetSummary, shown_name,
 };
 
 use crate::limits::MAX_CONTROL_BYTES;

@@ -51,6 +51,10 @@ impl fmt::Display for Text {
     }
 }
 
+/// Names a volume for as long as it keeps its flushed data, whatever its size and block size.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VolumeId(pub [u8; 16]);
+
 /// A kind of fabric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Transport {

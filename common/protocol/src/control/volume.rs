@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{ClientId, Text, Trailer};
+use super::client::ClientId;
+use super::trailer;
+use super::values::{Text, VolumeId};
 use crate::Geometry;
 
 /// What people are shown for a tenant's or a volume's name, since the default one's is empty.
@@ -17,12 +19,11 @@ pub enum Access {
     ReadWrite,
     /// Only read. Never refused.
     ReadOnly,
-    /// Claim the volume: be its only writer, but for other connections of the same client.
+    /// Claim the volume, and so be its only writer. The id is the client's own.
     Exclusive(ClientId),
     /// As `ReadOnly`, for a connection that only asks for summaries. It need name no volume.
     Observe,
-    /// The same at the relay's target with this number. It needs [`Features::PATHS`](super::Features::PATHS) of the relay, and
-    /// never reaches a target.
+    /// The same at the relay's target with this number. It never reaches a target.
     ObserveTarget(u16),
 }
 
@@ -53,21 +54,6 @@ pub struct TargetSummary {
     pub is_up: bool,
 }
 
-/// The rest of a [`Summary`].
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SummaryTrailer {
-    /// Whether any tenant has the volume open for writing, at this target.
-    pub has_writer: bool,
-    /// What this target is to it.
-    pub location: Location,
-    /// Why this target cannot serve it now, if so.
-    pub problem: Option<Text>,
-}
-
-/// Names a volume for as long as it keeps its flushed data, whatever its size and block size.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct VolumeId(pub [u8; 16]);
-
 /// What a target tells a connection without being asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Notice {
@@ -75,20 +61,31 @@ pub enum Notice {
     Grown(u64),
 }
 
-/// Lets an initiator that connects again tell whether the volume is as it left it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// Lets an initiator that connects again tell whether the volume has kept its unflushed writes.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Lineage {
-    /// The same for as long as the flushed data and the capacity are: for a file, across restarts.
-    pub volume: [u8; 16],
-    /// The same for as long as writes that were not flushed are kept: for a file, until a reboot.
+    reserved: [u8; 16],
+    /// The same for as long as those are kept: for a file, until a reboot or a failed sync.
     pub cache: [u8; 16],
     /// Whether the data outlives the target.
     pub is_durable: bool,
-    /// Which run of the target this is.
-    pub run: [u8; 16],
-    /// How often in this run the volume has gone to a new claim, or to writers without one.
-    pub handovers: u64,
+    more_reserved: ([u8; 16], u64),
 }
+
+impl Lineage {
+    /// See the fields.
+    pub fn new(cache: [u8; 16], is_durable: bool) -> Self {
+        Self { cache, is_durable, ..Self::default() }
+    }
+}
+
+impl PartialEq for Lineage {
+    fn eq(&self, other: &Self) -> bool {
+        (self.cache, self.is_durable) == (other.cache, other.is_durable)
+    }
+}
+
+impl Eq for Lineage {}
 
 /// One of a tenant's volumes, as that tenant sees it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -103,8 +100,27 @@ pub struct Summary {
     pub is_durable: bool,
     /// The tenant's own use of it.
     pub activity: Activity,
-    /// What a target of the first release leaves out.
-    pub more: Trailer<SummaryTrailer>,
+    /// Whether any tenant has the volume open for writing, at this target.
+    #[serde(with = "trailer")]
+    pub has_writer: bool,
+    /// What this target is to it.
+    pub location: Location,
+    /// Why this target cannot serve it now, if so.
+    pub problem: Option<Text>,
+    /// The claim that keeps other writers out, if there is one.
+    #[serde(with = "trailer")]
+    pub claim: Option<ClaimSummary>,
+}
+
+/// Who has a volume's claim.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClaimSummary {
+    /// The client's tenant, as people are shown it.
+    pub tenant: Text,
+    /// The name of the client's machine. Empty if the client has not given one.
+    pub host: Text,
+    /// When the client was last known to be connected, in seconds since 1970, unless it is now.
+    pub away_since: Option<u64>,
 }
 
 /// What is under way now, and totals since the target started.

@@ -2,8 +2,8 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use zcstore_protocol::control::{
-    Access, Blob, Cause, Client, ClientId, CodecError, Deframer, Epoch, Fault, Features, Intent,
-    Preamble, Purpose, Role, Text, Trailer, Transport, channel, decode, encode, frame, link,
+    Access, Blob, BootId, Cause, Client, ClientId, CodecError, Deframer, Epoch, Fault, Features,
+    Host, Intent, Preamble, Purpose, Role, Text, Transport, channel, decode, encode, frame, link,
 };
 use zcstore_protocol::limits::{MAX_CONTROL_BYTES, MAX_DEPTH, MAX_TEXT_BYTES};
 use zcstore_protocol::{
@@ -31,7 +31,10 @@ fn link_call() -> impl Strategy<Value = link::Call> {
                     transport,
                     io_timeout,
                     access: Access::ReadOnly,
-                    more: Trailer::NONE,
+                    features: Features::OURS,
+                    client: Client::default(),
+                    process: None,
+                    host: Host::default(),
                 }
             }
         ),
@@ -151,32 +154,36 @@ fn the_wire_format_is_the_documented_one() {
     assert_eq!(Reply::new(tag, Status::MISALIGNED).as_bytes(), [3, 0, 9, 0, 3, 0, 0, 0]);
 
     let open = channel::Call::Open {
-        features: Features::NONE,
-        volume: Text::of("db"),
-        io_timeout: Duration::from_secs(5),
-        access: Access::ReadOnly,
-        client: Trailer::NONE,
-    };
-    assert_eq!(encode(&open).unwrap(), [0, 0, 2, b'd', b'b', 5, 0, 1]);
-}
-
-#[test]
-fn a_trailer_follows_the_first_releases_bytes_and_is_never_read_in_part() {
-    let open = |client| channel::Call::Open {
         features: Features::OURS,
         volume: Text::of("db"),
         io_timeout: Duration::from_secs(5),
         access: Access::ReadOnly,
-        client,
+        client: Client { id: ClientId([9; 16]), epoch: Epoch(3), intent: Intent::New },
+        host: Host { name: Text::of("h"), boot: BootId([8; 16]), keeps_id: true },
     };
-    let client = Client { id: ClientId([9; 16]), epoch: Epoch(3), intent: Intent::TakeOver };
-    let (short, long) = (open(Trailer::NONE), open(client.into()));
-    let [short_wire, long_wire] = [&short, &long].map(|call| encode(call).unwrap());
-    assert_eq!(short_wire, [0, 63, 2, b'd', b'b', 5, 0, 1]);
-    assert_eq!(long_wire, [&short_wire[..], &[1], &[9; 16], &[3, 2]].concat());
-    assert_eq!([decode(&short_wire), decode(&long_wire)], [Ok(short), Ok(long)]);
-    for cut in short_wire.len() + 1..long_wire.len() {
-        assert!(decode::<channel::Call>(&long_wire[..cut]).is_err(), "{cut}");
+    assert_eq!(
+        encode(&open).unwrap(),
+        [&[0, 127, 2, b'd', b'b', 5, 0, 1, 1][..], &[9; 16], &[3, 0, 1, 1, b'h'], &[8; 16], &[1]]
+            .concat()
+    );
+}
+
+#[test]
+fn a_trailer_is_its_default_if_the_message_ends_before_it_and_is_never_read_in_part() {
+    let open = |host| channel::Call::Open {
+        features: Features::OURS,
+        volume: Text::of("db"),
+        io_timeout: Duration::from_secs(5),
+        access: Access::ReadOnly,
+        client: Client::default(),
+        host,
+    };
+    let wire =
+        encode(&open(Host { name: Text::of("h"), boot: BootId([8; 16]), keeps_id: true })).unwrap();
+    let before_host = wire.len() - 20;
+    assert_eq!(decode(&wire[..before_host]), Ok(open(Host::default())));
+    for cut in before_host + 1..wire.len() {
+        assert!(decode::<channel::Call>(&wire[..cut]).is_err(), "{cut}");
     }
 }
 

@@ -65,10 +65,7 @@ impl Volume for MemoryVolume {
     }
 
     fn identity(&self) -> Identity {
-        Identity {
-            id: VolumeId(self.id),
-            lineage: Lineage { volume: self.id, ..Lineage::default() },
-        }
+        Identity { id: VolumeId(self.id), lineage: Lineage::default() }
     }
 
     fn pages(&self) -> Option<&Memory> {

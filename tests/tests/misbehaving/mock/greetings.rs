@@ -1,5 +1,4 @@
 //! The messages that open a stream, a link or a connection. Only this file knows their fields.
-//! Unless one says otherwise, they are those of the first release, which has no features.
 
 use std::time::Duration;
 
@@ -7,7 +6,8 @@ use zcstore_harness::Wire;
 use zcstore_os::host;
 use zcstore_protocol::control::link::{self, ToRelay, ToTarget};
 use zcstore_protocol::control::{
-    Access, Blob, Client, Features, Lineage, Preamble, Purpose, Text, Trailer, Transport, channel,
+    Access, Admission, Blob, Client, ClientId, Features, Host, Lineage, Preamble, Purpose, Text,
+    Transport, channel,
 };
 use zcstore_protocol::{Geometry, Incarnation, RelayId};
 use zcstore_transport::link::our_site;
@@ -19,34 +19,39 @@ pub fn preamble(purpose: Purpose) -> [u8; Preamble::BYTES] {
     Preamble::clear(purpose).encode()
 }
 
+pub fn new_client() -> Client {
+    Client { id: ClientId(host::random().unwrap()), ..Client::default() }
+}
+
 pub fn open() -> channel::Call {
     open_with("", IO_TIMEOUT)
 }
 
 pub fn open_with(volume: &str, io_timeout: Duration) -> channel::Call {
     channel::Call::Open {
-        features: Features::NONE,
+        features: Features::OURS,
         volume: Text::of(volume),
         io_timeout,
         access: Access::ReadWrite,
-        client: Trailer::NONE,
+        client: new_client(),
+        host: Host::default(),
     }
 }
 
-/// From an initiator that has every feature.
-pub fn open_as(access: Access, client: Option<Client>) -> channel::Call {
+pub fn open_as(access: Access, client: Client) -> channel::Call {
     channel::Call::Open {
         features: Features::OURS,
         volume: Text::default(),
         io_timeout: IO_TIMEOUT,
         access,
-        client: Trailer(client),
+        client,
+        host: Host::default(),
     }
 }
 
 /// From a relay that the target has not met.
 pub fn hello() -> ToTarget {
-    hello_with(Features::NONE)
+    hello_with(Features::OURS)
 }
 
 pub fn hello_with(features: Features) -> ToTarget {
@@ -56,7 +61,7 @@ pub fn hello_with(features: Features) -> ToTarget {
 
 pub fn welcome(wire: Wire) -> ToRelay {
     ToRelay::Welcome {
-        features: Features::NONE,
+        features: Features::OURS,
         incarnation: Incarnation([2; 16]),
         offers: [transport(wire)].into_iter().collect(),
         site: our_site(),
@@ -71,7 +76,10 @@ pub fn open_on_link(wire: Wire) -> link::Call {
         transport: transport(wire),
         io_timeout: IO_TIMEOUT,
         access: Access::ReadWrite,
-        more: Trailer::NONE,
+        features: Features::OURS,
+        client: new_client(),
+        process: None,
+        host: Host::default(),
     }
 }
 
@@ -82,7 +90,8 @@ pub fn opened_on_link(geometry: Geometry, invitation: Blob) -> link::Answer {
         lineage: Lineage::default(),
         volume: Text::default(),
         is_urgent: false,
-        admission: Trailer::NONE,
+        admission: Admission::default(),
+        has_lasting_claim: false,
     }
 }
 

@@ -3,8 +3,7 @@
 use std::os::fd::AsFd;
 
 use zcstore_harness::Wire;
-use zcstore_protocol::control::Features;
-use zcstore_protocol::control::link::{Answer, Call, OpenTrailer, ToRelay, ToTarget};
+use zcstore_protocol::control::link::{Answer, Call, ToRelay, ToTarget};
 use zcstore_protocol::control::{Blob, Fault, Purpose};
 use zcstore_protocol::{ConnectionId, Depth, Reply, Request};
 
@@ -18,31 +17,19 @@ pub struct Relay {
     socket: Option<Packets>,
     address: String,
     wire: Wire,
-    features: Features,
 }
 
 impl Relay {
     /// One that has sent its preamble.
     pub fn greet(address: &str, wire: Wire) -> Self {
         let link = Stream::connect(address, &greetings::preamble(Purpose::Link));
-        Self {
-            link,
-            id: ConnectionId(0),
-            socket: None,
-            address: address.into(),
-            wire,
-            features: Features::NONE,
-        }
+        Self { link, id: ConnectionId(0), socket: None, address: address.into(), wire }
     }
 
     /// One that has been welcomed.
     pub fn link(address: &str, wire: Wire) -> Self {
-        Self::link_with(address, wire, Features::NONE)
-    }
-
-    pub fn link_with(address: &str, wire: Wire, features: Features) -> Self {
-        let relay = Self { features, ..Self::greet(address, wire) };
-        relay.link.send(&greetings::hello_with(features));
+        let relay = Self::greet(address, wire);
+        relay.link.send(&greetings::hello());
         assert!(matches!(relay.link.receive(), ToRelay::Welcome { .. }));
         relay
     }
@@ -63,13 +50,7 @@ impl Relay {
     #[track_caller]
     pub fn invitation(&mut self) -> Blob {
         self.id.0 += 1;
-        let mut open = greetings::open_on_link(self.wire);
-        if let Call::Open { more, .. } = &mut open
-            && self.features != Features::NONE
-        {
-            *more = OpenTrailer { features: self.features, client: None, process: None }.into();
-        }
-        self.call(open);
+        self.call(greetings::open_on_link(self.wire));
         match self.answer() {
             Answer::Opened { invitation, .. } => invitation,
             other => panic!("{other:?}"),

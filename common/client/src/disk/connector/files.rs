@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use zcstore_os::Region;
 use zcstore_protocol::RegionId;
-use zcstore_protocol::control::{Cause, Features};
+use zcstore_protocol::control::Cause;
 
 use crate::disk::core::Core;
 use crate::disk::lent_file::Borrowed;
@@ -72,9 +72,6 @@ async fn lend(
     connection: &Connection,
     borrowed: &Borrowed,
 ) -> Result<RegionId, Error> {
-    connection
-        .negotiated
-        .require(Features::SEGMENTS, "take memory that belongs to another program")?;
     // On DOCA, no peer would say so.
     if borrowed.file.is_truncated() {
         return Err(Error::MemoryFault);

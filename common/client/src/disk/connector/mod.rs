@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use zcstore_protocol::control::{Cause, Features, Intent};
+use zcstore_protocol::control::{Cause, Intent};
 
 pub use self::thread::ConnectorThread;
 use super::core::{Core, Phase};
@@ -144,7 +144,7 @@ impl Connector {
         self.core.state.save(&self.identity);
         let access = options.access.on_wire(client.id);
         Ok(Step::Opening(Box::pin(async move {
-            Connection::negotiate(control, &options, access, Some(client)).await
+            Connection::negotiate(control, &options, access, client).await
         })))
     }
 
@@ -160,7 +160,6 @@ impl Connector {
     fn admit(&mut self, connection: Connection) -> Result<Step, Error> {
         let (state, negotiated) = (&self.core.state, &connection.negotiated);
         if self.intent() == Intent::TakeOver {
-            negotiated.require(Features::FENCING, "take a volume over")?;
             // A replacement would take the volume over a second time.
             self.replacement = None;
         }

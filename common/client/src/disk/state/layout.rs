@@ -1,11 +1,13 @@
 //! The bytes of a state file. `docs/library.md` gives the same format in prose.
 
 use blake2::{Blake2s256, Digest};
-use zcstore_protocol::control::{Admission, Cause, ClientId, Epoch, Lineage, VolumeId};
+use zcstore_protocol::control::{
+    Admission, BootId, Cause, ClientId, Epoch, Generation, Lineage, VolumeId,
+};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
 use crate::Access;
-use crate::disk::identity::{BootId, Identity, KnownVolume};
+use crate::disk::identity::{Identity, KnownVolume};
 
 pub const FILE_BYTES: usize = 4096;
 pub const MAGIC: [u8; 16] = *b"zcstore state\n\0\0";
@@ -78,13 +80,9 @@ pub fn encode(identity: &Identity) -> RecordWords {
     }
     if let Some(KnownVolume { lineage, admission }) = identity.volume {
         record.flags |= HAS_VOLUME | if lineage.is_durable { IS_DURABLE } else { 0 };
-        (record.lineage_volume, record.cache) = (lineage.volume, lineage.cache);
-        (record.run, record.handovers) = (lineage.run, lineage.handovers);
-        if let Some(Admission { volume, epoch, take_overs }) = admission {
-            record.flags |= HAS_ADMISSION;
-            (record.volume, record.admitted_epoch, record.take_overs) =
-                (volume.0, epoch.0, take_overs);
-        }
+        record.flags |= HAS_ADMISSION;
+        (record.cache, record.volume) = (lineage.cache, admission.volume.0);
+        (record.admitted_epoch, record.take_overs) = (admission.epoch.0, admission.generation.0);
     }
     record.checksum = record.digest();
     transmute!(record)
@@ -94,24 +92,18 @@ pub fn encode(identity: &Identity) -> RecordWords {
 pub fn decode(words: RecordWords) -> Option<Identity> {
     let record: Record = transmute!(words);
     let has = |flag| record.flags & flag != 0;
-    let lineage = Lineage {
-        volume: record.lineage_volume,
-        cache: record.cache,
-        is_durable: has(IS_DURABLE),
-        run: record.run,
-        handovers: record.handovers,
-    };
-    let admission = has(HAS_ADMISSION).then_some(Admission {
+    let lineage = Lineage::new(record.cache, has(IS_DURABLE));
+    let admission = Admission {
         volume: VolumeId(record.volume),
         epoch: Epoch(record.admitted_epoch),
-        take_overs: record.take_overs,
-    });
+        generation: Generation(record.take_overs),
+    };
     (record.checksum == record.digest()).then_some(Identity {
         client: ClientId(record.client),
         epoch: Epoch(record.epoch),
         access: *ACCESSES.get(usize::from(record.access))?,
         boot: BootId(record.boot),
-        volume: has(HAS_VOLUME).then_some(KnownVolume { lineage, admission }),
+        volume: has(HAS_ADMISSION).then_some(KnownVolume { lineage, admission }),
         fault: has(HAS_FAULT).then_some(Cause::from(record.fault)),
     })
 }

@@ -6,7 +6,7 @@ use super::*;
 use crate::disk::identity::tests::admitted;
 
 fn saved_file(path: &Path) -> Vec<u8> {
-    StateFile::open(path).unwrap().0.save(&admitted(true));
+    StateFile::open(path).unwrap().0.save(&admitted());
     fs::read(path).unwrap()
 }
 
@@ -14,10 +14,15 @@ fn saved_file(path: &Path) -> Vec<u8> {
 fn a_successor_finds_what_was_saved_last() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("state");
-    let evicted = Identity { fault: Some(Cause::Evicted), ..admitted(true) };
-    let reader = Identity { access: crate::Access::ReadOnly, volume: None, ..admitted(true) };
+    let evicted = Identity { fault: Some(Cause::Evicted), ..admitted() };
+    let reader = Identity { access: crate::Access::ReadOnly, volume: None, ..admitted() };
     let mut last = None;
-    for (round, identity) in (0..).zip([admitted(false), admitted(true), evicted, reader]) {
+    for (round, identity) in (0..).zip([
+        Identity { epoch: Default::default(), volume: None, ..admitted() },
+        admitted(),
+        evicted,
+        reader,
+    ]) {
         let StateFile(state) = StateFile::open(&path).unwrap();
         assert_eq!(state.identity(), Ok(last.replace(identity)));
         assert_eq!((state.capacity(), state.durability().is_clean()), (round, round == 0));

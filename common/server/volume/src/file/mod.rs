@@ -125,7 +125,7 @@ impl FileVolume {
         if storage.data.metadata()?.nlink() == 0 {
             storage.size.expect_deletion();
         }
-        let (id, state_folder) = (origin.identity(capacity).id, tuning.state_folder.as_deref());
+        let (id, state_folder) = (origin.identity().id, tuning.state_folder.as_deref());
         let (store, stored_claim) = ClaimStore::open(&storage, id, state_folder);
         let evictions = EvictionStore::open(&storage, id, state_folder);
         let claims = store.start(&storage)?;
@@ -216,7 +216,7 @@ impl Volume for FileVolume {
     }
 
     fn identity(&self) -> Identity {
-        self.origin.identity(self.geometry().capacity)
+        self.origin.identity()
     }
 
     fn plan_queue(&self, depth: Depth, buffers: Buffers) -> io::Result<QueueBuilder> {

@@ -68,13 +68,9 @@ pub struct Origin {
 }
 
 impl Origin {
-    pub fn identity(&self, capacity: u64) -> Identity {
+    pub fn identity(&self) -> Identity {
         let Self { name, cache } = self;
-        let volume = host::digest(&format!("{name} {capacity}"));
-        Identity {
-            id: VolumeId(host::digest(name)),
-            lineage: Lineage { volume, cache: *cache, is_durable: true, ..Lineage::default() },
-        }
+        Identity { id: VolumeId(host::digest(name)), lineage: Lineage::new(*cache, true) }
     }
 }
 

@@ -124,20 +124,11 @@ impl Volume for RbdVolume {
 
     fn identity(&self) -> Identity {
         let Some(image) = self.status.state().image.clone() else {
-            return Identity {
-                lineage: Lineage { is_durable: true, ..Lineage::default() },
-                ..Identity::default()
-            };
+            return Identity { lineage: Lineage::new([0; 16], true), ..Identity::default() };
         };
-        let (id, volume) = (
-            host::digest(&format!("rbd {}", image.identity)),
-            host::digest(&format!("rbd {} {}", image.identity, image.bytes)),
-        );
+        let id = host::digest(&format!("rbd {}", image.identity));
         // No target has a cache of it, so moving to another loses nothing.
-        Identity {
-            id: VolumeId(id),
-            lineage: Lineage { volume, cache: id, is_durable: true, ..Lineage::default() },
-        }
+        Identity { id: VolumeId(id), lineage: Lineage::new(id, true) }
     }
 
     fn staging_bytes(&self, depth: Depth) -> usize {
