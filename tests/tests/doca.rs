@@ -2,38 +2,37 @@
 
 #![cfg(feature = "doca")]
 
-use std::process::Command;
-
 use rustix::process::Signal;
 use zcstore_harness::doca::{DPU, HOST, STORAGE};
 use zcstore_harness::{
-    Deployment, FREE_PORT, Process, Programs, any_cpu, binary, file_flag, unique_channel,
+    Deployment, FREE_PORT, Process, Programs, any_cpu, file_flag, unique_channel, wait_for,
 };
 
 const LOAD: &str = "--operation write --validate-writes --pattern random --output-format json";
 
-/// With `orderly`, the double aborts if a map is destroyed before its imports.
-fn start(program: &str, flags: &str, orderly: bool) -> Process {
-    let mut command = Command::new(binary(program));
-    command.args(flags.split_whitespace()).envs(orderly.then_some(("DOCA_DOUBLE_ORDERLY", "1")));
-    Process::spawn(&mut command)
+/// Has the double abort if a map is destroyed before its imports.
+const ORDERLY: Option<(&str, &str)> = Some(("DOCA_DOUBLE_ORDERLY", "1"));
+
+/// `setting` is one of the double's environment variables.
+fn start(program: &str, flags: &str, setting: Option<(&str, &str)>) -> Process {
+    Process::spawn(Programs::Current.command(program, flags).envs(setting))
 }
 
 /// No flag names the transport: it follows from the devices.
-fn deploy(orderly: bool) -> Deployment {
+fn deploy(setting: Option<(&str, &str)>) -> Deployment {
     let flags = format!("-d {STORAGE} {FREE_PORT} --capacity 16M");
-    let target = start("target_rdma", &flags, orderly);
+    let target = start("target_rdma", &flags, setting);
     let (address, channel) = (target.address(), unique_channel());
     let flags =
         format!("-d {DPU} -r {HOST} --storage-server {address} --command-channel-name {channel}");
-    let relay = start("comch_to_rdma", &flags, orderly);
+    let relay = start("comch_to_rdma", &flags, setting);
     relay.prints("transport doca");
     Deployment { relay, target, address, channel }
 }
 
 #[test]
 fn three_processes_run_validated_loads_and_tear_down_in_order() {
-    let mut deployment = deploy(true);
+    let mut deployment = deploy(ORDERLY);
     let cpu = any_cpu();
     let shapes = [
         (format!("-d {HOST} --cpu {cpu} --cpu {cpu}"), 5000),
@@ -45,7 +44,7 @@ fn three_processes_run_validated_loads_and_tear_down_in_order() {
         let flags = format!(
             "{LOAD} {shape} --run-limit-operation-count {count} --command-channel-name {channel}"
         );
-        let result = start("initiator_comch", &flags, true).wait().exited(0).json();
+        let result = start("initiator_comch", &flags, ORDERLY).wait().exited(0).json();
         assert_eq!((&result["transport"], &result["operations"]), (&"doca".into(), &count.into()));
         assert!(result["blocks_checked"].as_u64().unwrap() > 0);
     }
@@ -59,7 +58,7 @@ fn three_processes_run_validated_loads_and_tear_down_in_order() {
 #[test]
 fn each_lost_peer_is_survived_or_named() {
     let endless = format!("{LOAD} -d {HOST} --duration 1h");
-    let mut deployment = deploy(false);
+    let mut deployment = deploy(None);
     let doomed = deployment.initiator(&endless);
     doomed.logs("connected");
     drop(doomed);
@@ -73,7 +72,7 @@ fn each_lost_peer_is_survived_or_named() {
     deployment.relay.signal(Signal::TERM);
     deployment.relay.wait().exited(0);
 
-    let deployment = deploy(false);
+    let deployment = deploy(None);
     let mut initiator = deployment.initiator(&endless);
     initiator.logs("connected");
     deployment.relay.signal(Signal::KILL);
@@ -94,7 +93,7 @@ fn tenants_are_served_on_a_representor_and_warned_that_they_share_it() {
         "--tenant ann,representor={HOST},channel={ann} --tenant bob,representor={HOST},channel={bob}"
     );
     let relay =
-        start("comch_to_rdma", &format!("-d {DPU} --storage-server {address} {tenants}"), false);
+        start("comch_to_rdma", &format!("-d {DPU} --storage-server {address} {tenants}"), None);
     relay.prints("transport doca");
     relay.logs(&format!("share representor {HOST}"));
     let run = |channel: &str| {
@@ -132,7 +131,7 @@ fn a_wrong_device_or_representor_lists_the_candidates() {
         ),
     ];
     for (flags, status, message) in cases {
-        start("comch_to_rdma", &flags, false).wait().exited(status).logged(message);
+        start("comch_to_rdma", &flags, None).wait().exited(status).logged(message);
     }
 }
 
@@ -148,7 +147,7 @@ fn an_initiator_says_why_it_falls_back_to_the_software_channel() {
 
 #[test]
 fn the_doctor_reports_capabilities_and_the_version_says_doca() {
-    let report = start("zcstore", "doctor --require doca", false).wait().exited(0).stdout;
+    let report = start("zcstore", "doctor --require doca", None).wait().exited(0).stdout;
     for line in [
         "doca   ok",
         "for a relay's Comch it lacks a Comch server",
@@ -158,15 +157,15 @@ fn the_doctor_reports_capabilities_and_the_version_says_doca() {
     ] {
         assert!(report.contains(line), "{report}");
     }
-    assert!(start("comch_to_rdma", "-v", false).wait().stdout.contains("(with DOCA)"));
+    assert!(start("comch_to_rdma", "-v", None).wait().stdout.contains("(with DOCA)"));
 }
 
 #[test]
 fn a_relay_waits_for_its_dying_predecessors_channel() {
-    let Deployment { relay, target: _target, address, channel } = deploy(false);
+    let Deployment { relay, target: _target, address, channel } = deploy(None);
     let flags =
         format!("-d {DPU} -r {HOST} --storage-server {address} --command-channel-name {channel}");
-    let successor = start("comch_to_rdma", &flags, false);
+    let successor = start("comch_to_rdma", &flags, None);
     successor.logs("DOCA test double");
     drop(relay);
     successor.prints("ready");
@@ -183,7 +182,7 @@ fn a_relay_reaches_two_targets_through_its_scalable_function_and_idle_ones_sleep
     let flags = format!(
         "-d p0 --rdma-device mlx5_2 -r {HOST} --target {first} --target {second} --command-channel-name {channel}"
     );
-    let relay = start("comch_to_rdma", &flags, false);
+    let relay = start("comch_to_rdma", &flags, None);
     relay.logs("DOCA RDMA on mlx5_2");
     for (name, (target, _), _) in &targets {
         let flags = format!("{LOAD} -d {HOST} --volume {name} --run-limit-operation-count 500");
@@ -200,13 +199,13 @@ fn a_relay_reaches_two_targets_through_its_scalable_function_and_idle_ones_sleep
             std::thread::sleep(std::time::Duration::from_millis(20));
             target.context_switches()
         };
-        zcstore_harness::wait_for("the target to sleep", || (wakeups() == wakeups()).then_some(()));
+        wait_for("the target to sleep", || (wakeups() == wakeups()).then_some(()));
     }
 }
 
 #[test]
 fn a_queue_beyond_the_devices_limit_is_refused_with_the_limit() {
-    let deployment = deploy(false);
+    let deployment = deploy(None);
     let mut options = Deployment::options(&deployment.channel);
     options.device = Some(HOST.into());
     let connection = zcstore_client::Connection::open(&options).unwrap();
@@ -216,80 +215,42 @@ fn a_queue_beyond_the_devices_limit_is_refused_with_the_limit() {
     deployment.benchmark(&format!("-d {HOST} --run-limit-operation-count 100"));
 }
 
-/// Servers of one build on a double with only the quirk that is named.
-fn with_quirk(programs: &Programs, quirk: &str) -> (Deployment, impl Fn(&str, &str) -> Process) {
-    let (quirk, programs) = (quirk.to_owned(), programs.clone());
-    let start = move |name: &str, flags: &str| {
-        Process::spawn(programs.command(name, flags).env("DOCA_DOUBLE_QUIRKS", &quirk))
-    };
-    let target = start("target_rdma", &format!("-d {STORAGE} {FREE_PORT} --capacity 16M"));
-    let (address, channel) = (target.address(), unique_channel());
-    let relay = start(
-        "comch_to_rdma",
-        &format!("-d {DPU} -r {HOST} --storage-server {address} --command-channel-name {channel}"),
-    );
-    relay.prints("transport doca");
-    let place = format!("-d {HOST} --command-channel-name {channel}");
-    (Deployment { relay, target, address, channel }, move |name: &str, flags: &str| {
-        start(name, &format!("{flags} {place}"))
-    })
-}
-
-fn first_release() -> Programs {
-    Programs::In(
-        std::env::var_os("ZCSTORE_TEST_RELEASE").expect("run this with tests/scripts/doca").into(),
-    )
-}
-
-/// Kills one initiator, and has the next run a validated load. Returns all that was logged, if that fails.
-fn survives(programs: &Programs, quirk: &str) -> Result<(), String> {
-    let (deployment, start) = with_quirk(programs, quirk);
-    if quirk == "reused-connections" || quirk == "none" {
+/// The other tests have all the quirks at once, and one might hide what another does.
+#[test]
+fn with_each_quirk_alone_a_load_passes_after_an_initiator_was_killed() {
+    for quirk in
+        ["none", "switchdev", "small-limits", "late-payload", "reused-connections", "strict-stop"]
+    {
+        println!("{quirk}");
+        let setting = Some(("DOCA_DOUBLE_QUIRKS", quirk));
+        let deployment = deploy(setting);
+        let load = |length: &str| {
+            let channel = &deployment.channel;
+            let flags = format!("{LOAD} {length} -d {HOST} --command-channel-name {channel}");
+            start("initiator_comch", &flags, setting)
+        };
         // A target without a queue sleeps.
-        let (idle, _doomed) =
-            (deployment.target.cpu_seconds(), start("initiator_comch", "--duration 1h"));
-        zcstore_harness::wait_for("a load", || {
-            (deployment.target.cpu_seconds() > idle + 0.1).then_some(())
-        });
-    }
-    let ended = start(
-        "initiator_comch",
-        &format!("{LOAD} --control-timeout 3s --run-limit-operation-count 3000"),
-    )
-    .wait();
-    if ended.code == Some(0) { Ok(()) } else { Err(ended.stderr + &deployment.relay.log()) }
-}
-
-#[test]
-fn each_quirk_breaks_the_first_release_and_not_this_one() {
-    let symptoms = [
-        ("switchdev", "doca_ctx_start: DOCA_ERROR_NOT_SUPPORTED"),
-        ("small-limits", "DOCA_ERROR_INVALID_VALUE"),
-        ("late-payload", "the buffer was left as it was"),
-        ("reused-connections", "reused under its producer or consumer"),
-    ];
-    survives(&first_release(), "none").unwrap();
-    for (quirk, symptom) in symptoms {
-        let log = survives(&first_release(), quirk).expect_err(quirk);
-        assert!(log.contains(symptom), "{quirk}: {log}");
-        survives(&Programs::Current, quirk).unwrap();
+        let (idle, doomed) = (deployment.target.cpu_seconds(), load("--duration 1h"));
+        wait_for("a load", || (deployment.target.cpu_seconds() > idle + 0.1).then_some(()));
+        drop(doomed);
+        load("--run-limit-operation-count 3000").wait().exited(0);
     }
 }
 
 #[test]
-fn the_acceptance_test_passes_and_catches_the_first_releases_early_replies() {
-    let test = |deployment: &Deployment| {
+fn the_acceptance_test_passes_and_catches_a_device_that_completes_writes_early() {
+    let test = |deployment: Deployment| {
         let flags = format!(
             "doctor --test --capacity 16M -d {HOST} --command-channel-name {}",
             deployment.channel
         );
-        start("zcstore", &flags, false).wait()
+        start("zcstore", &flags, None).wait()
     };
-    assert!(test(&deploy(false)).exited(0).stdout.contains("over doca"));
-    let printed = test(&with_quirk(&first_release(), "late-payload").0).exited(1).stdout;
-    let line = printed.lines().find(|it| it.contains("FAIL  order of payload and reply"));
+    assert!(test(deploy(None)).exited(0).stdout.contains("over doca"));
+    let printed = test(deploy(Some(("DOCA_DOUBLE_EARLY_COMPLETIONS", "1")))).exited(1).stdout;
+    let line = printed.lines().find(|line| line.contains("FAIL  order of payload and reply"));
     assert!(
-        line.is_some_and(|it| it.ends_with("completed before its data had arrived")),
+        line.is_some_and(|line| line.ends_with("completed before its data had arrived")),
         "{printed}"
     );
 }

@@ -2,6 +2,7 @@
  * pages, but only over a connection that ends at the process that exported them. */
 #include "internal.h"
 
+#include <pthread.h>
 #include <sys/uio.h>
 #include <time.h>
 
@@ -145,6 +146,32 @@ static bool is_overtaken(struct doca_task *write)
 	return write->due_micros;
 }
 
+struct late_write {
+	pid_t owner;
+	struct iovec destination;
+	char data[];
+};
+
+static void *land_late(void *argument)
+{
+	struct late_write *write = argument;
+	usleep(PAYLOAD_DELAY_MICROS);
+	process_vm_writev(write->owner, &(struct iovec){write->data, write->destination.iov_len}, 1, &write->destination, 1, 0);
+	free(write);
+	return NULL;
+}
+
+/* A broken device, for `zcstore doctor --test` to catch: a write completes before its data lands. */
+static enum outcome complete_early(pid_t owner, const void *data, struct iovec destination)
+{
+	pthread_t thread;
+	struct late_write *write = malloc(sizeof *write + destination.iov_len);
+	*write = (struct late_write){owner, destination};
+	memcpy(write->data, data, destination.iov_len);
+	REQUIRE(!pthread_create(&thread, NULL, land_late, write) && !pthread_detach(thread), "the double cannot start a thread");
+	return DONE;
+}
+
 static enum outcome run_transfer(struct doca_task *task)
 {
 	struct doca_rdma *rdma = RDMA(task);
@@ -161,6 +188,8 @@ static enum outcome run_transfer(struct doca_task *task)
 		return WAIT;
 
 	struct iovec source = {from->data, from->data_length}, destination = {to->data + to->data_length, from->data_length};
+	if (is_write && getenv("DOCA_DOUBLE_EARLY_COMPLETIONS") && one_in(16))
+		return complete_early(remote->range.owner, from->data, destination);
 	ssize_t moved = !is_valid(remote) ? -1
 			: is_write	  ? process_vm_writev(remote->range.owner, &source, 1, &destination, 1, 0)
 					  : process_vm_readv(remote->range.owner, &destination, 1, &source, 1, 0);
