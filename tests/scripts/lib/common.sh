@@ -68,16 +68,3 @@ validated_run() {
     --transport "$2" --operation write --pattern random --validate-writes \
     --run-limit-operation-count 20000 --io-timeout 30s --output-format json
 }
-
-# unpack COMMIT FOLDER: puts a release's source in FOLDER/source, unless it is there.
-unpack() {
-  [[ ! -d $2/source ]] || return 0
-  git cat-file -e "$1^{commit}" 2>/dev/null || die "release $1 is not in this checkout's history.
-In a shallow clone, run 'git fetch --unshallow'; on GitHub Actions, give actions/checkout
-'fetch-depth: 0'. A source archive has no history, so use a clone in its place."
-  # An interrupted run must not leave half of a tree for the next to trust.
-  rm -rf "$2/unpacking"
-  mkdir -p "$2/unpacking"
-  git archive "$1" | tar --extract --directory "$2/unpacking"
-  mv "$2/unpacking" "$2/source"
-}

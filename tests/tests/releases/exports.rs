@@ -1,11 +1,9 @@
-//! `zcstore nbd` of either release, while the servers under it are killed, upgraded and rolled back.
+//! `zcstore nbd` of either release, while the servers under it are killed and replaced.
 
 use rustix::process::Signal;
-use vhost::VhostBackend;
-use zcstore_harness::virtio::{Frontend, Ram};
 use zcstore_harness::{Process, Wire};
 
-use crate::nbd_client::{Client, EIO, FIXED_NEWSTYLE, NO_ZEROES, Negotiation};
+use crate::nbd_client::{Client, EIO};
 use crate::nbd_load::Load;
 use crate::rig::Release::{New, Old};
 use crate::rig::Role::{Relay, Target};
@@ -13,19 +11,16 @@ use crate::rig::{FILE, MEMORY, Mix, Release, Rig, Role, assert_fails, end};
 
 crate::on_shm_and_tcp![
     either_export_outlives_kills_in_every_mix,
-    an_old_export_outlives_a_rolling_upgrade_and_its_rollback,
-    a_new_export_outlives_a_rolling_upgrade_and_its_rollback,
+    either_export_outlives_an_upgrade_of_the_servers_and_a_rollback_of_the_relay,
+    a_target_that_is_rolled_back_resumes_no_writer_and_takes_a_new_one,
     either_export_follows_the_other_in_every_mix,
     either_exports_claim_keeps_the_other_release_out,
     either_export_gives_up_memory_that_the_other_release_restarted,
-    either_export_gives_up_after_a_writer_of_the_other_release,
-    the_vhost_export_names_the_server_that_cannot_take_a_guests_memory,
+    a_claim_outlasts_its_connection_only_if_all_three_programs_are_new,
 ];
 
 fn export(rig: &Rig, release: Release) -> (Process, Client) {
-    let export = rig.client(release, "zcstore", "nbd --socket socket");
-    export.prints("ready");
-    (export, Negotiation::new(&rig.folder.path("socket"), FIXED_NEWSTYLE | NO_ZEROES).go())
+    rig.export(release, "socket", "")
 }
 
 /// Replaces one server after another under a load, which must notice nothing.
@@ -49,32 +44,38 @@ fn either_export_outlives_kills_in_every_mix(wire: Wire) {
     }
 }
 
-/// From each release to the other and back, with either server first, stopped or killed.
-fn outlives_upgrades(wire: Wire, release: Release) {
-    for (from, to) in [(Old, New), (New, Old)] {
+fn either_export_outlives_an_upgrade_of_the_servers_and_a_rollback_of_the_relay(wire: Wire) {
+    for release in Release::BOTH {
         for (first, second) in [(Target, Relay), (Relay, Target)] {
             for signal in [Signal::TERM, Signal::KILL] {
-                let steps = [(first, to), (second, to), (first, from), (second, from)];
-                outlives(Rig::new(Mix::only(from), wire, FILE), release, signal, &steps);
+                let steps = [(first, New), (second, New), (Relay, Old)];
+                outlives(Rig::new(Mix::only(Old), wire, FILE), release, signal, &steps);
             }
         }
     }
 }
 
-fn an_old_export_outlives_a_rolling_upgrade_and_its_rollback(wire: Wire) {
-    outlives_upgrades(wire, Old);
-}
-
-fn a_new_export_outlives_a_rolling_upgrade_and_its_rollback(wire: Wire) {
-    outlives_upgrades(wire, New);
+/// The old target cannot read today's claim, so it cannot tell who may resume.
+fn a_target_that_is_rolled_back_resumes_no_writer_and_takes_a_new_one(wire: Wire) {
+    for release in Release::BOTH {
+        let mut rig = Rig::new(Mix::only(New), wire, FILE);
+        let (export, client) = export(&rig, release);
+        client.write(0, b"ours");
+        rig.replace(Target, Signal::TERM, Old);
+        assert_gives_up(&export, &client);
+        let (_successor, client) = rig.export(release, "second", "");
+        assert_eq!(client.read(0, 4).unwrap(), b"ours");
+        client.write(0, b"more");
+    }
 }
 
 fn either_export_follows_the_other_in_every_mix(wire: Wire) {
     for mix in Mix::all() {
         let rig = Rig::new(mix, wire, FILE);
-        // The last new export finds the state file of one that was killed before the old one came.
-        let turns = [Signal::TERM, Signal::KILL, Signal::TERM].map(|it| [(Old, it), (New, it)]);
-        for (turn, &(release, signal)) in (0..).zip(turns.as_flattened()) {
+        // An old export cannot read today's state file, so it follows only a clean stop.
+        let (stop, kill) = (Signal::TERM, Signal::KILL);
+        let turns = [(Old, stop), (New, stop), (Old, kill), (New, kill), (New, stop), (Old, stop)];
+        for (turn, (release, signal)) in (0..).zip(turns) {
             let (mut export, client) = export(&rig, release);
             assert_eq!(client.read(0, 1), Ok(vec![turn]));
             client.write(0, &[turn + 1]);
@@ -99,7 +100,7 @@ fn either_exports_claim_keeps_the_other_release_out(wire: Wire) {
 }
 
 #[track_caller]
-fn assert_gives_up(export: &Process, client: &Client) {
+pub fn assert_gives_up(export: &Process, client: &Client) {
     assert_eq!(client.read(0, 4), Err(EIO));
     export.logs("not resuming");
 }
@@ -114,7 +115,7 @@ fn either_export_gives_up_memory_that_the_other_release_restarted(wire: Wire) {
     }
 }
 
-fn either_export_gives_up_after_a_writer_of_the_other_release(wire: Wire) {
+fn a_claim_outlasts_its_connection_only_if_all_three_programs_are_new(wire: Wire) {
     for (mix, release) in Mix::all().flat_map(|mix| Release::BOTH.map(|it| (mix, it))) {
         let mut rig = Rig::new(mix, wire, FILE);
         let (export, client) = export(&rig, release);
@@ -122,23 +123,15 @@ fn either_export_gives_up_after_a_writer_of_the_other_release(wire: Wire) {
         export.freeze();
         rig.replace(Relay, Signal::KILL, mix.relay);
         rig.folder.write("data", "theirs");
-        rig.tool(release.other(), "put data");
-        export.signal(Signal::CONT);
-        assert_gives_up(&export, &client);
-        assert_eq!(&rig.folder.read("disk.img")[..6], b"theirs");
-    }
-}
-
-fn the_vhost_export_names_the_server_that_cannot_take_a_guests_memory(wire: Wire) {
-    for (mix, old) in
-        [(Mix { relay: Old, target: New }, "relay"), (Mix { relay: New, target: Old }, "target")]
-    {
-        let rig = Rig::new(mix, wire, MEMORY);
-        let export = rig.client(New, "zcstore", "vhost --socket socket");
-        export.prints("ready");
-        let (frontend, ram) =
-            (Frontend::connect(&rig.folder.path("socket"), &[]), Ram::new(0, 1 << 20));
-        assert!(frontend.socket.set_mem_table(&[ram.description()]).is_err());
-        export.logs(&format!("upgrade the {old}"));
+        if (release, mix) == (New, Mix::only(New)) {
+            assert_fails(rig.client(Old, "zcstore", "put data"), 1, "claim");
+            export.signal(Signal::CONT);
+            assert_eq!(client.read(0, 6).unwrap(), b"ours\0\0");
+        } else {
+            rig.tool(release.other(), "put data");
+            export.signal(Signal::CONT);
+            assert_gives_up(&export, &client);
+            assert_eq!(&rig.folder.read("disk.img")[..6], b"theirs");
+        }
     }
 }

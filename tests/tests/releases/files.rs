@@ -1,4 +1,4 @@
-//! Files that the release wrote, or that its users wrote for it.
+//! Volumes, keys and calibrations that the release wrote, and files that users have written.
 
 use std::collections::BTreeSet;
 
@@ -28,7 +28,7 @@ fn a_volume_opens_after_an_upgrade_and_after_a_rollback() {
             rig.replace(Role::Target, Signal::TERM, release.other());
             rig.replace(Role::Relay, Signal::TERM, release.other());
             assert!(rig.contents(release.other()) == data);
-            assert_eq!(rig.status(release.other())["block_size"], block_size);
+            assert_eq!(rig.status()["block_size"], block_size);
         }
     }
 }
@@ -85,7 +85,7 @@ fn a_configuration_and_a_tenant_file_mean_the_same_in_every_mix() {
         let tenants =
             [("oltp", "db", json!([db])), ("batch", "scratch", json!([scratch, library]))];
         for (client, (tenant, volume, expected)) in
-            Release::BOTH.into_iter().flat_map(|client| tenants.iter().map(move |it| (client, it)))
+            mix.initiators().iter().flat_map(|&client| tenants.iter().map(move |row| (client, row)))
         {
             let channel = format!("--command-channel-name ./{tenant} --output-format json");
             let status = folder.run(client, "zcstore", &format!("status --interval 1ms {channel}"));
@@ -151,7 +151,8 @@ fn flag_files_mean_the_same_to_either_release() {
 fn no_flag_has_gone() {
     let folder = Folder::new();
     let programs = ["target_rdma", "comch_to_rdma", "initiator_comch"].map(|it| (it, ""));
-    let tools = ["nbd", "put", "get", "status", "doctor", "demo"].map(|it| ("zcstore", it));
+    let tools = ["nbd", "vhost", "ublk", "put", "get", "status", "admin", "doctor", "demo"]
+        .map(|tool| ("zcstore", tool));
     for (program, command) in programs.into_iter().chain(tools) {
         let [old, new] = Release::BOTH.map(|release| {
             let help = folder.run(release, program, &format!("{command} --help")).stdout;

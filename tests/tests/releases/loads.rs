@@ -3,6 +3,7 @@
 use rustix::process::Signal;
 use zcstore_harness::{Process, Wire, wait_for};
 
+use crate::rig::Release::{New, Old};
 use crate::rig::{FILE, MEMORY, Mix, Release, Rig, Role, assert_fails, end};
 
 crate::on_shm_and_tcp![
@@ -10,6 +11,7 @@ crate::on_shm_and_tcp![
     every_mix_serves_on_after_its_initiator_is_killed,
     every_mix_names_the_server_that_was_killed,
     every_mix_says_why_it_refuses,
+    a_new_server_tells_an_old_client_without_an_id_to_upgrade,
 ];
 
 const VALIDATED: &str = "--operation write --pattern random --validate-writes --allow-overwrite";
@@ -30,7 +32,7 @@ fn validate(rig: &Rig, initiator: Release, wire: Wire, count: u64) {
 
 /// An initiator whose writes are reaching the target, and which goes on until it is ended.
 fn endless_load(rig: &Rig, initiator: Release) -> Process {
-    let writes = || rig.status(initiator)["writes"].as_u64().unwrap();
+    let writes = || rig.status()["writes"].as_u64().unwrap();
     let before = writes();
     let load = rig.client(initiator, "initiator_comch", &format!("{VALIDATED} --duration 1h"));
     wait_for("a write", || (writes() > before).then_some(()));
@@ -40,7 +42,9 @@ fn endless_load(rig: &Rig, initiator: Release) -> Process {
 fn every_mix_carries_a_validated_load(wire: Wire) {
     for (mix, volume) in Mix::all().flat_map(|mix| [(mix, MEMORY), (mix, FILE)]) {
         let mut rig = Rig::new(mix, wire, volume);
-        Release::BOTH.into_iter().for_each(|initiator| validate(&rig, initiator, wire, 1000));
+        for &initiator in mix.initiators() {
+            validate(&rig, initiator, wire, 1000);
+        }
         end(&mut rig.relay, Signal::TERM);
         end(&mut rig.target, Signal::TERM);
     }
@@ -52,16 +56,16 @@ fn every_mix_carries_a_validated_load(wire: Wire) {
 fn every_mix_carries_a_validated_load_over_rdma() {
     for mix in Mix::all() {
         let rig = Rig::new(mix, Wire::Verbs, MEMORY);
-        Release::BOTH.into_iter().for_each(|initiator| validate(&rig, initiator, Wire::Verbs, 100));
+        validate(&rig, New, Wire::Verbs, 100);
     }
 }
 
 fn every_mix_serves_on_after_its_initiator_is_killed(wire: Wire) {
     for mix in Mix::all() {
         let rig = Rig::new(mix, wire, FILE);
-        for initiator in Release::BOTH {
+        for &initiator in mix.initiators() {
             end(&mut endless_load(&rig, initiator), Signal::KILL);
-            validate(&rig, initiator.other(), wire, 200);
+            validate(&rig, New, wire, 200);
         }
     }
 }
@@ -69,7 +73,7 @@ fn every_mix_serves_on_after_its_initiator_is_killed(wire: Wire) {
 fn every_mix_names_the_server_that_was_killed(wire: Wire) {
     for mix in Mix::all() {
         let mut rig = Rig::new(mix, wire, MEMORY);
-        for initiator in Release::BOTH {
+        for &initiator in mix.initiators() {
             for (role, release, name) in [
                 (Role::Target, mix.target, ": the target "),
                 (Role::Relay, mix.relay, "the relay "),
@@ -85,10 +89,19 @@ fn every_mix_names_the_server_that_was_killed(wire: Wire) {
 fn every_mix_says_why_it_refuses(wire: Wire) {
     for mix in Mix::all() {
         let rig = Rig::new(mix, wire, &format!("{MEMORY} --read-only"));
-        for initiator in Release::BOTH {
+        for &initiator in mix.initiators() {
             let start = |flags| rig.client(initiator, "initiator_comch", flags);
             assert_fails(start("--volume absent"), 1, "no volume 'absent'");
             assert_fails(start("--operation write"), 2, "read-only");
+        }
+    }
+}
+
+fn a_new_server_tells_an_old_client_without_an_id_to_upgrade(wire: Wire) {
+    for mix in Mix::all().filter(|&mix| mix != Mix::only(Old)) {
+        let rig = Rig::new(mix, wire, MEMORY);
+        for (program, flags) in [("initiator_comch", ""), ("zcstore", "status")] {
+            assert_fails(rig.client(Old, program, flags), 1, "upgrade the initiator");
         }
     }
 }

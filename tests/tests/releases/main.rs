@@ -5,13 +5,18 @@
 mod examples;
 mod exports;
 mod files;
+#[path = "../vhost/load.rs"]
+mod guest_load;
 mod loads;
 #[path = "../storage/nbd/client.rs"]
 #[expect(dead_code, reason = "these tests send only sound requests")]
 mod nbd_client;
 mod nbd_load;
 mod rig;
+mod stored;
 mod tools;
+mod upgrade;
+mod vm;
 
 /// Makes a test on `shm` and one on `tcp` of each function.
 #[macro_export]

@@ -2,12 +2,14 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 
 use rustix::process::Signal;
 use tempfile::TempDir;
 use zcstore_harness::{Ended, Process, Programs, Wire, private_host, unique_channel};
 
 use self::Release::{New, Old};
+use crate::nbd_client::{Client, FIXED_NEWSTYLE, NO_ZEROES, Negotiation};
 
 pub const CAPACITY: usize = 8 << 20;
 
@@ -40,7 +42,7 @@ impl Release {
 }
 
 /// The release of each server.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mix {
     pub relay: Release,
     pub target: Release,
@@ -54,21 +56,34 @@ impl Mix {
             .flat_map(|relay| Release::BOTH.map(|target| Self { relay, target }))
     }
 
+    /// The releases whose benchmark and `status` these servers take. Old ones have no client id.
+    pub fn initiators(self) -> &'static [Release] {
+        if self == Self::only(Old) { &Release::BOTH } else { &[New] }
+    }
+
     pub fn only(release: Release) -> Self {
         Self { relay: release, target: release }
     }
 }
 
 /// Where programs run, so that their flags can name files without a path.
-pub struct Folder(TempDir);
+pub struct Folder {
+    root: TempDir,
+    has_attributes: bool,
+}
 
 impl Folder {
     pub fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
+        Self { root: tempfile::tempdir().unwrap(), has_attributes: true }
+    }
+
+    /// Its targets find no extended attributes, as on a block device, and use their state folder.
+    pub fn without_attributes() -> Self {
+        Self { has_attributes: false, ..Self::new() }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.root.path().join(name)
     }
 
     pub fn read(&self, name: &str) -> Vec<u8> {
@@ -82,7 +97,15 @@ impl Folder {
     pub fn start(&self, release: Release, program: &str, flags: &str) -> Process {
         // A test that fails shows these lines, and so the mix that it had come to.
         println!("{release:?} {program} {flags}");
-        Process::spawn(release.programs().command(program, flags).current_dir(&self.0))
+        let mut command = release.programs().command(program, flags);
+        if program == "target_rdma" && !self.has_attributes {
+            // With --daemonize, the target is still our own child.
+            let strace = "--daemonize --follow-forks --seccomp-bpf --output=/dev/null \
+                          --trace=/xattr --inject=/xattr:error=EOPNOTSUPP";
+            let target = std::mem::replace(&mut command, Command::new("strace"));
+            command.args(strace.split(' ')).arg(target.get_program()).args(target.get_args());
+        }
+        Process::spawn(command.current_dir(&self.root).env("STATE_DIRECTORY", self.path("state")))
     }
 
     /// Runs a program that must succeed.
@@ -150,6 +173,14 @@ impl Rig {
         self.client(release, "zcstore", flags).wait().exited(0)
     }
 
+    /// Starts an NBD export, and connects to it.
+    #[track_caller]
+    pub fn export(&self, release: Release, socket: &str, flags: &str) -> (Process, Client) {
+        let export = self.client(release, "zcstore", &format!("nbd --socket {socket} {flags}"));
+        export.prints("ready");
+        (export, Negotiation::new(&self.folder.path(socket), FIXED_NEWSTYLE | NO_ZEROES).go())
+    }
+
     /// The whole volume, as `zcstore get` gives it.
     #[track_caller]
     pub fn contents(&self, release: Release) -> Vec<u8> {
@@ -159,10 +190,10 @@ impl Rig {
         bytes
     }
 
-    /// What `zcstore status` says of the first volume.
+    /// What today's `zcstore status` says of the first volume.
     #[track_caller]
-    pub fn status(&self, release: Release) -> serde_json::Value {
-        let status = self.tool(release, "status --interval 1ms --output-format json");
+    pub fn status(&self) -> serde_json::Value {
+        let status = self.tool(New, "status --interval 1ms --output-format json");
         status.json()["volumes"][0].take()
     }
 }

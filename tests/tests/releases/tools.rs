@@ -1,10 +1,11 @@
-//! `zcstore put`, `get` and `status` of either release, on every mix of servers.
+//! `zcstore put` and `get` of either release, and today's `status`, on every mix of servers.
 
 use zcstore_harness::{Wire, noise, wait_for};
 
+use crate::rig::Release::New;
 use crate::rig::{CAPACITY, FILE, Mix, Release, Rig};
 
-crate::on_shm_and_tcp![what_one_release_puts_the_other_gets, status_counts_the_other_releases_load];
+crate::on_shm_and_tcp![what_one_release_puts_the_other_gets, status_counts_a_load_in_every_mix];
 
 fn what_one_release_puts_the_other_gets(wire: Wire) {
     for mix in Mix::all() {
@@ -22,17 +23,14 @@ fn what_one_release_puts_the_other_gets(wire: Wire) {
     }
 }
 
-fn status_counts_the_other_releases_load(wire: Wire) {
+fn status_counts_a_load_in_every_mix(wire: Wire) {
     for mix in Mix::all() {
         let rig = Rig::new(mix, wire, FILE);
-        for (release, reads) in Release::BOTH.into_iter().zip([30, 60]) {
-            let load = "--run-limit-operation-count 30";
-            rig.client(release.other(), "initiator_comch", load).wait().exited(0);
-            let has_counted = |it: &serde_json::Value| it["reads"] == reads;
-            let volume = wait_for("the count", || Some(rig.status(release)).filter(has_counted));
-            assert!(volume["read_bytes"] == reads * 4096 && volume["writes"] == 0, "{volume}");
-            assert!(volume["capacity"] == CAPACITY && volume["block_size"] == 4096, "{volume}");
-            assert!(volume["durable"] == true && volume["read_only"] == false, "{volume}");
-        }
+        rig.client(New, "initiator_comch", "--run-limit-operation-count 30").wait().exited(0);
+        let has_counted = |volume: &serde_json::Value| volume["reads"] == 30;
+        let volume = wait_for("the count", || Some(rig.status()).filter(has_counted));
+        assert!(volume["read_bytes"] == 30 * 4096 && volume["writes"] == 0, "{volume}");
+        assert!(volume["capacity"] == CAPACITY && volume["block_size"] == 4096, "{volume}");
+        assert!(volume["durable"] == true && volume["read_only"] == false, "{volume}");
     }
 }
