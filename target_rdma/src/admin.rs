@@ -5,14 +5,18 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, ensure};
-use zcstore_admin::{Administration, ConnectionInfo, ConnectionNumber, Eviction, SnapshotInfo};
+use zcstore_admin::{
+    Administration, AwayClaim, ConnectionInfo, ConnectionNumber, Eviction, SnapshotInfo,
+};
 use zcstore_cli::Usage;
 use zcstore_control::Handle;
-use zcstore_os::spawn_thread;
+use zcstore_protocol::control::ClaimSummary;
 use zcstore_transport::TargetFabric;
 
 use crate::Target;
+use crate::admission::CommandResult;
 use crate::catalog::ServedVolume;
+use crate::control::{Evicting, away_claim};
 use crate::load::{Committed, Loader};
 
 const FENCE_POLL: Duration = Duration::from_millis(2);
@@ -49,39 +53,31 @@ impl Administration for TargetAdmin {
         Ok(connections)
     }
 
+    fn away_claims(&self) -> anyhow::Result<Vec<AwayClaim>> {
+        Ok(self.target.call(|target| target.away_claims())?)
+    }
+
+    fn release(&self, volume: &str) -> anyhow::Result<Option<AwayClaim>> {
+        let wanted = volume.to_owned();
+        let result = self.target.call(move |target| target.release_claim(&wanted))?;
+        let released = self
+            .wait_for_record(&result.ok_or_else(|| no_such_volume(volume))?)
+            .with_context(|| format!("the claim of volume '{volume}' has not been released"))?;
+        log::warn!("volume '{volume}': an operator has released its claim");
+        Ok(released.and_then(|claim| away_claim(volume, claim)))
+    }
+
     fn evict(&self, id: ConnectionNumber) -> anyhow::Result<Eviction> {
-        // Once it is fenced, it could turn to another target before that knew of its eviction.
-        let shared = self.target.call(move |it| it.shared_client(id))?;
-        let stored_early = shared.map(|(served, client)| {
-            // A cluster that does not answer must not delay the fence for ever.
-            let (tell, told) = mpsc::channel();
-            spawn_thread("eviction", move || {
-                drop(tell.send(served.volume.store_eviction(client)))
-            })?;
-            told.recv_timeout(self.timeout).context("its storage does not answer")?
-        });
-        let evicting = self.target.call(move |it| it.evict(id))?;
-        let evicting = evicting.with_context(|| {
+        let evicting = self.target.call(move |target| target.evict(id))?;
+        let Evicting { connections, result } = evicting.with_context(|| {
             format!("there is no {id}; `connections` lists those that there are")
         })?;
-        if let Some(client) = evicting.client {
-            match stored_early {
-                Some(stored) => stored.context(
-                    "the client is evicted here, but could return through another target",
-                )?,
-                None => evicting.volume.volume.store_eviction(client).context(
-                    "the client is evicted, but could return after a restart of the target",
-                )?,
-            }
-        }
+        self.wait_for_record(&result).context("the client has not been evicted")?;
         let start = Instant::now();
         loop {
-            let numbers = evicting.connections.clone();
-            if !self.target.call(move |it| it.has_any_of(&numbers))? {
-                return Ok(Eviction {
-                    connections: evicting.connections,
-                    stays_out: evicting.client.is_some(),
-                });
+            let numbers = connections.clone();
+            if !self.target.call(move |target| target.has_any_of(&numbers))? {
+                return Ok(Eviction { connections, stays_out: true });
             }
             ensure!(
                 start.elapsed() < self.timeout,
@@ -96,12 +92,7 @@ impl Administration for TargetAdmin {
     fn snapshot(&self, volume: &str, name: &str) -> anyhow::Result<SnapshotInfo> {
         let wanted = volume.to_owned();
         let served = self.target.call(move |it| it.volume(&wanted))?;
-        let served = served.ok_or_else(|| {
-            Usage::new(format!(
-                "there is no volume '{}'; without --config, the only one is 'default'",
-                volume.escape_debug()
-            ))
-        })?;
+        let served = served.ok_or_else(|| no_such_volume(volume))?;
         let made = self
             .make_snapshot(served, name)
             .with_context(|| format!("cannot make a snapshot of volume '{volume}'"))?;
@@ -110,10 +101,33 @@ impl Administration for TargetAdmin {
     }
 }
 
+fn no_such_volume(name: &str) -> Usage {
+    let name = name.escape_debug();
+    Usage::new(format!("there is no volume '{name}'; without --config, the only one is 'default'"))
+}
+
 impl TargetAdmin {
+    fn wait_for_record(
+        &self,
+        result: &mpsc::Receiver<CommandResult>,
+    ) -> anyhow::Result<Option<ClaimSummary>> {
+        let silent = || {
+            format!(
+                "the volume's storage has not answered within {:?}; the command takes effect when it does",
+                self.timeout
+            )
+        };
+        Ok(result.recv_timeout(self.timeout).ok().with_context(silent)??)
+    }
+
     fn make_snapshot(&self, served: Arc<ServedVolume>, name: &str) -> anyhow::Result<SnapshotInfo> {
         let mut snapshot = served.volume.prepare_snapshot(name)?;
         let (volume, start) = (served.clone(), Instant::now());
+        if !snapshot.needs_hold() {
+            snapshot.capture()?;
+            let held_seconds = start.elapsed().as_secs_f64();
+            return Ok(SnapshotInfo { snapshot: snapshot.finish()?, held_seconds });
+        }
         let held = self.target.call(move |it| it.hold_writes(&volume))?.map_err(Error::msg)?;
         let idle = held.recv_timeout(self.timeout).ok();
         let captured = idle

@@ -8,9 +8,9 @@
 #![forbid(unsafe_code)]
 
 mod admin;
+mod admission;
 mod catalog;
 mod ceph_flags;
-mod claims;
 mod command;
 mod config;
 mod content;

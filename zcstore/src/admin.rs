@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
-use zcstore_admin::{ConnectionInfo, ConnectionNumber, Eviction, Request, SnapshotInfo, call};
+use zcstore_admin::{
+    AwayClaim, ConnectionInfo, ConnectionNumber, Eviction, Listed, Request, SnapshotInfo, call,
+};
 use zcstore_cli::{OutputFormat, VERSION, units};
 
-const TITLES: [&str; 13] = [
+const TITLES: [&str; 14] = [
     "ID",
     "STATE",
     "TENANT",
@@ -23,7 +25,9 @@ const TITLES: [&str; 13] = [
     "QUEUES",
     "LENT",
     "IN FLIGHT",
+    "HOST",
 ];
+const AWAY_TITLES: [&str; 4] = ["CLAIMED VOLUME", "TENANT", "HOST", "AWAY SINCE"];
 
 const EXAMPLES: &str = "\
 Examples:
@@ -59,17 +63,29 @@ enum Command {
         #[arg(long)]
         force: bool,
     },
-    /// List the connected clients, with each connection's ID, tenant and volume
+    /// List the connected clients, with each connection's ID, tenant, volume and host
+    ///
+    /// A target also lists the claims whose clients are away.
     #[command(after_help = "Example:\n  zcstore admin --socket target.sock connections")]
     Connections,
     /// Disconnect a client from a target, and refuse the client if it returns
     ///
-    /// When the command succeeds, none of the client's requests can reach the volume any more. The
-    /// output says so if the target cannot recognise the client again.
+    /// When the command succeeds, none of the client's requests can reach the volume any more. If
+    /// the target cannot record the eviction, nothing changes.
     #[command(after_help = "Example:\n  zcstore admin --socket target.sock evict 7")]
     Evict {
         /// The connection's ID, as the connections command lists it
         id: u64,
+    },
+    /// Free a volume's claim, if its client is gone and will not return
+    ///
+    /// An export keeps its claim while it is away, so that nobody else can write its disk. After this
+    /// command any writer may have the volume, and that export cannot resume. The command refuses a
+    /// volume that has a connected writer.
+    #[command(after_help = "Example:\n  zcstore admin --socket target.sock release db")]
+    Release {
+        /// The volume's name, which is `default` on a target without --config
+        volume: String,
     },
     /// Make a crash-consistent snapshot of one of a target's volumes
     ///
@@ -93,16 +109,24 @@ pub fn run(Flags { socket, timeout, output_format, command }: Flags) -> anyhow::
                 if changes.is_empty() { "nothing has changed".into() } else { changes.join("\n") };
             (text, json!({ "changes": changes }))
         }
-        Command::Connections => {
-            let connections: Vec<_> = call(&socket, &Request::Connections, timeout)?;
+        Command::Connections => describe_list(call(&socket, &Request::Connections, timeout)?),
+        Command::Evict { id } => {
+            let eviction: Eviction =
+                call(&socket, &Request::Evict { id: ConnectionNumber(id) }, timeout)?;
+            let connections: Vec<_> =
+                eviction.connections.iter().map(ToString::to_string).collect();
             (
-                crate::table::format(TITLES, connections.iter().map(row)),
-                json!({ "connections": connections }),
+                format!("evicted {}; its client is refused from now on", connections.join(" and ")),
+                json!(eviction),
             )
         }
-        Command::Evict { id } => {
-            let eviction = call(&socket, &Request::Evict { id: ConnectionNumber(id) }, timeout)?;
-            (describe_eviction(&eviction), json!(eviction))
+        Command::Release { volume } => {
+            let released: Option<AwayClaim> = call(&socket, &Request::Release { volume }, timeout)?;
+            let text = released.as_ref().map_or("the volume had no claim".into(), |claim| {
+let AwayClaim { tenant, host, last_connected, .. } = claim;
+format!("released the claim of tenant '{tenant}' on host {}, away since {last_connected}", known(host.as_ref()))
+});
+            (text, json!({ "released": released }))
         }
         Command::Snapshot { volume, name } => {
             let made: SnapshotInfo = call(&socket, &Request::Snapshot { volume, name }, timeout)?;
@@ -123,35 +147,44 @@ pub fn run(Flags { socket, timeout, output_format, command }: Flags) -> anyhow::
     }?)
 }
 
-fn row(it: &ConnectionInfo) -> Vec<String> {
-    fn known(value: Option<impl ToString>) -> String {
-        value.map_or("-".into(), |it| it.to_string())
+fn describe_list(list: Vec<Listed>) -> (String, Value) {
+    let (mut connections, mut away) = (Vec::new(), Vec::new());
+    for listed in list {
+        match listed {
+            Listed::Connection(connection) => connections.push(connection),
+            Listed::Away(claim) => away.push(claim),
+        }
     }
-    let seconds = it.age_seconds as u64;
-    vec![
-        it.id.0.to_string(),
-        it.state.clone(),
-        it.tenant.clone(),
-        it.volume.clone(),
-        known(it.relay.as_ref()),
-        known(it.process),
-        known(it.user),
-        it.fabric.clone(),
-        it.claim.to_string(),
-        format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60),
-        it.queues.to_string(),
-        units::format_size(it.lent_bytes),
-        known(it.in_flight),
-    ]
+    let mut text = crate::table::format(TITLES, connections.iter().map(row));
+    if !away.is_empty() {
+        let row = |AwayClaim { volume, tenant, host, last_connected }: &AwayClaim| {
+            vec![volume.clone(), tenant.clone(), known(host.as_ref()), last_connected.clone()]
+        };
+        text = format!("{text}\n\n{}", crate::table::format(AWAY_TITLES, away.iter().map(row)));
+    }
+    (text, json!({ "connections": connections, "away": away }))
 }
 
-fn describe_eviction(Eviction { connections, stays_out }: &Eviction) -> String {
-    let connections: Vec<_> = connections.iter().map(ToString::to_string).collect();
-    let future = match stays_out {
-        true => "its client is refused from now on",
-        false => {
-            "it has no client id, so its program can connect again unless its grant is removed"
-        }
-    };
-    format!("evicted {}; {future}", connections.join(" and "))
+fn known(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+fn row(connection: &ConnectionInfo) -> Vec<String> {
+    let seconds = connection.age_seconds as u64;
+    vec![
+        connection.id.0.to_string(),
+        connection.state.clone(),
+        connection.tenant.clone(),
+        connection.volume.clone(),
+        known(connection.relay.as_ref()),
+        known(connection.process),
+        known(connection.user),
+        connection.fabric.clone(),
+        connection.claim.to_string(),
+        format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60),
+        connection.queues.to_string(),
+        units::format_size(connection.lent_bytes),
+        known(connection.in_flight),
+        known(connection.host.as_ref()),
+    ]
 }

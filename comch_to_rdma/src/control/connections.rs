@@ -28,6 +28,11 @@ impl Relay {
             state: if state.is_ending() { "closing" } else { "open" }.into(),
             tenant: shown_name(self.tenants[&connection.tenant].name.as_str()).into(),
             volume: shown_name(volume.name.as_str()).into(),
+            host: connection
+                .request
+                .as_ref()
+                .map(|request| request.host.name.to_string())
+                .filter(|name| !name.is_empty()),
             relay: None,
             process: process.map(|it| it.id),
             user: process.map(|it| it.user),

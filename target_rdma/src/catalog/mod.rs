@@ -85,6 +85,10 @@ impl Catalog {
         self.volumes.values()
     }
 
+    pub(crate) fn named_volumes(&self) -> impl Iterator<Item = (&str, &Arc<ServedVolume>)> {
+        self.volumes.iter().map(|(name, served)| (&**name, served))
+    }
+
     /// A volume by the name that people are shown.
     pub(crate) fn volume(&self, name: &str) -> Option<&Arc<ServedVolume>> {
         self.volumes.get(name).or_else(|| self.volumes.get("").filter(|_| name == shown_name("")))

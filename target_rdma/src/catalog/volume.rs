@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use zcstore_control::{Footprint, JobGroup};
 use zcstore_protocol::Capacity;
 use zcstore_transport::{TargetFabric, VolumeRegistration};
-use zcstore_volume::{Evictions, Volume};
+use zcstore_volume::Volume;
 
 /// Names a volume among all that this process has opened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,8 +26,6 @@ pub struct ServedVolume {
     pub(crate) volume: Arc<dyn Volume>,
     /// What its queues accept.
     pub(crate) capacity: Capacity,
-    /// As they were when it was opened.
-    pub(crate) evictions: Evictions,
     _registrations: Vec<Option<VolumeRegistration>>,
 }
 
@@ -46,7 +44,6 @@ impl ServedVolume {
             _registrations: registrations.collect::<io::Result<_>>()?,
             key: VolumeKey(NEXT_KEY.fetch_add(1, Relaxed)),
             capacity: Capacity::new(volume.geometry().capacity),
-            evictions: volume.stored_evictions(),
             volume,
         }))
     }

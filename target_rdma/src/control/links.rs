@@ -7,9 +7,9 @@ use zcstore_protocol::control::{Cause, Fault, Features, Role, Text};
 use zcstore_protocol::limits::MAX_LINKS;
 use zcstore_transport::{Error, Link, Messages};
 
-use super::Target;
-use super::reloading::withdrawn_key;
-use super::state::{ConnectionKey, Handshake, LinkId, Origin, RelayLink, Source, blame};
+use super::connection::{ConnectionKey, Event, blame};
+use super::relay_link::{Handshake, LinkId, RelayIdentity, RelayLink};
+use super::{Source, Target};
 use crate::settings::Keyless;
 
 impl Target {
@@ -55,9 +55,8 @@ impl Target {
             self.reactor.revisit(Source::Link(id));
         }
         match received {
-            Ok(None | Some(ToTarget::Probe)) => {}
+            Ok(None | Some(ToTarget::Probe | ToTarget::Alive)) => {}
             Ok(Some(ToTarget::Call(connection, call))) => self.on_call((id, connection), call),
-            Ok(Some(ToTarget::Alive)) => self.on_link_alive(id),
             Ok(Some(ToTarget::Hello { .. })) => {
                 self.end_link(id, Some(Fault::out_of_turn(Role::Relay)))
             }
@@ -76,11 +75,11 @@ impl Target {
             )))),
             Ok(Some(ToTarget::Hello { features, relay, incarnation })) => {
                 let (address, key) = (link.route.peer.ip(), link.pipe.key());
-                let origin = Origin { relay, incarnation, address, key };
+                let peer = RelayIdentity { relay, incarnation, address, key };
                 let checked = check_keyless(link, self.settings.keyless)
                     .map_err(blame)
                     .and_then(|()| features.require(Features::REQUIRED, Role::Relay));
-                match checked.and_then(|()| self.welcome(id, origin, features & Features::OURS)) {
+                match checked.and_then(|()| self.welcome(id, peer, features & Features::OURS)) {
                     Ok(()) => return,
                     Err(fault) => Some(fault),
                 }
@@ -94,13 +93,18 @@ impl Target {
 
     /// The connections of a link that this one replaces are being fenced by the time that it can
     /// open any, and each volume's next writer waits for those.
-    fn welcome(&mut self, id: LinkId, origin: Origin, features: Features) -> Result<(), Fault> {
+    fn welcome(
+        &mut self,
+        id: LinkId,
+        peer: RelayIdentity,
+        features: Features,
+    ) -> Result<(), Fault> {
         // It may have been withdrawn since this stream was accepted.
-        if origin.key.is_some_and(|key| !self.catalog.has_key(key)) {
+        if peer.key.is_some_and(|key| !self.catalog.has_key(key)) {
             return Err(withdrawn_key());
         }
         let replaced = || Fault::new(Role::Relay, Cause::Disconnected, "has linked anew");
-        match self.links.iter().find(|(_, it)| it.origin.is_same_as(&origin)) {
+        match self.links.iter().find(|(_, other)| other.peer.is_same_as(&peer)) {
             // A hello that was held up must not end a link that was made after it.
             Some((&other, _)) if other > id => return Err(replaced()),
             Some((&other, _)) => self.end_link(other, Some(replaced())),
@@ -113,7 +117,7 @@ impl Target {
                 format_args!("has its limit of {MAX_LINKS} links"),
             ));
         }
-        let key = origin.key.map(|key| format!(" with {key}"));
+        let key = peer.key.map(|key| format!(" with {key}"));
         let holder = format!("the group of relays{}", key.as_deref().unwrap_or(" without a key"));
         let charge = self.fair_share.charge(
             &holder.into(),
@@ -131,10 +135,7 @@ impl Target {
             offers: self.fabrics.iter().map(|fabric| fabric.transport()).collect(),
             site: self.settings.site,
         });
-        self.links.insert(
-            id,
-            RelayLink { link, origin, connections: 0, checks: Vec::new(), _charge: charge },
-        );
+        self.links.insert(id, RelayLink { link, peer, connections: 0, _charge: charge });
         self.reactor.revisit(Source::Link(id));
         Ok(())
     }
@@ -168,9 +169,7 @@ impl Target {
             }
         }
         let its_own = self.connections.range((id, ConnectionId(0))..=(id, ConnectionId(u64::MAX)));
-        for key in its_own.map(|(&key, _)| key).collect::<Vec<_>>() {
-            self.fence(key);
-        }
+        self.events.extend(its_own.map(|(&key, _)| (key, Event::LinkLost)));
     }
 
     /// Stops listening, and asks the relays to finish and close their connections.
@@ -204,6 +203,10 @@ impl Target {
             self.reactor.set_deadline(Source::Link(id), Some(link.deadline(self.now)));
         }
     }
+}
+
+pub(super) fn withdrawn_key() -> Fault {
+    Fault::new(Role::Relay, Cause::Denied, "has a key that the target no longer takes")
 }
 
 fn check_keyless(link: &Link, keyless: Keyless) -> Result<(), Error> {

@@ -4,51 +4,76 @@
 //! |---|---|
 //! | `links.rs` | a relay connects, speaks or is lost |
 //! | `opening.rs` | a connection asks for a volume, and is admitted |
-//! | `locking.rs` | a volume that other targets share is inspected, locked or lost |
+//! | `life.rs` | anything happens to a connection (`connection.rs` has its states) |
 //! | `calls.rs` | regions and queues come and go |
 //! | `mapping.rs` | a connection asks where its volume has holes |
-//! | `progress.rs` | a worker or a background thread has done its part of that |
-//! | `closing.rs` | a connection fails, is fenced and is released |
+//! | `volumes.rs` | a volume's admission machine, or its storage, has news |
 //! | `reloading.rs` | the catalog is replaced, or a volume grows |
-//! | `connections.rs` | an administrator lists connections, or evicts one |
-//! | `holding.rs` | a volume's writes are held for a snapshot |
+//! | `operating.rs` | an operator lists, evicts, releases, or holds writes for a snapshot |
 
 mod calls;
-mod closing;
-mod connections;
-mod holding;
+mod connection;
+mod life;
 mod links;
-mod locking;
 mod mapping;
 mod opening;
-mod progress;
+mod operating;
+mod relay_link;
 mod reloading;
-mod state;
+mod volumes;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
+use jiff::Timestamp;
 use zcstore_admin::ConnectionNumber;
 use zcstore_control::{
-    Background, FairShare, Handle, Mailbox, PendingHandshakes, Reactor, Shutdown, ShutdownStep,
-    Throttle,
+    Background, Command, FairShare, Handle, Mailbox, PendingHandshakes, Reactor, Shutdown,
+    ShutdownStep, Throttle,
 };
 use zcstore_metrics::Registry;
 use zcstore_os::Clock;
-use zcstore_protocol::control::Role;
+use zcstore_protocol::control::{Allocation, Role};
 use zcstore_transport::{LinkListener, TargetFabric};
+use zcstore_volume::{StepOutcome, StorageEvent};
 use zcstore_worker::{Stop, WorkerPool, WorkerStats};
 
+use self::connection::{Connection, ConnectionKey, Event, MapId, Open, Outcome, State, blame};
+pub use self::operating::{Evicting, away_claim};
+use self::relay_link::{Handshake, LinkId, RelayLink};
 pub use self::reloading::Reloaded;
-use self::state::{
-    Connection, ConnectionKey, Handshake, LinkId, Message, RelayLink, Source, VolumeState,
-};
+use self::volumes::VolumeState;
+use crate::admission;
 use crate::catalog::{Catalog, VolumeKey};
-use crate::queue::{HoldId, TargetTask};
+use crate::queue::TargetTask;
 use crate::settings::{Io, Settings};
+
+/// What the control thread waits on, in the order that it attends to them. Older links come first,
+/// so that a link's loss is seen before what its successor asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    Shutdown,
+    Workers,
+    Mailbox,
+    /// The failure of a fabric's device.
+    Fabric,
+    Link(LinkId),
+    /// The deadline of a connection's map.
+    Map(ConnectionKey),
+    Listener,
+}
+
+/// What other threads tell the control thread.
+enum Message {
+    JobDone(ConnectionKey, Outcome),
+    StepEnded(VolumeKey, StepOutcome),
+    Storage(VolumeKey, StorageEvent),
+    Mapped(VolumeKey, ConnectionKey, MapId, Allocation),
+    Command(Command<Target>),
+}
 
 /// A running target.
 pub struct Target {
@@ -67,13 +92,14 @@ pub struct Target {
     pending: PendingHandshakes<LinkId, IpAddr>,
     links: BTreeMap<LinkId, RelayLink>,
     /// A connection outlives its link until nothing of it can land.
-    connections: BTreeMap<ConnectionKey, Connection>,
+    connections: BTreeMap<ConnectionKey, (Connection, State)>,
+    /// What connections have yet to be told.
+    events: VecDeque<(ConnectionKey, Event)>,
 
     fabrics: Vec<Arc<dyn TargetFabric>>,
     catalog: Catalog,
     volumes: BTreeMap<VolumeKey, VolumeState>,
     next_number: ConnectionNumber,
-    next_hold: HoldId,
     meters: Registry,
     fair_share: FairShare,
     refusals: Throttle,
@@ -106,11 +132,11 @@ impl Target {
             pending: PendingHandshakes::default(),
             links: BTreeMap::new(),
             connections: BTreeMap::new(),
+            events: VecDeque::new(),
             fabrics,
             catalog: Catalog::default(),
             volumes: BTreeMap::new(),
             next_number: ConnectionNumber(1),
-            next_hold: HoldId(0),
             meters,
             fair_share: FairShare::new(Role::Target),
             refusals: Throttle::default(),
@@ -135,12 +161,13 @@ impl Target {
         self.workers.join()
     }
 
-    /// Whether it has been stopped and has fenced every connection. A shared volume whose storage does
-    /// not answer is not waited for: its lock is then never released, so its next holder fences it.
+    /// Whether it has been stopped and has fenced every connection. Storage that does not answer is not
+    /// waited for. A multi-target volume's lock is then never released, so its next holder fences it.
     pub fn has_finished(&self) -> bool {
-        let is_done = |volume: &VolumeState| match volume.locking {
-            None => volume.connections.is_empty(),
-            Some(_) => volume.is_at_rest() || self.shutdown.is_overdue(self.now),
+        let is_done = |volume: &VolumeState| {
+            let is_fenced =
+                volume.connections.is_empty() || volume.served.volume.multi_target().is_some();
+            volume.is_at_rest() || (is_fenced && self.shutdown.is_overdue(self.now))
         };
         self.shutdown.has_begun() && self.volumes.values().all(is_done)
     }
@@ -165,31 +192,62 @@ impl Target {
                 Source::Fabric => self.check_attachments(),
                 Source::Workers => {
                     while let Some((key, task, event)) = self.workers.next_event() {
-                        self.on_task_event(key, task, event);
+                        self.events.push_back((key, Event::Task(task, event)));
                     }
                 }
                 Source::Mailbox => {
                     while let Some(message) = self.mailbox.receive() {
                         self.on_message(message);
+                        self.settle();
                     }
                 }
                 Source::Link(id) => self.read_link(id),
-                Source::Map(key) => self.give_up_map(key),
+                Source::Map(key) => self.events.push_back((key, Event::Mapped(None))),
                 Source::Listener => self.accept(),
             }
+            self.settle();
         }
     }
 
     fn on_message(&mut self, message: Message) {
         match message {
-            Message::JobDone(key, outcome) => self.on_job_done(key, outcome),
-            Message::ClaimStored(volume) => self.on_claim_stored(volume),
-            Message::Shared(volume, event) => self.on_shared_event(volume, event),
+            Message::JobDone(key, outcome) => self.events.push_back((key, Event::JobDone(outcome))),
+            Message::StepEnded(volume, outcome) => {
+                if matches!(outcome, Ok(Some(_))) {
+                    self.follow_size(volume);
+                }
+                self.tell_admissions(volume, admission::Event::StepEnded(outcome));
+            }
+            Message::Storage(volume, event) => self.on_storage_event(volume, event),
             Message::Mapped(volume, key, id, allocation) => {
-                self.on_mapped(volume, key, id, allocation)
+                if let Some(volume) = self.volumes.get_mut(&volume) {
+                    volume.unfinished_maps -= 1;
+                    if volume.connections.contains(&key) {
+                        self.events.push_back((key, Event::Mapped(Some((id, allocation)))));
+                    }
+                }
             }
             Message::Command(command) => command(self),
         }
+    }
+
+    /// Ends the connections whose device has failed.
+    fn check_attachments(&mut self) {
+        for (&key, (_, state)) in &self.connections {
+            if let State::Applying(attachment, _) | State::Open(Open { attachment, .. }) = state
+                && let Err(error) = attachment.check()
+            {
+                self.events.push_back((key, Event::End(blame(error))));
+            }
+        }
+    }
+
+    fn volume_mut(&mut self, key: VolumeKey) -> &mut VolumeState {
+        self.volumes.get_mut(&key).expect("a volume stays while it is in the catalog or in use")
+    }
+
+    fn date(&self) -> Timestamp {
+        Timestamp::try_from((self.settings.wall_clock)()).unwrap_or_default()
     }
 
     fn check_shutdown(&mut self) {

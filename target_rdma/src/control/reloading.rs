@@ -1,16 +1,16 @@
 //! A new catalog takes the place of the old. Only the connections that it treats differently notice.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
 use zcstore_control::JobGroup;
 use zcstore_protocol::control::link::Answer;
 use zcstore_protocol::control::{Access, Cause, Fault, Notice, Role, Text, shown_name};
 
-use super::Target;
-use super::state::{Connection, ConnectionKey, Message, VolumeState};
+use super::connection::{Closing, Connection, ConnectionKey, Event, Stage, State};
+use super::links::withdrawn_key;
+use super::volumes::VolumeState;
+use super::{Message, Target};
 use crate::catalog::{Catalog, Grant, ServedVolume, VolumeKey};
-use crate::claims::Claims;
 use crate::qos::Share;
 use crate::queue::Order;
 
@@ -30,11 +30,10 @@ impl Target {
     /// Refuses a catalog that lacks a volume which is in use.
     pub(crate) fn check_removals(&self, catalog: &Catalog) -> Result<(), String> {
         let mut users: BTreeMap<&str, Vec<&Connection>> = BTreeMap::new();
-        for it in
-            self.connections.values().filter(|it| it.presence.is_some() && !it.state.has_ended())
-        {
-            if !catalog.has_volume_of(&it.grant) {
-                users.entry(&it.grant.name).or_default().push(it);
+        for (user, state) in self.connections.values() {
+            if user.presence.is_some() && !state.has_ended() && !catalog.has_volume_of(&user.grant)
+            {
+                users.entry(&user.grant.name).or_default().push(user);
             }
         }
         let describe = |(name, users): (&&str, &Vec<&Connection>)| {
@@ -66,23 +65,27 @@ impl Target {
         let (former, mut ended) = (self.install(catalog), Vec::new());
         for key in self.connections.keys().copied().collect::<Vec<_>>() {
             // One that has failed still has its queues, until its relay closes it.
-            let Some(connection) = self.connections.get(&key).filter(|it| !it.state.is_fenced())
-            else {
+            let (connection, state) = &self.connections[&key];
+            if matches!(
+                state,
+                State::Closing(Closing { stage: Stage::Fencing | Stage::Releasing, .. })
+            ) {
                 continue;
-            };
+            }
             match self.present_grant(connection) {
                 Ok(grant) => self.change_share(key, grant.share.clone()),
                 Err(fault) => {
                     ended.push(format!("{connection}: ended, since {fault}"));
-                    self.fail_and_fence(key, &fault);
+                    self.events.push_back((key, Event::End(fault)));
                 }
             }
         }
         let is_withdrawn = |key| !self.catalog.has_key(key);
-        let links = self.links.iter().filter(|(_, it)| it.origin.key.is_some_and(is_withdrawn));
+        let links = self.links.iter().filter(|(_, it)| it.peer.key.is_some_and(is_withdrawn));
         for id in links.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.end_link(id, Some(withdrawn_key()));
         }
+        self.settle();
         Ok(Reloaded { ended, _former: former })
     }
 
@@ -92,10 +95,10 @@ impl Target {
         for served in catalog.volumes() {
             let new = || {
                 self.fair_share.add_own(served.footprint());
-                if let Some(shared) = served.volume.shared() {
+                if let Some(storage) = served.volume.multi_target() {
                     let (mailbox, key) = (self.mailbox.sender(), served.key);
-                    shared.subscribe(Box::new(move |event| {
-                        mailbox.send(Message::Shared(key, event))
+                    storage.subscribe(Box::new(move |event| {
+                        mailbox.send(Message::Storage(key, event))
                     }));
                     served.capacity.reset(served.volume.geometry().capacity);
                 }
@@ -103,7 +106,9 @@ impl Target {
             };
             self.volumes.entry(served.key).or_insert_with(new).is_in_catalog = true;
         }
-        self.listener.iter_mut().for_each(|it| it.set_keys(catalog.keys()));
+        if let Some(listener) = &mut self.listener {
+            listener.set_keys(catalog.keys());
+        }
         catalog.update_meters(&self.meters);
         let former = std::mem::replace(&mut self.catalog, catalog);
         former.volumes().for_each(|it| self.close_if_unused(it.key));
@@ -151,7 +156,7 @@ impl Target {
     }
 
     fn change_share(&mut self, key: ConnectionKey, share: Option<Share>) {
-        let Some(Connection { grant, tables, was_admitted, .. }) = self.connections.get_mut(&key)
+        let Some((Connection { grant, was_admitted, .. }, state)) = self.connections.get_mut(&key)
         else {
             return;
         };
@@ -160,7 +165,7 @@ impl Target {
             (Some(former), Some(share)) if former.is_same_division(share) => return,
             _ => {}
         }
-        tables
+        state
             .tasks()
             .for_each(|task| self.workers.order(task, Order::ChangeShare(share.clone(), self.now)));
         let [was_urgent, is_urgent] =
@@ -179,31 +184,9 @@ impl Target {
             return;
         };
         for key in volume.connections.clone() {
-            let Connection { state, .. } = &self.connections[&key];
-            if state.is_open() {
+            if matches!(self.connections[&key].1, State::Open(_)) {
                 self.answer(key, Answer::Notice(Notice::Grown(bytes)));
             }
         }
     }
-}
-
-impl VolumeState {
-    fn new(served: Arc<ServedVolume>) -> Self {
-        let ServedVolume { volume, evictions, .. } = &*served;
-        let claims = Claims::new(volume.identity().id, volume.stored_claim(), evictions.clone());
-        let locking = volume.shared().map(|_| Default::default());
-        Self {
-            served,
-            locking,
-            is_in_catalog: true,
-            maps: Default::default(),
-            claims,
-            connections: BTreeSet::new(),
-            hold: None,
-        }
-    }
-}
-
-pub(super) fn withdrawn_key() -> Fault {
-    Fault::new(Role::Relay, Cause::Denied, "has a key that the target no longer takes")
 }

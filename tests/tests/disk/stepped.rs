@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use zcstore_client::stepped::{State, SteppedDisk};
-use zcstore_client::{Cause, DiskOptions, DiskQueue, DiskStatus, Error, Peer, Request};
+use zcstore_client::{Cause, DiskOptions, DiskQueue, DiskStatus, Error, Request};
 use zcstore_harness::{Backend, Stack, Wire, wait_for};
 use zcstore_os::SystemClock;
 use zcstore_protocol::control::channel::{Answer, Call};

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use zcstore_protocol::Operation;
-use zcstore_protocol::control::Cause;
+use zcstore_protocol::control::{Cause, VolumeId};
 use zcstore_volume::{
-    ClaimRecord, Inspection, LockOwner, LockState, Problem, SharedEvent, SharedStep, SharedVolume,
+    Inspection, LockOwner, LockState, MultiTarget, Problem, StepDone, StorageEvent, StorageStep,
     StoredClaim,
 };
 
@@ -40,7 +40,7 @@ impl Lock {
             Some(time) if time + WATCH_TIMEOUT < now() => {
                 LockState::Abandoned(LockOwner(owner.to_string()))
             }
-            _ => LockState::Held(LockOwner(owner.to_string())),
+            _ => LockState::Target(LockOwner(owner.to_string())),
         }
     }
 
@@ -56,7 +56,7 @@ impl Lock {
 struct Session {
     target: usize,
     storage: Arc<Storage>,
-    on_event: OnceLock<Box<dyn Fn(SharedEvent) + Send + Sync>>,
+    on_event: OnceLock<Box<dyn Fn(StorageEvent) + Send + Sync>>,
     /// Steps and claims are carried out one after another.
     busy_until: Mutex<Time>,
 }
@@ -115,33 +115,37 @@ impl Client {
     pub fn is_turned_away(&self) -> bool {
         let is_blocklisted = self.session.lock().clients[self.id].is_blocklisted;
         if is_blocklisted && !self.is_lost.swap(true, Relaxed) {
-            self.tell(SharedEvent::Lost(problem("it is blocklisted")));
+            self.tell(StorageEvent::Lost(problem("it is blocklisted")));
         }
         is_blocklisted
     }
 
-    fn tell(&self, event: SharedEvent) {
+    fn tell(&self, event: StorageEvent) {
         self.session.on_event.get().unwrap()(event);
     }
 
-    fn carry_out(&self, step: &SharedStep) -> Result<Option<Inspection>, Problem> {
+    fn carry_out(&self, step: &StorageStep) -> Result<Option<Inspection>, Problem> {
         if self.is_turned_away() {
             return Err(problem("it is blocklisted"));
         }
         let mut lock = self.session.lock();
         match step {
-            SharedStep::Inspect(_) => {
-                let claim = *self.session.storage.claim.lock().unwrap();
+            StorageStep::Inspect => {
+                let storage = &self.session.storage;
+                let volume = VolumeId([storage.index as u8; 16]);
                 return Ok(Some(Inspection {
+                    volume,
                     lock: lock.state_for(self.id),
-                    claim,
-                    is_evicted: false,
+                    records: storage.records(),
                 }));
             }
-            SharedStep::Lock(owner) => {
-                owner.iter().for_each(|it| lock.break_from(it));
+            StorageStep::StoreClaim(claim) => {
+                *self.session.storage.claim.lock().unwrap() = StoredClaim::Some(claim.clone())
+            }
+            StorageStep::BreakLock(owner) => lock.break_from(owner),
+            StorageStep::Lock => {
                 match lock.state_for(self.id) {
-                    LockState::Held(_) => return Err(problem("another has taken the lock")),
+                    LockState::Target(_) => return Err(problem("another has taken the lock")),
                     LockState::Abandoned(owner) => lock.break_from(&owner),
                     _ => {}
                 }
@@ -152,11 +156,11 @@ impl Client {
                 lock.owner = Some(self.id);
                 self.believes_it_has_lock.store(true, Relaxed);
             }
-            SharedStep::Unlock => {
+            StorageStep::Unlock => {
                 lock.owner.take_if(|it| *it == self.id);
                 self.believes_it_has_lock.store(false, Relaxed);
             }
-            SharedStep::Close => {}
+            _ => {}
         }
         Ok(None)
     }
@@ -185,23 +189,7 @@ impl Gateway {
         self.0.lock().unwrap().clone()
     }
 
-    pub fn store_claim(&self, claim: ClaimRecord, done: Box<dyn FnOnce() + Send>) {
-        let (client, session) = (self.client(), self.client().session.clone());
-        session.then(move || {
-            if !client.is_turned_away() {
-                *client.session.storage.claim.lock().unwrap() = StoredClaim::Some(claim);
-            }
-        });
-        session.then(done);
-    }
-}
-
-impl SharedVolume for Gateway {
-    fn subscribe(&self, on_event: Box<dyn Fn(SharedEvent) + Send + Sync>) {
-        assert!(self.client().session.on_event.set(on_event).is_ok());
-    }
-
-    fn start(&self, step: SharedStep) {
+    pub fn start(&self, step: StorageStep, done: StepDone) {
         let session = self.client().session.clone();
         if self.client().is_lost() {
             *self.0.lock().unwrap() = Client::new(session.clone());
@@ -213,12 +201,14 @@ impl SharedVolume for Gateway {
         let client = self.client();
         session.then(move || {
             let outcome = outcome.lock().unwrap().take().unwrap();
-            client.tell(SharedEvent::StepEnded(if client.is_lost() {
-                Err(problem("it is blocklisted"))
-            } else {
-                outcome
-            }));
+            done(if client.is_lost() { Err(problem("it is blocklisted")) } else { outcome });
         });
+    }
+}
+
+impl MultiTarget for Gateway {
+    fn subscribe(&self, on_event: Box<dyn Fn(StorageEvent) + Send + Sync>) {
+        assert!(self.client().session.on_event.set(on_event).is_ok());
     }
 
     fn is_known(&self) -> bool {

@@ -11,8 +11,8 @@ use zcstore_os::Memory;
 use zcstore_protocol::control::{Lineage, VolumeId};
 use zcstore_protocol::{Depth, Geometry, Operation, Status, Ticket};
 use zcstore_volume::{
-    Buffers, ClaimRecord, Identity, QueueBuilder, SharedVolume, StoredClaim, Volume, VolumeIo,
-    VolumeQueue,
+    Buffers, Identity, MultiTarget, QueueBuilder, Records, StepDone, StorageStep, StoredClaim,
+    Volume, VolumeIo, VolumeQueue,
 };
 
 use crate::faults::{self, Fault};
@@ -54,6 +54,10 @@ impl Storage {
             claim: Arc::new(StoredClaim::None.into()),
             lock: None,
         }
+    }
+
+    pub fn records(&self) -> Records {
+        Records { claim: self.claim.lock().unwrap().clone(), ..Records::default() }
     }
 
     /// When something that starts now finishes.
@@ -111,23 +115,24 @@ impl Volume for SimulatedVolume {
         Ok(Box::new(build))
     }
 
-    fn shared(&self) -> Option<&dyn SharedVolume> {
+    fn multi_target(&self) -> Option<&dyn MultiTarget> {
         self.gateway.as_ref().map(|it| it as _)
     }
 
-    fn stored_claim(&self) -> StoredClaim {
-        *self.storage.claim.lock().unwrap()
+    fn records(&self) -> Records {
+        self.storage.records()
     }
 
-    fn store_claim(&self, claim: ClaimRecord, done: Box<dyn FnOnce() + Send>) {
+    fn start(&self, step: StorageStep, done: StepDone) {
         if let Some(gateway) = &self.gateway {
-            return gateway.store_claim(claim, done);
+            return gateway.start(step, done);
         }
+        let StorageStep::StoreClaim(claim) = step else { panic!("{step:?}") };
         let storage = Arc::downgrade(&self.storage);
         at(self.storage.draw_finish(), move || {
             if let Some(storage) = storage.upgrade() {
                 *storage.claim.lock().unwrap() = StoredClaim::Some(claim);
-                done();
+                done(Ok(None));
             }
         });
     }

@@ -16,5 +16,7 @@ mod server;
 pub use client::call;
 pub use description::Description;
 pub use flags::AdminFlags;
-pub use messages::{Claim, ConnectionInfo, ConnectionNumber, Eviction, Request, SnapshotInfo};
+pub use messages::{
+    AwayClaim, Claim, ConnectionInfo, ConnectionNumber, Eviction, Listed, Request, SnapshotInfo,
+};
 pub use server::{AdminSocket, Administration};

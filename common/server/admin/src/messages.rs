@@ -16,12 +16,17 @@ pub enum Request {
         /// Remove volumes even if they are in use.
         force: bool,
     },
-    /// The result is a list of [`ConnectionInfo`].
+    /// The result is a list of [`Listed`].
     Connections,
     /// The result is an [`Eviction`].
     Evict {
         /// Which connection.
         id: ConnectionNumber,
+    },
+    /// The result is the [`AwayClaim`] that has been freed, if there was one.
+    Release {
+        /// Of which volume.
+        volume: String,
     },
     /// The result is a [`SnapshotInfo`].
     Snapshot {
@@ -73,6 +78,29 @@ impl fmt::Display for Claim {
     }
 }
 
+/// One row of what `connections` shows.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Listed {
+    /// A client that is here.
+    Connection(ConnectionInfo),
+    /// One that is not.
+    Away(AwayClaim),
+}
+
+/// A claim whose client is not connected. Scripts read these fields by their names.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct AwayClaim {
+    /// What `release` takes.
+    pub volume: String,
+    /// The client's.
+    pub tenant: String,
+    /// The name of the client's machine, if the client has given one.
+    pub host: Option<String>,
+    /// When it was last known to be connected, in UTC, as RFC 3339 writes it.
+    pub last_connected: String,
+}
+
 /// One connection. Scripts read these fields by their names.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ConnectionInfo {
@@ -84,6 +112,8 @@ pub struct ConnectionInfo {
     pub tenant: String,
     /// As metrics name it.
     pub volume: String,
+    /// The name of the initiator's machine, if the initiator has given one.
+    pub host: Option<String>,
     /// The address of its relay, unless that is the server which answers.
     pub relay: Option<String>,
     /// The initiator's process, if its channel can tell.
@@ -109,7 +139,7 @@ pub struct ConnectionInfo {
 pub struct Eviction {
     /// The connection that was named, and any others of its client.
     pub connections: Vec<ConnectionNumber>,
-    /// Whether the client is refused from now on. One without an id cannot be recognised.
+    /// That the client is refused from now on.
     pub stays_out: bool,
 }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, bail};
 use serde::Serialize;
 use signal_hook::consts::SIGHUP;
 use signal_hook::iterator::Signals;
@@ -19,7 +19,7 @@ use zcstore_metrics::Registry;
 use zcstore_os::{Credentials, UserId, spawn_thread};
 
 use crate::messages::{Reply, receive, send};
-use crate::{ConnectionInfo, ConnectionNumber, Eviction, Request, SnapshotInfo};
+use crate::{AwayClaim, ConnectionInfo, ConnectionNumber, Eviction, Listed, Request, SnapshotInfo};
 
 const MAX_REQUEST_BYTES: u64 = 64 << 10;
 /// How long a client may stall before its thread is taken back.
@@ -33,6 +33,16 @@ pub trait Administration: Send + Sync + 'static {
 
     /// Every connection, oldest first.
     fn connections(&self) -> anyhow::Result<Vec<ConnectionInfo>>;
+
+    /// The claims whose clients are not connected.
+    fn away_claims(&self) -> anyhow::Result<Vec<AwayClaim>> {
+        Ok(Vec::new())
+    }
+
+    /// Frees a volume's claim, unless its client is connected.
+    fn release(&self, _volume: &str) -> anyhow::Result<Option<AwayClaim>> {
+        bail!(Usage::new("only a target has claims; use its admin socket"))
+    }
 
     /// Fences a connection, and keeps its client out.
     fn evict(&self, id: ConnectionNumber) -> anyhow::Result<Eviction>;
@@ -106,7 +116,8 @@ impl<Server: Administration> Service<Server> {
         socket.set_write_timeout(Some(SILENCE))?;
         match receive(socket, MAX_REQUEST_BYTES) {
             Ok(Request::Reload { force }) => reply(socket, self.reload(force)),
-            Ok(Request::Connections) => reply(socket, self.server.connections()),
+            Ok(Request::Connections) => reply(socket, self.list()),
+            Ok(Request::Release { volume }) => reply(socket, self.server.release(&volume)),
             Ok(Request::Evict { id }) => reply(socket, self.server.evict(id)),
             Ok(Request::Snapshot { volume, name }) => {
                 reply(socket, self.server.snapshot(&volume, &name))
@@ -119,6 +130,11 @@ impl<Server: Administration> Service<Server> {
             }
             Err(error) => Err(error),
         }
+    }
+
+    fn list(&self) -> anyhow::Result<Vec<Listed>> {
+        let connections = self.server.connections()?.into_iter().map(Listed::Connection);
+        Ok(connections.chain(self.server.away_claims()?.into_iter().map(Listed::Away)).collect())
     }
 
     fn reload(&self, force: bool) -> anyhow::Result<Vec<String>> {

@@ -22,7 +22,7 @@ pub use background::{Background, JobGroup};
 pub use fair_share::{Charge, FairShare, Footprint};
 pub use handle::{Command, Handle, Stopped};
 pub use handshakes::PendingHandshakes;
-pub use link::{ControlLink, LinkMessage, ProbeNumber};
+pub use link::{ControlLink, LinkMessage};
 pub use mailbox::{Mailbox, Sender};
 pub use quota::{Holdings, Quota};
 pub use reactor::{ACCEPT_RETRY, Reactor};

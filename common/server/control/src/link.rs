@@ -28,16 +28,10 @@ impl LinkMessage for ToTarget {
     const ALIVE: Self = Self::Alive;
 }
 
-/// A probe's place among those that a link has sent. They are answered in order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ProbeNumber(u64);
-
 /// The end that sends `Out` and receives `In`.
 pub struct ControlLink<Out, In> {
     link: Link,
     watchdog: Watchdog,
-    probes_sent: u64,
-    probes_answered: u64,
     /// Sending failed. That is reported after what the peer has said has been read.
     failure: Option<Error>,
     messages: PhantomData<fn(Out) -> In>,
@@ -47,14 +41,7 @@ impl<Out: LinkMessage, In: LinkMessage> ControlLink<Out, In> {
     /// Wraps a link whose peer may be silent for `timeout`.
     pub fn new(link: Link, timeout: Duration, now: Instant) -> Self {
         let watchdog = Watchdog::new(timeout, now);
-        Self {
-            link,
-            watchdog,
-            probes_sent: 0,
-            probes_answered: 0,
-            failure: None,
-            messages: PhantomData,
-        }
+        Self { link, watchdog, failure: None, messages: PhantomData }
     }
 
     /// Its addresses.
@@ -84,24 +71,12 @@ impl<Out: LinkMessage, In: LinkMessage> ControlLink<Out, In> {
         }
     }
 
-    /// Asks for a sign of life now.
-    pub fn probe(&mut self) -> ProbeNumber {
-        self.send(&Out::PROBE);
-        self.probes_sent += 1;
-        ProbeNumber(self.probes_sent)
-    }
-
-    /// Whether the peer was alive after this probe was sent.
-    pub fn has_answered(&self, probe: ProbeNumber) -> bool {
-        self.probes_answered >= probe.0
-    }
-
     /// The next message. Probes and their answers are passed on too, and need nothing more done.
     pub fn receive(&mut self, now: Instant) -> Result<Option<In>> {
         let Some(message) = self.link.pipe.receive::<In>()? else {
             match self.watchdog.judge(now) {
                 Verdict::Wait => {}
-                Verdict::Probe => _ = self.probe(),
+                Verdict::Probe => self.send(&Out::PROBE),
                 Verdict::Silent => return Err(Error::silent(&self.watchdog)),
             }
             return self.failure.take().map_or(Ok(None), Err);
@@ -110,7 +85,6 @@ impl<Out: LinkMessage, In: LinkMessage> ControlLink<Out, In> {
         if message == In::PROBE {
             self.send(&Out::ALIVE);
         } else if message == In::ALIVE {
-            self.probes_answered = self.probes_sent.min(self.probes_answered + 1);
             self.watchdog.probe_answered(now);
         }
         Ok(Some(message))

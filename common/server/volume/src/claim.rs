@@ -1,42 +1,81 @@
-//! A volume's last claim, and the line of text that it is stored as.
-//!
-//! ```text
-//! zcstore-claim-1 shared TAKE_OVERS [replaced ID]
-//! zcstore-claim-1 client TAKE_OVERS ID EPOCH [replaced ID]
-//! ```
+//! A volume's claim, and the line of text that it is stored as. `docs/fencing.md` has the format.
 
 use std::fmt;
 
-use zcstore_protocol::control::{ClientId, Epoch};
+use zcstore_protocol::control::{BootId, ClientId, Epoch, Generation, VolumeId};
 
-/// Starts the line, and gives the version of its format.
-const VERSION: &str = "zcstore-claim-1";
+use crate::words::Words;
 
-/// Who last had the right to write a volume.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+const VERSION_1: &str = "zcstore-claim-1";
+const VERSION: &str = "zcstore-claim-2";
+/// The most of a tenant's or a host's name that is stored.
+const NAME_BYTES: usize = 64;
+
+/// Who has the right to write a volume, or had it last.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClaimRecord {
+    /// A copy of the volume has a copy of the record, and must inherit nothing from it.
+    pub volume: VolumeId,
+    /// The holder's.
+    pub generation: Generation,
+    /// The latest generation that began with a take-over.
+    pub taken_over: Generation,
+    /// The last client to lose the claim, and its last epoch. Its attempts may still be on their way.
+    pub former: (ClientId, Epoch),
     /// The writer.
     pub holder: Holder,
-    /// How often the volume has been taken over.
-    pub take_overs: u64,
-    /// The client that the latest take-over has replaced. One of the first release cannot be told
-    /// to stay away, so it has to be refused by its id.
-    pub replaced: Option<ClientId>,
 }
 
-/// One client, or any number that share a volume.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Who may write in one generation.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Holder {
-    /// Writers without a claim.
+    /// An operator has released the claim.
+    Nobody,
+    /// Any number of writers without a claim.
     Shared,
-    /// A client, with the highest epoch that was admitted.
-    Client(ClientId, Epoch),
+    /// One client.
+    Client(Claimant),
 }
+
+/// The client that has claimed a volume.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Claimant {
+    /// Its id.
+    pub id: ClientId,
+    /// That of its latest connection.
+    pub epoch: Epoch,
+    /// The same.
+    pub boot: BootId,
+    /// Whether the claim lasts.
+    pub tenure: Tenure,
+    /// When it connected or went away, in seconds since 1970.
+    pub since: u64,
+    /// For messages.
+    pub tenant: String,
+    /// The same.
+    pub host: String,
+}
+
+/// Whether a claim keeps others out while its client has no connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Tenure {
+    /// It does not.
+    #[default]
+    Transient,
+    /// It does, and the client was connected when this was recorded.
+    Connected,
+    /// It does, and the client was away.
+    Away,
+}
+
+const TENURES: [(Tenure, &str); 3] =
+    [(Tenure::Transient, "transient"), (Tenure::Connected, "connected"), (Tenure::Away, "away")];
 
 /// What a volume's store holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum StoredClaim {
-    /// Nothing.
+    /// Nothing, or another volume's record.
+    #[default]
     None,
     /// A claim.
     Some(ClaimRecord),
@@ -44,74 +83,199 @@ pub enum StoredClaim {
     Unreadable,
 }
 
-impl StoredClaim {
-    /// The claim, if there is one that can be read.
-    pub fn record(self) -> Option<ClaimRecord> {
-        if let Self::Some(record) = self { Some(record) } else { None }
-    }
+impl ClaimRecord {
+    /// No record's line is longer.
+    pub const MAX_BYTES: usize = 448;
 
-    /// What `bytes` stand for.
-    pub fn parse(bytes: &[u8]) -> Self {
-        str::from_utf8(bytes).ok().and_then(parse_line).map_or(Self::Unreadable, Self::Some)
+    /// The client that it names, if it names one.
+    pub fn claimant(&self) -> Option<&Claimant> {
+        if let Holder::Client(claimant) = &self.holder { Some(claimant) } else { None }
     }
 }
 
-fn parse_line(line: &str) -> Option<ClaimRecord> {
-    let id = |word: &str| hex::FromHex::from_hex(word).ok().map(ClientId);
-    let epoch = |word: &str| word.parse().ok().map(Epoch);
-    // Without its end, the last number could have been cut short.
-    let words: Vec<_> = line.strip_suffix('\n')?.split_ascii_whitespace().collect();
-    let (words, replaced) = match &words[..] {
-        [words @ .., "replaced", client] => (words, Some(id(client)?)),
-        words => (words, None),
-    };
-    let holder = match words {
-        [VERSION, "shared", _] => Holder::Shared,
-        [VERSION, "client", _, client, last] => Holder::Client(id(client)?, epoch(last)?),
+impl StoredClaim {
+    /// The claim, if there is one that can be read.
+    pub fn record(&self) -> Option<&ClaimRecord> {
+        if let Self::Some(record) = self { Some(record) } else { None }
+    }
+
+    /// What the `bytes` that are stored with `volume` stand for.
+    pub fn parse(bytes: &[u8], volume: VolumeId) -> Self {
+        let record = Words::of(bytes).and_then(|mut words| {
+            let record = match words.next()? {
+                VERSION => parse_version_2(&mut words),
+                VERSION_1 => parse_version_1(&mut words, volume),
+                _ => None,
+            };
+            record.filter(|_| words.next().is_none())
+        });
+        match record {
+            Some(record) if record.volume == volume => Self::Some(record),
+            Some(_) => Self::None,
+            None => Self::Unreadable,
+        }
+    }
+}
+
+fn parse_version_2(words: &mut Words<'_>) -> Option<ClaimRecord> {
+    Some(ClaimRecord {
+        volume: VolumeId(words.id()?),
+        generation: Generation(words.number()?),
+        taken_over: Generation(words.number()?),
+        former: (ClientId(words.id()?), Epoch(words.number()?)),
+        holder: match words.next()? {
+            "nobody" => Holder::Nobody,
+            "shared" => Holder::Shared,
+            "client" => Holder::Client(Claimant {
+                id: ClientId(words.id()?),
+                epoch: Epoch(words.number()?),
+                boot: BootId(words.id()?),
+                tenure: words.next().and_then(|word| TENURES.iter().find(|row| row.1 == word))?.0,
+                since: words.number()?,
+                tenant: words.next()?.strip_prefix("tenant=")?.into(),
+                host: words.next()?.strip_prefix("host=")?.into(),
+            }),
+            _ => return None,
+        },
+    })
+}
+
+/// Its count of take-overs is what its writers resume with, and so becomes the generation. It
+/// cannot say whether the claim is still held.
+fn parse_version_1(words: &mut Words<'_>, volume: VolumeId) -> Option<ClaimRecord> {
+    let (kind, generation) = (words.next()?, Generation(words.number()?));
+    let holder = match kind {
+        "shared" => Holder::Shared,
+        "client" => Holder::Client(Claimant {
+            id: ClientId(words.id()?),
+            epoch: Epoch(words.number()?),
+            ..Claimant::default()
+        }),
         _ => return None,
     };
-    Some(ClaimRecord { holder, take_overs: words[2].parse().ok()?, replaced })
+    let former = match words.next() {
+        None => Default::default(),
+        Some("replaced") => (ClientId(words.id()?), Epoch::default()),
+        Some(_) => return None,
+    };
+    Some(ClaimRecord { volume, generation, taken_over: generation, former, holder })
 }
 
 impl fmt::Display for ClaimRecord {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (kind, client) = match self.holder {
-            Holder::Shared => ("shared", None),
-            Holder::Client(id, epoch) => ("client", Some((id, epoch))),
-        };
-        write!(f, "{VERSION} {kind} {}", self.take_overs)?;
-        if let Some((id, epoch)) = client {
-            write!(f, " {} {}", hex::encode(id.0), epoch.0)?;
+        let Self { volume, generation, taken_over, former, holder } = self;
+        write!(f, "{VERSION} {} {} {}", hex::encode(volume.0), generation.0, taken_over.0)?;
+        write!(f, " {} {} ", hex::encode(former.0.0), former.1.0)?;
+        match holder {
+            Holder::Nobody => writeln!(f, "nobody"),
+            Holder::Shared => writeln!(f, "shared"),
+            Holder::Client(Claimant { id, epoch, boot, tenure, since, tenant, host }) => {
+                let (id, boot, tenure) =
+                    (hex::encode(id.0), hex::encode(boot.0), TENURES[*tenure as usize].1);
+                let (tenant, host) = (as_word(tenant), as_word(host));
+                writeln!(
+                    f,
+                    "client {id} {} {boot} {tenure} {since} tenant={tenant} host={host}",
+                    epoch.0
+                )
+            }
         }
-        if let Some(id) = self.replaced {
-            write!(f, " replaced {}", hex::encode(id.0))?;
-        }
-        writeln!(f)
     }
+}
+
+/// A client chooses its host's name, which must stay one short word.
+fn as_word(name: &str) -> String {
+    name.chars().take(NAME_BYTES).map(|c| if c.is_ascii_graphic() { c } else { '?' }).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const ID: &str = "abababababababababababababababab";
+    const VOLUME: VolumeId = VolumeId([0x11; 16]);
+    const CLIENT: ClientId = ClientId([0xAB; 16]);
 
-    /// Claims that were stored by an earlier release depend on it.
-    #[test]
-    fn the_format_is_the_documented_one_and_no_part_of_a_line_is_taken() {
-        let (id, epoch) = (ClientId([0xAB; 16]), Epoch(17));
-        for (holder, replaced, line) in [
-            (Holder::Shared, None, "zcstore-claim-1 shared 23\n".into()),
-            (Holder::Shared, Some(id), format!("zcstore-claim-1 shared 23 replaced {ID}\n")),
-            (Holder::Client(id, epoch), None, format!("zcstore-claim-1 client 23 {ID} 17\n")),
-        ] {
-            let record = ClaimRecord { holder, take_overs: 23, replaced };
-            assert_eq!(record.to_string(), line);
-            assert_eq!(StoredClaim::parse(line.as_bytes()), StoredClaim::Some(record));
-            for cut in 0..line.len() {
-                assert_eq!(StoredClaim::parse(&line.as_bytes()[..cut]), StoredClaim::Unreadable);
-            }
+    fn record(holder: Holder) -> ClaimRecord {
+        let (generation, former) = (Generation(23), Default::default());
+        ClaimRecord { volume: VOLUME, generation, taken_over: generation, former, holder }
+    }
+
+    #[track_caller]
+    fn assert_reads_only_whole(line: &str, record: ClaimRecord) {
+        assert_eq!(StoredClaim::parse(line.as_bytes(), VOLUME), StoredClaim::Some(record));
+        for cut in 0..line.len() {
+            assert_eq!(
+                StoredClaim::parse(&line.as_bytes()[..cut], VOLUME),
+                StoredClaim::Unreadable
+            );
         }
-        assert_eq!(StoredClaim::parse(b"zcstore-claim-2 shared 0\n"), StoredClaim::Unreadable);
+    }
+
+    #[test]
+    fn the_format_is_the_documented_one_and_a_copy_inherits_nothing() {
+        let [volume, client, boot, nobody] = ["11", "ab", "cd", "00"].map(|byte| byte.repeat(16));
+        let claimant = Claimant {
+            id: CLIENT,
+            epoch: Epoch(17),
+            boot: BootId([0xCD; 16]),
+            tenure: Tenure::Away,
+            since: 99,
+            tenant: "db".into(),
+            host: "h1".into(),
+        };
+        for (holder, end) in [
+            (Holder::Nobody, "nobody".into()),
+            (Holder::Shared, "shared".into()),
+            (
+                Holder::Client(claimant),
+                format!("client {client} 17 {boot} away 99 tenant=db host=h1"),
+            ),
+        ] {
+            let line = format!("zcstore-claim-2 {volume} 23 23 {nobody} 0 {end}\n");
+            assert_eq!(record(holder.clone()).to_string(), line);
+            assert_reads_only_whole(&line, record(holder));
+            assert_eq!(StoredClaim::parse(line.as_bytes(), VolumeId([2; 16])), StoredClaim::None);
+        }
+        assert_eq!(
+            StoredClaim::parse(b"zcstore-claim-3 shared 0\n", VOLUME),
+            StoredClaim::Unreadable
+        );
+    }
+
+    #[test]
+    fn version_1_is_read_as_a_claim_that_does_not_last() {
+        let client = "ab".repeat(16);
+        let claimant = Claimant { id: CLIENT, epoch: Epoch(17), ..Claimant::default() };
+        assert_eq!(claimant.tenure, Tenure::Transient);
+        assert_reads_only_whole("zcstore-claim-1 shared 23\n", record(Holder::Shared));
+        assert_reads_only_whole(
+            &format!("zcstore-claim-1 client 23 {client} 17\n"),
+            record(Holder::Client(claimant)),
+        );
+        assert_reads_only_whole(
+            &format!("zcstore-claim-1 shared 23 replaced {client}\n"),
+            ClaimRecord { former: (CLIENT, Epoch(0)), ..record(Holder::Shared) },
+        );
+    }
+
+    #[test]
+    fn no_name_breaks_a_record_or_outgrows_its_room() {
+        let (name, most) = ("é \n".repeat(300), u64::MAX);
+        let claimant = Claimant {
+            epoch: Epoch(most),
+            since: most,
+            tenant: name.clone(),
+            host: name,
+            ..Claimant::default()
+        };
+        let line = ClaimRecord {
+            generation: Generation(most),
+            taken_over: Generation(most),
+            former: (CLIENT, Epoch(most)),
+            ..record(Holder::Client(claimant))
+        }
+        .to_string();
+        assert!(line.len() <= ClaimRecord::MAX_BYTES);
+        assert!(StoredClaim::parse(line.as_bytes(), VOLUME).record().is_some());
     }
 }

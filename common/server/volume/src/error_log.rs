@@ -1,14 +1,21 @@
 //! Logs why a volume's requests fail. A client is told only a status, and may fail thousands a second.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use zcstore_protocol::{Operation, Status};
 
-use crate::file::status_of;
-
 const INTERVAL: Duration = Duration::from_secs(60);
+
+pub fn status_of(error: &io::Error) -> Status {
+    match error.kind() {
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
+            Status::NO_SPACE
+        }
+        _ => Status::IO_ERROR,
+    }
+}
 
 /// When a full disk, and when any other error, was last logged.
 #[derive(Default)]

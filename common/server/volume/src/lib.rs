@@ -5,16 +5,20 @@
 #![forbid(unsafe_code)]
 
 mod claim;
+mod custody;
 mod error_log;
 mod evictions;
 mod file;
 mod memory;
 mod rbd;
 mod seam;
-mod shared;
+mod words;
 
-pub use claim::{ClaimRecord, Holder, StoredClaim};
-pub use evictions::Evictions;
+pub use claim::{ClaimRecord, Claimant, Holder, StoredClaim, Tenure};
+pub use custody::{
+    Inspection, LockOwner, LockState, MultiTarget, Problem, Records, StepDone, StepOutcome,
+    StorageEvent, StorageStep,
+};
 pub use file::{
     BackingFile, FileKey, FileRequest, FileVolume, QemuUse, Tuning, UnfitFile, exclude_qemu,
     foreign_format, is_among_devices, loop_device, qemu_use,
@@ -22,6 +26,3 @@ pub use file::{
 pub use memory::MemoryVolume;
 pub use rbd::{RbdRequest, RbdVolume};
 pub use seam::{Buffers, Identity, QueueBuilder, Snapshot, Volume, VolumeIo, VolumeQueue};
-pub use shared::{
-    Inspection, LockOwner, LockState, Problem, SharedEvent, SharedStep, SharedVolume,
-};

@@ -4,12 +4,12 @@ use std::io;
 use std::ops::Range;
 
 use zcstore_os::{Event, Memory};
-use zcstore_protocol::control::{Allocation, ClientId, Lineage, VolumeId};
+use zcstore_protocol::control::{Allocation, Lineage, VolumeId};
 use zcstore_protocol::{
     Checked, Depth, Geometry, IdTable, Operation, Request, Status, Ticket, VolumeOffset,
 };
 
-use crate::{ClaimRecord, Evictions, SharedVolume, StoredClaim};
+use crate::custody::{MultiTarget, Records, StepDone, StorageStep};
 
 /// A queue's staging memory: this much for each request, between one longest request and a limit.
 const STAGING_PER_REQUEST: usize = 128 << 10;
@@ -44,30 +44,20 @@ pub trait Volume: Send + Sync {
         Ok(Allocation::all_data(&range))
     }
 
-    /// Its lock, if other targets can serve it too.
-    fn shared(&self) -> Option<&dyn SharedVolume> {
+    /// What it has besides, if other targets can serve it too.
+    fn multi_target(&self) -> Option<&dyn MultiTarget> {
         None
     }
 
-    /// The claim that was stored when the volume was opened.
-    fn stored_claim(&self) -> StoredClaim {
-        StoredClaim::None
+    /// Its records, as they were when it was opened.
+    fn records(&self) -> Records {
+        Records::default()
     }
 
-    /// Stores a claim so that it outlives the target, or warns that it cannot. It calls `done`
-    /// afterwards, on any thread, and is given no other claim before that.
-    fn store_claim(&self, _claim: ClaimRecord, done: Box<dyn FnOnce() + Send>) {
-        done();
-    }
-
-    /// The clients that have been evicted from it. This may wait.
-    fn stored_evictions(&self) -> Evictions {
-        Evictions::default()
-    }
-
-    /// Adds one so that it outlives the target, if the volume does. This waits.
-    fn store_eviction(&self, _client: ClientId) -> anyhow::Result<()> {
-        Ok(())
+    /// Starts a step for its admissions. There is one at a time. A volume that does not outlive the
+    /// target has nothing to store.
+    fn start(&self, _step: StorageStep, done: StepDone) {
+        done(Ok(None));
     }
 
     /// Starts a snapshot with this name. This waits.
@@ -78,7 +68,12 @@ pub trait Volume: Send + Sync {
 
 /// A snapshot that is being made. Dropping it leaves nothing behind.
 pub trait Snapshot {
-    /// Fixes its content. The volume has no change under way meanwhile.
+    /// Whether the target has to hold the volume's writes for [`Self::capture`].
+    fn needs_hold(&self) -> bool {
+        true
+    }
+
+    /// Fixes its content.
     fn capture(&mut self) -> anyhow::Result<()>;
 
     /// Completes it while the volume is in use again, and returns where it is.
@@ -88,9 +83,9 @@ pub trait Snapshot {
 /// Which volume it is.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Identity {
-    /// For clients that resume by their id.
+    /// A client resumes only on the same one.
     pub id: VolumeId,
-    /// For every client. The target fills in its run and the handovers.
+    /// Whether it has kept its unflushed writes.
     pub lineage: Lineage,
 }
 
@@ -168,7 +163,7 @@ pub trait VolumeQueue {
     /// Fills or empties a place among its memories. No job in flight uses that place.
     fn set_memory(&mut self, index: usize, memory: Option<Memory>);
 
-    /// Whether its target has lost its hold on a shared volume. The jobs that have failed then say
+    /// Whether its target has lost its hold on a multi-target volume. The jobs that have failed then say
     /// nothing about the volume, and must not be answered.
     fn is_lost(&self) -> bool {
         false

@@ -2,16 +2,16 @@
 
 mod backing;
 mod blocking_pool;
-mod claim_store;
 mod copy_before_write;
-mod eviction_store;
 mod fallbacks;
 mod handoff;
 mod image_format;
+mod loss_mark;
 mod operation;
 mod other_users;
 mod probe;
 mod queue;
+mod record_keeper;
 mod record_store;
 mod ring_thread;
 mod size_guard;
@@ -31,21 +31,20 @@ pub use image_format::foreign_format;
 pub use other_users::{QemuUse, exclude_qemu, loop_device, qemu_use};
 pub use probe::is_among_devices;
 use zcstore_os::{DiskRing, Doing};
-use zcstore_protocol::control::{Allocation, ClientId};
+use zcstore_protocol::control::{Allocation, Lineage};
 use zcstore_protocol::{Depth, Geometry};
 
 use self::blocking_pool::BlockingPool;
-use self::claim_store::{ClaimStore, PendingClaim};
-use self::eviction_store::EvictionStore;
 use self::fallbacks::Fallbacks;
+use self::loss_mark::LossMark;
 use self::queue::{FileQueue, Threads};
+use self::record_keeper::RecordKeeper;
+use self::record_store::Places;
 use self::ring_thread::RingThread;
 use self::snapshot::FileSnapshot;
-pub(crate) use self::storage::status_of;
 use self::storage::{Storage, SyncFile};
-use crate::{
-    Buffers, ClaimRecord, Evictions, Identity, QueueBuilder, Snapshot, StoredClaim, Volume,
-};
+use crate::custody::{Records, StepDone, StorageStep};
+use crate::seam::{Buffers, Identity, QueueBuilder, Snapshot, Volume};
 
 /// No disk is faster with longer requests, and every staged queue needs room for the longest.
 const MAX_TRANSFER: u32 = 1 << 20;
@@ -79,21 +78,20 @@ pub struct FileVolume {
     geometry: Geometry,
 
     key: FileKey,
-    origin: probe::Origin,
+    identity: Identity,
     /// Where the file is now, for snapshots to go beside it.
     path: Mutex<PathBuf>,
     has_io_uring: bool,
     is_direct: bool,
     /// Started for its first queue.
     threads: Mutex<Option<Arc<Threads>>>,
-    stored_claim: StoredClaim,
-    claims: Sender<PendingClaim>,
-    evictions: EvictionStore,
+    records: Records,
+    steps: Sender<(StorageStep, StepDone)>,
     fallbacks: Arc<Fallbacks>,
 }
 
 impl FileVolume {
-    /// Reads the volume's claim, and starts the thread that stores the next.
+    /// Reads the volume's records, and starts the thread that stores them.
     pub fn new(file: BackingFile, tuning: Tuning) -> io::Result<Self> {
         let BackingFile {
             data,
@@ -119,30 +117,39 @@ impl FileVolume {
             max_discard: MAX_DISCARD,
             read_only,
         };
-        let (origin, key) = (probe::origin(&data)?, FileKey::of(&data.metadata()?));
+        let (volume, key) = (probe::volume_id(&data)?, FileKey::of(&data.metadata()?));
+        let folder = tuning.state_folder.as_deref();
+        let places = Places { file: (!is_device).then_some(&*data), folder, volume };
+        let loss_mark = LossMark::new(places);
+        let cache = loss_mark.name_cache(&data, probe::cache_of_boot()?);
+        let identity = Identity { id: volume, lineage: Lineage::new(cache, true) };
+        if !read_only {
+            loss_mark.reserve(&data);
+        }
         let sync = (sync, tuning.sync);
-        let storage = Arc::new(Storage::new(data, sync, is_device, name, capacity));
-        if storage.data.metadata()?.nlink() == 0 {
+        let storage =
+            Arc::new(Storage::new(data.clone(), sync, is_device, name, capacity, loss_mark));
+        if data.metadata()?.nlink() == 0 {
             storage.size.expect_deletion();
         }
-        let (id, state_folder) = (origin.identity().id, tuning.state_folder.as_deref());
-        let (store, stored_claim) = ClaimStore::open(&storage, id, state_folder);
-        let evictions = EvictionStore::open(&storage, id, state_folder);
-        let claims = store.start(&storage)?;
+        let (keeper, records) = RecordKeeper::open(&storage, places);
+        if !read_only {
+            keeper.reserve(&storage);
+        }
+        let steps = keeper.start(&storage)?;
         let threads = Mutex::default();
         Ok(Self {
             storage,
             geometry,
 
             key,
-            origin,
+            identity,
             path: Mutex::new(path),
-            evictions,
             has_io_uring,
             is_direct,
             threads,
-            stored_claim,
-            claims,
+            records,
+            steps,
             fallbacks,
         })
     }
@@ -170,7 +177,7 @@ impl FileVolume {
     /// Resizes the file so that it survives a loss of power, but never below what is being served.
     pub fn resize_file(&self, bytes: u64) -> io::Result<()> {
         self.storage.data.set_len(bytes.max(self.geometry().capacity))?;
-        self.storage.data.sync_all().inspect_err(|error| self.storage.note_loss(error))
+        self.storage.sync_all()
     }
 
     /// Serves this many bytes from now on. The file must have them.
@@ -216,7 +223,7 @@ impl Volume for FileVolume {
     }
 
     fn identity(&self) -> Identity {
-        self.origin.identity()
+        self.identity
     }
 
     fn plan_queue(&self, depth: Depth, buffers: Buffers) -> io::Result<QueueBuilder> {
@@ -229,20 +236,12 @@ impl Volume for FileVolume {
         self.storage.map(range)
     }
 
-    fn stored_claim(&self) -> StoredClaim {
-        self.stored_claim
+    fn records(&self) -> Records {
+        self.records.clone()
     }
 
-    fn store_claim(&self, claim: ClaimRecord, done: Box<dyn FnOnce() + Send>) {
-        self.claims.send((claim, done)).expect("the thread outlives its volume");
-    }
-
-    fn stored_evictions(&self) -> Evictions {
-        self.evictions.evictions().clone()
-    }
-
-    fn store_eviction(&self, client: ClientId) -> anyhow::Result<()> {
-        self.evictions.add(&self.storage, client)
+    fn start(&self, step: StorageStep, done: StepDone) {
+        self.steps.send((step, done)).expect("the thread outlives its volume");
     }
 
     fn prepare_snapshot(&self, name: &str) -> anyhow::Result<Box<dyn Snapshot>> {

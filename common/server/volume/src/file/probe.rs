@@ -7,9 +7,7 @@ use std::path::Path;
 
 use rustix::fs::{AtFlags, FsWord, StatxFlags, fstatfs, major, minor, statx};
 use zcstore_os::host;
-use zcstore_protocol::control::{Lineage, VolumeId};
-
-use crate::Identity;
+use zcstore_protocol::control::VolumeId;
 
 const TMPFS_MAGIC: FsWord = 0x0102_1994;
 
@@ -61,21 +59,8 @@ pub fn check_direct(file: &File, metadata: &Metadata, block_size: u32) -> Result
     }
 }
 
-/// What a file's [`Identity`] is made from, but for its size.
-pub struct Origin {
-    name: String,
-    cache: [u8; 16],
-}
-
-impl Origin {
-    pub fn identity(&self) -> Identity {
-        let Self { name, cache } = self;
-        Identity { id: VolumeId(host::digest(name)), lineage: Lineage::new(*cache, true) }
-    }
-}
-
 /// Device numbers can change at a reboot, so they are the last resort.
-pub fn origin(file: &File) -> io::Result<Origin> {
+pub fn volume_id(file: &File) -> io::Result<VolumeId> {
     let metadata = file.metadata()?;
     let name = if metadata.is_file() {
         let born =
@@ -90,6 +75,10 @@ pub fn origin(file: &File) -> io::Result<Origin> {
         let name = name.unwrap_or_else(|| format!("{device} {}", host::boot().unwrap_or_default()));
         format!("device {name} {}", attribute(device, "start").unwrap_or_default())
     };
-    let cache = host::boot().map_or_else(host::random, |boot| Ok(host::digest(&boot)))?;
-    Ok(Origin { name, cache })
+    Ok(VolumeId(host::digest(&name)))
+}
+
+/// Names the page cache, and the disks' own caches, until the next reboot.
+pub fn cache_of_boot() -> io::Result<[u8; 16]> {
+    host::boot().map_or_else(host::random, |boot| Ok(host::digest(&boot)))
 }

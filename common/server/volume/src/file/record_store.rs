@@ -1,5 +1,8 @@
 //! Where a file volume keeps a small record about itself: in an extended attribute, or else in a
 //! file of the target's state folder. It is never among the volume's bytes.
+//!
+//! A record is padded to a fixed size and overwritten in place, so a disk that fills up later still
+//! has room for it.
 
 use std::fmt;
 use std::fs::{self, DirBuilder, File};
@@ -7,16 +10,28 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{XattrFlags, fgetxattr, fremovexattr, fsetxattr};
+use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
 use rustix::io::Errno;
 use zcstore_protocol::control::VolumeId;
-
-use super::storage::Storage;
 
 /// More than any record has.
 const MAX_BYTES: usize = 1024;
 
-pub enum RecordStore {
+/// Where one volume's records can go.
+#[derive(Clone, Copy)]
+pub struct Places<'a> {
+    /// Its file, unless it is a device.
+    pub file: Option<&'a File>,
+    pub folder: Option<&'a Path>,
+    pub volume: VolumeId,
+}
+
+pub struct RecordStore {
+    place: Place,
+    room: usize,
+}
+
+enum Place {
     Attribute(String),
     File(PathBuf),
     /// The volume takes no attribute, and the target has no state folder.
@@ -24,78 +39,88 @@ pub enum RecordStore {
 }
 
 impl RecordStore {
-    /// Finds the store for one `kind` of record, and reads it.
-    pub fn open(
-        storage: &Storage,
-        kind: &str,
-        id: VolumeId,
-        folder: Option<&Path>,
-    ) -> (Self, io::Result<Option<Vec<u8>>>) {
-        let (name, mut bytes) = (format!("user.zcstore.{kind}"), [0; MAX_BYTES]);
-        let attribute = (!storage.is_device).then(|| fgetxattr(&storage.data, &name, &mut bytes));
-        match (attribute, folder) {
-            (None | Some(Err(Errno::NOTSUP)), None) => (Self::Nowhere, Ok(None)),
+    /// Finds the store for one `kind` of record.
+    pub fn new(Places { file, folder, volume }: Places<'_>, kind: &str, room: usize) -> Self {
+        let name = format!("user.zcstore.{kind}");
+        let attribute = file.map(|file| fgetxattr(file, &name, &mut [0; MAX_BYTES]));
+        let place = match (attribute, folder) {
+            (None | Some(Err(Errno::NOTSUP)), None) => Place::Nowhere,
             (None | Some(Err(Errno::NOTSUP)), Some(folder)) => {
-                let path = folder.join(format!("{kind}-{}", hex::encode(id.0)));
-                let read = read_file(&path);
-                (Self::File(path), read)
+                Place::File(folder.join(format!("{kind}-{}", hex::encode(volume.0))))
             }
-            (Some(Err(Errno::NODATA)), _) => (Self::Attribute(name), Ok(None)),
-            (Some(read), _) => (
-                Self::Attribute(name),
-                read.map(|length| Some(bytes[..length].into())).map_err(Into::into),
-            ),
+            (Some(_), _) => Place::Attribute(name),
+        };
+        Self { place, room }
+    }
+
+    /// The record, unless there is none or only its room.
+    pub fn read(&self, volume: &File) -> io::Result<Option<Vec<u8>>> {
+        Ok(Some(self.read_padded(volume)?).filter(|bytes| !bytes.trim_ascii().is_empty()))
+    }
+
+    fn read_padded(&self, volume: &File) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; MAX_BYTES];
+        let length = match &self.place {
+            Place::Attribute(name) => match fgetxattr(volume, name, &mut bytes[..]) {
+                Err(Errno::NODATA) => 0,
+                length => length?,
+            },
+            Place::File(path) => match File::open(path) {
+                Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => 0,
+                file => file?.read(&mut bytes)?,
+            },
+            Place::Nowhere => 0,
+        };
+        bytes.truncate(length);
+        Ok(bytes)
+    }
+
+    /// Takes the record's room now. If that fails, so will the first write, which says why.
+    pub fn reserve(&self, volume: &File) {
+        if let Ok(bytes) = self.read_padded(volume)
+            && bytes.len() < self.room
+            && (bytes.is_empty() || bytes.ends_with(b"\n"))
+        {
+            let _ = self.write(volume, &bytes);
         }
     }
 
-    /// Returns once the record would survive a loss of power.
-    pub fn write(&self, storage: &Storage, text: &str) -> io::Result<()> {
-        match self {
-            Self::Attribute(name) => {
-                fsetxattr(&storage.data, name, text.as_bytes(), XattrFlags::empty())?;
-                storage.data.sync_all().inspect_err(|error| storage.note_loss(error))
-            }
-            Self::File(path) => replace_file(path, text),
-            Self::Nowhere => Err(io::Error::other("there is none")),
+    /// Stores a line. If [`Self::is_attribute`], it survives a loss of power once the volume has
+    /// been synced, and otherwise at once.
+    pub fn write(&self, volume: &File, line: &[u8]) -> io::Result<()> {
+        let mut padded = line.trim_ascii_end().to_vec();
+        padded.resize(padded.len().max(self.room - 1), b' ');
+        padded.push(b'\n');
+        match &self.place {
+            Place::Attribute(name) => Ok(fsetxattr(volume, name, &padded, XattrFlags::empty())?),
+            Place::File(path) => write_file(path, &padded),
+            Place::Nowhere => Err(io::Error::other("there is none")),
         }
     }
 
-    /// Removes the record, if that can be done.
-    pub fn clear(&self, storage: &Storage) {
-        match self {
-            Self::Attribute(name) => _ = fremovexattr(&storage.data, name),
-            Self::File(path) => _ = fs::remove_file(path),
-            Self::Nowhere => {}
-        }
+    pub fn is_attribute(&self) -> bool {
+        matches!(self.place, Place::Attribute(_))
     }
 }
 
 impl fmt::Display for RecordStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Attribute(name) => write!(f, "its extended attribute {name}"),
-            Self::File(path) => write!(f, "{} (see --state-dir)", path.display()),
-            Self::Nowhere => f.write_str("a state folder (see --state-dir)"),
+        match &self.place {
+            Place::Attribute(name) => write!(f, "its extended attribute {name}"),
+            Place::File(path) => write!(f, "{} (see --state-dir)", path.display()),
+            Place::Nowhere => f.write_str("a state folder (see --state-dir)"),
         }
     }
 }
 
-fn read_file(path: &Path) -> io::Result<Option<Vec<u8>>> {
-    let mut bytes = Vec::new();
-    match File::open(path) {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-            Ok(None)
-        }
-        file => file?.take(MAX_BYTES as u64).read_to_end(&mut bytes).map(|_| Some(bytes)),
+fn write_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let write = |mut file: File| file.write_all(bytes).and_then(|()| file.sync_all());
+    if path.metadata().is_ok_and(|present| present.len() == bytes.len() as u64) {
+        return write(File::options().write(true).open(path)?);
     }
-}
-
-fn replace_file(path: &Path, text: &str) -> io::Result<()> {
     let (folder, draft) = (path.with_file_name("."), path.with_extension("new"));
     DirBuilder::new().recursive(true).mode(0o700).create(path.with_file_name(""))?;
-    let mut file = File::create(&draft)?;
-    file.write_all(text.as_bytes())?;
-    file.sync_all()?;
+    write(File::create(&draft)?)?;
     fs::rename(draft, path)?;
     File::open(folder)?.sync_all()
 }

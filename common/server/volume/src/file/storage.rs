@@ -12,10 +12,11 @@ use zcstore_protocol::control::Allocation;
 use zcstore_protocol::{Operation, Status};
 
 use super::copy_before_write::CopyBeforeWrite;
+use super::loss_mark::LossMark;
 use super::operation::FileOperation;
 use super::size_guard::SizeGuard;
 use crate::VolumeIo;
-use crate::error_log::ErrorLog;
+use crate::error_log::{ErrorLog, status_of};
 
 /// The most zeros that one call writes.
 const ZEROS_BYTES: usize = 1 << 20;
@@ -31,18 +32,10 @@ pub struct Storage {
     pub name: String,
     /// How a sync has failed. The kernel has then dropped writes that no later one can bring back.
     pub lost: OnceLock<Status>,
+    loss_mark: LossMark,
     pub snapshot: CopyBeforeWrite,
     pub size: SizeGuard,
     pub errors: ErrorLog,
-}
-
-pub fn status_of(error: &io::Error) -> Status {
-    match error.kind() {
-        ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
-            Status::NO_SPACE
-        }
-        _ => Status::IO_ERROR,
-    }
 }
 
 impl Storage {
@@ -53,9 +46,20 @@ impl Storage {
         is_device: bool,
         name: String,
         bytes: u64,
+        loss_mark: LossMark,
     ) -> Self {
         let (lost, snapshot, errors) = Default::default();
-        Self { data, sync, is_device, name, lost, snapshot, size: SizeGuard::new(bytes), errors }
+        Self {
+            data,
+            sync,
+            is_device,
+            name,
+            lost,
+            loss_mark,
+            snapshot,
+            size: SizeGuard::new(bytes),
+            errors,
+        }
     }
 
     pub fn flush(&self) -> Status {
@@ -92,15 +96,23 @@ impl Storage {
         self.size.require(range.end).map(|()| allocation)
     }
 
+    /// Syncs the file's size and attributes too.
+    pub fn sync_all(&self) -> io::Result<()> {
+        self.data.sync_all().inspect_err(|error| self.note_loss(error))
+    }
+
     /// A sync has failed.
     pub fn note_loss(&self, error: &io::Error) {
-        if self.lost.set(status_of(error)).is_ok() {
-            log::error!(
+        self.lost.get_or_init(|| {
+if let Err(error) = self.loss_mark.leave(&self.data) {
+log::error!("{}: cannot record the failure below: {error}. Stop its clients before you restart the target", self.name);
+}
+log::error!(
                 "{}: a sync failed: {error}. Completed writes may be lost, so every flush will fail \
                  until the disk has been checked and the target restarted",
-                self.name
-            );
-        }
+self.name);
+status_of(error)
+});
     }
 
     /// All of an operation but its sync. A read or a write starts in `memory`.

@@ -15,19 +15,17 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 
 use anyhow::{Context, ensure};
-use zcstore_os::{host, spawn_thread};
-use zcstore_protocol::control::{Allocation, ClientId, Lineage, VolumeId};
+use zcstore_os::spawn_thread;
+use zcstore_protocol::control::{Allocation, Lineage, VolumeId};
 use zcstore_protocol::{Depth, Geometry};
 use zcstore_rbd::{Client, Image, ImageName, Login};
 
 use self::handles::Handles;
 use self::queue::RbdQueue;
-use self::session::{Command, Session, eviction_key};
+use self::session::{Command, Session};
 use self::status::Status;
-use crate::{
-    Buffers, ClaimRecord, Evictions, Identity, Problem, QueueBuilder, SharedEvent, SharedStep,
-    SharedVolume, Snapshot, Volume,
-};
+use crate::custody::{MultiTarget, Problem, StepDone, StorageEvent, StorageStep};
+use crate::seam::{Buffers, Identity, QueueBuilder, Snapshot, Volume};
 
 const SECTOR_BYTES: u32 = 512;
 /// The size of one of an image's objects, unless it was created with another.
@@ -126,7 +124,7 @@ impl Volume for RbdVolume {
         let Some(image) = self.status.state().image.clone() else {
             return Identity { lineage: Lineage::new([0; 16], true), ..Identity::default() };
         };
-        let id = host::digest(&format!("rbd {}", image.identity));
+        let VolumeId(id) = image.id();
         // No target has a cache of it, so moving to another loses nothing.
         Identity { id: VolumeId(id), lineage: Lineage::new(id, true) }
     }
@@ -155,20 +153,12 @@ impl Volume for RbdVolume {
         Allocation::of_data(range, |_| Ok(data.next()))
     }
 
-    fn shared(&self) -> Option<&dyn SharedVolume> {
+    fn multi_target(&self) -> Option<&dyn MultiTarget> {
         Some(self)
     }
 
-    fn store_claim(&self, claim: ClaimRecord, done: Box<dyn FnOnce() + Send>) {
-        self.send(Command::StoreClaim(claim, done));
-    }
-
-    fn store_eviction(&self, client: ClientId) -> anyhow::Result<()> {
-        let mut evictions = Evictions::default();
-        evictions.add(client);
-        Ok(self
-            .open(Image::open_unwatched)?
-            .set_metadata(&eviction_key(client), &evictions.to_string())?)
+    fn start(&self, step: StorageStep, done: StepDone) {
+        self.send(Command::Step(step, done));
     }
 
     fn prepare_snapshot(&self, name: &str) -> anyhow::Result<Box<dyn Snapshot>> {
@@ -181,13 +171,9 @@ impl Volume for RbdVolume {
     }
 }
 
-impl SharedVolume for RbdVolume {
-    fn subscribe(&self, on_event: Box<dyn Fn(SharedEvent) + Send + Sync>) {
+impl MultiTarget for RbdVolume {
+    fn subscribe(&self, on_event: Box<dyn Fn(StorageEvent) + Send + Sync>) {
         self.status.state().on_event = Some(on_event);
-    }
-
-    fn start(&self, step: SharedStep) {
-        self.send(Command::Step(step));
     }
 
     fn is_known(&self) -> bool {

@@ -14,7 +14,7 @@ use zcstore_protocol::{Depth, IdTable, Operation, Status, Ticket};
 use zcstore_rbd::ImageIo;
 
 use super::handles::Handles;
-use crate::file::status_of;
+use crate::error_log::status_of;
 use crate::{VolumeIo, VolumeQueue};
 
 /// Where one queue's finished jobs go. It has room for all of them.

@@ -12,7 +12,8 @@ use super::RbdRequest;
 use super::handles::Handles;
 use super::status::{FoundImage, Status, problem_of};
 use crate::{
-    ClaimRecord, Inspection, LockOwner, LockState, Problem, SharedEvent, SharedStep, StoredClaim,
+    Inspection, LockOwner, LockState, Problem, Records, StepDone, StepOutcome, StorageEvent,
+    StorageStep, StoredClaim, evictions,
 };
 
 const CLAIM_KEY: &str = "zcstore.claim";
@@ -27,8 +28,7 @@ pub fn eviction_key(client: ClientId) -> String {
 }
 
 pub enum Command {
-    Step(SharedStep),
-    StoreClaim(ClaimRecord, Box<dyn FnOnce() + Send>),
+    Step(StorageStep, StepDone),
     /// Say what is wrong, if anything, and first open the handles or not.
     Prepare(bool, Sender<Option<Problem>>),
     ReadSize,
@@ -51,11 +51,7 @@ impl Session {
         loop {
             let has_problem = self.status.state().problem.is_some();
             match commands.recv_timeout(if has_problem { RETRY } else { REFRESH }) {
-                Ok(Command::Step(step)) => self.take_step(&step),
-                Ok(Command::StoreClaim(claim, done)) => {
-                    self.store_claim(claim);
-                    done();
-                }
+                Ok(Command::Step(step, done)) => done(self.take_step(&step)),
                 Ok(Command::Prepare(with_queues, tell)) => {
                     let opened = with_queues.then(|| self.handles().err()).flatten();
                     // Whoever asked may have stopped waiting.
@@ -113,7 +109,7 @@ impl Session {
             log::info!("{}: found the image, which has {} bytes", self.status.name, found.bytes);
         }
         state.image = Some(found);
-        state.tell(SharedEvent::Resized);
+        state.tell(StorageEvent::Resized);
         Ok(())
     }
 
@@ -131,7 +127,7 @@ impl Session {
             Some(image) => image.bytes = bytes,
             None => {}
         }
-        state.tell(SharedEvent::Resized);
+        state.tell(StorageEvent::Resized);
     }
 
     /// After a failure with nothing open, the next try has a new client, which reads the configuration
@@ -150,75 +146,71 @@ impl Session {
         }
     }
 
-    fn take_step(&self, step: &SharedStep) {
+    fn take_step(&self, step: &StorageStep) -> StepOutcome {
         let mut outcome = self.try_step(step);
-        if let (Err(error @ Error::Blocklisted), SharedStep::Inspect(_)) = (&outcome, step) {
+        if let (Err(error @ Error::Blocklisted), StorageStep::Inspect) = (&outcome, step) {
             self.note_outcome(Some(error));
             outcome = self.try_step(step);
         }
         match (&outcome, step) {
             // Closing the handles releases the lock too, as soon as the cluster lets it.
-            (Err(error), SharedStep::Unlock) if !matches!(error, Error::Blocklisted) => {
+            (Err(error), StorageStep::Unlock) if !matches!(error, Error::Blocklisted) => {
                 self.status.lose(problem_of(error))
             }
-            (Ok(_), SharedStep::Unlock | SharedStep::Close) => {}
+            (Ok(_), StorageStep::Unlock | StorageStep::Close) => {}
             _ => self.note_outcome(outcome.as_ref().err()),
         }
         let state = self.status.state();
-        state.tell(SharedEvent::StepEnded(match outcome {
+        match outcome {
             // What it has found out was true of handles that have been lost since.
-            Ok(_) if state.handles.is_none() && *step != SharedStep::Close => Err(lost()),
+            Ok(_) if state.handles.is_none() && *step != StorageStep::Close => Err(lost()),
             outcome => outcome.map_err(|it| problem_of(&it)),
-        }));
+        }
     }
 
-    fn try_step(&self, step: &SharedStep) -> Result<Option<Inspection>, Error> {
+    fn try_step(&self, step: &StorageStep) -> Result<Option<Inspection>, Error> {
         let open = self.status.state().handles.clone();
         match step {
-            SharedStep::Inspect(client) => return inspect(&*self.handles()?, *client).map(Some),
-            SharedStep::Lock(owner) => {
+            StorageStep::Inspect => return inspect(&*self.handles()?).map(Some),
+            StorageStep::StoreClaim(claim) => {
+                self.handles()?.reader().image().set_metadata(CLAIM_KEY, &claim.to_string())?
+            }
+            StorageStep::StoreEviction(client) => {
+                let image = Image::open_unwatched(&self.client()?)?;
+                let volume = FoundImage { identity: image.identity()?, bytes: 0 }.id();
+                image.set_metadata(&eviction_key(*client), &evictions::line(&[*client], volume))?
+            }
+            StorageStep::Enlist | StorageStep::ShutOut | StorageStep::Unlist => {}
+            StorageStep::BreakLock(LockOwner(owner)) => {
+                log::warn!(
+                    "{}: taking the lock from {owner}, which Ceph will blocklist",
+                    self.status.name
+                );
+                self.handles()?.open_writer()?.break_lock(owner)?;
+            }
+            StorageStep::Lock => {
                 let handles = self.handles()?;
                 let writer = handles.open_writer()?;
-                if let Some(LockOwner(owner)) = owner {
-                    log::warn!(
-                        "{}: taking the lock from {owner}, which Ceph will blocklist",
-                        self.status.name
-                    );
-                    writer.break_lock(owner)?;
-                }
                 // Before the lock is ours, so that a failure leaves nothing to undo. Whoever had it last
                 // has released it or has been blocklisted by now, or else librbd does this itself.
                 self.client()?.wait_for_latest_map()?;
                 writer.lock()?;
                 handles.took_lock.store(true, Relaxed);
             }
-            SharedStep::Unlock => {
+            StorageStep::Unlock => {
                 open.iter().for_each(|it| it.took_lock.store(false, Relaxed));
                 open.iter().filter_map(|it| it.writer()).try_for_each(|it| it.image().unlock())?
             }
-            SharedStep::Close => {
+            StorageStep::Close => {
                 self.status.state().handles = None;
                 open.into_iter().for_each(Handles::close);
             }
         }
         Ok(None)
     }
-
-    fn store_claim(&self, claim: ClaimRecord) {
-        let handles = self.status.state().handles.clone();
-        let stored = handles
-            .as_ref()
-            .and_then(|it| it.writer())
-            .map(|it| it.image().set_metadata(CLAIM_KEY, &claim.to_string()));
-        match stored {
-            Some(Ok(())) => {}
-            Some(Err(error)) => self.status.lose(problem_of(&error)),
-            None => self.status.lose(lost()),
-        }
-    }
 }
 
-fn inspect(handles: &Handles, client: Option<ClientId>) -> Result<Inspection, Error> {
+fn inspect(handles: &Handles) -> Result<Inspection, Error> {
     let image = handles.reader().image();
     let lock = if !image.has_lock()? {
         LockState::Missing
@@ -230,13 +222,14 @@ fn inspect(handles: &Handles, client: Option<ClientId>) -> Result<Inspection, Er
     } else {
         match image.lock_owner()? {
             None => LockState::Free,
-            Some(owner) if image.is_watched_by(&owner)? => LockState::Held(LockOwner(owner)),
+            Some(owner) if image.is_watched_by(&owner)? => LockState::Target(LockOwner(owner)),
             Some(owner) => LockState::Abandoned(LockOwner(owner)),
         }
     };
-    let claim = image.metadata(CLAIM_KEY)?.map_or(StoredClaim::None, |it| StoredClaim::parse(&it));
-    let eviction = client.map(|it| image.metadata(&eviction_key(it))).transpose()?;
-    Ok(Inspection { lock, claim, is_evicted: eviction.flatten().is_some() })
+    let volume = FoundImage { identity: image.identity()?, bytes: 0 }.id();
+    let claim =
+        image.metadata(CLAIM_KEY)?.map_or(StoredClaim::None, |it| StoredClaim::parse(&it, volume));
+    Ok(Inspection { volume, lock, records: Records { claim, ..Records::default() } })
 }
 
 fn lost() -> Problem {

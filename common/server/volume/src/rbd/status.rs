@@ -2,13 +2,13 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use zcstore_os::spawn_thread;
-use zcstore_protocol::control::Cause;
+use zcstore_os::{host, spawn_thread};
+use zcstore_protocol::control::{Cause, VolumeId};
 use zcstore_rbd::{Client, Error, ImageName};
 
 use super::handles::Handles;
 use crate::error_log::ErrorLog;
-use crate::{Problem, SharedEvent};
+use crate::{Problem, StorageEvent};
 
 pub struct Status {
     pub name: String,
@@ -22,13 +22,19 @@ pub struct State {
     pub image: Option<FoundImage>,
     pub handles: Option<Arc<Handles>>,
     pub problem: Option<Problem>,
-    pub on_event: Option<Box<dyn Fn(SharedEvent) + Send + Sync>>,
+    pub on_event: Option<Box<dyn Fn(StorageEvent) + Send + Sync>>,
 }
 
 #[derive(Clone)]
 pub struct FoundImage {
     pub identity: String,
     pub bytes: u64,
+}
+
+impl FoundImage {
+    pub fn id(&self) -> VolumeId {
+        VolumeId(host::digest(&format!("rbd {}", self.identity)))
+    }
 }
 
 impl Status {
@@ -57,7 +63,7 @@ impl Status {
         }
         let mut state = self.state();
         let (client, handles) = (state.client.take(), state.handles.take());
-        state.tell(SharedEvent::Lost(problem.clone()));
+        state.tell(StorageEvent::Lost(problem.clone()));
         drop(state);
         if client.is_some() && problem.cause != Cause::Unreachable {
             log::warn!("{}: {}; going on as a standby, with a new client", self.name, problem.why);
@@ -69,7 +75,7 @@ impl Status {
 }
 
 impl State {
-    pub fn tell(&self, event: SharedEvent) {
+    pub fn tell(&self, event: StorageEvent) {
         self.on_event.iter().zip([event]).for_each(|(on_event, event)| on_event(event));
     }
 }

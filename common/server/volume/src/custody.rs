@@ -1,0 +1,123 @@
+//! What a volume's storage does for admission: it keeps the records, and has a lock if several
+//! targets can serve it.
+//!
+//! The target decides, and the volume only carries out steps. So the same decisions run on a file,
+//! on Ceph and in the simulator.
+
+use std::collections::BTreeSet;
+
+use zcstore_protocol::control::{Cause, ClientId, VolumeId};
+
+use crate::claim::{ClaimRecord, StoredClaim};
+
+/// What a target has its volume's storage do. Only a [`MultiTarget`] volume gets more than the
+/// first two.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum StorageStep {
+    /// Replace the claim, so that it survives a loss of power.
+    StoreClaim(ClaimRecord),
+    /// Add an eviction in the same way.
+    StoreEviction(ClientId),
+    /// Get ready for queues, look at the lock, and then read the records.
+    Inspect,
+    /// Add this login to the list of those that may hold the lock.
+    Enlist,
+    /// Make sure that this owner can never write again, and free the lock if it still has it.
+    BreakLock(LockOwner),
+    /// Take the lock, and ask its owner for it if it has one. Fails with [`Cause::Locked`] if that
+    /// refuses or is silent.
+    Lock,
+    /// Make sure that no other login on the list can ever write again, and remove them from it.
+    ShutOut,
+    /// Release the lock. No change is under way.
+    Unlock,
+    /// Remove this login from the list.
+    Unlist,
+    /// Let go of what queues need. There are none.
+    Close,
+}
+
+/// Only [`StorageStep::Inspect`] has a result.
+pub type StepOutcome = Result<Option<Inspection>, Problem>;
+
+/// Is called once, on any thread, when a step has ended.
+pub type StepDone = Box<dyn FnOnce(StepOutcome) + Send>;
+
+/// What is stored about who may use a volume.
+#[derive(Clone, Debug)]
+pub struct Records {
+    /// Its claim.
+    pub claim: StoredClaim,
+    /// The clients that are kept out, or why that is not known.
+    pub evictions: Result<BTreeSet<ClientId>, Problem>,
+}
+
+impl Default for Records {
+    fn default() -> Self {
+        Self { claim: StoredClaim::None, evictions: Ok(BTreeSet::new()) }
+    }
+}
+
+/// A volume that several targets can serve. No method waits for the storage.
+pub trait MultiTarget {
+    /// Says where its events go, from any thread. It is called before any step.
+    fn subscribe(&self, on_event: Box<dyn Fn(StorageEvent) + Send + Sync>);
+
+    /// Whether its identity and its size have been found out.
+    fn is_known(&self) -> bool;
+
+    /// Why it could not be used when that was last tried.
+    fn problem(&self) -> Option<Problem>;
+}
+
+/// What a multi-target volume tells its target without being asked.
+#[derive(Debug)]
+pub enum StorageEvent {
+    /// It no longer has the lock, and none of its queues works any more. A later step uses a new login.
+    Lost(Problem),
+    /// Its size may have changed.
+    Resized,
+    /// What other targets have made of it lately.
+    Observed(Inspection),
+}
+
+/// Why a volume's storage cannot be used, at least for now.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Problem {
+    /// [`Cause::Unreachable`] if the storage does not answer.
+    pub cause: Cause,
+    /// A sentence, with the fix.
+    pub why: String,
+}
+
+/// What the storage says of a multi-target volume.
+#[derive(Clone, Debug)]
+pub struct Inspection {
+    /// Which volume has its name now.
+    pub volume: VolumeId,
+    /// Who has its lock.
+    pub lock: LockState,
+    /// As whichever target has stored them.
+    pub records: Records,
+}
+
+/// Who has a volume's lock.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum LockState {
+    /// It has none, and so can have no writer.
+    Missing,
+    /// Nobody.
+    Free,
+    /// This target.
+    Ours,
+    /// A login that is on the list and seems alive. It may be just taking or releasing the lock.
+    Target(LockOwner),
+    /// One that seems alive and is not on the list, such as an `rbd` command.
+    Stranger(LockOwner),
+    /// One that the storage knows to be gone.
+    Abandoned(LockOwner),
+}
+
+/// A lock's holder, as the storage names it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LockOwner(pub String);

@@ -1,0 +1,106 @@
+//! What the admission machine is told, and what it has done. A `K` names a connection.
+
+use jiff::Timestamp;
+use zcstore_protocol::control::{Admission, ClaimSummary, Client, ClientId, Fault, Host, Intent};
+use zcstore_volume::{Inspection, Problem, StepOutcome, StorageStep};
+
+/// What a connection asks to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Right {
+    Read,
+    /// Write, beside any others that do not claim the volume.
+    Share,
+    /// Be the only writer.
+    Claim,
+}
+
+/// A connection that wants the volume.
+#[derive(Clone, Debug)]
+pub struct Applicant {
+    pub client: Client,
+    pub right: Right,
+    pub tenant: String,
+    pub host: Host,
+    pub since: Timestamp,
+    /// How others are told of it when it is in their way.
+    pub description: String,
+}
+
+impl Applicant {
+    pub fn is_writer(&self) -> bool {
+        self.right != Right::Read
+    }
+
+    pub fn is_resuming(&self) -> bool {
+        matches!(self.client.intent, Intent::Resume(_))
+    }
+
+    pub fn takes_over(&self) -> bool {
+        self.is_writer() && self.client.intent == Intent::TakeOver
+    }
+}
+
+/// What an operator asks for.
+#[derive(Clone, Copy, Debug)]
+pub enum Command {
+    /// Fence this client, and refuse it from now on.
+    Evict(ClientId),
+    /// Free the claim of a client that is gone. It is given the present time.
+    Release(Timestamp),
+}
+
+/// A release gives the claim that it has freed, if there was one.
+pub type CommandResult = Result<Option<ClaimSummary>, Fault>;
+
+#[derive(Debug)]
+pub enum Event<K> {
+    /// Ends with [`Action::Admit`], [`Action::Refuse`] or [`Action::End`].
+    Apply(K, Applicant),
+    /// The connection starts nothing more.
+    Fenced(K),
+    /// Nothing of it can land any more, as of this time.
+    Gone(K, Timestamp),
+    /// Its client's claim is to end with it. Ends with [`Action::Released`].
+    Release(K),
+    /// Commands end in the order that they came, each with [`Action::CommandEnded`].
+    Command(Command),
+
+    /// Answers [`Action::Start`].
+    StepEnded(StepOutcome),
+    /// This target has lost its hold on the storage.
+    Lost(Problem),
+    /// What other targets have made of the volume lately.
+    Observed(Inspection),
+
+    /// Keep every change from the volume, for a snapshot. Ends with [`Action::WritesHeld`].
+    HoldWrites,
+    /// Answers [`Action::Hold`].
+    Held(K),
+    /// Ends that hold.
+    ResumeWrites,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Action<K> {
+    /// Answer the connection's `Open`.
+    Admit {
+        key: K,
+        admission: Admission,
+        has_lasting_claim: bool,
+    },
+    /// Turn it away. Nothing of its attempt has been recorded.
+    Refuse(K, Fault),
+    /// Fence it, whether or not it has been admitted.
+    End(K, Fault),
+    Released(K, Result<(), Fault>),
+    CommandEnded(CommandResult),
+
+    /// Have the storage take a step. There is one at a time.
+    Start(StorageStep),
+
+    /// Have a writer give the volume nothing more, and report when that has finished the rest.
+    Hold(K),
+    /// The volume has no change under way.
+    WritesHeld,
+    Resume(K),
+}

@@ -1,0 +1,418 @@
+//! The admission machine itself. Whatever needs the storage is a task, and tasks take turns.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use jiff::Timestamp;
+use zcstore_protocol::control::{Cause, ClaimSummary, Fault, VolumeId};
+use zcstore_volume::{
+    ClaimRecord, Holder, Inspection, LockState, Problem, Records, StepOutcome, StorageStep,
+    StoredClaim, Tenure,
+};
+
+use super::events::{Action, Applicant, Command, Event, Right};
+use super::lock::{Acquisition, Lock};
+use super::members::{Member, Members};
+use super::refusals::{self, unavailable};
+use super::rules::Standing;
+
+#[derive(Clone, Copy)]
+enum Task<K> {
+    Apply(K),
+    Release(K),
+    Command(Command),
+}
+
+/// The step that the storage is taking.
+struct Step<K> {
+    step: StorageStep,
+    /// `None` if it only tidies up.
+    task: Option<Task<K>>,
+    acquisition: Acquisition,
+    /// The login that it was started on has been lost since.
+    loss: Option<Problem>,
+}
+
+/// One volume's admissions. A `K` names a connection.
+pub struct Admissions<K> {
+    standing: Standing<K>,
+    /// Whether the stored claim may differ from the one in `standing`, in a way that admits nobody.
+    is_store_behind: bool,
+    /// If other targets can serve the volume too.
+    lock: Option<Lock>,
+    is_used_elsewhere: bool,
+    applicants: BTreeMap<K, Applicant>,
+    tasks: VecDeque<Task<K>>,
+    step: Option<Step<K>>,
+    /// While writes are held, the writers that may still have something in the volume.
+    hold: Option<BTreeSet<K>>,
+    actions: Vec<Action<K>>,
+}
+
+impl<K: Copy + Ord> Admissions<K> {
+    pub fn new(volume: VolumeId, records: Records, is_multi_target: bool) -> Self {
+        Self {
+            standing: Standing { volume, records, members: Members::new() },
+            is_store_behind: false,
+            lock: is_multi_target.then_some(Lock::Closed),
+            is_used_elsewhere: false,
+            applicants: BTreeMap::new(),
+            tasks: VecDeque::new(),
+            step: None,
+            hold: None,
+            actions: Vec::new(),
+        }
+    }
+
+    /// Takes an event, and returns what has to be done about it, in order.
+    pub fn handle(&mut self, event: Event<K>) -> Vec<Action<K>> {
+        match event {
+            Event::Apply(key, applicant) => {
+                // A reader of a file needs nothing of a disk that may be stuck.
+                let needs_storage = applicant.is_writer() || self.lock.is_some();
+                self.applicants.insert(key, applicant);
+                match needs_storage {
+                    true => self.tasks.push_back(Task::Apply(key)),
+                    false => self.decide(Task::Apply(key)),
+                }
+            }
+            Event::Fenced(key) => self.on_fenced(key),
+            Event::Gone(key, now) => self.on_gone(key, now),
+            Event::Release(key) => self.tasks.push_back(Task::Release(key)),
+            Event::Command(command) => self.tasks.push_back(Task::Command(command)),
+            Event::StepEnded(outcome) => self.on_step_ended(outcome),
+            Event::Lost(problem) => self.on_lost(problem),
+            Event::Observed(inspection) if !self.has_lock() => drop(self.learn(inspection)),
+            Event::Observed(_) => {}
+            Event::HoldWrites => {
+                let writers = self.hold.insert(self.standing.members.all_writers().collect());
+                self.actions.extend(writers.iter().copied().map(Action::Hold));
+                self.actions.extend(writers.is_empty().then_some(Action::WritesHeld));
+            }
+            Event::Held(key) => self.on_held(key),
+            Event::ResumeWrites => {
+                self.hold = None;
+                self.actions.extend(self.standing.members.all_writers().map(Action::Resume));
+            }
+        }
+        while self.step.is_none() && self.start_next() {}
+        self.admit_ready();
+        std::mem::take(&mut self.actions)
+    }
+
+    /// Whether any connection may write.
+    pub fn has_writer(&self) -> bool {
+        self.standing.members.writers().next().is_some()
+    }
+
+    pub fn has_lock(&self) -> bool {
+        self.lock >= Some(Lock::Taken)
+    }
+
+    /// Whether a writer's new queue has to start out held.
+    pub fn is_holding_writes(&self) -> bool {
+        self.hold.is_some()
+    }
+
+    /// Whether the last writer has gone, and another target would still take this one for a holder.
+    pub fn is_letting_go(&self) -> bool {
+        self.lock >= Some(Lock::Listed) && !self.needs_lock()
+    }
+
+    /// Whether the storage has nothing left to do for it.
+    pub fn is_at_rest(&self) -> bool {
+        self.step.is_none()
+    }
+
+    pub fn claim_summary(&self) -> Option<ClaimSummary> {
+        self.standing.claim_summary(self.is_used_elsewhere)
+    }
+
+    /// Whether a connection would take the place of one that is there.
+    pub fn would_replace(&self, applicant: &Applicant) -> bool {
+        self.standing.members.of_client(applicant.client.id).next().is_some()
+            || (applicant.takes_over() && self.standing.rivals(applicant).next().is_some())
+    }
+
+    fn needs_lock(&self) -> bool {
+        self.standing.members.all_writers().next().is_some()
+            || self.applicants.values().any(Applicant::is_writer)
+    }
+
+    /// Whether no other target can change the claim.
+    fn owns_claim(&self) -> bool {
+        self.lock.is_none_or(|lock| lock == Lock::Held)
+    }
+
+    /// Returns whether there was anything to start.
+    fn start_next(&mut self) -> bool {
+        let is_unused = !self.needs_lock();
+        // An acquisition that was given up half way starts again from the beginning.
+        let must_let_go = is_unused || matches!(self.lock, Some(Lock::Taken | Lock::Cleared));
+        if (is_unused || self.tasks.is_empty())
+            && std::mem::take(&mut self.is_store_behind)
+            && let Some(record) = self.standing.record().filter(|_| self.owns_claim())
+        {
+            self.start(StorageStep::StoreClaim(record.clone()), None);
+        } else if let Some(step) = self.lock.and_then(Lock::step_to_let_go).filter(|_| must_let_go)
+        {
+            self.start(step, None);
+        } else if let Some(task) = self.tasks.pop_front() {
+            match task {
+                Task::Apply(_) | Task::Command(Command::Release(_)) if self.lock.is_some() => {
+                    self.start(StorageStep::Inspect, Some(task))
+                }
+                _ => self.decide(task),
+            }
+        } else if self.lock > Some(Lock::Closed) && self.standing.members.is_empty() {
+            self.start(StorageStep::Close, None);
+        } else {
+            return false;
+        }
+        true
+    }
+
+    fn start(&mut self, step: StorageStep, task: Option<Task<K>>) {
+        self.actions.push(Action::Start(step.clone()));
+        self.step = Some(Step { step, task, acquisition: Acquisition::default(), loss: None });
+    }
+
+    fn go_on(&mut self, task: Task<K>, mut acquisition: Acquisition) {
+        self.step = acquisition.steps.pop_front().map(|step| {
+            self.actions.push(Action::Start(step.clone()));
+            Step { step, task: Some(task), acquisition, loss: None }
+        });
+    }
+
+    fn on_step_ended(&mut self, outcome: StepOutcome) {
+        let Some(Step { step, task, mut acquisition, loss }) = self.step.take() else { return };
+        let outcome = match loss {
+            // An inspection logs in again by itself.
+            Some(problem) if step != StorageStep::Inspect => Err(problem),
+            _ => {
+                self.lock = self.lock.map(|lock| lock.after(&step, outcome.is_ok()));
+                outcome
+            }
+        };
+        let Some(task) = task else { return };
+        let is_withdrawn = matches!(task, Task::Apply(key) if !self.applicants.contains_key(&key));
+        match (step, outcome) {
+            (StorageStep::StoreClaim(record), Ok(_)) if !is_withdrawn => {
+                self.on_stored(task, record)
+            }
+            (StorageStep::StoreClaim(record), outcome) => {
+                // The storage may have either record now, and nobody is admitted by the new one.
+                self.is_store_behind = true;
+                if let Err(problem) = outcome {
+                    self.on_not_stored(task, &record, &problem);
+                }
+            }
+            (StorageStep::StoreEviction(client), Ok(_)) => {
+                if let Ok(evicted) = &mut self.standing.records.evictions {
+                    evicted.insert(client);
+                }
+                let own = self.standing.members.of_client(client).map(|(key, _)| key).collect();
+                self.end(own, &refusals::evicted());
+                self.actions.push(Action::CommandEnded(Ok(None)));
+            }
+            (_, Ok(Some(inspection))) => self.on_inspected(task, inspection),
+            _ if is_withdrawn => {}
+            (_, Ok(None)) => self.go_on(task, acquisition),
+            (StorageStep::Lock, Err(problem)) if acquisition.insist(&problem) => {
+                self.go_on(task, acquisition)
+            }
+            (_, Err(problem)) => self.refuse(task, unavailable(&problem)),
+        }
+    }
+
+    /// Takes in what the storage says, and returns the state of its lock.
+    fn learn(&mut self, Inspection { volume, lock, records }: Inspection) -> LockState {
+        if self.has_lock() && lock != LockState::Ours {
+            self.on_lost(Problem { cause: Cause::System, why: "its lock has been broken".into() });
+        }
+        self.is_used_elsewhere = matches!(lock, LockState::Target(_));
+        if self.owns_claim() {
+            self.standing.records.evictions = records.evictions;
+        } else {
+            (self.standing.volume, self.standing.records) = (volume, records);
+        }
+        if self.lock == Some(Lock::Cleared) {
+            self.lock = Some(Lock::Held);
+        }
+        lock
+    }
+
+    /// A writer is checked before the lock is touched, so two targets never take that from each other
+    /// in turn. It is checked again once the lock is ours.
+    fn on_inspected(&mut self, task: Task<K>, inspection: Inspection) {
+        let lock = self.learn(inspection);
+        let writer = match task {
+            Task::Apply(key) => self.applicants.get(&key).filter(|applicant| applicant.is_writer()),
+            _ => None,
+        };
+        if self.owns_claim() || (writer.is_none() && matches!(task, Task::Apply(_))) {
+            return self.decide(task);
+        }
+        let checked = writer.map_or(Ok(()), |writer| self.standing.check(writer));
+        match checked.and_then(|()| Acquisition::plan(lock, writer, self.standing.claimant())) {
+            Ok(acquisition) => self.go_on(task, acquisition),
+            Err(fault) => self.refuse(task, fault),
+        }
+    }
+
+    /// Carries out a task, now that the records are known.
+    fn decide(&mut self, task: Task<K>) {
+        let standing = &self.standing;
+        let record = match task {
+            Task::Apply(key) => {
+                let Some(applicant) = self.applicants.get(&key) else { return };
+                match standing.check(applicant) {
+                    Err(fault) => return self.refuse(task, fault),
+                    Ok(()) if applicant.is_writer() => standing.record_for(applicant),
+                    Ok(()) => return self.accept(key, false),
+                }
+            }
+            Task::Release(key) => {
+                let is_writer = standing.members.writers().any(|(writer, _)| writer == key);
+                let Some(mut record) = standing.record().filter(|_| is_writer).cloned() else {
+                    return self.refuse(task, refusals::other_writer(None));
+                };
+                if let Holder::Client(claimant) = &mut record.holder {
+                    claimant.tenure = Tenure::Transient;
+                }
+                record
+            }
+            Task::Command(Command::Evict(client)) => {
+                return self.start(StorageStep::StoreEviction(client), Some(task));
+            }
+            Task::Command(Command::Release(now)) => {
+                let in_use = standing.members.writers().next().map(|it| refusals::in_use(it.1));
+                match in_use {
+                    Some(fault) => return self.refuse(task, fault),
+                    None => standing.next_generation(Holder::Nobody, now),
+                }
+            }
+        };
+        if standing.record() == Some(&record) {
+            self.on_stored(task, record);
+        } else {
+            self.is_store_behind = false;
+            self.start(StorageStep::StoreClaim(record), Some(task));
+        }
+    }
+
+    fn on_stored(&mut self, task: Task<K>, record: ClaimRecord) {
+        let former = self.claim_summary();
+        let had_claim = self.standing.lasting_claimant().map(|claimant| claimant.id)
+            == record.claimant().map(|claimant| claimant.id);
+        self.standing.records.claim = StoredClaim::Some(record);
+        match task {
+            Task::Apply(key) => self.accept(key, !had_claim),
+            Task::Release(key) => self.actions.push(Action::Released(key, Ok(()))),
+            Task::Command(_) => self.actions.push(Action::CommandEnded(Ok(former))),
+        }
+    }
+
+    fn on_not_stored(&mut self, task: Task<K>, record: &ClaimRecord, problem: &Problem) {
+        let Task::Apply(key) = task else { return self.refuse(task, unavailable(problem)) };
+        // Its right is on record already. Only another target would need to know its epoch.
+        if self.lock.is_none() && self.standing.admission().generation == record.generation {
+            self.accept(key, false);
+        } else if self.applicants.remove(&key).is_some() {
+            self.actions.push(Action::End(key, unavailable(problem)));
+        }
+    }
+
+    fn refuse(&mut self, task: Task<K>, fault: Fault) {
+        self.actions.extend(match task {
+            Task::Apply(key) => self.applicants.remove(&key).map(|_| Action::Refuse(key, fault)),
+            Task::Release(key) => Some(Action::Released(key, Err(fault))),
+            Task::Command(_) => Some(Action::CommandEnded(Err(fault))),
+        });
+    }
+
+    /// Fences whom an applicant replaces, and has it wait for them.
+    fn accept(&mut self, key: K, has_unannounced_claim: bool) {
+        let Some(applicant) = self.applicants.remove(&key) else { return };
+        let own =
+            self.standing.members.of_client(applicant.client.id).map(|(key, _)| key).collect();
+        self.end(own, &refusals::superseded());
+        let rivals = self.standing.rivals(&applicant).map(|(key, _)| key).collect();
+        self.end(rivals, &refusals::taken_over(Some(&applicant)));
+        self.standing
+            .members
+            .add(key, Member { applicant, has_unannounced_claim, is_fenced: false });
+    }
+
+    fn end(&mut self, members: Vec<K>, fault: &Fault) {
+        let live = members.into_iter().filter(|&key| self.standing.members.fence(key));
+        self.actions.extend(live.map(|key| Action::End(key, fault.clone())));
+    }
+
+    fn admit_ready(&mut self) {
+        let (admission, lasts) =
+            (self.standing.admission(), self.standing.lasting_claimant().is_some());
+        while let Some((key, applicant)) = self.standing.members.next_to_admit() {
+            let has_lasting_claim = lasts && applicant.right == Right::Claim;
+            self.actions.push(Action::Admit { key, admission, has_lasting_claim });
+        }
+    }
+
+    fn on_fenced(&mut self, key: K) {
+        self.standing.members.fence(key);
+        if self.applicants.remove(&key).is_some() {
+            self.tasks.retain(|task| !matches!(task, Task::Apply(queued) if *queued == key));
+        }
+    }
+
+    fn on_gone(&mut self, key: K, now: Timestamp) {
+        self.on_fenced(key);
+        self.on_held(key);
+        let Some(Member { applicant, has_unannounced_claim, .. }) =
+            self.standing.members.remove(key)
+        else {
+            return;
+        };
+        if self.owns_claim()
+            && !self.has_writer()
+            && let StoredClaim::Some(ClaimRecord { holder: Holder::Client(claimant), .. }) =
+                &mut self.standing.records.claim
+            && (claimant.id, Right::Claim) == (applicant.client.id, applicant.right)
+            && claimant.tenure != Tenure::Transient
+        {
+            // A client would never come back for a claim that it has not been told of.
+            claimant.tenure = if has_unannounced_claim { Tenure::Transient } else { Tenure::Away };
+            (claimant.since, self.is_store_behind) = (now.as_second() as u64, true);
+        }
+    }
+
+    fn on_held(&mut self, key: K) {
+        if self.hold.as_mut().is_some_and(|writers| writers.remove(&key) && writers.is_empty()) {
+            self.actions.push(Action::WritesHeld);
+        }
+    }
+
+    /// Its clients connect again, here or elsewhere. The lost login stays on the list, since its
+    /// writes may still be on their way.
+    fn on_lost(&mut self, problem: Problem) {
+        self.lock = self.lock.map(|lock| lock.min(Lock::Open));
+        let mut ended = Vec::new();
+        if problem.cause == Cause::Unreachable {
+            ended.extend(std::mem::take(&mut self.applicants).into_keys());
+            self.tasks.retain(|task| !matches!(task, Task::Apply(_)));
+        }
+        let fault = unavailable(&problem);
+        for key in ended {
+            let is_being_stored = matches!(
+                self.step,
+                Some(Step { step: StorageStep::StoreClaim(_), task: Some(Task::Apply(stored)), .. })
+                    if stored == key
+            );
+            let action = if is_being_stored { Action::End } else { Action::Refuse };
+            self.actions.push(action(key, fault.clone()));
+        }
+        self.end(self.standing.members.keys(), &fault);
+        if let Some(step) = &mut self.step {
+            step.loss = Some(problem);
+        }
+    }
+}

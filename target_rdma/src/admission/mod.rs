@@ -1,0 +1,25 @@
+//! Who may use one volume, and when a new connection may start.
+//!
+//! Each volume has one [`Admissions`]. It owns the claim, the evictions, the storage's lock and the
+//! hold for a snapshot. It does no I/O and reads no clock: [`Event`]s go in, and [`Action`]s come out.
+//!
+//! Four rules keep an old write from landing over a newer one:
+//!
+//! 1. A writer resumes only in the generation that admitted it (`rules.rs`).
+//! 2. What cannot be recorded is not admitted, and changes nothing (`machine.rs`).
+//! 3. A new writer waits until no writer that is being fenced has anything in flight (`members.rs`).
+//! 4. Where several targets can serve the volume, every earlier holder of its lock is shut out for
+//!    good before the record is read (`lock.rs`).
+
+mod events;
+mod lock;
+mod machine;
+mod members;
+mod refusals;
+mod rules;
+#[cfg(test)]
+mod tests;
+
+pub use self::events::{Action, Applicant, Command, CommandResult, Event, Right};
+pub use self::machine::Admissions;
+pub use self::refusals::unavailable;

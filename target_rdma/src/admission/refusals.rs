@@ -1,0 +1,127 @@
+//! What a client or an operator is told when it may not have a volume.
+
+use std::fmt::Display;
+
+use jiff::Timestamp;
+use zcstore_protocol::control::{Cause, Fault, Role, Text};
+use zcstore_volume::{Claimant, LockOwner, Problem, Tenure};
+
+use super::events::{Applicant, Right};
+
+const RELEASE: &str = "`zcstore admin --socket SOCKET release VOLUME` at the target";
+
+fn refusal(cause: Cause, reason: impl Display) -> Fault {
+    Fault::new(Role::Target, cause, reason)
+}
+
+fn naming(writer: Option<&Applicant>) -> String {
+    writer.map(|writer| format!(": {}", writer.description)).unwrap_or_default()
+}
+
+pub fn unavailable(Problem { cause, why }: &Problem) -> Fault {
+    refusal(*cause, format_args!("cannot serve the volume now: {why}"))
+}
+
+pub fn evicted() -> Fault {
+    refusal(Cause::Evicted, "has evicted this client from the volume")
+}
+
+pub fn superseded() -> Fault {
+    refusal(Cause::Superseded, "has seen a newer connection of the same client")
+}
+
+pub fn other_boot(connected: Option<&Applicant>) -> Fault {
+    let reason = format_args!(
+        "still has a connection of this client from another boot{}; if this machine is a clone of \
+         that one, remove its state file",
+        naming(connected)
+    );
+    refusal(Cause::OtherBoot, reason)
+}
+
+pub fn other_volume() -> Fault {
+    let reason = "now serves another volume under this name, or one that has started empty";
+    refusal(Cause::OtherVolume, reason)
+}
+
+pub fn older_copy() -> Fault {
+    let reason =
+        "has an older claim than this client was given: an older copy has been put in place";
+    refusal(Cause::OtherVolume, reason)
+}
+
+pub fn taken_over(by: Option<&Applicant>) -> Fault {
+    let reason = format_args!("has let another writer take the volume over{}", naming(by));
+    refusal(Cause::TakenOver, reason)
+}
+
+pub fn other_writer(now: Option<&Applicant>) -> Fault {
+    let reason = format_args!(
+        "has given the volume to another writer, or released it, since this client had it{}",
+        naming(now)
+    );
+    refusal(Cause::OtherWriter, reason)
+}
+
+pub fn cannot_tell_last_writer() -> Fault {
+    let reason = "cannot read the volume's last claim, so another writer may have had it";
+    refusal(Cause::OtherWriter, reason)
+}
+
+pub fn cannot_tell_holder() -> Fault {
+    let reason = format_args!(
+        "cannot read the volume's claim, which is damaged or of a later release; if no client still \
+         needs the volume, use --take-over, or {RELEASE}"
+    );
+    refusal(Cause::Claimed, reason)
+}
+
+pub fn claimed(Applicant { right, description, .. }: &Applicant) -> Fault {
+    let reason = match right {
+        Right::Claim => format!(
+            "refuses a second writer: the volume is claimed by {description}; stop that, start \
+             both with --shared, only read, or fence it with --take-over"
+        ),
+        _ => format!(
+            "cannot let the volume be claimed while another writer has it open: {description}; stop \
+             that, use --shared, or fence it with --take-over"
+        ),
+    };
+    refusal(Cause::Claimed, reason)
+}
+
+pub fn claimed_by_absent(Claimant { tenure, since, tenant, host, .. }: &Claimant) -> Fault {
+    let time = Timestamp::from_second(*since as i64).unwrap_or_default();
+    let last = match tenure {
+        Tenure::Connected => format!("connected at {time}, and has not been seen to leave"),
+        _ => format!("was last connected at {time}"),
+    };
+    let reason = format_args!(
+        "refuses a second writer: the volume is claimed by tenant '{tenant}' on host '{}', which \
+         {last}; if that client will not return, use --take-over, or {RELEASE}",
+        Text::of(host)
+    );
+    refusal(Cause::Claimed, reason)
+}
+
+pub fn in_use(writer: &Applicant) -> Fault {
+    let reason = format_args!(
+        "has a connected writer: {}; stop that, or end its connection with `evict`",
+        writer.description
+    );
+    refusal(Cause::Claimed, reason)
+}
+
+pub fn locked(LockOwner(owner): &LockOwner) -> Fault {
+    let reason = format_args!(
+        "cannot let the volume be written while Ceph's client at {owner} has its lock; use that \
+         one's target, wait half a minute if it has died, or use --take-over"
+    );
+    refusal(Cause::Locked, reason)
+}
+
+pub fn no_lock() -> Fault {
+    let reason = "serves this image only for reading, since it cannot fence a writer; run `rbd \
+                  feature enable IMAGE exclusive-lock`";
+    refusal(Cause::Unsupported, reason)
+}

@@ -1,0 +1,183 @@
+//! Whether a client may have a volume, and what the volume's record then says.
+
+use jiff::Timestamp;
+use zcstore_protocol::control::{
+    Admission, ClaimSummary, Client, ClientId, Epoch, Fault, Generation, Intent, Text, VolumeId,
+};
+use zcstore_volume::{ClaimRecord, Claimant, Holder, Records, StoredClaim, Tenure};
+
+use super::events::{Applicant, Right};
+use super::members::Members;
+use super::refusals;
+
+/// Everything that the rules go by.
+pub struct Standing<K> {
+    pub volume: VolumeId,
+    pub records: Records,
+    pub members: Members<K>,
+}
+
+impl<K: Copy + Ord> Standing<K> {
+    pub fn record(&self) -> Option<&ClaimRecord> {
+        self.records.claim.record()
+    }
+
+    pub fn claimant(&self) -> Option<&Claimant> {
+        self.record()?.claimant()
+    }
+
+    /// The client that keeps other writers out even while it is away.
+    pub fn lasting_claimant(&self) -> Option<&Claimant> {
+        self.claimant().filter(|it| it.tenure != Tenure::Transient && !self.is_evicted(it.id))
+    }
+
+    fn is_evicted(&self, client: ClientId) -> bool {
+        self.records.evictions.as_ref().is_ok_and(|evicted| evicted.contains(&client))
+    }
+
+    /// The writers of other clients that cannot write beside `applicant`.
+    pub fn rivals(&self, applicant: &Applicant) -> impl Iterator<Item = (K, &Applicant)> {
+        let Applicant { right, client, .. } = *applicant;
+        let are_rivals = move |(_, writer): &(K, &Applicant)| {
+            right == Right::Claim || (right == Right::Share && writer.right == Right::Claim)
+        };
+        // The writers all have the same right.
+        let rivals = self.members.writers().take_while(are_rivals);
+        rivals.filter(move |(_, writer)| writer.client.id != client.id)
+    }
+
+    pub fn check(&self, applicant: &Applicant) -> Result<(), Fault> {
+        self.check_client(applicant)?;
+        let rival = self.rivals(applicant).next().map(|(_, rival)| rival);
+        match applicant.client.intent {
+            Intent::Resume(admission) if admission.volume != self.volume => {
+                Err(refusals::other_volume())
+            }
+            _ if !applicant.is_writer() => Ok(()),
+            Intent::Resume(admission) => self.check_resume(applicant, admission, rival),
+            Intent::TakeOver => Ok(()),
+            Intent::New => match (rival, self.lasting_claimant()) {
+                (Some(rival), _) => Err(refusals::claimed(rival)),
+                (None, Some(absent)) if absent.id != applicant.client.id => {
+                    Err(refusals::claimed_by_absent(absent))
+                }
+                _ if self.records.claim == StoredClaim::Unreadable => {
+                    Err(refusals::cannot_tell_holder())
+                }
+                _ => Ok(()),
+            },
+        }
+    }
+
+    /// Checks an attempt against what else is known of its client.
+    fn check_client(&self, applicant: &Applicant) -> Result<(), Fault> {
+        let Client { id, epoch, .. } = applicant.client;
+        if self.records.evictions.as_ref().map_err(refusals::unavailable)?.contains(&id) {
+            return Err(refusals::evicted());
+        }
+        let own = || self.members.of_client(id).map(|(_, member)| member);
+        // A client resumes only within one boot, so its generation tells it from a clone.
+        if !applicant.is_resuming()
+            && let Some(clone) = own().find(|member| {
+                !member.is_fenced && member.applicant.host.boot != applicant.host.boot
+            })
+        {
+            return Err(refusals::other_boot(Some(&clone.applicant)));
+        }
+        let present = self.claimant().map(|claimant| (claimant.id, claimant.epoch));
+        // One that resumes is told that it has lost the volume, which is the more useful.
+        let former = self.record().map(|record| record.former).filter(|_| !applicant.is_resuming());
+        let recorded = present.into_iter().chain(former).filter(|known| known.0 == id);
+        let mut used =
+            recorded.map(|known| known.1).chain(own().map(|it| it.applicant.client.epoch));
+        if used.any(|used| used >= epoch) { Err(refusals::superseded()) } else { Ok(()) }
+    }
+
+    fn check_resume(
+        &self,
+        applicant: &Applicant,
+        admission: Admission,
+        rival: Option<&Applicant>,
+    ) -> Result<(), Fault> {
+        let record = self.record().ok_or_else(refusals::cannot_tell_last_writer)?;
+        let is_same_generation = record.generation == admission.generation;
+        match (&record.holder, applicant.right) {
+            _ if record.generation < admission.generation => Err(refusals::older_copy()),
+            (Holder::Shared, Right::Share) if is_same_generation => Ok(()),
+            (Holder::Client(own), Right::Claim)
+                if is_same_generation && own.id == applicant.client.id =>
+            {
+                if own.epoch < admission.epoch { Err(refusals::older_copy()) } else { Ok(()) }
+            }
+            _ if record.taken_over > admission.generation => Err(refusals::taken_over(rival)),
+            _ => Err(refusals::other_writer(rival)),
+        }
+    }
+
+    /// The record that admits a writer which has been checked.
+    pub fn record_for(&self, applicant: &Applicant) -> ClaimRecord {
+        let Applicant { client, right, tenant, host, since, .. } = applicant;
+        let holder = match right {
+            Right::Claim => Holder::Client(Claimant {
+                id: client.id,
+                epoch: client.epoch,
+                boot: host.boot,
+                tenure: if host.keeps_id { Tenure::Connected } else { Tenure::Transient },
+                since: since.as_second() as u64,
+                tenant: tenant.clone(),
+                host: host.name.as_str().into(),
+            }),
+            _ => Holder::Shared,
+        };
+        match self.record() {
+            // It resumes, or is one shared writer that joins others.
+            Some(last)
+                if applicant.is_resuming() || last.holder == holder && *right == Right::Share =>
+            {
+                ClaimRecord { holder, ..last.clone() }
+            }
+            _ => {
+                let next = self.next_generation(holder, *since);
+                let taken_over =
+                    if applicant.takes_over() { next.generation } else { next.taken_over };
+                ClaimRecord { taken_over, ..next }
+            }
+        }
+    }
+
+    /// The record that passes the right to write to `holder`.
+    pub fn next_generation(&self, holder: Holder, now: Timestamp) -> ClaimRecord {
+        let Some(last) = self.record() else {
+            // A record may have been lost, and none of its generations must ever return.
+            let generation = Generation(now.as_microsecond().max(1) as u64);
+            let (taken_over, former) = Default::default();
+            return ClaimRecord { volume: self.volume, generation, taken_over, former, holder };
+        };
+        ClaimRecord {
+            generation: Generation(last.generation.0.saturating_add(1)),
+            former: last.claimant().map_or(last.former, |former| (former.id, former.epoch)),
+            holder,
+            ..*last
+        }
+    }
+
+    /// What a connection is told when it is admitted.
+    pub fn admission(&self) -> Admission {
+        Admission {
+            volume: self.volume,
+            epoch: self.claimant().map_or(Epoch::default(), |claimant| claimant.epoch),
+            generation: self.record().map_or(Generation::default(), |record| record.generation),
+        }
+    }
+
+    /// The claim that keeps other writers out, if any does. Its client may be at another target.
+    pub fn claim_summary(&self, is_used_elsewhere: bool) -> Option<ClaimSummary> {
+        let is_connected = is_used_elsewhere || self.members.writers().next().is_some();
+        let claimant = if is_connected { self.claimant() } else { self.lasting_claimant() }?;
+        Some(ClaimSummary {
+            tenant: Text::of(&claimant.tenant),
+            host: Text::of(&claimant.host),
+            away_since: (!is_connected).then_some(claimant.since),
+        })
+    }
+}

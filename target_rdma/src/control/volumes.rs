@@ -1,0 +1,136 @@
+//! Joins each volume's admission machine to its storage and to its connections.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::{Arc, mpsc};
+
+use zcstore_protocol::control::Location;
+use zcstore_protocol::control::link::Answer;
+use zcstore_volume::{Problem, StorageEvent};
+
+use super::connection::{ConnectionKey, Event, MapId, State};
+use super::{Message, Target};
+use crate::admission::{self, Action, Admissions, CommandResult};
+use crate::catalog::{ServedVolume, VolumeKey};
+use crate::queue::HoldId;
+
+/// A volume that is in the catalog, or has left it and is still being used.
+pub struct VolumeState {
+    pub served: Arc<ServedVolume>,
+    pub is_in_catalog: bool,
+    pub admissions: Admissions<ConnectionKey>,
+    pub connections: BTreeSet<ConnectionKey>,
+    /// Writers whose `Closed` waits for the lock's release. Their clients can then move to another
+    /// target without having this one blocklisted.
+    pub closed: Vec<ConnectionKey>,
+    /// Who waits for each of the operators' commands, oldest first.
+    pub commands: VecDeque<mpsc::Sender<CommandResult>>,
+    pub latest_hold: HoldId,
+    pub on_held: Option<mpsc::Sender<()>>,
+    pub latest_map: MapId,
+    pub unfinished_maps: usize,
+}
+
+impl VolumeState {
+    pub fn new(served: Arc<ServedVolume>) -> Self {
+        let volume = &served.volume;
+        let is_multi_target = volume.multi_target().is_some();
+        Self {
+            admissions: Admissions::new(volume.identity().id, volume.records(), is_multi_target),
+            served,
+            is_in_catalog: true,
+            connections: BTreeSet::new(),
+            closed: Vec::new(),
+            commands: VecDeque::new(),
+            latest_hold: HoldId(0),
+            on_held: None,
+            latest_map: MapId::default(),
+            unfinished_maps: 0,
+        }
+    }
+
+    pub fn location(&self) -> Location {
+        let (volume, multi_target) = (&self.served.volume, self.served.volume.multi_target());
+        Location {
+            id: multi_target.is_none_or(|storage| storage.is_known()).then(|| volume.identity().id),
+            is_shared: multi_target.is_some(),
+            has_lock: self.admissions.has_lock(),
+        }
+    }
+
+    pub fn problem(&self) -> Option<Problem> {
+        self.served.volume.multi_target()?.problem()
+    }
+
+    /// Whether it has no connection, and nothing left to do for one.
+    pub fn is_at_rest(&self) -> bool {
+        self.connections.is_empty() && self.admissions.is_at_rest()
+    }
+}
+
+impl Target {
+    /// Gives a volume's admission machine an event, and does what it says.
+    pub(super) fn tell_admissions(
+        &mut self,
+        id: VolumeKey,
+        event: admission::Event<ConnectionKey>,
+    ) {
+        // Its storage may have news after the volume has gone.
+        let Some(volume) = self.volumes.get_mut(&id) else { return };
+        let mut for_connection = |key, event| self.events.push_back((key, event));
+        for action in volume.admissions.handle(event) {
+            match action {
+                Action::Admit { key, admission, has_lasting_claim } => {
+                    for_connection(key, Event::Admitted { admission, has_lasting_claim })
+                }
+                Action::Refuse(key, fault) => for_connection(key, Event::Refused(fault)),
+                Action::End(key, fault) => for_connection(key, Event::End(fault)),
+                Action::Released(key, result) => for_connection(key, Event::Released(result)),
+                Action::Start(step) => {
+                    let mailbox = self.mailbox.sender();
+                    let done = move |outcome| mailbox.send(Message::StepEnded(id, outcome));
+                    volume.served.volume.start(step, Box::new(done));
+                }
+                // Whoever asked for these two may have stopped waiting.
+                Action::CommandEnded(result) => {
+                    drop(volume.commands.pop_front().map(|operator| operator.send(result)))
+                }
+                Action::WritesHeld => _ = volume.on_held.take().map(|operator| operator.send(())),
+                Action::Hold(key) => for_connection(key, Event::Hold(volume.latest_hold)),
+                Action::Resume(key) => for_connection(key, Event::Resume),
+            }
+        }
+        if !volume.admissions.is_letting_go() {
+            for key in std::mem::take(&mut volume.closed) {
+                self.answer(key, Answer::Closed);
+            }
+        }
+        self.close_if_unused(id);
+    }
+
+    pub(super) fn on_storage_event(&mut self, id: VolumeKey, event: StorageEvent) {
+        match event {
+            StorageEvent::Lost(problem) => {
+                self.tell_admissions(id, admission::Event::Lost(problem))
+            }
+            StorageEvent::Observed(seen) => {
+                self.tell_admissions(id, admission::Event::Observed(seen))
+            }
+            StorageEvent::Resized => self.follow_size(id),
+        }
+    }
+
+    /// Has a multi-target volume's queues accept the size that its storage now gives.
+    pub(super) fn follow_size(&mut self, id: VolumeKey) {
+        let Some(VolumeState { served, connections, .. }) = self.volumes.get(&id) else { return };
+        let is_in_use = |key| {
+            let (connection, state) = &self.connections[key];
+            connection.presence.is_some() && matches!(state, State::Open(_))
+        };
+        if connections.iter().any(is_in_use) {
+            self.update_capacity(&served.clone());
+        } else {
+            // It may have been shrunk, or be another image by now.
+            served.capacity.reset(served.volume.geometry().capacity);
+        }
+    }
+}
