@@ -12,7 +12,7 @@ use zcstore_protocol::control::{Cause, Fault, Location, Role, VolumeId};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TargetId(pub u64);
 
-/// What is known of one target that is up.
+/// What is known of one target.
 #[derive(Clone, Debug)]
 pub enum Finding {
     Asked,
@@ -21,6 +21,8 @@ pub enum Finding {
     Missing(Fault),
     /// It has the volume, and has refused this connection.
     Refused(Fault),
+    /// It cannot be asked until it has been upgraded.
+    Outdated(Fault),
 }
 
 /// One of the relay's targets, as it is now.
@@ -98,6 +100,9 @@ impl Search {
         if findings().any(|it| matches!(it.1, None | Some(Finding::Asked))) {
             return Ok(None);
         }
+        if let Some(fault) = self.outdated(targets.iter().map(|target| target.id)) {
+            return Err(fault);
+        }
         match (
             identified().next(),
             findings().find_map(|it| {
@@ -108,6 +113,14 @@ impl Search {
             (Some((target, _)), _) => Ok(Some(target.id)),
             (None, fault) => fault.map_or(Ok(None), |it| Err(it.clone())),
         }
+    }
+
+    /// The fault of the first of these that has to be upgraded. The volume may be there.
+    pub fn outdated(&self, mut targets: impl Iterator<Item = TargetId>) -> Option<Fault> {
+        targets.find_map(|target| match self.findings.get(&target)? {
+            Finding::Outdated(fault) => Some(fault.clone()),
+            _ => None,
+        })
     }
 }
 

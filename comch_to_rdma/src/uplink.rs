@@ -14,7 +14,7 @@ use crate::pauses::PauseDetector;
 use crate::settings::Settings;
 
 const REDIAL_INTERVAL: Duration = Duration::from_millis(100);
-/// A target that has refused us will do so again until somebody changes its flags.
+/// A target that will not do stays so until somebody changes its flags or upgrades it.
 const REDIAL_AFTER_REJECTION: Duration = Duration::from_secs(1);
 const DIAL_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -71,6 +71,7 @@ enum Disconnect {
     Lost(Error),
     Dropped(Fault),
     Rejected(Text),
+    Outdated(Fault),
 }
 
 pub struct Uplink {
@@ -80,6 +81,8 @@ pub struct Uplink {
     state: State,
     /// Why there is no link, as last logged.
     down_reason: String,
+    /// That reason, if it is that the target has to be upgraded.
+    outdated: Option<Fault>,
     pauses: PauseDetector,
     welcomes: u64,
     /// Until then, other targets are preferred, since a connection through it has fallen silent.
@@ -93,6 +96,7 @@ impl Uplink {
             fabrics,
             state: State::Down(now),
             down_reason: String::new(),
+            outdated: None,
             pauses: PauseDetector::new(now),
             welcomes: 0,
             suspect_until: None,
@@ -119,9 +123,15 @@ impl Uplink {
         Fault::new(Role::Target, cause, format_args!("at {} {reason}", self.dialer))
     }
 
+    /// What a connection is told at once, if the target has to be upgraded.
+    pub fn outdated(&self) -> Option<Fault> {
+        self.outdated.clone()
+    }
+
     /// Why a connection cannot be had now.
     pub fn unreachable(&self) -> Fault {
-        self.fault(Cause::Unreachable, &format!("is not answering the relay: {}", self.down_reason))
+        let reason = format!("is not answering the relay: {}", self.down_reason);
+        self.outdated().unwrap_or_else(|| self.fault(Cause::Unreachable, &reason))
     }
 
     /// Sends a call, and returns when [`Self::poll`] is due.
@@ -169,6 +179,11 @@ impl Uplink {
                 self.note_down(format!("it {reason}"));
                 let rejection = Rejection { address: self.dialer.to_string(), reason };
                 (LinkEvent::Rejected(rejection), REDIAL_AFTER_REJECTION)
+            }
+            Err(Disconnect::Outdated(fault)) => {
+                self.note_down(format!("it {}", fault.reason));
+                self.outdated = Some(self.fault(fault.cause(), fault.reason.as_str()));
+                (LinkEvent::Down(fault), REDIAL_AFTER_REJECTION)
             }
         };
         reactor.forget(source, self.link()?.event());
@@ -224,11 +239,11 @@ impl Uplink {
         let Some(message) = message else { return Ok(None) };
         Ok(Some(match message {
             ToRelay::Welcome { features, offers, site, .. } if is_greeting => {
-                features.require(Features::REQUIRED, Role::Target).map_err(Disconnect::Dropped)?;
+                features.require(Features::REQUIRED, Role::Target).map_err(Disconnect::Outdated)?;
                 let fabric = choose(&self.fabrics, offers, site == settings.site)?;
                 let transport = fabric.transport();
                 log::info!("linked to the target at {}, transport {transport}", self.dialer);
-                self.down_reason.clear();
+                (self.down_reason, self.outdated) = (String::new(), None);
                 self.welcomes += 1;
                 let network_fabric = choose(&self.fabrics, offers, false).ok();
                 let offer =
@@ -260,7 +275,7 @@ impl Uplink {
     fn note_down(&mut self, reason: String) {
         if reason != self.down_reason {
             log::warn!("waiting for the target at {}: {reason}", self.dialer);
-            self.down_reason = reason;
+            (self.down_reason, self.outdated) = (reason, None);
         }
     }
 }

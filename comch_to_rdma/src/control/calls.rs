@@ -40,7 +40,12 @@ impl Relay {
             }
             (Call::Release, State::Ready) => {
                 let features = connection.request.as_ref().map(|it| it.features);
-                features.unwrap_or_default().require(Features::LASTING_CLAIMS, Role::Target)?;
+                if let Err(fault) =
+                    features.unwrap_or_default().require(Features::LASTING_CLAIMS, Role::Target)
+                {
+                    self.tell(id, &Answer::Refused(fault));
+                    return Ok(());
+                }
                 self.begin_step(id, State::ReleasingClaim);
                 self.call_target(id, link::Call::Release);
                 Ok(())

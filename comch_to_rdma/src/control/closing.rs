@@ -132,8 +132,8 @@ impl Relay {
             return;
         };
         self.reactor.forget(Source::Connection(id), channel.event());
-        if let Some(client) = request.map(|it| it.client) {
-            self.must_review_waiting |= self.clients.remove(&(tenant, client.id, id));
+        if let Some(client) = request.map(|request| (request.client.id, request.host.boot)) {
+            self.must_review_waiting |= self.clients.remove(&(tenant, client, id));
         }
         if has_served && self.settings.once {
             self.shutdown.request();

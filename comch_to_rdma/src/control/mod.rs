@@ -34,7 +34,7 @@ use zcstore_control::{
 };
 use zcstore_metrics::Registry;
 use zcstore_os::Clock;
-use zcstore_protocol::control::{ClientId, Fault, Role, Transport};
+use zcstore_protocol::control::{BootId, ClientId, Fault, Role, Transport};
 use zcstore_protocol::{ConnectionId, KeyName};
 use zcstore_transport::RelayFabric;
 use zcstore_worker::{Stop, TaskEvent, WorkerPool, WorkerStats};
@@ -76,8 +76,8 @@ pub struct Relay {
     /// The connections that are `Waiting`, and whether any of them may be able to go on.
     waiting: BTreeSet<ConnectionId>,
     must_review_waiting: bool,
-    /// The connections that have a client id.
-    clients: BTreeSet<(TenantId, ClientId, ConnectionId)>,
+    /// Each client's connections. Clones of one machine differ only in their boot.
+    clients: BTreeSet<(TenantId, (ClientId, BootId), ConnectionId)>,
 
     tenants: BTreeMap<TenantId, Tenant>,
     /// Those whose channel has been removed. They too stay until their connections have ended.

@@ -5,7 +5,7 @@ use zcstore_control::Footprint;
 use zcstore_metrics::OpenConnection;
 use zcstore_protocol::control::channel::Answer;
 use zcstore_protocol::control::link;
-use zcstore_protocol::control::{Access, Cause, Client, ClientId, Fault, Features, Role};
+use zcstore_protocol::control::{Access, BootId, Cause, Client, ClientId, Fault, Features, Role};
 use zcstore_protocol::{Bounds, ConnectionId, limits};
 
 use super::Relay;
@@ -21,8 +21,8 @@ impl Relay {
         let holder = &self.tenants[&tenant].holder;
         connection.peer_charge =
             Some(self.fair_share.charge(holder, Footprint::peer(), self.tenants.len())?);
-        self.supersede(tenant, client)?;
-        self.clients.insert((tenant, client.id, id));
+        self.supersede(tenant, client, request.host.boot)?;
+        self.clients.insert((tenant, (client.id, request.host.boot), id));
         if let Some(connection) = self.connections.get_mut(&id) {
             connection.request = Some(request);
         }
@@ -33,10 +33,10 @@ impl Relay {
     }
 
     /// Ends a client's older connections at this relay, unless it has a newer one.
-    fn supersede(&mut self, tenant: TenantId, client: Client) -> Result<(), Fault> {
+    fn supersede(&mut self, tenant: TenantId, client: Client, boot: BootId) -> Result<(), Fault> {
         let superseded =
             Fault::new(Role::Relay, Cause::Superseded, "has a newer connection of the same client");
-        let others: Vec<_> = self.connections_of(tenant, client.id).collect();
+        let others: Vec<_> = self.connections_of(tenant, (client.id, boot)).collect();
         let epoch_of = |id| Some(self.connections.get(id)?.request.as_ref()?.client.epoch);
         if others.iter().any(|id| epoch_of(id) >= Some(client.epoch)) {
             return Err(superseded);
@@ -57,7 +57,7 @@ impl Relay {
     fn connections_of(
         &self,
         tenant: TenantId,
-        client: ClientId,
+        client: (ClientId, BootId),
     ) -> impl Iterator<Item = ConnectionId> {
         let [first, last] = [0, u64::MAX].map(|id| (tenant, client, ConnectionId(id)));
         self.clients.range(first..=last).map(|it| it.2)
@@ -92,8 +92,9 @@ impl Relay {
         let Some(mut offer) = uplink.offer().cloned() else { return Ok(()) };
         offer.fabric = offer.network_fabric.clone().filter(|_| avoids_shm).unwrap_or(offer.fabric);
         // A client gets no answer while an older connection of its own may still use its memory.
-        let has_predecessor =
-            self.connections_of(tenant, request.client.id).any(|other| other != id);
+        let has_predecessor = self
+            .connections_of(tenant, (request.client.id, request.host.boot))
+            .any(|other| other != id);
         if has_predecessor {
             return Ok(());
         }

@@ -37,7 +37,10 @@ impl Relay {
                     .map(|_| Some(via))
                     .ok_or_else(|| self.uplinks[&via].unreachable());
             }
-            (.., [(target, _)]) => return Ok(Some(UplinkId { target: *target, key })),
+            (.., [(target, _)]) => {
+                let via = UplinkId { target: *target, key };
+                return self.uplinks[&via].outdated().map_or(Ok(Some(via)), Err);
+            }
             (Access::Observe, ..) => Wanted::Any,
             (_, Intent::Resume(admission), _) => Wanted::Volume(admission.volume),
             _ => Wanted::Name,
@@ -71,13 +74,16 @@ impl Relay {
         for &(target, _) in &self.targets {
             let via = UplinkId { target, ..*uplink };
             match (self.uplinks[&via].offer(), search.findings.get(&target)) {
-                (Some(_), Some(_)) | (None, Some(Finding::Refused(_))) => {}
-                (None, _) => drop(search.findings.remove(&target)),
-                (Some(_), None) => {
+                (Some(_), None | Some(Finding::Outdated(_))) => {
                     search.findings.insert(target, Finding::Asked);
                     unasked.push(via);
                     locate_by.get_or_insert(self.now + LOCATE_TIME);
                 }
+                (Some(_), Some(_)) | (None, Some(Finding::Refused(_))) => {}
+                (None, _) => drop(match self.uplinks[&via].outdated() {
+                    Some(fault) => search.findings.insert(target, Finding::Outdated(fault)),
+                    None => search.findings.remove(&target),
+                }),
             }
         }
         unasked.into_iter().for_each(|via| self.call_on(via, id, locate.clone()));
@@ -118,11 +124,7 @@ impl Relay {
             {
                 *avoids_shm = true
             }
-            Cause::Locked
-            | Cause::Unreachable
-            | Cause::System
-            | Cause::OtherFabric
-            | Cause::Unknown
+            Cause::Locked | Cause::Unreachable | Cause::System | Cause::OtherFabric
                 if search.findings.contains_key(&via.target) =>
             {
                 search.findings.insert(
@@ -130,6 +132,16 @@ impl Relay {
                     Finding::Refused(self.uplinks[&via].fault(cause, reason.as_str())),
                 );
                 self.call_on(via, id, Call::Close);
+            }
+            // It may have recorded the epoch, so the client must try again, and better elsewhere.
+            Cause::Disconnected | Cause::Io | Cause::NoSpace => {
+                if let Some(Finding::Found(Location { is_shared: true, .. })) =
+                    search.findings.get(&via.target)
+                    && let Some(uplink) = self.uplinks.get_mut(&via)
+                {
+                    uplink.suspect_until = Some(self.now + self.settings.control_timeout);
+                }
+                return false;
             }
             _ => return false,
         }
@@ -149,8 +161,9 @@ impl Relay {
             "at {} is not answering the relay, and no other has the volume",
             silent.join(" or ")
         );
+        let outdated = connection.search.outdated(self.targets.iter().map(|target| target.0));
         (self.targets.len() > 1 && !silent.is_empty())
-            .then(|| Fault::new(Role::Target, Cause::Unreachable, reason))
+            .then(|| outdated.unwrap_or(Fault::new(Role::Target, Cause::Unreachable, reason)))
     }
 
     pub(super) fn summarize_target(&self, id: ConnectionId, index: u16) -> Option<TargetSummary> {

@@ -7,7 +7,7 @@ use std::thread;
 use rustix::net::{AddressFamily, SocketType, socket, sockopt};
 use zcstore_harness::{Wire, wait_for};
 use zcstore_protocol::control::channel::Call;
-use zcstore_protocol::control::{Blob, Purpose};
+use zcstore_protocol::control::{Blob, Features, Purpose};
 use zcstore_protocol::{Request, Status, Tag};
 
 use crate::mock::{BLOCK, CREDITS, Initiator, Lent, Queue, READ, Rings, depth, greetings};
@@ -165,6 +165,17 @@ fn a_channel_must_open_with_its_preamble() {
         initiator.assert_blamed(why);
         rig.check();
     }
+}
+
+#[test]
+fn an_outdated_initiator_is_told_to_upgrade() {
+    let rig = Rig::new(Wire::Shm);
+    let (initiator, mut open) = (Initiator::greet(&rig.servers.channel), greetings::open());
+    if let Call::Open { features, .. } = &mut open {
+        *features = Features::default();
+    }
+    initiator.0.send(&open);
+    initiator.assert_blamed("upgrade the initiator");
 }
 
 #[test]

@@ -1,16 +1,18 @@
-//! A mock target behind the real relay. A relay has one target, so the bystander is a connection
-//! that the mock serves well.
+//! Mock targets behind the real relay. The bystander is a connection that the mock serves well.
 
 use std::net::TcpListener;
 use std::sync::atomic::Ordering::SeqCst;
 
-use zcstore_harness::{Deployment, Process, Wire, unique_channel};
-use zcstore_protocol::control::link::{Answer, ToRelay};
-use zcstore_protocol::control::{Blob, Cause, Role, Text, channel, encode};
+use zcstore_harness::{Deployment, Process, Wire, unique_channel, wait_for};
+use zcstore_protocol::control::link::{Answer, Call, ToRelay, ToTarget};
+use zcstore_protocol::control::{
+    Blob, BootId, Cause, Client, Epoch, Fault, Features, Location, Preamble, Role, Text, VolumeId,
+    channel, encode,
+};
 use zcstore_protocol::limits::{MAX_CONTROL_BYTES, MAX_TRANSFER};
 use zcstore_protocol::{ConnectionId, Geometry, Operation, Reply, Request, Status, Tag};
 
-use crate::mock::{BLOCK, CREDITS, Frame, READ, Served, Stream, Target, greetings};
+use crate::mock::{BLOCK, CREDITS, Frame, Initiator, READ, Served, Stream, Target, greetings};
 use crate::rig::{PATIENT, assert_stops_cleanly};
 use crate::unsound;
 
@@ -19,7 +21,7 @@ crate::on_shm_and_tcp![
     an_answer_out_of_turn_ends_its_connection,
     a_reply_to_nothing_in_flight_ends_its_connection,
     garbage_ends_the_link_and_the_relay_dials_again,
-    an_open_that_a_lost_link_left_unanswered_is_sent_on_the_next,
+    an_open_that_a_lost_link_left_unanswered_is_not_sent_again,
 ];
 
 struct Rig {
@@ -215,13 +217,191 @@ fn a_target_that_stops_in_a_payload_blocks_no_other_connection() {
     assert!(served.region.is_untouched_from(BLOCK));
 }
 
-fn an_open_that_a_lost_link_left_unanswered_is_sent_on_the_next(wire: Wire) {
+/// The target may have recorded its epoch.
+fn an_open_that_a_lost_link_left_unanswered_is_not_sent_again(wire: Wire) {
     let mut rig = Rig::new(wire);
-    let (id, initiator) = rig.target.opening();
+    let (_, initiator) = rig.target.opening();
     rig.target.link.hang_up();
+    assert_eq!(fault_of(&initiator).cause(), Cause::Disconnected);
     rig.target.link_anew();
-    assert_eq!(rig.target.next_open(), id);
-    rig.target.answer(id, Answer::Failed(Text::of("has heard it twice"), Cause::Unknown));
-    rig.target.assert_blamed(id, &initiator, "has heard it twice");
     rig.bystander = reading(&rig.target);
+}
+
+#[test]
+fn a_client_supersedes_only_its_connections_of_the_same_boot() {
+    let (_relay, channel, [listener]) = relay_with_targets();
+    let link = welcome(&listener, Features::OURS);
+    let client = greetings::new_client();
+    let open = |boot, epoch| {
+        let mut call = greetings::open();
+        if let channel::Call::Open { client: sent, host, .. } = &mut call {
+            (*sent, host.boot) = (Client { epoch: Epoch(epoch), ..client }, BootId([boot; 16]));
+        }
+        let initiator = Initiator::greet(&channel);
+        initiator.0.send(&call);
+        initiator
+    };
+    // Clones are for the target to judge, whichever has the higher epoch.
+    let [(first, first_id), _later_clone, _earlier_clone] =
+        [(1, 5), (2, 6), (3, 4)].map(|(boot, epoch)| (open(boot, epoch), next_open(&link)));
+
+    assert_eq!(fault_of(&open(1, 5)).cause(), Cause::Superseded);
+    let _successor = open(1, 6);
+    assert_eq!(fault_of(&first).cause(), Cause::Superseded);
+    assert_eq!(next_call(&link), (first_id, Call::Close));
+    link.send(&ToRelay::Answer(first_id, Answer::Closed));
+    next_open(&link);
+}
+
+#[test]
+fn an_outdated_target_is_named_at_once_and_dialed_until_it_is_upgraded() {
+    let (relay, channel, [listener]) = relay_with_targets();
+    for _ in 0..2 {
+        let _link = welcome(&listener, Features::default());
+        assert_outdated(&fault_of(&opening(&channel)));
+    }
+    let link = welcome(&listener, Features::OURS);
+    relay.logs("linked to the target");
+    let _initiator = opening(&channel);
+    next_open(&link);
+
+    let log = relay.log();
+    let waits: Vec<_> = log.lines().filter(|line| line.contains("waiting for the")).collect();
+    assert!(matches!(waits[..], [line] if line.contains(": it is of an older release")), "{log}");
+}
+
+#[test]
+fn an_outdated_target_counts_only_if_no_other_has_the_volume() {
+    let (relay, channel, [old, new]) = relay_with_targets();
+    let (_old, new) = (welcome(&old, Features::default()), welcome(&new, Features::OURS));
+    relay.logs("upgrade the target");
+
+    let _served = opening(&channel);
+    locate(&new, Ok(MULTI_TARGET));
+    next_open(&new);
+
+    let refused = opening(&channel);
+    locate(&new, Err(Fault::new(Role::Target, Cause::NoSuchVolume, "has no such volume")));
+    assert_outdated(&fault_of(&refused));
+}
+
+#[test]
+fn a_release_reaches_only_a_target_whose_claims_last() {
+    for features in [Features::OURS, Features::REQUIRED] {
+        let (_relay, channel, [listener]) = relay_with_targets();
+        let (link, initiator) = (welcome(&listener, features), opening(&channel));
+        let (id, invitation) = (next_open(&link), Blob(vec![0; 32]));
+        link.send(&ToRelay::Answer(id, greetings::opened_on_link(Target::GEOMETRY, invitation)));
+        initiator.assert_opened();
+
+        initiator.0.send(&channel::Call::Release);
+        if features == Features::OURS {
+            assert_eq!(next_call(&link), (id, Call::Release));
+            link.send(&ToRelay::Answer(id, Answer::Released));
+            assert_eq!(initiator.answer(), channel::Answer::Released);
+        } else {
+            let channel::Answer::Refused(fault) = initiator.answer() else { panic!("no refusal") };
+            assert_outdated(&fault);
+        }
+        initiator.0.send(&channel::Call::Summarize(0));
+        assert_eq!(next_call(&link), (id, Call::Summarize(0)));
+    }
+}
+
+#[test]
+fn an_open_goes_on_to_another_target_only_if_the_first_has_recorded_nothing() {
+    use Cause::{Disconnected, Io, Locked, NoSpace, OtherFabric, System, Unknown, Unreachable};
+
+    for cause in [Locked, Unreachable, System, OtherFabric, Disconnected, Io, NoSpace, Unknown] {
+        let (relay, channel, listeners) = relay_with_targets::<2>();
+        let links = listeners.each_ref().map(|listener| welcome(listener, Features::OURS));
+        wait_for("both links", || (relay.log().matches("linked to").count() == 2).then_some(()));
+        let located = || {
+            let initiator = opening(&channel);
+            links.iter().for_each(|link| locate(link, Ok(MULTI_TARGET)));
+            initiator
+        };
+        let (initiator, id) = (located(), next_open(&links[0]));
+        links[0].send(&ToRelay::Answer(id, Answer::Failed(Text::of("refuses"), cause)));
+        assert_eq!(next_call(&links[0]), (id, Call::Close));
+        if matches!(cause, Locked | Unreachable | System | OtherFabric) {
+            assert_eq!(next_open(&links[1]), id);
+            continue;
+        }
+        assert_eq!(fault_of(&initiator).cause(), cause);
+        // The client's next try avoids a target that has failed to store a record.
+        let _next_try = located();
+        next_open(&links[usize::from(cause != Unknown)]);
+    }
+}
+
+const MULTI_TARGET: Location =
+    Location { id: Some(VolumeId([1; 16])), is_shared: true, has_lock: false };
+
+/// A relay on `tcp`, its channel, and where it dials its targets.
+fn relay_with_targets<const N: usize>() -> (Process, String, [TcpListener; N]) {
+    let listeners = [(); N].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let channel = unique_channel();
+    let mut flags = format!("--command-channel-name {channel} {} {PATIENT}", Wire::Tcp.flags());
+    for listener in &listeners {
+        listener.set_nonblocking(true).unwrap();
+        flags += &format!(" --target {}", listener.local_addr().unwrap());
+    }
+    (Process::start("comch_to_rdma", flags.split_whitespace()), channel, listeners)
+}
+
+/// Takes the relay's next link as a target with these features.
+fn welcome(listener: &TcpListener, features: Features) -> Stream {
+    let link = Stream::new(wait_for("the relay", || listener.accept().ok()).0);
+    link.read(Preamble::BYTES);
+    assert!(matches!(link.receive(), ToTarget::Hello { .. }));
+    let mut welcome = greetings::welcome(Wire::Tcp);
+    if let ToRelay::Welcome { features: sent, .. } = &mut welcome {
+        *sent = features;
+    }
+    link.send(&welcome);
+    link
+}
+
+fn opening(channel: &str) -> Initiator {
+    let initiator = Initiator::greet(channel);
+    initiator.0.send(&greetings::open());
+    initiator
+}
+
+#[track_caller]
+fn next_call(link: &Stream) -> (ConnectionId, Call) {
+    match link.receive() {
+        ToTarget::Call(id, call) => (id, call),
+        other => panic!("{other:?} is no call"),
+    }
+}
+
+#[track_caller]
+fn next_open(link: &Stream) -> ConnectionId {
+    let (id, call) = next_call(link);
+    assert!(matches!(call, Call::Open { .. }), "{call:?}");
+    id
+}
+
+/// Answers the relay's next call, which must be `Locate`.
+#[track_caller]
+fn locate(link: &Stream, answer: Result<Location, Fault>) {
+    let (id, call) = next_call(link);
+    assert!(matches!(call, Call::Locate { .. }), "{call:?}");
+    link.send(&ToRelay::Answer(id, Answer::Located(answer)));
+}
+
+#[track_caller]
+fn fault_of(initiator: &Initiator) -> Fault {
+    match initiator.answer() {
+        channel::Answer::Ended(fault) => fault,
+        other => panic!("{other:?} does not end it"),
+    }
+}
+
+#[track_caller]
+fn assert_outdated(fault: &Fault) {
+    assert_eq!((fault.role, fault.cause()), (Role::Target, Cause::Outdated), "{fault}");
+    assert!(fault.reason.as_str().ends_with("upgrade the target"), "{fault}");
 }
