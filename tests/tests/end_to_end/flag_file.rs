@@ -30,8 +30,10 @@ fn settings(deployment: &Deployment, bytes: impl AsRef<[u8]>, flags: &str) -> Va
 fn a_file_reads_the_same_however_it_was_saved() {
     let deployment = Deployment::new(Wire::Shm);
     let windows = format!("\u{feff}{}", SAMPLE.replace('\n', "\r\n"));
-    let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for bytes in [SAMPLE.into(), SAMPLE.replace('\n', "\r").into(), windows.into_bytes(), utf16] {
+    let utf16 = [u16::to_le_bytes, u16::to_be_bytes]
+        .map(|order| windows.encode_utf16().flat_map(order).collect());
+    let utf8 = [SAMPLE.into(), SAMPLE.replace('\n', "\r"), windows].map(String::into_bytes);
+    for bytes in utf8.into_iter().chain(utf16) {
         assert_eq!(settings(&deployment, bytes, ""), json!(["write", true, 192, 5, 77]));
     }
 }
@@ -91,6 +93,11 @@ fn a_bad_file_is_explained() {
         let (file, json) = file_flag("-j", text);
         let ended = Process::start("initiator_comch", json.split(' ')).wait().exited(2);
         ended.logged(&format!("--json {}: ", file.path().display())).logged(message);
+    }
+    // Latin-1, UTF-16 without its mark, and UTF-16 that ends in half a character.
+    for bytes in [&b"// caf\xE9\n{}"[..], b"{\0}\0", b"\xFF\xFE{\0}"] {
+        let (_file, json) = file_flag("-j", bytes);
+        Process::start("initiator_comch", json.split(' ')).wait().exited(2).logged("not UTF-8");
     }
     Process::start("target_rdma", ["-j", "no-such-file"]).wait().exited(2).logged("No such file");
 }
