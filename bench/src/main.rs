@@ -96,7 +96,7 @@ enum Suite {
 }
 
 fn main() -> ExitCode {
-    exit_status(peers::run_if_child().unwrap_or_else(|| run(Flags::parse())))
+    exit_status(peers::parts::run_if_child().unwrap_or_else(|| run(Flags::parse())))
 }
 
 fn run(flags: Flags) -> anyhow::Result<()> {

@@ -12,7 +12,6 @@ use zcstore_cli::units::format_size;
 use zcstore_harness::{Deployment, Process, Programs, Wire};
 use zcstore_os::host;
 
-use crate::peers::Missing;
 use crate::report::{Row, Samples};
 
 /// The size of every request, unless a measure says otherwise.
@@ -29,6 +28,11 @@ pub struct Rig {
     pub programs: Programs,
     only: Vec<String>,
 }
+
+/// A peer cannot run here. It is shown as missing, and the benchmark goes on.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Missing(pub String);
 
 /// What a load does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,6 +5,7 @@ pub mod fio;
 pub mod memcpy;
 pub mod nbdkit;
 pub mod nvme_of;
+pub mod parts;
 pub mod perftest;
 pub mod ring_chain;
 pub mod spdk;
@@ -19,12 +20,8 @@ use zcstore_harness::Wire;
 use zcstore_os::Memory;
 use zcstore_verbs::inventory::Inventory;
 
-use crate::rig::{Kind, Rig};
-
-/// A peer cannot run here. It is shown as missing, and the benchmark goes on.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Missing(pub String);
+pub use crate::rig::Missing;
+use crate::rig::Rig;
 
 /// Fails with [`Missing`] unless it is installed.
 pub fn require(program: &str) -> Result<()> {
@@ -47,25 +44,6 @@ fn child(part: &str, cpu: usize) -> Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
     command.env(CHILD_VARIABLE, format!("{cpu} {part}"));
     Ok(command)
-}
-
-/// Plays the part that this process was started for, if any.
-pub fn run_if_child() -> Option<Result<()>> {
-    let role = std::env::var(CHILD_VARIABLE).ok()?;
-    let play = || {
-        let words: Vec<_> = role.split(' ').collect();
-        zcstore_os::host::pin_thread(words[0].parse()?)?;
-        match words[1..] {
-            ["chain-relay"] => ring_chain::relay(),
-            ["chain-target", capacity] => ring_chain::target(capacity.parse()?),
-            ["tcp-server", kind, batch, bytes, capacity] => {
-                let kind = if kind == Kind::Read.name() { Kind::Read } else { Kind::Write };
-                bare_tcp::serve(kind, batch.parse()?, bytes.parse()?, capacity.parse()?)
-            }
-            _ => anyhow::bail!("unknown part {role}"),
-        }
-    };
-    Some(play())
 }
 
 /// Runs `work` on a thread that is pinned to `cpu`.

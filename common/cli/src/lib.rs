@@ -20,6 +20,7 @@ mod socket;
 pub mod stats;
 mod text_file;
 pub mod units;
+mod version;
 
 pub use flags::{
     ChannelFlag, CommonFlags, CpuList, LogFlag, OutputFormat, TransportFlags, transport_name,
@@ -35,13 +36,4 @@ pub use rdma::{NO_DOCA, RdmaFlags};
 pub use release::Release;
 pub use socket::ListeningSocket;
 pub use text_file::read_text;
-
-/// The release of all four programs.
-pub const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-/// What `--version` prints after a program's name.
-pub const VERSION_LINE: &str = if cfg!(feature = "doca") {
-    concat!(env!("CARGO_PKG_VERSION"), " (with DOCA)")
-} else {
-    concat!(env!("CARGO_PKG_VERSION"), " (without DOCA)")
-};
+pub use version::{VERSION, VERSION_LINE};

@@ -21,6 +21,7 @@ pub mod shm;
 pub mod tcp;
 mod upstream;
 pub mod verbs;
+mod wire;
 
 pub use backlog::Backlog;
 pub use downstream::Downstream;
@@ -34,23 +35,5 @@ pub use seam::fabric::{RelayAttachment, RelayFabric, TargetAttachment, TargetFab
 pub use seam::queue::{Armed, Endpoint, Plan, Requester, Responder, TargetQueue, Transfer};
 pub use seam::region::{FabricRegion, LentRegion};
 pub use upstream::{Probe, Upstream};
+use wire::{Message, RDMA_WINDOW_BYTES, read_blob};
 pub use zcstore_protocol::Ticket;
-
-/// Payload in flight on one RDMA queue, after which no more is started. It is several times what a
-/// 400 Gb/s link holds, and bounds how long a reply can be stuck behind payload.
-const RDMA_WINDOW_BYTES: usize = 4 << 20;
-
-/// What a back end put into a blob at the other end.
-fn read_blob<T: zerocopy::FromBytes>(blob: &zcstore_protocol::control::Blob) -> Result<T> {
-    let malformed = |_| Error::peer("sent a malformed address or memory handle");
-    T::read_from_prefix(&blob.0).map(|(value, _)| value).map_err(malformed)
-}
-
-/// A request or a reply, as back ends that carry both ways with the same code see it.
-trait Message:
-    Copy + Send + 'static + zerocopy::FromBytes + zerocopy::IntoBytes + zerocopy::Immutable
-{
-}
-
-impl Message for zcstore_protocol::Request {}
-impl Message for zcstore_protocol::Reply {}

@@ -1,18 +1,14 @@
 //! From the file as it is written to volumes and tenants that make sense. Nothing is opened or
 //! created here, but for reading keys.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::Path;
 
-use toml::Spanned;
-use zcstore_protocol::limits::MAX_TENANTS;
-
+use super::names::{find, index_names};
 use super::syntax::{self, Mistake};
 use super::tenant::{self, CheckedTenant};
 use super::volume::{self, CheckedVolume};
 use crate::qos::Model;
-
-const MAX_NAME_BYTES: usize = 99;
 
 pub struct CheckedFile {
     pub volumes: Vec<CheckedVolume>,
@@ -53,41 +49,4 @@ pub fn check(file: syntax::File, folder: &Path) -> Result<CheckedFile, Mistake> 
             Ok((find(&places, &volume, "volume")?, model))
         });
     Ok(CheckedFile { volumes, tenants, models: models.collect::<Result<_, _>>()? })
-}
-
-fn index_names<'a>(
-    names: impl Iterator<Item = &'a Spanned<String>>,
-    kind: &str,
-) -> Result<BTreeMap<String, usize>, Mistake> {
-    let mut places = BTreeMap::new();
-    for (place, name) in names.enumerate() {
-        let why = match name.get_ref() {
-            _ if place == MAX_TENANTS => format!("there can be at most {MAX_TENANTS} {kind}s"),
-            text if !(1..=MAX_NAME_BYTES).contains(&text.len()) => {
-                format!("a name has 1 to {MAX_NAME_BYTES} bytes")
-            }
-            text if text.contains(char::is_control) => "a name has no control characters".into(),
-            text if places.insert(text.clone(), place).is_some() => {
-                format!("there is another {kind} '{text}'")
-            }
-            _ => continue,
-        };
-        return Err(Mistake::new(name, "name", why));
-    }
-    Ok(places)
-}
-
-pub fn find(
-    places: &BTreeMap<String, usize>,
-    name: &Spanned<String>,
-    key: &str,
-) -> Result<usize, Mistake> {
-    let unknown = || {
-        Mistake::new(
-            name,
-            key,
-            format_args!("there is no [[volume]] named '{}'", name.get_ref().escape_debug()),
-        )
-    };
-    places.get(name.get_ref()).copied().ok_or_else(unknown)
 }

@@ -2,7 +2,7 @@
 //! Nothing here opens or creates a volume.
 
 mod check;
-mod schedule;
+mod names;
 mod syntax;
 mod tenant;
 mod volume;
@@ -15,9 +15,8 @@ use zcstore_rbd::Login;
 use zcstore_volume::RbdRequest;
 
 use self::check::CheckedFile;
-pub use self::schedule::{Measuring, Schedule};
 pub use self::syntax::Mistake;
-pub use self::tenant::CheckedTenant;
+pub use self::tenant::{CheckedTenant, Terms};
 pub use self::volume::CheckedVolume;
 use crate::qos::Model;
 use crate::volume_spec::VolumeSpec;
@@ -26,7 +25,7 @@ const MAX_BYTES: u64 = 16 << 20;
 
 /// What volumes compete for.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum DeviceId {
+pub enum DeviceId {
     Memory,
     Disk(u64),
     Pool(String),
@@ -41,7 +40,7 @@ pub struct Config {
     /// Each with the place of a volume on its device.
     pub models: Vec<(usize, Model)>,
     /// Each volume's.
-    devices: Vec<DeviceId>,
+    pub devices: Vec<DeviceId>,
 }
 
 impl Config {

@@ -10,7 +10,7 @@ use zcstore_control::Quota;
 use zcstore_protocol::limits::MAX_TRANSFER;
 use zcstore_transport::link::Key;
 
-use super::check::find;
+use super::names::find;
 use super::syntax::{self, Mistake, Paths, Size};
 use crate::qos::Slo;
 

@@ -1,16 +1,20 @@
 //! What is being served, in the words in which a reload reports its changes.
 
+use std::path::PathBuf;
+
 use zcstore_admin::Description;
 use zcstore_cli::units::format_size;
 use zcstore_protocol::control::shown_name;
+use zcstore_transport::link::Key;
 
-use super::{OpenVolume, Plan};
+use super::open_volume::OpenVolume;
 use crate::config::{CheckedTenant, Config};
 use crate::qos::Slo;
 use crate::volume_spec::VolumeSpec;
 
-pub(super) fn describe(
-    Plan { config, shared_keys, .. }: &Plan,
+pub fn describe(
+    config: &Config,
+    shared_keys: &[(PathBuf, Key)],
     volumes: &[OpenVolume],
 ) -> Description {
     let mut description = Description::default();

@@ -11,7 +11,7 @@ use zcstore_os::host;
 use zcstore_protocol::Geometry;
 use zcstore_volume::{FileKey, FileRequest, FileVolume, Volume};
 
-use super::{OpenVolume, Store};
+use super::open_volume::{OpenVolume, Store};
 use crate::catalog::ServedVolume;
 use crate::config::{CheckedVolume, Config, Mistake};
 use crate::volume_spec::VolumeSpec;
@@ -20,7 +20,7 @@ const REOPEN: &str = "remove the volume with one reload, and add it with the nex
 
 /// A volume that stays open.
 pub struct Kept {
-    pub(super) open: OpenVolume,
+    pub open: OpenVolume,
     /// The size to serve.
     pub capacity: u64,
 }
@@ -39,7 +39,7 @@ impl Kept {
 }
 
 /// An entry for each volume of `config`. Those that have none have been checked for opening.
-pub(super) fn find_kept(
+pub fn find_kept(
     config: &Config,
     open: &BTreeMap<String, OpenVolume>,
 ) -> Result<Vec<Option<Kept>>, Usage> {

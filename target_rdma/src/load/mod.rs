@@ -7,7 +7,9 @@
 
 mod describe;
 mod matching;
+mod open_volume;
 mod opening;
+mod schedule;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -21,13 +23,13 @@ use zcstore_protocol::control::shown_name;
 use zcstore_rbd::Login;
 use zcstore_transport::TargetFabric;
 use zcstore_transport::link::Key;
-use zcstore_volume::{FileVolume, RbdRequest};
 
 use self::matching::Kept;
+use self::open_volume::OpenVolume;
 use self::opening::Undo;
+use self::schedule::{Measuring, Schedule};
 use crate::catalog::{Catalog, Grant, ServedVolume, Tenant};
-use crate::config::{Config, Measuring, Schedule};
-use crate::volume_size::VolumeSize;
+use crate::config::Config;
 use crate::volume_spec::VolumeSpec;
 
 /// Where the configuration comes from.
@@ -59,19 +61,6 @@ struct Loaded {
     volumes: BTreeMap<String, OpenVolume>,
     schedule: Schedule,
     description: Description,
-}
-
-#[derive(Clone)]
-struct OpenVolume {
-    served: Arc<ServedVolume>,
-    store: Store,
-}
-
-#[derive(Clone)]
-enum Store {
-    Memory(VolumeSize),
-    File(Arc<FileVolume>),
-    Rbd(RbdRequest),
 }
 
 /// A configuration that can be served, as far as can be told without opening anything.
@@ -179,7 +168,7 @@ impl Loader {
                 None => {}
             }
         }
-        let description = describe::describe(&plan, &volumes);
+        let description = describe::describe(&plan.config, &plan.shared_keys, &volumes);
         let changes = [replaced, description.changes_since(&self.loaded.description)].concat();
         let volumes = plan.config.volumes.into_iter().map(|it| it.name).zip(volumes).collect();
         self.loaded = Loaded { volumes, schedule: plan.schedule, description };

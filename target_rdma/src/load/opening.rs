@@ -11,7 +11,7 @@ use zcstore_transport::TargetFabric;
 use zcstore_volume::{FileVolume, RbdVolume, Volume};
 
 use super::matching::Kept;
-use super::{OpenVolume, Store};
+use super::open_volume::{OpenVolume, Store};
 use crate::catalog::ServedVolume;
 use crate::config::CheckedVolume;
 use crate::volume_spec::VolumeSpec;
@@ -25,7 +25,7 @@ pub struct Undo {
 }
 
 impl Undo {
-    pub(super) fn open(
+    pub fn open(
         &mut self,
         volume: &CheckedVolume,
         state_folder: Option<&Path>,
@@ -51,7 +51,7 @@ impl Undo {
         Ok(OpenVolume { served, store })
     }
 
-    pub(super) fn extend(&mut self, Kept { open, capacity }: &Kept) -> anyhow::Result<OpenVolume> {
+    pub fn extend(&mut self, Kept { open, capacity }: &Kept) -> anyhow::Result<OpenVolume> {
         if let Store::File(file) = &open.store
             && let bytes = file.file_bytes()?
             && bytes < *capacity

@@ -10,7 +10,7 @@ use zcstore_harness::{Deployment, FREE_PORT, Process, unique_channel};
 use zcstore_local_ceph::{Cluster, OSDS};
 use zcstore_validated_load::ValidatedLoad;
 
-use super::{POOLS, create_image, target_flags};
+use super::images::{POOLS, create_image, target_flags};
 use crate::rig::Rig;
 
 const BYTES: usize = 16 << 20;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use zcstore_harness::{Deployment, Wire};
 use zcstore_local_ceph::Cluster;
 
-use super::{create_image, target_flags};
+use super::images::{create_image, target_flags};
 use crate::peers::spdk::{self, Fabric};
 use crate::peers::{Missing, fio};
 use crate::report::{Row, Samples};

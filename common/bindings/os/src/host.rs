@@ -118,7 +118,7 @@ pub fn huge_bytes_of(bytes: u64, fault_in: impl FnOnce() -> io::Result<()>) -> i
     let (before, page) = (faults()?, page_bytes() as u64);
     fault_in()?;
     // A huge page takes one fault for all of these.
-    let pages_per_huge = crate::huge_pages::huge_page_bytes() as u64 / page;
+    let pages_per_huge = huge_page_bytes() as u64 / page;
     let saved = (bytes / page).saturating_sub(faults()? - before);
     Ok(bytes.min((saved + pages_per_huge / 2) / (pages_per_huge - 1) * pages_per_huge * page))
 }
@@ -150,6 +150,11 @@ pub fn is_ignored(signal: i32) -> bool {
 /// The size of an ordinary page.
 pub fn page_bytes() -> usize {
     rustix::param::page_size()
+}
+
+/// The size of a transparent huge page, which is all that one page table maps.
+pub(crate) fn huge_page_bytes() -> usize {
+    page_bytes() * (page_bytes() / size_of::<u64>())
 }
 
 /// In bytes, the value of a line such as `MemAvailable:  1024 kB` in a file under `/proc`.

@@ -8,17 +8,13 @@ use std::ptr::{null_mut, without_provenance_mut};
 use rustix::io::Result;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use crate::{Memory, host};
+use crate::Memory;
+use crate::host::huge_page_bytes;
 
 /// Linux has it from 6.1.
 const MADV_COLLAPSE: i32 = 25;
 /// Another thread can take an address between our finding it and our using it.
 const ATTEMPTS: usize = 4;
-
-/// The size of a transparent huge page, which is all that one page table maps.
-pub fn huge_page_bytes() -> usize {
-    host::page_bytes() * (host::page_bytes() / size_of::<u64>())
-}
 
 /// Has `map` make a mapping in which byte `offset` of a file is as far into a huge page as it is in the
 /// file. Only such a mapping can use huge pages throughout. If that cannot be had, any address does.
@@ -134,7 +130,7 @@ mod tests {
 
     #[test]
     fn a_large_mapping_is_aligned_as_its_file_is() {
-        let (huge, page) = (huge_page_bytes(), host::page_bytes());
+        let (huge, page) = (huge_page_bytes(), crate::host::page_bytes());
         let file = MemoryFile::create("test", 3 * huge + page).unwrap();
         let fd = std::os::fd::AsFd::as_fd(&file).try_clone_to_owned().unwrap();
         let part = MemoryFile::borrow(fd, page as u64, 2 * huge as u64).unwrap();

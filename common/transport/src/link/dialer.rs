@@ -10,6 +10,7 @@ use std::time::Duration;
 use zcstore_os::spawn_thread;
 
 use super::Key;
+use super::address::prepare;
 use super::pipe::TcpPipe;
 use crate::{Dialer, Link};
 
@@ -64,7 +65,7 @@ impl Dialer for TcpDialer {
             return Poll::Pending;
         };
         let stream = attempt.join().map_err(|_| io::Error::other("the dialer panicked"))??;
-        let route = super::prepare(&stream)?;
+        let route = prepare(&stream)?;
         let pipe = TcpPipe::dialed(stream, self.key.as_ref()).map_err(io::Error::other)?;
         Poll::Ready(Ok(Link { pipe: Box::new(pipe), route }))
     }

@@ -8,6 +8,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use zcstore_os::{Accepted, Event, accept_with_spare};
 
 use super::Key;
+use super::address::prepare;
 use super::pipe::{AcceptContext, TcpPipe};
 use crate::tcp::{Rendezvous, TcpTarget};
 use crate::{Link, LinkListener};
@@ -64,7 +65,7 @@ impl LinkListener for TcpLinks {
         let accept = || net::accept_with(&self.listener, SocketFlags::CLOEXEC).map(TcpStream::from);
         while let Some(Accepted { socket, shortage }) = accept_with_spare(accept)? {
             // A peer that has reset the connection already has no address, and needs no answer.
-            if let Ok(route) = super::prepare(&socket) {
+            if let Ok(route) = prepare(&socket) {
                 let (rendezvous, keys) = (self.rendezvous.clone(), self.keys.clone());
                 let pipe = TcpPipe::accepted(socket, AcceptContext { rendezvous, keys, shortage });
                 return Ok(Some(Link { pipe: Box::new(pipe), route }));

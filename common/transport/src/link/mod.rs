@@ -1,5 +1,6 @@
 //! The control link between relay and target, over TCP.
 
+mod address;
 mod cipher;
 mod dialer;
 #[cfg(fuzzing)]
@@ -8,30 +9,7 @@ mod key;
 mod listener;
 mod pipe;
 
-use std::io;
-use std::net::{SocketAddr, TcpStream};
-
+pub use address::our_site;
 pub use dialer::TcpDialer;
 pub use key::{Key, KeyError};
 pub use listener::TcpLinks;
-use zcstore_os::{UserId, host};
-use zcstore_protocol::control::Site;
-
-use crate::Route;
-
-/// Where this process runs.
-pub fn our_site() -> Site {
-    Site { machine: host::socket_namespace(), user: UserId::ours().0 }
-}
-
-/// Makes `stream` prompt and non-blocking, and returns its addresses.
-fn prepare(stream: &TcpStream) -> io::Result<Route> {
-    stream.set_nonblocking(true)?;
-    stream.set_nodelay(true)?;
-    // A dual-stack socket shows an IPv4 peer as an IPv6 one.
-    let plain = |address: SocketAddr| match address.ip().to_canonical() {
-        ip if ip == address.ip() => address,
-        ip => SocketAddr::new(ip, address.port()),
-    };
-    Ok(Route { local: plain(stream.local_addr()?), peer: plain(stream.peer_addr()?) })
-}

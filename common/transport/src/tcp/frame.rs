@@ -9,6 +9,9 @@ use crate::{Error, Message, Result};
 /// can be read by the same call as the payload before it.
 pub const MIN_HEAD_BYTES: usize = 256;
 
+/// Each queue's landing memory. It is not pinned, and takes up only what its load has touched.
+pub const LANDING_BYTES: u32 = 1 << 20;
+
 /// What a frame carries, where `M` is a request or a reply.
 #[derive(Debug, PartialEq)]
 pub struct Head<M> {

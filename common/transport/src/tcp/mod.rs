@@ -19,6 +19,3 @@ mod target_queue;
 
 pub use fabric::{TcpRelay, TcpTarget};
 pub(crate) use rendezvous::{Rendezvous, Token};
-
-/// Each queue's landing memory. It is not pinned, and takes up only what its load has touched.
-const LANDING_BYTES: u32 = 1 << 20;

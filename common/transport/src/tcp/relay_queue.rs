@@ -14,9 +14,9 @@ use zcstore_protocol::{
     Checked, Depth, IdTable, Operation, RegionId, Reply, Request, SlotTable, Status, Tag,
 };
 
-use super::frame::Head;
+use super::frame::{Head, LANDING_BYTES};
+use super::rendezvous::Token;
 use super::stream::{Extent, Reader, Recipient, Socket, Writer};
-use super::{LANDING_BYTES, Token};
 use crate::push::{LandingAllocator, forwarded};
 use crate::{Armed, Backlog, Endpoint, Error, FabricRegion, Requester, Result, WriteMode};
 

@@ -7,8 +7,7 @@ use zcstore_os::{Event, Memory};
 use zcstore_protocol::control::Blob;
 use zcstore_protocol::{Depth, IdTable, Operation, Reply, Request, Tag};
 
-use super::LANDING_BYTES;
-use super::frame::Head;
+use super::frame::{Head, LANDING_BYTES};
 use super::rendezvous::ExpectedStream;
 use super::stream::{Extent, Reader, Recipient, Socket, Writer};
 use crate::push::{self, LandingCopier};

@@ -8,8 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use zcstore_cli::Usage;
 
-use super::tenant::{CheckedTenant, Terms};
-use super::{Config, DeviceId, Mistake};
+use crate::config::{CheckedTenant, Config, DeviceId, Mistake, Terms};
 use crate::qos::{self, Bucket, Device, Model, Policy, Share, calibrate};
 use crate::volume_spec::VolumeSpec;
 
