@@ -16,7 +16,7 @@ pub fn open(
     {
         use zcstore_transport::doca::{DocaTarget, sdk};
 
-        if let Some((device, settings)) = rdma.open_doca(common, sdk::Job::Rdma)? {
+        if let Some((device, settings)) = rdma.open_doca(common, sdk::DeviceRole::Rdma)? {
             let mut fabrics: Vec<Arc<dyn TargetFabric>> =
                 vec![Arc::new(DocaTarget::new(device, settings))];
             if common.fabric.named().is_none() {

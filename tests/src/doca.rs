@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use zcstore_transport::doca::sdk::{Device, Job, RdmaSettings};
+use zcstore_transport::doca::sdk::{Device, DeviceRole, RdmaSettings};
 use zcstore_transport::doca::{ComchChannel, ComchListener, DocaRelay, DocaTarget, RelayDevices};
 use zcstore_transport::{ChannelListener, InitiatorChannel, RelayFabric, TargetFabric};
 
@@ -16,18 +16,19 @@ pub const DPU: &str = "03:00.0";
 pub const STORAGE: &str = "81:00.0";
 
 pub(crate) fn initiator_channel(name: &str) -> Box<dyn InitiatorChannel> {
-    let device = Device::open(HOST, Job::Client).unwrap();
+    let device = Device::open(HOST, DeviceRole::Client).unwrap();
     Box::new(ComchChannel::connect(&device, name, PATIENCE).unwrap().unwrap())
 }
 
 pub(crate) fn relay_ends(name: &str) -> (Box<dyn ChannelListener>, Arc<dyn RelayFabric>) {
-    let [comch, rdma] = [Job::Server, Job::RelayRdma].map(|job| Device::open(DPU, job).unwrap());
+    let [comch, rdma] =
+        [DeviceRole::Server, DeviceRole::RelayRdma].map(|role| Device::open(DPU, role).unwrap());
     let devices = RelayDevices { comch, rdma };
     let listener = ComchListener::bind(&devices, HOST, name).unwrap();
     (Box::new(listener), Arc::new(DocaRelay::new(devices.rdma, RdmaSettings::default())))
 }
 
 pub(crate) fn target_fabric() -> Arc<dyn TargetFabric> {
-    let device = Device::open(STORAGE, Job::Rdma).unwrap();
+    let device = Device::open(STORAGE, DeviceRole::Rdma).unwrap();
     Arc::new(DocaTarget::new(device, RdmaSettings::default()))
 }

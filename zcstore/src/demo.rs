@@ -55,7 +55,7 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
         if transport == "shm" {
             bail!(Usage::new("--ceph cannot use --transport shm; give tcp, or leave it out"));
         }
-        return ceph::run(&ceph::Plan {
+        return ceph::run(&ceph::Demo {
             target_flags: &target_flags,
             relay_flags: &servers,
             channel: &channel,

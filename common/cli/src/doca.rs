@@ -6,7 +6,7 @@ use anyhow::{Context, bail};
 use zcstore_protocol::control::Transport;
 use zcstore_transport::doca::RelayDevices;
 pub use zcstore_transport::doca::sdk;
-use zcstore_transport::doca::sdk::{Device, Job, RdmaSettings};
+use zcstore_transport::doca::sdk::{Device, DeviceRole, RdmaSettings};
 
 use crate::{CommonFlags, RdmaFlags, Usage};
 
@@ -16,11 +16,14 @@ impl RdmaFlags {
         &self,
         common: &CommonFlags,
     ) -> anyhow::Result<Option<(RelayDevices, RdmaSettings)>> {
-        let Some((comch, settings)) = self.open_doca(common, Job::Server)? else { return Ok(None) };
-        let does_both = self.rdma_device.is_none() && comch.info().lacks(Job::RelayRdma).is_empty();
+        let Some((comch, settings)) = self.open_doca(common, DeviceRole::Server)? else {
+            return Ok(None);
+        };
+        let does_both =
+            self.rdma_device.is_none() && comch.info().lacks(DeviceRole::RelayRdma).is_empty();
         let rdma = match self.device(common) {
             Some(wanted) if !does_both => {
-                Device::open(wanted, Job::RelayRdma).context("cannot use doca")?
+                Device::open(wanted, DeviceRole::RelayRdma).context("cannot use doca")?
             }
             _ => comch.clone(),
         };
@@ -28,16 +31,16 @@ impl RdmaFlags {
         Ok(Some((RelayDevices { comch, rdma }, settings)))
     }
 
-    /// Opens the device for `job`, if the flags mean `doca`: it was named, or it is `auto` and the
+    /// Opens the device for `role`, if the flags mean `doca`: it was named, or it is `auto` and the
     /// device supports it.
     pub fn open_doca(
         &self,
         common: &CommonFlags,
-        job: Job,
+        role: DeviceRole,
     ) -> anyhow::Result<Option<(Arc<Device>, RdmaSettings)>> {
         let is_named = common.fabric.named() == Some(Transport::Doca);
-        let wanted = match job {
-            Job::Rdma => self.device(common),
+        let wanted = match role {
+            DeviceRole::Rdma => self.device(common),
             _ => common.fabric.device.as_ref(),
         };
         let wanted = match (wanted, common.fabric.named()) {
@@ -56,7 +59,7 @@ impl RdmaFlags {
         ];
         let opened = match unsupported.into_iter().find(|(_, is_given)| *is_given) {
             Some((flag, _)) => Err(Usage::new(format!("{flag} does not apply to doca")).into()),
-            None => Device::open(wanted, job).context("cannot use doca"),
+            None => Device::open(wanted, role).context("cannot use doca"),
         };
         match opened {
             Ok(device) => {

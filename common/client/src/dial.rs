@@ -90,7 +90,8 @@ fn by_socket(name: ChannelName, relay_user: Option<UserId>) -> Attempt {
 #[cfg(feature = "doca")]
 fn by_comch(device: &str, name: &ChannelName) -> Result<Attempt, String> {
     use transport::doca::{ComchChannel, sdk};
-    let device = sdk::Device::open(device, sdk::Job::Client).map_err(|error| error.to_string())?;
+    let device =
+        sdk::Device::open(device, sdk::DeviceRole::Client).map_err(|error| error.to_string())?;
     let name = name.to_string();
     Ok(Box::new(move |timeout| {
         Ok(ComchChannel::connect(&device, &name, timeout)?.map(|channel| Box::new(channel) as _))

@@ -64,7 +64,7 @@ struct Loaded {
 }
 
 /// A configuration that can be served, as far as can be told without opening anything.
-pub struct Plan {
+pub struct Planned {
     config: Config,
     shared_keys: Vec<(PathBuf, Key)>,
     schedule: Schedule,
@@ -74,7 +74,7 @@ pub struct Plan {
 
 /// A plan whose volumes are all open.
 pub struct Opened {
-    plan: Plan,
+    plan: Planned,
     volumes: Vec<OpenVolume>,
     undo: Undo,
 }
@@ -110,11 +110,11 @@ impl Loader {
         self.schedule(&config, Measuring::OnlyMemory).map(drop)
     }
 
-    pub fn plan(&mut self) -> anyhow::Result<Plan> {
+    pub fn plan(&mut self) -> anyhow::Result<Planned> {
         let (config, shared_keys) = self.read()?;
         let kept = matching::find_kept(&config, &self.loaded.volumes)?;
         let schedule = self.schedule(&config, Measuring::AnyDevice)?;
-        Ok(Plan { config, shared_keys, schedule, kept })
+        Ok(Planned { config, shared_keys, schedule, kept })
     }
 
     fn read(&mut self) -> Result<(Config, Vec<(PathBuf, Key)>), Usage> {
@@ -140,7 +140,7 @@ impl Loader {
     /// for in the background.
     pub fn open(
         &self,
-        plan: Plan,
+        plan: Planned,
         fabrics: &[Arc<dyn TargetFabric>],
         timeout: Option<Duration>,
     ) -> anyhow::Result<Opened> {
@@ -176,7 +176,7 @@ impl Loader {
     }
 }
 
-impl Plan {
+impl Planned {
     /// A catalog of only the volumes that stay.
     pub fn kept_volumes(&self) -> Catalog {
         let volumes = self.config.volumes.iter().zip(&self.kept);
@@ -188,7 +188,7 @@ impl Plan {
 
 impl Opened {
     pub fn catalog(&self) -> Catalog {
-        let Plan { config, shared_keys, schedule, .. } = &self.plan;
+        let Planned { config, shared_keys, schedule, .. } = &self.plan;
         let mut catalog = Catalog::default();
         let volumes = config.volumes.iter().zip(&self.volumes);
         let grants: Vec<_> =

@@ -55,7 +55,7 @@ pub struct Server {
     passed: usize,
     /// Nothing is given to the volume, for the sake of a snapshot.
     pub is_held: bool,
-    /// A request has failed because this target has lost its shared volume.
+    /// A request has failed because this target has lost its multi-target volume.
     is_lost: bool,
     recorder: Recorder,
     for_fabric: Backlog<Transfer>,
@@ -242,8 +242,8 @@ impl Server {
                     segments.for_each(|it| self.for_fabric.push(it.transfer));
                     self.slots.enter(first, Stage::SendingPayload);
                 }
-                _ if self.fabric_moves_payload => self.for_volume.push(local_job(request)),
-                _ => segments.for_each(|it| self.for_volume.push(direct_job(it))),
+                _ if self.fabric_moves_payload => self.for_volume.push(local_io(request)),
+                _ => segments.for_each(|it| self.for_volume.push(direct_io(it))),
             }
         }
         self.received.len() < waiting
@@ -283,7 +283,7 @@ impl Server {
             match self.slots.note_moved(ticket) {
                 None => {}
                 Some(request @ Slot { stage: Stage::FetchingPayload, .. }) => {
-                    self.for_volume.push(local_job(request))
+                    self.for_volume.push(local_io(request))
                 }
                 Some(&Slot { first, .. }) => release(&mut self.slots, &mut self.gate, first),
             }
@@ -292,12 +292,11 @@ impl Server {
     }
 
     fn use_volume(&mut self) -> bool {
-        let mut submit =
-            |jobs: &[VolumeIo]| if self.is_held { 0 } else { self.volume.submit(jobs) };
-        let Ok(started) = self.for_volume.offer(|jobs| Ok::<_, Infallible>(submit(jobs)));
+        let mut submit = |ios: &[VolumeIo]| if self.is_held { 0 } else { self.volume.submit(ios) };
+        let Ok(started) = self.for_volume.offer(|ios| Ok::<_, Infallible>(submit(ios)));
         let count = started.len();
-        for job in started.filter(|job| !job.has_more) {
-            self.slots.enter(job.ticket, Stage::VolumeIo);
+        for io in started.filter(|io| !io.has_more) {
+            self.slots.enter(io.ticket, Stage::VolumeIo);
             self.in_volume += 1;
         }
         let finished = self.reap_volume();
@@ -351,17 +350,15 @@ impl Server {
     }
 }
 
-/// The job for a whole request, whose buffer is in the memory that the fabric was planned with.
+/// The I/O for a whole request, whose buffer is in the memory that the fabric was planned with.
 #[inline]
-fn local_job(&Slot { first, ref transfer, bytes, .. }: &Slot) -> VolumeIo {
+fn local_io(&Slot { first, ref transfer, bytes, .. }: &Slot) -> VolumeIo {
     VolumeIo { bytes, ..VolumeIo::new(first, &transfer.request, 0, transfer.local_offset) }
 }
 
-/// The job for one segment, whose buffer is in a mapped region.
+/// The I/O for one segment, whose buffer is in a mapped region.
 #[inline]
-fn direct_job(
-    &Slot { first, next, transfer: Transfer { ref request, .. }, .. }: &Slot,
-) -> VolumeIo {
+fn direct_io(&Slot { first, next, transfer: Transfer { ref request, .. }, .. }: &Slot) -> VolumeIo {
     VolumeIo {
         has_more: next.is_some(),
         ..VolumeIo::new(first, request, request.region.0, request.region_offset.0)

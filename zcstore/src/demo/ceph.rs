@@ -14,7 +14,7 @@ use crate::child::{Child, Role};
 
 const IMAGE_MIB: usize = 64;
 
-pub struct Plan<'a> {
+pub struct Demo<'a> {
     pub target_flags: &'a [&'a str],
     pub relay_flags: &'a [&'a str],
     pub channel: &'a str,
@@ -23,7 +23,7 @@ pub struct Plan<'a> {
     pub is_wanted: &'a dyn Fn() -> bool,
 }
 
-impl Plan<'_> {
+impl Demo<'_> {
     /// Tells what has happened or comes next, unless the demo is to stop.
     fn say(&self, sentence: &str) -> Result<()> {
         ensure!((self.is_wanted)(), "the demo was interrupted");
@@ -34,12 +34,12 @@ impl Plan<'_> {
     }
 }
 
-pub fn run(plan: &Plan<'_>) -> Result<()> {
+pub fn run(demo: &Demo<'_>) -> Result<()> {
     let folder = tempfile::Builder::new()
         .prefix("zcstore-demo-")
         .tempdir()
         .context("cannot make a folder for Ceph; set TMPDIR to one with 2 GiB free")?;
-    plan.say(&format!(
+    demo.say(&format!(
         "Starting a Ceph cluster with {OSDS} OSDs in {}. This takes about a minute.",
         folder.path().display()
     ))?;
@@ -50,7 +50,7 @@ pub fn run(plan: &Plan<'_>) -> Result<()> {
     let start_target = || -> Result<(String, Child)> {
         let mut target = Child::start(
             Role::Target,
-            &[plan.target_flags, &["--rbd=rbd/demo", &configuration]].concat(),
+            &[demo.target_flags, &["--rbd=rbd/demo", &configuration]].concat(),
         )?;
         Ok((target.ready("listening on")?, target))
     };
@@ -61,43 +61,43 @@ pub fn run(plan: &Plan<'_>) -> Result<()> {
         "--target",
         &targets[1].0,
         "--command-channel-name",
-        plan.channel,
+        demo.channel,
     ];
-    let mut relay = Child::start(Role::Relay, &[plan.relay_flags, &wiring].concat())?;
+    let mut relay = Child::start(Role::Relay, &[demo.relay_flags, &wiring].concat())?;
     relay.ready("ready")?;
 
     let mut options = DiskOptions::default();
-    options.connection.channel = plan.channel.into();
+    options.connection.channel = demo.channel.into();
     let mut load = ValidatedLoad::start(Disk::open(&options)?, IMAGE_MIB << 20, 1)?;
-    plan.say(&format!("Two targets serve an image with three copies. {DEPTH} validated 4 KiB writes and reads are in flight."))?;
+    demo.say(&format!("Two targets serve an image with three copies. {DEPTH} validated 4 KiB writes and reads are in flight."))?;
     load.checkpoint()?;
     let healthy = load.checkpoint()?;
-    plan.say(&format!("With nothing failing, {}.", describe(healthy)))?;
+    demo.say(&format!("With nothing failing, {}.", describe(healthy)))?;
 
     let paths = Monitor::open(&options.connection)?.volumes()?.into_iter().flat_map(|it| it.paths);
     let active: Vec<_> = paths.filter(|it| it.is_active).map(|it| it.target).collect();
     let (address, target) =
         targets.iter().find(|it| active.contains(&it.0)).context("no target is active")?;
-    plan.say(&format!("Killing the active target, at {address}."))?;
+    demo.say(&format!("Killing the active target, at {address}."))?;
     target.kill()?;
     let pause = load.checkpoint()?.longest;
-    plan.say(&format!("The load paused for {pause:.2?}, and went on at the other target."))?;
+    demo.say(&format!("The load paused for {pause:.2?}, and went on at the other target."))?;
 
-    plan.say("Killing an OSD.")?;
+    demo.say("Killing an OSD.")?;
     let start = Instant::now();
     cluster.signal("osd.0", Signal::KILL)?;
-    cluster.wait_until_clean(OSDS - 1, plan.is_wanted)?;
+    cluster.wait_until_clean(OSDS - 1, demo.is_wanted)?;
     let (rebuild, degraded) = (start.elapsed(), load.checkpoint()?);
-    plan.say(&format!(
+    demo.say(&format!(
         "Everything has three copies again after {rebuild:.1?}. Meanwhile, {}.",
         describe(degraded)
     ))?;
 
     let content = load.finish()?;
-    plan.say(&format!(
+    demo.say(&format!(
         "No request failed, and all {IMAGE_MIB} MiB read back as they were written."
     ))?;
-    if plan.as_json {
+    if demo.as_json {
         let result = json!({
         "version": zcstore_cli::VERSION,
         "healthy": figures(healthy),

@@ -11,7 +11,7 @@ use zcstore_client_flags::blame_flags;
 use zcstore_os::spawn_thread;
 
 use super::checks::CHECKS;
-use super::trial::{Plan, Trial};
+use super::trial::{Scope, Trial};
 
 /// For all the checks together. A request on a live connection has no time limit of its own.
 const TIME_LIMIT: Duration = Duration::from_secs(55);
@@ -29,8 +29,8 @@ pub struct Settings {
 pub fn run(settings: Settings, output: &mut impl Write) -> anyhow::Result<()> {
     writeln!(output, "Acceptance test")?;
     let deadline = Instant::now() + TIME_LIMIT;
-    let plan = match plan(settings, output) {
-        Ok(plan) => plan,
+    let scope = match find_scope(settings, output) {
+        Ok(scope) => scope,
         Err(error) => {
             writeln!(output, "  FAIL  connecting: {error:#}")?;
             return Err(error);
@@ -38,7 +38,7 @@ pub fn run(settings: Settings, output: &mut impl Write) -> anyhow::Result<()> {
     };
     let (tell, told) = mpsc::channel();
     let work =
-        move || CHECKS.iter().try_for_each(|(_, check)| tell.send(Trial::run(&plan, *check)).ok());
+        move || CHECKS.iter().try_for_each(|(_, check)| tell.send(Trial::run(&scope, *check)).ok());
     spawn_thread("checks", work)?;
 
     let mut failed = Vec::new();
@@ -56,10 +56,10 @@ pub fn run(settings: Settings, output: &mut impl Write) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn plan(
+fn find_scope(
     Settings { mut connection, may_overwrite, region_bytes }: Settings,
     output: &mut impl Write,
-) -> anyhow::Result<Plan> {
+) -> anyhow::Result<Scope> {
     let mut look = |access| {
         connection.access = access;
         let opened = Connection::open(&connection).map_err(blame_flags)?;
@@ -86,7 +86,7 @@ fn plan(
     }
     let mut options = DiskOptions::default();
     (options.connection, options.reconnect_timeout) = (connection, RECONNECT_TIMEOUT);
-    Ok(Plan {
+    Ok(Scope {
         options,
         area_bytes: area_bytes as usize,
         region_bytes: region_bytes as usize,

@@ -60,7 +60,7 @@ fn scattered_segments(trial: &mut Trial<'_>) -> Result<String> {
         trial.rng.shuffle(&mut places);
         let (sources, destinations, right) =
             (&places[..count], &places[count..2 * count], &mut trial.expected[..count * bytes]);
-        if trial.plan.writes {
+        if trial.scope.writes {
             trial.rng.fill(right);
             sources
                 .iter()
@@ -115,7 +115,7 @@ fn deep_queue(trial: &mut Trial<'_>) -> Result<String> {
 fn large_region(trial: &mut Trial<'_>) -> Result<String> {
     const USED: usize = 64;
     let bytes = trial.fit(16 * PAGE);
-    let count = (trial.plan.region_bytes / bytes).max(1);
+    let count = (trial.scope.region_bytes / bytes).max(1);
     let all =
         trial.disk.lend(count, bytes).context("a smaller --capacity makes a smaller region")?;
     let mut buffers: Vec<_> = all.into_iter().rev().step_by(count.div_ceil(USED)).collect();

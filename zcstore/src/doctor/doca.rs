@@ -2,20 +2,21 @@
 
 use std::fmt::{self, Write};
 
-use zcstore_cli::doca::sdk::{self, Device, Job};
+use zcstore_cli::doca::sdk::{self, Device, DeviceRole};
 
 /// `describe` says which roles each device is for.
 pub fn obstacle(wanted: Option<&str>) -> Option<String> {
     let usable = match wanted {
         Some(wanted) => {
-            let for_job = |job| Device::open(wanted, job);
-            for_job(Job::Client)
-                .or_else(|_| for_job(Job::Server))
-                .or_else(|_| for_job(Job::Rdma))
+            let for_role = |role| Device::open(wanted, role);
+            for_role(DeviceRole::Client)
+                .or_else(|_| for_role(DeviceRole::Server))
+                .or_else(|_| for_role(DeviceRole::Rdma))
                 .map(|_| true)
         }
-        None => sdk::devices()
-            .map(|all| all.iter().any(|it| Job::ALL.iter().any(|&job| it.lacks(job).is_empty()))),
+        None => sdk::devices().map(|all| {
+            all.iter().any(|it| DeviceRole::ALL.iter().any(|&role| it.lacks(role).is_empty()))
+        }),
     };
     match usable {
         Ok(true) => None,
@@ -33,13 +34,13 @@ pub fn describe(report: &mut String) -> fmt::Result {
         for line in device.capabilities().to_string().lines() {
             writeln!(report, "    {line}")?;
         }
-        for job in Job::ALL {
-            if let lacks @ [_, ..] = &device.lacks(job)[..] {
-                writeln!(report, "    for {} it lacks {}", job.role(), lacks.join(", "))?;
+        for role in DeviceRole::ALL {
+            if let lacks @ [_, ..] = &device.lacks(role)[..] {
+                writeln!(report, "    for {} it lacks {}", role.name(), lacks.join(", "))?;
             }
         }
         if let Ok(representors) =
-            Device::open(device.name(), Job::Server).and_then(|it| it.representors())
+            Device::open(device.name(), DeviceRole::Server).and_then(|it| it.representors())
         {
             writeln!(report, "    representors: {}", representors.join(", "))?;
         }

@@ -12,7 +12,8 @@ const SETTLE_TIME: Duration = Duration::from_millis(200);
 const GUARD: u8 = 0xA5;
 const GUARD_BYTES: usize = 4096;
 
-pub struct Plan {
+/// What the checks connect to, and what they may do there.
+pub struct Scope {
     pub options: DiskOptions,
     pub area_bytes: usize,
     pub region_bytes: usize,
@@ -24,7 +25,7 @@ pub struct Plan {
 pub type Check = fn(&mut Trial<'_>) -> Result<String>;
 
 pub struct Trial<'a> {
-    pub plan: &'a Plan,
+    pub scope: &'a Scope,
     pub disk: Disk,
     /// What the start of the volume holds, wherever it is going to be read.
     pub expected: Vec<u8>,
@@ -34,21 +35,21 @@ pub struct Trial<'a> {
 }
 
 impl<'a> Trial<'a> {
-    pub fn run(plan: &'a Plan, check: Check) -> Result<String> {
-        let disk = Disk::open(&plan.options)?;
+    pub fn run(scope: &'a Scope, check: Check) -> Result<String> {
+        let disk = Disk::open(&scope.options)?;
         // A reload or a restart can have given the name to another volume.
         ensure!(
-            !plan.writes || plan.may_overwrite || !disk.geometry().durable,
+            !scope.writes || scope.may_overwrite || !disk.geometry().durable,
             "the volume has become a durable one, and is left alone"
         );
         let mut trial = Self {
-            plan,
+            scope,
             disk,
-            expected: vec![0; plan.area_bytes],
+            expected: vec![0; scope.area_bytes],
             rng: fastrand::Rng::new(),
             reconnects: 0,
         };
-        if !plan.writes {
+        if !scope.writes {
             DiskFile::new(&trial.disk)?.read_at(&mut trial.expected, 0)?;
         }
         let outcome = check(&mut trial);
@@ -64,12 +65,12 @@ impl<'a> Trial<'a> {
     pub fn fit(&self, bytes: usize) -> usize {
         let geometry = self.disk.geometry();
         let unit = geometry.io_alignment;
-        (bytes.min(geometry.max_transfer).min(self.plan.area_bytes) / unit * unit).max(unit)
+        (bytes.min(geometry.max_transfer).min(self.scope.area_bytes) / unit * unit).max(unit)
     }
 
     /// Up to `count` ranges of `bytes` that do not overlap, in no order.
     pub fn ranges(&mut self, count: usize, bytes: usize) -> Vec<Range<usize>> {
-        let places = self.plan.area_bytes / bytes;
+        let places = self.scope.area_bytes / bytes;
         let first = self.rng.usize(..=places.saturating_sub(count));
         let mut ranges: Vec<_> =
             (first..places).take(count).map(|it| it * bytes..(it + 1) * bytes).collect();
@@ -84,7 +85,7 @@ impl<'a> Trial<'a> {
         buffers: &mut Vec<Buffer>,
         ranges: &[Range<usize>],
     ) -> Result<()> {
-        if !self.plan.writes {
+        if !self.scope.writes {
             return Ok(());
         }
         for (range, mut buffer) in ranges.iter().zip(buffers.drain(..ranges.len())) {

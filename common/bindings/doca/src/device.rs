@@ -38,7 +38,7 @@ pub fn log_to_stderr(level: LevelFilter) -> io::Result<()> {
 
 /// What a device is wanted for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Job {
+pub enum DeviceRole {
     /// An initiator's end of Comch, on the host.
     Client,
     /// A relay's end of Comch, on the DPU.
@@ -49,12 +49,12 @@ pub enum Job {
     Rdma,
 }
 
-impl Job {
+impl DeviceRole {
     /// Every one.
     pub const ALL: [Self; 4] = [Self::Client, Self::Server, Self::RelayRdma, Self::Rdma];
 
-    /// Whose job it is.
-    pub fn role(self) -> &'static str {
+    /// Who plays it.
+    pub fn name(self) -> &'static str {
         match self {
             Self::Client => "an initiator",
             Self::Server => "a relay's Comch",
@@ -79,7 +79,7 @@ impl Job {
 #[derive(Clone, Debug)]
 pub struct DeviceInfo {
     names: [String; 3],
-    missing: Vec<(Job, &'static str)>,
+    missing: Vec<(DeviceRole, &'static str)>,
     capabilities: Capabilities,
 }
 
@@ -108,16 +108,24 @@ impl DeviceInfo {
                 ("a GID", capabilities.gids > 0),
             ];
             let needs = [
-                (Job::Client, "a Comch client", yes(sys::doca_comch_cap_client_is_supported(info))),
-                (Job::Client, "the Comch fast path", fast_path),
-                (Job::Client, "exporting memory over PCI", exports),
-                (Job::Server, "a Comch server", yes(sys::doca_comch_cap_server_is_supported(info))),
-                (Job::Server, "the Comch fast path", fast_path),
-                (Job::RelayRdma, "importing memory over PCI", imports),
+                (
+                    DeviceRole::Client,
+                    "a Comch client",
+                    yes(sys::doca_comch_cap_client_is_supported(info)),
+                ),
+                (DeviceRole::Client, "the Comch fast path", fast_path),
+                (DeviceRole::Client, "exporting memory over PCI", exports),
+                (
+                    DeviceRole::Server,
+                    "a Comch server",
+                    yes(sys::doca_comch_cap_server_is_supported(info)),
+                ),
+                (DeviceRole::Server, "the Comch fast path", fast_path),
+                (DeviceRole::RelayRdma, "importing memory over PCI", imports),
             ];
-            let rdma = [Job::RelayRdma, Job::Rdma]
+            let rdma = [DeviceRole::RelayRdma, DeviceRole::Rdma]
                 .into_iter()
-                .flat_map(|job| rdma.map(|(what, has)| (job, what, has)));
+                .flat_map(|role| rdma.map(|(what, has)| (role, what, has)));
             Self {
                 names: [
                     text(|out| sys::doca_devinfo_get_ibdev_name(info, out, NAME_BYTES as u32)),
@@ -145,9 +153,9 @@ impl DeviceInfo {
         self.capabilities
     }
 
-    /// What it lacks for `job`.
-    pub fn lacks(&self, job: Job) -> Vec<&'static str> {
-        self.missing.iter().filter(|it| it.0 == job).map(|it| it.1).collect()
+    /// What it lacks for `role`.
+    pub fn lacks(&self, role: DeviceRole) -> Vec<&'static str> {
+        self.missing.iter().filter(|it| it.0 == role).map(|it| it.1).collect()
     }
 }
 
@@ -155,8 +163,11 @@ impl DeviceInfo {
 impl fmt::Display for DeviceInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [name, interface, address] = &self.names;
-        let roles: Vec<_> =
-            Job::ALL.into_iter().filter(|&it| self.lacks(it).is_empty()).map(Job::role).collect();
+        let roles: Vec<_> = DeviceRole::ALL
+            .into_iter()
+            .filter(|&it| self.lacks(it).is_empty())
+            .map(DeviceRole::name)
+            .collect();
         let roles = if roles.is_empty() { "nothing".into() } else { roles.join(" or ") };
         write!(f, "{name} ({interface}, {address}), for {roles}")
     }
@@ -219,9 +230,9 @@ unsafe impl Send for Device {}
 unsafe impl Sync for Device {}
 
 impl Device {
-    /// Opens the device with this PCI address, RDMA name or interface, if it can do `job`. A scalable
+    /// Opens the device with this PCI address, RDMA name or interface, if it can play `role`. A scalable
     /// function has its parent's address, so of several it takes the first that can.
-    pub fn open(wanted: &str, job: Job) -> io::Result<Arc<Self>> {
+    pub fn open(wanted: &str, role: DeviceRole) -> io::Result<Arc<Self>> {
         let list = device_list()?;
         let (mut others, mut refusal) = (Vec::new(), None);
         for &entry in list.entries() {
@@ -233,8 +244,8 @@ impl Device {
             };
             if !by_address && !info.names[..2].iter().any(|name| name == wanted) {
                 others.push(info.to_string());
-            } else if let lacks @ [_, ..] = &info.lacks(job)[..] {
-                let (lacks, hint) = (lacks.join(", or "), job.hint());
+            } else if let lacks @ [_, ..] = &info.lacks(role)[..] {
+                let (lacks, hint) = (lacks.join(", or "), role.hint());
                 refusal.get_or_insert(io::Error::other(format!(
                     "{wanted} does not support {lacks}; {hint}"
                 )));
@@ -244,7 +255,7 @@ impl Device {
                 return Ok(Arc::new(Self { handle, info }));
             }
         }
-        let flag = if job == Job::RelayRdma { "--rdma-device" } else { "--device" };
+        let flag = if role == DeviceRole::RelayRdma { "--rdma-device" } else { "--device" };
         Err(refusal.unwrap_or_else(|| no_match("device", wanted, flag, &others)))
     }
 

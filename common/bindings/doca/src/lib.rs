@@ -31,7 +31,9 @@ mod rdma;
 
 pub use capabilities::Capabilities;
 pub use comch::{Connection, Server};
-pub use device::{Device, DeviceInfo, Job, Representor, devices, log_to_stderr, runtime_version};
+pub use device::{
+    Device, DeviceInfo, DeviceRole, Representor, devices, log_to_stderr, runtime_version,
+};
 pub use fast_path::FastPath;
 pub use memory::Map;
 pub use message_queue::{MessageBuffers, MessageQueue, Slots};

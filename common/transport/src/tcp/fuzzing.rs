@@ -9,7 +9,7 @@ use zcstore_protocol::{Depth, Reply, Request, Tag};
 use zerocopy::IntoBytes;
 
 use super::frame::Head;
-use super::stream::{Extent, Reader, Recipient, Socket};
+use super::stream::{Placement, Reader, Recipient, Socket};
 use crate::{Message, Result};
 
 const MAX_PAYLOAD_BYTES: usize = 64;
@@ -62,10 +62,10 @@ struct Recorder<'a> {
 }
 
 impl<M: Message> Recipient<M, ()> for Recorder<'_> {
-    fn place(&mut self, tag: Tag, _: &mut std::slice::Iter<'_, M>) -> Result<Extent<()>> {
+    fn place(&mut self, tag: Tag, _: &mut std::slice::Iter<'_, M>) -> Result<Placement<()>> {
         let (offset, bytes) = (self.placed as u64, payload_bytes(tag));
         self.placed += bytes;
-        Ok(Extent { memory: 0, offset, bytes, token: () })
+        Ok(Placement { memory: 0, offset, bytes, token: () })
     }
 
     fn deliver(&mut self, head: &Head<M>, landed: impl Iterator<Item = ()>) -> Result<()> {

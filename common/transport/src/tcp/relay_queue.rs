@@ -16,7 +16,7 @@ use zcstore_protocol::{
 
 use super::frame::{Head, LANDING_BYTES};
 use super::rendezvous::Token;
-use super::stream::{Extent, Reader, Recipient, Socket, Writer};
+use super::stream::{Placement, Reader, Recipient, Socket, Writer};
 use crate::push::{LandingAllocator, forwarded};
 use crate::{Armed, Backlog, Endpoint, Error, FabricRegion, Requester, Result, WriteMode};
 
@@ -40,8 +40,8 @@ pub struct RelayStream {
 
 /// The requests in flight, as far as their payload is concerned.
 struct Requests {
-    slots: SlotTable<(Payload, Extent<Tag>)>,
-    fetched: VecDeque<Extent<Tag>>,
+    slots: SlotTable<(Payload, Placement<Tag>)>,
+    fetched: VecDeque<Placement<Tag>>,
     replies: Backlog<Reply>,
 }
 
@@ -101,7 +101,7 @@ impl Requester<Checked> for RelayStream {
             {
                 return Ok(index);
             }
-            let extent = Extent {
+            let placement = Placement {
                 memory: request.region.index(),
                 offset: request.region_offset.0,
                 bytes: request.length as usize,
@@ -111,10 +111,10 @@ impl Requester<Checked> for RelayStream {
             self.writer.head.messages.push(forwarded(request, pushed_to));
             let mut payload = Payload::Unmoved(request.operation());
             if pushed_to.is_some() {
-                self.writer.add_payload(request.tag, extent);
+                self.writer.add_payload(request.tag, placement);
                 payload = Payload::Moving;
             }
-            self.requests.slots.begin(request.tag, (payload, extent)).map_err(Error::local)?;
+            self.requests.slots.begin(request.tag, (payload, placement)).map_err(Error::local)?;
         }
         Ok(requests.len())
     }
@@ -157,9 +157,9 @@ impl Endpoint for RelayStream {
     fn flush(&mut self) -> Result<()> {
         let Requests { slots, fetched, .. } = &mut self.requests;
         while self.writer.has_room_for_payload()
-            && let Some(extent) = fetched.pop_front()
+            && let Some(placement) = fetched.pop_front()
         {
-            self.writer.add_payload(extent.token, extent);
+            self.writer.add_payload(placement.token, placement);
         }
         self.payload_taken |=
             self.writer.send(&self.socket, &self.regions, |tag| moved(slots, tag))?;
@@ -184,7 +184,7 @@ impl Endpoint for RelayStream {
     }
 }
 
-fn moved(slots: &mut SlotTable<(Payload, Extent<Tag>)>, tag: Tag) {
+fn moved(slots: &mut SlotTable<(Payload, Placement<Tag>)>, tag: Tag) {
     // A request stays in the table for as long as its payload is moving.
     if let Ok((payload, _)) = slots.get_mut(tag) {
         *payload = Payload::Moved;
@@ -193,25 +193,25 @@ fn moved(slots: &mut SlotTable<(Payload, Extent<Tag>)>, tag: Tag) {
 
 impl Requests {
     /// The buffer of a request of this kind, which the target may have once.
-    fn claim(&mut self, tag: Tag, operation: Operation) -> Result<Extent<Tag>> {
-        let (payload, extent) = self.slots.get_mut(tag)?;
+    fn claim(&mut self, tag: Tag, operation: Operation) -> Result<Placement<Tag>> {
+        let (payload, placement) = self.slots.get_mut(tag)?;
         if std::mem::replace(payload, Payload::Moving) != Payload::Unmoved(operation) {
             return Err(Error::peer("reached for a buffer twice, or in the wrong direction"));
         }
-        Ok(*extent)
+        Ok(*placement)
     }
 }
 
 impl Recipient<Reply, Tag> for Requests {
-    fn place(&mut self, tag: Tag, _: &mut std::slice::Iter<'_, Reply>) -> Result<Extent<Tag>> {
+    fn place(&mut self, tag: Tag, _: &mut std::slice::Iter<'_, Reply>) -> Result<Placement<Tag>> {
         self.claim(tag, Operation::Read)
     }
 
     fn deliver(&mut self, head: &Head<Reply>, landed: impl Iterator<Item = Tag>) -> Result<()> {
         landed.for_each(|tag| moved(&mut self.slots, tag));
         for &tag in &head.fetches {
-            let extent = self.claim(tag, Operation::Write)?;
-            self.fetched.push_back(extent);
+            let placement = self.claim(tag, Operation::Write)?;
+            self.fetched.push_back(placement);
         }
         for &reply in &head.messages {
             if reply.tag != Tag::PROBE {

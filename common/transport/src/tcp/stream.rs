@@ -26,7 +26,7 @@ const WORTH_SPLICING_EACH: usize = 4 << 10;
 
 /// Where a payload lies, with what its queue wants back when it has been moved.
 #[derive(Clone, Copy, Debug)]
-pub struct Extent<T> {
+pub struct Placement<T> {
     /// An index into the queue's memories.
     pub memory: usize,
     pub offset: u64,
@@ -36,23 +36,23 @@ pub struct Extent<T> {
 
 /// The payloads of one frame.
 struct Payloads<T> {
-    extents: Vec<Extent<T>>,
+    placements: Vec<Placement<T>>,
     bytes: usize,
 }
 
 impl<T: Copy> Payloads<T> {
     fn new(capacity: usize) -> Self {
-        Self { extents: Vec::with_capacity(capacity), bytes: 0 }
+        Self { placements: Vec::with_capacity(capacity), bytes: 0 }
     }
 
-    fn push(&mut self, extent: Extent<T>) {
-        self.bytes += extent.bytes;
-        self.extents.push(extent);
+    fn push(&mut self, placement: Placement<T>) {
+        self.bytes += placement.bytes;
+        self.placements.push(placement);
     }
 
     fn spans<'a>(&self, memories: &'a IdTable<Memory>) -> impl Iterator<Item = Span<'a>> {
-        self.extents.iter().map(|it| {
-            let span = memories.get(it.memory).and_then(|memory| memory.span(it.offset, it.bytes));
+        self.placements.iter().map(|&Placement { memory, offset, bytes, .. }| {
+            let span = memories.get(memory).and_then(|memory| memory.span(offset, bytes));
             span.expect("a checked request is in bounds")
         })
     }
@@ -60,16 +60,16 @@ impl<T: Copy> Payloads<T> {
     /// Borrowed pages are never spliced: a socket could still be reading them after they have been
     /// given back.
     fn are_worth_splicing(&self, memories: &IdTable<Memory>) -> bool {
-        self.bytes >= WORTH_SPLICING.max(self.extents.len() * WORTH_SPLICING_EACH)
+        self.bytes >= WORTH_SPLICING.max(self.placements.len() * WORTH_SPLICING_EACH)
             && !self
-                .extents
+                .placements
                 .iter()
-                .any(|it| memories.get(it.memory).is_some_and(Memory::is_borrowed))
+                .any(|placement| memories.get(placement.memory).is_some_and(Memory::is_borrowed))
     }
 
     fn finish(&mut self) -> impl Iterator<Item = T> {
         self.bytes = 0;
-        self.extents.drain(..).map(|extent| extent.token)
+        self.placements.drain(..).map(|placement| placement.token)
     }
 }
 
@@ -104,12 +104,12 @@ impl<M: Message, T: Copy> Writer<M, T> {
     }
 
     pub fn has_room_for_payload(&self) -> bool {
-        self.filling.extents.len() < FRAME_PAYLOADS && self.filling.bytes < FRAME_BYTES
+        self.filling.placements.len() < FRAME_PAYLOADS && self.filling.bytes < FRAME_BYTES
     }
 
-    pub fn add_payload(&mut self, tag: Tag, extent: Extent<T>) {
+    pub fn add_payload(&mut self, tag: Tag, placement: Placement<T>) {
         self.head.payloads.push(tag);
-        self.filling.push(extent);
+        self.filling.push(placement);
     }
 
     /// Whether there is nothing to do until the socket's event signals.
@@ -171,7 +171,7 @@ impl<M: Message, T: Copy> Writer<M, T> {
 pub trait Recipient<M, T> {
     /// Where the payload of the request with this tag goes, if it is expected. `messages` are
     /// those of its frame that no earlier payload has looked at.
-    fn place(&mut self, tag: Tag, messages: &mut slice::Iter<'_, M>) -> Result<Extent<T>>;
+    fn place(&mut self, tag: Tag, messages: &mut slice::Iter<'_, M>) -> Result<Placement<T>>;
 
     /// A frame has arrived whole.
     fn deliver(&mut self, head: &Head<M>, landed: impl Iterator<Item = T>) -> Result<()>;
@@ -310,7 +310,7 @@ mod tests {
         writer.send_by_reference();
         writer.add_payload(
             Tag::PROBE,
-            Extent { memory: 0, offset: 0, bytes: WORTH_SPLICING, token: () },
+            Placement { memory: 0, offset: 0, bytes: WORTH_SPLICING, token: () },
         );
         fill(1);
         while !writer.is_empty() {

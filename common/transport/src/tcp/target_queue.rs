@@ -9,7 +9,7 @@ use zcstore_protocol::{Depth, IdTable, Operation, Reply, Request, Tag};
 
 use super::frame::{Head, LANDING_BYTES};
 use super::rendezvous::ExpectedStream;
-use super::stream::{Extent, Reader, Recipient, Socket, Writer};
+use super::stream::{Placement, Reader, Recipient, Socket, Writer};
 use crate::push::{self, LandingCopier};
 use crate::{Armed, Backlog, Endpoint, Error, Responder, Result, TargetQueue, Ticket, Transfer};
 
@@ -29,7 +29,7 @@ pub struct TargetStream {
 struct Inbox {
     requests: Backlog<Request>,
     /// The writes whose payloads were asked for, which must come in this order.
-    fetching: VecDeque<(Tag, Extent<Option<Ticket>>)>,
+    fetching: VecDeque<(Tag, Placement<Option<Ticket>>)>,
     finished: Backlog<Ticket>,
     landing: Memory,
 }
@@ -65,7 +65,7 @@ impl TargetQueue for TargetStream {
                 (Operation::Read, _) if !self.writer.has_room_for_payload() => return Ok(index),
                 (Operation::Read, _) => self.writer.add_payload(
                     request.tag,
-                    Extent { memory: LOCAL, offset, bytes, token: ticket },
+                    Placement { memory: LOCAL, offset, bytes, token: ticket },
                 ),
                 // Only a relay that sends payload unasked, and reads nothing, gets this far.
                 (_, 0) if !self.writer.head.has_room_for_fetch() => return Ok(index),
@@ -73,7 +73,7 @@ impl TargetQueue for TargetStream {
                     self.writer.head.fetches.push(request.tag);
                     self.inbox.fetching.push_back((
                         request.tag,
-                        Extent { memory: LOCAL, offset, bytes, token: Some(ticket) },
+                        Placement { memory: LOCAL, offset, bytes, token: Some(ticket) },
                     ));
                 }
                 _ if copier.copy(transfer)? => self.inbox.finished.push(ticket),
@@ -144,16 +144,16 @@ impl Recipient<Request, Option<Ticket>> for Inbox {
         &mut self,
         tag: Tag,
         requests: &mut std::slice::Iter<'_, Request>,
-    ) -> Result<Extent<Option<Ticket>>> {
-        if let Some((_, extent)) = self.fetching.pop_front_if(|(expected, _)| *expected == tag) {
-            return Ok(extent);
+    ) -> Result<Placement<Option<Ticket>>> {
+        if let Some((_, placement)) = self.fetching.pop_front_if(|(expected, _)| *expected == tag) {
+            return Ok(placement);
         }
         let Some(write) = requests.find(|it| it.tag == tag && it.landing > 0 && it.length > 0)
         else {
             return Err(Error::peer("sent a payload that was not the next one asked for"));
         };
         let bytes = push::landing_span(write, Some(&self.landing))?.bytes();
-        Ok(Extent { memory: LANDING, offset: (write.landing - 1).into(), bytes, token: None })
+        Ok(Placement { memory: LANDING, offset: (write.landing - 1).into(), bytes, token: None })
     }
 
     fn deliver(
