@@ -61,7 +61,9 @@ fn describe_tenant(description: &mut Description, config: &Config, tenant: &Chec
         ("max_queues", number(quota.queues)),
         ("max_lent_memory", quota.lent_bytes.map(format_size)),
     ] {
-        value.into_iter().for_each(|value| description.set(&item, setting, value));
+        if let Some(value) = value {
+            description.set(&item, setting, value);
+        }
     }
 }
 

@@ -185,7 +185,9 @@ impl Server {
                         Ok(None)
                     }
                     Err(refusal) => {
-                        self.slots.end_unfinished().into_iter().for_each(&mut begin);
+                        if let Some(first) = self.slots.end_unfinished() {
+                            begin(first);
+                        }
                         self.recorder.refuse(request.opcode, refusal.status());
                         Ok(Some(refusal.status()))
                     }
@@ -221,9 +223,9 @@ impl Server {
     }
 
     fn settle(&mut self, now: Instant) {
-        self.gate
-            .iter_mut()
-            .for_each(|gate| gate.settle(now, self.in_volume == 0 && !self.is_held));
+        if let Some(gate) = &mut self.gate {
+            gate.settle(now, self.in_volume == 0 && !self.is_held);
+        }
     }
 
     /// In order of arrival, so that small requests cannot starve a large one of buffers.

@@ -96,7 +96,9 @@ impl MemoryFile {
 
     /// Has a borrowed file, and every mapping of it, hold `lock`.
     pub fn with_lock(mut self, lock: AccessLock) -> Self {
-        self.borrowed.iter_mut().for_each(|it| it.lock = Some(lock.clone()));
+        if let Some(borrowed) = &mut self.borrowed {
+            borrowed.lock = Some(lock);
+        }
         self
     }
 

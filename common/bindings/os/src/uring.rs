@@ -218,7 +218,9 @@ impl DiskRing {
         let entry = self.ring.completion().next()?;
         self.in_flight -= 1;
         let InUse { memory, .. } = self.in_use[entry.user_data() as usize].take()?;
-        self.memories[memory].iter_mut().for_each(|buffer| buffer.transfers -= 1);
+        if let Some(buffer) = &mut self.memories[memory] {
+            buffer.transfers -= 1;
+        }
         let result = entry.result();
         let moved = u32::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result));
         Some((entry.user_data() as u16, moved))

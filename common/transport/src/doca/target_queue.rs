@@ -101,7 +101,9 @@ impl DocaQueue {
         }
         while let Some(Task { bytes, ticket, .. }) = self.tasks.pop_front_if(|it| it.is_done) {
             (self.retired, self.bytes_in_flight) = (self.retired + 1, self.bytes_in_flight - bytes);
-            ticket.into_iter().for_each(|it| self.finished.push(it));
+            if let Some(ticket) = ticket {
+                self.finished.push(ticket);
+            }
         }
     }
 

@@ -133,7 +133,9 @@ impl Endpoint for TargetStream {
     }
 
     fn poll_close(&mut self) -> Poll<()> {
-        self.socket.iter().for_each(Socket::hang_up);
+        if let Some(socket) = &self.socket {
+            socket.hang_up();
+        }
         Poll::Ready(())
     }
 }

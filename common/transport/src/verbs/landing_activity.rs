@@ -60,7 +60,9 @@ impl LandingActivity {
     pub fn note_requests(&mut self, requests: &[Request]) {
         for write in requests.iter().filter(|it| it.landing > 0) {
             self.is_used = true;
-            self.grace.iter_mut().for_each(|it| it.writes = it.writes.saturating_sub(1));
+            if let Some(grace) = &mut self.grace {
+                grace.writes = grace.writes.saturating_sub(1);
+            }
             if let Some(is_pushed @ false) = self.is_pushed.get_mut(usize::from(write.tag.slot)) {
                 *is_pushed = true;
                 self.unanswered += 1;

@@ -140,13 +140,17 @@ impl Responder for TargetPair {
     fn receive(&mut self, requests: &mut [Request]) -> Result<usize> {
         let most = requests.len().min(CHAIN);
         let count = self.pair.open()?.inbox.pop_into(&mut requests[..most]);
-        self.landing.activity().into_iter().for_each(|it| it.note_requests(&requests[..count]));
+        if let Some(activity) = self.landing.activity() {
+            activity.note_requests(&requests[..count]);
+        }
         Ok(count)
     }
 
     fn reply(&mut self, replies: &[Reply]) -> Result<usize> {
         let count = self.pair.open()?.send(replies.iter().copied());
-        self.landing.activity().into_iter().for_each(|it| it.note_replies(&replies[..count]));
+        if let Some(activity) = self.landing.activity() {
+            activity.note_replies(&replies[..count]);
+        }
         Ok(count)
     }
 }

@@ -126,7 +126,9 @@ impl WriteTrials {
         let (now, sample) = (now(), &mut self.sample);
         self.in_flight -= ended;
         self.counted_until = (self.in_flight > 0).then_some(now);
-        self.busy_period.iter_mut().for_each(|period| period.end = now);
+        if let Some(period) = &mut self.busy_period {
+            period.end = now;
+        }
         if sample.to_skip > 0 {
             sample.to_skip = sample.to_skip.saturating_sub(ended);
             return;
