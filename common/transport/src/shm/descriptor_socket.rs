@@ -36,10 +36,6 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    pub fn count(&self) -> usize {
-        self.descriptors.len()
-    }
-
     pub fn exactly<const N: usize>(self) -> Result<[OwnedFd; N]> {
         let miscounted =
             |all: Vec<_>| Error::Peer(format!("passed {} descriptors, not {N}", all.len()));

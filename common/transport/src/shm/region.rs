@@ -16,8 +16,7 @@ pub fn send(socket: &DescriptorSocket, file: &MemoryFile) -> Result<Blob> {
 }
 
 pub fn accept(delivery: Delivery, bytes: u64, handle: &Blob) -> Result<MemoryFile> {
-    // The first release ignored the handle, so its peers may have put anything there.
-    if delivery.count() != 2 || handle.0.is_empty() {
+    if handle.0.is_empty() {
         let [file] = delivery.exactly()?;
         return Ok(MemoryFile::accept_allocated(file, bytes)?);
     }
