@@ -42,6 +42,13 @@ impl Programs {
     }
 }
 
+/// Has `launcher`, such as `["taskset", "1"]`, run the program and arguments of `command`.
+pub fn launched_by(launcher: &[&str], command: &Command) -> Command {
+    let mut launched = Command::new(launcher[0]);
+    launched.args(&launcher[1..]).arg(command.get_program()).args(command.get_args());
+    launched
+}
+
 fn build() -> HashMap<String, PathBuf> {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));

@@ -1,8 +1,12 @@
 //! A target and a relay as real processes, on a port and a channel of their own.
 
-use zcstore_client::{Connection, Options};
+use std::process::Command;
 
-use crate::{FREE_PORT, PATIENCE, Process, Programs, unique_channel};
+use rustix::process::Signal;
+use zcstore_client::{Connection, Options};
+use zcstore_os::host;
+
+use crate::{FREE_PORT, PATIENCE, Process, Programs, launched_by, unique_channel};
 
 /// Which fabric a rig uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -73,9 +77,16 @@ pub struct Deployment {
 }
 
 impl Deployment {
-    /// Servers with a 16 MiB volume.
+    /// Servers with a 16 MiB volume. SIGHUP stops them, even if the tests run under `nohup`.
     pub fn new(wire: Wire) -> Self {
-        Self::with_flags(wire, "--capacity 16M", "")
+        let command = |name: &str, flags: &str| {
+            let plain = Programs::Current.command(name, flags);
+            match host::is_ignored(Signal::HUP.as_raw()) {
+                true => launched_by(&["env", "--default-signal=HUP"], &plain),
+                false => plain,
+            }
+        };
+        Self::start(command, wire, "--capacity 16M", "")
     }
 
     /// Servers with more flags.
@@ -85,8 +96,17 @@ impl Deployment {
 
     /// The same from any build. The methods that start other programs still start today's.
     pub fn of(programs: &Programs, wire: Wire, target_flags: &str, relay_flags: &str) -> Self {
+        Self::start(|name, flags| programs.command(name, flags), wire, target_flags, relay_flags)
+    }
+
+    fn start(
+        command: impl Fn(&str, &str) -> Command,
+        wire: Wire,
+        target_flags: &str,
+        relay_flags: &str,
+    ) -> Self {
         let start = |name, flags: String| {
-            Process::spawn(&mut programs.command(name, &format!("{} {flags}", wire.flags())))
+            Process::spawn(&mut command(name, &format!("{} {flags}", wire.flags())))
         };
         let target = start("target_rdma", format!("{FREE_PORT} {target_flags}"));
         let (address, channel) = (target.address(), unique_channel());

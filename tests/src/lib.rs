@@ -24,7 +24,7 @@ pub mod virtio;
 
 use std::time::{Duration, Instant};
 
-pub use binaries::{Programs, binary};
+pub use binaries::{Programs, binary, launched_by};
 pub use deployment::{Deployment, Wire};
 pub use file_system::FileSystem;
 pub use fixtures::{FREE_PORT, READ, any_cpu, file_flag, noise, private_host, unique_channel};

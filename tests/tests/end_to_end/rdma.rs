@@ -1,17 +1,16 @@
 //! What is particular to `verbs`, on any device.
 
-use std::process::Command;
-
-use zcstore_harness::{BlockingIo, Deployment, FREE_PORT, Process, Wire, binary, unique_channel};
+use zcstore_harness::{
+    BlockingIo, Deployment, FREE_PORT, Process, Programs, Wire, launched_by, unique_channel,
+};
 
 /// A program that may lock 2 MiB, even if we are root.
 fn with_little_memlock(program: &str, flags: &str) -> Process {
-    let mut command = Command::new("prlimit");
-    command.arg("--memlock=2097152");
+    let mut launcher = vec!["prlimit", "--memlock=2097152"];
     if zcstore_os::UserId::ours() == zcstore_os::UserId::ROOT {
-        command.args(["setpriv", "--bounding-set=-ipc_lock"]);
+        launcher.extend(["setpriv", "--bounding-set=-ipc_lock"]);
     }
-    Process::spawn(command.arg(binary(program)).args(flags.split(' ')))
+    Process::spawn(&mut launched_by(&launcher, &Programs::Current.command(program, flags)))
 }
 
 #[test]

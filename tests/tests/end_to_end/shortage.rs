@@ -2,12 +2,12 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::process::Command;
 
 use rustix::process::Resource;
 use zcstore_client::{Connection, Error};
 use zcstore_harness::{
-    BlockingIo, Deployment, FREE_PORT, Process, Programs, Wire, unique_channel, wait_for,
+    BlockingIo, Deployment, FREE_PORT, Process, Programs, Wire, launched_by, unique_channel,
+    wait_for,
 };
 use zcstore_os::{PacketSocket, SocketName};
 use zcstore_protocol::control::{Preamble, Purpose};
@@ -113,10 +113,8 @@ fn a_server_with_no_room_for_a_stack_answers_on_one_that_it_has() {
 #[test]
 fn threads_do_not_use_up_a_limit_on_address_space() {
     let start = |program, flags: &str| {
-        let unlimited = Programs::Current.command(program, flags);
-        let mut limited = Command::new("sh");
-        limited.args(["-c", r#"ulimit -v 1048576 && exec "$@""#, "sh"]);
-        Process::spawn(limited.arg(unlimited.get_program()).args(unlimited.get_args()))
+        let limited = ["prlimit", "--as=1073741824"];
+        Process::spawn(&mut launched_by(&limited, &Programs::Current.command(program, flags)))
     };
     let target = start("target_rdma", &with_metrics());
     let (address, channel) = (target.address(), unique_channel());
