@@ -30,7 +30,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             Extensions { structured_replies: piece & 1 > 0, allocation: piece & 3 == 3 },
         );
         assert_eq!(header.is_ok(), raw.starts_with(&REQUEST_MAGIC));
-        header.into_iter().for_each(|header| check_request(header, &raw[8..16], geometry));
+        if let Ok(header) = header {
+            check_request(header, &raw[8..16], geometry);
+        }
     }
 });
 
