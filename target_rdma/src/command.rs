@@ -211,14 +211,15 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// systemd's choice for a service, or else the system's or the user's usual place.
-fn usual_state_folder() -> Option<PathBuf> {
-    let first_of = |name| env::split_paths(&env::var_os(name)?).find(|it| it.is_absolute());
+/// systemd's choice for a service, or else the folder of this `name` in the system's or the user's
+/// usual place.
+pub fn usual_state_folder(name: &str) -> Option<PathBuf> {
+    let first_of = |variable| env::split_paths(&env::var_os(variable)?).find(|it| it.is_absolute());
     let parent = match UserId::ours() {
         UserId::ROOT => Some("/var/lib".into()),
         _ => first_of("XDG_STATE_HOME").or_else(|| Some(env::home_dir()?.join(".local/state"))),
     };
-    first_of("STATE_DIRECTORY").or(parent.map(|it| it.join("zcstore")))
+    first_of("STATE_DIRECTORY").or(parent.map(|parent| parent.join(name)))
 }
 
 fn landing_size(text: &str) -> Result<u32, String> {
@@ -235,7 +236,7 @@ impl Flags {
             source,
             psk_files: self.psk_file.clone(),
             scheduled_workers: (!self.no_scheduler).then_some(self.common.cpus().len().max(1)),
-            state_folder: self.state_dir.clone().or_else(usual_state_folder),
+            state_folder: self.state_dir.clone().or_else(|| usual_state_folder("zcstore")),
             login: self.ceph.login(),
         })
     }

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
@@ -83,6 +84,7 @@ impl Process {
     /// Starts any command.
     pub fn spawn(command: &mut Command) -> Self {
         let name = command.get_program().to_string_lossy().into_owned();
+        keep_state_beside_socket(command);
         let spawned = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
         let mut child = spawned.unwrap_or_else(|error| panic!("cannot start {name}: {error}"));
         let stdout = Capture::new(child.stdout.take().unwrap());
@@ -231,6 +233,16 @@ impl Process {
         }
         let status = wait_for(&format!("{} to end", self.name), || self.child.try_wait().unwrap());
         Ended { code: status.code(), stdout: self.stdout.all(), stderr: self.stderr.all() }
+    }
+}
+
+/// An export whose socket is under `/tmp` would keep its state file in the machine's own folder.
+fn keep_state_beside_socket(command: &mut Command) {
+    const VARIABLE: &str = "STATE_DIRECTORY";
+    let socket = command.get_args().skip_while(|&word| word != "--socket").nth(1);
+    if let Some(socket) = socket.filter(|_| command.get_envs().all(|(name, _)| name != VARIABLE)) {
+        let socket = command.get_current_dir().unwrap_or(Path::new(".")).join(socket);
+        command.env(VARIABLE, std::path::absolute(socket.with_file_name(".")).unwrap());
     }
 }
 

@@ -77,6 +77,9 @@ enum Command {
     /// The command overwrites that part of the volume, and flushes the volume at the end. It needs
     /// a running relay (`comch_to_rdma`) and target (`target_rdma`), and carries on if either
     /// restarts.
+    ///
+    /// The command claims the volume while it is connected, which keeps other writers out, unless
+    /// it is given --shared.
     Put(copy::put::Flags),
 
     /// Copy a volume, or part of it, to a file or standard output

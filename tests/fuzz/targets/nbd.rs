@@ -62,7 +62,7 @@ impl Write for Peer<'_> {
 fn check_negotiation(stream: &[u8], piece: usize, geometry: Geometry) {
     let run = |unread: &[u8], piece| {
         let mut peer = Peer { unread, piece, heard: Vec::new() };
-        let outcome = negotiate(&mut peer, &Device::new("disk".into(), geometry)).ok();
+        let outcome = negotiate(&mut peer, &Device::new("disk".into(), geometry, 1)).ok();
         (outcome, unread.len() - peer.unread.len(), peer.heard)
     };
     let whole @ (outcome, taken, _) = &run(stream, usize::MAX);
@@ -89,7 +89,7 @@ fn word(bytes: &[u8]) -> usize {
 }
 
 fn check_request(header: Header, cookie: &[u8], geometry: Geometry) {
-    let verdict = header.check(geometry.capacity, geometry.read_only);
+    let verdict = header.check(geometry.capacity, geometry.read_only, 1);
     assert_eq!(&outcome(&header, verdict.err())[8..16], cookie);
     if verdict.is_err()
         || matches!(header.command, Command::Flush | Command::Disconnect | Command::BlockStatus)

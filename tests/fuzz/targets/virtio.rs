@@ -5,7 +5,7 @@
 use std::cell::RefCell;
 
 use zcstore::vhost_fuzzing::{
-    Chain, Command, Extent, GuestAddress, Head, MAX_QUEUE_SIZE, ReadGuest, take_command,
+    Chain, Command, GuestAddress, GuestRange, Head, MAX_QUEUE_SIZE, ReadGuest, take_command,
     take_status,
 };
 
@@ -16,29 +16,29 @@ const RANGE_BYTES: u64 = 16;
 /// 0xFF are outside it.
 struct Shifting<'a> {
     bytes: RefCell<std::iter::Cycle<std::slice::Iter<'a, u8>>>,
-    reads: RefCell<Vec<Extent>>,
+    reads: RefCell<Vec<GuestRange>>,
 }
 
 impl ReadGuest for Shifting<'_> {
     fn read(&self, address: GuestAddress, data: &mut [u8]) -> Option<()> {
-        self.reads.borrow_mut().push(Extent { address, length: data.len() as u32 });
+        self.reads.borrow_mut().push(GuestRange { address, length: data.len() as u32 });
         data.fill_with(|| self.bytes.borrow_mut().next().copied().unwrap_or(0));
         (address.0 as u8 != 0xFF).then_some(())
     }
 }
 
-fn total(extents: &[Extent]) -> u64 {
-    extents.iter().map(|it| u64::from(it.length)).sum()
+fn total(ranges: &[GuestRange]) -> u64 {
+    ranges.iter().map(|it| u64::from(it.length)).sum()
 }
 
-/// The extents less their first `skip` bytes, worked out in another way than the parser's.
-fn without_front(extents: &[Extent], skip: u64) -> Vec<Extent> {
+/// The ranges less their first `skip` bytes, worked out in another way than the parser's.
+fn without_front(ranges: &[GuestRange], skip: u64) -> Vec<GuestRange> {
     let part = |index: usize| {
-        let Extent { address, length } = extents[index];
-        let cut = skip.saturating_sub(total(&extents[..index])).min(length.into());
-        Extent { address: GuestAddress(address.0 + cut), length: length - cut as u32 }
+        let GuestRange { address, length } = ranges[index];
+        let cut = skip.saturating_sub(total(&ranges[..index])).min(length.into());
+        GuestRange { address: GuestAddress(address.0 + cut), length: length - cut as u32 }
     };
-    (0..extents.len()).map(part).filter(|it| it.length > 0).collect()
+    (0..ranges.len()).map(part).filter(|it| it.length > 0).collect()
 }
 
 libfuzzer_sys::fuzz_target!(|input: (u16, u16, &[u8])| {
@@ -55,7 +55,7 @@ libfuzzer_sys::fuzz_target!(|input: (u16, u16, &[u8])| {
         return;
     }
     let (readable, writable) = (chain.readable.clone(), chain.writable.clone());
-    let end = |it: &Extent| it.address.0.checked_add(it.length.into()).unwrap();
+    let end = |it: &GuestRange| it.address.0.checked_add(it.length.into()).unwrap();
     assert!(readable.iter().chain(&writable).all(|it| end(it) > it.address.0));
 
     let status = take_status(&mut chain).ok();

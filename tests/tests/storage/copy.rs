@@ -2,17 +2,18 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::FileExt;
 use std::process::Stdio;
 use std::thread;
 
 use rustix::process::Signal;
 use zcstore_harness::{Ended, Process, noise, on_a_terminal};
 
-use crate::rig::{CAPACITY, MEMORY, MIB, Rig};
+use crate::rig::{CAPACITY, FILE, MEMORY, MIB, Rig};
 
-fn put_from_pipe(rig: &Rig, offset: usize, data: &[u8]) -> Ended {
+fn put_from_pipe(rig: &Rig, flags: &str, data: &[u8]) -> Ended {
     let (reader, mut writer) = io::pipe().unwrap();
-    let mut put = Process::spawn(rig.tool(&format!("put - --offset {offset}")).stdin(reader));
+    let mut put = Process::spawn(rig.tool(&format!("put - {flags}")).stdin(reader));
     thread::scope(|scope| {
         // A `put` that fails need not read it all.
         scope.spawn(move || writer.write_all(data));
@@ -22,7 +23,7 @@ fn put_from_pipe(rig: &Rig, offset: usize, data: &[u8]) -> Ended {
 
 #[test]
 fn any_length_goes_in_and_comes_out_and_its_neighbours_are_kept() {
-    for rig in [Rig::new(MEMORY), Rig::new(crate::rig::FILE)] {
+    for rig in [Rig::new(MEMORY), Rig::new(FILE)] {
         let mut image = noise(0, CAPACITY);
         rig.folder.write("in", &image);
         rig.run("put in").exited(0);
@@ -53,24 +54,20 @@ fn any_length_goes_in_and_comes_out_and_its_neighbours_are_kept() {
 fn pipes_go_in_and_come_out() {
     let (rig, data) = (Rig::new(MEMORY), noise(1, 5 * MIB + 1));
     let offset = CAPACITY - data.len();
-    put_from_pipe(&rig, 0, &[]).exited(0);
-    put_from_pipe(&rig, offset, &data).exited(0).logged("stored 5242881 bytes");
+    put_from_pipe(&rig, "", &[]).exited(0);
+    put_from_pipe(&rig, &format!("--offset {offset}"), &data)
+        .exited(0)
+        .logged("stored 5242881 bytes");
     let got = rig.tool(&format!("get - --offset {offset}")).output().unwrap();
     assert!(got.status.success() && got.stdout == data);
 }
 
 #[test]
 fn both_go_on_through_a_restart_and_put_gives_up_after_the_reconnect_timeout() {
-    let (mut rig, data) = (Rig::new(crate::rig::FILE), noise(1, CAPACITY));
+    let (mut rig, data) = (Rig::new(FILE), noise(1, CAPACITY));
     let (first, rest) = data.split_at(3 * MIB);
-    let start_put = |rig: &Rig, flags| {
-        let (reader, mut writer) = io::pipe().unwrap();
-        let put = Process::spawn(rig.tool(flags).stdin(reader));
-        writer.write_all(first).unwrap();
-        (put, writer)
-    };
-    let (mut put, mut writer) = start_put(&rig, "put -");
-    rig.restart_target(crate::rig::FILE);
+    let (mut put, mut writer) = unfinished_put(&rig, "", first);
+    rig.restart_target(FILE);
     writer.write_all(rest).unwrap();
     drop(writer);
     put.wait().exited(0).logged("reconnected");
@@ -82,11 +79,66 @@ fn both_go_on_through_a_restart_and_put_gives_up_after_the_reconnect_timeout() {
     output.read_to_end(&mut found).unwrap();
     assert!(get.wait().unwrap().success() && found == data);
 
-    let (mut put, writer) = start_put(&rig, "put - --reconnect-timeout 10ms");
+    let (mut put, writer) = unfinished_put(&rig, "--reconnect-timeout 10ms", first);
     rig.servers.relay.signal(Signal::KILL);
     put.logs("holding requests");
     drop(writer);
     put.wait().exited(1).logged("no connection after 10ms");
+}
+
+/// A `put` that has taken more than a pipe holds, and waits for the rest.
+pub fn unfinished_put(rig: &Rig, flags: &str, first: &[u8]) -> (Process, io::PipeWriter) {
+    let (reader, mut writer) = io::pipe().unwrap();
+    let put = Process::spawn(rig.tool(&format!("put - {flags}")).stdin(reader));
+    writer.write_all(first).unwrap();
+    (put, writer)
+}
+
+#[test]
+fn a_put_keeps_other_writers_out_until_it_ends_or_dies() {
+    let (rig, data) = (Rig::new(FILE), noise(1, MIB));
+    rig.folder.write("other", &[7; 4096]);
+    let (mut put, writer) = unfinished_put(&rig, "", &data);
+    for rival in ["put other", "put other --shared", "nbd --socket rival --shared"] {
+        rig.run(rival).exited(1).logged("the volume is claimed");
+    }
+    drop(writer);
+    put.wait().exited(0);
+    assert!(rig.contents()[..MIB] == data);
+
+    let (mut put, _writer) = unfinished_put(&rig, "", &data);
+    put.signal(Signal::KILL);
+    put.wait();
+    rig.run("put other").exited(0);
+}
+
+#[test]
+fn a_shared_put_runs_beside_other_writers_and_writes_only_whole_blocks() {
+    const BLOCK: usize = 64 << 10;
+    let mut image = noise(1, MIB);
+    let rig = Rig::on_image(&image, "--block-size 64K");
+    let _writer = rig.volume();
+    rig.folder.write("block", &[1; BLOCK]);
+    rig.folder.write("ragged", &[1; BLOCK + 4096]);
+    rig.run("put block").exited(1).logged("--shared").logged("--take-over");
+    rig.run("put block --shared --take-over").exited(2);
+    for flags in ["block --offset 4K", "ragged"] {
+        rig.run(&format!("put --shared {flags}")).exited(2).logged("leave --shared out");
+    }
+    put_from_pipe(&rig, "--shared --offset 1", &[1; BLOCK]).exited(2).logged("nothing was copied");
+    assert!(rig.contents() == image);
+
+    put_from_pipe(&rig, "--shared", &[2; BLOCK + 1]).exited(1).logged("only the first 65536");
+    image[..BLOCK].fill(2);
+    // Its holes start and end inside blocks.
+    let sparse = File::create(rig.folder.path("sparse")).unwrap();
+    sparse.set_len(8 * BLOCK as u64).unwrap();
+    for offset in [4096, 3 * BLOCK + 8192] {
+        sparse.write_all_at(&[3; 4096], offset as u64).unwrap();
+    }
+    rig.run("put sparse --shared --offset 128K").exited(0);
+    image[2 * BLOCK..10 * BLOCK].copy_from_slice(&rig.folder.read("sparse"));
+    assert!(rig.contents() == image);
 }
 
 #[test]
@@ -113,7 +165,7 @@ fn what_does_not_fit_is_refused_and_of_a_pipe_the_start_is_stored() {
     }
     assert!(rig.contents() == [0; CAPACITY] && rig.folder.read("file") == data);
 
-    put_from_pipe(&rig, 7 * MIB, &data).exited(1).logged("only the first 1048576 bytes");
+    put_from_pipe(&rig, "--offset 7M", &data).exited(1).logged("only the first 1048576 bytes");
     assert!(rig.contents()[7 * MIB..] == data[..MIB]);
 }
 

@@ -137,14 +137,15 @@ fn a_program_that_exits_leaves_its_successors_socket() {
         format!("nbd --read-only --socket socket --command-channel-name {}", rig.servers.channel);
     let relay = format!("--storage-server {} --command-channel-name ./socket", rig.servers.address);
     for (program, flags) in [("zcstore", export), ("comch_to_rdma", relay)] {
-        let start = || {
-            let process = Process::spawn(&mut folder.command(program, &flags));
+        let start = |more: &str| {
+            let process = Process::spawn(&mut folder.command(program, &format!("{flags} {more}")));
             process.prints("ready");
             process
         };
-        let mut old = start();
+        let mut old = start("");
         fs::remove_file(folder.path("socket")).unwrap();
-        let mut new = start();
+        // The old export still has the usual state file.
+        let mut new = start(if program == "zcstore" { "--state other" } else { "" });
         old.stop();
         assert!(folder.path("socket").exists(), "{program}");
         new.stop().exited(0);

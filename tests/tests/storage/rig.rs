@@ -1,6 +1,7 @@
 //! Servers that can be killed and started again, with a folder for their files.
 
 use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -41,16 +42,25 @@ impl Folder {
         fs::write(self.path(name), bytes).unwrap();
     }
 
+    /// The names of its files, in order.
+    pub fn names(&self) -> Vec<String> {
+        let name =
+            |file: io::Result<fs::DirEntry>| file.unwrap().file_name().into_string().unwrap();
+        let mut names = Vec::from_iter(fs::read_dir(&self.0).unwrap().map(name));
+        names.sort();
+        names
+    }
+
     pub fn command(&self, program: &str, flags: &str) -> Command {
         self.command_under(&[], program, flags)
     }
 
     /// `wrapper` must become the program, so that killing the one kills the other.
-    fn command_under(&self, wrapper: &[&str], program: &str, flags: &str) -> Command {
+    pub fn command_under(&self, wrapper: &[&str], program: &str, flags: &str) -> Command {
         let mut words = wrapper.iter().map(PathBuf::from).chain([binary(program)]);
         let mut command = Command::new(words.next().unwrap());
         command.current_dir(&self.0).args(words).args(flags.split_whitespace());
-        // A block device's claim must not be left in the machine's own state folder.
+        // No claim or state file must be left in the machine's own state folder.
         command.env("STATE_DIRECTORY", self.0.path());
         command
     }

@@ -47,7 +47,7 @@ fn a_full_disk_fails_only_the_writes_that_do_not_fit() {
         rig.volume().flush().unwrap();
 
         rig.folder.write("in", &data);
-        rig.run("put in --offset 6M").exited(1).logged("cannot write at offset 6291456");
+        rig.run("put in --shared --offset 6M").exited(1).logged("cannot write at offset 6291456");
     }
 }
 

@@ -16,7 +16,7 @@ use zcstore_volume::Tuning;
 use zerocopy::IntoBytes;
 
 use crate::load::Load;
-use crate::rig::{CAPACITY, FILE, Folder, MEMORY};
+use crate::rig::{CAPACITY, FILE, Folder, MEMORY, Rig};
 use crate::vm::{DATA, Export, IO_ERROR, OK, QUEUE_SIZE, RAM_BYTES, READ, Vm, WRITE};
 
 const SECTORS: u64 = CAPACITY as u64 / 512;
@@ -32,6 +32,7 @@ fn the_configuration_follows_the_volume_and_the_flags() {
             [SECTORS, 4096, 0, 1, 3, 8],
             "disk-7",
         ),
+        ("--shared", [SECTORS, 4096, 0, 1, 64, 8], ""),
     ] {
         let export = Export::new(Wire::Shm, FILE, flags);
         let mut vm = Vm::boot(&export);
@@ -40,6 +41,24 @@ fn the_configuration_follows_the_volume_and_the_flags() {
         vm.ram.write(DATA, &[0xEE; 21]);
         assert_eq!(vm.queue.run(VIRTIO_BLK_T_GET_ID, 0, &[(DATA, 3), (DATA + 3, 18)]), OK);
         assert_eq!(vm.ram.read(DATA, 21), [format!("{serial:\0<20}").as_bytes(), &[0xEE]].concat());
+    }
+}
+
+#[test]
+fn a_shared_export_offers_no_sector_that_is_part_of_a_block() {
+    for (block, flags, fix) in [
+        ("4K", "--logical-block-size 2K", "leave --logical-block-size out"),
+        ("8K", "", "leave --shared out, or give the volume a block size of 4096"),
+    ] {
+        let rig = Rig::new(&format!("{FILE} --block-size {block}"));
+        rig.run(&format!("vhost --socket socket --shared {flags}")).exited(2).logged(fix);
+        assert!(!rig.folder.names().iter().any(|name| name.starts_with("socket")));
+    }
+    for volume in [MEMORY, &format!("{FILE} --block-size 512")] {
+        let export = Export::new(Wire::Shm, volume, "--shared");
+        let mut vm = Vm::boot(&export);
+        assert_eq!(vm.frontend.config(20, 4), 512);
+        vm.write(512, &[1; 512]);
     }
 }
 

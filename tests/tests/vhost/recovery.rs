@@ -133,7 +133,7 @@ fn a_successor_keeps_the_claim_and_refuses_a_volume_that_another_writer_has_had(
 
     export.rig.volume().write_at(&[9; 512], 0).unwrap();
     export.start_successor();
-    export.process.wait().exited(1).logged("another writer").logged("socket.state");
+    export.process.wait().exited(1).logged("another writer").logged(".state");
 }
 
 #[test]
@@ -152,7 +152,7 @@ fn a_successor_does_not_run_without_its_predecessors_state_file() {
     let mut export = Export::new(Wire::Shm, MEMORY, "");
     export.process.signal(Signal::KILL);
     export.process.wait();
-    std::fs::write(export.socket().with_extension("state"), "something else").unwrap();
+    std::fs::write(export.state_file().unwrap(), "something else").unwrap();
     export.start_successor();
     export.process.wait().exited(1).logged("it is not a state file");
 }

@@ -23,7 +23,8 @@ pub struct Export {
     pub rig: Rig,
     flags: String,
     volume: String,
-    /// For a socket whose path is short enough.
+    /// For a socket whose path is short enough. A boot would empty it, so the state file is in the
+    /// rig's folder.
     folder: Folder,
 }
 
@@ -32,7 +33,7 @@ impl Export {
         let [target, client] = wire
             .target_and_client_devices()
             .map_or([wire.flags(), String::new()], |it| it.map(|it| format!("-d {it}")));
-        let (volume, folder) = (format!("{volume} {target}"), Folder::under(std::env::temp_dir()));
+        let (volume, folder) = (format!("{volume} {target}"), Folder::under("/tmp"));
         let rig = Rig::with(wire, Folder::new(), &volume);
         // An emulated guest is slow, so only a test that asks for a timeout meets one.
         let timeout = if flags.contains("--io-timeout") { "" } else { "--io-timeout 60s" };
@@ -50,7 +51,12 @@ impl Export {
     }
 
     pub fn has_state_file(&self) -> bool {
-        self.folder.path("socket.state").exists()
+        self.state_file().is_some()
+    }
+
+    pub fn state_file(&self) -> Option<PathBuf> {
+        let name = self.rig.folder.names().into_iter().find(|name| name.ends_with(".state"))?;
+        Some(self.rig.folder.path(&name))
     }
 
     /// Starts a successor, which need not be ready yet. Returns how the predecessor has ended.

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use clap::Args;
-use zcstore_cli::units;
+use zcstore_cli::{Usage, units};
 use zcstore_client::{Access, Buffer, Completion, Disk, DiskQueue, Request};
 use zcstore_client_flags::blame_flags;
 use zcstore_os::disk::is_zero;
@@ -37,19 +37,25 @@ pub struct Flags {
     #[arg(long, value_name = "SIZE", default_value = "0", value_parser = units::size)]
     offset: u64,
 
-    /// Disconnect any client that is writing the volume, and keep other writers out during the copy
+    /// Do not claim the volume, so that the copy can run beside exports that have --shared too
+    ///
+    /// The copy must then start and end on boundaries of the volume's blocks.
     #[arg(long)]
+    shared: bool,
+
+    /// Disconnect any client that is writing the volume, and claim the volume for the copy
+    #[arg(long, conflicts_with = "shared")]
     take_over: bool,
 
     #[command(flatten)]
     disk: DiskFlags,
 }
 
-pub fn run(Flags { file: path, offset, take_over, disk }: &Flags) -> anyhow::Result<()> {
+pub fn run(Flags { file: path, offset, shared, take_over, disk }: &Flags) -> anyhow::Result<()> {
     let unreadable = || format!("cannot read {}", path.display());
     let mut source = Source::open(path).with_context(unreadable)?;
     let length = source.length;
-    let mut options = disk.start(if *take_over { Access::Exclusive } else { Access::ReadWrite });
+    let mut options = disk.start(if *shared { Access::ReadWrite } else { Access::Exclusive });
     options.take_over = *take_over;
     if let Some(length) = length.filter(|_| *take_over) {
         // A copy that will be refused must not cost the present writer its volume.
@@ -62,40 +68,51 @@ pub fn run(Flags { file: path, offset, take_over, disk }: &Flags) -> anyhow::Res
     ensure!(!disk.geometry().read_only, "the volume is read-only");
     let capacity = disk.geometry().capacity;
     check_range(*offset, length.unwrap_or(0), capacity)?;
+    // To write part of a block could undo what another writer does to the rest.
+    let unit = if *shared { disk.geometry().io_alignment as u64 } else { 1 };
+    if !offset.is_multiple_of(unit) || !length.unwrap_or(0).is_multiple_of(unit) {
+        bail!(Usage::new(format!(
+            "with --shared, --offset and the file's length must be multiples of the volume's block \
+             size, {unit}; pad the file, or leave --shared out; nothing was copied"
+        )));
+    }
     source.warn_of_users(path);
 
     let (mut writer, bar, mut at) = (Writer::new(&disk)?, progress(length), *offset);
-    let is_all_stored = loop {
+    let left_out = loop {
         // Chunks end on boundaries, so that only the ends of a run can have part of a block.
         let (mut buffer, wanted) = (writer.take_buffer()?, CHUNK_BYTES - at as usize % CHUNK_BYTES);
-        let (bytes, is_hole) = match source.read(&mut buffer[..wanted]).with_context(unreadable)? {
-            Chunk::Data(bytes) => (bytes as u64, is_zero(&buffer[..bytes])),
-            Chunk::Hole(bytes) => (bytes, true),
-        };
+        let (bytes, is_hole) =
+            match source.read(&mut buffer[..wanted], unit).with_context(unreadable)? {
+                Chunk::Data(bytes) => (bytes as u64, is_zero(&buffer[..bytes])),
+                Chunk::Hole(bytes) => (bytes, true),
+            };
         if at == 0
             && !is_hole
             && let Some(format) = foreign_format(&buffer[..bytes as usize])
         {
             log::warn!("{}: {format}", path.display());
         }
-        let end = at + bytes.min(capacity - at);
+        let end = at + bytes.min(capacity - at) / unit * unit;
         match is_hole || at == end {
             true => writer.zero(at..end, buffer)?,
             false => writer.write(at..end, buffer)?,
         }
         bar.inc(end - at);
-        let fits = end - std::mem::replace(&mut at, end) == bytes;
-        if bytes == 0 || !fits {
-            break fits;
+        let left_out = bytes - (end - std::mem::replace(&mut at, end));
+        if bytes == 0 || left_out > 0 {
+            break left_out;
         }
     };
     writer.finish()?;
     bar.finish_and_clear();
-    ensure!(
-        is_all_stored,
-        "the volume ends at {capacity}: only the first {} bytes were stored",
-        at - offset
-    );
+    if left_out > 0 {
+        let why = match at == capacity {
+            true => format!("the volume ends at {capacity}"),
+            false => format!("with --shared, the input must be whole blocks of {unit} bytes"),
+        };
+        bail!("{why}: only the first {} bytes were stored", at - offset);
+    }
     log::info!("stored {} bytes at offset {offset}", at - offset);
     close(disk);
     Ok(())

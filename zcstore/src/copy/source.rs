@@ -75,16 +75,18 @@ impl Source {
         }
     }
 
-    pub fn read(&mut self, buffer: &mut [u8]) -> io::Result<Chunk> {
+    /// Every chunk but the last is a multiple of `unit`, if the buffer's length is.
+    pub fn read(&mut self, buffer: &mut [u8], unit: u64) -> io::Result<Chunk> {
         if self.data_left == 0 {
             let position = self.file.stream_position()?;
             let end = self.file.metadata()?.len().max(position);
             // The read that follows the last hole finds the end of the file.
             let data = disk::next_data(&self.file, position)?.unwrap_or(end..u64::MAX);
-            self.file.seek(SeekFrom::Start(data.start))?;
-            self.data_left = data.end - data.start;
-            if data.start > position {
-                return Ok(Chunk::Hole(data.start - position));
+            let hole = (data.start - position) / unit * unit;
+            self.file.seek(SeekFrom::Start(position + hole))?;
+            self.data_left = (data.end - position - hole).div_ceil(unit).saturating_mul(unit);
+            if hole > 0 {
+                return Ok(Chunk::Hole(hole));
             }
         }
         let wanted = self.data_left.min(buffer.len() as u64) as usize;

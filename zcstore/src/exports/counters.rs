@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use zcstore_metrics::write_metric;
 
-use super::HealthPage;
+use super::health::HealthPage;
 
 /// It prints as a page of Prometheus metrics.
 #[derive(Default)]

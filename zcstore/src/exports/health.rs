@@ -11,19 +11,18 @@ use zcstore_metrics::write_metric;
 pub struct HealthPage(OnceLock<Weak<Disk>>);
 
 impl HealthPage {
-    /// Shows `disk` until the result is dropped, so that the page never keeps a disk open.
-    pub fn show(&self, disk: &Disk) -> Arc<Disk> {
-        let disk = Arc::new(disk.clone());
-        self.0.get_or_init(|| Arc::downgrade(&disk));
-        disk
+    /// Shows `disk` until that is dropped, so that the page never keeps a disk open.
+    pub fn show(&self, disk: &Arc<Disk>) {
+        self.0.get_or_init(|| Arc::downgrade(disk));
     }
 }
 
 impl Display for HealthPage {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let disk = self.0.get().and_then(Weak::upgrade);
-        let is_connected = disk.as_ref().is_some_and(|it| it.status() == DiskStatus::Connected);
-        let DiskOutages { reconnects, time, .. } = disk.map(|it| it.outages()).unwrap_or_default();
+        let is_connected = disk.as_ref().is_some_and(|disk| disk.status() == DiskStatus::Connected);
+        let DiskOutages { reconnects, time, .. } =
+            disk.map(|disk| disk.outages()).unwrap_or_default();
         for (name, kind, help, value) in [
             ("connected", "gauge", "1 while the export has a connection.", is_connected.into()),
             (

@@ -30,15 +30,6 @@ fn a_writable_export_keeps_other_writers_out_while_it_runs() {
 }
 
 #[test]
-fn shared_exports_see_each_others_writes_and_keep_a_claim_out() {
-    let rig = Rig::new(MEMORY);
-    let [first, second] = [(); 2].map(|()| Export::new(&rig, "--shared"));
-    first.client().write(0, b"both");
-    assert_eq!(second.client().read(0, 4).unwrap(), b"both");
-    rig.run("nbd --socket third").exited(1).logged("another writer");
-}
-
-#[test]
 fn a_read_only_export_refuses_every_change() {
     for (volume, flags) in [("", "--read-only"), ("--read-only", "")] {
         let rig = Rig::on_image(&[7; 4096], volume);

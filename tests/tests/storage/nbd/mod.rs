@@ -10,6 +10,7 @@ mod model;
 mod negotiation;
 mod reboot;
 mod recovery;
+mod shared;
 mod state;
 mod transmission;
 

@@ -1,10 +1,11 @@
 //! An export's state file, and taking a volume over.
 
 use rustix::process::Signal;
+use zcstore_harness::Process;
 
 use super::Export;
 use super::client::{EIO, Request};
-use crate::rig::{FILE, MEMORY, Rig};
+use crate::rig::{FILE, Folder, MEMORY, Rig};
 
 const AFRESH: &str = "starting as a new client";
 
@@ -53,7 +54,7 @@ fn a_successor_that_cannot_resume_warns_and_starts_afresh() {
 }
 
 #[test]
-fn a_state_file_that_cannot_be_used_is_left_alone_and_done_without() {
+fn a_state_file_that_cannot_be_used_is_left_alone_and_refused() {
     let rig = Rig::on_image(&[7; 4096], "");
     let image = rig.folder.path("disk.img");
     for (state, why) in [
@@ -61,13 +62,46 @@ fn a_state_file_that_cannot_be_used_is_left_alone_and_done_without() {
         (".", "not a regular file"),
         ("missing/state", "No such file"),
     ] {
-        let mut export = Export::new(&rig, &format!("--state {state}"));
-        assert!(export.process.logs("without a state file").contains(why));
-        assert_eq!(export.client().read(0, 1), Ok(vec![7]));
-        export.process.signal(Signal::TERM);
-        export.process.wait().exited(0);
+        let flags = format!("nbd --socket socket --state {state}");
+        rig.run(&flags).exited(1).logged(why).logged("--state");
     }
     assert_eq!(rig.folder.read("disk.img"), [7; 4096]);
+}
+
+#[test]
+fn a_state_file_is_beside_its_socket_only_where_a_boot_leaves_it() {
+    let rig = Rig::new(MEMORY);
+    for (parent, lasts) in [("/var/tmp", true), ("/tmp", false), ("/dev/shm", false)] {
+        let (sockets, states) = (Folder::under(parent), Folder::new());
+        let start = |socket: &str| {
+            let flags = format!("nbd --read-only --command-channel-name {}", rig.servers.channel);
+            let mut command = sockets.command("zcstore", &flags);
+            let export = Process::spawn(
+                command.args(["--socket", socket]).env("STATE_DIRECTORY", states.path("")),
+            );
+            export.prints("ready");
+            export
+        };
+        // However a socket is named, it has one file, which no other socket has.
+        drop(start("socket"));
+        let mut first = start(sockets.path("./socket").to_str().unwrap());
+        std::fs::create_dir(sockets.path("other")).unwrap();
+        let mut second = start("other/socket");
+        assert_eq!(sockets.path("socket.state").exists(), lasts, "{parent}");
+        assert_eq!(states.names().len(), if lasts { 0 } else { 2 }, "{parent}");
+        first.stop().exited(0);
+        second.stop().exited(0);
+        assert!(states.names().is_empty());
+    }
+}
+
+#[test]
+fn an_export_with_no_place_for_its_state_file_is_refused() {
+    let (rig, sockets) = (Rig::new(MEMORY), Folder::under("/dev/shm"));
+    rig.folder.write("file", b"");
+    let mut command = rig.tool(&format!("nbd --socket {}", sockets.path("socket").display()));
+    let mut export = Process::spawn(command.env("STATE_DIRECTORY", rig.folder.path("file/folder")));
+    export.wait().exited(1).logged("cannot create").logged("--state");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use zcstore_client::Geometry;
 use zcstore_protocol::control::shown_name;
 
-use super::request::Extensions;
+use super::header::Extensions;
 
 const HAS_FLAGS: u16 = 1 << 0;
 const READ_ONLY: u16 = 1 << 1;
@@ -21,13 +21,15 @@ pub struct Device {
     pub name: String,
     pub capacity: u64,
     pub read_only: bool,
+    pub minimum_size: u32,
     pub preferred_size: u32,
 }
 
 impl Device {
-    pub fn new(name: String, geometry: Geometry) -> Self {
+    pub fn new(name: String, geometry: Geometry, minimum_size: u32) -> Self {
         let preferred_size = geometry.block_size.max(512).next_power_of_two() as u32;
-        Self { name, capacity: geometry.capacity, read_only: geometry.read_only, preferred_size }
+        let Geometry { capacity, read_only, .. } = geometry;
+        Self { name, capacity, read_only, minimum_size, preferred_size }
     }
 
     pub fn is_named(&self, name: &[u8]) -> bool {

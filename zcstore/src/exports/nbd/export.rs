@@ -3,28 +3,29 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use anyhow::bail;
-use zcstore_client::{Access, Cause, Disk, DiskStatus, Options};
-use zcstore_os::{Pacer, Poller, Waker};
+use zcstore_client::{Cause, DiskStatus};
+use zcstore_os::{Poller, Waker};
 use zcstore_worker::Stop;
 
 use super::client::{Client, Intake, log_departure};
-use super::job::ClientNumber;
+use super::header::Errno;
 use super::listener::Listener;
-use super::request::Errno;
+use super::request::ClientNumber;
 use super::worker::Worker;
+use crate::exports::disk::ExportedDisk;
+use crate::exports::polling::{DataPath, Turn};
 
 /// Any other token is a client's.
 const LISTENER: u64 = u64::MAX;
 const WAKE: u64 = u64::MAX - 1;
 
-/// How long a shutdown waits for requests under way, and then for its flush.
+/// How long a shutdown waits for requests under way.
 const DRAIN_TIME: Duration = Duration::from_millis(700);
 
 /// When to try the listener again after it failed, which is logged each time.
 const ACCEPT_RETRY: Duration = Duration::from_secs(1);
 
-pub struct Export {
+pub struct Export<'a> {
     poller: Poller,
     listener: Listener,
     /// When to look for new clients.
@@ -34,22 +35,50 @@ pub struct Export {
     /// How long a client may sit on buffers that another waits for.
     io_timeout: Duration,
     worker: Worker,
-    disk: Disk,
+    disk: &'a ExportedDisk,
     has_reported_end: bool,
     stop: Stop,
+    /// When it stops waiting for requests under way, once it has been asked to stop.
+    exit_by: Option<Instant>,
 }
 
-impl Export {
+impl DataPath for Export<'_> {
+    fn turn(&mut self) -> anyhow::Result<Option<Turn>> {
+        let now = Instant::now();
+        let mut has_worked = self.handle_events(now);
+        if self.exit_by.is_none() && self.stop.is_requested() {
+            self.exit_by = Some(now + DRAIN_TIME);
+            self.each_client(now, |client, _| client.check_hang_up());
+        }
+        has_worked |= self.receive(now);
+        let completed = self.worker.poll(self.disk);
+        has_worked |= self.answer(now) || completed > 0;
+        if self.exit_by.is_some_and(|due| now >= due || self.is_drained()) {
+            return Ok(None);
+        }
+        let (in_flight, may_linger) = (self.worker.in_flight(), !self.worker.is_streaming);
+        Ok(Some(Turn { has_worked, completed, in_flight, may_linger }))
+    }
+
+    fn sleep(&mut self) {
+        self.worker.arm();
+        self.report_end();
+        let stalled = self.next_stalled().map(|(due, _)| due);
+        let deadline = [self.next_accept, stalled, self.exit_by].into_iter().flatten().min();
+        self.poller.event().wait(deadline.map(|due| due.saturating_duration_since(Instant::now())));
+    }
+}
+
+impl<'a> Export<'a> {
     pub fn new(
-        disk: Disk,
-        &Options { access, io_timeout, .. }: &Options,
+        disk: &'a ExportedDisk,
+        io_timeout: Duration,
         listener: Listener,
         waker: Waker,
         stop: Stop,
     ) -> anyhow::Result<Self> {
         let poller = Poller::new()?;
-        let mut worker =
-            Worker::new(&disk, access == Access::Exclusive && !disk.geometry().read_only)?;
+        let mut worker = Worker::new(disk, disk.is_only_writer())?;
         poller.watch(listener.event(), LISTENER)?;
         for event in [waker.event(), stop.event()] {
             poller.watch(event, WAKE)?;
@@ -67,37 +96,8 @@ impl Export {
             disk,
             has_reported_end: false,
             stop,
+            exit_by: None,
         })
-    }
-
-    /// Serves until stopped.
-    pub fn run(mut self) -> anyhow::Result<()> {
-        let (mut pacer, mut last_work, mut exit_by) = (Pacer::default(), Instant::now(), None);
-        loop {
-            let now = Instant::now();
-            if exit_by.is_none() && self.stop.is_requested() {
-                exit_by = Some(now + DRAIN_TIME);
-                self.each_client(now, |client, _| client.check_hang_up());
-            }
-            if exit_by.is_some_and(|due| now >= due || self.is_drained()) {
-                return self.close();
-            }
-            if self.turn(now, exit_by.is_some()) {
-                last_work = now;
-                pacer.worked();
-            } else if pacer.may_poll() && now < last_work + self.worker.linger(now) {
-                pacer.idle();
-            } else if exit_by.is_none() && self.stop.is_requested() {
-                // The turn may have taken the stop's event, which signals only once.
-                continue;
-            } else {
-                self.worker.arm();
-                self.report_end();
-                let stalled = self.next_stalled().map(|it| it.0);
-                let deadline = [self.next_accept, stalled, exit_by].into_iter().flatten().min();
-                self.poller.event().wait(deadline.map(|it| it.saturating_duration_since(now)));
-            }
-        }
     }
 
     fn is_drained(&self) -> bool {
@@ -111,34 +111,21 @@ impl Export {
             self.has_reported_end = true;
             match error.cause() {
                 Cause::Evicted => {
-                    log::error!("to let this export back in, stop it and remove its state file")
+                    let path = self.disk.state_path().display();
+                    log::error!(
+                        "to let this export back in, stop it and remove its state file, {path}"
+                    );
                 }
                 _ => log::error!("disconnect the clients, then restart the export"),
             }
         }
     }
 
-    /// Flushes what clients have left unflushed, if that can be done at once.
-    fn close(mut self) -> anyhow::Result<()> {
-        match self.disk.status() {
-            DiskStatus::Ended(error) => bail!("the volume was given up: {error}"),
-            _ if self.disk.is_flushed() => {}
-            DiskStatus::Connected if self.worker.is_idle() => self.worker.flush(DRAIN_TIME)?,
-            _ => bail!("the volume does not answer, and some changes have not been flushed"),
-        }
-        drop(self.worker);
-        if let Err(error) = self.disk.close() {
-            log::warn!("{error}");
-        }
-        Ok(())
-    }
-
-    /// Returns whether anything moved.
-    fn turn(&mut self, now: Instant, is_stopping: bool) -> bool {
-        let mut moved = self.handle_events(now);
-        // Clients take turns in the order of their arrival.
+    /// Has the clients take turns, in the order of their arrival. Returns whether anything moved.
+    fn receive(&mut self, now: Instant) -> bool {
+        let is_stopping = self.exit_by.is_some();
         let mut follows_departed = false;
-        moved |= self.each_client(now, |client, worker| {
+        self.each_client(now, |client, worker| {
             let intake = match (follows_departed, client.has_left_requests()) {
                 (true, _) => Intake::Wait,
                 (false, false) if is_stopping => Intake::Refuse(Errno::Shutdown),
@@ -147,14 +134,17 @@ impl Export {
             let received = client.receive(worker, intake);
             follows_departed |= client.has_left_requests();
             received
-        });
-        moved |= self.worker.poll(&self.disk);
+        })
+    }
+
+    /// Returns whether anything moved.
+    fn answer(&mut self, now: Instant) -> bool {
         let mut finished = std::mem::take(&mut self.worker.finished);
-        for job in finished.drain(..) {
-            moved = true;
-            match self.clients.get_mut(&self.worker.job(job).client) {
-                Some(client) => client.answer(job),
-                None => self.worker.release(job),
+        let mut moved = !finished.is_empty();
+        for request in finished.drain(..) {
+            match self.clients.get_mut(&self.worker.request(request).client) {
+                Some(client) => client.answer(request),
+                None => self.worker.release(request),
             }
         }
         self.worker.finished = finished;
@@ -184,7 +174,11 @@ impl Export {
             None => {}
         });
         if self.next_accept.take_if(|due| now >= *due).is_some()
-            && let Err(error) = self.listener.accept(self.clients.len(), self.disk.geometry())
+            && let Err(error) = self.listener.accept(
+                self.clients.len(),
+                self.disk.geometry(),
+                self.disk.smallest_write(),
+            )
         {
             log::warn!("{error}");
             self.next_accept = Some(now + ACCEPT_RETRY);
@@ -196,9 +190,16 @@ impl Export {
             let id = self.next_id;
             self.next_id.0 += 1;
             let client = socket.and_then(|(socket, extensions)| {
-                Client::new(id, socket, self.disk.geometry(), extensions)
+                Client::new(
+                    id,
+                    socket,
+                    self.disk.geometry(),
+                    self.disk.smallest_write(),
+                    extensions,
+                )
             });
-            match client.and_then(|it| self.poller.watch(it.event(), id.0).map(|()| it)) {
+            match client.and_then(|client| self.poller.watch(client.event(), id.0).map(|()| client))
+            {
                 Ok(client) => drop(self.clients.insert(id, client)),
                 Err(error) => log_departure(&error),
             }

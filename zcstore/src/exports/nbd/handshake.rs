@@ -3,8 +3,8 @@
 use std::io::{self, ErrorKind, Read, Write};
 
 use super::device::Device;
+use super::header::{Extensions, MAX_PAYLOAD};
 use super::reply::ALLOCATION_CONTEXT;
-use super::request::{Extensions, MAX_PAYLOAD};
 
 const OPTION_MAGIC: &[u8; 8] = b"IHAVEOPT";
 const REPLY_MAGIC: u64 = 0x0003_E889_0455_65A9;
@@ -55,7 +55,8 @@ impl Device {
                 vec![(REP_SERVER, entry), (REP_ACK, Vec::new())]
             }
             (OPT_INFO | OPT_GO, Some(name)) if self.is_named(name) => {
-                let sizes = [1, self.preferred_size, MAX_PAYLOAD].map(u32::to_be_bytes);
+                let sizes =
+                    [self.minimum_size, self.preferred_size, MAX_PAYLOAD].map(u32::to_be_bytes);
                 let export = info(INFO_EXPORT, &self.size_and_flags(*extensions));
                 vec![export, info(INFO_BLOCK_SIZE, sizes.as_flattened()), (REP_ACK, Vec::new())]
             }

@@ -12,7 +12,7 @@ use zcstore_os::{Event, Waker, spawn_thread};
 
 use super::device::Device;
 use super::handshake::negotiate;
-use super::request::Extensions;
+use super::header::Extensions;
 
 /// Clients that are negotiating or being served.
 const MAX_CLIENTS: usize = 256;
@@ -38,7 +38,7 @@ impl Listener {
     }
 
     /// Starts negotiating with all who are waiting, beside `served` clients.
-    pub fn accept(&self, served: usize, geometry: Geometry) -> io::Result<()> {
+    pub fn accept(&self, served: usize, geometry: Geometry, minimum_size: u32) -> io::Result<()> {
         loop {
             let Some(stream) = self.socket.accept()? else { return Ok(()) };
             if served + Arc::strong_count(&self.name) > MAX_CLIENTS {
@@ -50,13 +50,16 @@ impl Listener {
             let deadline = Instant::now() + self.patience;
             let mut timed = Timed { stream, deadline, unsent: Vec::new() };
             let negotiation = move || {
-                let outcome = negotiate(&mut timed, &Device::new(name.to_string(), geometry));
+                let outcome =
+                    negotiate(&mut timed, &Device::new(name.to_string(), geometry, minimum_size));
                 if let Ok(Some(extensions)) = outcome {
                     return admitted.send((timed, extensions)).map_or((), |()| waker.wake());
                 }
                 // The client need not wait for the last reply.
                 let _ = timed.flush();
-                outcome.err().iter().for_each(super::client::log_departure);
+                if let Err(error) = outcome {
+                    super::client::log_departure(&error);
+                }
             };
             spawn_thread("negotiation", negotiation)?;
         }

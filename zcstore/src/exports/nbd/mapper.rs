@@ -9,9 +9,9 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use zcstore_client::{Disk, DiskStatus, Error, Extent};
 use zcstore_os::{Event, Waker, spawn_thread};
 
+use super::header::{Errno, Header};
 use super::reply::{self, Reply};
-use super::request::{Errno, Header};
-use super::worker::JobId;
+use super::request::RequestId;
 
 /// The thread ends once this has been dropped and the disk closed.
 pub struct Mapper {
@@ -28,7 +28,7 @@ pub struct Mapper {
 
 #[derive(Clone, Copy)]
 struct Question {
-    id: JobId,
+    id: RequestId,
     header: Header,
     changes: u64,
 }
@@ -67,7 +67,7 @@ impl Mapper {
     }
 
     /// Returns the reply if it is known already.
-    pub fn ask(&mut self, id: JobId, header: Header) -> Option<Reply> {
+    pub fn ask(&mut self, id: RequestId, header: Header) -> Option<Reply> {
         let is_true = |it: &&Extent| {
             !it.is_hole || (self.is_only_writer && self.disk.status() == DiskStatus::Connected)
         };
@@ -87,7 +87,7 @@ impl Mapper {
         None
     }
 
-    pub fn next_reply(&mut self) -> Option<(JobId, Reply)> {
+    pub fn next_reply(&mut self) -> Option<(RequestId, Reply)> {
         let (Question { id, header, changes }, extents) =
             (self.unanswered > 0).then(|| self.answers.try_recv().ok())??;
         self.unanswered -= 1;

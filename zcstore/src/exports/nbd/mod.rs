@@ -1,19 +1,19 @@
 //! `zcstore nbd`: a volume as a Network Block Device on a Unix socket.
 //!
-//! A request comes in through `client`, gets its buffers in `job`, goes to the disk in `worker`, and
-//! is answered by `client` again. `export` runs them all on one thread, and `listener` and
-//! `handshake` let clients in.
+//! A request comes in through `client`, gets its `buffers`, goes to the disk in `worker`, and is
+//! answered by `client` again. `export` runs them all on one thread, and `listener` and `handshake`
+//! let clients in.
 
+mod buffers;
 mod client;
 mod device;
 mod export;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod handshake;
-mod job;
+mod header;
 mod listener;
 mod mapper;
-mod pool;
 mod reply;
 mod request;
 mod worker;
@@ -21,12 +21,16 @@ mod worker;
 use std::sync::Arc;
 
 use clap::Args;
-use zcstore_cli::{say_ready, stop_on_signal};
+use zcstore_cli::stop_on_signal;
+use zcstore_client::Options;
 use zcstore_os::Waker;
 
 use self::export::Export;
 use self::listener::Listener;
-use crate::exports::{HealthPage, SocketFlags, ready_line};
+use super::disk::ExportedDisk;
+use super::flags::SocketFlags;
+use super::health::HealthPage;
+use super::polling;
 
 const EXAMPLE: &str = "\
 Example:
@@ -47,13 +51,15 @@ pub fn run(Flags { export: flags }: &Flags) -> anyhow::Result<()> {
     options.start_afresh = true;
     let health = Arc::new(HealthPage::default());
     flags.common.metrics.serve_page(health.clone())?;
-    let (disk, socket) = flags.open(&options)?;
-    let _shown = health.show(&disk);
-    let (ready, options) = (ready_line(&flags.socket, &disk), options.connection);
-    let (waker, stop) = (Waker::new()?, stop_on_signal()?);
-    let name = options.volume.clone().unwrap_or_default();
-    let listener = Listener::new(socket, &name, options.control_timeout, waker.clone());
-    let export = Export::new(disk, &options, listener, waker, stop)?;
-    say_ready(ready);
-    export.run()
+    let disk = ExportedDisk::open(&options, flags.open_state(&options)?, &health)?;
+    serve(flags, &options.connection, &disk).and(disk.close())
+}
+
+fn serve(flags: &SocketFlags, options: &Options, disk: &ExportedDisk) -> anyhow::Result<()> {
+    let (stop, waker) = (stop_on_signal()?, Waker::new()?);
+    let name = options.volume.as_deref().unwrap_or_default();
+    let listener = Listener::new(flags.listen()?, name, options.control_timeout, waker.clone());
+    let mut export = Export::new(disk, options.io_timeout, listener, waker, stop)?;
+    disk.say_ready(&flags.socket);
+    polling::run(&mut export)
 }

@@ -5,7 +5,7 @@
 use smallvec::SmallVec;
 use zcstore_client::Extent;
 
-use super::request::{Command, Errno, Header};
+use super::header::{Command, Errno, Header};
 
 /// What a client is told that `base:allocation` is called.
 pub const ALLOCATION_CONTEXT: u32 = 1;

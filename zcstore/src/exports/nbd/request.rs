@@ -1,163 +1,133 @@
-//! The requests of NBD's transmission phase. All integers are big-endian.
+//! One NBD request, as one request to the disk for each buffer that it needs.
+//!
+//! The disk takes any offset and length, but one buffer for each request, and it copies data that
+//! does not line up with the blocks. So a request is spread over buffers here, in a way that does.
 
-use std::io;
 use std::ops::Range;
 
-use zerocopy::byteorder::big_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, transmute};
+use smallvec::SmallVec;
+use zcstore_client::{Buffer, Geometry, Request};
 
-pub const HEADER_BYTES: usize = size_of::<RawHeader>();
+use super::buffers::{IdleBuffers, LARGE_BYTES};
+use super::header::{Command, Errno, Header};
+use super::reply::Reply;
 
-/// The longest read or write: what a client may assume of a server that it has not asked.
-pub const MAX_PAYLOAD: u32 = 32 << 20;
+/// Names a client. An export never uses one twice, and a later client has a higher one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ClientNumber(pub u64);
 
-const REQUEST_MAGIC: u32 = 0x2560_9513;
-
-const FLAG_FUA: u16 = 1 << 0;
-const FLAG_NO_HOLE: u16 = 1 << 1;
-const FLAG_DONT_FRAGMENT: u16 = 1 << 2;
-const FLAG_ONE_EXTENT: u16 = 1 << 3;
-const FLAG_FAST_ZERO: u16 = 1 << 4;
-
-/// What a client has negotiated.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Extensions {
-    pub structured_replies: bool,
-    /// The metadata context `base:allocation`.
-    pub allocation: bool,
-}
-
-#[derive(FromBytes)]
-#[repr(C)]
-struct RawHeader {
-    magic: U32,
-    flags: U16,
-    command: U16,
-    cookie: U64,
-    offset: U64,
-    length: U32,
-}
-
+/// Names a request until its reply has gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Command {
-    Read,
-    Write,
-    Disconnect,
-    Flush,
-    Trim,
-    WriteZeroes,
-    BlockStatus,
-    Unknown,
+pub struct RequestId(pub usize);
+
+pub struct NbdRequest {
+    pub client: ClientNumber,
+    pub header: Header,
+    pub segments: SmallVec<[Segment; 1]>,
+    pub unfinished: usize,
+    pub error: Option<Errno>,
+    pub reply: Reply,
 }
 
-/// The protocol's own numbers, whatever the machine's are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Errno {
-    Permission = 1,
-    Io = 5,
-    Invalid = 22,
-    NoSpace = 28,
-    Unsupported = 95,
-    Shutdown = 108,
-}
-
-/// A request. A write's data follows it.
-#[derive(Clone, Copy, Debug)]
-pub struct Header {
-    pub command: Command,
-    flags: u16,
-    pub cookie: u64,
+pub struct Segment {
     pub offset: u64,
-    pub length: u32,
-    /// Those of its client.
-    pub extensions: Extensions,
+    pub length: usize,
+    /// The bytes of those that the client asked for.
+    pub window: Range<usize>,
+    /// `None` if it needs none, or the disk has it.
+    pub buffer: Option<Buffer>,
 }
 
-impl Header {
-    pub fn decode(bytes: [u8; HEADER_BYTES], extensions: Extensions) -> io::Result<Self> {
-        let RawHeader { magic, flags, command, cookie, offset, length } = transmute!(bytes);
-        if magic != REQUEST_MAGIC {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, "it sent no NBD request"));
-        }
-        let command = match command.get() {
-            0 => Command::Read,
-            1 => Command::Write,
-            2 => Command::Disconnect,
-            3 => Command::Flush,
-            4 => Command::Trim,
-            6 => Command::WriteZeroes,
-            7 if extensions.allocation => Command::BlockStatus,
-            _ => Command::Unknown,
+impl NbdRequest {
+    /// One that is answered without reaching the volume.
+    pub fn refused(client: ClientNumber, header: Header, error: Errno) -> Self {
+        let (segments, reply) = Default::default();
+        Self { client, header, segments, unfinished: 0, error: Some(error), reply }
+    }
+
+    /// The segments of a request that has passed its check. They have no buffers yet.
+    pub fn new(client: ClientNumber, header: Header, geometry: Geometry) -> Self {
+        let unit = geometry.io_alignment.min(LARGE_BYTES) as u64;
+        let wanted = header.range();
+        let mut segments = SmallVec::new();
+        let mut cover = |bytes: Range<u64>, step: usize| {
+            for offset in bytes.clone().step_by(step) {
+                let length = (bytes.end - offset).min(step as u64);
+                let window = wanted.start.saturating_sub(offset) as usize
+                    ..length.min(wanted.end - offset) as usize;
+                segments.push(Segment { offset, length: length as usize, window, buffer: None });
+            }
         };
-        let (flags, cookie, offset, length) =
-            (flags.get(), cookie.get(), offset.get(), length.get());
-        Ok(Self { command, flags, cookie, offset, length, extensions })
-    }
-
-    pub fn is_forced(&self) -> bool {
-        self.flags & FLAG_FUA != 0
-    }
-
-    pub fn wants_no_hole(&self) -> bool {
-        self.flags & FLAG_NO_HOLE != 0
-    }
-
-    pub fn wants_fast_zero(&self) -> bool {
-        self.flags & FLAG_FAST_ZERO != 0
-    }
-
-    pub fn wants_one_extent(&self) -> bool {
-        self.flags & FLAG_ONE_EXTENT != 0
-    }
-
-    pub fn modifies(&self) -> bool {
-        matches!(self.command, Command::Write | Command::Trim | Command::WriteZeroes)
-    }
-
-    pub fn range(&self) -> Range<u64> {
-        self.offset..self.offset.saturating_add(self.length.into())
-    }
-
-    /// The bytes that follow it on the socket.
-    pub fn payload_bytes(&self) -> usize {
-        if self.command == Command::Write { self.length as usize } else { 0 }
-    }
-
-    /// The error that the specification has for a request that cannot be carried out.
-    pub fn check(&self, capacity: u64, read_only: bool) -> Result<(), Errno> {
-        use Command::{BlockStatus, Flush, Read, Unknown, Write, WriteZeroes};
-        let allowed = FLAG_FUA
-            | match self.command {
-                Read if self.extensions.structured_replies => FLAG_DONT_FRAGMENT,
-                WriteZeroes => FLAG_NO_HOLE | FLAG_FAST_ZERO,
-                BlockStatus => FLAG_ONE_EXTENT,
-                _ => 0,
-            };
-        let is_inside =
-            self.offset.checked_add(self.length.into()).is_some_and(|it| it <= capacity);
-        match self.command {
-            _ if self.flags & !allowed != 0 => Err(Errno::Invalid),
-            Unknown => Err(Errno::Invalid),
-            Flush => Ok(()),
-            BlockStatus if self.length == 0 => Err(Errno::Invalid),
-            _ if read_only && self.modifies() => Err(Errno::Permission),
-            Read | Write if self.length > MAX_PAYLOAD => Err(Errno::Invalid),
-            _ if is_inside => Ok(()),
-            Write | WriteZeroes => Err(Errno::NoSpace),
-            _ => Err(Errno::Invalid),
+        match header.command {
+            Command::Flush => {
+                segments.push(Segment { offset: 0, length: 0, window: 0..0, buffer: None });
+            }
+            Command::BlockStatus => {}
+            _ if wanted.is_empty() => {}
+            Command::Read => {
+                cover(wanted.start / unit * unit..wanted.end.next_multiple_of(unit), LARGE_BYTES);
+            }
+            Command::Write => {
+                let boundary = wanted.start.next_multiple_of(unit).min(wanted.end);
+                cover(wanted.start..boundary, LARGE_BYTES);
+                cover(boundary..wanted.end, LARGE_BYTES);
+            }
+            _ => cover(wanted.clone(), usize::MAX),
         }
+        let (unfinished, reply) = (segments.len(), Reply::new());
+        Self { client, header, segments, unfinished, error: None, reply }
+    }
+
+    pub fn needs_buffers(&self) -> bool {
+        matches!(self.header.command, Command::Read | Command::Write) && !self.segments.is_empty()
+    }
+
+    /// Gives each segment its buffer, unless there are too few.
+    pub fn assign_buffers(&mut self, buffers: &mut IdleBuffers) -> bool {
+        let is_covered = buffers.covers(self.segments.iter().map(|segment| segment.length));
+        if is_covered {
+            for segment in &mut self.segments {
+                segment.buffer = Some(buffers.take(segment.length));
+            }
+        }
+        is_covered
+    }
+
+    /// The disk's request for one segment, which takes its buffer.
+    pub fn disk_request(&mut self, segment: usize) -> Request {
+        let Segment { offset, length, ref mut buffer, .. } = self.segments[segment];
+        let request = match (self.header.command, buffer.take()) {
+            (Command::Read, Some(buffer)) => return Request::read(offset, buffer).length(length),
+            (Command::Write, Some(buffer)) => Request::write(offset, buffer).length(length),
+            (Command::Flush, _) => return Request::flush(),
+            (Command::Trim, _) => Request::discard(offset, length),
+            (Command::WriteZeroes, _) if self.header.wants_no_hole() => {
+                Request::write_zeroes(offset, length).keep_allocated()
+            }
+            (Command::WriteZeroes, _) => Request::write_zeroes(offset, length),
+            _ => {
+                unreachable!("a request starts with all its buffers, and other commands make none")
+            }
+        };
+        let request = if self.header.wants_fast_zero() { request.only_if_fast() } else { request };
+        if self.header.is_forced() { request.force_unit_access() } else { request }
+    }
+
+    /// All that the client is sent, in order.
+    pub fn answer(&self) -> impl Iterator<Item = &[u8]> {
+        let has_data = self.header.command == Command::Read && self.error.is_none();
+        let data = if has_data { &self.segments[..] } else { &[] };
+        [&self.reply[..]].into_iter().chain(data.iter().map(Segment::bytes))
     }
 }
 
-/// Whether these bytes are whole requests up to an `NBD_CMD_DISC`.
-pub fn reaches_disconnect(mut stream: &[u8]) -> bool {
-    while let Some((&raw, rest)) = stream.split_first_chunk()
-        && let Ok(header) = Header::decode(raw, Extensions::default())
-    {
-        if header.command == Command::Disconnect {
-            return true;
-        }
-        stream = rest.get(header.payload_bytes()..).unwrap_or_default();
+impl Segment {
+    /// The client's bytes, while the buffer is here.
+    pub fn bytes(&self) -> &[u8] {
+        self.buffer.as_ref().map_or(&[], |buffer| &buffer[self.window.clone()])
     }
-    false
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        self.buffer.as_mut().map_or(&mut [], |buffer| &mut buffer[self.window.clone()])
+    }
 }

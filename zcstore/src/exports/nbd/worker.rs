@@ -1,41 +1,37 @@
-//! Gives jobs their buffers, and takes them through the disk in the order of their arrival.
+//! Gives requests their buffers, and takes them through the disk in the order of their arrival.
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::time::{Duration, Instant};
 
 use slab::Slab;
-use zcstore_client::{Buffer, Cause, Completion, Disk, DiskQueue, Error, Rejected, Request};
-use zcstore_os::{Event, Linger, Poller};
+use zcstore_client::{Buffer, Cause, Completion, Disk, DiskQueue, Error, Rejected};
+use zcstore_os::{Event, Poller};
 
-use super::job::{ClientNumber, Job};
+use super::buffers::IdleBuffers;
+use super::header::{Command, Errno};
 use super::mapper::Mapper;
-use super::pool::Pool;
 use super::reply::{self, Reply};
-use super::request::{Command, Errno};
+use super::request::{ClientNumber, NbdRequest, RequestId};
 
 /// Requests in flight.
 const DEPTH: usize = 256;
 
-/// A job of this length is taken to be part of a stream.
+/// A request of this length is taken to be part of a stream.
 const LONG_BYTES: u32 = 64 << 10;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct JobId(usize);
 
 /// It travels as a request's user data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct SegmentId(JobId, usize);
+struct SegmentId(RequestId, usize);
 
 impl From<SegmentId> for u64 {
-    fn from(SegmentId(job, segment): SegmentId) -> Self {
-        (job.0 as u64) << 16 | segment as u64
+    fn from(SegmentId(request, segment): SegmentId) -> Self {
+        (request.0 as u64) << 16 | segment as u64
     }
 }
 
 impl From<u64> for SegmentId {
     fn from(user_data: u64) -> Self {
-        Self(JobId((user_data >> 16) as usize), usize::from(user_data as u16))
+        Self(RequestId((user_data >> 16) as usize), usize::from(user_data as u16))
     }
 }
 
@@ -49,35 +45,33 @@ enum Waiting {
 
 pub struct Worker {
     queue: DiskQueue,
-    jobs: Slab<Job>,
-    pool: Pool,
+    requests: Slab<NbdRequest>,
+    buffers: IdleBuffers,
     mapper: Mapper,
-    /// The queue's count of connections when the pool was last refreshed.
+    /// The queue's count of connections when the buffers were last refreshed.
     connections: u64,
     /// A client that found too few buffers. Nobody else gets any before it, or small requests
     /// could starve a large one.
     first_in_line: Option<ClientNumber>,
     waiting: VecDeque<Waiting>,
     completions: Vec<Completion>,
-    linger: Linger,
-    /// The last job was long. Copying such costs far more than a wake-up, and needs the cores.
-    is_streaming: bool,
-    pub finished: Vec<JobId>,
+    /// The last request was long. Copying such costs far more than a wake-up, and needs the cores.
+    pub is_streaming: bool,
+    pub finished: Vec<RequestId>,
 }
 
 impl Worker {
     pub fn new(disk: &Disk, is_only_writer: bool) -> anyhow::Result<Self> {
-        let (pool, queue) = (Pool::lend(disk)?, disk.open_queue(DEPTH)?);
+        let (buffers, queue) = (IdleBuffers::lend(disk)?, disk.open_queue(DEPTH)?);
         Ok(Self {
             connections: queue.connections(),
             queue,
-            jobs: Slab::new(),
-            pool,
+            requests: Slab::new(),
+            buffers,
             mapper: Mapper::start(disk.clone(), is_only_writer)?,
             first_in_line: None,
             waiting: VecDeque::new(),
             completions: Vec::new(),
-            linger: Linger::new(Linger::usual()),
             is_streaming: false,
             finished: Vec::new(),
         })
@@ -93,21 +87,16 @@ impl Worker {
         self.queue.arm();
     }
 
-    pub fn job(&self, id: JobId) -> &Job {
-        &self.jobs[id.0]
+    pub fn request(&self, id: RequestId) -> &NbdRequest {
+        &self.requests[id.0]
     }
 
-    pub fn job_mut(&mut self, id: JobId) -> &mut Job {
-        &mut self.jobs[id.0]
+    pub fn request_mut(&mut self, id: RequestId) -> &mut NbdRequest {
+        &mut self.requests[id.0]
     }
 
-    /// How long to go on polling after a turn that moved nothing.
-    pub fn linger(&mut self, now: Instant) -> Duration {
-        if self.is_streaming {
-            Duration::ZERO
-        } else {
-            self.linger.time(now, self.queue.in_flight())
-        }
+    pub fn in_flight(&self) -> usize {
+        self.queue.in_flight()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -119,17 +108,18 @@ impl Worker {
         self.first_in_line.is_some()
     }
 
-    /// Takes a job, unless it has to wait for buffers.
-    pub fn admit(&mut self, mut job: Job) -> Option<JobId> {
-        if job.needs_buffers() {
-            if self.first_in_line.is_none_or(|first| first == job.client) {
-                self.first_in_line = (!job.assign_buffers(&mut self.pool)).then_some(job.client);
+    /// Takes a request, unless it has to wait for buffers.
+    pub fn admit(&mut self, mut request: NbdRequest) -> Option<RequestId> {
+        if request.needs_buffers() {
+            if self.first_in_line.is_none_or(|first| first == request.client) {
+                self.first_in_line =
+                    (!request.assign_buffers(&mut self.buffers)).then_some(request.client);
             }
             if self.first_in_line.is_some() {
                 return None;
             }
         }
-        Some(JobId(self.jobs.insert(job)))
+        Some(RequestId(self.requests.insert(request)))
     }
 
     /// The client will not ask for buffers for now.
@@ -137,53 +127,59 @@ impl Worker {
         self.first_in_line.take_if(|first| *first == client);
     }
 
-    /// Call once a job's payload, if it has one, has arrived.
-    pub fn start(&mut self, id: JobId) {
-        self.is_streaming = self.job(id).header.length >= LONG_BYTES;
-        if self.job(id).header.modifies() {
+    /// Call once a request's payload, if it has one, has arrived.
+    pub fn start(&mut self, id: RequestId) {
+        self.is_streaming = self.request(id).header.length >= LONG_BYTES;
+        if self.request(id).header.modifies() {
             self.mapper.note_change();
         }
-        let Job { header, error, segments, .. } = self.job(id);
+        let NbdRequest { header, error, segments, .. } = self.request(id);
         match segments.len() {
             0 if header.command == Command::BlockStatus && error.is_none() => self.map(id),
             0 => self.conclude(id),
-            count => self.waiting.extend((0..count).map(|it| Waiting::Segment(SegmentId(id, it)))),
+            count => {
+                self.waiting.extend((0..count).map(|index| Waiting::Segment(SegmentId(id, index))))
+            }
         }
     }
 
     /// A change that is under way may be a predecessor's, which a read would wait for. So its range
     /// must not be called a hole.
-    fn map(&mut self, id: JobId) {
-        let header = self.job(id).header;
+    fn map(&mut self, id: RequestId) {
+        let header = self.request(id).header;
         let overlaps =
             |range: Range<u64>| range.start < header.range().end && header.offset < range.end;
-        let is_changing =
-            |job: &Job| job.unfinished > 0 && job.header.modifies() && overlaps(job.header.range());
-        let reply = match self.jobs.iter().any(|(_, job)| is_changing(job)) {
+        let is_changing = |request: &NbdRequest| {
+            request.unfinished > 0 && request.header.modifies() && overlaps(request.header.range())
+        };
+        let reply = match self.requests.iter().any(|(_, request)| is_changing(request)) {
             true => Some(reply::all_data(&header)),
             false => self.mapper.ask(id, header),
         };
-        reply.into_iter().for_each(|it| self.answer(id, it));
+        if let Some(reply) = reply {
+            self.answer(id, reply);
+        }
     }
 
-    /// Call once a job's reply has gone, or never will.
-    pub fn release(&mut self, id: JobId) {
-        let buffers = self.jobs.remove(id.0).segments.into_iter().filter_map(|it| it.buffer);
-        buffers.for_each(|buffer| self.pool.give_back(buffer));
+    /// Call once a request's reply has gone, or never will.
+    pub fn release(&mut self, id: RequestId) {
+        let buffers =
+            self.requests.remove(id.0).segments.into_iter().filter_map(|segment| segment.buffer);
+        buffers.for_each(|buffer| self.buffers.give_back(buffer));
     }
 
-    /// Jobs that start from now on wait for those of `client` that they overlap.
+    /// Requests that start from now on wait for those of `client` that they overlap.
     pub fn order_before_later(&mut self, client: ClientNumber) {
         self.waiting.push_back(Waiting::Disconnect(client));
     }
 
-    /// Sends no more of a client's jobs. Later ones wait for what is in flight, if they overlap it.
+    /// Sends no more of a client's requests. Later ones wait for those in flight that they overlap.
     pub fn cancel(&mut self, client: ClientNumber) {
         self.stop_waiting(client);
-        self.queue.cancel(is_of(&self.jobs, client));
+        self.queue.cancel(is_of(&self.requests, client));
         for waiting in std::mem::take(&mut self.waiting) {
             match waiting {
-                Waiting::Segment(id) if self.job(id.0).client == client => {
+                Waiting::Segment(id) if self.request(id.0).client == client => {
                     self.finish(id, Err(Error::Cancelled), None);
                 }
                 _ => self.waiting.push_back(waiting),
@@ -191,8 +187,8 @@ impl Worker {
         }
     }
 
-    /// Submits what can go, and takes in what has completed. Returns whether anything had.
-    pub fn poll(&mut self, disk: &Disk) -> bool {
+    /// Submits what can go, and takes in what has completed. Returns how much had.
+    pub fn poll(&mut self, disk: &Disk) -> usize {
         self.submit();
         let mut completions = std::mem::take(&mut self.completions);
         let count = self.queue.poll(&mut completions);
@@ -203,24 +199,23 @@ impl Worker {
         while let Some((id, reply)) = self.mapper.next_reply() {
             self.answer(id, reply);
         }
-        self.linger.note(count);
         if std::mem::replace(&mut self.connections, self.queue.connections()) != self.connections {
-            self.pool.refresh(disk);
+            self.buffers.refresh(disk);
         }
-        count > 0
+        count
     }
 
     fn submit(&mut self) {
         while self.queue.in_flight() < DEPTH {
             match self.waiting.pop_front() {
                 Some(Waiting::Segment(id)) => {
-                    let request = self.job_mut(id.0).request(id.1).user_data(id.into());
+                    let request = self.request_mut(id.0).disk_request(id.1).user_data(id.into());
                     if let Err(Rejected { error, buffer, .. }) = self.queue.submit(request) {
                         self.finish(id, Err(error), buffer);
                     }
                 }
                 Some(Waiting::Disconnect(client)) => {
-                    self.queue.order_before_later(is_of(&self.jobs, client));
+                    self.queue.order_before_later(is_of(&self.requests, client));
                 }
                 None => return,
             }
@@ -228,42 +223,36 @@ impl Worker {
     }
 
     fn finish(&mut self, id: SegmentId, result: Result<(), Error>, buffer: Option<Buffer>) {
-        let job = self.job_mut(id.0);
+        let request = self.request_mut(id.0);
         if buffer.is_some() {
-            job.segments[id.1].buffer = buffer;
+            request.segments[id.1].buffer = buffer;
         }
-        job.error = job.error.or(result.err().map(|error| match error.cause() {
+        request.error = request.error.or(result.err().map(|error| match error.cause() {
             Cause::NoSpace => Errno::NoSpace,
+            // As when a shared volume's blocks have grown since the client was told of them.
+            Cause::Invalid => Errno::Invalid,
             Cause::ReadOnly => Errno::Permission,
-            Cause::Unsupported if job.header.wants_fast_zero() => Errno::Unsupported,
+            Cause::Unsupported if request.header.wants_fast_zero() => Errno::Unsupported,
             _ => Errno::Io,
         }));
-        job.unfinished -= 1;
-        if job.unfinished == 0 {
+        request.unfinished -= 1;
+        if request.unfinished == 0 {
             self.conclude(id.0);
         }
     }
 
-    fn conclude(&mut self, id: JobId) {
-        let job = self.job(id);
-        self.answer(id, reply::outcome(&job.header, job.error));
+    fn conclude(&mut self, id: RequestId) {
+        let request = self.request(id);
+        self.answer(id, reply::outcome(&request.header, request.error));
     }
 
-    fn answer(&mut self, id: JobId, reply: Reply) {
-        self.job_mut(id).reply = reply;
+    fn answer(&mut self, id: RequestId, reply: Reply) {
+        self.request_mut(id).reply = reply;
         self.finished.push(id);
-    }
-
-    /// Flushes the disk. The worker must be idle.
-    pub fn flush(&mut self, patience: Duration) -> anyhow::Result<()> {
-        self.queue.submit(Request::flush())?;
-        let count = self.queue.wait(&mut self.completions, patience);
-        anyhow::ensure!(count > 0, "the last flush did not finish in time");
-        Ok(self.completions.drain(..).try_for_each(|completion| completion.result)?)
     }
 }
 
 /// Picks a client's requests by their user data.
-fn is_of(jobs: &Slab<Job>, client: ClientNumber) -> impl Fn(u64) -> bool {
-    move |user_data| jobs[SegmentId::from(user_data).0.0].client == client
+fn is_of(requests: &Slab<NbdRequest>, client: ClientNumber) -> impl Fn(u64) -> bool {
+    move |user_data| requests[SegmentId::from(user_data).0.0].client == client
 }

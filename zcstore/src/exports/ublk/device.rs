@@ -40,6 +40,12 @@ pub fn find_left_behind(
     Ok(found)
 }
 
+/// Whether an export of this name has a device whose users need a successor. In doubt, it has.
+pub fn has_live_device(driver: &mut Driver, name: &Name) -> bool {
+    let is_ours = |device: &Device| device.label == name.label() && device.state != State::Dead;
+    driver.devices().map_or(true, |devices| devices.iter().any(is_ours))
+}
+
 /// Another program may have removed it already, and given its id to another device.
 pub fn remove(driver: &mut Driver, &Device { id, label, .. }: &Device) -> anyhow::Result<()> {
     if !driver.devices()?.iter().any(|it| (it.id, it.label) == (id, label)) {

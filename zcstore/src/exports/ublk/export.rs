@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use zcstore_cli::exit_at_once;
 use zcstore_client::{Disk, DiskStatus};
 use zcstore_os::MemoryFile;
@@ -17,7 +17,7 @@ use super::device::{create, limits_of, recover, remove};
 use super::name::Name;
 use super::users::is_in_use;
 use super::worker::Workers;
-use crate::exports::{Counters, flush_and_close};
+use crate::exports::counters::Counters;
 
 /// Each queue has a buffer for each request that it can have in flight.
 const DEPTH: u16 = 128;
@@ -37,20 +37,20 @@ pub struct Settings<'a> {
     pub logical_block_size: u32,
 }
 
-pub struct Export {
-    driver: Driver,
+pub struct Export<'a> {
+    driver: &'a mut Driver,
     device: Device,
     /// Their size is the last that the kernel was told of, or that there was a warning about.
     limits: Limits,
     workers: Workers,
-    disk: Disk,
+    disk: &'a Disk,
 }
 
-impl Export {
+impl<'a> Export<'a> {
     /// Returns once the block device is being served.
     pub fn start(
-        mut driver: Driver,
-        disk: Disk,
+        driver: &'a mut Driver,
+        disk: &'a Disk,
         settings: &Settings,
         left_behind: Option<Device>,
         counters: &Arc<Counters>,
@@ -65,15 +65,15 @@ impl Export {
             let buffers = disk.lend_file(&buffers, 0, buffers.bytes() as u64)?;
             // Writeback must not have to wait for a page to be allocated.
             buffers.mapping().0.fault_in()?;
-            let mut workers = Workers::prepare(&disk, &device, &buffers, settings.cpus, counters)?;
+            let mut workers = Workers::prepare(disk, &device, &buffers, settings.cpus, counters)?;
             settings.name.publish(device.id).context("cannot leave the device's name for udev")?;
             let limits = match left_behind {
-                Some(_) => recover(&mut driver, &device, &mut workers)?,
+                Some(_) => recover(driver, &device, &mut workers)?,
                 None => create(
-                    &mut driver,
+                    driver,
                     &device,
                     &mut workers,
-                    limits_of(&disk, settings.logical_block_size),
+                    limits_of(disk, settings.logical_block_size),
                 )?,
             };
             anyhow::Ok((workers, limits))
@@ -81,8 +81,7 @@ impl Export {
         let (workers, limits) = start().inspect_err(|_| {
             if left_behind.is_none() {
                 // The first error is the one to report.
-                let _ = remove(&mut driver, &device);
-                let _ = disk.clone().close();
+                let _ = remove(driver, &device);
             }
         })?;
         // Without it, a successor may wait for the default of 30 s.
@@ -118,17 +117,14 @@ impl Export {
             self.driver.stop(id).context("cannot stop the device")?;
         }
         self.workers.join()?;
-        if let Err(error) = remove(&mut self.driver, &self.device) {
+        if let Err(error) = remove(self.driver, &self.device) {
             log::warn!("{error:#}");
         }
-        if let DiskStatus::Ended(error) = status {
-            bail!("the volume was given up: {error}");
-        }
-        flush_and_close(self.disk)
+        Ok(())
     }
 
     fn follow_growth(&mut self) {
-        let Limits { bytes, .. } = limits_of(&self.disk, self.limits.logical_block_size);
+        let Limits { bytes, .. } = limits_of(self.disk, self.limits.logical_block_size);
         if bytes <= self.limits.bytes {
             return;
         }

@@ -12,16 +12,23 @@ mod request;
 mod users;
 mod worker;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
 use clap::{Args, value_parser};
-use zcstore_cli::{CpuList, say, say_ready, stop_on_signal};
+use zcstore_cli::{CpuList, say, stop_on_signal};
+use zcstore_client::DiskOptions;
 use zcstore_ublk::{Device, DeviceId, Driver};
 
 use self::export::{Export, Settings};
 use self::name::Name;
-use crate::exports::{Counters, ExportFlags, open_disk, ready_line, sector_size};
+use super::counters::Counters;
+use super::disk::ExportedDisk;
+use super::flags::ExportFlags;
+use super::health::HealthPage;
+use super::sector::{self, SectorFlag};
+use super::state::{State, holds_state};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -56,7 +63,7 @@ pub struct Flags {
     recover: bool,
 
     /// Remove the device that an earlier export of this name left behind, fail its waiting
-    /// requests, and exit
+    /// requests, release that export's claim, and exit
     #[arg(long, conflicts_with = "recover")]
     remove: bool,
 
@@ -69,9 +76,8 @@ pub struct Flags {
     #[arg(long = "cpu", value_name = "N")]
     cpus: Vec<CpuList>,
 
-    /// The device's sector size: 512, 1024, 2048 or 4096
-    #[arg(long, value_name = "SIZE", default_value = "512", value_parser = sector_size)]
-    logical_block_size: u32,
+    #[command(flatten)]
+    sector: SectorFlag,
 
     #[command(flatten)]
     export: ExportFlags,
@@ -82,19 +88,27 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
     let mut driver = Driver::open()?;
     let name =
         flags.name.clone().unwrap_or_else(|| Name::of_volume(options.connection.volume.as_deref()));
-    let state =
-        std::path::absolute(flags.export.state.clone().unwrap_or_else(|| name.state_path()))?;
     let _lock = name.lock()?;
     let left_behind = device::find_left_behind(&mut driver, &name, flags.id.map(DeviceId))?;
+    let state_path = |options: &DiskOptions| {
+        let file_name = format!("ublk-{name}.state");
+        flags.export.state.in_state_folder(&file_name, &name.volatile_state_path(), options)
+    };
     if flags.remove {
         let device = left_behind.with_context(|| {
             format!("no export called '{name}' has left a device behind; check --name")
         })?;
         device::remove(&mut driver, &device)?;
         say(format_args!("removed {}", device.id.path().display()));
+        if let Err(error) = state_path(&options).and_then(|path| release(path, options)) {
+            log::warn!(
+                "the volume may still be claimed; run `zcstore admin release` on the target's machine if so: {error:#}"
+            );
+        }
         return Ok(());
     }
 
+    let state = state_path(&options)?;
     let advise = |device: &Device| {
         format!(
             "{} still waits for the export '{name}'; to give it up, run `zcstore ublk --remove --name {name}`",
@@ -106,7 +120,7 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
             bail!("{}. To go on serving it, add --recover", advise(device))
         }
         // A new client could not tell whether this is still the volume that is mounted.
-        Some(device) if state.metadata().map_or(true, |it| it.len() == 0) => {
+        Some(device) if !holds_state(&state) => {
             bail!("{}: its state file {} has gone", advise(device), state.display())
         }
         Some(_) => {}
@@ -114,20 +128,55 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
     }
     let counters = Arc::new(Counters::default());
     flags.export.metrics.serve_page(counters.clone())?;
-    let disk = open_disk(&options, &state)
-        .map_err(|error| left_behind.iter().fold(error, |error, it| error.context(advise(it))))?;
-    let _shown = counters.health.show(&disk);
+    let opened =
+        State::open(state).and_then(|state| ExportedDisk::open(&options, state, &counters.health));
+    let disk = match &left_behind {
+        Some(device) => opened.with_context(|| advise(device))?,
+        None => opened?,
+    };
+    let served = serve(flags, &name, &disk, &mut driver, left_behind, &counters);
+    served.and(if device::has_live_device(&mut driver, &name) {
+        disk.leave()
+    } else {
+        disk.close()
+    })
+}
 
+fn serve(
+    flags: &Flags,
+    name: &Name,
+    disk: &ExportedDisk,
+    driver: &mut Driver,
+    left_behind: Option<Device>,
+    counters: &Arc<Counters>,
+) -> anyhow::Result<()> {
+    let stop = stop_on_signal()?;
+    let logical_block_size = match left_behind {
+        Some(device) => {
+            let size = driver.limits(device.id)?.logical_block_size;
+            sector::check(size, disk.smallest_write(), "give the device up with --remove")?;
+            size
+        }
+        None => flags.sector.choose(disk.smallest_write())?,
+    };
     let cpus = CpuList::concat(&flags.cpus);
     let settings = Settings {
-        name: &name,
+        name,
         id: flags.id.map(DeviceId),
         queues: flags.queues.unwrap_or(cpus.len().max(1) as u16),
         cpus: &cpus,
-        logical_block_size: flags.logical_block_size,
+        logical_block_size,
     };
-    let stop = stop_on_signal()?;
-    let export = Export::start(driver, disk.clone(), &settings, left_behind, &counters)?;
-    say_ready(ready_line(&export.id().path(), &disk));
+    let export = Export::start(driver, disk, &settings, left_behind, counters)?;
+    disk.say_ready(&export.id().path());
     export.run(&stop)
+}
+
+/// Ends the client in the state file as a clean stop would have.
+fn release(state: PathBuf, mut options: DiskOptions) -> anyhow::Result<()> {
+    if !holds_state(&state) {
+        return Ok(());
+    }
+    options.take_over = false;
+    ExportedDisk::open(&options, State::open(state)?, &HealthPage::default())?.close()
 }

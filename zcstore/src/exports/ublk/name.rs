@@ -36,7 +36,8 @@ impl Name {
         u128::from_le_bytes(host::digest(&format!("zcstore ublk {self}"))) as u64
     }
 
-    pub fn state_path(&self) -> PathBuf {
+    /// Where its state file used to be by default.
+    pub fn volatile_state_path(&self) -> PathBuf {
         Path::new(FOLDER).join(format!("{self}.state"))
     }
 

@@ -4,15 +4,16 @@ use std::fs::File;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Context;
 use zcstore_client::{Completion, Disk, DiskQueue, Error, LentFile};
-use zcstore_os::{Event, Linger, Pacer, Poller, host, spawn_thread, wait_for_any};
+use zcstore_os::{Event, Poller, host, spawn_thread, wait_for_any};
 use zcstore_ublk::{Device, DeviceId, Queue, QueueRing, Tag};
 
 use super::request;
-use crate::exports::{Counters, Recorder};
+use crate::exports::counters::{Counters, Recorder};
+use crate::exports::polling::{self, DataPath, Turn};
 
 /// When to submit again after the kernel was short of memory.
 const RETRY_INTERVAL: Duration = Duration::from_millis(1);
@@ -53,15 +54,14 @@ impl Workers {
                     Queue::new(ring, &device, opened.recv()?, index, buffers.mapping().0.clone())?;
                 report.send(())?;
                 let completions = Vec::with_capacity(depth);
-                Worker {
+                polling::run(&mut Worker {
                     queue,
                     disk_queue,
                     poller,
                     buffers,
                     completions,
                     recorder: Recorder::new(counters),
-                }
-                .run()
+                })
             };
             let thread = spawn_thread(format!("worker-{index}"), run)?;
             anyhow::Ok(Handle { device_file, progress, thread })
@@ -110,27 +110,13 @@ struct Worker {
     recorder: Recorder,
 }
 
-impl Worker {
-    /// Serves until the device is stopped.
-    fn run(mut self) -> anyhow::Result<()> {
-        let (mut pacer, mut linger, mut last_work) =
-            (Pacer::default(), Linger::new(Linger::usual()), Instant::now());
-        while !self.queue.has_ended() || self.disk_queue.in_flight() > 0 {
-            let (started, completed, now) =
-                (self.start_requests()?, self.finish_requests(), Instant::now());
-            linger.note(completed);
-            if started + completed > 0 {
-                last_work = now;
-                pacer.worked();
-            } else if pacer.may_poll()
-                && now < last_work + linger.time(now, self.disk_queue.in_flight())
-            {
-                pacer.idle();
-            } else if !self.queue.has_ended() || self.disk_queue.in_flight() > 0 {
-                self.sleep();
-            }
-        }
-        Ok(())
+impl DataPath for Worker {
+    /// Its work is over once the device has been stopped.
+    fn turn(&mut self) -> anyhow::Result<Option<Turn>> {
+        let (started, completed) = (self.start_requests()?, self.finish_requests());
+        let (has_worked, in_flight) = (started + completed > 0, self.disk_queue.in_flight());
+        let goes_on = !self.queue.has_ended() || in_flight > 0;
+        Ok(goes_on.then_some(Turn { has_worked, completed, in_flight, may_linger: true }))
     }
 
     fn sleep(&mut self) {
@@ -139,7 +125,9 @@ impl Worker {
         let timeout = self.queue.is_backed_up().then_some(RETRY_INTERVAL);
         wait_for_any([self.queue.event(), self.poller.event()], timeout);
     }
+}
 
+impl Worker {
     /// Returns how many it has taken.
     fn start_requests(&mut self) -> anyhow::Result<usize> {
         self.queue.submit();

@@ -22,7 +22,7 @@ pub struct Head(pub u16);
 
 /// A range of guest addresses. It does not wrap round, but need not be memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Extent {
+pub struct GuestRange {
     pub address: GuestAddress,
     pub length: u32,
 }
@@ -69,8 +69,8 @@ struct Descriptor {
 #[derive(Debug, Default)]
 pub struct Chain {
     /// What the device may read, and what it may write.
-    pub readable: Vec<Extent>,
-    pub writable: Vec<Extent>,
+    pub readable: Vec<GuestRange>,
+    pub writable: Vec<GuestRange>,
 }
 
 impl Chain {
@@ -93,11 +93,12 @@ impl Chain {
                 Some(table) => read_indirect(table, index, memory)?,
             };
             let Descriptor { address, length, flags, next } = transmute!(bytes);
-            let (extent, has) = (Extent { address, length }, |flag| u32::from(flags) & flag != 0);
+            let (range, has) =
+                (GuestRange { address, length }, |flag| u32::from(flags) & flag != 0);
             address.0.checked_add(length.into()).ok_or(QueueFault::BadDescriptor)?;
             if has(VRING_DESC_F_INDIRECT) {
                 let is_whole = (length as usize).is_multiple_of(DESCRIPTOR_BYTES);
-                if indirect.replace(extent).is_some() || has(VRING_DESC_F_NEXT) || !is_whole {
+                if indirect.replace(range).is_some() || has(VRING_DESC_F_NEXT) || !is_whole {
                     return Err(QueueFault::BadIndirect);
                 }
                 index = 0;
@@ -105,8 +106,8 @@ impl Chain {
             }
             match has(VRING_DESC_F_WRITE) {
                 _ if length == 0 => {}
-                true => self.writable.push(extent),
-                false if self.writable.is_empty() => self.readable.push(extent),
+                true => self.writable.push(range),
+                false if self.writable.is_empty() => self.readable.push(range),
                 false => return Err(QueueFault::BadDescriptor),
             }
             if !has(VRING_DESC_F_NEXT) {
@@ -120,7 +121,7 @@ impl Chain {
 
 #[inline]
 fn read_indirect(
-    table: Extent,
+    table: GuestRange,
     index: u16,
     memory: &impl ReadGuest,
 ) -> Result<[u8; DESCRIPTOR_BYTES], QueueFault> {

@@ -4,17 +4,17 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::bail;
 use zcstore_cli::ListeningSocket;
-use zcstore_client::{Disk, DiskStatus};
+use zcstore_client::Disk;
 use zcstore_os::{Event, wait_for_any};
 use zcstore_worker::Stop;
 
 use super::config::DeviceConfig;
 use super::device::Device;
 use super::frontend::Frontend;
+use super::guest::GuestNote;
 use super::workers::Workers;
-use crate::exports::{Counters, flush_and_close};
+use crate::exports::counters::Counters;
 
 /// A front end that has sent nothing for this long is not in the middle of a change. This is also
 /// how often the volume's size is looked at.
@@ -23,18 +23,17 @@ const QUIET_TIME: Duration = Duration::from_millis(200);
 /// How long a second front end waits for the first, which may just have been killed.
 const SUCCESSOR_TIME: Duration = Duration::from_millis(1500);
 
-pub struct Export {
-    pub disk: Disk,
+pub struct Export<'a> {
+    pub disk: &'a Disk,
     pub socket: ListeningSocket,
     pub config: DeviceConfig,
     pub workers: Arc<Workers>,
     pub counters: Arc<Counters>,
     pub stop: Stop,
-    /// A guest is attached, or was to our predecessor and has not come back yet.
-    pub may_have_guest: bool,
+    pub guest: &'a mut GuestNote,
 }
 
-impl Export {
+impl Export<'_> {
     /// Serves until stopped.
     pub fn run(mut self) -> anyhow::Result<()> {
         while !self.stop.is_requested() {
@@ -43,7 +42,7 @@ impl Export {
                 self.serve(socket)?;
             }
         }
-        self.close()
+        Ok(())
     }
 
     fn serve(&mut self, socket: UnixStream) -> anyhow::Result<()> {
@@ -51,7 +50,7 @@ impl Export {
             socket,
             Device::new(self.disk.clone(), self.config, self.workers.clone()),
         )?;
-        let (mut has_run, mut second_since) = (false, None);
+        let (mut has_spoken, mut has_run, mut second_since) = (false, false, None);
         let has_left = loop {
             let listener =
                 if second_since.is_none() { Event::input(&self.socket) } else { self.stop.event() };
@@ -61,15 +60,20 @@ impl Export {
             ) {
                 _ if self.stop.is_requested() => break false,
                 [_, true, _] if !frontend.handle_message() => break !self.stop.is_requested(),
+                // A mere connection may be another export's look at whether the socket is free.
+                [_, true, _] if !has_spoken => {
+                    self.guest.arrive(&frontend);
+                    has_spoken = true;
+                }
                 [_, true, _] if !has_run && frontend.device().is_running() => {
                     log::info!("a front end has started the device");
-                    (has_run, self.may_have_guest) = (true, true);
+                    has_run = true;
                 }
                 [_, true, _] => {}
                 [_, _, true] => second_since = Some(Instant::now()),
                 _ => frontend.on_quiet(),
             }
-            if second_since.take_if(|it| it.elapsed() >= SUCCESSOR_TIME).is_some() {
+            if second_since.take_if(|since| since.elapsed() >= SUCCESSOR_TIME).is_some() {
                 while self.socket.accept()?.is_some() {
                     log::warn!("a second front end was refused: a device serves one at a time");
                 }
@@ -77,6 +81,9 @@ impl Export {
         };
         // This fails only when the export is stopping, and leaves the wait to its successor.
         frontend.device().reset().unwrap_or_else(|error| log::warn!("{error}"));
+        if has_spoken && has_left {
+            self.guest.leave();
+        }
         if has_run && has_left {
             let Counters { requests, copied, failed, .. } = &*self.counters;
             log::info!(
@@ -85,19 +92,7 @@ impl Export {
                 copied.get(),
                 failed.get()
             );
-            self.may_have_guest = false;
         }
         Ok(())
-    }
-
-    fn close(self) -> anyhow::Result<()> {
-        let Self { disk, socket, workers, may_have_guest, .. } = self;
-        drop((socket, workers));
-        match disk.status() {
-            DiskStatus::Ended(error) => bail!("the volume was given up: {error}"),
-            // The state file stays, so that our successor is the same client and knows what is unflushed.
-            _ if may_have_guest => Ok(()),
-            _ => flush_and_close(disk),
-        }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use zcstore_client::{LentFile, Segment};
 use zcstore_os::{Memory, Span};
 
-use super::chain::{Extent, GuestAddress, ReadGuest};
+use super::chain::{GuestAddress, GuestRange, ReadGuest};
 
 /// An address in the front end's own process. It gives the places of the rings in these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,10 +23,10 @@ pub struct GuestRegion {
 pub struct GuestMemory(pub Vec<GuestRegion>);
 
 impl GuestMemory {
-    /// Adds the segments of an extent, which may span regions. `None` if not all of it is memory.
+    /// Adds the segments of a range, which may span regions. `None` if not all of it is memory.
     #[inline]
-    pub fn add_segments(&self, extent: Extent, segments: &mut Vec<Segment>) -> Option<()> {
-        self.each_part(extent.address, extent.length as usize, |file, offset, part| {
+    pub fn add_segments(&self, range: GuestRange, segments: &mut Vec<Segment>) -> Option<()> {
+        self.each_part(range.address, range.length as usize, |file, offset, part| {
             file.segment(offset, part.len()).map(|it| segments.push(it))
         })
     }

@@ -27,13 +27,13 @@ pub struct MemoryTable {
 }
 
 struct Entry {
-    origin: Origin,
+    key: RegionKey,
     pieces: Vec<GuestRegion>,
 }
 
 /// All that makes two regions the same.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Origin {
+struct RegionKey {
     guest: u64,
     frontend: u64,
     bytes: u64,
@@ -55,25 +55,24 @@ impl MemoryTable {
             mmap_offset: offset,
         } = region;
         let metadata = file.metadata()?;
-        let origin =
-            Origin { guest, frontend, bytes, offset, inode: (metadata.dev(), metadata.ino()) };
+        let key =
+            RegionKey { guest, frontend, bytes, offset, inode: (metadata.dev(), metadata.ino()) };
         ensure!(
             bytes > 0 && guest.max(frontend).max(offset).checked_add(bytes).is_some(),
             "a region is empty, or wraps round"
         );
         ensure!(self.present.len() < MAX_REGIONS, "a device has at most {MAX_REGIONS} regions");
-        let overlaps = |it: &Entry| {
-            it.origin.guest < guest + bytes && guest < it.origin.guest + it.origin.bytes
-        };
+        let overlaps =
+            |it: &Entry| it.key.guest < guest + bytes && guest < it.key.guest + it.key.bytes;
         ensure!(!self.present.iter().any(overlaps), "the region at {guest:#x} overlaps another");
 
         let same = self
             .removed
             .extract_if(.., |it| {
-                it.origin == origin && it.pieces.iter().all(|it| it.file.status().is_ok())
+                it.key == key && it.pieces.iter().all(|it| it.file.status().is_ok())
             })
             .next();
-        let entry = same.map_or_else(|| Entry::lend(disk, origin, file), Ok);
+        let entry = same.map_or_else(|| Entry::lend(disk, key, file), Ok);
         self.present.push(entry.with_context(|| {
             format!("cannot use the {bytes} bytes of guest memory at {guest:#x}")
         })?);
@@ -83,7 +82,7 @@ impl MemoryTable {
     pub fn remove(&mut self, region: &VhostUserMemoryRegion) -> anyhow::Result<()> {
         let (guest, bytes) = (region.guest_phys_addr, region.memory_size);
         let index =
-            self.present.iter().position(|it| (it.origin.guest, it.origin.bytes) == (guest, bytes));
+            self.present.iter().position(|it| (it.key.guest, it.key.bytes) == (guest, bytes));
         let index =
             index.with_context(|| format!("there is no region of {bytes} bytes at {guest:#x}"))?;
         self.removed.push(self.present.remove(index));
@@ -117,18 +116,18 @@ impl MemoryTable {
 }
 
 impl Entry {
-    fn lend(disk: &Disk, origin: Origin, file: &File) -> Result<Self, zcstore_client::Error> {
+    fn lend(disk: &Disk, key: RegionKey, file: &File) -> Result<Self, zcstore_client::Error> {
         let piece = |start| {
             let file =
-                disk.lend_file(file, origin.offset + start, PIECE_BYTES.min(origin.bytes - start))?;
+                disk.lend_file(file, key.offset + start, PIECE_BYTES.min(key.bytes - start))?;
             Ok(GuestRegion {
-                guest: GuestAddress(origin.guest + start),
-                frontend: FrontendAddress(origin.frontend + start),
+                guest: GuestAddress(key.guest + start),
+                frontend: FrontendAddress(key.frontend + start),
                 file,
             })
         };
         let pieces: Result<_, _> =
-            (0..origin.bytes).step_by(PIECE_BYTES as usize).map(piece).collect();
-        pieces.map(|pieces| Self { origin, pieces })
+            (0..key.bytes).step_by(PIECE_BYTES as usize).map(piece).collect();
+        pieces.map(|pieces| Self { key, pieces })
     }
 }

@@ -12,6 +12,7 @@ mod export;
 mod frontend;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod guest;
 mod inflight;
 mod memory;
 mod memory_table;
@@ -25,12 +26,16 @@ mod workers;
 use std::sync::Arc;
 
 use clap::{Args, value_parser};
-use zcstore_cli::{CpuList, say_ready, stop_on_signal};
+use zcstore_cli::{CpuList, stop_on_signal};
 
 use self::config::{DeviceConfig, Serial};
 use self::export::Export;
+use self::guest::GuestNote;
 use self::workers::Workers;
-use crate::exports::{Counters, SocketFlags, ready_line, sector_size};
+use super::counters::Counters;
+use super::disk::ExportedDisk;
+use super::flags::SocketFlags;
+use super::sector::SectorFlag;
 
 const EXAMPLE: &str = "\
 Example:
@@ -61,37 +66,45 @@ pub struct Flags {
     /// start of the name that --volume gives)
     #[arg(long, value_name = "TEXT")]
     serial: Option<Serial>,
-    /// The disk's sector size as the guest sees it: 512, 1024, 2048 or 4096
-    #[arg(long, value_name = "SIZE", default_value = "512", value_parser = sector_size)]
-    logical_block_size: u32,
+
+    #[command(flatten)]
+    sector: SectorFlag,
 }
 
 pub fn run(flags: &Flags) -> anyhow::Result<()> {
-    let options = flags.export.common.start_patient();
+    let mut options = flags.export.common.start_patient();
     zcstore_os::host::raise_descriptor_limit();
     let counters = Arc::new(Counters::default());
     flags.export.common.metrics.serve_page(counters.clone())?;
 
-    let is_successor = flags.export.state_path().exists();
-    let (disk, socket) = flags.export.open(&options)?;
-    let _shown = counters.health.show(&disk);
+    let state = flags.export.open_state(&options)?;
+    let mut guest = GuestNote::open(&state);
+    options.start_afresh = !guest.is_present();
+    let disk = ExportedDisk::open(&options, state, &counters.health)?;
     let volume = options.connection.volume.unwrap_or_default();
+    let served = serve(flags, &volume, &disk, &mut guest, counters);
+    if guest.is_present() {
+        log::info!("{} stays, for the guest's next export", disk.state_path().display());
+        return served.and(disk.leave());
+    }
+    served.and(disk.close())
+}
+
+fn serve(
+    flags: &Flags,
+    volume: &str,
+    disk: &ExportedDisk,
+    guest: &mut GuestNote,
+    counters: Arc<Counters>,
+) -> anyhow::Result<()> {
+    let stop = stop_on_signal()?;
     let config = DeviceConfig {
         queues: flags.queues,
-        logical_block_size: flags.logical_block_size,
-        serial: flags.serial.unwrap_or_else(|| Serial::of_volume(&volume)),
+        logical_block_size: flags.sector.choose(disk.smallest_write())?,
+        serial: flags.serial.unwrap_or_else(|| Serial::of_volume(volume)),
     };
-    let stop = stop_on_signal()?;
-    let workers = Workers::start(&disk, &CpuList::concat(&flags.cpus), &counters, stop.clone())?;
-    say_ready(ready_line(&flags.export.socket, &disk));
-    Export {
-        disk,
-        socket,
-        config,
-        workers: workers.into(),
-        counters,
-        stop,
-        may_have_guest: is_successor,
-    }
-    .run()
+    let socket = flags.export.listen()?;
+    let workers = Workers::start(disk, &CpuList::concat(&flags.cpus), &counters, stop.clone())?;
+    disk.say_ready(&flags.export.socket);
+    Export { disk, socket, config, workers: workers.into(), counters, stop, guest }.run()
 }

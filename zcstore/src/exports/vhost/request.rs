@@ -8,7 +8,7 @@ use virtio_bindings::virtio_blk::{
 };
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::chain::{Chain, Extent, GuestAddress, QueueFault, ReadGuest};
+use super::chain::{Chain, GuestAddress, GuestRange, QueueFault, ReadGuest};
 
 /// Virtio counts in these, whatever the logical block size.
 pub const SECTOR_BYTES: u64 = 512;
@@ -124,26 +124,26 @@ fn offset_of(sector: u64) -> Result<u64, Failure> {
 }
 
 #[inline]
-fn data_length(extents: &[Extent]) -> Result<u32, Failure> {
-    let length: u64 = extents.iter().map(|it| u64::from(it.length)).sum();
+fn data_length(ranges: &[GuestRange]) -> Result<u32, Failure> {
+    let length: u64 = ranges.iter().map(|it| u64::from(it.length)).sum();
     length.try_into().ok().filter(|_| length.is_multiple_of(SECTOR_BYTES)).ok_or(Failure::BadData)
 }
 
 #[inline]
 fn take_front<T: FromBytes + IntoBytes>(
-    extents: &mut Vec<Extent>,
+    ranges: &mut Vec<GuestRange>,
     memory: &impl ReadGuest,
 ) -> Option<T> {
     let mut value = T::new_zeroed();
     let mut unfilled = value.as_mut_bytes();
     while !unfilled.is_empty() {
-        let first = extents.first_mut()?;
+        let first = ranges.first_mut()?;
         let part = unfilled.split_off_mut(..unfilled.len().min(first.length as usize))?;
         memory.read(first.address, part)?;
         first.address.0 += part.len() as u64;
         first.length -= part.len() as u32;
         if first.length == 0 {
-            extents.remove(0);
+            ranges.remove(0);
         }
     }
     Some(value)

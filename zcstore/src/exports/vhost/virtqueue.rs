@@ -136,7 +136,9 @@ impl Virtqueue {
             _ => *place = Some(status),
         }
         if self.recovered.pop_front().is_none() {
-            self.inflight.iter_mut().for_each(|it| it.note_taken(head));
+            if let Some(inflight) = &mut self.inflight {
+                inflight.note_taken(head);
+            }
             self.next_available += 1;
         }
         self.in_flight += 1;
@@ -172,7 +174,9 @@ impl Virtqueue {
             return self.stop_over(QueueFault::NoStatus);
         }
         self.vring.put_used(self.next_used, head, outcome.as_ref().map_or(0, |&bytes| bytes) + 1);
-        self.inflight.iter().for_each(|it| it.note_used(head));
+        if let Some(inflight) = &self.inflight {
+            inflight.note_used(head);
+        }
         self.next_used += 1;
     }
 
@@ -188,7 +192,9 @@ impl Virtqueue {
         let old = std::mem::replace(&mut self.published_used, self.next_used);
         if old != self.next_used {
             let wants_interrupt = self.vring.publish_used(old, self.next_used);
-            self.inflight.iter().for_each(|it| it.note_published(self.next_used));
+            if let Some(inflight) = &self.inflight {
+                inflight.note_published(self.next_used);
+            }
             if wants_interrupt {
                 signal(&self.signals.call);
             }

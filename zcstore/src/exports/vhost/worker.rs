@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
-use std::time::Instant;
 
 use zcstore_client::{Completion, Disk, DiskQueue, Error, Request, Segment, SegmentRequest};
-use zcstore_os::{Event, Linger, Pacer, Poller, Waker};
+use zcstore_os::{Event, Poller, Waker};
 
-use super::chain::{Chain, Extent, Head};
+use super::chain::{Chain, GuestRange, Head};
 use super::config::Serial;
 use super::memory::GuestMemory;
 use super::request::{Command, Failure, take_command};
 use super::virtqueue::{QueueIndex, Virtqueue};
-use crate::exports::{Counters, Recorder};
+use crate::exports::counters::{Counters, Recorder};
+use crate::exports::polling::{DataPath, Turn};
 
 /// Requests in flight, and their segments. More wait in the guest's rings.
 const DEPTH: usize = 1024;
@@ -33,6 +33,7 @@ pub struct Settings {
 }
 
 pub struct Worker {
+    orders: Receiver<Order>,
     virtqueues: Vec<Virtqueue>,
     /// Which of them goes first, so that a full disk queue starves none.
     first: usize,
@@ -57,14 +58,44 @@ struct UserData {
     read_bytes: u32,
 }
 
+impl DataPath for Worker {
+    /// Its work is over once the main thread hangs up.
+    fn turn(&mut self) -> anyhow::Result<Option<Turn>> {
+        loop {
+            match self.orders.try_recv() {
+                Ok(order) => order(self),
+                Err(TryRecvError::Disconnected) => return Ok(None),
+                Err(TryRecvError::Empty) => break,
+            }
+        }
+        let (started, completed) = (self.start_requests(), self.finish_requests());
+        let (has_worked, in_flight) = (started + completed > 0, self.disk_queue.in_flight());
+        Ok(Some(Turn { has_worked, completed, in_flight, may_linger: true }))
+    }
+
+    fn sleep(&mut self) {
+        self.disk_queue.arm();
+        if self.disk_queue.in_flight() == DEPTH || self.virtqueues.iter().all(Virtqueue::arm) {
+            self.poller.collect(true, drop);
+        }
+        self.virtqueues.iter().for_each(|virtqueue| virtqueue.vring.suppress_kicks());
+    }
+}
+
 impl Worker {
     /// `waker` signals that there are orders.
-    pub fn new(disk: &Disk, waker: &Waker, counters: Arc<Counters>) -> anyhow::Result<Self> {
+    pub fn new(
+        disk: &Disk,
+        orders: Receiver<Order>,
+        waker: &Waker,
+        counters: Arc<Counters>,
+    ) -> anyhow::Result<Self> {
         let (mut disk_queue, poller) =
             (disk.open_queue_for_segments(DEPTH, SEGMENTS)?, Poller::new()?);
         poller.watch(waker.event(), 0)?;
         poller.watch(Event::input(&disk_queue.descriptor()?), 0)?;
         Ok(Self {
+            orders,
             virtqueues: Vec::new(),
             first: 0,
             memory: GuestMemory::default(),
@@ -77,43 +108,6 @@ impl Worker {
             recorder: Recorder::new(counters),
             uncounted: 0,
         })
-    }
-
-    /// Serves until the main thread hangs up.
-    pub fn run(mut self, orders: &Receiver<Order>) {
-        let (mut pacer, mut linger, mut last_work) =
-            (Pacer::default(), Linger::new(Linger::usual()), Instant::now());
-        loop {
-            match orders.try_recv() {
-                Ok(order) => {
-                    order(&mut self);
-                    continue;
-                }
-                Err(TryRecvError::Disconnected) => return,
-                Err(TryRecvError::Empty) => {}
-            }
-            let (started, completed, now) =
-                (self.start_requests(), self.finish_requests(), Instant::now());
-            linger.note(completed);
-            if started + completed > 0 {
-                last_work = now;
-                pacer.worked();
-            } else if pacer.may_poll()
-                && now < last_work + linger.time(now, self.disk_queue.in_flight())
-            {
-                pacer.idle();
-            } else {
-                self.sleep();
-            }
-        }
-    }
-
-    fn sleep(&mut self) {
-        self.disk_queue.arm();
-        if self.disk_queue.in_flight() == DEPTH || self.virtqueues.iter().all(Virtqueue::arm) {
-            self.poller.collect(true, drop);
-        }
-        self.virtqueues.iter().for_each(|it| it.vring.suppress_kicks());
     }
 
     /// Returns how many it has taken.
@@ -258,20 +252,20 @@ impl Worker {
 
 #[inline]
 fn translate<'a>(
-    extents: &[Extent],
+    ranges: &[GuestRange],
     memory: &GuestMemory,
     segments: &'a mut Vec<Segment>,
 ) -> Result<std::vec::Drain<'a, Segment>, Failure> {
-    let added = extents.iter().try_for_each(|&it| memory.add_segments(it, segments));
+    let added = ranges.iter().try_for_each(|&it| memory.add_segments(it, segments));
     added.and(Some(segments.drain(..))).ok_or(Failure::OutsideMemory)
 }
 
 /// Stores as much of `data` as fits, and returns how much.
-fn store(data: &[u8], extents: &[Extent], memory: &GuestMemory) -> Result<u32, Failure> {
+fn store(data: &[u8], ranges: &[GuestRange], memory: &GuestMemory) -> Result<u32, Failure> {
     let mut done = 0;
-    for extent in extents {
-        let end = data.len().min(done + extent.length as usize);
-        memory.write(extent.address, &data[done..end]).ok_or(Failure::OutsideMemory)?;
+    for range in ranges {
+        let end = data.len().min(done + range.length as usize);
+        memory.write(range.address, &data[done..end]).ok_or(Failure::OutsideMemory)?;
         done = end;
     }
     Ok(done as u32)

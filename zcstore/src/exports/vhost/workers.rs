@@ -14,7 +14,8 @@ use super::memory::GuestMemory;
 use super::virtqueue::{QueueIndex, Virtqueue};
 use super::vring::RingIndex;
 use super::worker::{Order, Settings, Worker};
-use crate::exports::Counters;
+use crate::exports::counters::Counters;
+use crate::exports::polling;
 
 /// How long a queue that is stopped waits for the target to answer its requests.
 const DRAIN_TIME: Duration = Duration::from_millis(500);
@@ -47,10 +48,12 @@ impl Handle {
         let its_waker = waker.clone();
         let build = move || {
             cpu.map_or(Ok(()), host::pin_thread)?;
-            Worker::new(&disk, &its_waker, counters)
+            Worker::new(&disk, inbox, &its_waker, counters)
         };
         let run = move || match build() {
-            Ok(worker) if tell_started.send(Ok(())).is_ok() => worker.run(&inbox),
+            Ok(mut worker) if tell_started.send(Ok(())).is_ok() => {
+                polling::run(&mut worker).expect("no turn of a worker fails");
+            }
             built => drop(tell_started.send(built.map(drop))),
         };
         let thread = spawn_thread(format!("worker-{index}"), run)?;

@@ -11,7 +11,7 @@ use rustix::io::{ioctl_fionread, retry_on_intr};
 use rustix::net::{RecvFlags, recv};
 
 use super::Client;
-use crate::exports::nbd::request::reaches_disconnect;
+use crate::exports::nbd::header::reaches_disconnect;
 use crate::exports::nbd::worker::Worker;
 
 impl Client {
@@ -55,10 +55,10 @@ impl Client {
         Ok(stream.get(payload..).is_some_and(reaches_disconnect))
     }
 
-    /// Gives up the jobs that are not in the worker's hands, and those too unless they are owed.
+    /// Gives up the requests that are not in the worker's hands, and those too unless they are owed.
     pub fn abandon(self, worker: &mut Worker) {
-        let arriving = self.arriving.map(|it| it.job);
-        self.answers.into_iter().chain(arriving).for_each(|job| worker.release(job));
+        let arriving = self.arriving.map(|it| it.request);
+        self.answers.into_iter().chain(arriving).for_each(|request| worker.release(request));
         if !self.has_disconnected {
             worker.cancel(self.id);
         }

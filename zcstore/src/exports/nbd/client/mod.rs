@@ -17,9 +17,9 @@ use zcstore_os::Event;
 
 pub use self::departure::log_departure;
 pub use self::receive::Intake;
-use super::job::ClientNumber;
-use super::request::{Command, Extensions, Header};
-use super::worker::{JobId, Worker};
+use super::header::{Command, Extensions, Header};
+use super::request::{ClientNumber, RequestId};
+use super::worker::Worker;
 
 /// Headers taken at a time, and slices in one call.
 const BATCH: usize = 64;
@@ -30,7 +30,7 @@ const SEND_BUFFER_BYTES: usize = 256 << 10;
 /// A write whose data is arriving.
 #[derive(Clone, Copy)]
 struct Arriving {
-    job: JobId,
+    request: RequestId,
     bytes: usize,
     arrived: usize,
 }
@@ -39,15 +39,17 @@ pub struct Client {
     id: ClientNumber,
     socket: UnixStream,
     geometry: Geometry,
+    /// What its writes must be multiples of.
+    minimum_size: u32,
     extensions: Extensions,
     /// Headers that have been taken off the socket, the last perhaps in part.
     headers: VecDeque<u8>,
     arriving: Option<Arriving>,
     /// Writes come in runs, and looking ahead for more headers then finds none.
     expects_write: bool,
-    answers: VecDeque<JobId>,
+    answers: VecDeque<RequestId>,
     sent_of_first: usize,
-    jobs: usize,
+    requests: usize,
     bytes: usize,
     can_read: bool,
     can_write: bool,
@@ -67,23 +69,25 @@ impl Client {
         id: ClientNumber,
         socket: UnixStream,
         geometry: Geometry,
+        minimum_size: u32,
         extensions: Extensions,
     ) -> io::Result<Self> {
         sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER_BYTES)?;
-        let (headers, arriving, expects_write, answers, sent_of_first, jobs, bytes) =
+        let (headers, arriving, expects_write, answers, sent_of_first, requests, bytes) =
             Default::default();
         let (can_read, can_write) = (true, true);
         Ok(Self {
             id,
             socket,
             geometry,
+            minimum_size,
             extensions,
             headers,
             arriving,
             expects_write,
             answers,
             sent_of_first,
-            jobs,
+            requests,
             bytes,
             can_read,
             can_write,
@@ -102,12 +106,12 @@ impl Client {
         (self.can_read, self.can_write, self.may_have_gone) = (true, true, true);
     }
 
-    pub fn answer(&mut self, job: JobId) {
-        self.answers.push_back(job);
+    pub fn answer(&mut self, request: RequestId) {
+        self.answers.push_back(request);
     }
 
     pub fn is_idle(&self) -> bool {
-        self.jobs == 0 && !self.has_left_requests()
+        self.requests == 0 && !self.has_left_requests()
     }
 
     /// Whether it has sent `NBD_CMD_DISC` and all before that has been served.
@@ -132,7 +136,8 @@ impl Client {
         if self.answers.is_empty() || !self.can_write {
             return Ok(false);
         }
-        let answers = self.answers.iter().take(BATCH).flat_map(|&job| worker.job(job).answer());
+        let answers =
+            self.answers.iter().take(BATCH).flat_map(|&request| worker.request(request).answer());
         let mut slices: SmallVec<[_; 2 * BATCH]> = answers.map(IoSlice::new).collect();
         let mut unsent = &mut slices[..];
         IoSlice::advance_slices(&mut unsent, self.sent_of_first);
@@ -144,7 +149,7 @@ impl Client {
             _ => self.sent_of_first += written?,
         }
         while let Some(&id) = self.answers.front()
-            && let bytes = worker.job(id).answer().map(<[u8]>::len).sum()
+            && let bytes = worker.request(id).answer().map(<[u8]>::len).sum()
             && let Some(rest) = self.sent_of_first.checked_sub(bytes)
         {
             self.sent_of_first = rest;
@@ -155,13 +160,13 @@ impl Client {
 
     fn retire_first_answer(&mut self, worker: &mut Worker) {
         if let Some(id) = self.answers.pop_front() {
-            self.jobs -= 1;
-            self.bytes -= self.weight(&worker.job(id).header);
+            self.requests -= 1;
+            self.bytes -= self.weight(&worker.request(id).header);
             worker.release(id);
         }
     }
 
-    /// About how much of the pool a request takes: a large buffer, unless its blocks fit a small
+    /// About how much memory a request takes: a large buffer, unless its blocks fit a small
     /// one. Long reads count fourfold, so that their data is still in the cache when it is sent.
     fn weight(&self, header: &Header) -> usize {
         let lead = (header.offset % self.geometry.io_alignment as u64) as usize;

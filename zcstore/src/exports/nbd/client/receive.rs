@@ -7,17 +7,18 @@ use std::io::{self, ErrorKind, IoSliceMut, Read};
 
 use rustix::net::{RecvFlags, recv};
 use smallvec::SmallVec;
+use zcstore_client::Geometry;
 
 use super::{Arriving, BATCH, Client};
-use crate::exports::nbd::job::{Job, Segment};
-use crate::exports::nbd::request::{Command, Errno, HEADER_BYTES, Header};
+use crate::exports::nbd::header::{Command, Errno, HEADER_BYTES, Header};
+use crate::exports::nbd::request::{NbdRequest, Segment};
 use crate::exports::nbd::worker::Worker;
 
 /// Reads of the socket before what they brought is passed on.
 const READS_PER_TURN: usize = 16;
 
 /// What one client may have under way, unless it is a single request.
-const MAX_JOBS: usize = 256;
+const MAX_REQUESTS: usize = 256;
 const MAX_BYTES: usize = 8 << 20;
 
 /// What becomes of a client's new requests.
@@ -76,47 +77,48 @@ impl Client {
             worker.order_before_later(self.id);
             return Ok(true);
         }
-        if self.jobs >= MAX_JOBS || (self.jobs > 0 && self.bytes + self.weight(&header) > MAX_BYTES)
+        if self.requests >= MAX_REQUESTS
+            || (self.requests > 0 && self.bytes + self.weight(&header) > MAX_BYTES)
         {
             return Ok(false);
         }
-        let job =
-            match header.check(self.geometry.capacity, self.geometry.read_only).err().or(refusal) {
-                Some(error) => Job::refused(self.id, header, error),
-                None => Job::new(self.id, header, self.geometry),
-            };
-        let Some(job) = worker.admit(job) else { return Ok(false) };
+        let Geometry { capacity, read_only, .. } = self.geometry;
+        let request = match header.check(capacity, read_only, self.minimum_size).err().or(refusal) {
+            Some(error) => NbdRequest::refused(self.id, header, error),
+            None => NbdRequest::new(self.id, header, self.geometry),
+        };
+        let Some(request) = worker.admit(request) else { return Ok(false) };
         self.headers.drain(..HEADER_BYTES);
-        self.jobs += 1;
+        self.requests += 1;
         self.bytes += self.weight(&header);
         self.expects_write = header.command == Command::Write;
         match header.payload_bytes() {
-            0 => worker.start(job),
-            bytes => self.arriving = Some(Arriving { job, bytes, arrived: 0 }),
+            0 => worker.start(request),
+            bytes => self.arriving = Some(Arriving { request, bytes, arrived: 0 }),
         }
         Ok(true)
     }
 
     fn read(&mut self, worker: &mut Worker) -> io::Result<usize> {
-        let Some(Arriving { job: id, bytes, arrived }) = self.arriving else {
+        let Some(Arriving { request: id, bytes, arrived }) = self.arriving else {
             return self.read_headers();
         };
-        let job = worker.job_mut(id);
+        let request = worker.request_mut(id);
         let left = bytes - arrived;
         let mut next_header = [0; HEADER_BYTES];
-        let count = if job.segments.is_empty() {
+        let count = if request.segments.is_empty() {
             // The data of a write that was refused.
             self.socket.read(&mut [0; 16 << 10][..left.min(16 << 10)])?
         } else {
             let places =
-                job.segments.iter_mut().map(Segment::bytes_mut).chain([&mut next_header[..]]);
+                request.segments.iter_mut().map(Segment::bytes_mut).chain([&mut next_header[..]]);
             let mut places: SmallVec<[_; 8]> = places.map(IoSliceMut::new).collect();
             let mut unfilled = &mut places[..];
             IoSliceMut::advance_slices(&mut unfilled, arrived);
             self.socket.read_vectored(unfilled)?
         };
         self.arriving =
-            (count < left).then_some(Arriving { job: id, bytes, arrived: arrived + count });
+            (count < left).then_some(Arriving { request: id, bytes, arrived: arrived + count });
         if count >= left {
             self.headers.extend(&next_header[..count - left]);
             worker.start(id);

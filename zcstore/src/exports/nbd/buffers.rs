@@ -2,7 +2,7 @@
 
 use zcstore_client::{Buffer, Disk, Error};
 
-use super::request::MAX_PAYLOAD;
+use super::header::MAX_PAYLOAD;
 
 const SMALL_BYTES: usize = 4096;
 const SMALL_COUNT: usize = 1024;
@@ -13,12 +13,12 @@ pub const LARGE_BYTES: usize = 256 << 10;
 const LARGE_TOTAL: usize = 2 * (MAX_PAYLOAD as usize + 4 * LARGE_BYTES);
 
 /// The idle ones. The last to come back goes out first, while it is still in the cache.
-pub struct Pool {
+pub struct IdleBuffers {
     small_bytes: usize,
     idle: [Vec<Buffer>; 2],
 }
 
-impl Pool {
+impl IdleBuffers {
     pub fn lend(disk: &Disk) -> Result<Self, Error> {
         let small_bytes = disk.geometry().io_alignment.clamp(SMALL_BYTES, LARGE_BYTES);
         let small = disk.lend(SMALL_COUNT, small_bytes)?;
@@ -43,7 +43,9 @@ impl Pool {
 
     /// A buffer that [`Self::covers`] has promised.
     pub fn take(&mut self, length: usize) -> Buffer {
-        self.idle[self.class(length)].pop().expect("a job is admitted only with all its buffers")
+        self.idle[self.class(length)]
+            .pop()
+            .expect("a request is admitted only with all its buffers")
     }
 
     pub fn give_back(&mut self, buffer: Buffer) {

@@ -1,0 +1,104 @@
+//! An export's disk, from its claim to the release of that.
+
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use zcstore_cli::say_ready;
+use zcstore_client::{Access, Disk, DiskOptions, DiskStatus, Request};
+use zcstore_client_flags::blame_flags;
+
+use super::health::HealthPage;
+use super::state::State;
+
+/// How long an export that is stopping waits for its last flush.
+const FLUSH_TIME: Duration = Duration::from_millis(700);
+
+/// Its claim outlasts the process. So even an export that fails must end by calling
+/// [`close`](Self::close), or [`leave`](Self::leave) if its user is still there.
+#[must_use]
+pub struct ExportedDisk {
+    disk: Arc<Disk>,
+    access: Access,
+    state_path: PathBuf,
+}
+
+impl ExportedDisk {
+    pub fn open(options: &DiskOptions, state: State, health: &HealthPage) -> anyhow::Result<Self> {
+        let disk = Arc::new(Disk::open_with_state(options, state.file).map_err(blame_flags)?);
+        health.show(&disk);
+        Ok(Self { disk, access: options.connection.access, state_path: state.path })
+    }
+
+    /// Whether it has the volume's claim.
+    pub fn is_only_writer(&self) -> bool {
+        self.access == Access::Exclusive && !self.geometry().read_only
+    }
+
+    /// What every write must be a multiple of. To write part of a block is to read, modify and
+    /// write all of it, which could undo what another writer does to the rest.
+    pub fn smallest_write(&self) -> u32 {
+        if self.access == Access::ReadWrite { self.geometry().io_alignment as u32 } else { 1 }
+    }
+
+    pub fn state_path(&self) -> &Path {
+        &self.state_path
+    }
+
+    /// Says that the export serves at `path`.
+    pub fn say_ready(&self, path: &Path) {
+        let geometry = self.geometry();
+        let kind = if geometry.read_only { "read-only" } else { "writable" };
+        say_ready(format_args!("ready on {}, {} bytes, {kind}", path.display(), geometry.capacity));
+    }
+
+    /// Leaves the claim and the state file to a successor, which is then the same client and knows
+    /// what is unflushed.
+    pub fn leave(self) -> anyhow::Result<()> {
+        self.check_not_given_up()
+    }
+
+    /// Flushes, releases the claim and removes the state file. Nothing may use the disk any more.
+    pub fn close(self) -> anyhow::Result<()> {
+        self.check_not_given_up()?;
+        let had_claim = self.is_only_writer();
+        if !self.is_flushed() {
+            self.flush().context("some changes have not been flushed")?;
+        } else if had_claim && self.status() != DiskStatus::Connected {
+            // This waits a moment for the connection that a release takes.
+            let _ = self.flush();
+        }
+        let was_connected = self.status() == DiskStatus::Connected;
+        let closed = Disk::clone(&self).close().inspect_err(|error| log::warn!("{error}"));
+        if had_claim && !(was_connected && closed.is_ok()) {
+            log::warn!(
+                "the target was not reached, so the volume may stay claimed; start and stop this export again, or run `zcstore admin release` on the target's machine"
+            );
+        }
+        Ok(())
+    }
+
+    fn check_not_given_up(&self) -> anyhow::Result<()> {
+        match self.status() {
+            DiskStatus::Ended(error) => bail!("the volume was given up: {error}"),
+            _ => Ok(()),
+        }
+    }
+
+    fn flush(&self) -> anyhow::Result<()> {
+        let (mut queue, mut completions) = (self.open_queue(1)?, Vec::new());
+        queue.submit(Request::flush())?;
+        queue.wait(&mut completions, FLUSH_TIME);
+        Ok(completions.pop().context("the volume does not answer")?.result?)
+    }
+}
+
+impl Deref for ExportedDisk {
+    type Target = Disk;
+
+    fn deref(&self) -> &Disk {
+        &self.disk
+    }
+}

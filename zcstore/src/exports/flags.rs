@@ -1,0 +1,86 @@
+//! The flags that the exports share.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use zcstore_cli::{ListeningSocket, MetricsFlags, prepare_for_writeback};
+use zcstore_client::{Access, DiskOptions};
+
+use super::state::{State, StateFlag};
+use crate::connect::DiskFlags;
+
+#[derive(Debug, Args)]
+pub struct ExportFlags {
+    /// Export the volume read-only; other clients can still write it
+    #[arg(long, conflicts_with = "shared")]
+    read_only: bool,
+
+    /// Let other clients write the volume too; mounting an ordinary file system twice destroys it
+    ///
+    /// A shared export takes only writes of whole blocks of the volume.
+    #[arg(long)]
+    shared: bool,
+
+    /// Disconnect any client that is writing the volume, and become its only writer
+    ///
+    /// Use this flag to replace a client that has hung. Do not leave it in a service's
+    /// configuration, where every start would take the volume from whoever has it.
+    #[arg(long, conflicts_with_all = ["read_only", "shared"])]
+    take_over: bool,
+
+    #[command(flatten)]
+    pub state: StateFlag,
+
+    #[command(flatten)]
+    disk: DiskFlags,
+
+    #[command(flatten)]
+    pub metrics: MetricsFlags,
+}
+
+impl ExportFlags {
+    /// Starts the log, and returns the library's options.
+    pub fn start(&self) -> DiskOptions {
+        let access = match (self.read_only, self.shared) {
+            (true, _) => Access::ReadOnly,
+            (false, true) => Access::ReadWrite,
+            (false, false) => Access::Exclusive,
+        };
+        let mut options = self.disk.start(access);
+        options.take_over = self.take_over;
+        prepare_for_writeback();
+        options
+    }
+
+    /// The same for an export under a kernel, which takes an error far worse than a wait.
+    pub fn start_patient(&self) -> DiskOptions {
+        let mut options = self.start();
+        options.reconnect_timeout = self.disk.reconnect_timeout.unwrap_or(Duration::MAX);
+        options
+    }
+}
+
+/// The flags of an export that listens on a Unix socket.
+#[derive(Debug, Args)]
+pub struct SocketFlags {
+    /// The path of the Unix socket to listen on; anyone who may write to the socket can use the
+    /// volume
+    #[arg(long, value_name = "PATH")]
+    pub socket: PathBuf,
+
+    #[command(flatten)]
+    pub common: ExportFlags,
+}
+
+impl SocketFlags {
+    pub fn open_state(&self, options: &DiskOptions) -> anyhow::Result<State> {
+        // Otherwise a volume could be claimed or taken over for nothing.
+        ListeningSocket::check_free(&self.socket, "--socket")?;
+        State::open(self.common.state.for_socket(&self.socket, options)?)
+    }
+
+    pub fn listen(&self) -> anyhow::Result<ListeningSocket> {
+        ListeningSocket::open(&self.socket, "--socket")
+    }
+}
