@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use rustix::fs::MemfdFlags;
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
-use zcstore_client::{Disk, DiskOptions, Request, SegmentRequest};
+use zcstore_client::{Request, SegmentRequest};
 use zcstore_harness::virtio::Ram;
-use zcstore_harness::{Backend, Deployment, PATIENCE, Stack, Wire, wait_for};
+use zcstore_harness::{Backend, PATIENCE, Stack, Wire, wait_for};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
@@ -25,9 +25,7 @@ fn settle(counted: &mut Region<'_, System>) {
 #[test]
 fn requests_allocate_nothing_and_aligned_buffers_stay_in_place() {
     let stack = Stack::new(Backend::plain(Wire::Shm));
-    let mut options = DiskOptions::default();
-    options.connection = Deployment::options(&stack.channel);
-    let disk = Disk::open(&options).unwrap();
+    let disk = stack.open_disk();
     let (mut idle, mut queue) = (disk.lend(DEPTH, 4096).unwrap(), disk.open_queue(DEPTH).unwrap());
     let mut completions = Vec::with_capacity(DEPTH);
     // A call goes through both control threads behind the last of set-up, so they are done with it.

@@ -6,8 +6,9 @@ mod regions;
 
 use std::sync::Arc;
 
-use zcstore_os::{Clock, SystemClock, host};
-use zcstore_protocol::control::{self, Client, ClientId};
+use zcstore_os::{Clock, SystemClock};
+use zcstore_protocol::control::channel::Call;
+use zcstore_protocol::control::{self, Client, ClientId, Features, Text};
 use zcstore_protocol::{self as protocol, Capacity, limits};
 use zcstore_transport::InitiatorChannel;
 
@@ -15,8 +16,9 @@ pub use self::extents::Extent;
 pub(crate) use self::opening::Negotiated;
 use crate::control::Control;
 use crate::data_path::{DataPath, checked_depth};
+use crate::host::{new_client_id, this_host};
 use crate::polling::block_on;
-use crate::{Error, Geometry, Options, Queue};
+use crate::{Access, Error, Geometry, Options, Queue};
 
 /// An attachment to one volume. Share it between threads and give each its own [`Queue`].
 ///
@@ -51,10 +53,30 @@ impl Connection {
         options: &Options,
         access: impl FnOnce(ClientId) -> control::Access,
     ) -> Result<Self, Error> {
+        let client = Client { id: new_client_id()?, ..Client::default() };
+        let access = access(client.id);
+        let io_timeout = limits::io_timeout(options.io_timeout).map_err(Error::invalid)?;
         let control = Arc::new(Control::new(channel, clock.clone(), options.control_timeout));
-        let client =
-            Client { id: ClientId(host::random().map_err(Error::resources)?), ..Client::default() };
-        block_on(&*clock, Self::negotiate(control, options, access(client.id), client))
+        let volume = Text::of(options.volume.as_deref().unwrap_or_default());
+        let (features, host) = (Features::OURS, this_host());
+        let open = Call::Open { features, volume, io_timeout, access, client, host };
+        block_on(&*clock, Self::negotiate(control, options, open))
+    }
+
+    /// Another connection to the same volume, which must have lost nothing meanwhile.
+    pub(crate) fn open_again(&self, access: Access) -> Result<Self, Error> {
+        let new = Self::open(&Options { access, ..self.options.clone() })?;
+        let [was, is] =
+            [self, &new].map(|side| (side.negotiated.admission.volume, side.negotiated.lineage));
+        if was != is {
+            let fault = control::Fault::new(
+                control::Role::Target,
+                control::Cause::OtherVolume,
+                "now has another volume",
+            );
+            return Err(Error::ended(&fault));
+        }
+        Ok(new)
     }
 
     /// The volume's size and alignment. The size rises if the volume grows.

@@ -64,12 +64,6 @@ impl<T> DataPath<T> {
         &self.bounds.geometry
     }
 
-    /// Whether the peers accept a region of this connection on this queue.
-    #[inline]
-    pub fn knows(&self, region: RegionId) -> bool {
-        self.bounds.region_bytes.get(region.index()).is_some()
-    }
-
     /// The message for `command`, whose buffer must be lent to this connection and long enough.
     #[inline]
     pub fn message(&self, command: Command<'_, Buffer>) -> Result<protocol::Request, Error> {

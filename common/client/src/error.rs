@@ -101,8 +101,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Why it happened. Decide by this, never by the text. A peer of the first release gives no
-    /// cause, so its refusals have [`Cause::Unknown`].
+    /// Why it happened. Decide by this, never by the text.
     pub fn cause(&self) -> Cause {
         match self {
             Self::Invalid(_) => Cause::Invalid,
@@ -144,6 +143,14 @@ impl Error {
 
     pub(crate) fn invalid(what: impl fmt::Display) -> Self {
         Self::Invalid(what.to_string())
+    }
+
+    /// A client without a claim wants to change part of a block of `block_bytes`.
+    pub(crate) fn partial_block(block_bytes: usize) -> Self {
+        Self::Invalid(format!(
+            "a write to part of a block could undo another client's write; write whole blocks of \
+             {block_bytes} bytes, or claim the volume with exclusive access"
+        ))
     }
 
     pub(crate) fn resources(error: std::io::Error) -> Self {

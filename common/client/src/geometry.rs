@@ -26,6 +26,12 @@ pub struct Geometry {
 }
 
 impl Geometry {
+    /// Whether a range has no part of a block.
+    #[inline]
+    pub(crate) fn is_whole_blocks(&self, offset: u64, length: u64) -> bool {
+        length == 0 || (offset | length) & (self.io_alignment as u64 - 1) == 0
+    }
+
     pub(crate) fn new(geometry: protocol::Geometry, durable: bool) -> Self {
         Self {
             capacity: geometry.capacity,

@@ -52,6 +52,7 @@ mod dial;
 mod disk;
 mod error;
 mod geometry;
+mod host;
 mod monitor;
 mod options;
 mod polling;
@@ -68,7 +69,7 @@ pub use disk::{
 };
 pub use error::{Error, Failure, Peer};
 pub use geometry::Geometry;
-pub use monitor::{Monitor, TargetStatus, VolumePath, VolumeStatus};
+pub use monitor::{ClaimStatus, Monitor, TargetStatus, VolumePath, VolumeStatus};
 pub use options::{Access, Options};
 pub use queue::Queue;
 pub use request::{Buffer, Completion, Rejected, Request, Unwritten};
@@ -78,8 +79,7 @@ pub use zcstore_protocol::control::Cause;
 /// The most requests that a queue can have in flight.
 pub const MAX_DEPTH: usize = zcstore_protocol::limits::MAX_DEPTH as usize;
 
-/// The most queues that a connection can have open. With a relay or target of the first release,
-/// those that it has closed count too.
+/// The most queues that a connection can have open.
 pub const MAX_QUEUES: usize = zcstore_protocol::limits::MAX_QUEUES;
 
 // Which types may cross threads is part of the interface, and a new field could change it unseen.

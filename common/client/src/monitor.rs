@@ -1,11 +1,11 @@
 //! A tenant's view of its volumes.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use zcstore_os::SystemClock;
 use zcstore_protocol::control::channel::Answer;
-use zcstore_protocol::control::{Access, Summary, VolumeId};
+use zcstore_protocol::control::{Access, ClaimSummary, Summary, VolumeId};
 use zcstore_protocol::limits::{MAX_TARGETS, MAX_TENANTS};
 
 use crate::polling::block_on;
@@ -45,6 +45,30 @@ pub struct VolumePath {
     pub problem: Option<String>,
 }
 
+/// Who has the claim that keeps other writers from a volume.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ClaimStatus {
+    /// The client's tenant.
+    pub tenant: String,
+    /// The name of the client's machine. Empty if the client has not given one.
+    pub host: String,
+    /// When the client was last known to be connected, unless it is now.
+    pub away_since: Option<SystemTime>,
+}
+
+impl ClaimStatus {
+    fn new(ClaimSummary { tenant, host, away_since }: ClaimSummary) -> Self {
+        let epoch = SystemTime::UNIX_EPOCH;
+        let time = |seconds| epoch.checked_add(Duration::from_secs(seconds)).unwrap_or(epoch);
+        Self {
+            tenant: tenant.to_string(),
+            host: host.to_string(),
+            away_since: away_since.map(time),
+        }
+    }
+}
+
 /// One volume. The counts are the tenant's own, over all its connections.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -71,14 +95,16 @@ pub struct VolumeStatus {
     pub errors: u64,
     /// Requests that the scheduler has made wait.
     pub throttled: u64,
-    /// Whether any tenant has it open for writing; `None` if the relay or the target is too old to
-    /// say.
+    /// Whether any tenant has it open for writing. It is never `None`.
     pub has_writer: Option<bool>,
     /// Whether several targets can serve it.
     pub is_shared: bool,
-    /// The targets that have it and are up. It is empty if the relay is too old to say.
+    /// The targets that have it and are up.
     pub paths: Vec<VolumePath>,
+    /// The claim on it, as the target that has its lock sees that.
+    pub claim: Option<ClaimStatus>,
     id: Option<VolumeId>,
+    has_lock: bool,
 }
 
 impl Monitor {
@@ -112,7 +138,7 @@ impl Monitor {
         self.first.transport()
     }
 
-    /// The relay's targets, in its order of preference. It is empty if the relay is too old to say.
+    /// The relay's targets, in its order of preference.
     pub fn targets(&self) -> &[TargetStatus] {
         &self.targets
     }
@@ -181,7 +207,7 @@ impl VolumeStatus {
             has_writer,
             location,
             problem,
-            ..
+            claim,
         }: Summary,
         target: Option<&str>,
     ) -> Self {
@@ -205,7 +231,9 @@ impl VolumeStatus {
             has_writer: Some(has_writer),
             is_shared: location.is_shared,
             paths: target.map(path).into_iter().collect(),
+            claim: claim.map(ClaimStatus::new),
             id: location.id,
+            has_lock: location.has_lock,
         }
     }
 
@@ -240,6 +268,53 @@ impl VolumeStatus {
             self.geometry = other.geometry;
         }
         (self.has_writer, self.id) = (self.has_writer.max(other.has_writer), self.id.or(other.id));
+        // A standby knows only what it last read. Without a lock holder, the latest news counts.
+        let rank = |status: &Self| {
+            let away_since = status.claim.as_ref().map(|claim| claim.away_since);
+            (status.has_lock, away_since == Some(None), away_since)
+        };
+        if rank(&other) > rank(self) {
+            (self.claim, self.has_lock) = (other.claim, other.has_lock);
+        }
         self.paths.extend(other.paths);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn view(has_lock: bool, claim: Option<(&str, Option<u64>)>) -> VolumeStatus {
+        let claim = claim.map(|(host, away_since)| ClaimSummary {
+            tenant: Default::default(),
+            host: host.to_owned().into(),
+            away_since,
+        });
+        let summary = Summary {
+            tenant: Default::default(),
+            volume: Default::default(),
+            geometry: crate::disk::identity::tests::negotiated().geometry,
+            is_durable: true,
+            activity: zcstore_protocol::control::decode(&[0; 8]).unwrap(),
+            has_writer: false,
+            location: zcstore_protocol::control::Location { id: None, is_shared: true, has_lock },
+            problem: None,
+            claim,
+        };
+        VolumeStatus::new(summary, None)
+    }
+
+    #[test]
+    fn the_lock_holder_knows_the_claim_best_and_then_the_latest_news() {
+        for (better, worse) in [
+            (view(true, None), view(false, Some(("stale", None)))),
+            (view(true, Some(("new", Some(1)))), view(false, Some(("stale", Some(u64::MAX))))),
+            (view(false, Some(("new", Some(2)))), view(false, Some(("stale", Some(1))))),
+        ] {
+            for (mut merged, other) in [(better.clone(), worse.clone()), (worse, better.clone())] {
+                merged.merge(other);
+                assert_eq!(merged.claim, better.claim);
+            }
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use crate::{Buffer, Connection, Error, Geometry, Options, Queue, Request};
+use crate::{Access, Buffer, Connection, Error, Geometry, Options, Queue, Request};
 
 /// A long call keeps this many requests of this size in flight.
 const DEPTH: usize = 16;
@@ -11,9 +11,12 @@ const BUFFER_BYTES: usize = 128 << 10;
 
 /// A volume that is used like a file: at any offset and length, one blocking call at a time.
 ///
-/// It copies through buffers of its own, where a [`Queue`] copies nothing. To change part of a
-/// block it reads the block and writes it back, so nobody else may write that block meanwhile.
-/// Like a queue, it stays on the thread that opened it.
+/// It copies through buffers of its own, where a [`Queue`] copies nothing. Like a queue, it stays on
+/// the thread that opened it.
+///
+/// To change part of a block it reads the block and writes it back, which could undo another
+/// client's write. So it first [claims](Access::Exclusive) the volume, until it is closed. That call
+/// fails with [`Cause::Claimed`](crate::Cause::Claimed) if there is another writer.
 #[derive(Debug)]
 pub struct Volume {
     queue: Queue,
@@ -91,6 +94,18 @@ impl Volume {
         self.connection.close()
     }
 
+    /// If the claim is refused, it shares the volume again.
+    fn claim(&mut self) -> Result<(), Error> {
+        let control = &self.connection.control;
+        crate::polling::block_on(&*control.clock, control.close())?;
+        let (connection, outcome) = match self.connection.open_again(Access::Exclusive) {
+            Ok(connection) => (connection, Ok(())),
+            Err(refusal) => (self.connection.open_again(Access::ReadWrite)?, Err(refusal)),
+        };
+        *self = Self::new(connection)?;
+        outcome
+    }
+
     fn range(&self, offset: u64, length: u64) -> Result<Range<u64>, Error> {
         let capacity = self.geometry.capacity;
         match offset.checked_add(length) {
@@ -116,6 +131,12 @@ impl Volume {
         change: impl Fn(u64, &mut [u8]),
     ) -> Result<Range<u64>, Error> {
         let range = self.range(offset, length)?;
+        if self.whole_blocks(&range) != range
+            && self.connection.options.access == Access::ReadWrite
+            && !self.geometry.read_only
+        {
+            self.claim()?;
+        }
         let (whole, unit) = (self.whole_blocks(&range), self.geometry.io_alignment);
         for end in [range.start..whole.start, whole.end..range.end] {
             if !end.is_empty() {

@@ -1,4 +1,4 @@
-//! Refusals, notices and old peers on a live connection.
+//! Refusals and notices on a live connection.
 
 use std::sync::Arc;
 use std::thread;

@@ -2,8 +2,10 @@
 
 #![expect(clippy::unwrap_used, reason = "these functions are tests, or parts of them")]
 
+mod claims;
 mod file;
 mod live;
+mod partial_blocks;
 mod proxy;
 mod recovery;
 mod requests;

@@ -1,40 +1,47 @@
-//! A stepped disk behind a proxy: reboots, evictions, growth and old peers.
+//! A stepped disk behind a proxy: reboots, evictions and growth.
 
 use std::sync::Arc;
 
 use zcstore_client::stepped::{State, SteppedDisk};
-use zcstore_client::{Cause, DiskOptions, DiskQueue, DiskStatus, Error, Request};
+use zcstore_client::{Cause, DiskOptions, DiskStatus, Error, Request};
 use zcstore_harness::{Backend, Stack, Wire, wait_for};
 use zcstore_os::SystemClock;
 use zcstore_protocol::control::channel::{Answer, Call};
-use zcstore_protocol::control::{ClientId, Fault, Intent, Notice, Role};
+use zcstore_protocol::control::{ClientId, Fault, Host, Intent, Notice, Role};
 
 use crate::proxy::Proxy;
 
-struct Rig {
-    stack: Stack,
-    proxy: Proxy,
-    options: DiskOptions,
-    state: State,
+pub struct Rig {
+    pub stack: Stack,
+    pub proxy: Proxy,
+    pub options: DiskOptions,
+    pub host: Host,
+    pub state: State,
 }
 
 impl Rig {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let (stack, proxy) = (Stack::new(Backend::plain(Wire::Shm)), Proxy::default());
         let (options, state) = (crate::options(&stack.channel), State::in_memory().unwrap());
-        Self { stack, proxy, options, state }
+        Self { stack, proxy, options, host: Host::default(), state }
     }
 
-    fn open(&self, id: u8) -> Result<SteppedDisk, Error> {
+    pub fn open(&self, id: u8) -> Result<SteppedDisk, Error> {
         let (proxy, channel) = (self.proxy.clone(), self.stack.channel.clone());
         let (dial, id) = (move || proxy.dial(&channel), ClientId([id; 16]));
-        let mut disk =
-            SteppedDisk::new(&self.options, dial, Arc::new(SystemClock), id, self.state.clone())?;
+        let mut disk = SteppedDisk::new(
+            &self.options,
+            dial,
+            Arc::new(SystemClock),
+            id,
+            self.host.clone(),
+            self.state.clone(),
+        )?;
         settle(&mut disk).map(|()| disk)
     }
 
     /// Has the connection end, and waits for what the disk makes of that.
-    fn end(&self, disk: &mut SteppedDisk, cause: Cause) -> Result<(), Error> {
+    pub fn end(&self, disk: &mut SteppedDisk, cause: Cause) -> Result<(), Error> {
         self.proxy.script().inserted.push_back(Answer::Ended(Fault::new(
             Role::Target,
             cause,
@@ -65,10 +72,14 @@ fn settle(disk: &mut SteppedDisk) -> Result<(), Error> {
     })
 }
 
-fn run(queue: &mut DiskQueue, request: Request) -> Result<(), Error> {
+pub fn run(disk: &mut SteppedDisk, request: Request) -> Result<(), Error> {
+    let mut queue = disk.open_queue(1).unwrap();
     queue.submit(request).unwrap();
     let mut completions = Vec::new();
-    wait_for("a completion", || (queue.poll(&mut completions) > 0).then_some(()));
+    wait_for("a completion", || {
+        disk.step();
+        (queue.poll(&mut completions) > 0).then_some(())
+    });
     completions.remove(0).result
 }
 
@@ -77,9 +88,9 @@ fn a_reboot_ends_a_disk_only_if_it_or_its_predecessor_left_a_change_unflushed() 
     for (is_flushed, is_restarted) in [(false, false), (false, true), (true, false), (true, true)] {
         let rig = Rig::new();
         let mut disk = rig.open(1).unwrap();
-        run(&mut disk.open_queue(1).unwrap(), Request::write_zeroes(0, 1)).unwrap();
+        run(&mut disk, Request::write_zeroes(0, 1)).unwrap();
         if is_flushed {
-            run(&mut disk.open_queue(1).unwrap(), Request::flush()).unwrap();
+            run(&mut disk, Request::flush()).unwrap();
         }
         rig.proxy.script().is_rebooted = true;
         let outcome = match is_restarted {
@@ -102,7 +113,7 @@ fn a_successor_resumes_the_client_with_a_higher_epoch() {
 }
 
 #[test]
-fn after_a_final_fault_only_a_new_client_may_try_and_never_after_an_eviction() {
+fn after_a_final_fault_only_a_fresh_start_may_try_and_never_after_an_eviction() {
     for cause in [Cause::TakenOver, Cause::Superseded, Cause::Evicted] {
         let mut rig = Rig::new();
         assert_eq!(rig.end(&mut rig.open(1).unwrap(), cause).unwrap_err().cause(), cause);
@@ -110,7 +121,7 @@ fn after_a_final_fault_only_a_new_client_may_try_and_never_after_an_eviction() {
         assert_eq!(rig.opens().len(), 1);
         rig.options.start_afresh = true;
         assert_eq!(rig.open(3).is_err(), cause == Cause::Evicted);
-        assert_eq!(rig.opens().last().unwrap().0, if cause == Cause::Evicted { 1 } else { 3 });
+        assert_eq!(rig.opens().last().unwrap().0, if cause == Cause::Superseded { 3 } else { 1 });
     }
 }
 

@@ -12,8 +12,7 @@ use crate::{Buffer, Error};
 impl Connection {
     /// Lends a new region and returns it as `count` zeroed buffers of `size` bytes.
     ///
-    /// They can be used on any queue. With a relay or target of the first release, that must be a
-    /// queue that is opened afterwards. A region stays lent until it is [reclaimed](Self::reclaim)
+    /// They can be used on any queue. A region stays lent until it is [reclaimed](Self::reclaim)
     /// or the connection closes, and a connection has at most 64.
     pub fn lend(&self, count: usize, size: usize) -> Result<Vec<Buffer>, Error> {
         block_on(&*self.control.clock, self.lend_pool(PoolId::next(), count, size))

@@ -73,6 +73,7 @@ impl ControlChannel {
                 self.queues.set(id.index(), None);
             }
             (Subject::Lend(_), Answer::Lent)
+            | (Subject::Release, Answer::Released)
             | (Subject::Summarize, Answer::Summary(_))
             | (Subject::SummarizeTarget, Answer::TargetSummary(_)) => {}
             (Subject::Map(length), Answer::Allocation(it)) if it.is_sound(length) => {}

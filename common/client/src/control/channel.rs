@@ -49,6 +49,7 @@ pub(super) enum Subject {
     SummarizeTarget,
     /// With its length.
     Map(u64),
+    Release,
     Close,
 }
 
@@ -202,6 +203,10 @@ impl ControlChannel {
             self.send(&Call::CloseQueue(id), Subject::CloseQueue(id))?;
         }
         Ok(())
+    }
+
+    pub fn release(&mut self) -> Result<AnswerSlot, CallError> {
+        Ok(self.send(&Call::Release, Subject::Release)?)
     }
 
     pub fn summarize(&mut self, index: u32) -> Result<AnswerSlot, CallError> {

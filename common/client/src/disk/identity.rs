@@ -2,11 +2,15 @@
 //! Nothing here does I/O or reads a clock.
 
 use zcstore_protocol::control::{
-    Admission, BootId, Cause, Client, ClientId, Epoch, Fault, Intent, Lineage, Role,
+    Admission, BootId, Cause, Client, ClientId, Epoch, Fault, Intent, Role,
 };
 
 use crate::connection::Negotiated;
 use crate::{Access, Error};
+
+/// An epoch counts the attempts of one boot in this many low bits, and boots above them. So only a
+/// new boot has to be synced, and a power cut never makes an epoch repeat.
+const ATTEMPT_BITS: u32 = 40;
 
 /// What makes a restarted disk the same client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,31 +24,55 @@ pub struct Identity {
     pub volume: Option<KnownVolume>,
     /// Why it has given the volume up, if it has.
     pub fault: Option<Cause>,
+    /// It has asked for a lasting claim, and does not know that to be gone.
+    pub may_hold_claim: bool,
+    /// Its id is from an earlier boot, and has not been admitted in this one.
+    pub has_rebooted: bool,
 }
 
 /// The volume as the latest admission described it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KnownVolume {
-    pub lineage: Lineage,
-    pub admission: Admission,
+    /// Changes when the target loses what had not been flushed.
+    pub cache: [u8; 16],
+    /// A version 1 state file may have none.
+    pub admission: Option<Admission>,
 }
 
 impl Identity {
     pub fn new(client: ClientId, access: Access, boot: BootId) -> Self {
-        Self { client, epoch: Epoch::default(), access, boot, volume: None, fault: None }
+        let (epoch, may_hold_claim, has_rebooted) = Default::default();
+        Self {
+            client,
+            epoch,
+            access,
+            boot,
+            volume: None,
+            fault: None,
+            may_hold_claim,
+            has_rebooted,
+        }
+    }
+
+    pub fn note_boot(&mut self, boot: BootId) {
+        if std::mem::replace(&mut self.boot, boot) != boot {
+            self.epoch.0 = (self.epoch.0 | ((1 << ATTEMPT_BITS) - 1)).saturating_add(1);
+            // Were it to resume, the target could not tell it from a clone.
+            (self.volume, self.has_rebooted) = (None, true);
+        }
     }
 
     /// Starts an attempt to connect. Save the identity before the result is sent.
-    pub fn next_attempt(&mut self, take_over: bool) -> Client {
+    pub fn next_attempt(&mut self, intent: Intent) -> Client {
         self.epoch.0 = self.epoch.0.saturating_add(1);
-        Client { id: self.client, epoch: self.epoch, intent: self.intent(take_over) }
+        Client { id: self.client, epoch: self.epoch, intent }
     }
 
     pub fn intent(&self, take_over: bool) -> Intent {
         match self.volume {
-            Some(KnownVolume { admission, .. }) => Intent::Resume(admission),
+            Some(KnownVolume { admission: Some(admission), .. }) => Intent::Resume(admission),
             None if take_over => Intent::TakeOver,
-            None => Intent::New,
+            _ => Intent::New,
         }
     }
 
@@ -56,23 +84,25 @@ impl Identity {
         capacity: u64,
         is_clean: bool,
     ) -> Result<(), Error> {
-        let is = KnownVolume { lineage: negotiated.lineage, admission: negotiated.admission };
+        let (cache, admission) = (negotiated.lineage.cache, negotiated.admission);
         let refuse =
             |cause, reason: &str| Err(Error::ended(&Fault::new(Role::Target, cause, reason)));
         match self.volume {
-            Some(was) if was.admission.volume != is.admission.volume => {
+            Some(KnownVolume { admission: Some(was), .. }) if was.volume != admission.volume => {
                 refuse(Cause::OtherVolume, OTHER_VOLUME)
             }
-            Some(was) if was.lineage.cache != is.lineage.cache && !is_clean => {
-                refuse(Cause::Rebooted, "was rebooted, and writes had not been flushed")
-            }
+            Some(was) if was.cache != cache && !is_clean => refuse(
+                Cause::Rebooted,
+                "was rebooted or has failed to sync, and writes had not been flushed",
+            ),
             _ if negotiated.geometry.capacity < capacity => {
                 let now = negotiated.geometry.capacity;
                 let reason = format!("has a volume that has shrunk from {capacity} to {now} bytes");
                 refuse(Cause::OtherVolume, &reason)
             }
             _ => {
-                self.volume = Some(is);
+                self.volume = Some(KnownVolume { cache, admission: Some(admission) });
+                self.has_rebooted = false;
                 Ok(())
             }
         }
@@ -84,7 +114,7 @@ const OTHER_VOLUME: &str = "now has another volume, or one in memory that has st
 #[cfg(test)]
 pub mod tests {
     use zcstore_protocol::Geometry;
-    use zcstore_protocol::control::{Transport, VolumeId};
+    use zcstore_protocol::control::{Features, Lineage, Transport, VolumeId};
 
     use super::*;
 
@@ -103,6 +133,9 @@ pub mod tests {
             transport: Transport::Shm,
             lineage: Lineage::default(),
             admission,
+            features: Features::OURS,
+            relay_features: Features::OURS,
+            has_lasting_claim: true,
         }
     }
 
@@ -139,9 +172,9 @@ pub mod tests {
     #[test]
     fn only_a_first_admission_takes_over_and_each_attempt_has_a_higher_epoch() {
         let mut identity = Identity::new(ClientId([7; 16]), Access::Exclusive, BootId::default());
-        let [first, second] = [(); 2].map(|()| identity.next_attempt(true));
+        let [first, second] = [(); 2].map(|()| identity.next_attempt(identity.intent(true)));
         assert!(first.epoch < second.epoch && second.intent == Intent::TakeOver);
         let admission = negotiated().admission;
-        assert_eq!(admitted().next_attempt(true).intent, Intent::Resume(admission));
+        assert_eq!(admitted().intent(true), Intent::Resume(admission));
     }
 }

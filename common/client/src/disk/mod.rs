@@ -1,20 +1,20 @@
 //! A client's lasting hold on one volume.
 //!
 //! The logic has no I/O and no clock: `split` cuts requests, `scheduler` orders them, `exclusion`
-//! guards partial blocks, `durability` tracks flushes, and `identity`, `resume` and `retry` judge
+//! guards partial blocks, `durability` tracks flushes, and `identity`, `applicant` and `retry` judge
 //! connections. `connector` and `queue` apply it to real ones, and meet in `core`.
 
+mod applicant;
 mod connector;
 mod core;
 mod durability;
 mod exclusion;
 mod file;
-mod identity;
+pub(crate) mod identity;
 mod lent_file;
 mod options;
 mod outages;
 mod queue;
-mod resume;
 mod retry;
 mod scheduler;
 mod segments;
@@ -26,13 +26,13 @@ pub mod stepped;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 
-use zcstore_os::{SystemClock, host};
-use zcstore_protocol::control::{BootId, Cause, ClientId, Fault, Role};
+use zcstore_os::SystemClock;
+use zcstore_protocol::control::{Cause, Fault, Role};
 
+use self::applicant::Applicant;
 use self::connector::{Connector, ConnectorThread};
 use self::core::{Core, Phase};
 pub use self::file::DiskFile;
-use self::identity::Identity;
 pub use self::lent_file::{LentFile, Segment};
 pub use self::options::DiskOptions;
 pub use self::outages::DiskOutages;
@@ -42,6 +42,7 @@ use self::session::{PoolSize, Session};
 use self::state::State;
 pub use self::state::StateFile;
 use crate::dial::Dialer;
+use crate::host::{new_client_id, this_host};
 use crate::polling::{block_on, lock};
 use crate::{Buffer, Error, Extent, Geometry};
 
@@ -140,10 +141,8 @@ impl Disk {
         let core = Core::new(options, Arc::new(SystemClock), state.clone());
         let core = Arc::new(core.inspect_err(forget_unused)?);
         let dialer = Dialer::new(&options.connection).inspect_err(forget_unused)?;
-        let client = ClientId(host::random().map_err(Error::resources)?);
-        let boot = BootId(host::digest(&host::boot().unwrap_or_default()));
-        let fresh = Identity::new(client, options.connection.access, boot);
-        let thread = ConnectorThread::start(Connector::new(core.clone(), dialer, fresh, true)?)?;
+        let applicant = Applicant::new(state, options, new_client_id()?, this_host())?;
+        let thread = ConnectorThread::start(Connector::new(core.clone(), dialer, applicant, true))?;
         Ok(Self::new(core, Some(thread)))
     }
 
@@ -187,8 +186,7 @@ impl Disk {
         block_on(&*self.core.clock, self.core.lend(PoolSize { count, buffer_bytes: size }))
     }
 
-    /// Frees all the buffers of one call of [`lend`](Self::lend), and empties `buffers`. A relay or
-    /// target of the first release keeps their memory until the connection ends.
+    /// Frees all the buffers of one call of [`lend`](Self::lend), and empties `buffers`.
     pub fn reclaim(&self, buffers: &mut Vec<Buffer>) -> Result<(), Error> {
         block_on(&*self.core.clock, self.core.reclaim(buffers))
     }
@@ -241,14 +239,27 @@ impl Disk {
         Ok(queue)
     }
 
-    /// Closes the disk for all its clones and queues, whose requests fail. It does not flush. If
-    /// nothing is unflushed and the target confirms the close, it removes the state file.
+    /// Closes the disk for all its clones and queues, whose requests fail, and releases its claim.
+    /// It does not flush. If nothing is unflushed and the target confirms the release and the close,
+    /// it removes the state file.
     pub fn close(self) -> Result<(), Error> {
         block_on(&*self.core.clock, self.finish())
     }
 
     async fn finish(&self) -> Result<(), Error> {
-        let Some(session) = self.owner.stop()? else { return Ok(()) };
+        let Some(session) = self.owner.stop()? else {
+            return match self.core.state.identity() {
+                Ok(Some(identity)) if identity.may_hold_claim => Err(Error::State {
+                    reason: format!(
+                        "the claim stays with the client in {}, since the disk had no connection when it was closed",
+                        self.core.state.name()
+                    ),
+                    cause: Cause::Unreachable,
+                }),
+                _ => Ok(()),
+            };
+        };
+        session.connection.release_claim().await?;
         session.connection.control.close().await?;
         if self.is_flushed() {
             self.core.state.remove_file();

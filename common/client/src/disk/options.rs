@@ -11,7 +11,7 @@ use crate::{Access, Error, Options};
 #[non_exhaustive]
 pub struct DiskOptions {
     /// How each connection is opened. Here the access is [`Access::Exclusive`] by default. With
-    /// any other, a write to part of a block can undo another client's write to that block.
+    /// any other, a write to part of a block is refused, since it could undo another client's.
     pub connection: Options,
     /// How long requests are held for a relay or target that has been lost (60 s). After that they
     /// fail until there is a connection again. [`Duration::MAX`] holds them for ever.
@@ -37,6 +37,12 @@ impl Default for DiskOptions {
 }
 
 impl DiskOptions {
+    /// Whether other clients may write beside this one.
+    #[inline]
+    pub(super) fn is_shared(&self) -> bool {
+        self.connection.access == Access::ReadWrite
+    }
+
     pub(super) fn check(&self) -> Result<(), Error> {
         limits::io_timeout(self.connection.io_timeout).map_err(Error::invalid)?;
         if self.take_over && self.connection.access != Access::Exclusive {

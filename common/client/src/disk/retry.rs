@@ -4,22 +4,21 @@ use std::time::Duration;
 
 use zcstore_protocol::control::{Cause, Intent};
 
-use super::DiskOptions;
+use super::options::DiskOptions;
 use crate::{Access, Error, Peer, dial};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
-/// The claim of a program that was killed a moment ago lasts until the kernel has cleared it away.
-const CLAIM_PATIENCE: Duration = Duration::from_millis(1500);
+/// Both servers log each refusal, so a disk asks no more often than this if one lasts.
+const LONGEST_INTERVAL: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Decision {
-    RetryAfter(Duration),
-    /// This client can never have the volume again.
-    GiveUp,
-    /// The disk cannot be opened now. The client in its state file may try again.
-    FailToOpen,
-}
+/// The connection of a program that was killed a moment ago lasts until the kernel has closed it.
+const CLAIM_PATIENCE: Duration = Duration::from_millis(1400);
+
+/// For how many control timeouts to wait for the connection of this machine's last boot to go. One
+/// that stays is that of the machine which this one was cloned from. Waiting on would take the disk
+/// from it when it next reconnects.
+const OTHER_BOOT_PATIENCE: u32 = 3;
 
 /// Whether a connection that has ended with `error` must not be followed by another.
 pub fn is_final(error: &Error) -> bool {
@@ -33,77 +32,103 @@ pub fn is_loss(error: &Error) -> bool {
     matches!(*error, Error::Ended { peer, cause, .. } if peer != Peer::Initiator || cause == Cause::Closed)
 }
 
-/// `opening_for` is how long the disk has tried for its first connection, until it has had one.
-pub fn decide(
+/// Whether a client that was refused with `error` can never have its volume again.
+pub fn has_lost_volume(error: &Error, intent: Intent) -> bool {
+    is_final(error) || (matches!(intent, Intent::Resume(_)) && error.cause() == Cause::Claimed)
+}
+
+/// Whether an attempt that has failed with `error` is known to have left no claim behind.
+pub fn admits_nobody(error: &Error) -> bool {
+    use Cause::{Claimed, Denied, NoSuchVolume, OtherBoot, OtherFabric, Outdated, ReadOnly};
+    is_final(error)
+        || matches!(
+            error.cause(),
+            Claimed | Denied | NoSuchVolume | OtherBoot | OtherFabric | Outdated | ReadOnly
+        )
+}
+
+/// When to try again, unless waiting cannot help. Attempts have failed for the same cause for
+/// `waited`. A disk `is_opening` until it has had a connection.
+pub fn pause_after(
     error: &Error,
     intent: Intent,
-    opening_for: Option<Duration>,
+    waited: Duration,
+    is_opening: bool,
     options: &DiskOptions,
-) -> Decision {
+) -> Option<Duration> {
     let is_resuming = matches!(intent, Intent::Resume(_));
-    if is_final(error) || (is_resuming && error.cause() == Cause::Claimed) {
-        return Decision::GiveUp;
-    }
-    let is_absent = matches!(error, Error::NoRelay { .. });
-    let retry = Decision::RetryAfter(if is_absent { dial::RETRY_INTERVAL } else { RETRY_INTERVAL });
-    let Some(waited) = opening_for else { return retry };
-    let access = options.connection.access;
+    let control_timeout = options.connection.control_timeout;
     let patience = match (error, error.cause()) {
-        (Error::NoRelay { .. }, _) => options.connection.control_timeout,
+        _ if has_lost_volume(error, intent) => Duration::ZERO,
+        (_, Cause::OtherBoot) => control_timeout.saturating_mul(OTHER_BOOT_PATIENCE),
+        _ if !is_opening => Duration::MAX,
+        (Error::NoRelay { .. }, _) => control_timeout,
         (_, Cause::Claimed | Cause::Locked) => CLAIM_PATIENCE,
-        (Error::Ended { peer: Peer::Target, .. }, Cause::Unknown)
-            if access == Access::Exclusive =>
-        {
-            CLAIM_PATIENCE
-        }
+        // A virtual machine may be waiting behind the client that is resumed.
+        (_, Cause::Outdated) if is_resuming => options.reconnect_timeout,
         // A predecessor's peers have yet to let go of its memory.
         (Error::State { .. }, Cause::TimedOut) => options.reconnect_timeout,
         // The target may still be fencing a predecessor.
         (Error::Ended { peer: Peer::Target, .. }, Cause::TimedOut)
-            if is_resuming || access != Access::ReadOnly =>
+            if is_resuming || options.connection.access != Access::ReadOnly =>
         {
             options.reconnect_timeout
         }
         _ => Duration::ZERO,
     };
-    if waited < patience { retry } else { Decision::FailToOpen }
+    let is_refusal = matches!(error.cause(), Cause::Claimed | Cause::OtherBoot | Cause::Outdated)
+        || (is_opening && error.cause() == Cause::Locked);
+    (waited < patience).then(|| match error {
+        Error::NoRelay { .. } => dial::RETRY_INTERVAL,
+        _ if is_refusal => waited.saturating_mul(3).clamp(RETRY_INTERVAL, LONGEST_INTERVAL),
+        _ => RETRY_INTERVAL,
+    })
 }
 
 #[cfg(test)]
 mod tests {
-    use zcstore_protocol::control::{Fault, Role};
+    use zcstore_protocol::control::{Admission, Fault, Role};
 
     use super::*;
-    use crate::disk::identity::tests::admitted;
 
-    const RETRY: Decision = Decision::RetryAfter(RETRY_INTERVAL);
-
-    fn after(cause: Cause, intent: Intent, opening_for_ms: Option<u64>) -> Decision {
+    /// How many attempts are made and for how many seconds, unless they go on for over an hour.
+    fn attempts(cause: Cause, is_resuming: bool, is_opening: bool) -> Option<(usize, u64)> {
         let error = Error::ended(&Fault::new(Role::Target, cause, "refuses"));
-        decide(&error, intent, opening_for_ms.map(Duration::from_millis), &DiskOptions::default())
+        let intent = if is_resuming { Intent::Resume(Admission::default()) } else { Intent::New };
+        let (mut count, mut waited, options) = (1, Duration::ZERO, DiskOptions::default());
+        while let Some(pause) = pause_after(&error, intent, waited, is_opening, &options) {
+            (count, waited) = (count + 1, waited + pause);
+            if waited.as_secs() > 3600 {
+                return None;
+            }
+        }
+        Some((count, waited.as_secs()))
     }
 
     #[test]
     fn a_disk_that_was_open_retries_all_but_the_loss_of_its_volume() {
-        let resume = admitted().intent(false);
-        for cause in [Cause::TimedOut, Cause::NoSuchVolume, Cause::Shortage, Cause::Unknown] {
-            assert_eq!(after(cause, resume, None), RETRY, "{cause:?}");
+        for cause in [Cause::TimedOut, Cause::NoSuchVolume, Cause::Outdated, Cause::NoSpace] {
+            assert_eq!(attempts(cause, true, false), None, "{cause:?}");
         }
         for cause in [Cause::TakenOver, Cause::Superseded, Cause::Evicted, Cause::Claimed] {
-            assert_eq!(after(cause, resume, None), Decision::GiveUp, "{cause:?}");
+            assert_eq!(attempts(cause, true, false), Some((1, 0)), "{cause:?}");
         }
-        // Without fencing, the writer in the way may be the disk's own lost connection.
-        assert_eq!(after(Cause::Claimed, Intent::New, None), RETRY);
     }
 
     #[test]
-    fn a_first_connection_waits_only_for_a_predecessor() {
-        for (cause, patience) in
-            [(Cause::Claimed, 1500), (Cause::Unknown, 1500), (Cause::TimedOut, 60_000)]
-        {
-            assert_eq!(after(cause, Intent::New, Some(patience - 1)), RETRY);
-            assert_eq!(after(cause, Intent::New, Some(patience)), Decision::FailToOpen);
+    fn a_first_connection_waits_only_where_that_can_help() {
+        assert_eq!(attempts(Cause::Claimed, false, true), Some((4, 1)));
+        assert_eq!(attempts(Cause::TimedOut, false, true).unwrap().1, 60);
+        assert_eq!(attempts(Cause::Outdated, true, true).unwrap().1, 60);
+        for cause in [Cause::NoSuchVolume, Cause::Unknown, Cause::Outdated, Cause::NoSpace] {
+            assert_eq!(attempts(cause, false, true), Some((1, 0)), "{cause:?}");
         }
-        assert_eq!(after(Cause::NoSuchVolume, Intent::New, Some(0)), Decision::FailToOpen);
+    }
+
+    #[test]
+    fn a_clone_never_waits_for_ever() {
+        for (is_resuming, is_opening) in [(false, true), (true, true), (true, false)] {
+            assert_eq!(attempts(Cause::OtherBoot, is_resuming, is_opening).unwrap().1, 30);
+        }
     }
 }

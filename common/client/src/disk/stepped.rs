@@ -10,12 +10,12 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use zcstore_os::Clock;
-use zcstore_protocol::control::{BootId, ClientId};
+use zcstore_protocol::control::{ClientId, Host};
 use zcstore_transport::InitiatorChannel;
 
+use super::applicant::Applicant;
 use super::connector::Connector;
 use super::core::Core;
-use super::identity::Identity;
 use super::session::PoolSize;
 pub use super::state::State;
 use super::{Disk, DiskOptions, DiskQueue, DiskStatus};
@@ -42,19 +42,21 @@ pub struct SteppedDisk {
 impl SteppedDisk {
     /// Starts to open a disk. `dial` returns a channel, or `None` if there is no relay now.
     ///
-    /// The disk resumes the client in `state`. It becomes `client` if the state is new, or if it
-    /// starts afresh. Give a clone of the state to a successor only after dropping this disk.
+    /// The disk resumes the client in `state`. It becomes `client` if the state is new, or if the
+    /// saved id turns out to be another's. Whether it keeps its id follows from the state, and not
+    /// from `host`. Give a handle on the state to a successor only after dropping this disk.
     pub fn new(
         options: &DiskOptions,
         mut dial: impl FnMut() -> Option<Box<dyn InitiatorChannel>> + Send + 'static,
         clock: Arc<dyn Clock>,
         client: ClientId,
+        host: Host,
         state: State,
     ) -> Result<Self, Error> {
-        let core = Arc::new(Core::new(options, clock, state)?);
+        let core = Arc::new(Core::new(options, clock, state.clone())?);
         let dialer = Dialer::with(&options.connection, Box::new(move |_| Ok(dial())));
-        let fresh = Identity::new(client, options.connection.access, BootId::default());
-        let connector = Connector::new(core.clone(), dialer, fresh, false)?;
+        let applicant = Applicant::new(state, options, client, host)?;
+        let connector = Connector::new(core.clone(), dialer, applicant, false);
         Ok(Self { connector, disk: Disk::new(core, None) })
     }
 

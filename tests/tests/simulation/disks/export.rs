@@ -95,7 +95,14 @@ impl Export {
         };
         let clock = Arc::new(VirtualClock::new(id.process()));
         let client = ClientId(fastrand::u128(..).to_le_bytes());
-        match SteppedDisk::new(&self.options, dial, clock, client, self.state.clone()) {
+        match SteppedDisk::new(
+            &self.options,
+            dial,
+            clock,
+            client,
+            Default::default(),
+            self.state.clone(),
+        ) {
             Ok(disk) => {
                 let stage = Stage::Lending(disk.lend(BUFFERS, BUFFER_BYTES));
                 let id = DiskId { is_standby: id.is_standby, started: now() };

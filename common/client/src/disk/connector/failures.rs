@@ -2,13 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use zcstore_protocol::control::{Cause, Fault, Intent, Role};
+use zcstore_protocol::control::Cause;
 
 use super::{Connector, Outage, Step, files};
 use crate::Error;
 use crate::disk::core::Phase;
-use crate::disk::resume;
-use crate::disk::retry::{self, Decision};
+use crate::disk::retry;
 
 impl Connector {
     pub(super) fn on_failure(&mut self, error: Error, now: Instant) -> Step {
@@ -19,27 +18,30 @@ impl Connector {
         if matches!(self.step, Step::Connected(..)) {
             return self.on_loss(error, now);
         }
-        let (intent, opening_for) = (self.intent(), self.opening_for(now));
-        match (retry::decide(&error, intent, opening_for, &self.core.options), opening_for) {
-            (Decision::RetryAfter(pause), _) => {
+        if matches!(self.step, Step::Opening(_)) {
+            self.applicant.on_failed_attempt(&error);
+        }
+        let cause = error.cause();
+        let since = self.failing_since.filter(|(last, _)| *last == cause).unwrap_or((cause, now));
+        let waited = now.saturating_duration_since(self.failing_since.insert(since).1);
+        let (intent, is_opening) = (self.applicant.intent(), self.opening_for(now).is_some());
+        match retry::pause_after(&error, intent, waited, is_opening, &self.core.options) {
+            Some(pause) => {
                 self.note_obstacle(error);
                 Step::Waiting(now + pause)
             }
-            (Decision::GiveUp, None) => self.give_up(error),
-            (Decision::GiveUp, Some(_)) if self.identity.volume.is_some() => {
-                self.replace_client(error, now)
-            }
-            // A client that an old peer admitted cannot be told that it has lost the volume.
-            _ if self.may_take_over_afresh(&error) => self.replace_client(error, now),
-            _ if intent == Intent::TakeOver => self.fail_to_open(blame_old_relay(error)),
-            _ => self.fail_to_open(error),
+            None if !is_opening => self.give_up(error),
+            None => match self.applicant.on_refusal(error) {
+                Ok(()) => self.start_again(now),
+                Err(error) => self.stop(error),
+            },
         }
     }
 
-    fn may_take_over_afresh(&self, refusal: &Error) -> bool {
-        self.core.options.take_over
-            && self.identity.volume.is_some()
-            && refusal.cause() == Cause::Claimed
+    /// The applicant has changed what it asks for.
+    pub(super) fn start_again(&mut self, now: Instant) -> Step {
+        (self.outage, self.failing_since) = (Some(Outage::Opening(now)), None);
+        Step::Waiting(now)
     }
 
     fn on_loss(&mut self, error: Error, now: Instant) -> Step {
@@ -61,7 +63,12 @@ impl Connector {
         // Each attempt is one look for the relay, which says nothing new.
         let is_news =
             !matches!(error, Error::NoRelay { .. }) && self.obstacle.as_ref() != Some(&error);
-        if is_news && !matches!(self.outage, Some(Outage::Opening(_))) {
+        if is_news && matches!(self.outage, Some(Outage::Opening(_))) {
+            if matches!(error.cause(), Cause::Outdated | Cause::OtherBoot) {
+                log::warn!("cannot connect yet: {error}");
+                self.obstacle = Some(error);
+            }
+        } else if is_news {
             log::warn!("cannot reconnect yet: {error}");
             self.core.set_phase(match self.outage {
                 Some(Outage::Overdue) => Phase::Unavailable(self.core.unavailable(&error)),
@@ -90,37 +97,8 @@ impl Connector {
 
     fn give_up(&mut self, error: Error) -> Step {
         log::error!("not resuming: {error}. Every request will fail");
-        self.save_fault(error.cause());
+        self.applicant.save_fault(error.cause());
         self.stop(error)
-    }
-
-    /// The client in the state file has lost its volume.
-    fn replace_client(&mut self, error: Error, now: Instant) -> Step {
-        // Any other refusal may come from a mistake in the options, which must not spoil the file.
-        if error.cause() == Cause::Evicted {
-            self.save_fault(Cause::Evicted);
-        }
-        match resume::replace(&self.core.state, self.replacement.take(), &error, error.cause()) {
-            Ok(identity) => {
-                (self.identity, self.outage) = (identity, Some(Outage::Opening(now)));
-                Step::Waiting(now)
-            }
-            Err(refusal) => self.stop(refusal),
-        }
-    }
-
-    fn fail_to_open(&mut self, error: Error) -> Step {
-        if error.cause() == Cause::Evicted {
-            self.save_fault(Cause::Evicted);
-        } else if self.identity.volume.is_none() {
-            self.core.state.remove_file();
-        }
-        self.stop(error)
-    }
-
-    fn save_fault(&mut self, cause: Cause) {
-        self.identity.fault = Some(cause);
-        self.core.state.save(&self.identity);
     }
 
     fn stop(&mut self, error: Error) -> Step {
@@ -128,15 +106,4 @@ impl Connector {
         self.core.set_phase(Phase::Ended(error));
         Step::Stopped
     }
-}
-
-/// A relay that passes on a refusal without its cause has also dropped the request to take over.
-fn blame_old_relay(error: Error) -> Error {
-    if error.cause() != Cause::Unknown {
-        return error;
-    }
-    let reason = format!(
-        "is of an older release, which cannot take a volume over; upgrade the relay ({error})"
-    );
-    Error::refused_call(&Fault::new(Role::Relay, Cause::Unsupported, reason))
 }

@@ -9,12 +9,11 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use zcstore_protocol::control::{Cause, Intent};
+use zcstore_protocol::control::Cause;
 
 pub use self::thread::ConnectorThread;
+use super::applicant::Applicant;
 use super::core::{Core, Phase};
-use super::identity::Identity;
-use super::resume;
 use super::session::Session;
 use crate::control::Control;
 use crate::dial::Dialer;
@@ -33,6 +32,9 @@ enum Step {
     Waiting(Instant),
     /// `Open` has been sent.
     Opening(Pending<Connection>),
+    /// The connection is not used, and its claim is being released. The error says why it is not,
+    /// unless it was opened only for this.
+    Releasing(Pending<()>, Option<Error>),
     /// The volume has been accepted, and the disk's memory is being lent.
     Lending(Pending<Session>),
     /// The queues have the connection, until it ends. Files may be being lent or taken back.
@@ -55,9 +57,7 @@ enum Outage {
 pub struct Connector {
     core: Arc<Core>,
     dialer: Dialer,
-    identity: Identity,
-    /// Who the disk becomes if its first connection shows that `identity` cannot be resumed.
-    replacement: Option<Identity>,
+    applicant: Applicant,
     step: Step,
     /// That of the present attempt or connection.
     control: Option<Arc<Control>>,
@@ -66,32 +66,27 @@ pub struct Connector {
     reachable_since: Option<Instant>,
     /// What was last in the way, which is logged only when it changes.
     obstacle: Option<Error>,
+    /// Since when attempts have failed for the same cause.
+    failing_since: Option<(Cause, Instant)>,
     /// Whether dropping a connection's queue may wait.
     may_wait: bool,
 }
 
 impl Connector {
-    /// It connects as the client in the core's state if it can, and else as `fresh`.
-    pub fn new(
-        core: Arc<Core>,
-        dialer: Dialer,
-        fresh: Identity,
-        may_wait: bool,
-    ) -> Result<Self, Error> {
-        let identity = resume::choose(&core.state, fresh, core.options.start_afresh)?;
+    pub fn new(core: Arc<Core>, dialer: Dialer, applicant: Applicant, may_wait: bool) -> Self {
         let now = core.clock.now();
-        Ok(Self {
+        Self {
             dialer,
-            identity,
-            replacement: core.options.start_afresh.then_some(fresh),
+            applicant,
             step: Step::Waiting(now),
             control: None,
             outage: Some(Outage::Opening(now)),
             reachable_since: None,
             obstacle: None,
+            failing_since: None,
             may_wait,
             core,
-        })
+        }
     }
 
     /// Does all that can be done now.
@@ -112,6 +107,12 @@ impl Connector {
         match &mut self.step {
             Step::Waiting(until) if now >= *until => Poll::Ready(self.open(now)),
             Step::Opening(open) => poll_once(open.as_mut())?.map(|it| self.admit(it)),
+            Step::Releasing(release, refusal) => poll_once(release.as_mut())
+                .map(|released| refusal.take().map_or(released, Err))?
+                .map(|()| {
+                    self.applicant.on_released();
+                    Ok(self.start_again(now))
+                }),
             Step::Lending(lend) => poll_once(lend.as_mut())?.map(|it| Ok(self.publish(it))),
             Step::Connected(session, update) => {
                 // This takes in notices too.
@@ -140,12 +141,10 @@ impl Connector {
         control.may_wait = self.may_wait;
         let control = self.control.insert(Arc::new(control)).clone();
 
-        let client = self.identity.next_attempt(self.core.options.take_over);
-        self.core.state.save(&self.identity);
-        let access = options.access.on_wire(client.id);
-        Ok(Step::Opening(Box::pin(async move {
-            Connection::negotiate(control, &options, access, client).await
-        })))
+        let open = self.applicant.next_attempt()?;
+        Ok(Step::Opening(Box::pin(
+            async move { Connection::negotiate(control, &options, open).await },
+        )))
     }
 
     /// A request that was sent again could complete while its first transfer can still land.
@@ -158,13 +157,14 @@ impl Connector {
     }
 
     fn admit(&mut self, connection: Connection) -> Result<Step, Error> {
-        let (state, negotiated) = (&self.core.state, &connection.negotiated);
-        if self.intent() == Intent::TakeOver {
-            // A replacement would take the volume over a second time.
-            self.replacement = None;
+        let verdict = self.applicant.on_admission(&connection.negotiated);
+        if verdict.is_err() || self.applicant.is_releasing() {
+            let release = async move {
+                connection.release_claim().await?;
+                connection.control.close().await
+            };
+            return Ok(Step::Releasing(Box::pin(release), verdict.err()));
         }
-        self.identity.admit(negotiated, state.capacity(), state.durability().is_clean())?;
-        state.save(&self.identity);
         let (core, pools) = (self.core.clone(), self.core.pools());
         Ok(Step::Lending(Box::pin(async move {
             let session = Session::new(connection, pools).await?;
@@ -176,14 +176,10 @@ impl Connector {
         if !matches!(self.outage.take(), Some(Outage::Opening(_))) {
             log::info!("reconnected");
         }
-        (self.replacement, self.obstacle) = (None, None);
+        (self.failing_since, self.obstacle) = (None, None);
         let session = Arc::new(session);
         self.core.set_phase(Phase::Connected(session.clone()));
         Step::Connected(session, None)
-    }
-
-    fn intent(&self) -> Intent {
-        self.identity.intent(self.core.options.take_over)
     }
 
     fn opening_for(&self, now: Instant) -> Option<Duration> {

@@ -97,11 +97,10 @@ impl Runner {
             (Step::Waiting(until), _) => until.saturating_duration_since(now),
             (Step::Connected(_, None), true) => IDLE_INTERVAL,
             (Step::Connected(_, None), false) => CHECK_INTERVAL,
-            (Step::Opening(_) | Step::Lending(_), true) => CHECK_INTERVAL,
+            (Step::Opening(_) | Step::Releasing(..) | Step::Lending(_), true) => CHECK_INTERVAL,
             // Another thread may take the answer off the channel.
-            (Step::Opening(_) | Step::Lending(_), false) | (Step::Connected(_, Some(_)), _) => {
-                CALL_INTERVAL
-            }
+            (Step::Opening(_) | Step::Releasing(..) | Step::Lending(_), false)
+            | (Step::Connected(_, Some(_)), _) => CALL_INTERVAL,
             (Step::Stopped, _) => return None,
         };
         let deadline = self.connector.deadline();

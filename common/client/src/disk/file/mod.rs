@@ -59,8 +59,13 @@ impl DiskFile {
     }
 
     /// Stores `data` at `offset`, and leaves the position alone. After an error, any part of it
-    /// may have been stored.
+    /// may have been stored. With shared access, it must be whole blocks.
     pub fn write_at(&mut self, data: &[u8], offset: u64) -> Result<(), Error> {
+        let geometry = self.disk.geometry();
+        let is_shared = self.disk.core.options.is_shared() && !geometry.read_only;
+        if is_shared && !geometry.is_whole_blocks(offset, data.len() as u64) {
+            return Err(Error::partial_block(geometry.io_alignment));
+        }
         let write = |at, part: Range<usize>, mut buffer: Buffer| {
             buffer[..part.len()].copy_from_slice(&data[part.clone()]);
             Request::write(at, buffer).length(part.len())

@@ -105,8 +105,8 @@ impl DiskQueue {
     /// [`wait`](Self::wait) or [`arm`](Self::arm).
     ///
     /// It is rejected if it reaches outside the volume or its buffer, if it would change a volume
-    /// that is read-only, if its buffer was not lent by this disk, or if the queue is full. A
-    /// discard applies only to the whole blocks in its range.
+    /// that is read-only, if its buffer was not lent by this disk, or if the queue is full. With
+    /// shared access, so is a write to part of a block. A discard applies only to the whole blocks in its range.
     #[inline]
     pub fn submit(&mut self, request: Request) -> Result<(), Rejected> {
         if let Err(error) = self.check(&request) {
@@ -141,9 +141,10 @@ impl DiskQueue {
 
     #[inline]
     fn check_range(&mut self, operation: Operation, offset: u64, length: u64) -> Result<(), Error> {
-        check_range(operation, offset, length, &self.geometry).or_else(|_| {
+        let is_shared = self.disk.core.options.is_shared();
+        check_range(operation, offset, length, &self.geometry, is_shared).or_else(|_| {
             self.geometry = self.disk.geometry();
-            check_range(operation, offset, length, &self.geometry).map_err(Error::refused)
+            check_range(operation, offset, length, &self.geometry, is_shared)
         })
     }
 
@@ -218,16 +219,23 @@ fn check_range(
     offset: u64,
     length: u64,
     geometry: &Geometry,
-) -> Result<(), Refusal> {
+    is_shared: bool,
+) -> Result<(), Error> {
     let size = geometry.capacity;
-    match offset.checked_add(length) {
-        _ if geometry.read_only && operation.modifies() => Err(Refusal::ReadOnly),
-        _ if operation == Operation::Flush && length > 0 => {
-            Err(Refusal::Length { length, min: 0, max: 0 })
+    let refusal = match operation {
+        _ if geometry.read_only && operation.modifies() => Refusal::ReadOnly,
+        Operation::Flush if length > 0 => Refusal::Length { length, min: 0, max: 0 },
+        _ if offset.checked_add(length).is_none_or(|end| end > size) => {
+            Refusal::Outside { what: "volume", offset, length, size }
         }
-        Some(end) if end <= size => Ok(()),
-        _ => Err(Refusal::Outside { what: "volume", offset, length, size }),
-    }
+        Operation::Write | Operation::WriteZeroes
+            if is_shared && !geometry.is_whole_blocks(offset, length) =>
+        {
+            return Err(Error::partial_block(geometry.io_alignment));
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::refused(refusal))
 }
 
 #[inline]

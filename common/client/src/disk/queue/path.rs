@@ -21,8 +21,6 @@ pub struct QueuePath {
     unanswered: Box<[(usize, Status)]>,
     replies: Vec<(PartId, Status)>,
     max_segments: usize,
-    /// A buffer was lent after the path was opened, and a peer of the first release cannot add it.
-    lacks_region: bool,
     session: Arc<Session>,
 }
 
@@ -39,7 +37,6 @@ impl QueuePath {
             unanswered: vec![(0, Status::OK); slots].into(),
             replies: Vec::with_capacity(slots),
             max_segments: messages.get().min(MAX_SEGMENTS),
-            lacks_region: false,
             session,
         }))
     }
@@ -47,7 +44,7 @@ impl QueuePath {
     /// Whether another data path must take this one's place.
     #[inline]
     pub fn is_spent(&self) -> bool {
-        !self.is_up() || (self.lacks_region && self.inner.in_flight() == 0)
+        !self.is_up()
     }
 
     #[inline]
@@ -104,6 +101,10 @@ impl Port<Buffer> for QueuePath {
         self.inner.control.fault().is_none()
     }
 
+    fn has_claim(&self) -> bool {
+        self.session.connection.options.access == crate::Access::Exclusive
+    }
+
     #[inline]
     fn room(&self) -> usize {
         self.inner.room()
@@ -129,8 +130,7 @@ impl Port<Buffer> for QueuePath {
             return false;
         }
         job.is_exposed = false;
-        self.lacks_region = !self.inner.knows(buffer.region);
-        !self.lacks_region
+        true
     }
 
     #[inline]
@@ -152,10 +152,10 @@ impl Port<Buffer> for QueuePath {
         for Piece { file, offset: region_offset, length } in
             segments.pieces(start..start + left as usize)
         {
-            let (region, length) = (
-                file.region_on(self.inner.control.serial).expect("it has been adopted"),
-                length as u32,
-            );
+            // The file has been lent to the next connection, so this one has ended meanwhile. The
+            // part counts as sent, and starts again with all others.
+            let Some(region) = file.region_on(self.inner.control.serial) else { break };
+            let length = length as u32;
             left -= length;
             let flags = whole.flags | if left > 0 { Request::MORE } else { 0 };
             match self

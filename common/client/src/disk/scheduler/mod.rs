@@ -38,6 +38,9 @@ pub trait Port<B> {
     /// Whether the connection is still there, so that its replies may be passed on.
     fn is_up(&self) -> bool;
 
+    /// Whether the connection has the claim, without which no part of a block may be written.
+    fn has_claim(&self) -> bool;
+
     /// How many more messages can be in flight, and how many one part may have.
     fn room(&self) -> usize;
     fn max_segments(&self) -> usize;

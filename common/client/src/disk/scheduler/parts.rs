@@ -72,6 +72,11 @@ impl<B: Bytes> Scheduler<B> {
             && (changed.is_empty() || member.try_publish(slot, &changed));
         let mut reservation = None;
         if !needs_no_reservation {
+            // It was whole blocks when it was submitted, but this connection has larger ones.
+            if part.method == Method::Patch && !port.has_claim() {
+                job.error = Some(Error::partial_block(port.geometry().io_alignment as usize));
+                return false;
+            }
             self.reservation = self.reservation.take().or_else(|| member.reserve(&changed));
             let Some(mut granted) = self.reservation.take_if(|it| member.is_granted(it, &changed))
             else {

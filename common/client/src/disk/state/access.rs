@@ -44,9 +44,8 @@ impl State {
     }
 
     fn lock_file(&self) -> Option<BorrowedFd<'_>> {
-        self.file
-            .as_ref()
-            .map(|it| it.file.as_fd())
+        self.file()
+            .map(|locked| locked.file.as_fd())
             .or_else(|| self.anonymous_file.get().map(AsFd::as_fd))
     }
 }

@@ -4,49 +4,50 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
+use rustix::fs::{StatFs, fstatfs};
 use zcstore_os::{Memory, UserId, outwait_predecessor};
 use zcstore_protocol::control::Cause;
 
-use super::layout::{self, FILE_BYTES, MAGIC, VERSION, VERSION_WORD};
-use super::{Damaged, State};
+use super::layout::{self, FILE_BYTES, FIRST_VERSION, MAGIC, VERSION, VERSION_WORD};
 use crate::Error;
 
-/// A locked file that makes a restarted [`Disk`](crate::Disk) the same client: it resumes the
-/// claim, fences its predecessor, and knows whether that left anything unflushed.
-#[derive(Debug)]
-pub struct StateFile(pub(in crate::disk) State);
+const TMPFS_MAGIC: u32 = 0x0102_1994;
+const RAMFS_MAGIC: u32 = 0x8584_58F6;
 
-impl StateFile {
-    /// Opens and locks the file at `path`, or creates it. It waits a moment for a process that has
-    /// just been killed. Anything that is neither a state file nor empty is refused and left alone.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let path = path.as_ref();
-        outwait_predecessor(|| open(path)).map(Self).map_err(|error| {
-            let cause = match error.kind() {
-                ErrorKind::InvalidData => Cause::Invalid,
-                ErrorKind::ResourceBusy => Cause::Claimed,
-                ErrorKind::PermissionDenied => Cause::Denied,
-                _ => Cause::System,
-            };
-            let reason = format!("cannot keep the disk's state in {}: {error}", path.display());
-            Error::State { reason, cause }
-        })
-    }
+pub fn is_persistent(system: &StatFs) -> bool {
+    !matches!(system.f_type as u32, TMPFS_MAGIC | RAMFS_MAGIC)
+}
+
+pub fn failure(path: &Path, error: &io::Error) -> Error {
+    let cause = match error.kind() {
+        ErrorKind::InvalidData => Cause::Invalid,
+        ErrorKind::ResourceBusy => Cause::Claimed,
+        ErrorKind::PermissionDenied => Cause::Denied,
+        _ => Cause::System,
+    };
+    let reason = format!("cannot keep the disk's state in {}: {error}", path.display());
+    Error::State { reason, cause }
 }
 
 #[derive(Debug)]
 pub struct LockedFile {
     pub file: File,
     pub path: PathBuf,
+    pub is_persistent: bool,
 }
 
 impl LockedFile {
-    pub fn sync(&self) {
-        if let Err(error) = self.file.sync_data() {
-            log::warn!("cannot save {}: {error}", self.path.display());
-        }
+    /// Returns its mapping too.
+    pub fn open(path: &Path) -> io::Result<(Self, Memory)> {
+        outwait_predecessor(|| open(path))
+    }
+
+    /// Syncs its contents and its name.
+    pub fn sync(&self) -> io::Result<()> {
+        let Some(folder) = self.path.parent().filter(|_| self.is_persistent) else { return Ok(()) };
+        self.file.sync_all()?;
+        File::open(folder)?.sync_all()
     }
 
     pub fn remove(&self) {
@@ -65,7 +66,7 @@ impl LockedFile {
     }
 }
 
-fn open(path: &Path) -> io::Result<State> {
+fn open(path: &Path) -> io::Result<(LockedFile, Memory)> {
     // Merely opening a device or a pipe can have effects.
     let is_new = match path.symlink_metadata() {
         Ok(metadata) if metadata.is_file() => false,
@@ -74,8 +75,9 @@ fn open(path: &Path) -> io::Result<State> {
         Err(error) => return Err(error),
     };
     // Whoever reads the client id can use the claim.
-    let opened = File::options().read(true).write(true).create(is_new).mode(0o600).open(path);
-    let locked = LockedFile { file: opened?, path: std::path::absolute(path)? };
+    let file = File::options().read(true).write(true).create(is_new).mode(0o600).open(path)?;
+    let is_persistent = is_persistent(&fstatfs(&file)?);
+    let locked = LockedFile { file, path: std::path::absolute(path)?, is_persistent };
     let file = &locked.file;
     // A lock on some other file, however brief, could turn its rightful user away.
     check(file)?;
@@ -92,9 +94,7 @@ fn open(path: &Path) -> io::Result<State> {
     }
     check(file)?;
     let words = Memory::of_locked_file(file, FILE_BYTES)?;
-    let state = State { words, file: Some(Arc::new(locked)), anonymous_file: Arc::default() };
-    state.identity().map_err(|Damaged| unfit("it is damaged; remove it to start afresh"))?;
-    Ok(state)
+    Ok((locked, words))
 }
 
 /// Every byte is written, so that a full disk fails here and not in a store to the mapping.
@@ -104,7 +104,7 @@ fn fill(file: &File) -> io::Result<()> {
     file.sync_data()
 }
 
-/// Accepts an empty file, or a whole state file of this version.
+/// Accepts an empty file, or a whole state file of a known version.
 fn check(mut file: &File) -> io::Result<()> {
     let metadata = file.metadata()?;
     let mut header = Vec::new();
@@ -116,9 +116,9 @@ fn check(mut file: &File) -> io::Result<()> {
         _ if metadata.uid() != UserId::ours().0 => {
             Err(unfit("it belongs to another user; choose another path"))
         }
-        Some(Ok(version)) if version != VERSION => Err(unfit(format!(
-            "its format has version {version}, and this release reads {VERSION}; use the release \
-             that wrote it, or remove it to start afresh"
+        Some(Ok(version)) if !(FIRST_VERSION..=VERSION).contains(&version) => Err(unfit(format!(
+            "its format has version {version}, and this release reads up to {VERSION}; use the \
+             release that wrote it, or remove it to start afresh"
         ))),
         Some(_) if metadata.len() != FILE_BYTES as u64 => Err(unfit(format!(
             "it has {} bytes and not {FILE_BYTES}; remove it to start afresh",
@@ -128,6 +128,6 @@ fn check(mut file: &File) -> io::Result<()> {
     }
 }
 
-fn unfit(why: impl Into<String>) -> io::Error {
+pub fn unfit(why: impl Into<String>) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, why.into())
 }

@@ -1,9 +1,7 @@
 //! The bytes of a state file. `docs/library.md` gives the same format in prose.
 
 use blake2::{Blake2s256, Digest};
-use zcstore_protocol::control::{
-    Admission, BootId, Cause, ClientId, Epoch, Generation, Lineage, VolumeId,
-};
+use zcstore_protocol::control::{Admission, BootId, Cause, ClientId, Epoch, Generation, VolumeId};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
 use crate::Access;
@@ -11,7 +9,9 @@ use crate::disk::identity::{Identity, KnownVolume};
 
 pub const FILE_BYTES: usize = 4096;
 pub const MAGIC: [u8; 16] = *b"zcstore state\n\0\0";
-pub const VERSION: u64 = 1;
+pub const VERSION: u64 = 2;
+/// Version 2 gives a meaning only to bytes and flags that this one leaves zero.
+pub const FIRST_VERSION: u64 = 1;
 
 // Places in the file, in 64-bit words.
 pub const VERSION_WORD: usize = 2;
@@ -24,15 +24,21 @@ pub const FLUSHED: usize = 6;
 /// The process that last had lent files registered with a device, or 0.
 pub const REGISTRANT: usize = 7;
 pub const CHANGES: usize = 8;
+pub const NAME_LENGTH: usize = 9;
 pub const RECORDS: [usize; 2] = [32, 64];
+/// The name of the volume on which the client may hold a claim.
+pub const NAME: std::ops::Range<usize> = 128..256;
+
+const _: () = assert!(8 * (NAME.end - NAME.start) >= zcstore_protocol::limits::MAX_TEXT_BYTES);
 
 pub const RECORD_WORDS: usize = size_of::<Record>() / size_of::<u64>();
 pub type RecordWords = [u64; RECORD_WORDS];
 
 const HAS_VOLUME: u8 = 1;
 const HAS_ADMISSION: u8 = 2;
-const IS_DURABLE: u8 = 4;
 const HAS_FAULT: u8 = 8;
+const MAY_HOLD_CLAIM: u8 = 16;
+const HAS_REBOOTED: u8 = 32;
 
 const ACCESSES: [Access; 3] = [Access::ReadWrite, Access::ReadOnly, Access::Exclusive];
 
@@ -45,14 +51,12 @@ struct Record {
     access: u8,
     flags: u8,
     fault: u8,
-    reserved: [u8; 5],
-    lineage_volume: [u8; 16],
+    unused: [u8; 21],
     cache: [u8; 16],
-    run: [u8; 16],
-    handovers: u64,
+    more_unused: [u8; 24],
     volume: [u8; 16],
     admitted_epoch: u64,
-    take_overs: u64,
+    generation: u64,
     checksum: [u8; 32],
 }
 
@@ -73,17 +77,20 @@ pub fn encode(identity: &Identity) -> RecordWords {
     let mut record = Record::new_zeroed();
     (record.client, record.boot) = (identity.client.0, identity.boot.0);
     record.epoch = identity.epoch.0;
-    record.access = ACCESSES.iter().take_while(|&&it| it != identity.access).count() as u8;
+    record.access = ACCESSES.iter().take_while(|&&access| access != identity.access).count() as u8;
     if let Some(cause) = identity.fault {
         record.flags |= HAS_FAULT;
         record.fault = cause.into();
     }
-    if let Some(KnownVolume { lineage, admission }) = identity.volume {
-        record.flags |= HAS_VOLUME | if lineage.is_durable { IS_DURABLE } else { 0 };
-        record.flags |= HAS_ADMISSION;
-        (record.cache, record.volume) = (lineage.cache, admission.volume.0);
-        (record.admitted_epoch, record.take_overs) = (admission.epoch.0, admission.generation.0);
+    if let Some(KnownVolume { cache, admission }) = identity.volume {
+        (record.flags, record.cache) = (record.flags | HAS_VOLUME, cache);
+        if let Some(Admission { volume, epoch, generation }) = admission {
+            (record.flags, record.volume) = (record.flags | HAS_ADMISSION, volume.0);
+            (record.admitted_epoch, record.generation) = (epoch.0, generation.0);
+        }
     }
+    record.flags |= if identity.may_hold_claim { MAY_HOLD_CLAIM } else { 0 };
+    record.flags |= if identity.has_rebooted { HAS_REBOOTED } else { 0 };
     record.checksum = record.digest();
     transmute!(record)
 }
@@ -92,18 +99,19 @@ pub fn encode(identity: &Identity) -> RecordWords {
 pub fn decode(words: RecordWords) -> Option<Identity> {
     let record: Record = transmute!(words);
     let has = |flag| record.flags & flag != 0;
-    let lineage = Lineage::new(record.cache, has(IS_DURABLE));
-    let admission = Admission {
+    let admission = has(HAS_ADMISSION).then_some(Admission {
         volume: VolumeId(record.volume),
         epoch: Epoch(record.admitted_epoch),
-        generation: Generation(record.take_overs),
-    };
+        generation: Generation(record.generation),
+    });
     (record.checksum == record.digest()).then_some(Identity {
         client: ClientId(record.client),
         epoch: Epoch(record.epoch),
         access: *ACCESSES.get(usize::from(record.access))?,
         boot: BootId(record.boot),
-        volume: has(HAS_ADMISSION).then_some(KnownVolume { lineage, admission }),
+        volume: has(HAS_VOLUME).then_some(KnownVolume { cache: record.cache, admission }),
         fault: has(HAS_FAULT).then_some(Cause::from(record.fault)),
+        may_hold_claim: has(MAY_HOLD_CLAIM),
+        has_rebooted: has(HAS_REBOOTED),
     })
 }

@@ -2,7 +2,10 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use zcstore_protocol::control::{Admission, BootId, Cause, ClientId, Epoch, Generation, VolumeId};
+
 use super::*;
+use crate::disk::identity::KnownVolume;
 use crate::disk::identity::tests::admitted;
 
 fn saved_file(path: &Path) -> Vec<u8> {
@@ -14,8 +17,13 @@ fn saved_file(path: &Path) -> Vec<u8> {
 fn a_successor_finds_what_was_saved_last() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("state");
-    let evicted = Identity { fault: Some(Cause::Evicted), ..admitted() };
-    let reader = Identity { access: crate::Access::ReadOnly, volume: None, ..admitted() };
+    let evicted = Identity { fault: Some(Cause::Evicted), may_hold_claim: true, ..admitted() };
+    let reader = Identity {
+        access: crate::Access::ReadOnly,
+        volume: None,
+        has_rebooted: true,
+        ..admitted()
+    };
     let mut last = None;
     for (round, identity) in (0..).zip([
         Identity { epoch: Default::default(), volume: None, ..admitted() },
@@ -50,7 +58,7 @@ fn a_wrong_file_is_refused_and_left_alone() {
         (good[..20].into(), "it has 20 bytes"),
         (good[..4095].into(), "it has 4095 bytes"),
         ([&good[..], b"\n"].concat(), "it has 4097 bytes"),
-        (with(8 * layout::VERSION_WORD, 2), "has version 2"),
+        (with(8 * layout::VERSION_WORD, 3), "has version 3"),
         (with(8 * layout::CURRENT_RECORD, 2), "damaged"),
         (with(8 * layout::CURRENT_RECORD, 3), "damaged"),
         (with(8 * layout::RECORDS[0], 0), "damaged"),
@@ -77,4 +85,58 @@ fn one_disk_at_a_time_has_the_file_and_removes_only_its_own() {
     assert!(path.exists());
     second.remove_file();
     assert!(!path.exists());
+}
+
+/// The header and the current record of an NBD export of release 1f41fcf that was killed.
+const VERSION_1: [(usize, &str); 2] = [
+    (0, "7a6373746f72652073746174650a0000010000000000000001000000000000000000800000000000"),
+    (
+        256,
+        "52626489298136be564f3ca74cdab4147d66aed993a75819a5c77d3657f85ca6\
+         01000000000000000207000000000000f38a5b90ea4555ab958223bd32f2361f\
+         7d66aed993a75819a5c77d3657f85ca631a442bec4554b96fa6cce823df31bd8\
+         010000000000000060b366e3c8285b6c99e8dc7629ffea600100000000000000\
+         01000000000000007ae15104e29cf5e1314794e0e4550c13d91a18e55b505fbe\
+         a82fbc91048d9837",
+    ),
+];
+
+#[test]
+fn version_1_is_migrated_in_place_with_or_without_an_admission() {
+    use blake2::Digest;
+    let id = |number: u128| number.to_be_bytes();
+    let boot = id(0x7d66aed993a75819a5c77d3657f85ca6);
+    let volume = VolumeId(id(0x60b366e3c8285b6c99e8dc7629ffea60));
+    for admission in [Some(Admission { volume, epoch: Epoch(1), generation: Generation(1) }), None]
+    {
+        let mut bytes = vec![0; layout::FILE_BYTES];
+        for (start, hex) in VERSION_1 {
+            for (index, byte) in bytes[start..][..hex.len() / 2].iter_mut().enumerate() {
+                *byte = u8::from_str_radix(&hex[2 * index..][..2], 16).unwrap();
+            }
+        }
+        if admission.is_none() {
+            let (record, checksum) = bytes[256..424].split_at_mut(136);
+            record[41] &= !2;
+            record[104..].fill(0);
+            checksum.copy_from_slice(&blake2::Blake2s256::digest(record));
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("state");
+        fs::write(&path, &bytes).unwrap();
+        let held = zcstore_os::AccessLock::take(&fs::File::open(&path).unwrap(), 3).unwrap();
+
+        let StateFile(state) = StateFile::open(&path).unwrap();
+        let client = ClientId(id(0x52626489298136be564f3ca74cdab414));
+        let expected = Identity {
+            epoch: Epoch(1),
+            volume: Some(KnownVolume { cache: boot, admission }),
+            ..Identity::new(client, crate::Access::Exclusive, BootId(boot))
+        };
+        assert_eq!((state.identity(), state.capacity()), (Ok(Some(expected)), 8 << 20));
+        bytes[8 * layout::VERSION_WORD] = 2;
+        assert!(fs::read(&path).unwrap() == bytes);
+        assert!(zcstore_os::AccessLock::is_held(&state.file().unwrap().file, 3..4));
+        drop(held);
+    }
 }

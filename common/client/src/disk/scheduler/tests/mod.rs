@@ -44,6 +44,18 @@ fn after_a_reconnect_jobs_start_again_whole_and_in_order() {
 }
 
 #[test]
+fn without_a_claim_a_change_fails_if_a_reconnect_makes_it_part_of_a_block() {
+    let mut rig = Rig::new(1);
+    rig.submit(0, Write, 8..16, 1);
+    rig.submit(0, WriteZeroes, 16..24, 2);
+    rig.submit(0, Read, 8..16, 3);
+    rig.reconnect(16);
+    rig.queues[0].1.has_claim = false;
+    assert_eq!(rig.dispatch(0), [(Read, 0..16)]);
+    assert_eq!(errors(&mut rig, 0), vec![Some(Error::partial_block(16)); 2]);
+}
+
+#[test]
 fn only_an_overlapping_job_waits_for_a_cancelled_one() {
     let mut rig = Rig::new(1);
     rig.submit(0, Write, 0..8, 1);

@@ -41,6 +41,7 @@ pub struct TestPort {
     geometry: Geometry,
     member: Member<Vec<u8>>,
     pub is_up: bool,
+    pub has_claim: bool,
     pub sent: Vec<Sent>,
 }
 
@@ -55,6 +56,10 @@ impl Port<Vec<u8>> for TestPort {
 
     fn is_up(&self) -> bool {
         self.is_up
+    }
+
+    fn has_claim(&self) -> bool {
+        self.has_claim
     }
 
     fn room(&self) -> usize {
@@ -115,6 +120,7 @@ fn ports(unit: u32) -> impl Iterator<Item = TestPort> {
         geometry,
         member: exclusion.join(SLOTS),
         is_up: true,
+        has_claim: true,
         sent: Vec::new(),
     })
 }

@@ -1,0 +1,271 @@
+//! Whom a disk connects as: the client in its state, or that client starting afresh.
+//!
+//! Only its own id can come back for a lasting claim. So the id is durable before it is sent, and it
+//! is given up only once the target has refused the id itself.
+
+use std::fmt::Display;
+
+use zcstore_protocol::control::channel::Call;
+use zcstore_protocol::control::{Cause, ClientId, Features, Host, Intent, Role, Text};
+
+use super::identity::Identity;
+use super::options::DiskOptions;
+use super::retry;
+use super::state::State;
+use crate::connection::Negotiated;
+use crate::{Access, Error};
+
+pub struct Applicant {
+    state: State,
+    options: DiskOptions,
+    host: Host,
+    identity: Identity,
+    /// For when the saved id turns out to be another's. `None` if the state was new.
+    spare_id: Option<ClientId>,
+    is_state_new: bool,
+    may_start_afresh: bool,
+    /// It connects only to release the claim that it had under other options.
+    is_releasing: bool,
+    /// It had no claim at the start, and no attempt since can have been given one.
+    is_claim_ruled_out: bool,
+    /// Whether a power cut would leave all that the next attempt relies on.
+    is_synced: bool,
+}
+
+impl Applicant {
+    /// `new_id` is used if the state has none, or has one that turns out to be another's.
+    pub fn new(
+        state: State,
+        options: &DiskOptions,
+        new_id: ClientId,
+        host: Host,
+    ) -> Result<Self, Error> {
+        let saved = state.identity().ok().flatten();
+        let access = options.connection.access;
+        let mut identity = saved.unwrap_or_else(|| Identity::new(new_id, access, host.boot));
+        identity.note_boot(host.boot);
+        let mut applicant = Self {
+            options: options.clone(),
+            host: Host { keeps_id: state.is_persistent(), ..host },
+            identity,
+            spare_id: saved.map(|_| new_id),
+            is_state_new: saved.is_none(),
+            may_start_afresh: options.start_afresh,
+            is_releasing: false,
+            is_claim_ruled_out: !identity.may_hold_claim,
+            // A predecessor may have been killed between saving and syncing.
+            is_synced: false,
+            state,
+        };
+        match identity.fault {
+            Some(Cause::Evicted) => applicant.abandon("it has been evicted", Cause::Evicted)?,
+            // Whatever used the disk has gone with the last boot.
+            _ if identity.has_rebooted => applicant.start_afresh(),
+            Some(cause) => {
+                applicant.abandon(format_args!("it had given its volume up ({cause:?})"), cause)?
+            }
+            None if identity.volume.is_none() => applicant.start_afresh(),
+            None if identity.access != access => applicant.abandon(
+                format_args!("its access was {:?}, not {access:?}", identity.access),
+                Cause::Invalid,
+            )?,
+            None if options.start_afresh && applicant.state.durability().has_failed() => {
+                applicant.abandon("a flush had failed, so data may have been lost", Cause::Io)?
+            }
+            None => {}
+        }
+        Ok(applicant)
+    }
+
+    pub fn is_releasing(&self) -> bool {
+        self.is_releasing
+    }
+
+    pub fn intent(&self) -> Intent {
+        self.identity.intent(self.options.take_over && !self.is_releasing)
+    }
+
+    /// Starts an attempt to connect, and returns its `Open`.
+    pub fn next_attempt(&mut self) -> Result<Call, Error> {
+        let Identity { access, may_hold_claim, .. } = self.identity;
+        if self.host.keeps_id && access == Access::Exclusive && !may_hold_claim {
+            self.state.set_volume_name(&self.volume_name());
+            (self.identity.may_hold_claim, self.is_synced) = (true, false);
+        }
+        let client = self.identity.next_attempt(self.intent());
+        self.state.save(&self.identity);
+        if !self.is_synced {
+            self.state.sync(&self.identity)?;
+            self.is_synced = true;
+        }
+        Ok(Call::Open {
+            features: Features::OURS,
+            volume: if self.is_releasing { self.state.volume_name() } else { self.volume_name() },
+            io_timeout: self.options.connection.io_timeout,
+            access: access.on_wire(client.id),
+            client,
+            host: self.host.clone(),
+        })
+    }
+
+    /// The target has admitted an attempt. It fails if the disk must not use that connection.
+    pub fn on_admission(&mut self, negotiated: &Negotiated) -> Result<(), Error> {
+        self.is_claim_ruled_out &= !negotiated.has_lasting_claim;
+        if self.identity.has_rebooted {
+            // Only such peers tell a machine that has rebooted from a clone of one that is running.
+            let Negotiated { relay_features, features, .. } = *negotiated;
+            (relay_features.require(Features::LASTING_CLAIMS, Role::Relay))
+                .and_then(|()| features.require(Features::LASTING_CLAIMS, Role::Target))
+                .map_err(|fault| Error::ended(&fault))?;
+        }
+        if self.is_releasing {
+            return Ok(());
+        }
+        let (was_resuming, name) = (matches!(self.intent(), Intent::Resume(_)), self.volume_name());
+        self.identity.admit(
+            negotiated,
+            self.state.capacity(),
+            self.state.durability().is_clean(),
+        )?;
+        // Starting afresh now could take the volume over a second time.
+        self.may_start_afresh &= was_resuming;
+        self.is_claim_ruled_out = false;
+        self.state.save(&self.identity);
+        // The old name may no longer lead to the claim.
+        if self.identity.may_hold_claim && self.state.volume_name() != name {
+            self.state.set_volume_name(&name);
+            self.sync_or_warn();
+        }
+        Ok(())
+    }
+
+    /// An attempt has failed after its `Open` may have been sent.
+    pub fn on_failed_attempt(&mut self, error: &Error) {
+        self.is_claim_ruled_out &= retry::admits_nobody(error);
+    }
+
+    /// The claim that it had under other options is no longer its own.
+    pub fn on_released(&mut self) {
+        self.identity.may_hold_claim = false;
+        self.forget_volume();
+    }
+
+    /// Waiting will not cure `error`, and the disk has had no connection yet. It fails unless there
+    /// is another way to apply.
+    pub fn on_refusal(&mut self, error: Error) -> Result<(), Error> {
+        let cause = error.cause();
+        let has_lost_volume = retry::has_lost_volume(&error, self.intent());
+        match cause {
+            // Any other refusal may come from a mistake in the options, which must not spoil the file.
+            Cause::Evicted | Cause::Superseded => self.save_fault(cause),
+            Cause::TakenOver if self.identity.volume.is_none() => self.save_fault(cause),
+            _ => {}
+        }
+        match cause {
+            Cause::Evicted if !self.is_state_new => return self.abandon(&error, cause),
+            Cause::Superseded | Cause::TakenOver
+                if (self.is_releasing || self.identity.volume.is_none()) && self.change_id() => {}
+            Cause::TakenOver | Cause::OtherWriter | Cause::Claimed if self.is_releasing => {}
+            Cause::OtherVolume | Cause::NoSuchVolume | Cause::Denied if self.is_releasing => {
+                log::warn!(
+                    "cannot release the claim on this client's last volume: {error}. If that volume \
+                     still exists, its next writer has to take it over"
+                );
+            }
+            _ if has_lost_volume && self.identity.volume.is_some() && !self.is_releasing => {
+                return self.abandon(&error, cause);
+            }
+            _ => {
+                self.withdraw();
+                return Err(error);
+            }
+        }
+        self.on_released();
+        Ok(())
+    }
+
+    /// The disk has ended for good.
+    pub fn save_fault(&mut self, cause: Cause) {
+        self.identity.fault = Some(cause);
+        self.state.save(&self.identity);
+        // An eviction, and an id that is another's, still count after a power cut.
+        self.sync_or_warn();
+    }
+
+    /// The disk cannot be opened. A client that no target knows need not be remembered.
+    fn withdraw(&mut self) {
+        if self.is_claim_ruled_out && self.identity.fault.is_none() {
+            self.identity.may_hold_claim = false;
+            self.state.save(&self.identity);
+            if self.is_state_new {
+                self.state.remove_file();
+            }
+        }
+    }
+
+    /// The saved client cannot be resumed because of `why`. It starts afresh if it may.
+    fn abandon(&mut self, why: impl Display, cause: Cause) -> Result<(), Error> {
+        if !std::mem::take(&mut self.may_start_afresh) || cause == Cause::Evicted {
+            let name = self.state.name();
+            let is_anothers = matches!(
+                cause,
+                Cause::Evicted | Cause::TakenOver | Cause::OtherWriter | Cause::Superseded
+            );
+            let advice = match self.identity.may_hold_claim && !is_anothers {
+                true => ". If its claim is left behind, the next writer has to take that over",
+                false => "",
+            };
+            let reason = format!(
+                "cannot resume the client in {name}: {why}; to start as a new client, remove \
+                 {name}{advice}"
+            );
+            return Err(Error::State { reason, cause });
+        }
+        log::warn!("starting as a new client, since the last one cannot be resumed: {why}");
+        self.start_afresh();
+        Ok(())
+    }
+
+    fn start_afresh(&mut self) {
+        if self.identity.fault == Some(Cause::Superseded) {
+            self.change_id();
+        }
+        // The id that has a claim is admitted to it again, and needs no release.
+        let keeps_claim = self.options.connection.access == Access::Exclusive
+            && self.state.volume_name() == self.volume_name();
+        self.is_releasing = self.identity.may_hold_claim && !keeps_claim;
+        if !self.is_releasing {
+            self.forget_volume();
+        }
+    }
+
+    /// Returns whether it had another id to take.
+    fn change_id(&mut self) -> bool {
+        let Some(id) = self.spare_id.take() else { return false };
+        let Identity { access, boot, epoch, .. } = self.identity;
+        self.identity = Identity { epoch, ..Identity::new(id, access, boot) };
+        true
+    }
+
+    fn forget_volume(&mut self) {
+        self.identity.access = self.options.connection.access;
+        (self.identity.volume, self.identity.fault) = (None, None);
+        self.state.save(&self.identity);
+        self.state.forget_volume();
+        self.is_claim_ruled_out = !self.identity.may_hold_claim;
+        (self.is_releasing, self.is_synced) = (false, false);
+    }
+
+    fn sync_or_warn(&self) {
+        if let Err(error) = self.state.sync(&self.identity) {
+            log::warn!("{error}");
+        }
+    }
+
+    fn volume_name(&self) -> Text {
+        Text::of(self.options.connection.volume.as_deref().unwrap_or_default())
+    }
+}
+
+#[cfg(test)]
+mod tests;
