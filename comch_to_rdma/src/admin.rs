@@ -8,11 +8,11 @@ use zcstore_cli::Usage;
 use zcstore_control::Handle;
 
 use crate::Relay;
-use crate::load::{Loader, Plan};
+use crate::load::{Loader, RelayConfig};
 
 pub struct RelayAdmin {
     pub relay: Handle<Relay>,
-    pub read_plan: Box<dyn Fn() -> anyhow::Result<Plan> + Send + Sync>,
+    pub read_config: Box<dyn Fn() -> anyhow::Result<RelayConfig> + Send + Sync>,
     pub loader: Mutex<Loader>,
 }
 
@@ -20,13 +20,13 @@ impl Administration for RelayAdmin {
     /// It has no volumes, and so nothing to force.
     fn reload(&self, _force: bool) -> anyhow::Result<Vec<String>> {
         let mut loader = self.loader.lock().unwrap_or_else(PoisonError::into_inner);
-        let (channels, changes) = loader.load(&(self.read_plan)()?)?;
-        let reloaded = self.relay.call(move |it| it.reload(channels))?;
+        let (channels, changes) = loader.load(&(self.read_config)()?)?;
+        let reloaded = self.relay.call(move |relay| relay.reload(channels))?;
         Ok([changes, reloaded.ended].concat())
     }
 
     fn connections(&self) -> anyhow::Result<Vec<ConnectionInfo>> {
-        Ok(self.relay.call(|it| it.connections())?)
+        Ok(self.relay.call(|relay| relay.connections())?)
     }
 
     fn evict(&self, _: ConnectionNumber) -> anyhow::Result<Eviction> {

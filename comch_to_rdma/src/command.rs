@@ -18,7 +18,7 @@ use zcstore_transport::link::our_site;
 use zcstore_worker::Workers;
 
 use crate::admin::RelayAdmin;
-use crate::load::{Loader, Plan};
+use crate::load::{Loader, RelayConfig};
 use crate::targets::TargetFlags;
 use crate::tenants::TenantFlags;
 use crate::{Io, Relay, Settings};
@@ -91,8 +91,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
 fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     let Flags { targets, tenants, admin, metrics, write_mode, once, mut common, rdma } = flags;
     common.start_logging();
-    let plan = Plan::read(&targets, &tenants, invocation.release)?;
-    if plan.tenants.iter().any(|it| it.0.representor.is_some()) {
+    let config = RelayConfig::read(&targets, &tenants, invocation.release)?;
+    if config.tenants.iter().any(|it| it.0.representor.is_some()) {
         common.fabric.imply(Transport::Doca, "--representor")?;
     }
     if admin.check {
@@ -105,11 +105,11 @@ fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     let admin_socket = admin.open()?;
     let (kind, fabrics) = crate::backends::open(write_mode, &common, &rdma)?;
     let mut loader = Loader::new(kind, common.control_timeout);
-    let (channels, _) = loader.load(&plan)?;
+    let (channels, _) = loader.load(&config)?;
     let (stop, meters) = (admin.stop_on_signal()?, metrics.serve(Role::Relay)?);
     let io = Io { channels, fabrics, meters: meters.clone() };
 
-    let (name, others) = (&plan.tenants[0].0.channel, plan.tenants.len() - 1);
+    let (name, others) = (&config.tenants[0].0.channel, config.tenants.len() - 1);
     let more = if others > 0 { format!(" and {others} more") } else { String::new() };
     let settings = Settings {
         relay: RelayId(host::lasting_id(&name.identity())),
@@ -122,18 +122,18 @@ fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
 
     let relay = Relay::new(settings, io, stop, SystemClock.now())?;
     let invoked = invocation.clone();
-    let read_plan = Box::new(move || {
+    let read_config = Box::new(move || {
         let Flags { targets, tenants, .. } = invoked.read_flags_again()?;
-        Plan::read(&targets, &tenants, invoked.release)
+        RelayConfig::read(&targets, &tenants, invoked.release)
     });
-    let admin = RelayAdmin { relay: relay.handle(), read_plan, loader: loader.into() };
+    let admin = RelayAdmin { relay: relay.handle(), read_config, loader: loader.into() };
     let _admin_socket =
         admin_socket.map(|it| it.serve(admin, meters.unwrap_or_default())).transpose()?;
     notify_ready_after(common.control_timeout)?;
     let workers = relay.run(&SystemClock, |transport| {
         say_ready(format_args!(
             "ready on channel {name}{more}, target {}, transport {transport}",
-            plan.targets.join(" and ")
+            config.targets.join(" and ")
         ));
     })?;
     stats::ServerBlock { stats: &workers, cpus: &common.cpus(), release: invocation.release }.say();

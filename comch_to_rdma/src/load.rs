@@ -14,12 +14,12 @@ use crate::tenants::{Tenant, TenantFlags};
 use crate::{Channel, ChannelId, Channels, TargetDialers};
 
 /// Targets and tenants that have been checked.
-pub struct Plan {
+pub struct RelayConfig {
     pub targets: Vec<String>,
     pub tenants: Vec<(Tenant, Option<Key>)>,
 }
 
-impl Plan {
+impl RelayConfig {
     /// Reads the files, and opens no channel.
     pub fn read(
         targets: &TargetFlags,
@@ -32,7 +32,7 @@ impl Plan {
                 .as_deref()
                 .map(read_key)
                 .transpose()
-                .map_err(|it| tenant.blame(it))?;
+                .map_err(|error| tenant.blame(error))?;
             Ok((tenant, key))
         };
         let tenants =
@@ -48,14 +48,14 @@ impl Plan {
         for (Tenant { name, channel, allowed, representor, .. }, key) in &self.tenants {
             for (setting, value) in [
                 ("tenant", Some(format!("'{}'", shown_name(name)))),
-                ("user", allowed.user.map(|it| it.0.to_string())),
-                ("group", allowed.group.map(|it| it.0.to_string())),
+                ("user", allowed.user.map(|user| user.0.to_string())),
+                ("group", allowed.group.map(|group| group.0.to_string())),
                 ("representor", representor.clone()),
-                ("psk-file", key.as_ref().map(|it| it.name().to_string())),
+                ("psk-file", key.as_ref().map(|key| key.name().to_string())),
             ] {
-                value.into_iter().for_each(|value| {
-                    description.set(&format!("channel '{channel}'"), setting, value)
-                });
+                if let Some(value) = value {
+                    description.set(&format!("channel '{channel}'"), setting, value);
+                }
             }
         }
         description
@@ -77,26 +77,26 @@ impl Loader {
 
     /// Opens the channels that are new, or changes nothing. The relay has to be given the result,
     /// which comes with a line for each change.
-    pub fn load(&mut self, plan: &Plan) -> anyhow::Result<(Channels, Vec<String>)> {
+    pub fn load(&mut self, config: &RelayConfig) -> anyhow::Result<(Channels, Vec<String>)> {
         let mut all = Channels::default();
-        for (tenant, key) in &plan.tenants {
+        for (tenant, key) in &config.tenants {
             let id = ChannelId {
                 name: tenant.channel.to_string(),
                 representor: tenant.representor.clone(),
             };
-            self.kind.check(tenant).map_err(|it| tenant.blame(it))?;
+            self.kind.check(tenant).map_err(|error| tenant.blame(error))?;
             let listener = (!self.open.contains(&id)).then(|| self.kind.listen(tenant));
             let channel = Channel {
                 tenant: Text::of(&tenant.name),
                 key: key.as_ref().map(Key::name),
                 allowed: tenant.allowed,
-                listener: listener.transpose().map_err(|it| tenant.blame(it))?,
+                listener: listener.transpose().map_err(|error| tenant.blame(error))?,
             };
             all.channels.insert(id, channel);
         }
         let keys: BTreeMap<_, _> =
-            plan.tenants.iter().map(|(_, key)| (key.as_ref().map(Key::name), key)).collect();
-        for address in &plan.targets {
+            config.tenants.iter().map(|(_, key)| (key.as_ref().map(Key::name), key)).collect();
+        for address in &config.targets {
             let dialer = |key: &Option<Key>| {
                 Box::new(TcpDialer::new(address.clone(), self.dial_timeout).with_key(key.clone()))
                     as _
@@ -105,7 +105,7 @@ impl Loader {
             all.targets.push(TargetDialers { address: address.clone(), dialers });
         }
         self.open = all.channels.keys().cloned().collect();
-        let former = std::mem::replace(&mut self.description, plan.describe());
+        let former = std::mem::replace(&mut self.description, config.describe());
         Ok((all, self.description.changes_since(&former)))
     }
 }

@@ -11,6 +11,8 @@ use zcstore_transport::shm::AllowedPeers;
 use zcstore_transport::{ChannelListener, Dialer, RelayFabric};
 use zcstore_worker::Workers;
 
+use crate::upstream::TargetDialers;
+
 /// How a relay behaves.
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -57,14 +59,6 @@ pub struct Channels {
     pub channels: BTreeMap<ChannelId, Channel>,
     /// In order of preference. There is at least one.
     pub targets: Vec<TargetDialers>,
-}
-
-/// The ways to one target.
-pub struct TargetDialers {
-    /// What names it from one reload to the next.
-    pub address: String,
-    /// One for each key of a channel.
-    pub dialers: BTreeMap<Option<KeyName>, Box<dyn Dialer>>,
 }
 
 /// A relay's ways to its peers.

@@ -1,12 +1,11 @@
-//! What the links to the target bring, and what is sent on them.
+//! What the links to the targets bring.
 
-use zcstore_protocol::ConnectionId;
-use zcstore_protocol::control::link::{Answer, Call};
+use zcstore_protocol::control::link::Answer;
 use zcstore_protocol::control::{Fault, Role};
 
-use super::Relay;
-use super::state::{Source, UplinkId};
-use crate::uplink::{LinkEvent, Rejection};
+use super::{Relay, Source};
+use crate::connection::{Ending, Event};
+use crate::upstream::{LinkEvent, Rejection, UplinkId};
 
 /// How much one link may bring before the other sources get their turn.
 const EVENTS_PER_TURN: usize = 64;
@@ -14,91 +13,65 @@ const EVENTS_PER_TURN: usize = 64;
 impl Relay {
     pub(super) fn read_uplink(&mut self, via: UplinkId) -> Result<(), Rejection> {
         for _ in 0..EVENTS_PER_TURN {
-            let watch = (&mut self.reactor, Source::Uplink(via));
-            let Some(uplink) = self.uplinks.get_mut(&via) else { return Ok(()) };
-            let event = uplink.poll(&self.settings, watch, self.now);
+            let event = self.shared.uplinks.poll(via, &mut self.reactor, self.shared.now);
             if !matches!(event, None | Some(LinkEvent::Keepalive | LinkEvent::Answer(..))) {
-                self.record_link_state();
+                self.on_links_changed();
             }
-            match event {
-                None => return Ok(()),
-                Some(LinkEvent::Keepalive) => {}
-                Some(LinkEvent::Up(transport)) => {
-                    self.must_review_waiting = true;
-                    if self.unwelcomed.remove(&via.key) {
-                        self.unannounced = Some(transport);
-                    }
-                    if self.uplinks[&via].is_relinked() {
-                        self.meters.iter().for_each(|it| it.events().note_relink());
-                    }
-                }
-                Some(LinkEvent::Answer(id, Answer::Located(answer))) => {
-                    self.on_located(via, id, answer)
-                }
-                Some(LinkEvent::Answer(id, answer)) if self.uplink_of(id) == Some(via) => {
-                    self.on_answer(id, answer)
-                }
-                // It crossed the end of its connection.
-                Some(LinkEvent::Answer(..)) => {}
-                Some(LinkEvent::Leaving) => {
-                    let why = Fault::shutting_down(Role::Target);
-                    self.must_review_waiting = true;
-                    self.for_connections(Some(via), |relay, id| {
-                        let can_go_elsewhere = relay.targets.len() > 1
-                            && relay
-                                .connections
-                                .get(&id)
-                                .is_some_and(|it| !it.state.is_known_to_target());
-                        if !can_go_elsewhere {
-                            relay.drain(id, &why);
-                        }
-                    });
-                }
-                Some(LinkEvent::Rejected(it))
-                    if self.unwelcomed.contains(&via.key)
-                        && self.targets.len() == 1
-                        && !self.retired_uplinks.contains(&via) =>
-                {
-                    return Err(it);
-                }
-                Some(LinkEvent::Rejected(rejection)) => {
-                    self.must_review_waiting = true;
-                    self.lose_link(via, &rejection.fault());
-                }
-                Some(LinkEvent::Down(fault)) => self.lose_link(via, &fault),
-            }
+            let Some(event) = event else { return Ok(()) };
+            self.on_link_event(via, event)?;
         }
         self.reactor.revisit(Source::Uplink(via));
         Ok(())
     }
 
-    pub(super) fn record_link_state(&self) {
-        let mut needed = self.uplinks.iter().filter(|(id, _)| !self.retired_uplinks.contains(id));
-        let is_linked = needed.all(|(_, it)| it.offer().is_some());
-        self.meters.iter().for_each(|it| it.events().set_linked(is_linked, self.now));
+    fn on_link_event(&mut self, via: UplinkId, event: LinkEvent) -> Result<(), Rejection> {
+        let is_only_link = self.shared.uplinks.only(via.key) == Some(via);
+        match event {
+            LinkEvent::Keepalive => {}
+            LinkEvent::Up { transport, is_relinked } => {
+                if self.unwelcomed.remove(&via.key) {
+                    self.unannounced = Some(transport);
+                }
+                if is_relinked && let Some(meters) = &self.shared.meters {
+                    meters.events().note_relink();
+                }
+            }
+            LinkEvent::Answer(id, answer) => {
+                if let Answer::Refused(fault) = &answer {
+                    self.shared.count_refusal(fault);
+                }
+                self.deliver(id, Event::Target(via, answer));
+            }
+            LinkEvent::Leaving => self.broadcast(|connection, shared| {
+                let is_affected = match connection.uplink() {
+                    Some(uplink) => uplink == via,
+                    // No target has it yet, and it has nowhere else to go.
+                    None => is_only_link && shared.tenants[&connection.core.tenant].key == via.key,
+                };
+                is_affected.then(|| Event::End(Ending::Drain(Fault::shutting_down(Role::Target))))
+            }),
+            LinkEvent::Rejected(rejection)
+                if is_only_link && self.unwelcomed.contains(&via.key) =>
+            {
+                return Err(rejection);
+            }
+            LinkEvent::Rejected(rejection) => self.lose_link(via, &rejection.fault()),
+            LinkEvent::Down(fault) => self.lose_link(via, &fault),
+        }
+        Ok(())
     }
 
     /// No acknowledgement can come any more. The target fences what the link has left.
     fn lose_link(&mut self, via: UplinkId, fault: &Fault) {
-        self.must_review_waiting = true;
-        self.for_connections(Some(via), |relay, id| {
-            if relay.connections.get(&id).is_some_and(|it| it.state.is_known_to_target()) {
-                relay.abandon(id, fault);
-            }
+        self.broadcast(|connection, _| {
+            (connection.uplink() == Some(via)).then(|| Event::End(Ending::Abandon(fault.clone())))
         });
     }
 
-    pub(super) fn call_target(&mut self, id: ConnectionId, call: Call) {
-        if let Some(via) = self.uplink_of(id) {
-            self.call_on(via, id, call);
-        }
-    }
-
-    pub(super) fn call_on(&mut self, via: UplinkId, id: ConnectionId, call: Call) {
-        if let Some(uplink) = self.uplinks.get_mut(&via)
-            && let Some(deadline) = uplink.call(id, call, self.now)
-        {
-            self.reactor.set_deadline(Source::Uplink(via), Some(deadline));
+    pub(super) fn on_links_changed(&mut self) {
+        self.must_poll_waiting = true;
+        if let Some(meters) = &self.shared.meters {
+            meters.events().set_linked(self.shared.uplinks.are_all_up(), self.shared.now);
         }
     }
 }

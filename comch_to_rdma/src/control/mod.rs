@@ -1,70 +1,66 @@
-//! The relay's control thread. [`Relay`] owns all of its state, and one loop applies each event.
+//! The relay's control thread. [`Relay`] owns all of its state, and one loop takes each event to
+//! the connection that it concerns.
 //!
 //! | File | Its events |
 //! |---|---|
-//! | `channels.rs` | an initiator connects, speaks, or is late |
-//! | `links.rs` | the target is reached, answers, or is lost |
-//! | `opening.rs` | a connection asks for a volume, and gets it |
-//! | `paths.rs` | one of several targets is chosen for it |
-//! | `calls.rs` | the initiator makes a call |
-//! | `progress.rs` | the target, a worker or a background thread has done its part of one |
-//! | `closing.rs` | a connection fails, is fenced and is released |
+//! | `channels.rs` | an initiator connects, speaks, or has gone |
+//! | `links.rs` | a target is reached, answers, or is lost |
 //! | `reloading.rs` | channels and keys come, change and go |
-//! | `connections.rs` | an administrator lists connections |
 
-mod calls;
 mod channels;
-mod closing;
-mod connections;
 mod links;
-mod opening;
-mod paths;
-mod progress;
 mod reloading;
-mod state;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use zcstore_admin::ConnectionInfo;
 use zcstore_control::{
-    Background, FairShare, Handle, Mailbox, PendingHandshakes, Reactor, Shutdown, ShutdownStep,
-    Throttle,
+    Background, Command, FairShare, Handle, Mailbox, PendingHandshakes, Reactor, Shutdown,
+    ShutdownStep, Throttle,
 };
-use zcstore_metrics::Registry;
 use zcstore_os::Clock;
-use zcstore_protocol::control::{BootId, ClientId, Fault, Role, Transport};
+use zcstore_protocol::control::{Fault, Role, Transport};
 use zcstore_protocol::{ConnectionId, KeyName};
-use zcstore_transport::RelayFabric;
 use zcstore_worker::{Stop, TaskEvent, WorkerPool, WorkerStats};
 
-use self::state::{Connection, Message, Source, Tenant, TenantId, UplinkId};
-use crate::queue::{RelayTask, Report};
-use crate::search::TargetId;
+use crate::connection::{Connection, Done, Ending, Event, Shared, TenantId};
+use crate::queue::Report;
 use crate::settings::{Io, Settings};
-use crate::uplink::{Rejection, Uplink};
+use crate::upstream::{LinkTerms, Rejection, UplinkId, Uplinks};
+
+/// What the control thread waits on, in the order that it attends to them. Older connections come
+/// first, so that an initiator's close is seen before its next open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    Shutdown,
+    Uplink(UplinkId),
+    Workers,
+    Background,
+    Administrator,
+    /// The failure of a fabric's device.
+    Fabric,
+    Connection(ConnectionId),
+    Channel(TenantId),
+}
+
+impl From<UplinkId> for Source {
+    fn from(via: UplinkId) -> Self {
+        Self::Uplink(via)
+    }
+}
 
 /// A running relay.
 pub struct Relay {
-    settings: Settings,
-    now: Instant,
     reactor: Reactor<Source>,
     shutdown: Shutdown,
+    once: bool,
     /// Before the connections, so that workers end before what their queues use is dropped.
-    workers: WorkerPool<RelayTask, ConnectionId>,
-    background: Background<Message>,
-    mailbox: Mailbox<Message>,
+    shared: Shared,
+    results: Mailbox<Done>,
+    commands: Mailbox<Command<Self>>,
 
-    /// In order of preference.
-    fabrics: Vec<Arc<dyn RelayFabric>>,
-    /// With their addresses, in order of preference.
-    targets: Vec<(TargetId, String)>,
-    /// Every target that there has been, so that one which returns has its links back.
-    target_ids: BTreeMap<String, TargetId>,
-    uplinks: BTreeMap<UplinkId, Uplink>,
-    /// Those whose target or key has been removed. They stay until their connections have ended.
-    retired_uplinks: BTreeSet<UplinkId>,
     /// The keys that no target has welcomed yet, while the relay starts.
     unwelcomed: BTreeSet<Option<KeyName>>,
     /// The transport to announce once there are none of those.
@@ -73,71 +69,79 @@ pub struct Relay {
     next_id: ConnectionId,
     connections: BTreeMap<ConnectionId, Connection>,
     pending: PendingHandshakes<ConnectionId, TenantId>,
-    /// The connections that are `Waiting`, and whether any of them may be able to go on.
+    /// The connections that [wait](Connection::is_waiting), and whether any may be able to go on.
     waiting: BTreeSet<ConnectionId>,
-    must_review_waiting: bool,
-    /// Each client's connections. Clones of one machine differ only in their boot.
-    clients: BTreeSet<(TenantId, (ClientId, BootId), ConnectionId)>,
+    must_poll_waiting: bool,
 
-    tenants: BTreeMap<TenantId, Tenant>,
-    /// Those whose channel has been removed. They too stay until their connections have ended.
+    last_tenant: TenantId,
+    /// Those whose channel has been removed. They stay until their connections have ended.
     retired_tenants: BTreeSet<TenantId>,
-    next_tenant: TenantId,
-    meters: Option<Registry>,
-    fair_share: FairShare,
-    refusals: Throttle,
 }
 
 impl Relay {
     /// Starts its threads.
     pub fn new(settings: Settings, io: Io, stop: Stop, now: Instant) -> io::Result<Self> {
+        let Settings { relay, incarnation, site, workers, control_timeout, once } = settings;
         let Io { channels, fabrics, meters } = io;
-        let (workers, mailbox) = (WorkerPool::start(&settings.workers, now)?, Mailbox::new()?);
+        let (pool, results, commands) =
+            (WorkerPool::start(&workers, now)?, Mailbox::new()?, Mailbox::new()?);
         let (mut reactor, shutdown) = (Reactor::new()?, Shutdown::new(stop));
         reactor.watch(Source::Shutdown, Some(shutdown.event()));
-        reactor.watch(Source::Workers, Some(workers.event()));
-        reactor.watch(Source::Mailbox, Some(mailbox.event()));
-        for event in fabrics.iter().filter_map(|it| it.failure_event()) {
+        reactor.watch(Source::Workers, Some(pool.event()));
+        reactor.watch(Source::Background, Some(results.event()));
+        reactor.watch(Source::Administrator, Some(commands.event()));
+        for event in fabrics.iter().filter_map(|fabric| fabric.failure_event()) {
             reactor.watch(Source::Fabric, Some(event));
         }
-        let unwelcomed = channels.channels.values().map(|it| it.key).collect();
-        let mut relay = Self {
-            background: Background::start(&settings.workers, mailbox.sender())?,
-            settings,
+        let terms = LinkTerms { relay, incarnation, site, timeout: control_timeout, fabrics };
+        let shared = Shared {
             now,
+            // A little less than the initiator waits, so that it hears from us who was late.
+            step_timeout: control_timeout * 9 / 10,
+            workers: pool,
+            background: Background::start(&workers, results.sender())?,
+            uplinks: Uplinks::new(terms),
+            tenants: BTreeMap::new(),
+            clients: Default::default(),
+            fair_share: FairShare::new(Role::Relay),
+            meters,
+            warnings: Throttle::default(),
+        };
+        let mut relay = Self {
             reactor,
             shutdown,
-            workers,
-            mailbox,
-            fabrics,
-            targets: Vec::new(),
-            target_ids: BTreeMap::new(),
-            uplinks: BTreeMap::new(),
-            retired_uplinks: BTreeSet::new(),
-            unwelcomed,
+            once,
+            shared,
+            results,
+            commands,
+            unwelcomed: channels.channels.values().map(|channel| channel.key).collect(),
             unannounced: None,
             next_id: ConnectionId(1),
             connections: BTreeMap::new(),
             pending: PendingHandshakes::default(),
             waiting: BTreeSet::new(),
-            must_review_waiting: false,
-            clients: BTreeSet::new(),
-            tenants: BTreeMap::new(),
+            must_poll_waiting: false,
+            last_tenant: TenantId(0),
             retired_tenants: BTreeSet::new(),
-            next_tenant: TenantId(0),
-            meters,
-            fair_share: FairShare::new(Role::Relay),
-            refusals: Throttle::default(),
         };
         relay.reload(channels);
         // What is shared out is what is left once the channels are open, as they are now.
-        relay.fair_share = FairShare::new(Role::Relay);
+        relay.shared.fair_share = FairShare::new(Role::Relay);
+        relay.settle();
         Ok(relay)
     }
 
     /// A way to administer it from other threads.
     pub(crate) fn handle(&self) -> Handle<Self> {
-        Handle::new(self.mailbox.sender(), Message::Command)
+        Handle::new(self.commands.sender(), |command| command)
+    }
+
+    /// The connections that have a volume, oldest first.
+    pub(crate) fn connections(&self) -> Vec<ConnectionInfo> {
+        self.connections
+            .values()
+            .filter_map(|connection| connection.describe(&self.shared))
+            .collect()
     }
 
     /// Serves until stopped. Calls `ready` when the target has first been reached; fails only if
@@ -151,7 +155,7 @@ impl Relay {
             self.reactor.sleep(clock);
             self.step(clock.now(), &mut ready)?;
         }
-        Ok(self.workers.join())
+        Ok(self.shared.workers.join())
     }
 
     /// Whether it has been stopped and has let go of every connection.
@@ -162,12 +166,12 @@ impl Relay {
     /// Runs one round of a [stepped](zcstore_worker::Workers::Stepped) worker. Returns whether it
     /// found work.
     pub fn step_worker(&mut self, worker: usize, now: Instant) -> bool {
-        self.workers.step(worker, now)
+        self.shared.workers.step(worker, now)
     }
 
     /// Runs one background job of a stepped relay.
     pub fn step_background(&mut self) {
-        self.background.step();
+        self.shared.background.step();
     }
 
     /// Applies every event that is due, without waiting.
@@ -176,74 +180,101 @@ impl Relay {
         now: Instant,
         ready: &mut impl FnMut(Transport),
     ) -> Result<(), Rejection> {
-        self.now = now;
+        self.shared.now = now;
         for source in self.reactor.take_due(now) {
             match source {
                 Source::Shutdown => self.check_shutdown(),
-                Source::Fabric => self.check_attachments(),
-                Source::Uplink(id) => self.read_uplink(id)?,
-                Source::Workers => {
-                    while let Some((id, task, event)) = self.workers.next_event() {
-                        // A target says why it ends a connection before it closes its queues.
-                        if let (TaskEvent::Report(Report::Failed(_)), Some(via)) =
-                            (&event, self.uplink_of(id))
-                        {
-                            self.read_uplink(via)?;
-                        }
-                        self.on_task_event(id, task, event);
-                    }
-                }
-                Source::Mailbox => {
-                    while let Some(message) = self.mailbox.receive() {
-                        match message {
-                            Message::JobDone(id, outcome) => self.on_job_done(id, outcome),
-                            Message::ChannelClosed(tenant) => self.on_channel_closed(tenant),
-                            Message::Command(command) => command(self),
+                Source::Uplink(via) => self.read_uplink(via)?,
+                Source::Workers => self.read_workers()?,
+                Source::Background => {
+                    while let Some(done) = self.results.receive() {
+                        match done {
+                            Done::Job(id, outcome) => self.deliver(id, Event::Background(outcome)),
+                            Done::ChannelClosed(tenant) => self.on_channel_closed(tenant),
                         }
                     }
                 }
+                Source::Administrator => {
+                    while let Some(command) = self.commands.receive() {
+                        command(self);
+                    }
+                }
+                Source::Fabric => self.broadcast(|_, _| Some(Event::DeviceFailed)),
                 Source::Connection(id) => self.read_channel(id),
                 Source::Channel(tenant) => self.accept(tenant),
             }
         }
-        self.review_waiting();
-        self.remove_retired();
-        self.unannounced.take_if(|_| self.unwelcomed.is_empty()).into_iter().for_each(ready);
+        self.settle();
+        if let Some(transport) = self.unannounced.take_if(|_| self.unwelcomed.is_empty()) {
+            ready(transport);
+        }
+        Ok(())
+    }
+
+    /// Gives a connection an event, unless that has crossed the connection's end.
+    fn deliver(&mut self, id: ConnectionId, event: Event) {
+        let Some(connection) = self.connections.get_mut(&id) else { return };
+        connection.handle(event, &mut self.shared);
+        self.reactor.set_deadline(Source::Connection(id), connection.next_visit(self.shared.now));
+        if !connection.is_greeting() {
+            self.pending.remove(id);
+        }
+        match connection.is_waiting() {
+            true => self.waiting.insert(id),
+            false => self.waiting.remove(&id),
+        };
+        if connection.has_finished() {
+            self.forget(id);
+        }
+        while let Some(older) = self.shared.clients.superseded.pop_front() {
+            self.deliver(older, Event::End(Ending::Supersede));
+        }
+    }
+
+    /// Gives each connection the event that `event_for` has for it.
+    fn broadcast(&mut self, mut event_for: impl FnMut(&Connection, &Shared) -> Option<Event>) {
+        let event = |(&id, connection)| Some((id, event_for(connection, &self.shared)?));
+        for (id, event) in self.connections.iter().filter_map(event).collect::<Vec<_>>() {
+            self.deliver(id, event);
+        }
+    }
+
+    /// Does what the last events have left to do, before the thread sleeps.
+    fn settle(&mut self) {
+        while std::mem::take(&mut self.must_poll_waiting) {
+            for id in self.waiting.clone() {
+                self.deliver(id, Event::Poll);
+            }
+        }
+        self.remove_retired_tenants();
+        self.shared.uplinks.settle(&mut self.reactor, |via| {
+            self.connections.values().any(|connection| connection.uplink() == Some(via))
+        });
+    }
+
+    fn read_workers(&mut self) -> Result<(), Rejection> {
+        while let Some((id, task, event)) = self.shared.workers.next_event() {
+            // A target says why it ends a connection before it closes its queues.
+            if let TaskEvent::Report(Report::Failed(_)) = event
+                && let Some(via) = self.connections.get(&id).and_then(Connection::uplink)
+            {
+                self.read_uplink(via)?;
+            }
+            self.deliver(id, Event::Worker(task, event));
+        }
         Ok(())
     }
 
     fn check_shutdown(&mut self) {
-        let why = Fault::shutting_down(Role::Relay);
-        match self.shutdown.poll(self.now) {
+        let ending = match self.shutdown.poll(self.shared.now) {
             Some(ShutdownStep::Begin(deadline)) => {
                 self.reactor.set_deadline(Source::Shutdown, Some(deadline));
                 self.stop_listening();
-                self.for_connections(None, |relay, id| relay.drain(id, &why));
+                Ending::Drain
             }
-            Some(ShutdownStep::Overdue) => {
-                self.for_connections(None, |relay, id| relay.abandon(id, &why))
-            }
-            None => {}
-        }
-    }
-
-    /// Acts on the connections of one link, or of all.
-    fn for_connections(&mut self, via: Option<UplinkId>, act: impl Fn(&mut Self, ConnectionId)) {
-        let chosen =
-            self.connections.keys().filter(|&&id| via.is_none() || via == self.uplink_of(id));
-        for id in chosen.copied().collect::<Vec<_>>() {
-            act(self, id);
-            self.advance(id);
-        }
-    }
-
-    fn uplink_of(&self, id: ConnectionId) -> Option<UplinkId> {
-        Some(self.connections.get(&id)?.uplink)
-    }
-
-    /// How long a step of set-up may take: a little less than the initiator waits, so that it
-    /// hears from us who was late.
-    fn step_timeout(&self) -> Duration {
-        self.settings.control_timeout * 9 / 10
+            Some(ShutdownStep::Overdue) => Ending::Abandon,
+            None => return,
+        };
+        self.broadcast(|_, _| Some(Event::End(ending(Fault::shutting_down(Role::Relay)))));
     }
 }

@@ -1,22 +1,32 @@
-//! One of the relay's control links: dialing, greeting, choosing the fabric, and dialing again.
+//! One control link: dialing, greeting, choosing the fabric, and dialing again.
 
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use zcstore_control::{ControlLink, Reactor};
-use zcstore_protocol::ConnectionId;
 use zcstore_protocol::control::link::{Answer, Call, ToRelay, ToTarget};
-use zcstore_protocol::control::{Cause, Fault, Features, Role, Text, Transport, Transports};
+use zcstore_protocol::control::{Cause, Fault, Features, Role, Site, Text, Transport, Transports};
+use zcstore_protocol::{ConnectionId, Incarnation, RelayId};
 use zcstore_transport::{Dialer, Error, RelayFabric, Route};
 
-use crate::pauses::PauseDetector;
-use crate::settings::Settings;
+use super::pauses::PauseDetector;
 
 const REDIAL_INTERVAL: Duration = Duration::from_millis(100);
 /// A target that will not do stays so until somebody changes its flags or upgrades it.
 const REDIAL_AFTER_REJECTION: Duration = Duration::from_secs(1);
 const DIAL_POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+/// What is the same for every link.
+pub struct LinkTerms {
+    pub relay: RelayId,
+    pub incarnation: Incarnation,
+    pub site: Site,
+    /// How long a target may be silent.
+    pub timeout: Duration,
+    /// In order of preference.
+    pub fabrics: Vec<Arc<dyn RelayFabric>>,
+}
 
 /// The target answered, and will not do: waiting would not help.
 #[derive(Debug, thiserror::Error)]
@@ -32,9 +42,12 @@ impl Rejection {
     }
 }
 
-/// What the rest of the relay has to act on.
+/// What the link's owner has to act on.
 pub enum LinkEvent {
-    Up(Transport),
+    Up {
+        transport: Transport,
+        is_relinked: bool,
+    },
     Answer(ConnectionId, Answer),
     Leaving,
     /// A probe or its answer, which needs nothing more done about it.
@@ -44,7 +57,6 @@ pub enum LinkEvent {
 }
 
 /// What a new connection through a link gets.
-#[derive(Clone)]
 pub struct Offer {
     pub fabric: Arc<dyn RelayFabric>,
     /// The same, or another in place of `shm`, if both have one.
@@ -76,29 +88,26 @@ enum Disconnect {
 
 pub struct Uplink {
     dialer: Box<dyn Dialer>,
-    /// In order of preference.
-    fabrics: Vec<Arc<dyn RelayFabric>>,
     state: State,
     /// Why there is no link, as last logged.
     down_reason: String,
     /// That reason, if it is that the target has to be upgraded.
     outdated: Option<Fault>,
     pauses: PauseDetector,
-    welcomes: u64,
-    /// Until then, other targets are preferred, since a connection through it has fallen silent.
+    has_been_up: bool,
+    /// Until then, other targets are preferred, since this one has failed a connection.
     pub suspect_until: Option<Instant>,
 }
 
 impl Uplink {
-    pub fn new(dialer: Box<dyn Dialer>, fabrics: Vec<Arc<dyn RelayFabric>>, now: Instant) -> Self {
+    pub fn new(dialer: Box<dyn Dialer>, now: Instant) -> Self {
         Self {
             dialer,
-            fabrics,
             state: State::Down(now),
             down_reason: String::new(),
             outdated: None,
             pauses: PauseDetector::new(now),
-            welcomes: 0,
+            has_been_up: false,
             suspect_until: None,
         }
     }
@@ -108,14 +117,9 @@ impl Uplink {
         if let State::Up(_, offer) = &self.state { Some(offer) } else { None }
     }
 
-    /// Whether it has been up more than once.
-    pub fn is_relinked(&self) -> bool {
-        self.welcomes > 1
-    }
-
     /// Hangs up, and has `reactor` forget it.
     pub fn close<K: Copy + Ord>(mut self, reactor: &mut Reactor<K>, source: K) {
-        reactor.forget(source, self.link().and_then(|it| it.event()));
+        reactor.forget(source, self.link().and_then(|link| link.event()));
     }
 
     /// A fault that names the target's address.
@@ -129,16 +133,16 @@ impl Uplink {
     }
 
     /// Why a connection cannot be had now.
-    pub fn unreachable(&self) -> Fault {
+    pub fn absence(&self) -> Fault {
         let reason = format!("is not answering the relay: {}", self.down_reason);
         self.outdated().unwrap_or_else(|| self.fault(Cause::Unreachable, &reason))
     }
 
-    /// Sends a call, and returns when [`Self::poll`] is due.
-    pub fn call(&mut self, id: ConnectionId, call: Call, now: Instant) -> Option<Instant> {
-        let link = self.link()?;
-        link.send(&ToTarget::Call(id, call));
-        Some(link.deadline(now).min(self.pauses.next_poll()))
+    /// Sends a call, if there is a link. The next poll reports a failure.
+    pub fn call(&mut self, id: ConnectionId, call: Call) {
+        if let Some(link) = self.link() {
+            link.send(&ToTarget::Call(id, call));
+        }
     }
 
     fn link(&mut self) -> Option<&mut Link> {
@@ -151,17 +155,17 @@ impl Uplink {
     /// The next thing that has happened. It has `reactor` watch it as `source`.
     pub fn poll<K: Copy + Ord>(
         &mut self,
-        settings: &Settings,
+        terms: &LinkTerms,
         (reactor, source): (&mut Reactor<K>, K),
         now: Instant,
     ) -> Option<LinkEvent> {
-        self.pauses.note_poll(now, settings.control_timeout);
+        self.pauses.note_poll(now, terms.timeout);
         if let State::Down(retry) = self.state {
-            let next = if now < retry { retry } else { self.dial(settings, now) };
+            let next = if now < retry { retry } else { self.dial(terms, now) };
             reactor.set_deadline(source, Some(next));
             reactor.watch(source, self.link()?.event());
         }
-        let (event, pause) = match self.receive(settings, now) {
+        let (event, pause) = match self.receive(terms, now) {
             Ok(event) => {
                 let deadline = self.link()?.deadline(now).min(self.pauses.next_poll());
                 reactor.set_deadline(source, Some(deadline));
@@ -204,7 +208,7 @@ impl Uplink {
     }
 
     /// Returns when to call again.
-    fn dial(&mut self, settings: &Settings, now: Instant) -> Instant {
+    fn dial(&mut self, terms: &LinkTerms, now: Instant) -> Instant {
         match self.dialer.poll_dial() {
             Poll::Pending => now + DIAL_POLL_INTERVAL,
             Poll::Ready(Err(error)) => {
@@ -213,8 +217,8 @@ impl Uplink {
                 now + REDIAL_INTERVAL
             }
             Poll::Ready(Ok(link)) => {
-                let mut link = Link::new(link, settings.control_timeout, now);
-                let &Settings { relay, incarnation, .. } = settings;
+                let mut link = Link::new(link, terms.timeout, now);
+                let &LinkTerms { relay, incarnation, .. } = terms;
                 link.send(&ToTarget::Hello { features: Features::OURS, relay, incarnation });
                 self.state = State::Greeting(link);
                 now
@@ -224,7 +228,7 @@ impl Uplink {
 
     fn receive(
         &mut self,
-        settings: &Settings,
+        terms: &LinkTerms,
         now: Instant,
     ) -> Result<Option<LinkEvent>, Disconnect> {
         let is_greeting = matches!(self.state, State::Greeting(_));
@@ -240,16 +244,16 @@ impl Uplink {
         Ok(Some(match message {
             ToRelay::Welcome { features, offers, site, .. } if is_greeting => {
                 features.require(Features::REQUIRED, Role::Target).map_err(Disconnect::Outdated)?;
-                let fabric = choose(&self.fabrics, offers, site == settings.site)?;
+                let fabric = choose(&terms.fabrics, offers, site == terms.site)?;
                 let transport = fabric.transport();
                 log::info!("linked to the target at {}, transport {transport}", self.dialer);
                 (self.down_reason, self.outdated) = (String::new(), None);
-                self.welcomes += 1;
-                let network_fabric = choose(&self.fabrics, offers, false).ok();
+                let is_relinked = std::mem::replace(&mut self.has_been_up, true);
+                let network_fabric = choose(&terms.fabrics, offers, false).ok();
                 let offer =
                     Offer { fabric, network_fabric, route, features: features & Features::OURS };
                 self.enter(|link| State::Up(link, offer), now);
-                LinkEvent::Up(transport)
+                LinkEvent::Up { transport, is_relinked }
             }
             ToRelay::Answer(id, answer) if !is_greeting => LinkEvent::Answer(id, answer),
             ToRelay::Leaving => {

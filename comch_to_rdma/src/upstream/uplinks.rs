@@ -1,0 +1,140 @@
+//! The control links, of which there is one for each target and key.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Index;
+use std::time::Instant;
+
+use zcstore_control::Reactor;
+use zcstore_protocol::control::link::Call;
+use zcstore_protocol::control::{TargetSummary, Text};
+use zcstore_protocol::{ConnectionId, KeyName};
+use zcstore_transport::Dialer;
+
+use super::ranking::TargetId;
+use super::uplink::{LinkEvent, LinkTerms, Uplink};
+
+/// The ways to one target.
+pub struct TargetDialers {
+    /// What names it from one reload to the next.
+    pub address: String,
+    /// One for each key of a channel.
+    pub dialers: BTreeMap<Option<KeyName>, Box<dyn Dialer>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct UplinkId {
+    pub target: TargetId,
+    pub key: Option<KeyName>,
+}
+
+pub struct Uplinks {
+    terms: LinkTerms,
+    /// With their addresses, in order of preference.
+    targets: Vec<(TargetId, String)>,
+    /// Every target that there has been, so that one which returns has its links back.
+    target_ids: BTreeMap<String, TargetId>,
+    links: BTreeMap<UplinkId, Uplink>,
+    /// Those whose target or key has been removed. They stay until their connections have ended.
+    retired: BTreeSet<UplinkId>,
+    /// Those that are new, or have been sent on. Only a poll reports that sending has failed.
+    unpolled: BTreeSet<UplinkId>,
+}
+
+impl Uplinks {
+    pub fn new(terms: LinkTerms) -> Self {
+        let (targets, target_ids, links, retired, unpolled) = Default::default();
+        Self { terms, targets, target_ids, links, retired, unpolled }
+    }
+
+    /// Keeps the links that are still wanted, adds the new ones, and retires the rest.
+    pub fn replace(&mut self, targets: Vec<TargetDialers>, now: Instant) {
+        self.retired = self.links.keys().copied().collect();
+        self.targets.clear();
+        for TargetDialers { address, dialers } in targets {
+            let unused = TargetId(self.target_ids.len() as u64);
+            let target = *self.target_ids.entry(address.clone()).or_insert(unused);
+            self.targets.push((target, address));
+            for (key, dialer) in dialers {
+                let via = UplinkId { target, key };
+                self.retired.remove(&via);
+                self.links.entry(via).or_insert_with(|| Uplink::new(dialer, now));
+                self.unpolled.insert(via);
+            }
+        }
+    }
+
+    /// The links that have this key, with their targets' addresses, in order of preference.
+    pub fn with_key(&self, key: Option<KeyName>) -> impl Iterator<Item = (UplinkId, &str)> {
+        self.targets.iter().map(move |(target, at)| (UplinkId { target: *target, key }, &**at))
+    }
+
+    /// The link with this key, if there is only one target.
+    pub fn only(&self, key: Option<KeyName>) -> Option<UplinkId> {
+        if let [(target, _)] = self.targets[..] { Some(UplinkId { target, key }) } else { None }
+    }
+
+    pub fn summarize(&self, key: Option<KeyName>, index: u16) -> Option<TargetSummary> {
+        let (via, address) = self.with_key(key).nth(index.into())?;
+        Some(TargetSummary { address: Text::of(address), is_up: self.is_up(via) })
+    }
+
+    pub fn is_up(&self, via: UplinkId) -> bool {
+        self.links.get(&via).is_some_and(|uplink| uplink.offer().is_some())
+    }
+
+    pub fn are_all_up(&self) -> bool {
+        self.links.keys().all(|&via| self.is_up(via) || self.is_retired(via))
+    }
+
+    pub fn is_retired(&self, via: UplinkId) -> bool {
+        self.retired.contains(&via)
+    }
+
+    /// Has new connections prefer other targets for a while.
+    pub fn suspect(&mut self, via: UplinkId, now: Instant) {
+        if let Some(uplink) = self.links.get_mut(&via) {
+            uplink.suspect_until = Some(now + self.terms.timeout);
+        }
+    }
+
+    pub fn call(&mut self, via: UplinkId, id: ConnectionId, call: Call) {
+        if let Some(uplink) = self.links.get_mut(&via) {
+            uplink.call(id, call);
+            self.unpolled.insert(via);
+        }
+    }
+
+    /// The next thing that has happened on a link. It has `reactor` watch the link.
+    pub fn poll<K: Copy + Ord + From<UplinkId>>(
+        &mut self,
+        via: UplinkId,
+        reactor: &mut Reactor<K>,
+        now: Instant,
+    ) -> Option<LinkEvent> {
+        self.links.get_mut(&via)?.poll(&self.terms, (reactor, via.into()), now)
+    }
+
+    /// Call before `reactor` sleeps. It also hangs up the retired links that are not `in_use`.
+    pub fn settle<K: Copy + Ord + From<UplinkId>>(
+        &mut self,
+        reactor: &mut Reactor<K>,
+        in_use: impl Fn(UplinkId) -> bool,
+    ) {
+        while let Some(via) = self.unpolled.pop_first() {
+            reactor.revisit(via.into());
+        }
+        for via in self.retired.extract_if(.., |&via| !in_use(via)) {
+            if let Some(uplink) = self.links.remove(&via) {
+                uplink.close(reactor, via.into());
+            }
+        }
+    }
+}
+
+impl Index<UplinkId> for Uplinks {
+    type Output = Uplink;
+
+    fn index(&self, via: UplinkId) -> &Uplink {
+        &self.links[&via]
+    }
+}
