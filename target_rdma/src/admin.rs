@@ -69,7 +69,7 @@ impl Administration for TargetAdmin {
 
     fn evict(&self, id: ConnectionNumber) -> anyhow::Result<Eviction> {
         let evicting = self.target.call(move |target| target.evict(id))?;
-        let Evicting { connections, result } = evicting.with_context(|| {
+        let Evicting { connections, keeps_id, result } = evicting.with_context(|| {
             format!("there is no {id}; `connections` lists those that there are")
         })?;
         self.wait_for_record(&result).context("the client has not been evicted")?;
@@ -77,7 +77,7 @@ impl Administration for TargetAdmin {
         loop {
             let numbers = connections.clone();
             if !self.target.call(move |target| target.has_any_of(&numbers))? {
-                return Ok(Eviction { connections, stays_out: true });
+                return Ok(Eviction { connections, stays_out: keeps_id });
             }
             ensure!(
                 start.elapsed() < self.timeout,

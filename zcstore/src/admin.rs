@@ -113,10 +113,18 @@ pub fn run(Flags { socket, timeout, output_format, command }: Flags) -> anyhow::
         Command::Evict { id } => {
             let eviction: Eviction =
                 call(&socket, &Request::Evict { id: ConnectionNumber(id) }, timeout)?;
+            let but = if eviction.stays_out {
+                ""
+            } else {
+                ", but keeps no id, so its program can connect again as a new client"
+            };
             let connections: Vec<_> =
                 eviction.connections.iter().map(ToString::to_string).collect();
             (
-                format!("evicted {}; its client is refused from now on", connections.join(" and ")),
+                format!(
+                    "evicted {}; its client is refused from now on{but}",
+                    connections.join(" and ")
+                ),
                 json!(eviction),
             )
         }

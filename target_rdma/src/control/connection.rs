@@ -12,7 +12,7 @@ use zcstore_control::{Charge, ConnectionTables, JobGroup, Region};
 use zcstore_metrics::OpenConnection;
 use zcstore_protocol::control::link::{Answer, Call};
 use zcstore_protocol::control::{
-    Admission, Allocation, Blob, ClientId, Fault, Process, Role, Text, Transport,
+    Admission, Allocation, Blob, ClientId, Fault, Host, Process, Role, Text, Transport,
 };
 use zcstore_protocol::{Bounds, ConnectionId, KeyName, RegionId};
 use zcstore_transport::{Error, TargetAttachment};
@@ -56,7 +56,7 @@ pub struct Initiator {
     /// The key that its link has proved.
     pub key: Option<KeyName>,
     pub process: Option<Process>,
-    pub host: Text,
+    pub host: Host,
     pub client: ClientId,
     pub is_resuming: bool,
 }
@@ -176,8 +176,11 @@ impl fmt::Display for Connection {
 impl Initiator {
     pub fn whereabouts(&self) -> String {
         let process = self.process.map(|process| format!("{process}, ")).unwrap_or_default();
-        let host =
-            if self.host.as_str().is_empty() { "".into() } else { format!("host {}, ", self.host) };
+        let host = if self.host.name.as_str().is_empty() {
+            "".into()
+        } else {
+            format!("host {}, ", self.host.name)
+        };
         format!("{host}{process}through the relay at {}", self.relay)
     }
 }

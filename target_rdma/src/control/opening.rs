@@ -88,7 +88,7 @@ impl Target {
             relay: route.peer,
             key: link_key,
             process,
-            host: host.name.clone(),
+            host: host.clone(),
             client: client.id,
             is_resuming: matches!(client.intent, Intent::Resume(_)),
         };

@@ -15,6 +15,7 @@ use crate::catalog::{ServedVolume, VolumeKey};
 pub struct Evicting {
     /// Those that its client has to the volume.
     pub connections: Vec<ConnectionNumber>,
+    pub keeps_id: bool,
     /// Gets a message once they are being fenced, or the eviction has failed.
     pub result: mpsc::Receiver<CommandResult>,
 }
@@ -35,7 +36,7 @@ impl Target {
                 state: name_of_state.into(),
                 tenant: shown_name(tenant.as_str()).into(),
                 volume: shown_name(&connection.grant.name).into(),
-                host: known(host),
+                host: known(&host.name),
                 relay: Some(relay.to_string()),
                 process: process.map(|process| process.id),
                 user: process.map(|process| process.user),
@@ -62,10 +63,15 @@ impl Target {
         let all = || self.connections.values().map(|(connection, _)| connection);
         let chosen = all().find(|connection| connection.number == number)?;
         let (volume, client) = (chosen.volume(), chosen.initiator.client);
+        let keeps_id = chosen.initiator.host.keeps_id;
         let own =
             all().filter(|other| (other.volume(), other.initiator.client) == (volume, client));
         let connections = own.map(|connection| connection.number).collect();
-        Some(Evicting { connections, result: self.command(volume, Command::Evict(client)) })
+        Some(Evicting {
+            connections,
+            keeps_id,
+            result: self.command(volume, Command::Evict(client)),
+        })
     }
 
     /// Frees the claim of a client that is gone.

@@ -6,7 +6,7 @@ use zcstore_client::{Access, Cause, DiskFile, DiskStatus, Request};
 use zcstore_harness::{Wire, wait_for};
 
 use crate::nbd_client::{EIO, Request as NbdRequest};
-use crate::rig::{CONFIG, Servers, assert_prints, assert_works, end_of};
+use crate::rig::{CONFIG, Servers, assert_prints, assert_works, end_of, host_name};
 
 #[test]
 fn both_servers_list_what_each_connection_holds_and_the_target_logs_it() {
@@ -19,6 +19,7 @@ fn both_servers_list_what_each_connection_holds_and_the_target_logs_it() {
         .into_iter()
         .for_each(|it| busy.submit(Request::read(0, it)).unwrap());
     let (process, user) = (std::process::id(), zcstore_os::UserId::ours().0);
+    let host = host_name();
     for role in ["target", "relay"] {
         let listed = wait_for("requests in flight", || {
             busy.poll(&mut Vec::new());
@@ -28,6 +29,7 @@ fn both_servers_list_what_each_connection_holds_and_the_target_logs_it() {
             "state",
             "tenant",
             "volume",
+            "host",
             "process",
             "user",
             "fabric",
@@ -37,7 +39,7 @@ fn both_servers_list_what_each_connection_holds_and_the_target_logs_it() {
         ];
         assert_eq!(
             json!(fields.map(|it| &listed[1][it])),
-            json!(["open", "bob", "db", process, user, "tcp", "shared", 2, 64 << 12])
+            json!(["open", "bob", "db", host, process, user, "tcp", "shared", 2, 64 << 12])
         );
         assert_eq!(
             (&listed[0]["claim"], &listed[0]["in_flight"]),
@@ -63,12 +65,9 @@ fn both_servers_list_what_each_connection_holds_and_the_target_logs_it() {
 
     drop((busy, _idle, bob));
     for event in ["opened volume 'db', shared, over tcp", "closed volume 'db'"] {
-        assert!(
-            servers
-                .target
-                .logs(event)
-                .contains(&format!("connection 2 (tenant 'bob', process {process} of user {user}"))
-        );
+        assert!(servers.target.logs(event).contains(&format!(
+            "connection 2 (tenant 'bob', host {host}, process {process} of user {user}"
+        )));
     }
 }
 
@@ -80,7 +79,9 @@ fn an_evicted_disk_fails_with_that_cause_and_others_go_on(wire: Wire) {
         let mut bystander = servers.connect("ann", "db");
         assert_prints(
             servers.admin("target", &format!("evict {id}")),
-            &[&format!("evicted connection {id}; its client is refused from now on")],
+            &[&format!(
+                "evicted connection {id}; its client is refused from now on, but keeps no id, so its program can connect again as a new client"
+            )],
         );
         assert_eq!(servers.connections("target").len(), 1);
         assert_eq!(file.read_at(&mut [0; 512], 0).unwrap_err().cause(), Cause::Evicted);
@@ -113,7 +114,11 @@ fn an_evicted_export_stays_out_when_it_is_restarted() {
     let mut export = servers.export("");
     export.prints("ready");
     let client = servers.nbd_client();
-    servers.admin("target", &format!("evict {}", servers.only_connection())).exited(0);
+    let id = servers.only_connection();
+    assert_prints(
+        servers.admin("target", &format!("evict {id}")),
+        &[&format!("evicted connection {id}; its client is refused from now on")],
+    );
     assert_eq!(client.run(NbdRequest::write(0, &[1; 4096])), Err(EIO));
     export.logs("stop it and remove its state file");
     export.signal(Signal::TERM);

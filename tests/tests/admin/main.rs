@@ -3,6 +3,7 @@
 #![expect(clippy::unwrap_used, reason = "these functions are tests, or parts of them")]
 
 mod churn;
+mod claims;
 mod connections;
 mod growth;
 mod keys;

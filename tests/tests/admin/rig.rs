@@ -166,6 +166,10 @@ pub fn admin(socket: &str, command: &str) -> Ended {
         .wait()
 }
 
+pub fn host_name() -> String {
+    fs::read_to_string("/proc/sys/kernel/hostname").unwrap().trim().into()
+}
+
 /// Makes a key in place of any that has this name, and returns what it is called.
 pub fn keygen(site: &Site, name: &str) -> String {
     let _ = fs::remove_file(site.path(name));

@@ -2,7 +2,7 @@
 
 use zcstore_harness::Wire;
 use zcstore_protocol::control::link::{Answer, Call, ToTarget};
-use zcstore_protocol::control::{Blob, Purpose};
+use zcstore_protocol::control::{Blob, Cause, Features, Purpose};
 use zcstore_protocol::{ConnectionId, Operation, Request, Status, Tag};
 
 use crate::mock::{CREDITS, Frame, Lent, Packets, Queue, READ, Relay, Stream, depth, greetings};
@@ -192,4 +192,24 @@ fn a_relay_that_reads_nothing_or_stops_in_a_frame_blocks_nobody() {
     rig.check();
     deaf.stream().write(&reads.repeat(3));
     relay.assert_blamed("more messages than it has credits for");
+}
+
+#[test]
+fn a_peer_of_too_old_a_release_is_told_which_program_to_upgrade() {
+    let (mut rig, relay) = rig_and_relay(Wire::Shm);
+    let old = Relay::greet(&rig.servers.address, Wire::Shm);
+    old.link.send(&greetings::hello_with(Features::default()));
+    old.link.assert_refused("upgrade the relay");
+
+    let mut open = greetings::open_on_link(Wire::Shm);
+    if let Call::Open { features, .. } = &mut open {
+        // It has every feature but a client id.
+        features.0 &= !1;
+    }
+    relay.call(open);
+    let Answer::Failed(reason, Cause::Outdated) = relay.answer() else {
+        panic!("it is not outdated")
+    };
+    assert!(reason.as_str().contains("upgrade the initiator"), "{reason}");
+    rig.check();
 }

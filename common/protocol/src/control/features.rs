@@ -24,8 +24,7 @@ impl Features {
         if self & needed == needed {
             return Ok(());
         }
-        let reason =
-            format_args!("is of an older release, which is not enough; upgrade the {peer}");
+        let reason = format_args!("is of an older release; upgrade the {peer}");
         Err(Fault::new(peer, Cause::Outdated, reason))
     }
 }

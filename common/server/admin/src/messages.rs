@@ -139,7 +139,7 @@ pub struct ConnectionInfo {
 pub struct Eviction {
     /// The connection that was named, and any others of its client.
     pub connections: Vec<ConnectionNumber>,
-    /// That the client is refused from now on.
+    /// Whether the client keeps its id. If not, its program can return as a new client.
     pub stays_out: bool,
 }
 

@@ -17,6 +17,8 @@ mod ring_thread;
 mod size_guard;
 mod snapshot;
 mod storage;
+#[cfg(test)]
+mod tests;
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Seek, SeekFrom};

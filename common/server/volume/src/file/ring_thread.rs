@@ -17,6 +17,7 @@ use zcstore_protocol::Status;
 use super::blocking_pool::BlockingPool;
 use super::handoff::Handoff;
 use super::storage::Storage;
+use crate::error_log::status_of;
 
 /// Transfers in the ring at a time. More wait their turn.
 pub const DEPTH: usize = 256;
@@ -133,19 +134,21 @@ impl Submitter {
             // If the kernel keeps an access lock, that goes when the place is next used for one.
             let _ = self.ring.set_memory(token.into(), None);
             self.free_tokens.push(token);
+            let is_synced =
+                handoff.operation.transfer().is_some_and(|io| io.kind == DiskIoKind::SyncedWrite);
             match moved {
                 Ok(bytes) if bytes == handoff.operation.bytes => handoff.finish(Status::OK),
+                // The pool's sync tells whether this write had no room, or earlier ones have been lost.
+                Err(error) if is_synced && status_of(&error) == Status::NO_SPACE => {
+                    self.pool.run(handoff)
+                }
                 Err(error)
                     if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
                 {
                     let status = self.storage.failure(&handoff.operation.job, &error);
-                    let was_synced = handoff
-                        .operation
-                        .transfer()
-                        .is_some_and(|it| it.kind == DiskIoKind::SyncedWrite);
                     // Memory that has vanished says nothing about the disk.
                     let is_disks = Errno::from_io_error(&error) != Some(Errno::FAULT);
-                    if was_synced && is_disks && status == Status::IO_ERROR {
+                    if is_synced && is_disks {
                         self.storage.note_loss(&error);
                     }
                     handoff.finish(status);
