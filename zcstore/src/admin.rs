@@ -27,7 +27,7 @@ const TITLES: [&str; 14] = [
     "IN FLIGHT",
     "HOST",
 ];
-const AWAY_TITLES: [&str; 4] = ["CLAIMED VOLUME", "TENANT", "HOST", "AWAY SINCE"];
+pub const CLAIM_TITLES: [&str; 4] = ["CLAIMED VOLUME", "TENANT", "HOST", "AWAY SINCE"];
 
 const EXAMPLES: &str = "\
 Examples:
@@ -168,7 +168,7 @@ fn describe_list(list: Vec<Listed>) -> (String, Value) {
         let row = |AwayClaim { volume, tenant, host, last_connected }: &AwayClaim| {
             vec![volume.clone(), tenant.clone(), known(host.as_ref()), last_connected.clone()]
         };
-        text = format!("{text}\n\n{}", crate::table::format(AWAY_TITLES, away.iter().map(row)));
+        text = format!("{text}\n\n{}", crate::table::format(CLAIM_TITLES, away.iter().map(row)));
     }
     (text, json!({ "connections": connections, "away": away }))
 }

@@ -4,12 +4,14 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use clap::Args;
+use jiff::Timestamp;
 use serde_json::{Value, json};
 use zcstore_cli::{OutputFormat, units};
-use zcstore_client::{Monitor, TargetStatus, VolumePath, VolumeStatus};
+use zcstore_client::{ClaimStatus, Monitor, TargetStatus, VolumePath, VolumeStatus};
 use zcstore_client_flags::blame_flags;
 use zcstore_protocol::control::shown_name;
 
+use crate::admin::CLAIM_TITLES;
 use crate::connect::ConnectFlags;
 
 /// Each column's title, its field in the JSON result, and what that is divided by.
@@ -64,8 +66,9 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
     let text = match flags.output_format {
         OutputFormat::Text => {
             format!(
-                "tenant {tenant}, transport {transport}\n{}{}",
+                "tenant {tenant}, transport {transport}\n{}{}{}",
                 table(&volumes),
+                claims(&volumes),
                 paths(monitor.targets(), &after)
             )
         }
@@ -106,10 +109,16 @@ fn describe(before: &VolumeStatus, now: &VolumeStatus, seconds: f64) -> Value {
         "written_bytes": now.written_bytes,
         "errors": now.errors,
         "shared": now.is_shared,
+        "claim": now.claim.as_ref().map(describe_claim),
         "paths": Vec::from_iter(now.paths.iter().map(|it| {
             json!({ "target": it.target, "state": state_of(it), "problem": it.problem })
         })),
     })
+}
+
+fn describe_claim(ClaimStatus { tenant, host, away_since, .. }: &ClaimStatus) -> Value {
+    let date = |time| Timestamp::try_from(time).unwrap_or_default().to_string();
+    json!({ "tenant": tenant, "host": Some(host).filter(|name| !name.is_empty()), "away_since": away_since.map(date) })
 }
 
 fn table(volumes: &[Value]) -> String {
@@ -136,6 +145,20 @@ fn table(volumes: &[Value]) -> String {
     crate::table::format(titles, volumes.iter().map(row))
 }
 
+/// A further table, unless no volume is claimed.
+fn claims(volumes: &[Value]) -> String {
+    let row = |volume: &Value| {
+        let claim = volume["claim"].as_object()?;
+        let words = [&volume["name"], &claim["tenant"], &claim["host"], &claim["away_since"]];
+        Some(words.map(|word| word.as_str().unwrap_or("-").into()).into())
+    };
+    let rows: Vec<_> = volumes.iter().filter_map(row).collect();
+    if rows.is_empty() {
+        return String::new();
+    }
+    format!("\n\n{}", crate::table::format(CLAIM_TITLES, rows.into_iter()))
+}
+
 fn state_of(path: &VolumePath) -> &'static str {
     match path {
         VolumePath { problem: Some(_), .. } => "unavailable",
@@ -144,7 +167,7 @@ fn state_of(path: &VolumePath) -> &'static str {
     }
 }
 
-/// A second table, unless there is one target and nothing to say of it.
+/// Another, unless there is one target and nothing to say of it.
 fn paths(targets: &[TargetStatus], volumes: &[VolumeStatus]) -> String {
     let all = || volumes.iter().flat_map(|volume| volume.paths.iter().map(move |it| (volume, it)));
     if targets.len() < 2 && all().all(|(_, it)| it.problem.is_none()) {

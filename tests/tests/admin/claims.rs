@@ -92,7 +92,11 @@ fn a_copy_of_a_file_inherits_neither_its_claim_nor_its_evictions() {
     let mut running = evicted.start(&servers, "");
     running.prints("ready");
     running.freeze();
-    servers.admin("target", &format!("evict {}", servers.only_connection())).exited(0);
+    let id = servers.only_connection();
+    assert_prints(
+        servers.admin("target", &format!("evict {id}")),
+        &[&format!("evicted connection {id}; its client is refused from now on")],
+    );
     running.signal(Signal::KILL);
     running.wait();
     Export::new().run_and_crash(&servers, "");

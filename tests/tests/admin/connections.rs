@@ -114,11 +114,7 @@ fn an_evicted_export_stays_out_when_it_is_restarted() {
     let mut export = servers.export("");
     export.prints("ready");
     let client = servers.nbd_client();
-    let id = servers.only_connection();
-    assert_prints(
-        servers.admin("target", &format!("evict {id}")),
-        &[&format!("evicted connection {id}; its client is refused from now on")],
-    );
+    servers.admin("target", &format!("evict {}", servers.only_connection())).exited(0);
     assert_eq!(client.run(NbdRequest::write(0, &[1; 4096])), Err(EIO));
     export.logs("stop it and remove its state file");
     export.signal(Signal::TERM);

@@ -9,6 +9,7 @@ use zcstore_protocol::control::{Blob, Role, channel, encode};
 use zcstore_protocol::{ConnectionId, Depth, Request, Status};
 
 use crate::bad_relay::rig_and_relay;
+use crate::live::assert_refused;
 use crate::mock::{Initiator, Lent, READ, Relay, Rings, Stream, depth, greetings};
 use crate::rig::Rig;
 
@@ -31,12 +32,13 @@ fn regions(wire: Wire) {
         let initiator = Initiator::open(&rig.servers.channel);
         (0..earlier).for_each(|_| drop(initiator.lend()));
         initiator.ask_to_lend(&[&region.file], bytes);
-        initiator.assert_blamed(why);
+        assert_refused(&initiator, why);
+        initiator.close();
 
         relay.open();
         (0..earlier).for_each(|_| drop(relay.lend()));
         relay.ask_to_lend(&[&region.file], bytes);
-        relay.assert_blamed(why);
+        relay.assert_refused(why);
     }
 }
 
@@ -56,13 +58,13 @@ fn queues(wire: Wire) {
     let _held: Vec<_> = (0..256).map(|_| initiator.open_queue(depth())).collect();
     rig.check();
     initiator.ask_for_queue(&Rings::create(depth()).1, depth());
-    initiator.assert_blamed("at most 256 queues");
+    assert_refused(&initiator, "at most 256 queues");
 
     relay.open();
     let _held: Vec<_> = (0..256).map(|_| relay.open_queue()).collect();
     rig.check();
     relay.ask_for_queue(&Rings::create(depth()).1, depth());
-    relay.assert_blamed("at most 256 queues");
+    relay.assert_refused("at most 256 queues");
 }
 
 fn request_length(wire: Wire) {

@@ -8,34 +8,23 @@ use std::time::Duration;
 use rustix::net::sockopt::set_socket_linger;
 use zcstore_harness::Wire;
 use zcstore_protocol::control::channel::{Answer, Call};
-use zcstore_protocol::control::{Access, Cause, link};
+use zcstore_protocol::control::{Cause, link};
 use zcstore_protocol::{QueueId, RegionId, Request, Status};
 
-use crate::bad_relay::rig_and_relay;
-use crate::mock::{Initiator, Lent, READ, Relay, depth, greetings};
+use crate::mock::{Initiator, Lent, READ, Relay, depth};
 use crate::rig::Rig;
 
-crate::on_shm_and_tcp![
-    ids_are_used_again_and_a_refusal_takes_none,
-    a_peer_without_the_feature_cannot_take_anything_back,
-];
-
-fn live(rig: &Rig) -> Initiator {
-    let initiator = Initiator::greet(&rig.servers.channel);
-    initiator.0.send(&greetings::open_as(Access::ReadWrite, greetings::new_client()));
-    initiator.assert_opened();
-    initiator
-}
+crate::on_shm_and_tcp![ids_are_used_again_and_a_refusal_takes_none,];
 
 #[track_caller]
-fn assert_refused(initiator: &Initiator, why: &str) {
+pub fn assert_refused(initiator: &Initiator, why: &str) {
     let Answer::Refused(fault) = initiator.answer() else { panic!("it was not refused") };
     assert!(fault.cause() == Cause::Invalid && fault.reason.as_str().contains(why), "{fault}");
 }
 
 fn ids_are_used_again_and_a_refusal_takes_none(wire: Wire) {
     let rig = Rig::new(wire);
-    let initiator = live(&rig);
+    let initiator = Initiator::open(&rig.servers.channel);
     let call = |call: Call| {
         initiator.0.send(&call);
         initiator.answer()
@@ -65,20 +54,6 @@ fn ids_are_used_again_and_a_refusal_takes_none(wire: Wire) {
     initiator.close();
 }
 
-fn a_peer_without_the_feature_cannot_take_anything_back(wire: Wire) {
-    let (rig, mut relay) = rig_and_relay(wire);
-    for call in [Call::Reclaim(RegionId(0)), Call::CloseQueue(QueueId(0))] {
-        let (initiator, _region, _queue) = Initiator::ready(&rig.servers.channel);
-        initiator.0.send(&call);
-        initiator.assert_blamed("out of turn");
-    }
-    for call in [link::Call::Reclaim(RegionId(0)), link::Call::CloseQueue(QueueId(0))] {
-        let _held = relay.ready();
-        relay.call(call);
-        relay.assert_blamed("out of turn");
-    }
-}
-
 /// Closing the last reference to such a socket waits for as long as its data is unsent.
 #[test]
 fn a_descriptor_whose_closing_blocks_holds_up_no_other_connection() {
@@ -103,7 +78,7 @@ fn a_descriptor_whose_closing_blocks_holds_up_no_other_connection() {
         while socket.write(&[0; 1 << 16]).is_ok() {}
         set_socket_linger(&socket, Some(Duration::from_secs(600))).unwrap();
 
-        let initiator = live(&rig);
+        let initiator = Initiator::open(&rig.servers.channel);
         rig.servers.relay.freeze();
         send(&initiator, &socket);
         drop(socket);

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 
 use zcstore_harness::Wire;
 use zcstore_protocol::control::link::{Answer, Call, ToRelay, ToTarget};
-use zcstore_protocol::control::{Blob, Fault, Purpose};
+use zcstore_protocol::control::{Blob, Fault, Purpose, Role};
 use zcstore_protocol::{ConnectionId, Depth, Reply, Request};
 
 use super::{Lent, Packets, Queue, Rings, Stream, depth, greetings};
@@ -122,6 +122,14 @@ impl Relay {
             matches!(&answer, Answer::Failed(it, _) if fits(it.as_str())),
             "{answer:?}, not {why}"
         );
+        self.close();
+    }
+
+    /// Asserts that the call is refused as our own fault, and closes the connection.
+    #[track_caller]
+    pub fn assert_refused(&self, why: &str) {
+        let Answer::Refused(fault) = self.answer() else { panic!("it was not refused") };
+        assert!(fault.role == Role::Relay && fault.reason.as_str().contains(why), "{fault}");
         self.close();
     }
 
