@@ -6,6 +6,8 @@ source "$(dirname "${BASH_SOURCE[0]}")/../../../packaging/common.sh"
 scratch=$(mktemp -d)
 servers=()
 channel=check-${scratch##*.}
+# Otherwise exports and targets would leave their state in this machine's own folders.
+export STATE_DIRECTORY=$scratch/state
 
 clean_up() {
   local pid
@@ -60,6 +62,11 @@ stop_servers() {
     wait "$pid" || die "a server ended with status $?:"$'\n'"$(tail "$scratch"/*.log)"
   done
   servers=()
+}
+
+# Prints the exports' state files, which lie beside a socket unless a boot would empty its folder.
+state_files() {
+  find "$scratch" -maxdepth 4 -name '*.state'
 }
 
 # validated_run INITIATOR TRANSPORT: writes through the relay on $channel, and reads it all back.

@@ -68,13 +68,18 @@ impl Mix {
 
 /// Where programs run, so that their flags can name files without a path.
 pub struct Folder {
+    /// It is in `/tmp`, which is no place for a state file.
     root: TempDir,
+    /// The programs' state folder. It is on the build's disk, since `/tmp` may be in memory.
+    pub state: TempDir,
     has_attributes: bool,
 }
 
 impl Folder {
     pub fn new() -> Self {
-        Self { root: tempfile::tempdir().unwrap(), has_attributes: true }
+        let [root, state] = ["/tmp", env!("CARGO_TARGET_TMPDIR")]
+            .map(|parent| tempfile::tempdir_in(parent).unwrap());
+        Self { root, state, has_attributes: true }
     }
 
     /// Its targets find no extended attributes, as on a block device, and use their state folder.
@@ -105,7 +110,7 @@ impl Folder {
             let target = std::mem::replace(&mut command, Command::new("strace"));
             command.args(strace.split(' ')).arg(target.get_program()).args(target.get_args());
         }
-        Process::spawn(command.current_dir(&self.root).env("STATE_DIRECTORY", self.path("state")))
+        Process::spawn(command.current_dir(&self.root).env("STATE_DIRECTORY", self.state.path()))
     }
 
     /// Runs a program that must succeed.

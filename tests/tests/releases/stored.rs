@@ -9,6 +9,9 @@ use crate::exports::assert_gives_up;
 use crate::rig::Release::{New, Old};
 use crate::rig::{FILE, Folder, Mix, Release, Rig, Role, assert_fails, end};
 
+/// Where a state file has its version.
+const VERSION_OFFSET: usize = 16;
+
 /// Where the target keeps its records.
 #[derive(Clone, Copy)]
 enum Store {
@@ -70,9 +73,9 @@ fn the_holder_of_a_claim_resumes_and_the_client_that_it_replaced_does_not(store:
     end(&mut holder, Signal::KILL);
     upgrade_servers(&mut rig, store);
 
-    // A vhost export never starts afresh, so it shows whether the saved client can resume.
+    // A vhost export that may have a guest does not start afresh.
     let resume = |socket| rig.client(New, "zcstore", &format!("vhost --socket {socket}"));
-    assert_fails(resume("replaced"), 1, "replaced.state");
+    assert_fails(resume("replaced"), 1, "take the volume over");
     resume("holder").prints("ready");
 }
 
@@ -140,4 +143,36 @@ fn a_state_file_that_records_an_eviction_keeps_its_client_out() {
     rustix::fs::removexattr(rig.folder.path("disk.img"), "user.zcstore.evicted").unwrap();
     upgrade_servers(&mut rig, Store::Attributes);
     assert_fails(rig.client(New, "zcstore", "nbd --socket socket"), 1, "evicted");
+}
+
+#[test]
+#[ignore = "needs a release: tests/scripts/releases"]
+fn a_state_file_is_rewritten_with_the_same_client_where_it_outlasts_a_reboot() {
+    for is_named in [false, true] {
+        let mut rig = old_servers(Store::Attributes);
+        let named = rig.folder.state.path().join("named.state");
+        let (old, flags) = match is_named {
+            true => (named.clone(), format!("--state {}", named.display())),
+            false => (rig.folder.path("socket.state"), String::new()),
+        };
+        let (mut export, client) = rig.export(Old, "socket", &flags);
+        client.write(0, b"ours");
+        end(&mut export, Signal::KILL);
+        assert_eq!(fs::read(&old).unwrap()[VERSION_OFFSET], 1);
+        let old_client = claim(&rig).split(' ').nth(3).unwrap().to_owned();
+        upgrade_servers(&mut rig, Store::Attributes);
+
+        let (_export, client) = rig.export(New, "socket", &flags);
+        assert_eq!(client.read(0, 4).unwrap(), b"ours");
+        assert!(claim(&rig).starts_with("zcstore-claim-2 ") && claim(&rig).contains(&old_client));
+        let new = fs::read_dir(&rig.folder.state).unwrap().next().unwrap().unwrap().path();
+        assert_eq!((fs::read(new).unwrap()[VERSION_OFFSET], old.exists()), (2, is_named));
+    }
+}
+
+/// The text of the volume's stored claim.
+fn claim(rig: &Rig) -> String {
+    let (path, mut bytes) = (rig.folder.path("disk.img"), [0; 4096]);
+    let length = rustix::fs::getxattr(path, "user.zcstore.claim", &mut bytes).unwrap();
+    String::from_utf8_lossy(&bytes[..length]).into()
 }
