@@ -17,6 +17,16 @@ pub const MEMORY: &str = "--capacity 8M";
 pub const FILE: &str = "--capacity 8M --backing-file disk.img";
 pub const CAPACITY: usize = 8 * MIB;
 
+/// A wrapper under which a program sees the boot of [`Folder::choose_boot_id`]. The mount is in a
+/// namespace of the program's own, and goes with it.
+pub const REBOOTED: &[&str] = &[
+    "unshare",
+    "--mount",
+    "sh",
+    "-c",
+    r#"mount --bind boot_id /proc/sys/kernel/random/boot_id && exec "$0" "$@""#,
+];
+
 /// Where programs run, so that their flags can name files without a path.
 pub struct Folder(TempDir);
 
@@ -40,6 +50,10 @@ impl Folder {
 
     pub fn write(&self, name: &str, bytes: &[u8]) {
         fs::write(self.path(name), bytes).unwrap();
+    }
+
+    pub fn choose_boot_id(&self) {
+        self.write("boot_id", &fs::read("/proc/sys/kernel/random/uuid").unwrap());
     }
 
     /// The names of its files, in order.

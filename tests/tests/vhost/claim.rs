@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use zcstore_harness::virtio::Frontend;
 use zcstore_harness::{PATIENCE, Process, Wire};
 
-use crate::rig::{FILE, MEMORY};
+use crate::rig::{FILE, MEMORY, REBOOTED};
 use crate::vm::{Export, Vm};
 
 /// Stops the export, which must leave nothing that keeps the next writer out.
@@ -62,6 +62,21 @@ fn a_guest_that_exits_while_no_export_runs_is_not_waited_for() {
     drop(guest);
     export.start_successor();
     export.process.logs("starting as a new client");
+    assert_stop_frees_volume(&mut export);
+}
+
+#[test]
+#[ignore = "needs root: tests/scripts/verbs"]
+fn as_root_no_guest_outlasts_a_reboot_and_the_claim_does() {
+    let mut export = Export::new(Wire::Tcp, FILE, "");
+    let mut vm = Vm::boot(&export);
+    vm.assert_works();
+    export.process.stop().exited(0);
+    let Export { rig, flags, .. } = &export;
+    rig.folder.choose_boot_id();
+    rig.run("put boot_id").exited(1).logged("claimed");
+    let flags = format!("{flags} --command-channel-name {}", rig.servers.channel);
+    export.process = Process::spawn(&mut rig.folder.command_under(REBOOTED, "zcstore", &flags));
     assert_stop_frees_volume(&mut export);
 }
 

@@ -118,7 +118,7 @@ fn a_second_guest_is_served_only_after_the_first_has_gone() {
 }
 
 #[test]
-fn a_successor_keeps_the_claim_and_refuses_a_volume_that_another_writer_has_had() {
+fn a_successor_keeps_the_claim_and_refuses_a_volume_that_has_been_taken_over() {
     let mut export = Export::new(Wire::Shm, FILE, "");
     let mut vm = Vm::boot(&export);
     vm.assert_works();
@@ -131,9 +131,11 @@ fn a_successor_keeps_the_claim_and_refuses_a_volume_that_another_writer_has_had(
     export.process.wait().exited(0);
     assert!(export.has_state_file());
 
-    export.rig.volume().write_at(&[9; 512], 0).unwrap();
+    export.rig.folder.write("image", &[9; 512]);
+    export.rig.run("put image").exited(1).logged("claimed");
+    export.rig.run("put image --take-over").exited(0);
     export.start_successor();
-    export.process.wait().exited(1).logged("another writer").logged(".state");
+    export.process.wait().exited(1).logged("cannot resume").logged(".state");
 }
 
 #[test]

@@ -21,7 +21,7 @@ pub const RAM_BYTES: u64 = 4 << 20;
 pub struct Export {
     pub process: Process,
     pub rig: Rig,
-    flags: String,
+    pub flags: String,
     volume: String,
     /// For a socket whose path is short enough. A boot would empty it, so the state file is in the
     /// rig's folder.

@@ -5,6 +5,7 @@ mod departure;
 mod device_events;
 mod extensions;
 mod forced;
+mod lasting;
 mod lifecycle;
 mod model;
 mod negotiation;

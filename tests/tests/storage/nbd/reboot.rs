@@ -5,16 +5,7 @@ use zcstore_harness::Wire;
 
 use super::Export;
 use super::client::{Client, EIO, FLUSH, FUA, Request, WRITE_ZEROES};
-use crate::rig::{FILE, Folder, Rig};
-
-/// The mount is in a namespace of the target's own, and goes with it.
-const REBOOTED: &[&str] = &[
-    "unshare",
-    "--mount",
-    "sh",
-    "-c",
-    r#"mount --bind boot_id /proc/sys/kernel/random/boot_id && exec "$0" "$@""#,
-];
+use crate::rig::{FILE, Folder, REBOOTED, Rig};
 
 fn write() -> Request {
     Request::write(0, b"ours")
@@ -35,8 +26,7 @@ fn after(requests: &[Request]) -> (Rig, Export, Client) {
 }
 
 fn reboot(rig: &mut Rig) {
-    let boot_id = std::fs::read("/proc/sys/kernel/random/uuid").unwrap();
-    rig.folder.write("boot_id", &boot_id);
+    rig.folder.choose_boot_id();
     rig.restart_target_under(REBOOTED, FILE);
 }
 

@@ -1,8 +1,10 @@
 //! Exports that do not claim their volume.
 
+use rustix::process::Signal;
+
 use super::Export;
 use super::client::{EINVAL, OPT_GO, Request, WRITE_ZEROES};
-use crate::rig::{MEMORY, Rig};
+use crate::rig::{FILE, MEMORY, Rig};
 
 /// What a new client is told.
 fn minimum_block_size(export: &Export) -> u32 {
@@ -33,4 +35,22 @@ fn no_byte_of_a_write_to_part_of_a_block_is_stored() {
     }
     assert_eq!(client.read(1, 16_383), Ok(vec![7; 16_383]));
     client.write(4096, &[1; 4096]);
+}
+
+#[test]
+fn writes_that_a_larger_block_size_has_made_partial_fail_even_if_they_were_held() {
+    let mut rig = Rig::new(&format!("{FILE} --block-size 512"));
+    let export = Export::new(&rig, "--shared");
+    assert_eq!(minimum_block_size(&export), 512);
+    let (client, sector) = (export.client(), [Request::write(512, &[1; 512])]);
+    client.write(0, &[7; 4096]);
+    rig.servers.target.signal(Signal::KILL);
+    export.process.logs("holding requests");
+    client.send(&sector);
+    export.process.comes_to_rest();
+    rig.restart_target(FILE);
+    assert_eq!(client.receive(&sector), [Err(EINVAL)]);
+    assert_eq!(client.pipeline(&sector), [Err(EINVAL)]);
+    assert_eq!(client.read(0, 4096), Ok(vec![7; 4096]));
+    assert_eq!(minimum_block_size(&export), 4096);
 }
