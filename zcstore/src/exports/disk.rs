@@ -70,12 +70,12 @@ impl ExportedDisk {
             // This waits a moment for the connection that a release takes.
             let _ = self.flush();
         }
-        let was_connected = self.status() == DiskStatus::Connected;
-        let closed = Disk::clone(&self).close().inspect_err(|error| log::warn!("{error}"));
-        if had_claim && !(was_connected && closed.is_ok()) {
-            log::warn!(
-                "the target was not reached, so the volume may stay claimed; start and stop this export again, or run `zcstore admin release` on the target's machine"
-            );
+        match Disk::clone(&self).close() {
+            Err(error) if had_claim => log::warn!(
+                "{error}; to free the volume, start and stop this export again, or run `zcstore admin release` on the target's machine"
+            ),
+            Err(error) => log::warn!("{error}"),
+            Ok(()) => {}
         }
         Ok(())
     }

@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, ensure};
 use atomic_write_file::AtomicWriteFile;
 use clap::Args;
-use rustix::fs::statfs;
 use target_rdma::usual_state_folder;
 use zcstore_client::{DiskOptions, StateFile};
 use zcstore_os::{AccessLock, Pacer, host};
@@ -22,9 +21,6 @@ const FOLDER_NAME: &str = "zcstore-exports";
 
 /// A boot empties these, whatever file system they are on.
 const EMPTIED_AT_BOOT: [&str; 2] = ["/run", "/tmp"];
-
-/// The magic numbers of tmpfs and ramfs.
-const IN_MEMORY: [u32; 2] = [0x0102_1994, 0x8584_58F6];
 
 #[derive(Debug, Args)]
 pub struct StateFlag {
@@ -104,10 +100,10 @@ pub fn holds_state(path: &Path) -> bool {
 
 /// `folder` must be canonical.
 fn outlasts_reboot(folder: &Path) -> bool {
-    let is_in_memory = statfs(folder).is_ok_and(|found| IN_MEMORY.contains(&(found.f_type as u32)));
     let is_emptied = EMPTIED_AT_BOOT.iter().any(|emptied| folder.starts_with(emptied));
     let state_folder = usual_state_folder(FOLDER_NAME).and_then(|path| path.canonicalize().ok());
-    !(is_in_memory || is_emptied) || state_folder.is_some_and(|path| path == folder)
+    (StateFile::is_persistent_at(folder) && !is_emptied)
+        || state_folder.is_some_and(|path| path == folder)
 }
 
 /// After a kill at any point, the next call finds `from` and starts again, or finds only `to`.
