@@ -95,7 +95,8 @@ fn another_writer_gives_errors() {
     for restart in restarts {
         gives_up(FILE, "another writer", |rig| {
             restart(rig);
-            rig.volume().write_at(b"theirs", 0).unwrap();
+            rig.folder.write("theirs", b"theirs");
+            rig.run("put theirs --take-over").exited(0);
         });
     }
 }
@@ -139,9 +140,10 @@ fn a_shared_export_goes_on_after_another_writer() {
     let export = Export::new(&rig, "--shared --io-timeout 1h");
     export.process.freeze();
     rig.restart_relay();
-    rig.volume().write_at(b"theirs", 0).unwrap();
+    // A write to part of a block would claim the volume.
+    rig.volume().write_at(&[7; 4096], 0).unwrap();
     export.process.signal(Signal::CONT);
-    assert_eq!(export.client().read(0, 6).unwrap(), b"theirs");
+    assert_eq!(export.client().read(0, 4096).unwrap(), [7; 4096]);
 }
 
 #[test]
