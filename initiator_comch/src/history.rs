@@ -25,9 +25,6 @@ pub struct WriteHistory {
 }
 
 impl WriteHistory {
-    /// The most blocks that a validated load may cover.
-    pub const MAX_BLOCKS: u64 = 1 << 30;
-
     pub fn new(blocks: Range<u64>, run: u32) -> Self {
         let states = vec![0; (blocks.end - blocks.start) as usize];
         Self { run, first_block: blocks.start, states, busy: 0, writes_owed: 0, read_back_to: 0 }

@@ -8,8 +8,10 @@ use zcstore_cli::{Release, Usage};
 use zcstore_client::{Geometry, MAX_DEPTH, MAX_QUEUES};
 
 use crate::flags::{Flags, Mix, Order, Point, Strategy};
-use crate::history::WriteHistory;
 use crate::sizing::{Sizing, require};
+
+/// The most blocks that a validated load may cover.
+const MAX_VALIDATED_BLOCKS: u64 = 1 << 30;
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(2);
 
@@ -144,7 +146,7 @@ impl Workload {
         if workload.validate_writes {
             // Each worker needs blocks of its own, and remembers each of them.
             let (least, most) =
-                (workload.workers as u64 * buffer_size, WriteHistory::MAX_BLOCKS * buffer_size);
+                (workload.workers as u64 * buffer_size, MAX_VALIDATED_BLOCKS * buffer_size);
             require("with --validate-writes, --size", workload.size, 1, least, most)?;
         }
         Ok(workload)

@@ -192,7 +192,7 @@ impl Stack {
     pub fn connect_with(&self, change: impl FnOnce(&mut Options)) -> Result<Connection, Error> {
         let mut options = Deployment::options(&self.channel);
         change(&mut options);
-        Connection::open_on(self.open_channel(), Arc::new(SystemClock), &options)
+        Connection::open_on(self.open_channel(), &options)
     }
 
     /// A disk with a claim. Its channel is never the awkward one.

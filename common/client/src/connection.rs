@@ -1,79 +1,53 @@
-//! Set-up and teardown, as the application sees them.
-
-mod extents;
-mod opening;
-mod regions;
+//! A disk that has one connection, and ends with it.
 
 use std::sync::Arc;
 
-use zcstore_os::{Clock, SystemClock};
-use zcstore_protocol::control::channel::Call;
-use zcstore_protocol::control::{self, Client, ClientId, Features, Text};
-use zcstore_protocol::{self as protocol, Capacity, limits};
+use zcstore_protocol::control::{Cause, Fault, Role};
 use zcstore_transport::InitiatorChannel;
 
-pub use self::extents::Extent;
-pub(crate) use self::opening::Negotiated;
-use crate::control::Control;
-use crate::data_path::{DataPath, checked_depth};
-use crate::host::{new_client_id, this_host};
-use crate::polling::block_on;
-use crate::{Access, Error, Geometry, Options, Queue};
+use crate::dial::Dialer;
+use crate::disk::{Disk, DiskOptions, Purpose, Session, State};
+use crate::queue::Queue;
+use crate::{Access, Buffer, Error, Extent, Geometry, Options};
 
 /// An attachment to one volume. Share it between threads and give each its own [`Queue`].
 ///
 /// It is closed when it and all its queues have been dropped.
 pub struct Connection {
-    pub(crate) control: Arc<Control>,
-    pub(crate) negotiated: Negotiated,
-    pub(crate) capacity: Capacity,
-    pub(crate) options: Options,
+    pub(crate) disk: Disk,
+    pub(crate) session: Arc<Session>,
 }
 
 impl Connection {
     /// Connects, waiting up to [`Options::control_timeout`] for the relay to appear.
     pub fn open(options: &Options) -> Result<Self, Error> {
-        limits::io_timeout(options.io_timeout).map_err(Error::invalid)?;
-        Self::open_on(crate::dial::dial(options)?, Arc::new(SystemClock), options)
+        Self::start(options, Purpose::Connection, Dialer::new(options)?)
     }
 
-    /// Connects over any channel and on any clock. For zcstore's own tests; not a stable interface.
+    /// Connects over any channel. For zcstore's own tests; not a stable interface.
     #[doc(hidden)]
-    pub fn open_on(
-        channel: Box<dyn InitiatorChannel>,
-        clock: Arc<dyn Clock>,
-        options: &Options,
-    ) -> Result<Self, Error> {
-        Self::attach(channel, clock, options, |id| options.access.on_wire(id))
+    pub fn open_on(channel: Box<dyn InitiatorChannel>, options: &Options) -> Result<Self, Error> {
+        Self::start(options, Purpose::Connection, Dialer::once(options, channel))
     }
 
-    pub(crate) fn attach(
-        channel: Box<dyn InitiatorChannel>,
-        clock: Arc<dyn Clock>,
+    pub(crate) fn start(
         options: &Options,
-        access: impl FnOnce(ClientId) -> control::Access,
+        purpose: Purpose,
+        dialer: Dialer,
     ) -> Result<Self, Error> {
-        let client = Client { id: new_client_id()?, ..Client::default() };
-        let access = access(client.id);
-        let io_timeout = limits::io_timeout(options.io_timeout).map_err(Error::invalid)?;
-        let control = Arc::new(Control::new(channel, clock.clone(), options.control_timeout));
-        let volume = Text::of(options.volume.as_deref().unwrap_or_default());
-        let (features, host) = (Features::OURS, this_host());
-        let open = Call::Open { features, volume, io_timeout, access, client, host };
-        block_on(&*clock, Self::negotiate(control, options, open))
+        Self::of(Disk::start(&DiskOptions::of(options, purpose), State::in_memory()?, dialer)?)
+    }
+
+    pub(crate) fn of(disk: Disk) -> Result<Self, Error> {
+        Ok(Self { session: disk.session()?, disk })
     }
 
     /// Another connection to the same volume, which must have lost nothing meanwhile.
     pub(crate) fn open_again(&self, access: Access) -> Result<Self, Error> {
-        let new = Self::open(&Options { access, ..self.options.clone() })?;
-        let [was, is] =
-            [self, &new].map(|side| (side.negotiated.admission.volume, side.negotiated.lineage));
-        if was != is {
-            let fault = control::Fault::new(
-                control::Role::Target,
-                control::Cause::OtherVolume,
-                "now has another volume",
-            );
+        let new = Self::open(&Options { access, ..self.disk.options().connection.clone() })?;
+        let (was, is) = (self.session.negotiated, new.session.negotiated);
+        if (was.admission.volume, was.lineage) != (is.admission.volume, is.lineage) {
+            let fault = Fault::new(Role::Target, Cause::OtherVolume, "now has another volume");
             return Err(Error::ended(&fault));
         }
         Ok(new)
@@ -81,40 +55,54 @@ impl Connection {
 
     /// The volume's size and alignment. The size rises if the volume grows.
     pub fn geometry(&self) -> Geometry {
-        self.control.check();
-        self.known_geometry()
-    }
-
-    /// The same without a look at the channel.
-    pub(crate) fn known_geometry(&self) -> Geometry {
-        let Negotiated { geometry, lineage, .. } = self.negotiated;
-        let capacity = self.capacity.get() & !u64::from(geometry.io_alignment - 1);
-        Geometry::new(protocol::Geometry { capacity, ..geometry }, lineage.is_durable)
+        self.session.geometry()
     }
 
     /// The name of the fabric between relay and target, such as `shm`.
     pub fn transport(&self) -> &str {
-        self.negotiated.transport.name()
+        self.session.negotiated.transport.name()
+    }
+
+    /// Lends a new region and returns it as `count` zeroed buffers of `size` bytes.
+    ///
+    /// They can be used on any queue. A region stays lent until it is [reclaimed](Self::reclaim)
+    /// or the connection closes, and a connection has at most 64.
+    pub fn lend(&self, count: usize, size: usize) -> Result<Vec<Buffer>, Error> {
+        self.disk.lend(count, size)
+    }
+
+    /// Takes back the region of one call of [`lend`](Self::lend), and returns once target and
+    /// relay have let go of it. Other regions and all queues go on meanwhile.
+    ///
+    /// `buffers` must hold all of the region's buffers that have not been dropped, and no others.
+    /// It is emptied if the call succeeds, and left as it is if not.
+    pub fn reclaim(&self, buffers: &mut Vec<Buffer>) -> Result<(), Error> {
+        self.disk.reclaim(buffers)
+    }
+
+    /// As [`Disk::extents`].
+    pub fn extents(&self, offset: u64, length: u64) -> Result<Vec<Extent>, Error> {
+        self.disk.extents(offset, length)
     }
 
     /// Opens a queue for this thread, with up to `depth` requests in flight. It returns once a
     /// probe has been through both hops of the new data path.
     pub fn open_queue(&self, depth: usize) -> Result<Queue, Error> {
-        block_on(&*self.control.clock, DataPath::open(self, checked_depth(depth)?)).map(Queue::new)
+        Ok(Queue::new(self.disk.open_queue(depth)?, self.session.clone()))
     }
 
     /// Closes the connection, and waits until target and relay have let go of its regions.
     /// Requests still in flight fail.
     pub fn close(self) -> Result<(), Error> {
-        block_on(&*self.control.clock, self.control.close())
+        self.disk.close()
     }
 }
 
 impl std::fmt::Debug for Connection {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Connection")
-            .field("geometry", &self.negotiated.geometry)
-            .field("transport", &self.negotiated.transport)
+            .field("geometry", &self.geometry())
+            .field("transport", &self.transport())
             .finish_non_exhaustive()
     }
 }

@@ -1,6 +1,6 @@
 //! Choosing the kind of channel, and waiting for the relay to appear on it.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use zcstore_os::UserId;
 use zcstore_protocol::control::Role;
@@ -37,13 +37,21 @@ impl Dialer {
             };
             by_comch(device, &name).map_err(explain).ok()
         });
-        fallback.iter().for_each(|line| log::info!("{line}"));
+        if let Some(line) = &fallback {
+            log::info!("{line}");
+        }
         let attempt = attempt.unwrap_or_else(|| by_socket(name, relay_user));
         Ok(Self { fallback, ..Self::with(options, attempt) })
     }
 
     pub fn with(options: &Options, attempt: Attempt) -> Self {
         Self { channel: options.channel.clone(), fallback: None, attempt, has_announced: false }
+    }
+
+    /// One that has only this channel.
+    pub fn once(options: &Options, channel: Box<dyn InitiatorChannel>) -> Self {
+        let mut channel = Some(channel);
+        Self::with(options, Box::new(move |_| Ok(channel.take())))
     }
 
     /// Tries once, having `waited` of `timeout` already. It fails with [`Error::NoRelay`] if there
@@ -64,19 +72,6 @@ impl Dialer {
             waited: timeout,
             fallback: self.fallback.clone(),
         })
-    }
-}
-
-/// Waits for the relay to appear.
-pub fn dial(options: &Options) -> Result<Box<dyn InitiatorChannel>, Error> {
-    let (mut dialer, start) = (Dialer::new(options)?, Instant::now());
-    loop {
-        match dialer.dial(start.elapsed(), options.control_timeout) {
-            Err(Error::NoRelay { .. }) if start.elapsed() < options.control_timeout => {
-                std::thread::sleep(RETRY_INTERVAL)
-            }
-            outcome => return outcome,
-        }
     }
 }
 

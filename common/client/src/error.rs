@@ -131,11 +131,6 @@ impl Error {
         Self::Ended { peer, reason, cause }
     }
 
-    pub(crate) fn outcome_unknown(fault: &Fault) -> Self {
-        let (peer, reason, cause) = fields_of(fault);
-        Self::OutcomeUnknown { peer, reason, cause }
-    }
-
     pub(crate) fn refused_call(fault: &Fault) -> Self {
         let (peer, reason, cause) = fields_of(fault);
         Self::Refused { peer, reason, cause }
@@ -157,6 +152,7 @@ impl Error {
         Self::Resources(error.to_string())
     }
 
+    #[cold]
     pub(crate) fn refused(refusal: Refusal) -> Self {
         match refusal {
             Refusal::ReadOnly => Self::Failed(Failure::ReadOnly),

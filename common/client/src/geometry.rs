@@ -1,6 +1,20 @@
 //! What the application is told of a volume.
 
-use zcstore_protocol as protocol;
+use zcstore_protocol::{self as protocol, Refusal};
+
+use crate::Error;
+
+/// A range of a volume that is all data or all hole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Extent {
+    /// Where it starts in the volume.
+    pub offset: u64,
+    /// Its length, which is not zero.
+    pub length: u64,
+    /// Whether it is known to read as zeros. Data may be zeros too.
+    pub is_hole: bool,
+}
 
 /// A volume's size and the shape of the requests that it takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,10 +40,17 @@ pub struct Geometry {
 }
 
 impl Geometry {
-    /// Whether a range has no part of a block.
     #[inline]
-    pub(crate) fn is_whole_blocks(&self, offset: u64, length: u64) -> bool {
-        length == 0 || (offset | length) & (self.io_alignment as u64 - 1) == 0
+    pub(crate) fn check_range(&self, offset: u64, length: u64) -> Result<(), Error> {
+        match offset.checked_add(length) {
+            Some(end) if end <= self.capacity => Ok(()),
+            _ => Err(Error::refused(Refusal::Outside {
+                what: "volume",
+                offset,
+                length,
+                size: self.capacity,
+            })),
+        }
     }
 
     pub(crate) fn new(geometry: protocol::Geometry, durable: bool) -> Self {

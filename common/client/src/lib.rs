@@ -45,34 +45,35 @@
 
 #![forbid(unsafe_code)]
 
+mod blocking;
 mod connection;
-mod control;
-mod data_path;
 mod dial;
 mod disk;
+mod disk_file;
 mod error;
 mod geometry;
 mod host;
 mod monitor;
 mod options;
-mod polling;
 mod queue;
 mod request;
+#[doc(hidden)]
+pub mod stepped;
+mod sync;
 mod volume;
 
-pub use connection::{Connection, Extent};
-#[doc(hidden)]
-pub use disk::stepped;
+pub use connection::Connection;
 pub use disk::{
-    Disk, DiskFile, DiskOptions, DiskOutages, DiskQueue, DiskStatus, LentFile, Segment,
-    SegmentRequest, StateFile,
+    Disk, DiskOptions, DiskOutages, DiskQueue, DiskStatus, LentFile, Segment, SegmentRequest,
+    StateFile,
 };
+pub use disk_file::DiskFile;
 pub use error::{Error, Failure, Peer};
-pub use geometry::Geometry;
+pub use geometry::{Extent, Geometry};
 pub use monitor::{ClaimStatus, Monitor, TargetStatus, VolumePath, VolumeStatus};
 pub use options::{Access, Options};
 pub use queue::Queue;
-pub use request::{Buffer, Completion, Rejected, Request, Unwritten};
+pub use request::{Buffer, Completion, Rejected, Request};
 pub use volume::Volume;
 pub use zcstore_protocol::control::Cause;
 

@@ -1,14 +1,13 @@
 //! A tenant's view of its volumes.
 
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use zcstore_os::SystemClock;
-use zcstore_protocol::control::channel::Answer;
+use zcstore_protocol::control::channel::{Answer, Call};
 use zcstore_protocol::control::{Access, ClaimSummary, Summary, VolumeId};
 use zcstore_protocol::limits::{MAX_TARGETS, MAX_TENANTS};
 
-use crate::polling::block_on;
+use crate::dial::Dialer;
+use crate::disk::Purpose;
 use crate::{Connection, Error, Geometry, Options};
 
 /// How long one of several targets may take before it is left out.
@@ -118,7 +117,7 @@ impl Monitor {
                 control_timeout: options.control_timeout.min(TARGET_TIMEOUT),
                 ..options.clone()
             };
-            for (index, target) in (0..).zip(&mut targets).filter(|it| it.1.is_up) {
+            for (index, target) in (0..).zip(&mut targets).filter(|(_, target)| target.is_up) {
                 match observe(&options, Access::ObserveTarget(index)) {
                     Ok(observer) => observers.push((target.address.clone(), observer)),
                     Err(error) => {
@@ -148,13 +147,16 @@ impl Monitor {
     pub fn volumes(&self) -> Result<Vec<VolumeStatus>, Error> {
         if self.observers.is_empty() {
             let only = self.targets.first().filter(|_| self.targets.len() == 1);
-            return list_volumes(&self.first, only.map(|it| it.address.as_str()));
+            return list_volumes(&self.first, only.map(|target| target.address.as_str()));
         }
         let mut volumes: Vec<VolumeStatus> = Vec::new();
-        for found in
-            self.observers.iter().flat_map(|(target, it)| list_volumes(it, Some(target))).flatten()
+        for found in self
+            .observers
+            .iter()
+            .flat_map(|(target, observer)| list_volumes(observer, Some(target)))
+            .flatten()
         {
-            match volumes.iter_mut().find(|it| it.is_same_as(&found)) {
+            match volumes.iter_mut().find(|known| known.is_same_as(&found)) {
                 Some(known) => known.merge(found),
                 None => volumes.push(found),
             }
@@ -164,36 +166,31 @@ impl Monitor {
 }
 
 fn observe(options: &Options, access: Access) -> Result<Connection, Error> {
-    Connection::attach(crate::dial::dial(options)?, Arc::new(SystemClock), options, |_| access)
+    Connection::start(options, Purpose::Monitor(access), Dialer::new(options)?)
 }
 
-fn list_targets(Connection { control, .. }: &Connection) -> Result<Vec<TargetStatus>, Error> {
-    let summary = |index| {
-        Ok(
-            match block_on(
-                &*control.clock,
-                control.call(|channel| channel.summarize_target(index)),
-            )? {
-                Answer::TargetSummary(target) => target
-                    .map(|it| TargetStatus { address: it.address.to_string(), is_up: it.is_up }),
-                _ => None,
-            },
-        )
-    };
-    (0..MAX_TARGETS as u16).map_while(|index| summary(index).transpose()).collect()
+fn list_targets(observer: &Connection) -> Result<Vec<TargetStatus>, Error> {
+    let mut targets = Vec::new();
+    for index in 0..MAX_TARGETS as u16 {
+        let Answer::TargetSummary(Some(target)) =
+            observer.disk.ask(Call::SummarizeTarget(index))?
+        else {
+            break;
+        };
+        targets.push(TargetStatus { address: target.address.to_string(), is_up: target.is_up });
+    }
+    Ok(targets)
 }
 
-fn list_volumes(
-    Connection { control, .. }: &Connection,
-    target: Option<&str>,
-) -> Result<Vec<VolumeStatus>, Error> {
-    let summary = |index| {
-        Ok(match block_on(&*control.clock, control.call(|channel| channel.summarize(index)))? {
-            Answer::Summary(summary) => summary.map(|it| VolumeStatus::new(it, target)),
-            _ => None,
-        })
-    };
-    (0..MAX_TENANTS as u32).map_while(|index| summary(index).transpose()).collect()
+fn list_volumes(observer: &Connection, target: Option<&str>) -> Result<Vec<VolumeStatus>, Error> {
+    let mut volumes = Vec::new();
+    for index in 0..MAX_TENANTS as u32 {
+        let Answer::Summary(Some(summary)) = observer.disk.ask(Call::Summarize(index))? else {
+            break;
+        };
+        volumes.push(VolumeStatus::new(summary, target));
+    }
+    Ok(volumes)
 }
 
 impl VolumeStatus {
@@ -244,8 +241,8 @@ impl VolumeStatus {
                 Some((ours, theirs)) => ours == theirs,
                 None => {
                     (self.is_shared && other.is_shared)
-                        || self.paths.first().map(|it| &it.target)
-                            == other.paths.first().map(|it| &it.target)
+                        || self.paths.first().map(|path| &path.target)
+                            == other.paths.first().map(|path| &path.target)
                 }
             }
     }

@@ -1,17 +1,13 @@
-//! The initiator's data path.
+//! A disk's queue that takes only what the volume takes as it is.
 
-mod waiting;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
 
-use zcstore_os::{Alarm, Linger, Pacer};
-use zcstore_protocol::{self as protocol, Operation, VolumeOffset};
+use zcstore_protocol::{Operation, Refusal};
 
-use crate::data_path::{Command, DataPath};
-use crate::polling::block_on;
-use crate::{Buffer, Completion, Error, Rejected, Request, Unwritten};
-
-/// Polls of a connection that has ended. One poll need not bring all that has arrived, and these
-/// are enough for the deepest queue.
-const LAST_LOOKS: usize = 64;
+use crate::disk::{DiskQueue, Session};
+use crate::{Completion, Error, Rejected, Request};
 
 /// One thread's path to the volume. Nothing that it does for a request allocates or takes a lock.
 /// It is not `Send`: open it on the thread that uses it.
@@ -19,35 +15,26 @@ const LAST_LOOKS: usize = 64;
 /// Dropping an idle queue closes it, without waiting for the relay. Dropping a queue with requests
 /// in flight ends its whole connection, so that they cannot land at some unknown later time.
 pub struct Queue {
-    path: DataPath<InFlight>,
-    pacer: Pacer,
-    linger: Linger,
-    empty_polls: u64,
-    alarm: Option<Alarm>,
-}
-
-pub(crate) struct InFlight {
-    operation: Operation,
-    user_data: u64,
-    buffer: Option<Buffer>,
+    session: Arc<Session>,
+    inner: DiskQueue,
 }
 
 impl Queue {
-    pub(crate) fn new(path: DataPath<InFlight>) -> Self {
-        let linger = Linger::new(Linger::usual());
-        Self { path, pacer: Pacer::default(), linger, empty_polls: 0, alarm: None }
+    pub(crate) fn new(inner: DiskQueue, session: Arc<Session>) -> Self {
+        Self { session, inner }
     }
 
     /// How many requests have been submitted and not yet completed.
+    #[inline]
     pub fn in_flight(&self) -> usize {
-        self.path.in_flight()
+        self.inner.in_flight()
     }
 
     /// How many polls, those inside [`wait`](Self::wait) included, found requests in flight but
     /// none complete. For zcstore's own benchmark; not a stable interface.
     #[doc(hidden)]
     pub fn empty_polls(&self) -> u64 {
-        self.empty_polls
+        self.inner.empty_polls
     }
 
     /// Queues a request. It is sent by the next [`send`](Self::send), [`poll`](Self::poll) or
@@ -58,89 +45,77 @@ impl Queue {
     /// connection has ended.
     #[inline]
     pub fn submit(&mut self, request: Request) -> Result<(), Rejected> {
-        let message = match self.message_for(&request) {
-            Ok(message) => message,
-            Err(error) => return Err(Rejected { error, buffer: request.buffer }),
-        };
-        let Request { operation, user_data, buffer, .. } = request;
-        self.path.push(message, InFlight { operation, user_data, buffer });
-        Ok(())
+        match self.check(&request) {
+            Ok(()) => self.inner.submit(request),
+            Err(error) => Err(Rejected { error, buffer: request.buffer }),
+        }
     }
 
+    /// Refuses what a disk would split or copy.
     #[inline]
-    fn message_for(&self, request: &Request) -> Result<protocol::Request, Error> {
-        let &Request { operation, offset, length, flags, ref buffer, .. } = request;
+    fn check(&self, request: &Request) -> Result<(), Error> {
         self.status()?;
-        let most = match buffer {
-            None => self.path.geometry().max_discard as usize,
-            Some(it) if it.lent_to == self.path.control.serial => it.len().min(u32::MAX as usize),
-            Some(_) => return Err(Error::invalid("the buffer was lent to another connection")),
-        };
-        if length > most {
-            return Err(Error::Invalid(format!("length {length} is more than the {most} allowed")));
-        }
-        let (offset, data) = (VolumeOffset(offset), buffer.as_ref().map(|it| (it, 0)));
-        self.path.message(Command { operation, offset, length: length as u32, flags, data })
+        let geometry = &self.session.negotiated.geometry;
+        let (length, alignment) = (request.length as u64, geometry.io_alignment);
+        let max =
+            if request.buffer.is_some() { geometry.max_transfer } else { geometry.max_discard };
+        let is_misaligned = |value| value & u64::from(alignment - 1) != 0;
+        Err(Error::refused(match request.operation {
+            Operation::Flush => return Ok(()),
+            _ if length == 0 || length > max.into() => {
+                Refusal::Length { length, min: alignment, max }
+            }
+            _ if is_misaligned(length) => {
+                Refusal::Misaligned { what: "length", value: length, alignment }
+            }
+            _ if is_misaligned(request.offset) => {
+                Refusal::Misaligned { what: "volume offset", value: request.offset, alignment }
+            }
+            _ => return Ok(()),
+        }))
     }
 
     /// Why the connection has ended, if that is known.
     #[inline]
     pub fn status(&self) -> Result<(), Error> {
-        self.path.control.status()
+        self.session.health.status()
     }
 
     /// Sends what has been submitted.
     pub fn send(&mut self) {
-        self.path.send();
+        self.inner.send();
     }
 
     /// Sends, then appends the completions that are ready and returns how many. Never waits.
     pub fn poll(&mut self, completions: &mut Vec<Completion>) -> usize {
-        let before = completions.len();
-        self.send();
-        if !self.collect(completions) {
-            self.abandon(completions);
-        } else if completions.len() == before && self.in_flight() > 0 {
-            self.empty_polls += 1;
-            self.path.check_timeout();
-            if self.path.control.fault().is_some() {
-                // Replies that were sent before the end still count.
-                for _ in 0..LAST_LOOKS {
-                    self.collect(completions);
-                }
-                self.abandon(completions);
-            }
-        }
-        self.linger.note(completions.len() - before);
-        completions.len() - before
+        self.inner.runner.step();
+        self.inner.poll(completions)
+    }
+
+    /// As [`poll`](Self::poll), but waits up to `timeout` for a completion if any request is in
+    /// flight. It spins briefly, then yields, then sleeps.
+    pub fn wait(&mut self, completions: &mut Vec<Completion>, timeout: Duration) -> usize {
+        self.inner.wait(completions, timeout)
+    }
+
+    /// A descriptor for an event loop, the same at every call. After [`arm`](Self::arm), it becomes
+    /// readable when [`poll`](Self::poll) should be called. Do not read from it.
+    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>, Error> {
+        self.inner.descriptor()
+    }
+
+    /// Call before each wait for the [`descriptor`](Self::descriptor). It sends what has been
+    /// submitted. The descriptor also signals when a silent peer has to be probed, and for good
+    /// once the connection has [ended](Self::status).
+    pub fn arm(&mut self) {
+        self.inner.arm();
     }
 
     /// Closes the queue, and waits until target and relay have closed their ends. The connection
     /// and its other queues go on. With requests in flight, it ends the connection and fails.
-    pub fn close(self) -> Result<(), Error> {
-        block_on(&*self.path.control.clock.clone(), self.path.close())
-    }
-
-    #[inline]
-    fn collect(&mut self, completions: &mut Vec<Completion>) -> bool {
-        self.path.receive(|InFlight { user_data, buffer, .. }, status| {
-            let result = Error::unless_ok(status);
-            completions.push(Completion { user_data, result, buffer, unwritten: None });
-        })
-    }
-
-    /// Fails every request in flight. The buffers are dropped, not returned.
-    fn abandon(&mut self, completions: &mut Vec<Completion>) {
-        let Some(fault) = self.path.control.fault().cloned() else { return };
-        completions.extend(self.path.abandon().map(|InFlight { operation, user_data, buffer }| {
-            let error = match operation.modifies() {
-                true => Error::outcome_unknown(&fault),
-                false => Error::ended(&fault),
-            };
-            let unwritten =
-                buffer.filter(|_| operation.modifies()).map(|it| Unwritten { piece: it.piece });
-            Completion { user_data, result: Err(error), buffer: None, unwritten }
-        }));
+    pub fn close(mut self) -> Result<(), Error> {
+        let closed = self.inner.shut_down().and_then(|outcome| self.inner.runner.wait(&outcome));
+        closed.unwrap_or_else(|| self.status())
     }
 }
 

@@ -7,7 +7,6 @@ use zcstore_os::Piece;
 use zcstore_protocol::{self as protocol, Operation, RegionId};
 
 use crate::Error;
-use crate::control::Serial;
 
 /// Bytes in a region that was lent to one connection or [`Disk`](crate::Disk). The target reads and
 /// writes them in place.
@@ -38,6 +37,33 @@ impl PoolId {
     }
 }
 
+/// The arguments of one call of `lend`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct PoolSize {
+    pub count: usize,
+    pub buffer_bytes: usize,
+}
+
+/// Tells this process's connections apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Serial(pub u64);
+
+impl Serial {
+    /// That of no connection.
+    pub const NONE: Self = Self(u64::MAX);
+
+    pub fn next() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// The number of its access lock. Only one connection of a disk has a lock at a time, so the
+    /// numbers may repeat.
+    pub fn lock_number(self) -> u32 {
+        (self.0 % u64::from(u32::MAX)) as u32
+    }
+}
+
 impl Deref for Buffer {
     type Target = [u8];
 
@@ -51,21 +77,6 @@ impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         &mut self.piece
-    }
-}
-
-/// The data of a write whose outcome is unknown, to be written again on a new connection. A late
-/// transfer may still be reading it, so it cannot be changed.
-#[derive(Debug)]
-pub struct Unwritten {
-    pub(crate) piece: Piece,
-}
-
-impl Deref for Unwritten {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.piece
     }
 }
 
@@ -156,8 +167,6 @@ pub struct Completion {
     /// Its buffer if it had one, unless the connection ended first. A [`Disk`](crate::Disk) returns
     /// it even then, unless this process is out of memory.
     pub buffer: Option<Buffer>,
-    /// What a write's buffer held, if the connection ended first.
-    pub unwritten: Option<Unwritten>,
 }
 
 /// A request that was not submitted.

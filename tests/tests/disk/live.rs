@@ -1,11 +1,9 @@
 //! Refusals and notices on a live connection.
 
-use std::sync::Arc;
 use std::thread;
 
 use zcstore_client::{Cause, Connection, Error, Peer, Request};
 use zcstore_harness::{Backend, Deployment, Stack, Wire, round_trip, wait_for};
-use zcstore_os::SystemClock;
 use zcstore_protocol::RegionId;
 use zcstore_protocol::control::Notice;
 use zcstore_protocol::control::channel::{Answer, Call};
@@ -14,7 +12,7 @@ use crate::proxy::Proxy;
 
 fn connect(stack: &Stack, proxy: &Proxy) -> Connection {
     let (channel, options) = (proxy.dial(&stack.channel), Deployment::options(&stack.channel));
-    Connection::open_on(channel.unwrap(), Arc::new(SystemClock), &options).unwrap()
+    Connection::open_on(channel.unwrap(), &options).unwrap()
 }
 
 #[test]
@@ -51,6 +49,7 @@ fn a_notice_of_growth_reaches_the_connection_and_its_queues() {
     let end = connection.geometry().capacity;
     assert!(queue.submit(Request::read(end, buffers.remove(0))).is_err());
     proxy.script().inserted.extend([2 * end, end].map(|it| Answer::Notice(Notice::Grown(it))));
+    wait_for("the notices", || proxy.script().inserted.is_empty().then_some(()));
     assert_eq!(connection.geometry().capacity, 2 * end);
     assert!(queue.submit(Request::read(end, buffers.remove(0))).is_ok());
 }

@@ -1,24 +1,22 @@
 //! What a disk's queues and its connector share. A queue whose connection is up takes no lock here.
 
 use std::collections::BTreeMap;
-use std::future::poll_fn;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
-use std::task::Poll;
 
 use zcstore_os::{Clock, Waker};
+use zcstore_protocol::control::{Cause, Fault, Role};
 use zcstore_protocol::limits::MAX_REGIONS;
 
 use super::lent_file::{Borrowed, LentFile};
+use super::options::DiskOptions;
 use super::outages::{DiskOutages, OutageLog};
-use super::retry::is_loss;
-use super::session::{PoolSize, Session};
+use super::session::Session;
 use super::state::State;
-use super::{DiskOptions, DiskStatus};
-use crate::polling::lock;
-use crate::request::PoolId;
-use crate::{Buffer, Error, Extent, Geometry};
+use crate::request::{PoolId, PoolSize};
+use crate::sync::lock;
+use crate::{Buffer, Error, Geometry};
 
 pub struct Core {
     /// Tells it from the other disks of this process.
@@ -28,7 +26,7 @@ pub struct Core {
     pub state: State,
     /// Signals the queues when the phase changes.
     pub queue_waker: Waker,
-    /// Signals the connector when a queue has seen the connection end.
+    /// Signals the connector when it has a command, or a queue has seen the connection end.
     pub connector_waker: Waker,
     table: Mutex<Table>,
 }
@@ -49,7 +47,7 @@ struct Table {
     phase: Phase,
     /// `None` until the first connection.
     geometry: Option<Geometry>,
-    /// What every connection is lent. Nothing is added unless the phase is `Connected`.
+    /// What every connection is lent. Only the connector changes it.
     pools: BTreeMap<PoolId, PoolSize>,
     /// What the connector lends to every connection.
     files: Vec<Weak<Borrowed>>,
@@ -81,20 +79,15 @@ impl Core {
     pub fn phase(&self) -> Phase {
         let phase = lock(&self.table).phase.clone();
         if let Phase::Connected(session) = &phase
-            && let Err(error) = session.connection.control.status()
+            && let Err(error) = session.health.status()
         {
-            return Phase::Connecting(Some(error));
+            return if self.options.reconnects() {
+                Phase::Connecting(Some(error))
+            } else {
+                Phase::Ended(error)
+            };
         }
         phase
-    }
-
-    pub fn status(&self) -> DiskStatus {
-        match self.phase() {
-            Phase::Connecting(_) => DiskStatus::Connecting,
-            Phase::Connected(_) => DiskStatus::Connected,
-            Phase::Unavailable(error) => DiskStatus::Unavailable(error),
-            Phase::Ended(error) => DiskStatus::Ended(error),
-        }
     }
 
     pub fn outages(&self) -> DiskOutages {
@@ -107,8 +100,13 @@ impl Core {
         Error::Unavailable { waited, obstacle }
     }
 
-    /// Returns the phase before.
-    pub fn set_phase(&self, phase: Phase) -> Phase {
+    pub fn closed(&self) -> Error {
+        let what =
+            if self.options.reconnects() { "closed the disk" } else { "closed the connection" };
+        Error::ended(&Fault::new(Role::Initiator, Cause::Closed, what))
+    }
+
+    pub fn set_phase(&self, phase: Phase) {
         let mut table = lock(&self.table);
         self.update_geometry(&mut table);
         let before = std::mem::replace(&mut table.phase, phase);
@@ -120,7 +118,6 @@ impl Core {
         self.update_geometry(&mut table);
         drop(table);
         self.queue_waker.wake();
-        before
     }
 
     /// The volume as it is now, or as it was when the connection was lost.
@@ -132,7 +129,7 @@ impl Core {
 
     fn update_geometry(&self, table: &mut Table) {
         if let Phase::Connected(session) = &table.phase {
-            let geometry = session.connection.known_geometry();
+            let geometry = session.geometry();
             self.state.note_capacity(geometry.capacity);
             table.geometry = Some(geometry);
         }
@@ -144,17 +141,11 @@ impl Core {
 
     pub fn files(&self) -> Vec<Arc<Borrowed>> {
         let files = &mut lock(&self.table).files;
-        files.retain(|it| it.strong_count() > 0);
+        files.retain(|file| file.strong_count() > 0);
         files.iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// Waits for the peers' verdict only while there is a connection.
-    pub async fn lend_file(
-        &self,
-        fd: BorrowedFd<'_>,
-        offset: u64,
-        bytes: u64,
-    ) -> Result<LentFile, Error> {
+    pub fn add_file(&self, fd: BorrowedFd<'_>, offset: u64, bytes: u64) -> Result<LentFile, Error> {
         let file = LentFile::new(fd, offset, bytes, self.id, self.connector_waker.clone())?;
         if self.files().len() + self.pools().len() >= MAX_REGIONS - 1 {
             return Err(Error::Invalid(format!(
@@ -163,17 +154,6 @@ impl Core {
             )));
         }
         lock(&self.table).files.push(Arc::downgrade(&file.0));
-        self.connector_waker.wake();
-        poll_fn(|_| match (file.status(), self.phase()) {
-            (Ok(()), Phase::Connected(session))
-                if file.0.region_on(session.connection.control.serial).is_none() =>
-            {
-                Poll::Pending
-            }
-            (status, _) => Poll::Ready(status),
-        })
-        .await?;
-        file.0.is_promised.store(true, Ordering::Release);
         Ok(file)
     }
 
@@ -181,58 +161,31 @@ impl Core {
         lock(&self.table).pools.contains_key(&buffer.place.pool)
     }
 
-    /// Waits for a connection, for as long as a request would.
-    async fn session(&self) -> Result<Arc<Session>, Error> {
-        poll_fn(|_| match self.phase() {
-            Phase::Connecting(_) => Poll::Pending,
-            Phase::Connected(session) => Poll::Ready(Ok(session)),
-            Phase::Unavailable(error) | Phase::Ended(error) => Poll::Ready(Err(error)),
-        })
-        .await
+    pub fn add_pool(&self, pool: PoolId, size: PoolSize) {
+        lock(&self.table).pools.insert(pool, size);
     }
 
-    pub async fn lend(&self, size: PoolSize) -> Result<Vec<Buffer>, Error> {
-        loop {
-            let (session, id) = (self.session().await?, PoolId::next());
-            let buffers = match session.lend(id, size).await {
-                Err(error) if is_loss(&error) => continue,
-                lent => lent?,
-            };
-            let mut table = lock(&self.table);
-            if matches!(&table.phase, Phase::Connected(it) if Arc::ptr_eq(it, &session)) {
-                table.pools.insert(id, size);
-                return Ok(buffers);
-            }
+    /// Removes a pool if the caller, who holds `held` of its buffers, has them all.
+    pub fn remove_pool(&self, pool: PoolId, held: usize) -> Result<(), Error> {
+        if self.pools().get(&pool).is_none_or(|size| size.count != held) {
+            return Err(Error::invalid("give all the buffers of one call of lend, and no others"));
         }
-    }
-
-    pub async fn map(&self, offset: u64, length: u64) -> Result<Vec<Extent>, Error> {
-        match self.session().await?.connection.map(offset, length).await {
-            // Asking again could end one connection after another, and this answer is never wrong.
-            Err(error) if is_loss(&error) => {
-                self.session().await.map(|_| vec![Extent { offset, length, is_hole: false }])
-            }
-            mapped => mapped,
-        }
-    }
-
-    pub async fn reclaim(&self, buffers: &mut Vec<Buffer>) -> Result<(), Error> {
-        let id = self.remove_pool(buffers).ok_or_else(|| {
-            Error::invalid("give all the buffers of one call of lend on this disk, and no others")
-        })?;
-        buffers.clear();
-        if let Phase::Connected(session) = self.phase()
-            && let Err(error) = session.reclaim(id).await
-        {
-            log::debug!("a region stays lent until its connection ends: {error}");
-        }
+        self.forget_pool(pool);
         Ok(())
     }
 
-    fn remove_pool(&self, buffers: &[Buffer]) -> Option<PoolId> {
-        let (id, pools) = (buffers.first()?.place.pool, &mut lock(&self.table).pools);
-        let is_whole =
-            pools.get(&id)?.count == buffers.len() && buffers.iter().all(|it| it.place.pool == id);
-        is_whole.then(|| pools.remove(&id)).map(|_| id)
+    pub fn forget_pool(&self, pool: PoolId) {
+        lock(&self.table).pools.remove(&pool);
+    }
+
+    /// A peer has found that some memory has vanished. Asking it again would only end the next
+    /// connection too.
+    pub fn note_memory_fault(&self) {
+        let files = self.files();
+        // A huge page that could not be allocated leaves no trace of where it was.
+        let is_known = files.iter().any(|lent| lent.file.is_truncated());
+        for lent in files.iter().filter(|lent| !is_known || lent.file.is_truncated()) {
+            lent.failure.get_or_init(|| Error::MemoryFault);
+        }
     }
 }

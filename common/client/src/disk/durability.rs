@@ -52,7 +52,9 @@ impl Durability<'_> {
     }
 
     pub fn reset(self) {
-        [self.failed, self.flushed, self.changes].iter().for_each(|it| it.store(0, Release));
+        [self.failed, self.flushed, self.changes]
+            .iter()
+            .for_each(|counter| counter.store(0, Release));
     }
 }
 

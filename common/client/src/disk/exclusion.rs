@@ -11,11 +11,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::{Arc, Mutex};
 
-use super::split::overlap;
-use crate::polling::lock;
-
-/// Each reservation comes with a scratch buffer, and has one bit in a word.
-pub const SCRATCH_BUFFERS: usize = u64::BITS as usize;
+use super::split::{SCRATCH_BUFFERS, overlap};
+use crate::sync::lock;
 
 /// A range that other threads read. A reader can see a mix of two ranges only if the second was
 /// set after the reader had announced its own, and then the second's owner gives way.
@@ -67,18 +64,25 @@ pub struct Reservation<B> {
 
 impl<B> Exclusion<B> {
     pub fn new(scratch: Vec<B>) -> Arc<Self> {
-        assert!(scratch.len() <= SCRATCH_BUFFERS);
-        let idle = scratch.into_iter().enumerate();
-        let idle = idle.map(|(index, scratch)| Reservation { index, scratch }).collect();
-        Arc::new(Self {
+        let exclusion = Arc::new(Self {
             active: AtomicU64::new(0),
             reserved: std::array::from_fn(|_| SharedRange::default()),
             reservations: Mutex::new(Reservations {
-                idle,
+                idle: Vec::new(),
                 waits_for: [0; _],
                 published: Vec::new(),
             }),
-        })
+        });
+        exclusion.add_scratch(scratch);
+        exclusion
+    }
+
+    /// Gives one that has no scratch buffers its only ones.
+    pub fn add_scratch(&self, scratch: Vec<B>) {
+        assert!(scratch.len() <= SCRATCH_BUFFERS);
+        let idle = scratch.into_iter().enumerate();
+        lock(&self.reservations).idle =
+            idle.map(|(index, scratch)| Reservation { index, scratch }).collect();
     }
 
     /// Adds a queue with `slots` requests in flight at most.
@@ -153,7 +157,7 @@ impl<B> Member<B> {
             let reservations = lock(&self.exclusion.reservations);
             let mut published = reservations.published.iter().flat_map(|queue| queue.iter());
             reservations.waits_for[reservation.index] == 0
-                && !published.any(|it| it.overlaps(range))
+                && !published.any(|other| other.overlaps(range))
         }
     }
 
@@ -169,10 +173,10 @@ impl<B> Member<B> {
 impl<B> Drop for Member<B> {
     fn drop(&mut self) {
         // A change that was never withdrawn may still land.
-        if !self.published.iter().any(|it| it.overlaps(&(0..u64::MAX))) {
+        if !self.published.iter().any(|other| other.overlaps(&(0..u64::MAX))) {
             lock(&self.exclusion.reservations)
                 .published
-                .retain(|it| !Arc::ptr_eq(it, &self.published));
+                .retain(|other| !Arc::ptr_eq(other, &self.published));
         }
     }
 }
@@ -186,7 +190,7 @@ mod tests {
         let exclusion = Exclusion::new(vec![(); 3]);
         let [ours, theirs] = [(); 2].map(|()| exclusion.join(2));
         assert!(theirs.try_publish(0, &(0..8)) && theirs.try_publish(1, &(0..8)));
-        let [first, second, apart] = [4..8, 4..8, 8..12].map(|it| ours.reserve(&it).unwrap());
+        let [first, second, apart] = [4..8, 4..8, 8..12].map(|range| ours.reserve(&range).unwrap());
         assert!(ours.reserve(&(20..24)).is_none() && ours.is_granted(&apart, &(8..12)));
 
         theirs.withdraw(0);

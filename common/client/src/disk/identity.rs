@@ -5,7 +5,7 @@ use zcstore_protocol::control::{
     Admission, BootId, Cause, Client, ClientId, Epoch, Fault, Intent, Role,
 };
 
-use crate::connection::Negotiated;
+use crate::disk::session::Negotiated;
 use crate::{Access, Error};
 
 /// An epoch counts the attempts of one boot in this many low bits, and boots above them. So only a

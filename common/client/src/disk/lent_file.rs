@@ -10,7 +10,7 @@ use zcstore_os::{Memory, MemoryFile, Span, Waker};
 use zcstore_protocol::{RegionId, limits};
 
 use crate::Error;
-use crate::control::Serial;
+use crate::request::Serial;
 
 /// Bytes copied between two looks for a fault. Each page that is found missing costs a mapping.
 const COPY_BYTES: usize = 256 << 10;
@@ -150,6 +150,11 @@ impl Borrowed {
             return Err(Error::MemoryFault);
         }
         self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Its owner is about to be told that it is lent, unless it has failed.
+    pub fn promise(&self) -> Result<(), Error> {
+        self.status().inspect(|()| self.is_promised.store(true, Ordering::Release))
     }
 
     /// Its region on a connection, once it has been lent to that.

@@ -1,49 +1,53 @@
 //! A client's lasting hold on one volume.
 //!
-//! The logic has no I/O and no clock: `split` cuts requests, `scheduler` orders them, `exclusion`
+//! The logic has no I/O and no clock: `split` cuts requests, `dispatcher` orders them, `exclusion`
 //! guards partial blocks, `durability` tracks flushes, and `identity`, `applicant` and `retry` judge
-//! connections. `connector` and `queue` apply it to real ones, and meet in `core`.
+//! connections. The `connector` owns the channel. It takes each `command` from the `runner`, and
+//! publishes a `session` in `core`, on which each `queue` opens its own data path.
 
 mod applicant;
+mod command;
 mod connector;
 mod core;
+mod dispatcher;
 mod durability;
 mod exclusion;
-mod file;
+mod health;
 pub(crate) mod identity;
 mod lent_file;
 mod options;
 mod outages;
 mod queue;
 mod retry;
-mod scheduler;
+mod runner;
 mod segments;
 mod session;
 mod split;
 mod state;
-pub mod stepped;
 
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use zcstore_os::SystemClock;
-use zcstore_protocol::control::{Cause, Fault, Role};
+use zcstore_os::{Clock, SystemClock};
+use zcstore_protocol::VolumeOffset;
+use zcstore_protocol::control::channel::{Answer, Call};
+use zcstore_protocol::control::{Allocation, ClientId, Host, Run};
 
 use self::applicant::Applicant;
-use self::connector::{Connector, ConnectorThread};
+pub(crate) use self::command::{Command, Outcome};
 use self::core::{Core, Phase};
-pub use self::file::DiskFile;
 pub use self::lent_file::{LentFile, Segment};
 pub use self::options::DiskOptions;
+pub(crate) use self::options::Purpose;
 pub use self::outages::DiskOutages;
 pub use self::queue::DiskQueue;
+pub(crate) use self::runner::{Runner, poll_outcome};
 pub use self::segments::SegmentRequest;
-use self::session::{PoolSize, Session};
-use self::state::State;
-pub use self::state::StateFile;
+pub(crate) use self::session::Session;
+pub use self::state::{State, StateFile};
 use crate::dial::Dialer;
 use crate::host::{new_client_id, this_host};
-use crate::polling::{block_on, lock};
+use crate::request::PoolSize;
 use crate::{Buffer, Error, Extent, Geometry};
 
 /// A hold on one volume that outlives its connections. Clone it, and give each thread its own
@@ -71,8 +75,7 @@ use crate::{Buffer, Error, Extent, Geometry};
 /// ```
 #[derive(Clone)]
 pub struct Disk {
-    core: Arc<Core>,
-    owner: Arc<Owner>,
+    pub(crate) runner: Arc<Runner>,
 }
 
 /// Whether a disk's requests go to the volume, wait or fail.
@@ -89,91 +92,123 @@ pub enum DiskStatus {
     Ended(Error),
 }
 
-/// Stops the connector when the last handle or queue is dropped.
-struct Owner {
-    core: Arc<Core>,
-    thread: Mutex<Option<ConnectorThread>>,
-}
-
-impl Owner {
-    /// Returns the connection that was open, or the error with which the disk had ended.
-    fn stop(&self) -> Result<Option<Arc<Session>>, Error> {
-        let mut thread = lock(&self.thread);
-        *thread = None;
-        if let Phase::Ended(error) = self.core.phase() {
-            return Err(error);
-        }
-        let closed = Error::ended(&Fault::new(Role::Initiator, Cause::Closed, "closed the disk"));
-        match self.core.set_phase(Phase::Ended(closed)) {
-            Phase::Connected(session) => Ok(Some(session)),
-            _ => Ok(None),
-        }
-    }
-}
-
-impl Drop for Owner {
-    fn drop(&mut self) {
-        // Dropping the connection closes it.
-        let _ = self.stop();
-    }
-}
-
 impl Disk {
     /// Connects as a new client. It waits for the relay as [`Connection::open`] does, and for a
     /// moment for a writer that has just died.
     ///
     /// [`Connection::open`]: crate::Connection::open
     pub fn open(options: &DiskOptions) -> Result<Self, Error> {
-        Self::start(options, State::in_memory()?)
+        Self::open_with_state(options, StateFile(State::in_memory()?))
     }
 
     /// Connects as the client in `state`, or as a new one if the file is new.
     pub fn open_with_state(options: &DiskOptions, state: StateFile) -> Result<Self, Error> {
-        Self::start(options, state.0)
+        let checked = options.check().and_then(|()| Dialer::new(&options.connection));
+        if checked.is_err() && state.0.identity() == Ok(None) {
+            state.0.remove_file();
+        }
+        Self::start(options, state.0, checked?)
     }
 
-    fn start(options: &DiskOptions, state: State) -> Result<Self, Error> {
-        let forget_unused = |_: &Error| {
-            if state.identity() == Ok(None) {
-                state.remove_file();
-            }
-        };
-        let core = Core::new(options, Arc::new(SystemClock), state.clone());
-        let core = Arc::new(core.inspect_err(forget_unused)?);
-        let dialer = Dialer::new(&options.connection).inspect_err(forget_unused)?;
+    pub(crate) fn start(
+        options: &DiskOptions,
+        state: State,
+        dialer: Dialer,
+    ) -> Result<Self, Error> {
+        let core = Arc::new(Core::new(options, Arc::new(SystemClock), state.clone())?);
         let applicant = Applicant::new(state, options, new_client_id()?, this_host())?;
-        let thread = ConnectorThread::start(Connector::new(core.clone(), dialer, applicant, true))?;
-        Ok(Self::new(core, Some(thread)))
+        Ok(Self { runner: Arc::new(Runner::start(core, dialer, applicant)?) })
     }
 
-    fn new(core: Arc<Core>, thread: Option<ConnectorThread>) -> Self {
-        Self { owner: Arc::new(Owner { core: core.clone(), thread: Mutex::new(thread) }), core }
+    /// One that connects only as it is stepped.
+    pub(crate) fn stepped(
+        options: &DiskOptions,
+        state: State,
+        dialer: Dialer,
+        clock: Arc<dyn Clock>,
+        (id, host): (ClientId, Host),
+    ) -> Result<Self, Error> {
+        let core = Arc::new(Core::new(options, clock, state.clone())?);
+        let applicant = Applicant::new(state, options, id, host)?;
+        Ok(Self {
+            runner: Arc::new(Runner::stepped(core, dialer, applicant, !options.reconnects())),
+        })
+    }
+
+    pub(crate) fn options(&self) -> &DiskOptions {
+        &self.runner.core.options
+    }
+
+    /// The present connection, for which it waits as a request would.
+    pub(crate) fn session(&self) -> Result<Arc<Session>, Error> {
+        loop {
+            match self.runner.core.phase() {
+                Phase::Connected(session) => return Ok(session),
+                _ => self.runner.ask(Command::AwaitConnection)?,
+            }
+        }
+    }
+
+    /// Makes a call that changes nothing.
+    pub(crate) fn ask(&self, call: Call) -> Result<Answer, Error> {
+        self.runner.ask(|reply| Command::Ask(call, reply))
+    }
+
+    /// Lets a disk that does not reconnect take requests that are not aligned, as others always do.
+    pub(crate) fn lend_scratch(&self) -> Result<(), Error> {
+        let session = self.session()?;
+        let PoolSize { count, buffer_bytes } = split::scratch_pool(&session.negotiated.geometry);
+        self.lend(count, buffer_bytes).map(|scratch| session.exclusion.add_scratch(scratch))
     }
 
     /// The volume's size and alignment, as last known. The size can rise, and a new connection can
     /// bring other alignments. A request that keeps to them is never copied.
     pub fn geometry(&self) -> Geometry {
-        self.core.geometry().expect("a disk is handed out only once it has had a connection")
+        self.runner.core.geometry().expect("a disk is handed out only once it has had a connection")
     }
 
     /// Whether requests go to the volume, wait or fail.
     pub fn status(&self) -> DiskStatus {
-        self.core.status()
+        match self.runner.core.phase() {
+            Phase::Connecting(_) => DiskStatus::Connecting,
+            Phase::Connected(_) => DiskStatus::Connected,
+            Phase::Unavailable(error) => DiskStatus::Unavailable(error),
+            Phase::Ended(error) => DiskStatus::Ended(error),
+        }
     }
 
     /// How often it has reconnected, and how long it has been without a connection.
     pub fn outages(&self) -> DiskOutages {
-        self.core.outages()
+        self.runner.core.outages()
     }
 
     /// Whether every change that has completed, on any queue, would survive a loss of power.
     pub fn is_flushed(&self) -> bool {
-        self.core.state.durability().is_clean()
+        self.runner.core.state.durability().is_clean()
     }
 
-    /// As [`Connection::extents`](crate::Connection::extents). It waits for a connection as a request would.
-    pub fn extents(&self, offset: u64, length: u64) -> Result<Vec<Extent>, Error> {
-        block_on(&*self.core.clock, self.core.map(offset, length))
+    /// Says where the `length` bytes at `offset` have holes. The extents follow each other from
+    /// `offset`, and may end early: ask again for the rest. There is at least one unless `length` is
+    /// zero. It waits for a connection as a request would.
+    ///
+    /// They show every change that had completed before the call. If the volume cannot tell,
+    /// everything is data.
+    pub fn extents(&self, mut offset: u64, length: u64) -> Result<Vec<Extent>, Error> {
+        self.session()?.geometry().check_range(offset, length)?;
+        if length == 0 {
+            return Ok(Vec::new());
+        }
+        let allocation = match self.ask(Call::Map { offset: VolumeOffset(offset), length }) {
+            Ok(Answer::Allocation(found)) => found,
+            Err(error) if !retry::is_loss(&error) => return Err(error),
+            // Asking again could end one connection after another, and this answer is never wrong.
+            _ => self.session().map(|_| Allocation::all_data(&(offset..offset + length)))?,
+        };
+        let extent = |&Run { length, is_hole }: &Run| {
+            offset += length;
+            Extent { offset: offset - length, length, is_hole }
+        };
+        Ok(allocation.runs().iter().map(extent).collect())
     }
 
     /// Returns `count` zeroed buffers of `size` bytes, which any of this disk's queues can use for
@@ -183,12 +218,18 @@ impl Disk {
     /// After a reconnect a buffer is copied to new memory when it is next submitted, so its address
     /// can differ when it comes back.
     pub fn lend(&self, count: usize, size: usize) -> Result<Vec<Buffer>, Error> {
-        block_on(&*self.core.clock, self.core.lend(PoolSize { count, buffer_bytes: size }))
+        self.runner.ask(|reply| Command::Lend(PoolSize { count, buffer_bytes: size }, reply))
     }
 
     /// Frees all the buffers of one call of [`lend`](Self::lend), and empties `buffers`.
     pub fn reclaim(&self, buffers: &mut Vec<Buffer>) -> Result<(), Error> {
-        block_on(&*self.core.clock, self.core.reclaim(buffers))
+        let pool = buffers.first().map(|buffer| buffer.place.pool);
+        let pool = pool.filter(|&pool| buffers.iter().all(|buffer| buffer.place.pool == pool));
+        let pool = pool
+            .ok_or_else(|| Error::invalid("give the buffers of one call of lend, and no others"))?;
+        self.runner.ask(|reply| Command::Reclaim { pool, held: buffers.len(), reply })?;
+        buffers.clear();
+        Ok(())
     }
 
     /// Lends the `bytes` at `offset` of a memfd, or of a file on tmpfs or hugetlbfs, so that
@@ -198,17 +239,17 @@ impl Disk {
     /// It returns once the relay and the target have taken the memory, or at once if there is no
     /// connection.
     pub fn lend_file(&self, file: impl AsFd, offset: u64, bytes: u64) -> Result<LentFile, Error> {
-        block_on(&*self.core.clock, self.core.lend_file(file.as_fd(), offset, bytes))
+        let file = self.runner.core.add_file(file.as_fd(), offset, bytes)?;
+        self.runner.ask(|reply| Command::AwaitFile(file.0.clone(), reply)).map(|()| file)
     }
 
     /// Ends the present connection, and makes a new one. Requests that have been
     /// [cancelled](DiskQueue::cancel) then complete without an answer from the target, as soon as
     /// their memory is out of its reach. All others are sent again.
     pub fn reconnect(&self) {
-        if let Phase::Connected(session) = self.core.phase() {
-            session.connection.control.give_up("ended the connection to get its memory back");
-            self.core.connector_waker.wake();
-            self.core.queue_waker.wake();
+        if let Phase::Connected(session) = self.runner.core.phase() {
+            session.health.give_up("ended the connection to get its memory back");
+            self.runner.core.queue_waker.wake();
         }
     }
 
@@ -216,7 +257,7 @@ impl Disk {
     /// submitted. The memory of a lost connection is freed once its last buffer has moved, so a
     /// program that leaves buffers unused calls this when [`DiskQueue::connections`] rises.
     pub fn refresh(&self, buffer: &mut Buffer) {
-        if let Phase::Connected(session) = self.core.phase() {
+        if let Phase::Connected(session) = self.runner.core.phase() {
             session.adopt(buffer, 0);
         }
     }
@@ -234,37 +275,16 @@ impl Disk {
         depth: usize,
         segments: usize,
     ) -> Result<DiskQueue, Error> {
-        let mut queue = DiskQueue::new(self.clone(), depth, segments)?;
-        block_on(&*self.core.clock, std::future::poll_fn(|_| queue.poll_open()))?;
+        let mut queue = DiskQueue::new(self.runner.clone(), depth, segments)?;
+        self.runner.poll_until(|| queue.poll_open())?;
         Ok(queue)
     }
 
     /// Closes the disk for all its clones and queues, whose requests fail, and releases its claim.
     /// It does not flush. If nothing is unflushed and the target confirms the release and the close,
-    /// it removes the state file.
+    /// it removes the state file. Without a connection, it fails if it leaves a claim behind.
     pub fn close(self) -> Result<(), Error> {
-        block_on(&*self.core.clock, self.finish())
-    }
-
-    async fn finish(&self) -> Result<(), Error> {
-        let Some(session) = self.owner.stop()? else {
-            return match self.core.state.identity() {
-                Ok(Some(identity)) if identity.may_hold_claim => Err(Error::State {
-                    reason: format!(
-                        "the claim stays with the client in {}, since the disk had no connection when it was closed",
-                        self.core.state.name()
-                    ),
-                    cause: Cause::Unreachable,
-                }),
-                _ => Ok(()),
-            };
-        };
-        session.connection.release_claim().await?;
-        session.connection.control.close().await?;
-        if self.is_flushed() {
-            self.core.state.remove_file();
-        }
-        Ok(())
+        self.runner.ask(|reply| Command::Close { releases_claim: true, reply })
     }
 }
 

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use zcstore_protocol::limits;
+use zcstore_protocol::{control, limits};
 
-use crate::{Access, Error, Options};
+use crate::{Access, Error, Geometry, Options};
 
 /// What [`Disk::open`](crate::Disk::open) needs to know. Start from the default and change fields.
 #[derive(Clone, Debug)]
@@ -23,6 +23,17 @@ pub struct DiskOptions {
     /// than fail. Set it only if the disk's users end with this process. An evicted client fails
     /// either way.
     pub start_afresh: bool,
+    pub(crate) purpose: Purpose,
+}
+
+/// Which of the library's types a disk lies under.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Disk,
+    /// It ends with its first connection.
+    Connection,
+    /// The same, and it only asks for summaries.
+    Monitor(control::Access),
 }
 
 impl Default for DiskOptions {
@@ -32,15 +43,34 @@ impl Default for DiskOptions {
             reconnect_timeout: Duration::from_secs(60),
             take_over: false,
             start_afresh: false,
+            purpose: Purpose::Disk,
         }
     }
 }
 
 impl DiskOptions {
-    /// Whether other clients may write beside this one.
+    pub(crate) fn of(connection: &Options, purpose: Purpose) -> Self {
+        Self { connection: connection.clone(), purpose, ..Self::default() }
+    }
+
     #[inline]
-    pub(super) fn is_shared(&self) -> bool {
-        self.connection.access == Access::ReadWrite
+    pub(super) fn reconnects(&self) -> bool {
+        self.purpose == Purpose::Disk
+    }
+
+    /// Refuses a write to part of a block if other clients may write beside this one.
+    #[inline]
+    pub(crate) fn check_write(
+        &self,
+        geometry: &Geometry,
+        offset: u64,
+        length: u64,
+    ) -> Result<(), Error> {
+        let is_partial = length > 0 && (offset | length) & (geometry.io_alignment as u64 - 1) != 0;
+        if is_partial && self.connection.access == Access::ReadWrite && !geometry.read_only {
+            return Err(Error::partial_block(geometry.io_alignment));
+        }
+        Ok(())
     }
 
     pub(super) fn check(&self) -> Result<(), Error> {

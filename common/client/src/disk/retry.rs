@@ -59,10 +59,10 @@ pub fn pause_after(
     let is_resuming = matches!(intent, Intent::Resume(_));
     let control_timeout = options.connection.control_timeout;
     let patience = match (error, error.cause()) {
-        _ if has_lost_volume(error, intent) => Duration::ZERO,
+        (Error::NoRelay { .. }, _) if is_opening => control_timeout,
+        _ if has_lost_volume(error, intent) || !options.reconnects() => Duration::ZERO,
         (_, Cause::OtherBoot) => control_timeout.saturating_mul(OTHER_BOOT_PATIENCE),
         _ if !is_opening => Duration::MAX,
-        (Error::NoRelay { .. }, _) => control_timeout,
         (_, Cause::Claimed | Cause::Locked) => CLAIM_PATIENCE,
         // A virtual machine may be waiting behind the client that is resumed.
         (_, Cause::Outdated) if is_resuming => options.reconnect_timeout,

@@ -65,8 +65,8 @@ impl Segments {
     /// Whether each could be a request of its own, if the first starts on a block boundary.
     #[inline]
     pub fn are_aligned(&self, geometry: &Geometry) -> bool {
-        let (offsets, lengths) = self.0.iter().fold((0, 0), |(offsets, lengths), it| {
-            (offsets | it.offset, lengths | it.length as u64)
+        let (offsets, lengths) = self.0.iter().fold((0, 0), |(offsets, lengths), segment| {
+            (offsets | segment.offset, lengths | segment.length as u64)
         });
         offsets & u64::from(geometry.buffer_alignment - 1) == 0
             && lengths & u64::from(geometry.io_alignment - 1) == 0

@@ -1,88 +1,71 @@
-//! One connection of a disk, with the memory that has been lent to it.
+//! One connection of a disk, as the connector publishes it to the queues.
 //!
 //! Every connection gets new regions, because a late transfer of the last one may still reach
 //! those that were in flight. A buffer moves to its place in the new region when it is next used.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, mpsc};
 
 use zcstore_os::Piece;
-use zcstore_protocol::RegionId;
+use zcstore_protocol::control::{Admission, Features, Lineage, Transport};
+use zcstore_protocol::{self as protocol, Capacity};
 
-use super::exclusion::{Exclusion, SCRATCH_BUFFERS};
-use super::lent_file::Borrowed;
-use super::split::scratch_bytes;
-use crate::control::Serial;
-use crate::polling::lock;
-use crate::request::PoolId;
-use crate::{Buffer, Connection, Error};
+use super::command::{Outcome, QueueCommand, Reply};
+use super::exclusion::Exclusion;
+use super::health::Health;
+use crate::request::{PoolId, Serial};
+use crate::sync::lock;
+use crate::{Buffer, Geometry};
 
-/// The arguments of one call of `lend`.
+/// What the answer to `Open` said.
 #[derive(Clone, Copy, Debug)]
-pub struct PoolSize {
-    pub count: usize,
-    pub buffer_bytes: usize,
+pub struct Negotiated {
+    pub geometry: protocol::Geometry,
+    pub transport: Transport,
+    pub lineage: Lineage,
+    pub admission: Admission,
+    /// Those that all three roles have, and the relay's own.
+    pub features: Features,
+    pub relay_features: Features,
+    pub has_lasting_claim: bool,
 }
 
 pub struct Session {
-    pub connection: Connection,
+    pub health: Arc<Health>,
+    pub negotiated: Negotiated,
+    pub capacity: Capacity,
     pub exclusion: Arc<Exclusion<Buffer>>,
-    /// The lent files that this connection has.
-    pub files: Mutex<Vec<(Weak<Borrowed>, RegionId)>>,
-    pools: Mutex<BTreeMap<PoolId, LentPool>>,
-}
-
-struct LentPool {
-    region: RegionId,
-    /// The places to which no buffer has moved yet.
-    vacant: Vec<Option<Buffer>>,
+    /// For each pool that is older than the connection, the places to which no buffer has moved.
+    pub vacant: Mutex<BTreeMap<PoolId, Vec<Option<Buffer>>>>,
+    pub queue_commands: mpsc::Sender<QueueCommand>,
 }
 
 impl Session {
-    pub async fn new(
-        connection: Connection,
-        pools: BTreeMap<PoolId, PoolSize>,
-    ) -> Result<Self, Error> {
-        let bytes = scratch_bytes(&connection.negotiated.geometry) as usize;
-        let scratch = connection.lend_pool(PoolId::next(), SCRATCH_BUFFERS, bytes).await?;
-        let session = Self {
-            connection,
-            exclusion: Exclusion::new(scratch),
-            files: Mutex::default(),
-            pools: Mutex::default(),
-        };
-        for (id, size) in pools {
-            let vacant = session.lend(id, size).await?.into_iter().map(Some).collect();
-            lock(&session.pools).entry(id).and_modify(|pool| pool.vacant = vacant);
-        }
-        Ok(session)
+    pub fn geometry(&self) -> Geometry {
+        let Negotiated { geometry, lineage, .. } = self.negotiated;
+        let capacity = self.capacity.get() & !u64::from(geometry.io_alignment - 1);
+        Geometry::new(protocol::Geometry { capacity, ..geometry }, lineage.is_durable)
     }
 
-    pub async fn lend(&self, id: PoolId, size: PoolSize) -> Result<Vec<Buffer>, Error> {
-        let buffers = self.connection.lend_pool(id, size.count, size.buffer_bytes).await?;
-        let pool = buffers.first().map(|it| LentPool { region: it.region, vacant: Vec::new() });
-        lock(&self.pools).extend(pool.map(|pool| (id, pool)));
-        Ok(buffers)
-    }
-
-    /// Takes a pool's region back, once all its buffers have been dropped.
-    pub async fn reclaim(&self, id: PoolId) -> Result<(), Error> {
-        let Some(region) = lock(&self.pools).remove(&id).map(|it| it.region) else { return Ok(()) };
-        self.connection.reclaim_region(region, 0).await
+    pub fn send<T>(&self, command: impl FnOnce(Reply<T>) -> QueueCommand) -> Outcome<T> {
+        let (reply, outcome) = Reply::new();
+        // If the connection has ended, the outcome says so.
+        let _ = self.queue_commands.send(command(reply));
+        self.health.wake_connector();
+        outcome
     }
 
     /// Moves a buffer to this connection's memory, with all but its first `skip` bytes. Returns
     /// whether it is there.
     #[inline]
     pub fn adopt(&self, buffer: &mut Buffer, skip: usize) -> bool {
-        buffer.lent_to == self.connection.control.serial || self.move_here(buffer, skip).is_some()
+        buffer.lent_to == self.health.serial || self.move_here(buffer, skip).is_some()
     }
 
     #[cold]
     fn move_here(&self, buffer: &mut Buffer, skip: usize) -> Option<()> {
         let place = buffer.place;
-        let mut new =
-            lock(&self.pools).get_mut(&place.pool)?.vacant.get_mut(place.index)?.take()?;
+        let mut new = lock(&self.vacant).get_mut(&place.pool)?.get_mut(place.index)?.take()?;
         copy(&mut new.piece, &buffer.piece, skip);
         *buffer = new;
         Some(())

@@ -4,6 +4,11 @@ use std::ops::Range;
 
 use zcstore_protocol::{Geometry, Operation};
 
+use crate::request::PoolSize;
+
+/// Each reservation of a range comes with a scratch buffer, and has one bit in a word.
+pub const SCRATCH_BUFFERS: usize = u64::BITS as usize;
+
 /// How many bytes a scratch buffer has, if the volume allows.
 const SCRATCH_BYTES: u32 = 32 << 10;
 
@@ -29,6 +34,10 @@ pub struct Part {
 
 pub fn scratch_bytes(geometry: &Geometry) -> u32 {
     SCRATCH_BYTES.clamp(geometry.io_alignment, geometry.max_transfer)
+}
+
+pub fn scratch_pool(geometry: &Geometry) -> PoolSize {
+    PoolSize { count: SCRATCH_BUFFERS, buffer_bytes: scratch_bytes(geometry) as usize }
 }
 
 #[inline]
@@ -112,7 +121,7 @@ mod tests {
     fn only_the_ends_of_a_write_that_lines_up_are_copied() {
         let routes = |request| {
             let parts = parts(Operation::Write, request, &geometry(4096, 512, 8192));
-            Vec::from_iter(parts.into_iter().map(|it| (it.method, it.blocks)))
+            Vec::from_iter(parts.into_iter().map(|part| (part.method, part.blocks)))
         };
         assert_eq!(routes(4096..8192), [(Method::Direct, 4096..8192)]);
         assert_eq!(

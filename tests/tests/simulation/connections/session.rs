@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use zcstore_client::{Connection, Error, Options, Queue, Request};
+use zcstore_client::{Connection, Error, Options, Queue, Request, stepped};
 use zcstore_protocol::Operation;
 use zcstore_transport::InitiatorChannel;
 
@@ -56,7 +56,7 @@ impl Session {
         let mut options = Options::default();
         (options.io_timeout, options.control_timeout) = (IO_TIMEOUT, CONTROL_TIMEOUT);
         let clock = Arc::new(VirtualClock::new(self.initiator));
-        let connection = self.connection.insert(Connection::open_on(channel, clock, &options)?);
+        let connection = self.connection.insert(stepped::connect(channel, clock, &options)?);
         self.answered = now();
         let queues = fastrand::usize(1..=2);
         for _ in 0..queues {

@@ -9,10 +9,10 @@ use zcstore_protocol::control::channel::Call;
 use zcstore_protocol::control::{Cause, ClientId, Features, Host, Intent, Role, Text};
 
 use super::identity::Identity;
-use super::options::DiskOptions;
+use super::options::{DiskOptions, Purpose};
 use super::retry;
+use super::session::Negotiated;
 use super::state::State;
-use crate::connection::Negotiated;
 use crate::{Access, Error};
 
 pub struct Applicant {
@@ -102,7 +102,10 @@ impl Applicant {
             features: Features::OURS,
             volume: if self.is_releasing { self.state.volume_name() } else { self.volume_name() },
             io_timeout: self.options.connection.io_timeout,
-            access: access.on_wire(client.id),
+            access: match self.options.purpose {
+                Purpose::Monitor(access) => access,
+                _ => access.on_wire(client.id),
+            },
             client,
             host: self.host.clone(),
         })
@@ -182,6 +185,18 @@ impl Applicant {
         }
         self.on_released();
         Ok(())
+    }
+
+    /// Call if the disk is closed while it has no connection.
+    pub fn check_claim_is_gone(&self) -> Result<(), Error> {
+        if !self.identity.may_hold_claim {
+            return Ok(());
+        }
+        let name = self.state.name();
+        let reason = format!(
+            "the disk had no connection to release its claim, which stays with the client in {name}"
+        );
+        Err(Error::State { reason, cause: Cause::Unreachable })
     }
 
     /// The disk has ended for good.

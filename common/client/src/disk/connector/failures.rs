@@ -4,27 +4,21 @@ use std::time::{Duration, Instant};
 
 use zcstore_protocol::control::Cause;
 
-use super::{Connector, Outage, Step, files};
+use super::{Connector, Outage, Step};
 use crate::Error;
 use crate::disk::core::Phase;
 use crate::disk::retry;
 
 impl Connector {
-    pub(super) fn on_failure(&mut self, error: Error, now: Instant) -> Step {
-        self.control.take().inspect(|control| control.abandon());
-        if error.cause() == Cause::MemoryFault {
-            files::note_memory_fault(&self.core);
+    /// An attempt has failed.
+    pub(super) fn on_failure(&mut self, error: Error) -> Step {
+        let (cause, now) = (error.cause(), self.core.clock.now());
+        if cause == Cause::MemoryFault {
+            self.core.note_memory_fault();
         }
-        if matches!(self.step, Step::Connected(..)) {
-            return self.on_loss(error, now);
-        }
-        if matches!(self.step, Step::Opening(_)) {
-            self.applicant.on_failed_attempt(&error);
-        }
-        let cause = error.cause();
         let since = self.failing_since.filter(|(last, _)| *last == cause).unwrap_or((cause, now));
         let waited = now.saturating_duration_since(self.failing_since.insert(since).1);
-        let (intent, is_opening) = (self.applicant.intent(), self.opening_for(now).is_some());
+        let (intent, is_opening) = (self.applicant.intent(), self.is_opening());
         match retry::pause_after(&error, intent, waited, is_opening, &self.core.options) {
             Some(pause) => {
                 self.note_obstacle(error);
@@ -32,20 +26,28 @@ impl Connector {
             }
             None if !is_opening => self.give_up(error),
             None => match self.applicant.on_refusal(error) {
-                Ok(()) => self.start_again(now),
+                Ok(()) => self.start_again(),
                 Err(error) => self.stop(error),
             },
         }
     }
 
     /// The applicant has changed what it asks for.
-    pub(super) fn start_again(&mut self, now: Instant) -> Step {
+    pub(super) fn start_again(&mut self) -> Step {
+        let now = self.core.clock.now();
         (self.outage, self.failing_since) = (Some(Outage::Opening(now)), None);
         Step::Waiting(now)
     }
 
-    fn on_loss(&mut self, error: Error, now: Instant) -> Step {
-        if retry::is_final(&error) {
+    /// A connection that the queues had has ended.
+    pub(super) fn on_loss(&mut self, error: Error) -> Step {
+        let now = self.core.clock.now();
+        if error.cause() == Cause::MemoryFault {
+            self.core.note_memory_fault();
+        }
+        if !self.core.options.reconnects() {
+            return self.stop(error);
+        } else if retry::is_final(&error) {
             return self.give_up(error);
         }
         match self.core.options.reconnect_timeout {
@@ -63,7 +65,7 @@ impl Connector {
         // Each attempt is one look for the relay, which says nothing new.
         let is_news =
             !matches!(error, Error::NoRelay { .. }) && self.obstacle.as_ref() != Some(&error);
-        if is_news && matches!(self.outage, Some(Outage::Opening(_))) {
+        if is_news && self.is_opening() {
             if matches!(error.cause(), Cause::Outdated | Cause::OtherBoot) {
                 log::warn!("cannot connect yet: {error}");
                 self.obstacle = Some(error);
@@ -101,7 +103,7 @@ impl Connector {
         self.stop(error)
     }
 
-    fn stop(&mut self, error: Error) -> Step {
+    pub(super) fn stop(&mut self, error: Error) -> Step {
         self.outage = None;
         self.core.set_phase(Phase::Ended(error));
         Step::Stopped

@@ -1,46 +1,59 @@
-//! Keeps a disk connected. It owns the client's identity, and is stepped by one thread.
+//! Keeps a disk connected. It owns the client's identity and the channel, and one thread steps it.
 
+mod attachment;
+mod channel;
 mod failures;
-mod files;
-mod thread;
 
-use std::pin::Pin;
-use std::sync::Arc;
-use std::task::Poll;
+use std::collections::VecDeque;
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use zcstore_protocol::control::Cause;
+use zcstore_os::Event;
+use zcstore_protocol::control::channel::{Answer, Call};
+use zcstore_protocol::control::{Cause, Fault, Features, Role};
 
-pub use self::thread::ConnectorThread;
+use self::attachment::{Attachment, Progress};
+use self::channel::Channel;
 use super::applicant::Applicant;
+use super::command::{Command, Reply};
 use super::core::{Core, Phase};
-use super::session::Session;
-use crate::control::Control;
+use super::health::Health;
+use super::session::Negotiated;
+use crate::Error;
 use crate::dial::Dialer;
-use crate::polling::poll_once;
-use crate::{Connection, Error};
+use crate::request::Serial;
+use crate::sync::CHECK_INTERVAL;
 
 /// How often to ask whether a lost connection's peers have let go of the lent files, and for how
 /// long before saying that they have not.
 const RELEASE_POLL: Duration = Duration::from_millis(2);
 const USUAL_RELEASE_TIME: Duration = Duration::from_secs(2);
 
-type Pending<T> = Pin<Box<dyn Future<Output = Result<T, Error>> + Send>>;
+/// How often a channel that has no event is polled while a call is under way.
+const CALL_INTERVAL: Duration = Duration::from_millis(1);
 
 enum Step {
     /// The next attempt starts at this time.
     Waiting(Instant),
     /// `Open` has been sent.
-    Opening(Pending<Connection>),
-    /// The connection is not used, and its claim is being released. The error says why it is not,
-    /// unless it was opened only for this.
-    Releasing(Pending<()>, Option<Error>),
-    /// The volume has been accepted, and the disk's memory is being lent.
-    Lending(Pending<Session>),
-    /// The queues have the connection, until it ends. Files may be being lent or taken back.
-    Connected(Arc<Session>, Option<Pending<()>>),
-    /// The disk has been given up.
+    Opening(Channel),
+    /// The volume has been accepted. The queues get the connection once the memory has been lent.
+    Attached(Box<Attachment>),
+    /// `Close` has been sent, or the `Release` that comes before it.
+    Closing(Channel, Closure),
+    /// The disk has been closed or given up.
     Stopped,
+}
+
+/// Why a connection is being closed.
+enum Closure {
+    /// The disk is being closed, or else dropped.
+    Asked { is_final: bool, reply: Reply<()> },
+    /// It was opened only to release its claim.
+    OldClaim,
+    /// The disk must not use it.
+    Unfit(Error),
 }
 
 /// Since when the disk has had no connection.
@@ -59,74 +72,140 @@ pub struct Connector {
     dialer: Dialer,
     applicant: Applicant,
     step: Step,
-    /// That of the present attempt or connection.
-    control: Option<Arc<Control>>,
+    commands: mpsc::Receiver<Command>,
+    /// Commands that wait for a connection, or for their turn on it.
+    backlog: VecDeque<Command>,
+    /// Channels that have ended, and whose queues have yet to notice.
+    ended: Vec<Channel>,
     outage: Option<Outage>,
-    /// Since when the next attempt has been waiting for that release.
+    /// Since when the next attempt has been waiting for the lent files' release.
     reachable_since: Option<Instant>,
     /// What was last in the way, which is logged only when it changes.
     obstacle: Option<Error>,
     /// Since when attempts have failed for the same cause.
     failing_since: Option<(Cause, Instant)>,
-    /// Whether dropping a connection's queue may wait.
-    may_wait: bool,
 }
 
 impl Connector {
-    pub fn new(core: Arc<Core>, dialer: Dialer, applicant: Applicant, may_wait: bool) -> Self {
+    pub fn new(
+        core: Arc<Core>,
+        dialer: Dialer,
+        applicant: Applicant,
+        commands: mpsc::Receiver<Command>,
+    ) -> Self {
         let now = core.clock.now();
         Self {
             dialer,
             applicant,
             step: Step::Waiting(now),
-            control: None,
+            commands,
+            backlog: VecDeque::new(),
+            ended: Vec::new(),
             outage: Some(Outage::Opening(now)),
             reachable_since: None,
             obstacle: None,
             failing_since: None,
-            may_wait,
             core,
         }
     }
 
     /// Does all that can be done now.
     pub fn step(&mut self) {
-        let now = self.core.clock.now();
-        loop {
-            match self.advance(now) {
-                Poll::Ready(Ok(step)) => self.step = step,
-                Poll::Ready(Err(error)) => {
-                    self.step = self.on_failure(error, self.core.clock.now())
-                }
-                Poll::Pending => return self.check_timeout(now),
+        for command in self.commands.try_iter() {
+            match command {
+                Command::Close { .. } => self.backlog.push_front(command),
+                _ => self.backlog.push_back(command),
             }
+        }
+        let mut step = std::mem::replace(&mut self.step, Step::Stopped);
+        self.step = loop {
+            match self.advance(step, self.core.clock.now()) {
+                Continue(next) => step = next,
+                Break(same) => break same,
+            }
+        };
+        self.check_timeout(self.core.clock.now());
+        match &self.step {
+            // This remembers a growth.
+            Step::Attached(attachment) if attachment.is_published => drop(self.core.geometry()),
+            Step::Closing(_, Closure::Asked { .. }) => {}
+            _ => self.answer_without_connection(),
+        }
+        self.ended.retain_mut(Channel::linger);
+    }
+
+    /// Whether the disk has yet to get its first connection, or to fail.
+    pub fn is_opening(&self) -> bool {
+        matches!(self.outage, Some(Outage::Opening(_)))
+    }
+
+    fn channel(&self) -> Option<&Channel> {
+        match &self.step {
+            Step::Opening(channel) | Step::Closing(channel, _) => Some(channel),
+            Step::Attached(attachment) => Some(&attachment.channel),
+            Step::Waiting(_) | Step::Stopped => None,
         }
     }
 
-    fn advance(&mut self, now: Instant) -> Poll<Result<Step, Error>> {
-        match &mut self.step {
-            Step::Waiting(until) if now >= *until => Poll::Ready(self.open(now)),
-            Step::Opening(open) => poll_once(open.as_mut())?.map(|it| self.admit(it)),
-            Step::Releasing(release, refusal) => poll_once(release.as_mut())
-                .map(|released| refusal.take().map_or(released, Err))?
-                .map(|()| {
-                    self.applicant.on_released();
-                    Ok(self.start_again(now))
-                }),
-            Step::Lending(lend) => poll_once(lend.as_mut())?.map(|it| Ok(self.publish(it))),
-            Step::Connected(session, update) => {
-                // This takes in notices too.
-                session.connection.control.with_channel(|_| Ok(()))?;
-                self.core.geometry();
-                if update.is_none() && files::are_outdated(&self.core, session) {
-                    let (core, session) = (self.core.clone(), session.clone());
-                    *update = Some(Box::pin(async move { files::update(&core, &session).await }));
-                }
-                let Some(update) = update else { return Poll::Pending };
-                poll_once(update.as_mut())?.map(|()| Ok(Step::Connected(session.clone(), None)))
+    /// What signals when the present connection's relay has sent something.
+    pub fn event(&self) -> Option<(Serial, Event<'_>)> {
+        self.channel().and_then(|channel| Some((channel.health.serial, channel.event()?)))
+    }
+
+    /// How long it can be left alone, unless it is woken or, if that `is_watched`, its event signals.
+    pub fn sleep_time(&self, is_watched: bool) -> Option<Duration> {
+        let look = self.channel().and_then(|channel| match (channel.is_awaiting(), is_watched) {
+            (true, false) => Some(CALL_INTERVAL),
+            (false, true) => None,
+            _ => Some(CHECK_INTERVAL),
+        });
+        let attempt = if let Step::Waiting(until) = self.step { Some(until) } else { None };
+        let now = self.core.clock.now();
+        let due = attempt.into_iter().chain(self.deadline());
+        due.map(|due| due.saturating_duration_since(now)).chain(look).min()
+    }
+
+    fn advance(&mut self, step: Step, now: Instant) -> ControlFlow<Step, Step> {
+        Continue(match step {
+            Step::Waiting(until) if now >= until => {
+                self.open(now).unwrap_or_else(|error| self.on_failure(error))
             }
-            Step::Waiting(_) | Step::Stopped => Poll::Pending,
-        }
+            Step::Waiting(_) | Step::Stopped => return Break(step),
+            Step::Opening(mut channel) => match channel.receive(now).and_then(Option::transpose) {
+                Ok(None) => return Break(Step::Opening(channel)),
+                Ok(Some(answer)) => self.admit(channel, answer),
+                Err(error) => {
+                    drop(channel);
+                    self.applicant.on_failed_attempt(&error);
+                    self.on_failure(error)
+                }
+            },
+            Step::Attached(mut attachment) => match attachment.poll(&mut self.backlog, now) {
+                Ok(Progress::Waiting) => return Break(Step::Attached(attachment)),
+                Ok(Progress::Ready) => self.publish(attachment),
+                Ok(Progress::Close { releases_claim, reply }) => {
+                    let releases =
+                        releases_claim && attachment.session.negotiated.has_lasting_claim;
+                    self.close(
+                        attachment.channel,
+                        releases,
+                        Closure::Asked { is_final: releases_claim, reply },
+                    )
+                }
+                Err(error) => {
+                    let was_published = attachment.is_published;
+                    self.ended.push(attachment.end(&error, &mut self.backlog));
+                    if was_published { self.on_loss(error) } else { self.on_failure(error) }
+                }
+            },
+            Step::Closing(mut channel, closure) => {
+                match channel.receive(now).and_then(Option::transpose) {
+                    Ok(None) => return Break(Step::Closing(channel, closure)),
+                    Ok(Some(Answer::Released)) => self.close(channel, false, closure),
+                    outcome => self.on_closed(channel, closure, outcome.map(drop)),
+                }
+            }
+        })
     }
 
     fn open(&mut self, now: Instant) -> Result<Step, Error> {
@@ -134,17 +213,16 @@ impl Connector {
             return self.wait_for_release(now);
         }
         self.reachable_since = None;
-        let options = self.core.options.connection.clone();
-        let waited = self.opening_for(now).unwrap_or_default();
-        let channel = self.dialer.dial(waited, options.control_timeout)?;
-        let mut control = Control::new(channel, self.core.clock.clone(), options.control_timeout);
-        control.may_wait = self.may_wait;
-        let control = self.control.insert(Arc::new(control)).clone();
-
-        let open = self.applicant.next_attempt()?;
-        Ok(Step::Opening(Box::pin(
-            async move { Connection::negotiate(control, &options, open).await },
-        )))
+        let timeout = self.core.options.connection.control_timeout;
+        let waited = match self.outage {
+            Some(Outage::Opening(since)) => now.saturating_duration_since(since),
+            _ => Duration::ZERO,
+        };
+        let pipe = self.dialer.dial(waited, timeout)?;
+        let mut channel =
+            Channel::new(pipe, Health::new(self.core.connector_waker.clone()), timeout);
+        channel.call(self.applicant.next_attempt()?)?;
+        Ok(Step::Opening(channel))
     }
 
     /// A request that was sent again could complete while its first transfer can still land.
@@ -156,45 +234,106 @@ impl Connector {
         Err(Error::State { reason: reason.into(), cause: Cause::TimedOut })
     }
 
-    fn admit(&mut self, connection: Connection) -> Result<Step, Error> {
-        let verdict = self.applicant.on_admission(&connection.negotiated);
-        if verdict.is_err() || self.applicant.is_releasing() {
-            let release = async move {
-                connection.release_claim().await?;
-                connection.control.close().await
-            };
-            return Ok(Step::Releasing(Box::pin(release), verdict.err()));
+    fn admit(&mut self, channel: Channel, answer: Answer) -> Step {
+        let Answer::Opened {
+            features,
+            geometry,
+            transport,
+            lineage,
+            relay_features,
+            admission,
+            has_lasting_claim,
+        } = answer
+        else {
+            return self.on_failure(Error::ended(&Fault::out_of_turn(Role::Relay)));
+        };
+        if let Err(fault) = relay_features.require(Features::REQUIRED, Role::Relay) {
+            return self.on_failure(Error::ended(&fault));
         }
-        let (core, pools) = (self.core.clone(), self.core.pools());
-        Ok(Step::Lending(Box::pin(async move {
-            let session = Session::new(connection, pools).await?;
-            files::update(&core, &session).await.map(|()| session)
-        })))
+        let negotiated = Negotiated {
+            geometry,
+            transport,
+            lineage,
+            admission,
+            features,
+            relay_features,
+            has_lasting_claim,
+        };
+        match self.applicant.on_admission(&negotiated) {
+            Err(error) => self.close(channel, has_lasting_claim, Closure::Unfit(error)),
+            Ok(()) if self.applicant.is_releasing() => {
+                self.close(channel, has_lasting_claim, Closure::OldClaim)
+            }
+            Ok(()) => {
+                Step::Attached(Box::new(Attachment::new(self.core.clone(), channel, negotiated)))
+            }
+        }
     }
 
-    fn publish(&mut self, session: Session) -> Step {
-        if !matches!(self.outage.take(), Some(Outage::Opening(_))) {
+    fn publish(&mut self, mut attachment: Box<Attachment>) -> Step {
+        if !self.is_opening() {
             log::info!("reconnected");
         }
-        (self.failing_since, self.obstacle) = (None, None);
-        let session = Arc::new(session);
-        self.core.set_phase(Phase::Connected(session.clone()));
-        Step::Connected(session, None)
+        (self.outage, self.failing_since, self.obstacle) = (None, None, None);
+        attachment.is_published = true;
+        self.core.set_phase(Phase::Connected(attachment.session.clone()));
+        Step::Attached(attachment)
     }
 
-    fn opening_for(&self, now: Instant) -> Option<Duration> {
-        match self.outage {
-            Some(Outage::Opening(since)) => Some(now.saturating_duration_since(since)),
-            _ => None,
+    fn close(&mut self, mut channel: Channel, releases_claim: bool, closure: Closure) -> Step {
+        match channel.call(if releases_claim { Call::Release } else { Call::Close }) {
+            Ok(()) => Step::Closing(channel, closure),
+            Err(error) => self.on_closed(channel, closure, Err(error)),
         }
     }
-}
 
-impl Drop for Connector {
-    fn drop(&mut self) {
-        // An attempt is not worth waiting for. A connection is closed by the disk.
-        if !matches!(self.step, Step::Connected(..)) {
-            self.control.iter().for_each(|control| control.abandon());
+    fn on_closed(
+        &mut self,
+        mut channel: Channel,
+        closure: Closure,
+        outcome: Result<(), Error>,
+    ) -> Step {
+        channel.end();
+        self.ended.push(channel);
+        match (closure, outcome) {
+            (Closure::Asked { is_final, reply }, outcome) => {
+                if is_final && outcome.is_ok() && self.core.state.durability().is_clean() {
+                    self.core.state.remove_file();
+                }
+                let step = self.stop(outcome.clone().err().unwrap_or_else(|| self.core.closed()));
+                reply.send(outcome);
+                step
+            }
+            (Closure::Unfit(error), _) | (Closure::OldClaim, Err(error)) => self.on_failure(error),
+            (Closure::OldClaim, Ok(())) => {
+                self.applicant.on_released();
+                self.start_again()
+            }
+        }
+    }
+
+    fn answer_without_connection(&mut self) {
+        for command in std::mem::take(&mut self.backlog) {
+            match (command, self.core.phase()) {
+                (Command::Close { reply, .. }, Phase::Ended(error)) => reply.send(Err(error)),
+                (Command::Close { reply, .. }, _) => {
+                    self.step = self.stop(self.core.closed());
+                    reply.send(self.applicant.check_claim_is_gone());
+                }
+                (Command::Reclaim { reply, .. }, Phase::Ended(error))
+                    if !self.core.options.reconnects() =>
+                {
+                    reply.send(Err(error))
+                }
+                (Command::Reclaim { pool, held, reply }, _) => {
+                    reply.send(self.core.remove_pool(pool, held))
+                }
+                (Command::AwaitFile(file, reply), _) => reply.send(file.promise()),
+                (command, Phase::Connecting(_) | Phase::Connected(_)) => {
+                    self.backlog.push_back(command)
+                }
+                (command, Phase::Unavailable(error) | Phase::Ended(error)) => command.refuse(error),
+            }
         }
     }
 }

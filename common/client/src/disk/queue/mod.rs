@@ -1,28 +1,31 @@
 //! One thread's path to a disk.
 
+mod handshake;
 mod path;
 mod reopening;
 mod segments;
 mod waiting;
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use zcstore_os::{Alarm, Linger, Pacer};
 use zcstore_protocol::{Depth, Operation, Refusal};
 
-use self::reopening::PathState;
-use super::Disk;
-use super::scheduler::{Job, Port, Scheduler};
+use self::handshake::Handshake;
+use self::path::DataPath;
+use super::core::Core;
+use super::dispatcher::{Dispatcher, PendingRequest, Port};
+use super::runner::Runner;
 use super::segments::Segments;
 use super::session::isolate;
-use crate::control::Serial;
-use crate::data_path::checked_depth;
-use crate::{Buffer, Completion, Error, Geometry, Rejected, Request};
+use crate::request::Serial;
+use crate::{Buffer, Completion, Error, Geometry, MAX_DEPTH, Rejected, Request};
 
 /// A shallow queue still sends this many parts of a long request at a time.
-const MIN_SLOTS: usize = 8;
+const MIN_PARTS: usize = 8;
 
-/// One thread's path to a [`Disk`]. It is not `Send`: open it on the thread that uses it.
+/// One thread's path to a [`Disk`](crate::Disk). It is not `Send`: open it on the thread that uses it.
 ///
 /// For an aligned request on a connection that is up, it allocates nothing, takes no lock and
 /// copies nothing. Requests in flight are unordered, and every one completes exactly once.
@@ -32,13 +35,13 @@ const MIN_SLOTS: usize = 8;
 /// cannot land at some unknown later time.
 pub struct DiskQueue {
     path: PathState,
-    scheduler: Scheduler<Buffer>,
+    dispatcher: Dispatcher<Buffer>,
     depth: usize,
     /// How many parts can be in flight, and in how many messages.
-    slots: usize,
+    parts: usize,
     messages: Depth,
     /// Requests that have failed, but whose segments the peers of `last_lost` may still reach.
-    unreleased: Vec<Job<Buffer>>,
+    unreleased: Vec<PendingRequest<Buffer>>,
     last_lost: Serial,
     /// Empty lists, which keep their room.
     spare_lists: Vec<Segments>,
@@ -54,39 +57,64 @@ pub struct DiskQueue {
     pacer: Pacer,
     linger: Linger,
     alarm: Option<Alarm>,
+    pub(crate) empty_polls: u64,
+    core: Arc<Core>,
     /// Last, because it may close the connection.
-    disk: Disk,
+    pub(crate) runner: Arc<Runner>,
+}
+
+enum PathState {
+    /// It waits for a connection, and after a refusal also for the time to ask again.
+    Down(Option<(Instant, Error)>),
+    /// The channel is taken for another call.
+    AwaitingTurn,
+    Opening(Box<DataPath>, Handshake),
+    Up(Box<DataPath>),
+    /// The data path is letting go of its memory. The error is why it could not be opened.
+    Closing(Box<DataPath>, Option<Error>),
+}
+
+impl PathState {
+    #[inline]
+    fn get(&self) -> Option<&DataPath> {
+        if let Self::Up(path) = self { Some(path) } else { None }
+    }
 }
 
 impl DiskQueue {
-    pub(super) fn new(disk: Disk, depth: usize, segments: usize) -> Result<Self, Error> {
+    pub(crate) fn new(runner: Arc<Runner>, depth: usize, segments: usize) -> Result<Self, Error> {
         checked_depth(depth)?;
-        let slots = depth.max(MIN_SLOTS);
+        let core = runner.core.clone();
+        let parts = if core.options.reconnects() { depth.max(MIN_PARTS) } else { depth };
         Ok(Self {
             path: PathState::Down(None),
-            scheduler: Scheduler::new(depth, slots),
+            dispatcher: Dispatcher::new(depth, parts),
             depth,
-            slots,
-            messages: checked_depth(slots.max(segments))?,
+            parts,
+            messages: checked_depth(parts.max(segments))?,
             unreleased: Vec::new(),
             last_lost: Serial::NONE,
             spare_lists: Vec::with_capacity(depth),
             copied: 0,
-            geometry: disk.geometry(),
+            geometry: core
+                .geometry()
+                .ok_or_else(|| Error::invalid("the disk has not had a connection yet"))?,
             connections: 0,
             held_since: None,
             quiet_since: None,
             pacer: Pacer::default(),
             linger: Linger::new(Linger::usual()),
             alarm: None,
-            disk,
+            empty_polls: 0,
+            core,
+            runner,
         })
     }
 
     /// How many requests have been submitted and not yet completed, held ones included.
     #[inline]
     pub fn in_flight(&self) -> usize {
-        self.scheduler.len() + self.unreleased.len()
+        self.dispatcher.len() + self.unreleased.len()
     }
 
     /// How many of the requests that have completed were copied, since they were not aligned.
@@ -106,7 +134,8 @@ impl DiskQueue {
     ///
     /// It is rejected if it reaches outside the volume or its buffer, if it would change a volume
     /// that is read-only, if its buffer was not lent by this disk, or if the queue is full. With
-    /// shared access, so is a write to part of a block. A discard applies only to the whole blocks in its range.
+    /// shared access, so is a write to part of a block. A discard applies only to the whole blocks
+    /// in its range.
     #[inline]
     pub fn submit(&mut self, request: Request) -> Result<(), Rejected> {
         if let Err(error) = self.check(&request) {
@@ -114,8 +143,20 @@ impl DiskQueue {
         }
         let Request { operation, offset, length, flags, buffer, user_data } = request;
         let range = offset..offset + length as u64;
-        self.scheduler.submit(Job::new(operation, range, flags, buffer, user_data));
+        self.dispatcher.submit(PendingRequest::new(operation, range, flags, buffer, user_data));
         Ok(())
+    }
+
+    /// The same, but a request that is rejected completes with that error.
+    pub(crate) fn submit_or_complete(
+        &mut self,
+        request: Request,
+        completions: &mut Vec<Completion>,
+    ) {
+        let user_data = request.user_data;
+        if let Err(Rejected { error, buffer }) = self.submit(request) {
+            completions.push(Completion { user_data, result: Err(error), buffer });
+        }
     }
 
     #[inline]
@@ -131,9 +172,9 @@ impl DiskQueue {
                 )));
             }
             let is_current =
-                self.path.get().is_some_and(|it| it.inner.control.serial == buffer.lent_to);
-            if !is_current && !self.disk.core.owns(buffer) {
-                return Err(Error::invalid("the buffer was not lent by this disk"));
+                self.path.get().is_some_and(|path| path.health.serial == buffer.lent_to);
+            if !is_current && !self.core.owns(buffer) {
+                return Err(Error::invalid("the buffer was lent to another connection or disk"));
             }
         }
         self.check_range(request.operation, request.offset, request.length as u64)
@@ -141,10 +182,24 @@ impl DiskQueue {
 
     #[inline]
     fn check_range(&mut self, operation: Operation, offset: u64, length: u64) -> Result<(), Error> {
-        let is_shared = self.disk.core.options.is_shared();
-        check_range(operation, offset, length, &self.geometry, is_shared).or_else(|_| {
-            self.geometry = self.disk.geometry();
-            check_range(operation, offset, length, &self.geometry, is_shared)
+        let check = |geometry: &Geometry| {
+            if geometry.read_only && operation.modifies() {
+                return Err(Error::refused(Refusal::ReadOnly));
+            }
+            geometry.check_range(offset, length)?;
+            match operation {
+                Operation::Flush if length > 0 => {
+                    Err(Error::refused(Refusal::Length { length, min: 0, max: 0 }))
+                }
+                Operation::Write | Operation::WriteZeroes => {
+                    self.core.options.check_write(geometry, offset, length)
+                }
+                _ => Ok(()),
+            }
+        };
+        check(&self.geometry).or_else(|_| {
+            self.geometry = self.core.geometry().unwrap_or(self.geometry);
+            check(&self.geometry)
         })
     }
 
@@ -152,115 +207,106 @@ impl DiskQueue {
     pub fn poll(&mut self, completions: &mut Vec<Completion>) -> usize {
         self.send();
         if let PathState::Up(path) = &mut self.path {
-            let replies = path.receive(&mut self.scheduler, self.disk.core.state.durability());
-            if replies > 0 && path.is_up() {
+            let replies = path.receive(&mut self.dispatcher, self.core.state.durability());
+            if replies == 0 && path.in_flight() > 0 {
+                self.empty_polls += 1;
+                path.watch(self.core.clock.now());
+            } else if replies > 0 && path.health.is_up() {
                 (self.held_since, self.quiet_since) = (None, None);
                 self.linger.note(replies);
             }
-            if replies > 0 || !path.is_up() {
+            if replies > 0 || !path.health.is_up() {
                 self.send();
             }
         }
-        if !self.scheduler.has_finished() && self.unreleased.is_empty() {
+        if !self.dispatcher.has_finished() && self.unreleased.is_empty() {
             return 0;
         }
         let before = completions.len();
-        for mut job in self.scheduler.take_finished() {
-            self.copied += u64::from(job.was_copied && job.operation.has_payload());
-            if job.is_exposed && !job.segments.is_empty() {
-                self.unreleased.push(job);
+        for mut request in self.dispatcher.take_finished() {
+            self.copied += u64::from(request.was_copied && request.operation.has_payload());
+            if request.is_exposed && !request.segments.is_empty() {
+                self.unreleased.push(request);
                 continue;
             }
-            if job.segments.0.capacity() > 0 {
-                job.segments.0.clear();
-                self.spare_lists.push(std::mem::take(&mut job.segments));
+            if request.segments.0.capacity() > 0 {
+                request.segments.0.clear();
+                self.spare_lists.push(std::mem::take(&mut request.segments));
             }
-            completions.push(completion(job));
+            completions.push(completion(request, &self.core));
         }
-        if !self.unreleased.is_empty()
-            && !self.disk.core.state.is_memory_reachable(Some(self.last_lost))
+        if !self.unreleased.is_empty() && !self.core.state.is_memory_reachable(Some(self.last_lost))
         {
-            completions.extend(self.unreleased.drain(..).map(completion));
+            completions
+                .extend(self.unreleased.drain(..).map(|request| completion(request, &self.core)));
         }
-        if self.scheduler.is_idle() {
+        if self.dispatcher.is_idle() {
             (self.held_since, self.quiet_since) = (None, None);
         }
         completions.len() - before
     }
 
     #[inline]
-    fn send(&mut self) {
-        if self.path.get().is_none_or(|path| path.is_spent()) {
+    pub(crate) fn send(&mut self) {
+        if self.path.get().is_none_or(|path| !path.health.is_up()) {
             self.reopen();
         }
         if let PathState::Up(path) = &mut self.path {
-            path.send_ready(&mut self.scheduler, self.disk.core.state.durability());
+            path.send_ready(&mut self.dispatcher, self.core.state.durability());
         }
     }
 
     /// Makes every request that is submitted to this queue from now on wait for the changes that
     /// it overlaps, among those in flight whose user data `is_chosen`.
     pub fn order_before_later(&mut self, is_chosen: impl Fn(u64) -> bool) {
-        self.scheduler.order_before_later(is_chosen);
+        self.dispatcher.order_before_later(is_chosen);
     }
 
     /// Sends no more of the requests whose user data `is_chosen`, not even after a reconnect. Each
     /// completes with [`Error::Cancelled`] once what was sent of it has ended. Until then it is
     /// [ordered before later ones](Self::order_before_later).
     pub fn cancel(&mut self, is_chosen: impl Fn(u64) -> bool) {
-        self.scheduler.order_before_later(&is_chosen);
-        self.scheduler.fail(&Error::Cancelled, self.path.get().map(Port::member), is_chosen);
+        self.dispatcher.order_before_later(&is_chosen);
+        self.dispatcher.fail(&Error::Cancelled, self.path.get().map(Port::member), is_chosen);
     }
 }
 
-#[inline]
-fn check_range(
-    operation: Operation,
-    offset: u64,
-    length: u64,
-    geometry: &Geometry,
-    is_shared: bool,
-) -> Result<(), Error> {
-    let size = geometry.capacity;
-    let refusal = match operation {
-        _ if geometry.read_only && operation.modifies() => Refusal::ReadOnly,
-        Operation::Flush if length > 0 => Refusal::Length { length, min: 0, max: 0 },
-        _ if offset.checked_add(length).is_none_or(|end| end > size) => {
-            Refusal::Outside { what: "volume", offset, length, size }
-        }
-        Operation::Write | Operation::WriteZeroes
-            if is_shared && !geometry.is_whole_blocks(offset, length) =>
-        {
-            return Err(Error::partial_block(geometry.io_alignment));
-        }
-        _ => return Ok(()),
-    };
-    Err(Error::refused(refusal))
+fn checked_depth(depth: usize) -> Result<Depth, Error> {
+    Depth::new(depth).ok_or_else(|| {
+        Error::Invalid(format!("depth {depth} is outside the allowed range of 1 to {MAX_DEPTH}"))
+    })
 }
 
 #[inline]
-fn completion(job: Job<Buffer>) -> Completion {
-    let skip = job.overwritten_bytes();
-    let result = match job.error {
-        None => Ok(()),
-        Some(Error::Ended { peer, reason, cause }) if job.was_sent && job.operation.modifies() => {
-            Err(Error::OutcomeUnknown { peer, reason, cause })
+fn completion(request: PendingRequest<Buffer>, core: &Core) -> Completion {
+    if request.error.is_some() || request.is_exposed {
+        return failure(request, core);
+    }
+    Completion { user_data: request.user_data, result: Ok(()), buffer: request.buffer }
+}
+
+#[cold]
+fn failure(mut request: PendingRequest<Buffer>, core: &Core) -> Completion {
+    let mut result = request.error.take().map_or(Ok(()), |error| Err(*error));
+    if let Err(Error::Ended { peer, reason, cause }) = result.clone() {
+        // A connection treats all that is in flight alike, whether or not it had been sent.
+        if !core.options.reconnects() {
+            (request.was_sent, request.buffer) = (true, None);
         }
-        Some(error) => Err(error),
-    };
-    let buffer =
-        if job.is_exposed { job.buffer.and_then(|it| isolate(it, skip)) } else { job.buffer };
-    Completion { user_data: job.user_data, result, buffer, unwritten: None }
+        if request.was_sent && request.operation.modifies() {
+            result = Err(Error::OutcomeUnknown { peer, reason, cause });
+        }
+    }
+    let (skip, mut buffer) = (request.overwritten_bytes(), request.buffer);
+    if request.is_exposed {
+        buffer = buffer.and_then(|buffer| isolate(buffer, skip));
+    }
+    Completion { user_data: request.user_data, result, buffer }
 }
 
 impl Drop for DiskQueue {
     fn drop(&mut self) {
-        if let PathState::Up(path) = &self.path {
-            // Other queues may be waiting for what this one has reserved.
-            self.scheduler.restart(path.member());
-        }
-        self.path = PathState::Down(None);
-        self.disk.core.connector_waker.wake();
+        self.shut_down();
     }
 }
 

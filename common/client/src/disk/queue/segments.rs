@@ -2,8 +2,8 @@
 
 use super::DiskQueue;
 use crate::Error;
+use crate::disk::dispatcher::PendingRequest;
 use crate::disk::lent_file::Segment;
-use crate::disk::scheduler::Job;
 use crate::disk::segments::{SegmentRequest, Segments};
 
 impl DiskQueue {
@@ -26,19 +26,20 @@ impl DiskQueue {
         }
         let SegmentRequest { operation, offset, segments: given, flags, user_data } = request;
         let mut segments = self.spare_lists.pop().unwrap_or_default();
-        segments.0.extend(given.into_iter().filter(|it| it.length > 0));
+        segments.0.extend(given.into_iter().filter(|segment| segment.length > 0));
         let length = self.length_of(&segments)?;
         self.check_range(operation, offset, length)?;
-        let mut job = Job::new(operation, offset..offset + length, flags, None, user_data);
-        job.segments = segments;
-        self.scheduler.submit(job);
+        let mut request =
+            PendingRequest::new(operation, offset..offset + length, flags, None, user_data);
+        request.segments = segments;
+        self.dispatcher.submit(request);
         Ok(())
     }
 
     #[inline]
     fn length_of(&self, segments: &Segments) -> Result<u64, Error> {
-        segments.0.iter().try_fold(0, |sum: u64, it| match it.file.disk == self.disk.core.id {
-            true => Ok(sum.saturating_add(it.length as u64)),
+        segments.0.iter().try_fold(0, |sum: u64, segment| match segment.file.disk == self.core.id {
+            true => Ok(sum.saturating_add(segment.length as u64)),
             false => Err(Error::invalid("a segment's file was lent to another disk")),
         })
     }

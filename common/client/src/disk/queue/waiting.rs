@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use zcstore_os::{Alarm, Pacer};
 
 use super::{DiskQueue, PathState};
-use crate::disk::scheduler::Port;
+use crate::disk::dispatcher::Port;
 use crate::{Completion, Error};
 
 /// How often `wait` looks for a new connection.
@@ -26,18 +26,18 @@ impl DiskQueue {
                 self.pacer.worked();
                 return count;
             }
-            let now = self.disk.core.clock.now();
+            let now = self.core.clock.now();
             let waited = now - *start.get_or_insert(now);
             if waited >= timeout {
                 return 0;
             }
             let quiet = now - *self.quiet_since.get_or_insert(now);
-            if self.pacer.may_poll() && quiet < self.linger.time(now, self.scheduler.len()) {
+            if self.pacer.may_poll() && quiet < self.linger.time(now, self.dispatcher.len()) {
                 self.pacer.idle();
                 continue;
             }
             let (due, event) =
-                (self.prepare_to_sleep(now), self.path.get().and_then(|it| it.inner.event()));
+                (self.prepare_to_sleep(now), self.path.get().and_then(|path| path.event()));
             let most = if event.is_some() {
                 timeout - waited
             } else {
@@ -45,7 +45,7 @@ impl DiskQueue {
             };
             let pause = due.unwrap_or(RECONNECT_POLL).min(most);
             if !pause.is_zero() {
-                self.disk.core.clock.pause(event, pause);
+                self.core.clock.pause(event, pause);
             }
         }
     }
@@ -55,8 +55,8 @@ impl DiskQueue {
     /// read from it.
     pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>, Error> {
         let create = || {
-            let alarm = Alarm::new(self.path.get().and_then(|path| path.inner.event()))?;
-            alarm.watch(self.disk.core.queue_waker.event()).map(|()| alarm)
+            let alarm = Alarm::new(self.path.get().and_then(|path| path.event()))?;
+            alarm.watch(self.core.queue_waker.event()).map(|()| alarm)
         };
         let alarm = self.alarm.take().map_or_else(create, Ok).map_err(Error::resources)?;
         Ok(Alarm::as_fd(self.alarm.insert(alarm)))
@@ -65,39 +65,40 @@ impl DiskQueue {
     /// Call before each wait for the [`descriptor`](Self::descriptor). It sends what has been
     /// submitted. The descriptor also signals when the disk's [status](crate::Disk::status) changes.
     pub fn arm(&mut self) {
-        self.alarm.iter().for_each(Alarm::silence);
+        if let Some(alarm) = &self.alarm {
+            alarm.silence();
+        }
         self.send();
-        let timeout = self.prepare_to_sleep(self.disk.core.clock.now());
-        self.alarm.iter().for_each(|alarm| alarm.set(timeout));
+        let timeout = self.prepare_to_sleep(self.core.clock.now());
+        let is_over = !self.core.options.reconnects() && self.path.get().is_none();
+        if let Some(alarm) = &self.alarm {
+            alarm.set(if is_over { Some(Duration::ZERO) } else { timeout });
+        }
     }
 
     /// Returns how long the queue can be left alone if nothing signals.
     fn prepare_to_sleep(&mut self, now: Instant) -> Option<Duration> {
-        if self.scheduler.has_finished() {
+        if self.dispatcher.has_finished() {
             return Some(Duration::ZERO);
         }
         let quiet = now.saturating_duration_since(*self.quiet_since.get_or_insert(now));
         let (hold_deadline, soon) = (self.hold_deadline(), Pacer::back_off(quiet));
         let due = match &mut self.path {
-            PathState::Up(path) if path.is_spent() => Some(Duration::ZERO),
             PathState::Up(path) => {
-                if path.inner.in_flight() > 0 {
-                    path.inner.check_control(now);
-                }
-                let blocked = self.scheduler.is_blocked(path.member()).then_some(soon);
-                path.inner.arm(now, quiet).into_iter().chain(blocked).min()
+                let blocked = self.dispatcher.is_blocked(path.member()).then_some(soon);
+                path.arm(now, quiet).into_iter().chain(blocked).min()
             }
-            PathState::Opening(_) | PathState::Closing(_) => Some(soon),
+            PathState::AwaitingTurn | PathState::Opening(..) | PathState::Closing(..) => Some(soon),
             PathState::Down(refusal) => {
-                let retry_at = refusal.as_ref().map(|it| it.0);
+                let retry_at = refusal.as_ref().map(|(retry_at, _)| *retry_at);
                 retry_at
                     .into_iter()
                     .chain(hold_deadline)
                     .min()
-                    .map(|it| it.saturating_duration_since(now))
+                    .map(|due| due.saturating_duration_since(now))
             }
         };
-        if self.scheduler.is_idle() && self.path.get().is_some() {
+        if self.dispatcher.is_idle() && self.path.get().is_some() {
             self.quiet_since = None;
         }
         due.into_iter().chain((!self.unreleased.is_empty()).then_some(RELEASE_POLL)).min()

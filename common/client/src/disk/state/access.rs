@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use zcstore_os::{AccessLock, MemoryFile, is_exiting};
 
 use super::{State, layout};
-use crate::control::Serial;
+use crate::request::Serial;
 
 impl State {
     /// The lock for one connection. No earlier one may still be held.
@@ -35,11 +35,12 @@ impl State {
 
     /// Whether the peers of this connection, or of any, have yet to let go.
     pub(in crate::disk) fn is_memory_reachable(&self, through: Option<Serial>) -> bool {
-        let numbers = through.map(Serial::lock_number).map_or(0..u32::MAX, |it| it..it + 1);
+        let numbers =
+            through.map(Serial::lock_number).map_or(0..u32::MAX, |number| number..number + 1);
         let registrant = self.words.word(layout::REGISTRANT).load(Acquire) as u32;
         // In this order: if its exit has dropped the lock, then that exit has begun.
         registrant != 0
-            && (self.lock_file().is_some_and(|it| AccessLock::is_held(&it, numbers))
+            && (self.lock_file().is_some_and(|file| AccessLock::is_held(&file, numbers))
                 || is_exiting(registrant))
     }
 

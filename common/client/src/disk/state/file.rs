@@ -60,9 +60,9 @@ impl LockedFile {
     }
 
     fn has_its_name(&self) -> bool {
-        let inode = |it: fs::Metadata| (it.dev(), it.ino());
+        let inode = |found: fs::Metadata| (found.dev(), found.ino());
         let named = self.path.symlink_metadata().map(inode);
-        named.is_ok_and(|named| self.file.metadata().is_ok_and(|it| inode(it) == named))
+        named.is_ok_and(|named| self.file.metadata().is_ok_and(|found| inode(found) == named))
     }
 }
 
@@ -110,7 +110,7 @@ fn check(mut file: &File) -> io::Result<()> {
     let mut header = Vec::new();
     io::Seek::rewind(&mut file)?;
     file.take(8 * (VERSION_WORD as u64 + 1)).read_to_end(&mut header)?;
-    let version = header.strip_prefix(&MAGIC).map(|it| it.try_into().map(u64::from_le_bytes));
+    let version = header.strip_prefix(&MAGIC).map(|found| found.try_into().map(u64::from_le_bytes));
     match version {
         None if !header.is_empty() => Err(unfit("it is not a state file; choose another path")),
         _ if metadata.uid() != UserId::ours().0 => {

@@ -19,7 +19,7 @@ use self::file::LockedFile;
 use super::durability::Durability;
 use super::identity::Identity;
 use crate::Error;
-use crate::polling::lock;
+use crate::sync::lock;
 
 /// A locked file that makes a restarted [`Disk`](crate::Disk) the same client: it resumes the
 /// claim, fences its predecessor, and knows whether that left anything unflushed.

@@ -1,29 +1,10 @@
-//! Steps of set-up and teardown are futures that nothing wakes. A blocking call polls one until it
-//! is ready, and a disk polls one between its other work.
+//! Locking, and timing a wait for a peer.
 
-use std::pin::{Pin, pin};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use zcstore_os::{Clock, Pacer};
-
-/// How soon a thread that is waiting notices that another has seen the connection end.
+/// The longest that a thread sleeps while it waits for a peer.
 pub const CHECK_INTERVAL: Duration = Duration::from_millis(50);
-
-pub fn poll_once<F: Future + ?Sized>(future: Pin<&mut F>) -> Poll<F::Output> {
-    future.poll(&mut Context::from_waker(Waker::noop()))
-}
-
-pub fn block_on<T>(clock: &dyn Clock, future: impl Future<Output = T>) -> T {
-    let (mut future, start) = (pin!(future), clock.now());
-    loop {
-        match poll_once(future.as_mut()) {
-            Poll::Ready(value) => return value,
-            Poll::Pending => clock.pause(None, Pacer::back_off(clock.now() - start)),
-        }
-    }
-}
 
 /// A panic on another thread leaves nothing half changed under this library's locks.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -5,7 +5,6 @@
 //! `poll`, `cancel` and `order_before_later`. Dropping everything is as a kill, except that the
 //! channel is sent `Close` first.
 
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Poll;
 
@@ -13,29 +12,39 @@ use zcstore_os::Clock;
 use zcstore_protocol::control::{ClientId, Host};
 use zcstore_transport::InitiatorChannel;
 
-use super::applicant::Applicant;
-use super::connector::Connector;
-use super::core::Core;
-use super::session::PoolSize;
-pub use super::state::State;
-use super::{Disk, DiskOptions, DiskQueue, DiskStatus};
 use crate::dial::Dialer;
-use crate::polling::poll_once;
-use crate::{Buffer, Error, Geometry};
+pub use crate::disk::State;
+use crate::disk::{Command, Outcome, Purpose, Runner, poll_outcome};
+use crate::request::PoolSize;
+use crate::{
+    Buffer, Connection, Disk, DiskOptions, DiskQueue, DiskStatus, Error, Geometry, Options,
+};
+
+/// A connection that starts no thread. Its blocking calls let time pass on `clock`.
+pub fn connect(
+    channel: Box<dyn InitiatorChannel>,
+    clock: Arc<dyn Clock>,
+    options: &Options,
+) -> Result<Connection, Error> {
+    let (dialer, client) =
+        (Dialer::once(options, channel), (crate::host::new_client_id()?, Host::default()));
+    let options = DiskOptions::of(options, Purpose::Connection);
+    Connection::of(Disk::stepped(&options, State::in_memory()?, dialer, clock, client)?)
+}
 
 /// A call that is under way.
-pub struct Call<T>(Pin<Box<dyn Future<Output = Result<T, Error>>>>);
+pub struct Call<T>(Outcome<T>, Arc<Runner>);
 
 impl<T> Call<T> {
-    /// Must not be called again once it is ready.
+    /// It steps the disk too. It must not be called again once it is ready.
     pub fn poll(&mut self) -> Poll<Result<T, Error>> {
-        poll_once(self.0.as_mut())
+        self.1.step();
+        poll_outcome(&self.0).map(|outcome| outcome.unwrap_or_else(|| Err(self.1.core.closed())))
     }
 }
 
 /// A [`Disk`], and the work of its thread.
 pub struct SteppedDisk {
-    connector: Connector,
     disk: Disk,
 }
 
@@ -53,16 +62,13 @@ impl SteppedDisk {
         host: Host,
         state: State,
     ) -> Result<Self, Error> {
-        let core = Arc::new(Core::new(options, clock, state.clone())?);
         let dialer = Dialer::with(&options.connection, Box::new(move |_| Ok(dial())));
-        let applicant = Applicant::new(state, options, client, host)?;
-        let connector = Connector::new(core.clone(), dialer, applicant, false);
-        Ok(Self { connector, disk: Disk::new(core, None) })
+        Ok(Self { disk: Disk::stepped(options, state, dialer, clock, (client, host))? })
     }
 
     /// Connects, reconnects and takes in notices, as far as that is possible now.
     pub fn step(&mut self) {
-        self.connector.step();
+        self.disk.runner.step();
     }
 
     /// A disk that cannot be opened goes from `Connecting` to `Ended`.
@@ -72,7 +78,7 @@ impl SteppedDisk {
 
     /// `None` until the first connection.
     pub fn geometry(&self) -> Option<Geometry> {
-        self.disk.core.geometry()
+        self.disk.runner.core.geometry()
     }
 
     /// As [`Disk::is_flushed`].
@@ -82,25 +88,18 @@ impl SteppedDisk {
 
     /// As [`Disk::lend`].
     pub fn lend(&self, count: usize, size: usize) -> Call<Vec<Buffer>> {
-        let core = self.disk.core.clone();
-        Call(Box::pin(async move { core.lend(PoolSize { count, buffer_bytes: size }).await }))
-    }
-
-    /// As [`Disk::reclaim`].
-    pub fn reclaim(&self, mut buffers: Vec<Buffer>) -> Call<()> {
-        let core = self.disk.core.clone();
-        Call(Box::pin(async move { core.reclaim(&mut buffers).await }))
+        let (runner, size) = (&self.disk.runner, PoolSize { count, buffer_bytes: size });
+        Call(runner.send(|reply| Command::Lend(size, reply)), runner.clone())
     }
 
     /// A queue that opens as it is polled. The disk must have had a connection.
     pub fn open_queue(&self, depth: usize) -> Result<DiskQueue, Error> {
-        self.geometry().ok_or_else(|| Error::invalid("the disk has not had a connection yet"))?;
-        DiskQueue::new(self.disk.clone(), depth, 0)
+        DiskQueue::new(self.disk.runner.clone(), depth, 0)
     }
 
     /// As [`Disk::close`].
     pub fn close(self) -> Call<()> {
-        let Self { disk, .. } = self;
-        Call(Box::pin(async move { disk.finish().await }))
+        let runner = self.disk.runner;
+        Call(runner.send(|reply| Command::Close { releases_claim: true, reply }), runner)
     }
 }

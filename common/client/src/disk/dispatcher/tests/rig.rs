@@ -1,4 +1,4 @@
-//! Schedulers in front of a volume that carries out and answers requests only when told to.
+//! Dispatchers in front of a volume that carries out and answers requests only when told to.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,9 +6,8 @@ use std::sync::Arc;
 use zcstore_protocol::{Geometry, Operation, Status};
 
 use crate::Error;
-use crate::data_path::Command;
+use crate::disk::dispatcher::{Bytes, Dispatcher, PartId, PartIo, PendingRequest, Port};
 use crate::disk::exclusion::{Exclusion, Member};
-use crate::disk::scheduler::{Bytes, Job, PartId, Port, Scheduler};
 use crate::disk::segments::Segments;
 use crate::disk::split::scratch_bytes;
 use crate::disk::state::State;
@@ -54,7 +53,7 @@ impl Port<Vec<u8>> for TestPort {
         &self.member
     }
 
-    fn is_up(&self) -> bool {
+    fn may_acknowledge(&self) -> bool {
         self.is_up
     }
 
@@ -73,20 +72,20 @@ impl Port<Vec<u8>> for TestPort {
     fn send_segments(
         &mut self,
         _: PartId,
-        _: Command<'_, Vec<u8>>,
+        _: PartIo<'_, Vec<u8>>,
         _: &Segments,
         _: usize,
     ) -> Result<(), Error> {
-        unreachable!("these jobs have buffers")
+        unreachable!("these requests have buffers")
     }
 
-    fn adopt(&mut self, job: &mut Job<Vec<u8>>) -> bool {
-        job.is_exposed = false;
+    fn adopt(&mut self, request: &mut PendingRequest<Vec<u8>>) -> bool {
+        request.is_exposed = false;
         true
     }
 
-    fn send(&mut self, id: PartId, command: Command<'_, Vec<u8>>) -> Result<(), Error> {
-        let Command { operation, offset, length, flags, data } = command;
+    fn send(&mut self, id: PartId, io: PartIo<'_, Vec<u8>>) -> Result<(), Error> {
+        let PartIo { operation, offset, length, flags, data } = io;
         let range = offset.0 as usize..offset.0 as usize + length as usize;
         let (data, start) = data.map_or((vec![0; range.len()], 0), |(buffer, start)| {
             assert_eq!(self.geometry.check(offset, length.into()), Ok(()));
@@ -102,7 +101,7 @@ impl Port<Vec<u8>> for TestPort {
 pub struct Rig {
     pub volume: Vec<u8>,
     pub state: State,
-    pub queues: Vec<(Scheduler<Vec<u8>>, TestPort)>,
+    pub queues: Vec<(Dispatcher<Vec<u8>>, TestPort)>,
 }
 
 fn ports(unit: u32) -> impl Iterator<Item = TestPort> {
@@ -128,7 +127,7 @@ fn ports(unit: u32) -> impl Iterator<Item = TestPort> {
 impl Rig {
     /// It has blocks of 8 bytes.
     pub fn new(queues: usize) -> Self {
-        let queues = ports(8).take(queues).map(|port| (Scheduler::new(64, SLOTS), port)).collect();
+        let queues = ports(8).take(queues).map(|port| (Dispatcher::new(64, SLOTS), port)).collect();
         Self { volume: vec![0; CAPACITY], state: State::in_memory().unwrap(), queues }
     }
 
@@ -136,13 +135,13 @@ impl Rig {
     pub fn submit(&mut self, queue: usize, operation: Operation, range: Range<usize>, id: u8) {
         let buffer = operation.has_payload().then(|| vec![id; range.len()]);
         let range = range.start as u64..range.end as u64;
-        self.queues[queue].0.submit(Job::new(operation, range, 0, buffer, id.into()));
+        self.queues[queue].0.submit(PendingRequest::new(operation, range, 0, buffer, id.into()));
     }
 
     /// Returns all that the queue has in flight afterwards.
     pub fn dispatch(&mut self, queue: usize) -> Vec<(Operation, Range<usize>)> {
-        let (scheduler, port) = &mut self.queues[queue];
-        scheduler.dispatch(port, self.state.durability());
+        let (dispatcher, port) = &mut self.queues[queue];
+        dispatcher.dispatch(port, self.state.durability());
         port.sent.iter().map(|it| (it.operation, it.range.clone())).collect()
     }
 
@@ -160,29 +159,29 @@ impl Rig {
         if status == Status::OK {
             self.land(queue, index);
         }
-        let (scheduler, port) = &mut self.queues[queue];
+        let (dispatcher, port) = &mut self.queues[queue];
         let Sent { id, operation, data, start, .. } = port.sent.remove(index);
         if operation == Operation::Read {
-            scheduler.buffer_of(id)[start..][..data.len()].copy_from_slice(&data);
+            dispatcher.buffer_of(id)[start..][..data.len()].copy_from_slice(&data);
         }
-        scheduler.complete(&[(id, status)], port, self.state.durability());
+        dispatcher.complete(&[(id, status)], port, self.state.durability());
     }
 
     pub fn cancel(&mut self, queue: usize, id: u8) {
-        let ((scheduler, port), is_chosen) = (&mut self.queues[queue], |it| it == u64::from(id));
-        scheduler.order_before_later(is_chosen);
-        scheduler.fail(&Error::Cancelled, Some(&port.member), is_chosen);
+        let ((dispatcher, port), is_chosen) = (&mut self.queues[queue], |it| it == u64::from(id));
+        dispatcher.order_before_later(is_chosen);
+        dispatcher.fail(&Error::Cancelled, Some(&port.member), is_chosen);
     }
 
     /// What has not landed never will. The new connection has blocks of `unit` bytes.
     pub fn reconnect(&mut self, unit: u32) {
-        for ((scheduler, port), new) in self.queues.iter_mut().zip(ports(unit)) {
-            scheduler.restart(&port.member);
+        for ((dispatcher, port), new) in self.queues.iter_mut().zip(ports(unit)) {
+            dispatcher.restart(&port.member);
             *port = new;
         }
     }
 
-    pub fn finished(&mut self, queue: usize) -> Vec<Job<Vec<u8>>> {
+    pub fn finished(&mut self, queue: usize) -> Vec<PendingRequest<Vec<u8>>> {
         self.queues[queue].0.take_finished().collect()
     }
 }

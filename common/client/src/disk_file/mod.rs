@@ -3,17 +3,12 @@
 mod worker;
 
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
-use std::ops::Range;
 
-use zcstore_protocol::Refusal;
 use zcstore_protocol::control::Cause;
 
 use self::worker::Worker;
-use crate::{Buffer, Disk, Error, Request};
-
-/// A long call keeps this many requests of this size in flight.
-const DEPTH: usize = 16;
-const BUFFER_BYTES: usize = 128 << 10;
+use crate::blocking::{BUFFER_BYTES, Copier, DEPTH};
+use crate::{Disk, Error, Request};
 
 /// A [`Disk`] that is used like a file, through [`Read`], [`Write`] and [`Seek`]. It can move
 /// between threads, and a disk can have several, each with its own position.
@@ -33,8 +28,7 @@ const BUFFER_BYTES: usize = 128 << 10;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct DiskFile {
-    worker: Worker,
-    idle: Vec<Buffer>,
+    copier: Copier<Worker>,
     position: u64,
     disk: Disk,
 }
@@ -45,83 +39,25 @@ impl DiskFile {
         let mut idle = disk.lend(DEPTH, BUFFER_BYTES)?;
         let worker =
             Worker::start(disk.clone(), DEPTH).inspect_err(|_| drop(disk.reclaim(&mut idle)))?;
-        Ok(Self { worker, idle, position: 0, disk: disk.clone() })
+        Ok(Self { copier: Copier { queue: worker, idle }, position: 0, disk: disk.clone() })
     }
 
     /// Fills `data` from `offset`, and leaves the position alone.
     pub fn read_at(&mut self, data: &mut [u8], offset: u64) -> Result<(), Error> {
-        self.run(
-            offset,
-            data.len(),
-            |at, part, buffer| Request::read(at, buffer).length(part.len()),
-            |part, buffer| data[part.clone()].copy_from_slice(&buffer[..part.len()]),
-        )
+        self.copier.read_at(&self.disk.geometry(), data, offset)
     }
 
     /// Stores `data` at `offset`, and leaves the position alone. After an error, any part of it
     /// may have been stored. With shared access, it must be whole blocks.
     pub fn write_at(&mut self, data: &[u8], offset: u64) -> Result<(), Error> {
         let geometry = self.disk.geometry();
-        let is_shared = self.disk.core.options.is_shared() && !geometry.read_only;
-        if is_shared && !geometry.is_whole_blocks(offset, data.len() as u64) {
-            return Err(Error::partial_block(geometry.io_alignment));
-        }
-        let write = |at, part: Range<usize>, mut buffer: Buffer| {
-            buffer[..part.len()].copy_from_slice(&data[part.clone()]);
-            Request::write(at, buffer).length(part.len())
-        };
-        self.run(offset, data.len(), write, |_, _| ())
+        self.disk.options().check_write(&geometry, offset, data.len() as u64)?;
+        self.copier.write_at(&geometry, data, offset)
     }
 
     /// Makes every change to the disk so far survive a loss of power.
     pub fn sync(&mut self) -> Result<(), Error> {
-        self.worker.submit(Request::flush());
-        self.worker.next_completion()?.result
-    }
-
-    /// Covers `length` bytes with requests. After a failure it starts no more.
-    fn run(
-        &mut self,
-        offset: u64,
-        length: usize,
-        make: impl Fn(u64, Range<usize>, Buffer) -> Request,
-        mut done: impl FnMut(Range<usize>, &[u8]),
-    ) -> Result<(), Error> {
-        let geometry = self.disk.geometry();
-        let size = geometry.capacity;
-        if offset.checked_add(length as u64).is_none_or(|end| end > size) {
-            let length = length as u64;
-            return Err(Error::refused(Refusal::Outside { what: "volume", offset, length, size }));
-        }
-        // A first part that ends on a block boundary lets all the others go without a second copy.
-        let unit = geometry.io_alignment.min(BUFFER_BYTES) as u64;
-        let part_at = |start: usize| match (offset + start as u64) % unit {
-            0 => start..length.min(start + BUFFER_BYTES),
-            within => start..length.min(start + (unit - within) as usize),
-        };
-        let (mut next, mut in_flight, mut outcome) = (0, 0, Ok(()));
-        loop {
-            while outcome.is_ok()
-                && next < length
-                && let Some(buffer) = self.idle.pop()
-            {
-                let part = part_at(next);
-                let request = make(offset + next as u64, part.clone(), buffer);
-                self.worker.submit(request.user_data(next as u64));
-                (next, in_flight) = (part.end, in_flight + 1);
-            }
-            if in_flight == 0 {
-                let shortage = || Error::Resources("the disk file has lost its buffers".into());
-                return outcome.and_then(|()| (next == length).then_some(()).ok_or_else(shortage));
-            }
-            let completion = self.worker.next_completion()?;
-            in_flight -= 1;
-            if let (Ok(()), Some(buffer)) = (&completion.result, &completion.buffer) {
-                done(part_at(completion.user_data as usize), buffer);
-            }
-            outcome = outcome.and(completion.result);
-            self.idle.extend(completion.buffer);
-        }
+        self.copier.run_one(Request::flush())
     }
 
     /// How many of `wanted` bytes lie between the position and the end of the volume.
@@ -172,9 +108,9 @@ impl Seek for DiskFile {
 
 impl Drop for DiskFile {
     fn drop(&mut self) {
-        self.worker.stop();
+        self.copier.queue.stop();
         // If a buffer has been lost, the others stay lent for as long as the disk lasts.
-        let _ = self.disk.reclaim(&mut self.idle);
+        let _ = self.disk.reclaim(&mut self.copier.idle);
     }
 }
 

@@ -1,7 +1,7 @@
 //! Random loads on several queues, with reordering, cancelling and reconnects.
 //!
 //! A byte that two unordered changes share may end up as either's, and is not checked. Every other
-//! byte must hold what was written last, although jobs often share its block.
+//! byte must hold what was written last, although requests often share its block.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -16,7 +16,7 @@ struct Running {
     queue: usize,
     operation: Operation,
     range: Range<usize>,
-    /// Later jobs on its queue are ordered after it.
+    /// Later requests on its queue are ordered after it.
     precedes: bool,
     /// What a read must find. `None` where a cancelled write may or may not have landed.
     expected: Vec<Option<u8>>,
@@ -62,13 +62,13 @@ impl Load {
     fn depart(&mut self, is_cancelled: bool) {
         let changes =
             self.running.iter_mut().filter(|(_, it)| it.operation.modifies() && !it.precedes);
-        let Some((&id, job)) = self.rng.choice(Vec::from_iter(changes)) else { return };
-        job.precedes = true;
+        let Some((&id, request)) = self.rng.choice(Vec::from_iter(changes)) else { return };
+        request.precedes = true;
         if is_cancelled {
-            self.model[job.range.clone()].fill(None);
-            self.rig.cancel(job.queue, id);
+            self.model[request.range.clone()].fill(None);
+            self.rig.cancel(request.queue, id);
         } else {
-            self.rig.queues[job.queue].0.order_before_later(|it| it == u64::from(id));
+            self.rig.queues[request.queue].0.order_before_later(|it| it == u64::from(id));
         }
     }
 
@@ -85,11 +85,11 @@ impl Load {
             (99, _) => self.rig.reconnect(2 << self.rng.u32(..4)),
             _ => {}
         }
-        for job in self.rig.finished(queue) {
-            let running = self.running.remove(&(job.user_data as u8)).expect("finished twice");
-            assert!(job.error.is_none() || running.precedes);
+        for request in self.rig.finished(queue) {
+            let running = self.running.remove(&(request.user_data as u8)).expect("finished twice");
+            assert!(request.error.is_none() || running.precedes);
             if running.operation == Operation::Read {
-                assert_matches(&job.buffer.unwrap(), &running.expected);
+                assert_matches(&request.buffer.unwrap(), &running.expected);
             }
         }
     }
@@ -102,7 +102,7 @@ fn assert_matches(found: &[u8], expected: &[Option<u8>]) {
 }
 
 #[test]
-fn no_byte_is_replaced_by_an_older_one_and_every_job_finishes() {
+fn no_byte_is_replaced_by_an_older_one_and_every_request_finishes() {
     for seed in 0..400 {
         println!("seed {seed}");
         let (rig, rng) = (Rig::new(QUEUES), fastrand::Rng::with_seed(seed));
@@ -114,7 +114,7 @@ fn no_byte_is_replaced_by_an_older_one_and_every_job_finishes() {
                 load.step(true);
                 load.running.is_empty()
             });
-            assert!(is_drained, "jobs wait for each other");
+            assert!(is_drained, "requests wait for each other");
             assert_matches(&load.rig.volume, &load.model);
         }
     }

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use zcstore_os::spawn_thread;
 
-use crate::polling::lock;
-use crate::{Completion, Disk, DiskQueue, Error, Rejected, Request};
+use crate::blocking::BlockingQueue;
+use crate::sync::lock;
+use crate::{Completion, Disk, DiskQueue, Error, Request};
 
 pub struct Worker {
     requests: Option<Sender<Request>>,
@@ -30,20 +31,22 @@ impl Worker {
         opened.recv().map_err(|_| has_died())?.map(|()| worker)
     }
 
-    pub fn submit(&self, request: Request) {
-        // If the thread has died, `next_completion` says so.
-        let _ = self.requests.as_ref().map(|it| it.send(request));
-    }
-
-    pub fn next_completion(&self) -> Result<Completion, Error> {
-        lock(&self.completions).recv().map_err(|_| has_died())
-    }
-
     /// Closes the queue.
     pub fn stop(&mut self) {
         self.requests = None;
         // A panic there has been printed already.
         let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl BlockingQueue for Worker {
+    fn submit(&mut self, request: Request) {
+        // If the thread has died, `next_completion` says so.
+        let _ = self.requests.as_ref().map(|requests| requests.send(request));
+    }
+
+    fn next_completion(&mut self) -> Result<Completion, Error> {
+        lock(&self.completions).recv().map_err(|_| has_died())
     }
 }
 
@@ -66,15 +69,7 @@ fn serve(mut queue: DiskQueue, inbox: &Receiver<Request>, outbox: &Sender<Comple
         };
         let Ok(first) = first else { return };
         for request in first.into_iter().chain(inbox.try_iter()) {
-            let user_data = request.user_data;
-            if let Err(Rejected { error, buffer }) = queue.submit(request) {
-                completions.push(Completion {
-                    user_data,
-                    result: Err(error),
-                    buffer,
-                    unwritten: None,
-                });
-            }
+            queue.submit_or_complete(request, &mut completions);
         }
         queue.wait(&mut completions, Duration::MAX);
         // The handle outlives this thread.

@@ -24,11 +24,11 @@ impl Bytes for Buffer {
     }
 }
 
-/// A job's place among the submissions to its queue.
+/// A request's place among the submissions to its queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Sequence(pub u64);
 
-pub struct Job<B> {
+pub struct PendingRequest<B> {
     pub operation: Operation,
     pub range: Range<u64>,
     pub flags: u8,
@@ -37,7 +37,7 @@ pub struct Job<B> {
     pub segments: Segments,
     pub user_data: u64,
     /// Once it has one, no more of it is sent.
-    pub error: Option<Error>,
+    pub error: Option<Box<Error>>,
     /// Some of it has been sent, on this connection or an earlier one.
     pub was_sent: bool,
     /// Its buffer was in flight when a connection was lost, so a late transfer may reach it.
@@ -45,14 +45,14 @@ pub struct Job<B> {
     /// Some of its data has gone through a scratch buffer.
     pub was_copied: bool,
     pub(super) sequence: Sequence,
-    /// Where its next part starts. `None` once it has left the line of waiting jobs.
+    /// Where its next part starts. `None` once it has left the line of waiting requests.
     pub(super) next: Option<u64>,
     pub(super) parts_in_flight: usize,
-    /// Jobs from this one on wait for it, if they overlap it.
+    /// Requests from this one on wait for it, if they overlap it.
     pub(super) precedes: Option<Sequence>,
 }
 
-impl<B> Job<B> {
+impl<B> PendingRequest<B> {
     #[inline]
     pub fn new(
         operation: Operation,
@@ -79,7 +79,13 @@ impl<B> Job<B> {
         }
     }
 
+    #[inline]
+    pub(super) fn is_finished(&self) -> bool {
+        self.next.is_none() && self.parts_in_flight == 0
+    }
+
     /// How many bytes at the start of its buffer it overwrites, which need not be kept.
+    #[inline]
     pub fn overwritten_bytes(&self) -> usize {
         if self.operation == Operation::Read { self.within(&self.range).end } else { 0 }
     }
@@ -101,7 +107,7 @@ impl<B> Job<B> {
         }
         let pieces = self.segments.pieces(self.within(&part.wanted)).take(most);
         let (end, count) =
-            pieces.fold((from, 0), |(end, count), it| (end + it.length as u64, count + 1));
+            pieces.fold((from, 0), |(end, count), piece| (end + piece.length as u64, count + 1));
         Some((Part { blocks: from..end, wanted: from..end, ..part }, count))
     }
 
@@ -123,7 +129,7 @@ impl<B> Job<B> {
     }
 }
 
-impl<B: Bytes> Job<B> {
+impl<B: Bytes> PendingRequest<B> {
     /// Puts the new data for `part` into the scratch buffer that holds its blocks.
     pub(super) fn copy_to(&self, scratch: &mut B, part: &Part) -> Result<(), Error> {
         let (place, source) = (scratch.part_mut(within_scratch(part)), self.within(&part.wanted));

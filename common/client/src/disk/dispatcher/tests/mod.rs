@@ -5,11 +5,11 @@ use zcstore_protocol::Operation::{Flush, Read, Write, WriteZeroes};
 use zcstore_protocol::{Request, Status};
 
 use self::rig::Rig;
-use super::Job;
+use super::PendingRequest;
 use crate::{Error, Failure};
 
 fn errors(rig: &mut Rig, queue: usize) -> Vec<Option<Error>> {
-    rig.finished(queue).into_iter().map(|job| job.error).collect()
+    rig.finished(queue).into_iter().map(|request| request.error.map(|error| *error)).collect()
 }
 
 #[test]
@@ -18,25 +18,25 @@ fn a_partial_block_waits_for_a_write_on_another_queue_and_holds_up_the_next() {
     rig.submit(0, Write, 0..16, 1);
     rig.submit(1, Write, 9..10, 2);
     rig.submit(2, Write, 8..16, 3);
-    assert_eq!([0, 1, 2].map(|it| rig.dispatch(it)), [vec![(Write, 0..16)], vec![], vec![]]);
+    assert_eq!([0, 1, 2].map(|queue| rig.dispatch(queue)), [vec![(Write, 0..16)], vec![], vec![]]);
     rig.answer(0, 0, Status::OK);
-    assert_eq!([2, 1].map(|it| rig.dispatch(it)), [vec![], vec![(Read, 8..16)]]);
+    assert_eq!([2, 1].map(|queue| rig.dispatch(queue)), [vec![], vec![(Read, 8..16)]]);
     rig.answer(1, 0, Status::OK);
-    assert_eq!([2, 1].map(|it| rig.dispatch(it)), [vec![], vec![(Write, 8..16)]]);
+    assert_eq!([2, 1].map(|queue| rig.dispatch(queue)), [vec![], vec![(Write, 8..16)]]);
     rig.answer(1, 0, Status::OK);
     assert_eq!(rig.volume[7..12], [1, 1, 2, 1, 1]);
     assert_eq!(rig.dispatch(2), [(Write, 8..16)]);
 }
 
 #[test]
-fn after_a_reconnect_jobs_start_again_whole_and_in_order() {
+fn after_a_reconnect_requests_start_again_whole_and_in_order() {
     let mut rig = Rig::new(1);
     rig.submit(0, Read, 120..128, 0);
     rig.submit(0, Write, 0..32, 1);
     rig.dispatch(0);
     rig.answer(0, 0, Status::OK);
     rig.answer(0, 0, Status::OK);
-    // This job gets the place in the table that the first has left.
+    // This request gets the place in the table that the first has left.
     rig.submit(0, Write, 64..72, 2);
     assert_eq!(rig.dispatch(0), [(Write, 16..32), (Write, 64..72)]);
     rig.reconnect(8);
@@ -56,7 +56,7 @@ fn without_a_claim_a_change_fails_if_a_reconnect_makes_it_part_of_a_block() {
 }
 
 #[test]
-fn only_an_overlapping_job_waits_for_a_cancelled_one() {
+fn only_an_overlapping_request_waits_for_a_cancelled_one() {
     let mut rig = Rig::new(1);
     rig.submit(0, Write, 0..8, 1);
     rig.dispatch(0);
@@ -71,7 +71,7 @@ fn only_an_overlapping_job_waits_for_a_cancelled_one() {
 }
 
 #[test]
-fn a_cancelled_job_is_not_sent_again_and_its_buffer_is_not_trusted() {
+fn a_cancelled_request_is_not_sent_again_and_its_buffer_is_not_trusted() {
     let mut rig = Rig::new(1);
     rig.submit(0, Read, 0..8, 1);
     rig.dispatch(0);
@@ -122,10 +122,10 @@ fn a_failed_flush_fails_all_later_ones_on_every_connection() {
 }
 
 #[test]
-fn every_change_of_a_forced_job_is_forced() {
+fn every_change_of_a_forced_request_is_forced() {
     let mut rig = Rig::new(1);
     let (forced, kept) = (Request::FORCE_UNIT_ACCESS, Request::KEEP_ALLOCATED);
-    rig.queues[0].0.submit(Job::new(WriteZeroes, 7..16, forced | kept, None, 0));
+    rig.queues[0].0.submit(PendingRequest::new(WriteZeroes, 7..16, forced | kept, None, 0));
     rig.dispatch(0);
     let mut seen = Vec::new();
     while let Some(sent) = rig.queues[0].1.sent.first() {
@@ -137,7 +137,7 @@ fn every_change_of_a_forced_job_is_forced() {
 }
 
 #[test]
-fn a_job_stops_at_its_first_failure_and_frees_its_block() {
+fn a_request_stops_at_its_first_failure_and_frees_its_block() {
     let mut rig = Rig::new(2);
     rig.submit(0, Write, 1..2, 1);
     rig.submit(0, Write, 16..128, 2);

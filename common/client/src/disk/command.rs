@@ -1,0 +1,75 @@
+//! What other threads ask of the connector, which alone uses the channel.
+
+use std::sync::{Arc, mpsc};
+
+use zcstore_protocol::control::Blob;
+use zcstore_protocol::control::channel::{Answer, Call};
+use zcstore_protocol::{Depth, QueueId, Request};
+use zcstore_transport::{Plan, Requester};
+
+use super::lent_file::Borrowed;
+use crate::request::{PoolId, PoolSize};
+use crate::{Buffer, Error};
+
+/// Where the outcome of a command goes.
+pub struct Reply<T>(mpsc::Sender<Result<T, Error>>);
+
+pub type Outcome<T> = mpsc::Receiver<Result<T, Error>>;
+
+impl<T> Reply<T> {
+    pub fn new() -> (Self, Outcome<T>) {
+        let (sender, outcome) = mpsc::channel();
+        (Self(sender), outcome)
+    }
+
+    pub fn send(self, result: Result<T, Error>) {
+        // Not every caller waits.
+        let _ = self.0.send(result);
+    }
+}
+
+/// For whichever connection the disk has.
+pub enum Command {
+    /// These wait for a connection as a request would.
+    AwaitConnection(Reply<()>),
+    Lend(PoolSize, Reply<Vec<Buffer>>),
+    /// A call that changes nothing.
+    Ask(Call, Reply<Answer>),
+    /// These need no connection. The caller holds `held` of the pool's buffers.
+    Reclaim {
+        pool: PoolId,
+        held: usize,
+        reply: Reply<()>,
+    },
+    /// Waits for the peers' verdict on a file that has been added to the disk's.
+    AwaitFile(Arc<Borrowed>, Reply<()>),
+    Close {
+        releases_claim: bool,
+        reply: Reply<()>,
+    },
+}
+
+pub type QueuePlan = (QueueId, Plan<dyn Requester<Request>>);
+
+/// For one connection. If that ends first, the reply is dropped.
+pub enum QueueCommand {
+    /// It is answered at once, with `None` if a call is under way. Otherwise the channel carries
+    /// nothing else until `Open` has followed, since it may hold the queue's descriptors.
+    Plan(Depth, Reply<Option<QueuePlan>>),
+    /// With the address of this end, for that of the relay's.
+    Open(Blob, Reply<Blob>),
+    Close(QueueId, Reply<()>),
+}
+
+impl Command {
+    pub fn refuse(self, error: Error) {
+        match self {
+            Self::Lend(_, reply) => reply.send(Err(error)),
+            Self::Ask(_, reply) => reply.send(Err(error)),
+            Self::AwaitConnection(reply)
+            | Self::Reclaim { reply, .. }
+            | Self::AwaitFile(_, reply)
+            | Self::Close { reply, .. } => reply.send(Err(error)),
+        }
+    }
+}
