@@ -50,6 +50,10 @@ impl Traffic {
 
     /// Sends requests of these kinds in turn, until `depth` are outstanding.
     pub fn fill(&mut self, depth: usize, kinds: &[Kind]) {
+        self.try_fill(depth, kinds).unwrap();
+    }
+
+    fn try_fill(&mut self, depth: usize, kinds: &[Kind]) -> Result<(), Error> {
         for &kind in kinds.iter().cycle().take(depth - self.outstanding.len()) {
             let offset = self.submitted % DEPTH as u64 * BLOCK as u64;
             let mut buffer = self.free.pop().unwrap();
@@ -58,11 +62,14 @@ impl Traffic {
                 Kind::Read => Request::read(offset, buffer),
                 Kind::Write => Request::write(offset, buffer),
             };
-            self.queue.submit(request.user_data(self.submitted)).unwrap();
+            self.queue
+                .submit(request.user_data(self.submitted))
+                .map_err(|rejected| rejected.error)?;
             self.outstanding.insert(self.submitted, kind);
             self.submitted += 1;
         }
         self.queue.send();
+        Ok(())
     }
 
     /// Asserts that a full queue of requests succeeds.
@@ -76,7 +83,10 @@ impl Traffic {
     /// that the connection is over. Only those sent before the disruption may succeed.
     pub fn fails_naming(&mut self, lost: Peer, kinds: &[Kind]) {
         let first_doomed = self.submitted;
-        self.fill(DEPTH, kinds);
+        // The connection's thread may have seen a killed peer go already.
+        if let Err(error) = self.try_fill(DEPTH, kinds) {
+            assert!(matches!(error, Error::Ended { peer, .. } if peer == lost), "{error}");
+        }
         for completion in complete(&mut self.queue) {
             let was_sent_before = completion.user_data < first_doomed;
             match self.settle(completion) {
