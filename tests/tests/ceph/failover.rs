@@ -2,14 +2,16 @@
 
 use rustix::process::Signal;
 use zcstore_client::Access;
+use zcstore_local_ceph::OSDS;
 use zcstore_validated_load::ValidatedLoad;
 
-use crate::rig::{Ceph, IMAGE_BYTES};
+use crate::rig::{Ceph, IMAGE_BYTES, write};
 
 crate::on_ceph!(
     no_write_is_lost_in_a_series_of_kills_freezes_and_cuts,
     targets_are_upgraded_in_turn_and_none_is_blocklisted,
     a_target_that_has_lost_only_the_cluster_gives_its_volume_up,
+    long_series_a_frozen_monitor_and_osd_cause_no_failover,
 );
 
 #[derive(Clone, Copy, Debug)]
@@ -75,4 +77,30 @@ fn a_target_that_has_lost_only_the_cluster_gives_its_volume_up(ceph: &mut Ceph) 
     println!("Cut from the cluster: {:?}", load.checkpoint().unwrap().longest);
     targets[active].process.logs("no Ceph monitor answers");
     assert!(load.finish().unwrap() == ceph.export(&image));
+}
+
+/// The write waits until the other monitors have held an election, and have marked the OSD down.
+fn long_series_a_frozen_monitor_and_osd_cause_no_failover(ceph: &mut Ceph) {
+    // With so many objects, every OSD has some.
+    let image = ceph.new_image("--object-size 64K");
+    let (targets, relay) = ceph.pair(&image);
+    let (disk, blocklisted) = (relay.open(Access::Exclusive).unwrap(), ceph.blocklisted());
+    let target = &targets[relay.active(&targets)];
+    let (sockets, map) = (target.machine.run("ss -tn state established"), ceph.json("mon dump"));
+    let monitor = map["mons"].as_array().unwrap().iter().find(|monitor| {
+        sockets.contains(monitor["public_addrs"]["addrvec"][0]["addr"].as_str().unwrap())
+    });
+    let frozen = [&format!("mon.{}", monitor.unwrap()["name"].as_str().unwrap()), "osd.0"];
+    // Ceph would believe only reports from two hosts.
+    ceph.ceph("config set mon mon_osd_reporter_subtree_level osd").unwrap();
+
+    frozen.iter().for_each(|daemon| ceph.signal(daemon, Signal::STOP).unwrap());
+    let written = write(&disk, 0, &vec![1; IMAGE_BYTES]);
+    frozen.iter().for_each(|daemon| ceph.signal(daemon, Signal::CONT).unwrap());
+    ceph.wait_until_clean(OSDS, || true).unwrap();
+    ceph.ceph("config rm mon mon_osd_reporter_subtree_level").unwrap();
+
+    written.unwrap();
+    assert!(!target.process.log().contains("no Ceph monitor answers"));
+    assert_eq!((disk.outages().reconnects, ceph.blocklisted()), (0, blocklisted));
 }

@@ -90,13 +90,7 @@ fn a_pool_that_does_not_answer_holds_up_nothing_else(ceph: &mut Ceph) {
     signal_osds(Signal::STOP);
     std::thread::scope(|scope| {
         let stuck = scope.spawn(|| write(&vm, 0, &[2; 4096]));
-        let in_flight = || {
-            targets[0].admin("connections --output-format json").exited(0).json()["connections"]
-                .as_array()?
-                .iter()
-                .find(|it| it["volume"] == "vm" && it["in_flight"] == 1)
-                .map(drop)
-        };
+        let in_flight = || targets[0].connection("vm").filter(|row| row["in_flight"] == 1);
         wait_for("the write to reach the target", in_flight);
         write(&ram, 0, &[3; 4096]).unwrap();
         assert_eq!((read(&ram, 0, 4096), ram.outages().reconnects), (vec![3; 4096], 0));

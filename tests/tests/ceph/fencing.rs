@@ -1,9 +1,8 @@
 //! Whoever has lost an image stays out of it.
 
 use rustix::process::Signal;
-use serde_json::Value;
-use zcstore_client::{Access, Cause, Disk, Request};
-use zcstore_harness::PATIENCE;
+use zcstore_client::{Access, Cause, Request};
+use zcstore_harness::{PATIENCE, wait_for};
 
 use crate::rig::{Ceph, IMAGE_BYTES, MIB, Relay, read, write};
 
@@ -13,13 +12,9 @@ crate::on_ceph!(
     a_replaced_client_cannot_return_through_the_other_target,
     of_two_relays_with_one_target_each_only_one_writes,
     a_reader_at_a_deposed_target_sees_the_new_data,
+    a_killed_exports_claim_is_shown_and_released_at_the_other_target,
+    records_of_version_1_are_read,
 );
-
-fn take_over(relay: &Relay) -> Disk {
-    let mut options = relay.options(Access::Exclusive);
-    options.take_over = true;
-    Disk::open(&options).unwrap()
-}
 
 fn a_target_that_wakes_with_writes_queued_changes_nothing(ceph: &mut Ceph) {
     let image = ceph.new_image("");
@@ -42,12 +37,9 @@ fn a_target_that_wakes_with_writes_queued_changes_nothing(ceph: &mut Ceph) {
     assert!(completions.iter().all(|it| it.result.is_ok()));
     write(&disk, 0, &vec![3; IMAGE_BYTES]).unwrap();
 
-    let map: Value = serde_json::from_str(&ceph.ceph("osd dump --format json").unwrap()).unwrap();
     let host = format!("{}:", targets[frozen].machine.host);
-    let (_, until) =
-        map["blocklist"].as_object().unwrap().iter().find(|it| it.0.contains(&host)).unwrap();
-    let year = |time: &Value| time.as_str().unwrap()[..4].parse::<u32>().unwrap();
-    assert!(year(until) >= year(&map["modified"]) + 9, "it is blocklisted only until {until}");
+    assert!(ceph.blocklist().keys().any(|address| address.starts_with(&host)));
+    assert!(!ceph.short_entries().iter().any(|address| address.starts_with(&host)));
 
     targets[frozen].process.signal(Signal::CONT);
     targets[frozen].process.logs("going on as a standby");
@@ -65,13 +57,7 @@ fn an_evicted_client_cannot_return_through_the_other_target(ceph: &mut Ceph) {
     write(&disk, 0, &[1; 512]).unwrap();
     let active = relay.active(&targets);
 
-    let listed = targets[active].admin("connections --output-format json").exited(0).json();
-    let id = &listed["connections"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .find(|it| it["volume"] == "default")
-        .unwrap()["id"];
+    let id = &targets[active].connection("default").unwrap()["id"];
     // So that only the image can tell the client that it was evicted.
     relay.process.freeze();
     targets[active].admin(&format!("evict {id}")).exited(0);
@@ -92,7 +78,7 @@ fn a_replaced_client_cannot_return_through_the_other_target(ceph: &mut Ceph) {
     let active = relay.active(&targets);
     relay.process.freeze();
     let rival = Relay::new(&targets[active..=active]);
-    let new = take_over(&rival);
+    let new = rival.take_over().unwrap();
     write(&new, 0, &[2; 512]).unwrap();
     targets[active].stop(Signal::KILL);
     let (blocklisted, _relay) = (ceph.blocklisted(), relay.restarted(&targets));
@@ -112,7 +98,7 @@ fn of_two_relays_with_one_target_each_only_one_writes(ceph: &mut Ceph) {
     write(&first, 0, &[1; 512]).unwrap();
     assert_eq!((first.outages().reconnects, ceph.blocklisted()), (0, blocklisted));
 
-    let second = take_over(&relays[1]);
+    let second = relays[1].take_over().unwrap();
     write(&second, 0, &[2; 512]).unwrap();
     assert_eq!(write(&first, 0, &[3; 512]).unwrap_err().cause(), Cause::TakenOver);
     assert_eq!(read(&second, 0, 512), [2; 512]);
@@ -128,9 +114,49 @@ fn a_reader_at_a_deposed_target_sees_the_new_data(ceph: &mut Ceph) {
         (relays[0].open(Access::Exclusive).unwrap(), relays[0].open(Access::ReadOnly).unwrap());
     write(&old, 0, &[1; 512]).unwrap();
     targets[0].process.freeze();
-    write(&take_over(&relays[1]), 8 * MIB, &[2; 512]).unwrap();
+    write(&relays[1].take_over().unwrap(), 8 * MIB, &[2; 512]).unwrap();
     targets[0].process.signal(Signal::CONT);
     assert_eq!(read(&reader, 8 * MIB, 512), [2; 512]);
     write(&old, 0, &[3; 512]).unwrap_err();
     assert_eq!(ceph.export(&image)[..512], [1; 512]);
+}
+
+fn a_killed_exports_claim_is_shown_and_released_at_the_other_target(ceph: &mut Ceph) {
+    let (image, blocklisted) = (ceph.new_image(""), ceph.blocklisted());
+    let targets = [(); 2].map(|()| ceph.target(&ceph.flags(&image)));
+    let relays = [Relay::new(&targets[..1]), Relay::new(&targets[1..])];
+    drop(relays[0].export(&ceph.path("export")));
+    wait_for("the standby to notice by itself", || {
+        let listed = targets[1].admin("connections --output-format json").exited(0).json();
+        listed["away"].get(0).cloned()
+    });
+    assert!(ceph.watchers(&image).contains("none"));
+
+    assert_eq!(relays[1].open(Access::Exclusive).unwrap_err().cause(), Cause::Claimed);
+    targets[1].admin("release default").exited(0);
+    write(&relays[0].open(Access::Exclusive).unwrap(), 0, &[1; 512]).unwrap();
+    assert_eq!(ceph.blocklisted(), blocklisted);
+}
+
+/// Both records are rewritten as release 1f41fcf would have stored them, while no target runs.
+fn records_of_version_1_are_read(ceph: &mut Ceph) {
+    let image = ceph.new_image("");
+    let mut targets = [ceph.target(&ceph.flags(&image))];
+    let relay = Relay::new(&targets);
+    let writer = relay.open(Access::Exclusive).unwrap();
+    targets[0].stop(Signal::TERM).exited(0);
+    let set = |key: &str, line: String| ceph.run("rbd", ["image-meta", "set", &image, key, &line]);
+    let claim = ceph.rbd(&format!("image-meta get {image} zcstore.claim")).unwrap();
+    let words: Vec<_> = claim.split(' ').collect();
+    let (generation, client, epoch) = (words[2], words[7], words[8]);
+
+    set("zcstore.claim", format!("zcstore-claim-1 client {generation} {client} {epoch}\n"))
+        .unwrap();
+    targets[0].start_again();
+    write(&writer, 0, &[1; 512]).unwrap();
+
+    targets[0].stop(Signal::TERM).exited(0);
+    set(&format!("zcstore.evicted.{client}"), format!("zcstore-evicted-1 {client}\n")).unwrap();
+    targets[0].start_again();
+    assert_eq!(write(&writer, 0, &[2; 512]).unwrap_err().cause(), Cause::Evicted);
 }

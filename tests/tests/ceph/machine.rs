@@ -54,10 +54,16 @@ impl Machine {
 
     /// The relay, which is at the other end of its link, still reaches it.
     pub fn cut_from_cluster(&self) {
-        shell(&format!(
-            "nsenter --target {} --net ip route add blackhole 192.0.2.1",
-            self.holder.id()
-        ));
+        self.run("ip route add blackhole 192.0.2.1");
+    }
+
+    pub fn mend_route_to_cluster(&self) {
+        self.run("ip route delete blackhole 192.0.2.1");
+    }
+
+    /// Returns what the command has printed.
+    pub fn run(&self, command: &str) -> String {
+        shell(&format!("nsenter --target {} --net {command}", self.holder.id()))
     }
 
     pub fn mend(&self) {
@@ -65,6 +71,6 @@ impl Machine {
     }
 }
 
-fn shell(script: &str) {
-    Process::spawn(Command::new("sh").args(["-ec", script])).wait().exited(0);
+fn shell(script: &str) -> String {
+    Process::spawn(Command::new("sh").args(["-ec", script])).wait().exited(0).stdout
 }

@@ -6,9 +6,12 @@ mod demo;
 mod failover;
 mod faults;
 mod fencing;
+mod frozen;
 mod machine;
 mod osds;
 mod rig;
+mod snapshots;
+mod strangers;
 mod volumes;
 
 /// Makes tests of functions that take the cluster, which they use one at a time.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tempfile::TempDir;
 use zcstore_client::{Access, Disk, DiskFile, DiskOptions, Error};
 use zcstore_harness::{Ended, PATIENCE, Process, unique_channel, wait_for};
@@ -29,7 +29,9 @@ impl Ceph {
             let folder = PathBuf::from(
                 std::env::var_os("ZCSTORE_TEST_CEPH").expect("run this with tests/scripts/ceph"),
             );
-            Mutex::new(Cluster::start(&folder, "192.0.2.1", "").unwrap())
+            Mutex::new(
+                Cluster::start_with_monitors(&["a", "b", "c"], &folder, "192.0.2.1", "").unwrap(),
+            )
         });
         Self {
             cluster: CLUSTER.lock().unwrap_or_else(PoisonError::into_inner),
@@ -52,7 +54,72 @@ impl Ceph {
     }
 
     pub fn blocklisted(&self) -> usize {
-        self.ceph("osd blocklist ls").unwrap().lines().count()
+        self.blocklist().len()
+    }
+
+    /// What a command of `ceph` prints.
+    pub fn json(&self, command: &str) -> Value {
+        serde_json::from_str(&self.ceph(&format!("{command} --format json")).unwrap()).unwrap()
+    }
+
+    /// When each address's entry lapses.
+    pub fn blocklist(&self) -> Map<String, Value> {
+        self.json("osd dump")["blocklist"].as_object().unwrap().clone()
+    }
+
+    /// The addresses that are blocklisted for less than nine years.
+    pub fn short_entries(&self) -> Vec<String> {
+        let map = self.json("osd dump");
+        let year = |time: &Value| time.as_str().unwrap()[..4].parse::<u32>().unwrap();
+        let entries = map["blocklist"].as_object().unwrap().iter();
+        let short = entries.filter(|(_, until)| year(until) < year(&map["modified"]) + 9);
+        short.map(|(address, _)| address.clone()).collect()
+    }
+
+    /// Does what Ceph would do in time.
+    pub fn let_short_entries_lapse(&self) {
+        for address in self.short_entries() {
+            self.ceph(&format!("osd blocklist rm {address}")).unwrap();
+        }
+    }
+
+    /// Returns the name of a new clone.
+    pub fn clone_of(&self, image: &str) -> String {
+        self.rbd(&format!("snap create {image}@parent")).unwrap();
+        self.rbd(&format!("clone --rbd-default-clone-format 2 {image}@parent {image}-clone"))
+            .unwrap();
+        format!("{image}-clone")
+    }
+
+    /// An image's lock, as `rbd lock ls` shows it.
+    pub fn lock(&self, image: &str) -> Option<Value> {
+        let locks = self.rbd(&format!("lock ls --format json {image}")).unwrap();
+        serde_json::from_str::<Vec<Value>>(&locks).unwrap().pop()
+    }
+
+    /// A text with the address of each.
+    pub fn watchers(&self, image: &str) -> String {
+        self.rbd(&format!("status {image}")).unwrap()
+    }
+
+    /// The keys of an image's metadata that start in this way.
+    pub fn keys(&self, image: &str, prefix: &str) -> Vec<String> {
+        let listed = self.rbd(&format!("image-meta list --format json {image}")).unwrap();
+        // It prints nothing at all for an image without metadata.
+        let listed: Map<String, Value> = serde_json::from_str(&listed).unwrap_or_default();
+        listed.into_iter().map(|(key, _)| key).filter(|key| key.starts_with(prefix)).collect()
+    }
+
+    /// Makes a user with these caps, and returns the flags for logging in as that user.
+    pub fn user(&self, name: &str, monitors: &str, osds: &str) -> String {
+        let (user, keyring) = (format!("client.{name}"), self.path(&format!("{name}.keyring")));
+        let caps = ["mon", monitors, "osd", osds];
+        self.run("ceph", ["auth", "get-or-create", &user, "-o", &keyring].into_iter().chain(caps))
+            .unwrap();
+        let cluster = std::fs::read_to_string(self.configuration()).unwrap();
+        let own = self
+            .write(&format!("{name}.conf"), &format!("{cluster}[{user}]\nkeyring = {keyring}\n"));
+        format!("--ceph-conf {own} --ceph-user {name}")
     }
 
     pub fn path(&self, name: &str) -> String {
@@ -128,7 +195,17 @@ impl Target {
     }
 
     pub fn admin(&self, command: &str) -> Ended {
-        tool(&format!("admin --socket {} {command}", self.socket))
+        self.start_admin(command).wait()
+    }
+
+    pub fn start_admin(&self, command: &str) -> Process {
+        Process::start("zcstore", format!("admin --socket {} {command}", self.socket).split(' '))
+    }
+
+    /// A connection to this volume, as `connections` shows it.
+    pub fn connection(&self, volume: &str) -> Option<Value> {
+        let listed = self.admin("connections --output-format json").exited(0).json();
+        listed["connections"].as_array()?.iter().find(|row| row["volume"] == volume).cloned()
     }
 }
 
@@ -166,6 +243,23 @@ impl Relay {
 
     pub fn open(&self, access: Access) -> Result<Disk, Error> {
         Disk::open(&self.options(access))
+    }
+
+    pub fn take_over(&self) -> Result<Disk, Error> {
+        let mut options = self.options(Access::Exclusive);
+        options.take_over = true;
+        Disk::open(&options)
+    }
+
+    /// An export whose claim outlasts it. The paths of its files start with `stem`.
+    pub fn export(&self, stem: &str) -> Process {
+        let flags = format!(
+            "nbd --socket {stem}.socket --state {stem}.state --command-channel-name {}",
+            self.channel
+        );
+        let export = Process::start("zcstore", flags.split(' '));
+        export.prints("ready");
+        export
     }
 
     pub fn open_volume(&self, name: &str) -> Result<Disk, Error> {

@@ -7,7 +7,6 @@ use crate::rig::{Ceph, ERASURE_CODED, IMAGE_BYTES, MIB, Relay, read, tool, write
 
 crate::on_ceph!(
     every_operation_reaches_both_kinds_of_pool,
-    a_snapshot_keeps_its_content_and_is_served_for_reading,
     a_resize_reaches_a_running_client,
     a_user_with_the_rbd_profile_fails_over_in_its_namespace,
     an_image_without_a_lock_gets_no_writer,
@@ -55,27 +54,6 @@ fn every_operation_reaches_both_kinds_of_pool(ceph: &mut Ceph) {
     }
 }
 
-fn a_snapshot_keeps_its_content_and_is_served_for_reading(ceph: &mut Ceph) {
-    let image = ceph.new_image("");
-    let (targets, relay) = ceph.pair(&image);
-    let disk = relay.open(Access::Exclusive).unwrap();
-    // At the target that has the lock, and at the one that does not.
-    for (index, target) in targets.iter().enumerate() {
-        write(&disk, 0, &[index as u8 + 1; 4096]).unwrap();
-        target.admin(&format!("snapshot default s{index}")).exited(0);
-    }
-    write(&disk, 0, &[9; 4096]).unwrap();
-    targets[0].admin("snapshot default s0").exited(1).logged("exists");
-    assert_eq!(ceph.export(&format!("{image}@s0"))[..4096], [1; 4096]);
-
-    let targets = [ceph.target(&ceph.flags(&format!("{image}@s1")))];
-    let relay = Relay::new(&targets);
-    let snapshot = relay.open(Access::ReadOnly).unwrap();
-    assert!(snapshot.geometry().read_only);
-    assert_eq!(read(&snapshot, 0, 4096), [2; 4096]);
-    assert_eq!(disk.outages().reconnects, 0);
-}
-
 fn a_resize_reaches_a_running_client(ceph: &mut Ceph) {
     let image = ceph.new_image("");
     let (mut targets, relay) = ceph.pair(&image);
@@ -89,27 +67,10 @@ fn a_resize_reaches_a_running_client(ceph: &mut Ceph) {
 }
 
 fn a_user_with_the_rbd_profile_fails_over_in_its_namespace(ceph: &mut Ceph) {
-    let (rights, keyring) = ("profile rbd pool=rbd namespace=team", ceph.path("keyring"));
-    ceph.run(
-        "ceph",
-        [
-            "auth",
-            "get-or-create",
-            "client.team",
-            "mon",
-            "profile rbd",
-            "osd",
-            rights,
-            "-o",
-            &keyring,
-        ],
-    )
-    .unwrap();
+    let user = ceph.user("team", "profile rbd", "profile rbd pool=rbd namespace=team");
     ceph.rbd("namespace create rbd/team").unwrap();
     ceph.rbd("create --size 16 rbd/team/disk").unwrap();
-    let cluster = std::fs::read_to_string(ceph.configuration()).unwrap();
-    let own = ceph.write("team.conf", &format!("{cluster}[client.team]\nkeyring = {keyring}\n"));
-    let flags = |image| format!("--rbd {image} --ceph-conf {own} --ceph-user team");
+    let flags = |image| format!("--rbd {image} {user}");
 
     let targets = [(); 2].map(|()| ceph.target(&flags("rbd/team/disk")));
     let relay = Relay::new(&targets);

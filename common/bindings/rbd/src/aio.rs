@@ -8,8 +8,8 @@ use std::ptr;
 
 use zcstore_os::{Memory, Waker};
 
-use crate::error::check;
-use crate::{Error, Image};
+use crate::error::{Error, check};
+use crate::image::Image;
 
 const EVENT_TYPE_EVENTFD: c_int = 2;
 const THICK_PROVISION: c_int = 1;

@@ -4,7 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::ptr;
 
-use crate::{Error, Image};
+use crate::error::Error;
+use crate::image::Image;
 
 const FEATURE_STRIPING: u64 = 1 << 1;
 

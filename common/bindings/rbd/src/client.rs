@@ -2,20 +2,24 @@
 
 use std::ffi::{CStr, c_int};
 use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::ptr;
+use std::sync::Mutex;
 
-use crate::error::check;
-use crate::library::{Functions, Handle, c_text, functions, read_text};
-use crate::{Error, ImageName};
+use serde_json::Value;
+
+use crate::error::{Error, check};
+use crate::library::{Functions, Handle, c_text, functions, read_text, text};
+use crate::name::ImageName;
 
 /// What no configuration may change.
 pub(crate) const FORCED_SETTINGS: [(&str, &str); 6] = [
     // A completed write must survive the death of this process.
     ("rbd_cache", "false"),
     ("rbd_persistent_cache_mode", "disabled"),
-    // For when librbd breaks a lock by itself. See `fence.rs`.
+    // For when librbd breaks a lock by itself. See `lock.rs`.
     ("rbd_blocklist_on_break_lock", "true"),
     ("rbd_blocklist_expire_seconds", "315360000"),
     // A read would take the lock.
@@ -23,8 +27,18 @@ pub(crate) const FORCED_SETTINGS: [(&str, &str); 6] = [
     // A worker submits requests.
     ("rbd_non_blocking_aio", "true"),
 ];
-/// How long the monitors may take, in seconds.
-const MONITOR_TIMEOUT: &str = "5";
+/// In seconds.
+const TIMEOUTS: [(&str, &str); 5] = [
+    ("client_mount_timeout", "5"),
+    ("rados_mon_op_timeout", "5"),
+    // A client would stay with a silent monitor for half a minute, and could not fail over meanwhile.
+    ("mon_client_ping_interval", "2"),
+    ("mon_client_ping_timeout", "5"),
+    // None, since a request that timed out could still land.
+    ("rados_osd_op_timeout", "0"),
+];
+/// The most that a method of an OSD may return.
+const MAX_OUTPUT: usize = 1 << 20;
 
 /// Which cluster to use, and as whom. Ceph's own defaults fill the gaps.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -43,6 +57,8 @@ pub struct Client {
     pub(crate) pool: Handle,
     user: String,
     pub(crate) name: ImageName,
+    /// Where the monitors were at the last ping.
+    pub(crate) monitors: Mutex<Vec<SocketAddr>>,
 }
 
 // SAFETY: librados lets any threads use a cluster and a pool at the same time.
@@ -59,8 +75,14 @@ impl Client {
         // SAFETY: the name is a C string, and the handle is only written.
         let created = unsafe { (api.rados_create)(&mut cluster, id.as_ptr()) };
         check(created).map_err(|it| Error::of(it, user, "make a client"))?;
-        let mut client =
-            Self { api, cluster, pool: ptr::null_mut(), user: user.into(), name: name.clone() };
+        let mut client = Self {
+            api,
+            cluster,
+            pool: ptr::null_mut(),
+            user: user.into(),
+            name: name.clone(),
+            monitors: Mutex::default(),
+        };
         client.configure(login)?;
         // SAFETY: the cluster is ours, and is not connected yet.
         check(unsafe { (api.rados_connect)(cluster) }).map_err(|it| client.explain_connect(it))?;
@@ -78,6 +100,11 @@ impl Client {
         // SAFETY: the pool is open and not shared yet. It copies the name.
         unsafe { (api.rados_ioctx_set_namespace)(client.pool, namespace.as_ptr()) };
         Ok(client)
+    }
+
+    /// The image that it is for.
+    pub fn name(&self) -> &ImageName {
+        &self.name
     }
 
     fn configure(&self, login: &Login) -> Result<(), Error> {
@@ -104,12 +131,7 @@ impl Client {
         // SAFETY: null stands for CEPH_ARGS.
         let result = unsafe { (self.api.rados_conf_parse_env)(self.cluster, ptr::null()) };
         self.check(result, "read CEPH_ARGS")?;
-        let timeouts =
-            ["client_mount_timeout", "rados_mon_op_timeout"].map(|it| (it, MONITOR_TIMEOUT));
-        // A request that timed out could still land.
-        for (setting, value) in
-            FORCED_SETTINGS.into_iter().chain(timeouts).chain([("rados_osd_op_timeout", "0")])
-        {
+        for (setting, value) in FORCED_SETTINGS.into_iter().chain(TIMEOUTS) {
             let (name, value) = (c_text(setting)?, c_text(value)?);
             // SAFETY: both are C strings, which it copies.
             let set =
@@ -119,7 +141,7 @@ impl Client {
         Ok(())
     }
 
-    fn setting(&self, name: &CStr) -> String {
+    pub(crate) fn setting(&self, name: &CStr) -> String {
         // SAFETY: it writes no more than the buffer's size.
         read_text(|buffer, bytes| unsafe {
             (self.api.rados_conf_get)(self.cluster, name.as_ptr(), buffer, bytes)
@@ -160,16 +182,41 @@ impl Client {
         Ok(format!("{cluster}/{pool}/{}", self.name.namespace.as_deref().unwrap_or_default()))
     }
 
-    /// Fails if no monitor answers within a few seconds.
-    pub fn ping(&self) -> Result<(), Error> {
-        // SAFETY: the result is four 64-bit counts.
-        let result = unsafe { (self.api.rados_cluster_stat)(self.cluster, &mut [0; 4]) };
-        match self.check(result, "tell its size") {
-            Err(error) if error.is(ErrorKind::TimedOut) => {
-                Err(Error::NoMonitor(self.setting(c"mon_host")))
-            }
-            _ => Ok(()),
+    /// This client's addresses, as Ceph prints them.
+    pub(crate) fn address_vector(&self) -> Result<String, Error> {
+        let mut vector = ptr::null_mut();
+        // SAFETY: the cluster is connected, and the pointer is only written.
+        let result = unsafe { (self.api.rados_getaddrs)(self.cluster, &mut vector) };
+        self.check(result, "tell this client's address")?;
+        // SAFETY: it is now a C string of librados, which is copied before it is freed.
+        unsafe {
+            let copy = text(vector);
+            (self.api.rados_buffer_free)(vector);
+            Ok(copy)
         }
+    }
+
+    /// Has a monitor run a command. Returns its output, or null if that is not JSON.
+    pub(crate) fn command(&self, command: &Value, action: &str) -> Result<Value, Error> {
+        let (command, mut output, mut bytes) = (c_text(command.to_string())?, ptr::null_mut(), 0);
+        // SAFETY: there is one command, which is a C string, and no input. The output is null or a
+        // buffer of librados with its length. The status text is not asked for.
+        let (result, output) = unsafe {
+            let result = (self.api.rados_mon_command)(
+                self.cluster,
+                &command.as_ptr(),
+                1,
+                c"".as_ptr(),
+                0,
+                &mut output,
+                &mut bytes,
+                ptr::null_mut(),
+                ptr::null_mut(),
+            );
+            (result, self.api.take_buffer(output, bytes))
+        };
+        self.check(result, action)?;
+        Ok(serde_json::from_slice(&output).unwrap_or_default())
     }
 
     /// From now on, an OSD learns of every blocklist entry so far before it serves this client.
@@ -187,7 +234,7 @@ impl Client {
         input: &[u8],
         action: &str,
     ) -> Result<Vec<u8>, Error> {
-        let (object, mut output) = (c_text(object)?, vec![0; 4096]);
+        let (object, mut output) = (c_text(object)?, vec![0; MAX_OUTPUT]);
         // SAFETY: the names are C strings, and both buffers have the lengths that are given.
         let result = unsafe {
             (self.api.rados_exec)(

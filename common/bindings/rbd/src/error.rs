@@ -48,6 +48,18 @@ pub enum Error {
         "Ceph has blocklisted this target's client, as it does when another takes an image over"
     )]
     Blocklisted,
+    #[error("another client of Ceph has the image's lock, and does not hand it over")]
+    Locked,
+    #[error(
+        "another target is just taking the image's lock; try again, or wait half a minute if it has died"
+    )]
+    LockMoving,
+    #[error("this target no longer has the image's lock: {0}")]
+    LockLost(&'static str),
+    #[error(
+        "an earlier holder of the image is blocklisted only until {until}, and could then overwrite newer data; wait until then, or as Ceph's administrator run `ceph osd blocklist rm {address} && ceph osd blocklist add {address} {seconds}`"
+    )]
+    EntryLapses { address: String, until: String, seconds: u32 },
     #[error("Ceph cannot {0}: {1}")]
     Failed(String, io::Error),
 }
@@ -68,17 +80,28 @@ impl Error {
         }
     }
 
-    /// Whether a call failed with this kind of error.
-    pub(crate) fn is(&self, kind: io::ErrorKind) -> bool {
-        matches!(self, Self::Failed(_, it) if it.kind() == kind)
+    pub(crate) fn garbled(action: &str) -> Self {
+        Self::Failed(action.into(), io::Error::other("its answer cannot be understood"))
     }
 
-    /// Whether a request failed because its client has lost the image's lock, or the whole cluster.
-    pub fn is_loss(error: &io::Error) -> bool {
-        error.raw_os_error() == Some(BLOCKLISTED)
-            || matches!(
-                error.kind(),
-                io::ErrorKind::ReadOnlyFilesystem | io::ErrorKind::ResourceBusy
-            )
+    /// The image is in a state in which it must not be served.
+    pub(crate) fn unsafe_image(why: impl Into<String>) -> Self {
+        Self::Failed("serve the image safely".into(), io::Error::other(why.into()))
+    }
+
+    /// Whether a call failed with this kind of error.
+    pub(crate) fn is(&self, kind: io::ErrorKind) -> bool {
+        matches!(self, Self::Failed(_, error) if error.kind() == kind)
+    }
+
+    /// What a request's error means, if its client has lost the image's lock or the whole cluster.
+    pub fn loss(error: &io::Error) -> Option<Self> {
+        match error.kind() {
+            _ if error.raw_os_error() == Some(BLOCKLISTED) => Some(Self::Blocklisted),
+            io::ErrorKind::ReadOnlyFilesystem | io::ErrorKind::ResourceBusy => {
+                Some(Self::LockLost("librbd has refused a write"))
+            }
+            _ => None,
+        }
     }
 }

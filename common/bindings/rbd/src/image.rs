@@ -1,19 +1,21 @@
-//! One open handle on an image, and its exclusive lock.
+//! One open handle on an image.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::io::{self, ErrorKind};
+use std::ffi::{CStr, c_int, c_void};
+use std::io::ErrorKind;
 use std::ptr;
 use std::sync::Arc;
 
-use crate::client::FORCED_SETTINGS;
-use crate::library::{ConfigOption, Handle, Watcher, c_text, read_text};
-use crate::{Client, Error};
+use crate::client::{Client, FORCED_SETTINGS};
+use crate::error::Error;
+use crate::library::{ConfigOption, Handle, c_text, read_text, text};
 
 const FEATURE_EXCLUSIVE_LOCK: u64 = 1 << 2;
 const FEATURE_JOURNALING: u64 = 1 << 6;
-const LOCK_MODE_EXCLUSIVE: c_int = 0;
-/// More than an image has of watchers, or librbd of settings.
-const MAX_LISTED: usize = 1024;
+/// Do not ask the watchers to freeze their file systems. No target has any, and one that has died
+/// would hold the snapshot up for half a minute.
+const SKIP_QUIESCE: u32 = 1;
+/// More settings than librbd has.
+const MAX_SETTINGS: usize = 1024;
 
 type OnUpdate = Box<dyn Fn() + Send + Sync>;
 
@@ -64,13 +66,20 @@ impl Image {
         }
     }
 
+    /// The client that has opened it.
+    pub fn client(&self) -> &Arc<Client> {
+        &self.client
+    }
+
     /// Fails if the image has a feature or an `rbd config` setting that breaks fencing or durability.
     pub fn check_settings(&self) -> Result<(), Error> {
         if self.features()? & FEATURE_JOURNALING != 0 {
-            return Err(refusal("with journaling, a read takes its lock; run `rbd feature disable IMAGE journaling`".into()));
+            return Err(Error::unsafe_image(
+                "with journaling, a read takes its lock; run `rbd feature disable IMAGE journaling`",
+            ));
         }
         let (api, mut options, mut count) =
-            (self.client.api, vec![ConfigOption::EMPTY; MAX_LISTED], MAX_LISTED as c_int);
+            (self.client.api, vec![ConfigOption::EMPTY; MAX_SETTINGS], MAX_SETTINGS as c_int);
         // SAFETY: it fills in no more options than the count.
         let listed =
             unsafe { (api.rbd_config_image_list)(self.handle, options.as_mut_ptr(), &mut count) };
@@ -79,17 +88,19 @@ impl Image {
         let settings: Vec<_> = unsafe {
             let settings = options[..count as usize]
                 .iter()
-                .map(|it| (text(it.name), text(it.value)))
+                .map(|option| (text(option.name), text(option.value)))
                 .collect();
             (api.rbd_config_image_list_cleanup)(options.as_mut_ptr(), count);
             settings
         };
         let is_overridden = |(name, value): &&(String, String)| {
-            FORCED_SETTINGS.iter().any(|it| it.0 == name && it.1 != value)
+            FORCED_SETTINGS.iter().any(|forced| forced.0 == name && forced.1 != value)
         };
-        settings.iter().find(is_overridden).map_or(Ok(()), |(name, value)| {
-Err(refusal(format!("it or its pool sets {name} to {value}; undo that with `rbd config image remove` or `rbd config pool remove`")))
-})
+        let Some((name, value)) = settings.iter().find(is_overridden) else { return Ok(()) };
+        Err(Error::unsafe_image(format!(
+            "it or its pool sets {name} to {value}; undo that with `rbd config image remove` or \
+             `rbd config pool remove`"
+        )))
     }
 
     /// Fails unless it has this [`identity`](Self::identity). A name can come to mean another image.
@@ -97,10 +108,14 @@ Err(refusal(format!("it or its pool sets {name} to {value}; undo that with `rbd 
         if self.identity()? == identity {
             return Ok(self);
         }
-        Err(refusal("another image has its name now; stop the old one's clients".into()))
+        Err(Error::unsafe_image("another image has its name now; stop the old one's clients"))
     }
 
-    pub(crate) fn id(&self) -> Result<String, Error> {
+    pub(crate) fn header(&self) -> Result<String, Error> {
+        Ok(format!("rbd_header.{}", self.id()?))
+    }
+
+    fn id(&self) -> Result<String, Error> {
         // SAFETY: it writes no more than the buffer's size.
         let id = read_text(|buffer, bytes| unsafe {
             (self.client.api.rbd_get_id)(self.handle, buffer, bytes)
@@ -158,73 +173,20 @@ Err(refusal(format!("it or its pool sets {name} to {value}; undo that with `rbd 
         Ok(self)
     }
 
-    /// The address of the client that has the lock, if any has.
-    pub fn lock_owner(&self) -> Result<Option<String>, Error> {
-        let (api, mut mode, mut owner, mut count) = (self.client.api, 0, ptr::null_mut(), 1);
-        // SAFETY: it fills in no more owners than the count.
-        let result =
-            unsafe { (api.rbd_lock_get_owners)(self.handle, &mut mode, &mut owner, &mut count) };
-        match self.client.check(result, "tell who has the image's lock") {
-            Err(error) if error.is(ErrorKind::NotFound) => Ok(None),
-            Err(error) => Err(error),
-            Ok(_) if count == 0 => Ok(None),
-            // SAFETY: the one owner is a C string, which is copied before it is freed.
-            Ok(_) => unsafe {
-                let address = text(owner);
-                (api.rbd_lock_get_owners_cleanup)(&mut owner, 1);
-                Ok(Some(address))
-            },
-        }
-    }
-
-    /// Whether the client at this address has the image open. Ceph takes half a minute to notice that
-    /// a client has died.
-    pub fn is_watched_by(&self, address: &str) -> Result<bool, Error> {
-        let (api, mut watchers, mut count) =
-            (self.client.api, vec![Watcher::EMPTY; MAX_LISTED], MAX_LISTED);
-        // SAFETY: it fills in no more watchers than the count.
-        let result =
-            unsafe { (api.rbd_watchers_list)(self.handle, watchers.as_mut_ptr(), &mut count) };
-        self.client.check(result, "list the image's watchers")?;
-        // SAFETY: that many now have a C string each, which is read before it is freed.
-        unsafe {
-            let is_among_them = watchers[..count].iter().any(|it| text(it.address) == address);
-            (api.rbd_watchers_list_cleanup)(watchers.as_mut_ptr(), count);
-            Ok(is_among_them)
-        }
-    }
-
-    /// Asks the cluster whether this handle has the lock.
-    pub fn is_lock_owner(&self) -> Result<bool, Error> {
-        let mut is_owner = 0;
-        // SAFETY: it only writes the number.
-        let result =
-            unsafe { (self.client.api.rbd_is_exclusive_lock_owner)(self.handle, &mut is_owner) };
-        self.client.check(result, "tell who has the image's lock")?;
-        Ok(is_owner != 0)
-    }
-
-    /// Takes the lock. This handle then never hands it over or takes it back by itself.
-    pub fn lock(&self) -> Result<(), Error> {
-        // SAFETY: the image is open.
-        let result =
-            unsafe { (self.client.api.rbd_lock_acquire)(self.handle, LOCK_MODE_EXCLUSIVE) };
-        self.client.check(result, "give the image's lock").map(drop)
-    }
-
-    /// Releases it.
-    pub fn unlock(&self) -> Result<(), Error> {
-        // SAFETY: the image is open.
-        let result = unsafe { (self.client.api.rbd_lock_release)(self.handle) };
-        self.client.check(result, "release the image's lock").map(drop)
-    }
-
     /// Makes a snapshot. Whoever has the lock holds the image's writes meanwhile.
     pub fn create_snapshot(&self, name: &str) -> Result<(), Error> {
-        let name = c_text(name)?;
-        // SAFETY: the name is a C string.
-        let result = unsafe { (self.client.api.rbd_snap_create)(self.handle, name.as_ptr()) };
-        self.client.check(result, "make the snapshot").map(drop)
+        extern "C" fn go_on(_done: u64, _total: u64, _argument: *mut c_void) -> c_int {
+            0
+        }
+        let (api, name) = (self.client.api, c_text(name)?);
+        // SAFETY: the name is a C string, and `go_on` needs no argument.
+        let result = unsafe {
+            (api.rbd_snap_create2)(self.handle, name.as_ptr(), SKIP_QUIESCE, go_on, ptr::null_mut())
+        };
+        match self.client.check(result, "make the snapshot") {
+            Err(error) if error.is(ErrorKind::ReadOnlyFilesystem) => Err(Error::Locked),
+            made => made.map(drop),
+        }
     }
 }
 
@@ -238,16 +200,4 @@ impl Drop for Image {
             (self.client.api.rbd_close)(self.handle);
         }
     }
-}
-
-/// # Safety
-///
-/// `pointer` must be a C string.
-unsafe fn text(pointer: *const c_char) -> String {
-    // SAFETY: the caller vouches for it.
-    unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into()
-}
-
-fn refusal(why: String) -> Error {
-    Error::Failed("serve the image safely".into(), io::Error::other(why))
 }

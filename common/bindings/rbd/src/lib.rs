@@ -10,21 +10,26 @@
 mod aio;
 #[allow(unsafe_code)]
 mod allocation;
+mod blocklist;
 #[allow(unsafe_code)]
 mod client;
+mod encoding;
 mod error;
-#[allow(unsafe_code)]
-mod fence;
 #[allow(unsafe_code)]
 mod image;
 #[allow(unsafe_code)]
 mod library;
+#[allow(unsafe_code)]
+mod lock;
 mod metadata;
+mod monitors;
 mod name;
 
 pub use aio::{AsyncImage, ImageIo};
+pub use blocklist::Blocklist;
 pub use client::{Client, Login};
 pub use error::Error;
 pub use image::Image;
 pub use library::{is_loaded, version};
+pub use lock::{LockAnswer, Locker};
 pub use name::ImageName;

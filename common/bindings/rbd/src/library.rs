@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-use crate::Error;
+use crate::error::{Error, check};
 
 /// A cluster, a pool, an image or a completion.
 pub type Handle = *mut c_void;
@@ -14,6 +14,8 @@ type Text = *const c_char;
 pub type Callback = unsafe extern "C" fn(*mut c_void);
 /// It gets an offset, a length, whether that range exists, and its argument.
 pub type DiffCallback = unsafe extern "C" fn(u64, usize, c_int, *mut c_void) -> c_int;
+/// It gets how much is done, of how much, and its argument.
+type ProgressCallback = extern "C" fn(u64, u64, *mut c_void) -> c_int;
 
 /// `rbd_image_watcher_t`.
 #[repr(C)]
@@ -73,14 +75,19 @@ functions! {
     rados_connect(Handle) -> c_int;
     rados_shutdown(Handle);
     rados_cluster_fsid(Handle, *mut c_char, usize) -> c_int;
-    rados_cluster_stat(Handle, *mut [u64; 4]) -> c_int;
+    rados_getaddrs(Handle, *mut *mut c_char) -> c_int;
+    rados_mon_command(
+        Handle, *const Text, usize, Text, usize,
+        *mut *mut c_char, *mut usize, *mut *mut c_char, *mut usize
+    ) -> c_int;
+    rados_buffer_free(*mut c_char);
     rados_wait_for_latest_osdmap(Handle) -> c_int;
     rados_ioctx_create(Handle, Text, *mut Handle) -> c_int;
     rados_ioctx_set_namespace(Handle, Text);
     rados_ioctx_get_id(Handle) -> i64;
     rados_ioctx_destroy(Handle);
     rados_exec(Handle, Text, Text, Text, *const u8, usize, *mut u8, usize) -> c_int;
-    rados_blocklist_add(Handle, Text, u32) -> c_int;
+    rados_notify2(Handle, Text, *const u8, c_int, u64, *mut *mut c_char, *mut usize) -> c_int;
     rados_list_lockers(
         Handle, Text, Text, *mut c_int,
         *mut u8, *mut usize, *mut u8, *mut usize, *mut u8, *mut usize, *mut u8, *mut usize
@@ -96,7 +103,7 @@ functions! {
     rbd_get_overlap(Handle, *mut u64) -> c_int;
     rbd_diff_iterate2(Handle, Text, u64, u64, u8, u8, DiffCallback, *mut c_void) -> c_int;
     rbd_snap_get_id(Handle, Text, *mut u64) -> c_int;
-    rbd_snap_create(Handle, Text) -> c_int;
+    rbd_snap_create2(Handle, Text, u32, ProgressCallback, *mut c_void) -> c_int;
     rbd_config_image_list(Handle, *mut ConfigOption, *mut c_int) -> c_int;
     rbd_config_image_list_cleanup(*mut ConfigOption, c_int);
     rbd_update_watch(Handle, *mut u64, Callback, *mut c_void) -> c_int;
@@ -105,9 +112,6 @@ functions! {
     rbd_watchers_list_cleanup(*mut Watcher, usize);
     rbd_lock_acquire(Handle, c_int) -> c_int;
     rbd_lock_release(Handle) -> c_int;
-    rbd_is_exclusive_lock_owner(Handle, *mut c_int) -> c_int;
-    rbd_lock_get_owners(Handle, *mut c_int, *mut *mut c_char, *mut usize) -> c_int;
-    rbd_lock_get_owners_cleanup(*mut *mut c_char, usize);
     rbd_set_image_notification(Handle, c_int, c_int) -> c_int;
     rbd_poll_io_events(Handle, *mut Handle, c_int) -> c_int;
     rbd_aio_create_completion(*mut c_void, *const c_void, *mut Handle) -> c_int;
@@ -118,6 +122,25 @@ functions! {
     rbd_aio_write(Handle, u64, usize, *const u8, Handle) -> c_int;
     rbd_aio_discard(Handle, u64, u64, Handle) -> c_int;
     rbd_aio_write_zeroes(Handle, u64, usize, Handle, c_int, c_int) -> c_int;
+}
+
+impl Functions {
+    /// Copies and frees a buffer that librados has allocated.
+    ///
+    /// # Safety
+    ///
+    /// `buffer` must be null, or such a buffer with this many bytes that nothing uses again.
+    pub unsafe fn take_buffer(&self, buffer: *mut c_char, bytes: usize) -> Vec<u8> {
+        if buffer.is_null() {
+            return Vec::new();
+        }
+        // SAFETY: the caller vouches for it.
+        unsafe {
+            let copy = std::slice::from_raw_parts(buffer.cast(), bytes).to_vec();
+            (self.rados_buffer_free)(buffer);
+            copy
+        }
+    }
 }
 
 static FUNCTIONS: OnceLock<Result<Functions, String>> = OnceLock::new();
@@ -145,9 +168,17 @@ pub fn c_text(text: impl AsRef<[u8]>) -> Result<CString, Error> {
         .map_err(|error| Error::Failed("take a name".into(), io::Error::from(error)))
 }
 
+/// # Safety
+///
+/// `pointer` must be a C string.
+pub unsafe fn text(pointer: *const c_char) -> String {
+    // SAFETY: the caller vouches for it.
+    unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into()
+}
+
 /// The text that `fill` leaves in a buffer of the size that it is given.
 pub fn read_text(fill: impl FnOnce(*mut c_char, usize) -> c_int) -> io::Result<String> {
     let mut buffer = [0_u8; 4096];
-    crate::error::check(fill(buffer.as_mut_ptr().cast(), buffer.len()))?;
+    check(fill(buffer.as_mut_ptr().cast(), buffer.len()))?;
     Ok(CStr::from_bytes_until_nul(&buffer).unwrap_or_default().to_string_lossy().into())
 }

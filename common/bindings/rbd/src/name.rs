@@ -3,6 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
+const EXPECTED: &str =
+    "expected POOL/IMAGE or POOL/NAMESPACE/IMAGE, and perhaps @SNAPSHOT, as in rbd/disk";
+
 /// `POOL/IMAGE` or `POOL/NAMESPACE/IMAGE`, and perhaps `@SNAPSHOT`. No part has a control character.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[expect(missing_docs, reason = "each is the part that it names")]
@@ -27,10 +30,10 @@ impl FromStr for ImageName {
         let parts: Vec<_> = path.split('/').collect();
         let is_whole = parts.iter().copied().chain(snapshot).all(is_sound);
         let (pool, namespace, image) = match parts[..] {
-[pool, image] if is_whole => (pool, None, image),
-[pool, namespace, image] if is_whole => (pool, Some(namespace.into()), image),
-_ => return Err("expected POOL/IMAGE or POOL/NAMESPACE/IMAGE, and perhaps @SNAPSHOT, as in rbd/disk".into()),
-};
+            [pool, image] if is_whole => (pool, None, image),
+            [pool, namespace, image] if is_whole => (pool, Some(namespace.into()), image),
+            _ => return Err(EXPECTED.into()),
+        };
         Ok(Self {
             pool: pool.into(),
             namespace,

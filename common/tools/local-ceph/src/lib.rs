@@ -1,6 +1,6 @@
 //! A throw-away Ceph cluster on one machine, from the installed Ceph programs. It needs no root.
 //!
-//! It has one monitor, one manager and four OSDs in files. The pool `rbd` keeps three copies. The
+//! It has monitors, one manager and four OSDs in files. The pool `rbd` keeps three copies. The
 //! pool `ec` is erasure-coded as 2+1, and holds the data of images that name it as `--data-pool`.
 //!
 //! Internal to zcstore: this crate's interface may change in any release.
@@ -33,8 +33,18 @@ impl Cluster {
     /// Starts one that keeps its files in `folder`, which must be empty, and listens on `address`.
     /// `settings` are more lines for its configuration.
     pub fn start(folder: &Path, address: &str, settings: &str) -> Result<Self> {
+        Self::start_with_monitors(&["a"], folder, address, settings)
+    }
+
+    /// The same, with a monitor for each of these ids in place of `mon.a` alone.
+    pub fn start_with_monitors(
+        ids: &[&str],
+        folder: &Path,
+        address: &str,
+        settings: &str,
+    ) -> Result<Self> {
         let mut cluster = Self { folder: std::path::absolute(folder)?, daemons: Daemons::new()? };
-        cluster.set_up(address, settings)?;
+        cluster.set_up(ids, address, settings)?;
         cluster.wait_until_clean(OSDS, || true)?;
         Ok(cluster)
     }
@@ -57,8 +67,11 @@ impl Cluster {
             .args(arguments)
             .stdin(Stdio::null());
         let output = command.output().with_context(|| {
-format!("cannot run {program}; install Ceph, as Debian's ceph-mon, ceph-mgr, ceph-osd and ceph-common")
-})?;
+            format!(
+                "cannot run {program}; install Ceph, as Debian's ceph-mon, ceph-mgr, ceph-osd and \
+                 ceph-common"
+            )
+        })?;
         ensure!(
             output.status.success(),
             "{command:?} failed: {}",

@@ -30,7 +30,12 @@ mon_osd_min_in_ratio = 0.3
 ";
 
 impl Cluster {
-    pub(crate) fn set_up(&mut self, address: &str, settings: &str) -> Result<()> {
+    pub(crate) fn set_up(
+        &mut self,
+        monitors: &[&str],
+        address: &str,
+        settings: &str,
+    ) -> Result<()> {
         let folder = self.folder.to_str().filter(|it| !it.contains([' ', '#', ';', '$', ',']));
         let folder = folder
             .context("Ceph cannot use a folder with a space or any of #;$, in its path")?
@@ -39,14 +44,11 @@ impl Cluster {
             self.run(program, ["--version"])?;
         }
         ensure!(fs::read_dir(&folder)?.next().is_none(), "{folder} is not empty");
-        let (id, port) = (new_id()?, TcpListener::bind((address, 0))?.local_addr()?.port());
-        let (monitor, keyring, map) = (
-            format!("[v2:{address}:{port}]"),
-            format!("{folder}/keyring"),
-            format!("{folder}/monitors"),
-        );
+        let addresses = free_addresses(address, monitors.len())?;
+        let (id, hosts) = (new_id()?, addresses.join(","));
+        let (keyring, map) = (format!("{folder}/keyring"), format!("{folder}/monitors"));
         let places = format!(
-            "fsid = {id}\nmon_host = {monitor}\nkeyring = {keyring}\nrun_dir = {folder}\n\
+            "fsid = {id}\nmon_host = {hosts}\nkeyring = {keyring}\nrun_dir = {folder}\n\
              crash_dir = {folder}\nlog_file = {folder}/$name.log\nmon_cluster_log_file = {folder}/cluster.log\n\
              mon_data = {folder}/$name\nmgr_data = {folder}/$name\nosd_data = {folder}/$name\n"
         );
@@ -68,10 +70,18 @@ impl Cluster {
                 [&*keyring, "--gen-key", "--name", &name].into_iter().chain(caps),
             )?;
         }
-        self.run("monmaptool", ["--create", "--fsid", &id, "--addv", "a", &monitor, &map])?;
-        self.run("ceph-mon", ["--id=a", "--mkfs", "--monmap", &map, "--keyring", &keyring])?;
+        let members =
+            monitors.iter().zip(&addresses).flat_map(|(name, host)| ["--addv", name, host]);
+        self.run("monmaptool", ["--create", "--fsid", &id, &map].into_iter().chain(members))?;
+        for name in monitors {
+            self.run(
+                "ceph-mon",
+                ["--id", name, "--mkfs", "--monmap", &map, "--keyring", &keyring],
+            )?;
+        }
+        monitors.iter().try_for_each(|name| self.start_daemon(&format!("mon.{name}")))?;
         fs::create_dir(self.folder.join("mgr.a"))?;
-        ["mon.a", "mgr.a"].into_iter().try_for_each(|it| self.start_daemon(it))?;
+        self.start_daemon("mgr.a")?;
 
         std::thread::scope(|scope| {
             let cluster = &*self;
@@ -100,6 +110,13 @@ impl Cluster {
         self.ceph(&format!("osd new {id} {index}"))?;
         self.run("ceph-osd", ["--id", &index.to_string(), "--mkfs", "--osd-uuid", &id]).map(drop)
     }
+}
+
+/// Addresses for monitors. Each port is kept until all are chosen, so that they differ.
+fn free_addresses(host: &str, count: usize) -> Result<Vec<String>> {
+    let listeners =
+        (0..count).map(|_| TcpListener::bind((host, 0))).collect::<Result<Vec<_>, _>>()?;
+    listeners.iter().map(|listener| Ok(format!("[v2:{}]", listener.local_addr()?))).collect()
 }
 
 fn new_id() -> Result<String> {

@@ -5,68 +5,87 @@
 //! it would return zeros for blocks that its successor has written.
 
 use std::io;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{
     AtomicBool, AtomicU64,
     Ordering::{AcqRel, Acquire, Relaxed, Release},
 };
+use std::sync::mpsc::SyncSender;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use zcstore_os::{Waker, spawn_thread};
-use zcstore_protocol::Operation;
+use zcstore_protocol::{Operation, Status, Ticket};
 use zcstore_rbd::{AsyncImage, Client, Error, Image};
 
-use super::queue::Origin;
-use super::status::{Status, drop_elsewhere, problem_of};
-use crate::Problem;
+use crate::error_log::ErrorLog;
 
 /// How long requests may make no progress before the monitors are asked whether they are there.
 const STALL: Duration = Duration::from_secs(1);
 
+/// Where one queue's finished requests go. It has room for all of them.
+pub struct Inbox(pub SyncSender<(Ticket, Status)>, pub Waker);
+
+/// Which request librbd has completed, and for which queue.
+pub struct ReturnAddress(pub Ticket, pub Operation, pub Arc<Inbox>);
+
+/// What the handles tell their volume, on any thread.
+pub enum Notice {
+    HeaderChanged,
+    /// They can do nothing more.
+    Lost(Error),
+    /// They were lost while these addresses were on the list, and their last request has ended.
+    Closed(Vec<String>),
+}
+
 pub struct Handles {
     /// Until it is dropped.
     images: Option<Images>,
+    /// Those of their login.
+    pub addresses: Vec<String>,
     /// Signals when a request of either handle has completed.
     pub event: Waker,
     pub started: AtomicU64,
     pub completed: AtomicU64,
+    /// Whether their login may be on the list of holders.
+    pub is_listed: AtomicBool,
     /// Whether the writer has taken the lock, and has not released it.
     pub took_lock: AtomicBool,
     is_lost: AtomicBool,
-    status: Weak<Status>,
+    name: String,
+    errors: ErrorLog,
+    notify: Arc<dyn Fn(Notice) + Send + Sync>,
 }
 
 struct Images {
-    client: Arc<Client>,
-    reader: AsyncImage<Origin>,
+    reader: AsyncImage<ReturnAddress>,
     /// Opened for the first writer.
-    writer: OnceLock<AsyncImage<Origin>>,
+    writer: OnceLock<AsyncImage<ReturnAddress>>,
 }
 
 impl Handles {
     pub fn open(
         client: &Arc<Client>,
-        status: &Arc<Status>,
-        on_update: impl Fn() + Send + Sync + 'static,
+        notify: impl Fn(Notice) + Clone + Send + Sync + 'static,
     ) -> Result<Arc<Self>, Error> {
         let short = |error| Error::Failed("be used by this target".into(), error);
-        let (reader, event) =
-            (Image::open(client)?.watch(on_update)?, Waker::new().map_err(short)?);
+        let (on_update, event) = (notify.clone(), Waker::new().map_err(short)?);
+        let reader = Image::open(client)?.watch(move || on_update(Notice::HeaderChanged))?;
         reader.check_settings()?;
-        let images = Images {
-            client: client.clone(),
-            reader: AsyncImage::new(reader, event.clone())?,
-            writer: OnceLock::new(),
-        };
-        let (started, completed, took_lock, is_lost) = Default::default();
+        let reader = AsyncImage::new(reader, event.clone())?;
+        let (started, completed, is_listed, took_lock, is_lost, errors) = Default::default();
         let handles = Arc::new(Self {
-            images: Some(images),
+            addresses: client.addresses()?,
+            images: Some(Images { reader, writer: OnceLock::new() }),
             event,
             started,
             completed,
+            is_listed,
             took_lock,
             is_lost,
-            status: Arc::downgrade(status),
+            name: client.name().to_string(),
+            errors,
+            notify: Arc::new(notify),
         });
         let watched = Arc::downgrade(&handles);
         spawn_thread("rbd-watchdog", move || watch_progress(&watched)).map_err(short)?;
@@ -77,20 +96,26 @@ impl Handles {
         self.images.as_ref().expect("they are taken only at the end")
     }
 
-    pub fn reader(&self) -> &AsyncImage<Origin> {
+    /// For everything but requests and the lock itself.
+    pub fn image(&self) -> &Image {
+        self.reader().image()
+    }
+
+    pub fn reader(&self) -> &AsyncImage<ReturnAddress> {
         &self.images().reader
     }
 
-    pub fn writer(&self) -> Option<&AsyncImage<Origin>> {
+    pub fn writer(&self) -> Option<&AsyncImage<ReturnAddress>> {
         self.images().writer.get()
     }
 
     pub fn open_writer(&self) -> Result<&Image, Error> {
-        let Images { client, reader, writer } = self.images();
+        let Images { reader, writer } = self.images();
         if let Some(writer) = writer.get() {
             return Ok(writer.image());
         }
-        let image = Image::open(client)?.checked_against(&reader.image().identity()?)?;
+        let image =
+            Image::open(reader.image().client())?.checked_against(&reader.image().identity()?)?;
         let image = AsyncImage::new(image, self.event.clone())?;
         image.image().check_settings()?;
         Ok(writer.get_or_init(|| image).image())
@@ -98,7 +123,7 @@ impl Handles {
 
     /// Closes them on this thread, unless another still has them.
     pub fn close(self: Arc<Self>) {
-        drop(Arc::into_inner(self).and_then(|mut it| it.images.take()));
+        drop(Arc::into_inner(self).as_mut().and_then(|handles| handles.images.take()));
     }
 
     pub fn is_lost(&self) -> bool {
@@ -109,29 +134,40 @@ impl Handles {
         self.is_lost.store(true, Release);
     }
 
-    /// These handles can do nothing more.
-    pub fn lose(&self, problem: Problem) {
-        if !self.is_lost.swap(true, AcqRel)
-            && let Some(status) = self.status.upgrade()
-        {
-            status.lose(problem);
+    fn lose(&self, error: Error) {
+        if !self.is_lost.swap(true, AcqRel) {
+            (self.notify)(Notice::Lost(error));
         }
     }
 
     /// A request has failed.
     pub fn note_error(&self, operation: Operation, error: &io::Error) {
-        if Error::is_loss(error) {
-            self.lose(problem_of(&Error::Blocklisted));
-        } else if let Some(status) = self.status.upgrade() {
-            status.errors.note(&status.name, operation, error);
+        match Error::loss(error) {
+            Some(loss) => self.lose(loss),
+            None => self.errors.note(&self.name, operation, error),
         }
     }
 }
 
 impl Drop for Handles {
     fn drop(&mut self) {
-        self.images.take().into_iter().for_each(drop_elsewhere);
+        let Some(images) = self.images.take() else { return };
+        let is_left_listed = self.is_lost() && self.is_listed.load(Relaxed);
+        let (addresses, notify) = (std::mem::take(&mut self.addresses), self.notify.clone());
+        close_elsewhere(move || {
+            drop(images);
+            if is_left_listed {
+                notify(Notice::Closed(addresses));
+            }
+        });
     }
+}
+
+/// Closing waits for a cluster that may never answer, and the caller may be one that must not wait.
+/// So if no thread can be had, whatever `close` holds is leaked.
+pub fn close_elsewhere(close: impl FnOnce() + Send + 'static) {
+    let close = ManuallyDrop::new(close);
+    let _ = spawn_thread("rbd-close", move || ManuallyDrop::into_inner(close)());
 }
 
 /// Gives the volume up if this target is cut off from its cluster, so that clients try another. A
@@ -140,15 +176,15 @@ fn watch_progress(handles: &Weak<Handles>) {
     let mut before = (0, 0);
     loop {
         std::thread::sleep(STALL);
-        let Some(handles) = handles.upgrade().filter(|it| !it.is_lost()) else { return };
+        let Some(handles) = handles.upgrade().filter(|handles| !handles.is_lost()) else { return };
         let now = (handles.started.load(Relaxed), handles.completed.load(Relaxed));
         let (started, completed) = std::mem::replace(&mut before, now);
         let is_stalled = || started > completed && handles.completed.load(Relaxed) == completed;
         if is_stalled()
-            && let Err(error) = handles.images().client.ping()
+            && let Err(error) = handles.image().client().ping()
             && is_stalled()
         {
-            handles.lose(problem_of(&error));
+            handles.lose(error);
         }
     }
 }

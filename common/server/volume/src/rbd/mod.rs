@@ -2,11 +2,16 @@
 //!
 //! Each has a RADOS client of its own, since Ceph blocklists a client as a whole, and a thread of its
 //! own for whatever waits for the cluster (`session.rs`). While it has connections, its queues
-//! (`queue.rs`) share its open `handles.rs`.
+//! (`queue.rs`) share its open `handles.rs`. `fencing.rs` moves its lock between targets, with the list
+//! of holders that `records.rs` keeps.
 
+mod fencing;
 mod handles;
 mod queue;
+mod records;
+mod request;
 mod session;
+mod snapshot;
 mod status;
 
 use std::io;
@@ -14,15 +19,15 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 
-use anyhow::{Context, ensure};
 use zcstore_os::spawn_thread;
-use zcstore_protocol::control::{Allocation, Lineage, VolumeId};
+use zcstore_protocol::control::{Allocation, Lineage};
 use zcstore_protocol::{Depth, Geometry};
-use zcstore_rbd::{Client, Image, ImageName, Login};
 
 use self::handles::Handles;
 use self::queue::RbdQueue;
+pub use self::request::RbdRequest;
 use self::session::{Command, Session};
+use self::snapshot::RbdSnapshot;
 use self::status::Status;
 use crate::custody::{MultiTarget, Problem, StepDone, StorageEvent, StorageStep};
 use crate::seam::{Buffers, Identity, QueueBuilder, Snapshot, Volume};
@@ -36,26 +41,6 @@ const MAPPED_BYTES: u64 = 256 << 20;
 /// A cluster needs far more in flight than a disk to be busy.
 const STAGING_PER_REQUEST: usize = 1 << 20;
 const MAX_STAGING: usize = 32 << 20;
-
-/// What a user has asked for.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct RbdRequest {
-    /// Which image.
-    pub name: ImageName,
-    /// Of which cluster.
-    pub login: Login,
-    /// The preferred request size.
-    pub block_size: u32,
-}
-
-impl RbdRequest {
-    /// Finds the image, waiting for the cluster. Returns its size, and whether it can have writers.
-    pub fn probe(&self) -> Result<(u64, bool), zcstore_rbd::Error> {
-        let image = Image::open_unwatched(&Arc::new(Client::connect(&self.login, &self.name)?))?;
-        image.check_settings()?;
-        Ok((image.bytes()?, image.has_lock()?))
-    }
-}
 
 /// An image, or a snapshot of one.
 pub struct RbdVolume {
@@ -79,24 +64,11 @@ impl RbdVolume {
         let (tell, told) = mpsc::channel();
         self.send(Command::Prepare(with_queues, tell));
         let problem = told.recv_timeout(timeout).or(Err(zcstore_rbd::Error::NoAnswer(timeout)))?;
-        problem.map_or(Ok(()), |it| Err(anyhow::anyhow!(it.why)))
+        problem.map_or(Ok(()), |problem| Err(anyhow::anyhow!(problem.why)))
     }
 
     fn send(&self, command: Command) {
         self.commands.send(command).expect("the thread outlives its volume");
-    }
-
-    /// One more handle of the image that is being served.
-    fn open(
-        &self,
-        open: fn(&Arc<Client>) -> Result<Image, zcstore_rbd::Error>,
-    ) -> anyhow::Result<Image> {
-        let state = self.status.state();
-        let (client, image) = state.client.clone().zip(state.image.clone()).with_context(|| {
-            state.problem.as_ref().map_or("Ceph has not answered yet".into(), |it| it.why.clone())
-        })?;
-        drop(state);
-        Ok(open(&client)?.checked_against(&image.identity)?)
     }
 }
 
@@ -108,7 +80,7 @@ impl Drop for RbdVolume {
 
 impl Volume for RbdVolume {
     fn geometry(&self) -> Geometry {
-        let bytes = self.status.state().image.as_ref().map_or(0, |it| it.bytes);
+        let bytes = self.status.state().image.as_ref().map_or(0, |image| image.bytes);
         Geometry {
             capacity: bytes - bytes % u64::from(self.request.block_size),
             block_size: self.request.block_size,
@@ -121,12 +93,9 @@ impl Volume for RbdVolume {
     }
 
     fn identity(&self) -> Identity {
-        let Some(image) = self.status.state().image.clone() else {
-            return Identity { lineage: Lineage::new([0; 16], true), ..Identity::default() };
-        };
-        let VolumeId(id) = image.id();
+        let id = self.status.state().image.as_ref().map(|image| image.id).unwrap_or_default();
         // No target has a cache of it, so moving to another loses nothing.
-        Identity { id: VolumeId(id), lineage: Lineage::new(id, true) }
+        Identity { id, lineage: Lineage::new(id.0, true) }
     }
 
     fn staging_bytes(&self, depth: Depth) -> usize {
@@ -144,12 +113,8 @@ impl Volume for RbdVolume {
     fn map(&self, range: Range<u64>) -> io::Result<Allocation> {
         let handles = self.status.state().handles.clone().ok_or(io::ErrorKind::ConnectionReset)?;
         let range = range.start..range.end.min(range.start + MAPPED_BYTES);
-        let mut data = handles
-            .reader()
-            .image()
-            .data_ranges(range.clone())
-            .map_err(io::Error::other)?
-            .into_iter();
+        let mut data =
+            handles.image().data_ranges(range.clone()).map_err(io::Error::other)?.into_iter();
         Allocation::of_data(range, |_| Ok(data.next()))
     }
 
@@ -162,18 +127,16 @@ impl Volume for RbdVolume {
     }
 
     fn prepare_snapshot(&self, name: &str) -> anyhow::Result<Box<dyn Snapshot>> {
-        ensure!(self.request.name.snapshot.is_none(), "it is a snapshot itself");
-        let whole: ImageName = format!("{}@{name}", self.request.name)
-            .parse()
-            .ok()
-            .context("a snapshot's name is not empty, and has no / or @")?;
-        Ok(Box::new(RbdSnapshot { image: self.open(Image::open)?, name: whole }))
+        let identity = self.status.state().image.as_ref().map(|image| image.identity.clone());
+        Ok(Box::new(RbdSnapshot::prepare(&self.request, identity.as_deref(), name)?))
     }
 }
 
 impl MultiTarget for RbdVolume {
     fn subscribe(&self, on_event: Box<dyn Fn(StorageEvent) + Send + Sync>) {
         self.status.state().on_event = Some(on_event);
+        // So that it hears of the claim at once.
+        self.send(Command::Refresh);
     }
 
     fn is_known(&self) -> bool {
@@ -182,21 +145,5 @@ impl MultiTarget for RbdVolume {
 
     fn problem(&self) -> Option<Problem> {
         self.status.state().problem.clone()
-    }
-}
-
-/// Its handle asks whichever target has the lock to make the snapshot.
-struct RbdSnapshot {
-    image: Image,
-    name: ImageName,
-}
-
-impl Snapshot for RbdSnapshot {
-    fn capture(&mut self) -> anyhow::Result<()> {
-        Ok(self.image.create_snapshot(self.name.snapshot.as_deref().unwrap_or_default())?)
-    }
-
-    fn finish(self: Box<Self>) -> anyhow::Result<String> {
-        Ok(self.name.to_string())
     }
 }

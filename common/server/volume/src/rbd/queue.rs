@@ -7,21 +7,15 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc::{self, Receiver};
 
 use zcstore_os::{Event, Memory, Waker};
 use zcstore_protocol::{Depth, IdTable, Operation, Status, Ticket};
 use zcstore_rbd::ImageIo;
 
-use super::handles::Handles;
+use super::handles::{Handles, Inbox, ReturnAddress};
 use crate::error_log::status_of;
-use crate::{VolumeIo, VolumeQueue};
-
-/// Where one queue's finished jobs go. It has room for all of them.
-struct Inbox(SyncSender<(Ticket, Status)>, Waker);
-
-/// Whose a request is.
-pub struct Origin(Ticket, Operation, Arc<Inbox>);
+use crate::seam::{VolumeIo, VolumeQueue};
 
 pub struct RbdQueue {
     handles: Arc<Handles>,
@@ -66,7 +60,7 @@ impl RbdQueue {
             io,
             job.offset.0,
             job.bytes as usize,
-            Origin(job.ticket, job.operation, self.inbox.clone()),
+            ReturnAddress(job.ticket, job.operation, self.inbox.clone()),
         )?;
         self.handles.started.fetch_add(1, Relaxed);
         Ok(true)
@@ -112,7 +106,7 @@ impl VolumeQueue for RbdQueue {
 
     fn reap(&mut self, finished: &mut [(Ticket, Status)]) -> usize {
         for image in [Some(self.handles.reader()), self.handles.writer()].into_iter().flatten() {
-            while let Some((Origin(ticket, operation, inbox), result)) = image.poll() {
+            while let Some((ReturnAddress(ticket, operation, inbox), result)) = image.poll() {
                 self.handles.completed.fetch_add(1, Relaxed);
                 self.finish(ticket, operation, &inbox, result);
             }

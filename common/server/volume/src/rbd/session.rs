@@ -5,33 +5,32 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
-use zcstore_protocol::control::{Cause, ClientId};
+use zcstore_protocol::control::Generation;
 use zcstore_rbd::{Client, Error, Image};
 
-use super::RbdRequest;
-use super::handles::Handles;
+use super::fencing;
+use super::handles::{Handles, Notice};
+use super::records::{self, Stage};
+use super::request::RbdRequest;
 use super::status::{FoundImage, Status, problem_of};
-use crate::{
-    Inspection, LockOwner, LockState, Problem, Records, StepDone, StepOutcome, StorageEvent,
-    StorageStep, StoredClaim, evictions,
+use crate::claim::ClaimRecord;
+use crate::custody::{
+    Inspection, LockState, Problem, StepDone, StepOutcome, StorageEvent, StorageStep,
 };
 
-const CLAIM_KEY: &str = "zcstore.claim";
 /// How often an image that has not been found is looked for.
 const RETRY: Duration = Duration::from_secs(2);
-/// How often an idle one is looked at, since it may have been resized or replaced.
+/// How often one that has is looked at, since it may have been resized, replaced or claimed.
 const REFRESH: Duration = Duration::from_secs(10);
-
-/// Each eviction has a key of its own, so that two targets cannot overwrite each other's.
-pub fn eviction_key(client: ClientId) -> String {
-    format!("zcstore.evicted.{}", hex::encode(client.0))
-}
+const LOST: Error = Error::LockLost("it has given up its login");
 
 pub enum Command {
     Step(StorageStep, StepDone),
     /// Say what is wrong, if anything, and first open the handles or not.
     Prepare(bool, Sender<Option<Problem>>),
-    ReadSize,
+    Refresh,
+    /// A login that was given up while it was on the list has closed the image.
+    Forget(Vec<String>),
     Stop,
 }
 
@@ -39,28 +38,35 @@ pub struct Session {
     request: RbdRequest,
     status: Arc<Status>,
     commands: Sender<Command>,
+    /// The addresses that have yet to be forgotten.
+    closed_logins: Vec<String>,
+    /// That of the claim which the last inspection gave the target.
+    inspected: Option<Generation>,
 }
 
 impl Session {
     pub fn new(request: RbdRequest, status: Arc<Status>, commands: Sender<Command>) -> Self {
-        Self { request, status, commands }
+        Self { request, status, commands, closed_logins: Vec::new(), inspected: None }
     }
 
-    pub fn run(self, commands: &Receiver<Command>) {
-        self.find();
+    pub fn run(mut self, commands: &Receiver<Command>) {
+        self.refresh();
         loop {
             let has_problem = self.status.state().problem.is_some();
             match commands.recv_timeout(if has_problem { RETRY } else { REFRESH }) {
                 Ok(Command::Step(step, done)) => done(self.take_step(&step)),
                 Ok(Command::Prepare(with_queues, tell)) => {
-                    let opened = with_queues.then(|| self.handles().err()).flatten();
+                    let opened = with_queues.then(|| self.open_handles().err()).flatten();
                     // Whoever asked may have stopped waiting.
                     let _ = tell.send(
                         self.status.state().problem.clone().or(opened.as_ref().map(problem_of)),
                     );
                 }
-                Ok(Command::ReadSize) => self.read_size(),
-                Err(RecvTimeoutError::Timeout) => self.find(),
+                Ok(Command::Forget(addresses)) => {
+                    self.closed_logins.extend(addresses);
+                    self.refresh();
+                }
+                Ok(Command::Refresh) | Err(RecvTimeoutError::Timeout) => self.refresh(),
                 Ok(Command::Stop) | Err(RecvTimeoutError::Disconnected) => break,
             }
         }
@@ -68,62 +74,89 @@ impl Session {
         drop(state);
     }
 
+    fn refresh(&mut self) {
+        let refreshed = self.try_refresh();
+        self.note_outcome(refreshed.as_ref().err());
+    }
+
     /// Keeps a client ready, so that a failover does not have to wait for one. The image is not kept
     /// open: a standby would hold up `rbd` commands for as long as it was frozen or dead.
-    fn find(&self) {
-        let is_open = self.status.state().handles.is_some();
-        if !is_open {
-            let found =
-                self.client().and_then(|client| self.note_image(&Image::open_unwatched(&client)?));
-            self.note_outcome(found.as_ref().err());
+    fn try_refresh(&mut self) -> Result<(), Error> {
+        let (handles, unwatched) = (self.handles().ok(), &mut None);
+        let image = match &handles {
+            Some(handles) => handles.image(),
+            None => unwatched.insert(Image::open_unwatched(&self.client()?)?),
+        };
+        match handles {
+            Some(_) => self.note_size(image.bytes()?),
+            None => self.note_image(image)?,
         }
+        while let Some(address) = self.closed_logins.last() {
+            fencing::forget(image, address)?;
+            self.closed_logins.pop();
+        }
+        let has_lock = handles.as_ref().is_some_and(|handles| handles.took_lock.load(Relaxed));
+        let inspection = inspect(image, has_lock)?;
+        if !has_lock {
+            self.status.state().tell(StorageEvent::Observed(inspection));
+        }
+        Ok(())
     }
 
     fn client(&self) -> Result<Arc<Client>, Error> {
         if let Some(client) = self.status.state().client.clone() {
             return Ok(client);
         }
-        let client = Arc::new(Client::connect(&self.request.login, &self.request.name)?);
+        let client = self.request.log_in()?;
+        // So that it knows the monitors before it is ever in doubt of them.
+        client.ping()?;
         self.status.state().client = Some(client.clone());
         Ok(client)
     }
 
     fn handles(&self) -> Result<Arc<Handles>, Error> {
-        if let Some(handles) = self.status.state().handles.clone() {
+        self.status.state().handles.clone().ok_or(LOST)
+    }
+
+    fn open_handles(&self) -> Result<Arc<Handles>, Error> {
+        if let Ok(handles) = self.handles() {
             return Ok(handles);
         }
-        let commands = self.commands.clone();
-        let handles = Handles::open(&self.client()?, &self.status, move || {
-            drop(commands.send(Command::ReadSize))
+        let (commands, status) = (self.commands.clone(), Arc::downgrade(&self.status));
+        // A volume that has stopped needs no notice.
+        let handles = Handles::open(&self.client()?, move |notice| match notice {
+            Notice::HeaderChanged => drop(commands.send(Command::Refresh)),
+            Notice::Closed(addresses) => drop(commands.send(Command::Forget(addresses))),
+            Notice::Lost(error) => {
+                if let Some(status) = status.upgrade() {
+                    status.lose(&error);
+                }
+            }
         })?;
-        self.note_image(handles.reader().image())?;
+        self.note_image(handles.image())?;
         self.status.state().handles = Some(handles.clone());
         Ok(handles)
     }
 
     fn note_image(&self, image: &Image) -> Result<(), Error> {
         image.check_settings()?;
-        let found = FoundImage { identity: image.identity()?, bytes: image.bytes()? };
+        let (id, identity, bytes) = (records::volume_id(image)?, image.identity()?, image.bytes()?);
         let mut state = self.status.state();
-        if state.image.as_ref().is_none_or(|it| it.identity != found.identity) {
-            log::info!("{}: found the image, which has {} bytes", self.status.name, found.bytes);
+        if state.image.as_ref().is_none_or(|known| known.id != id) {
+            log::info!("{}: found the image, which has {bytes} bytes", self.status.name);
         }
-        state.image = Some(found);
+        state.image = Some(FoundImage { id, identity, bytes });
         state.tell(StorageEvent::Resized);
         Ok(())
     }
 
-    fn read_size(&self) {
-        let handles = self.status.state().handles.clone();
-        let Some(Ok(bytes)) = handles.map(|it| it.reader().image().bytes()) else { return };
+    fn note_size(&self, bytes: u64) {
         let mut state = self.status.state();
         match &mut state.image {
-            Some(image) if bytes < image.bytes => {
-                log::error!(
-                    "{}: it has been shrunk to {bytes} bytes under its clients; requests beyond that fail",
-                    self.status.name
-                )
-            }
+            Some(image) if bytes < image.bytes => log::error!(
+                "{}: it has been shrunk to {bytes} bytes under its clients; requests beyond that fail",
+                self.status.name
+            ),
             Some(image) => image.bytes = bytes,
             None => {}
         }
@@ -133,11 +166,10 @@ impl Session {
     /// After a failure with nothing open, the next try has a new client, which reads the configuration
     /// and the key again.
     fn note_outcome(&self, error: Option<&Error>) {
-        let is_open = self.status.state().handles.is_some();
         match error {
             None => self.status.set_problem(None),
-            Some(error @ Error::Blocklisted) => self.status.lose(problem_of(error)),
-            Some(_) if is_open => {}
+            Some(error @ (Error::Blocklisted | Error::LockLost(_))) => self.status.lose(error),
+            Some(_) if self.handles().is_ok() => {}
             Some(error) => {
                 self.status.set_problem(Some(problem_of(error)));
                 let client = self.status.state().client.take();
@@ -146,92 +178,107 @@ impl Session {
         }
     }
 
-    fn take_step(&self, step: &StorageStep) -> StepOutcome {
+    fn take_step(&mut self, step: &StorageStep) -> StepOutcome {
         let mut outcome = self.try_step(step);
-        if let (Err(error @ Error::Blocklisted), StorageStep::Inspect) = (&outcome, step) {
-            self.note_outcome(Some(error));
-            outcome = self.try_step(step);
-        }
         match (&outcome, step) {
-            // Closing the handles releases the lock too, as soon as the cluster lets it.
-            (Err(error), StorageStep::Unlock) if !matches!(error, Error::Blocklisted) => {
-                self.status.lose(problem_of(error))
+            (Ok(_), StorageStep::Inspect) => self.note_outcome(None),
+            (Ok(_), _) => {}
+            (Err(error @ Error::Blocklisted), StorageStep::Inspect) => {
+                self.status.lose(error);
+                outcome = self.try_step(step);
+                self.note_outcome(outcome.as_ref().err());
             }
-            (Ok(_), StorageStep::Unlock | StorageStep::Close) => {}
-            _ => self.note_outcome(outcome.as_ref().err()),
+            // Closing the handles lets go too, as soon as the cluster allows it.
+            (Err(error), StorageStep::Unlock | StorageStep::Unlist) => self.status.lose(error),
+            (Err(error), _) => self.note_outcome(Some(error)),
         }
-        let state = self.status.state();
         match outcome {
             // What it has found out was true of handles that have been lost since.
-            Ok(_) if state.handles.is_none() && *step != StorageStep::Close => Err(lost()),
-            outcome => outcome.map_err(|it| problem_of(&it)),
+            Ok(Some(_)) if self.handles().is_err() => Err(problem_of(&LOST)),
+            outcome => outcome.map_err(|error| problem_of(&error)),
         }
     }
 
-    fn try_step(&self, step: &StorageStep) -> Result<Option<Inspection>, Error> {
-        let open = self.status.state().handles.clone();
+    /// Only an inspection opens the handles, so that no acquisition goes on with another login.
+    fn try_step(&mut self, step: &StorageStep) -> Result<Option<Inspection>, Error> {
         match step {
-            StorageStep::Inspect => return inspect(&*self.handles()?).map(Some),
+            StorageStep::Inspect => {
+                let handles = self.open_handles()?;
+                let inspection = inspect(handles.image(), handles.took_lock.load(Relaxed))?;
+                let claim = inspection.records.claim.record();
+                self.inspected = claim.map(|claim| claim.generation);
+                // A shared writer may be admitted without a new claim.
+                if inspection.lock == LockState::Ours
+                    && claim.and_then(ClaimRecord::claimant).is_none()
+                {
+                    enlist(&handles, Stage::Holding)?;
+                }
+                return Ok(Some(inspection));
+            }
             StorageStep::StoreClaim(claim) => {
-                self.handles()?.reader().image().set_metadata(CLAIM_KEY, &claim.to_string())?
+                let handles = self.handles()?;
+                records::store_claim(handles.image(), claim)?;
+                enlist(&handles, Stage::Holding)?;
             }
-            StorageStep::StoreEviction(client) => {
-                let image = Image::open_unwatched(&self.client()?)?;
-                let volume = FoundImage { identity: image.identity()?, bytes: 0 }.id();
-                image.set_metadata(&eviction_key(*client), &evictions::line(&[*client], volume))?
+            StorageStep::StoreEviction(client) => match self.handles() {
+                Ok(handles) => records::store_eviction(handles.image(), *client)?,
+                Err(_) => {
+                    records::store_eviction(&Image::open_unwatched(&self.client()?)?, *client)?
+                }
+            },
+            StorageStep::Enlist => {
+                let handles = self.handles()?;
+                fencing::check_turn(handles.image(), self.inspected)?;
+                enlist(&handles, Stage::Taking)?;
             }
-            StorageStep::Enlist | StorageStep::ShutOut | StorageStep::Unlist => {}
-            StorageStep::BreakLock(LockOwner(owner)) => {
-                log::warn!(
-                    "{}: taking the lock from {owner}, which Ceph will blocklist",
-                    self.status.name
-                );
-                self.handles()?.open_writer()?.break_lock(owner)?;
-            }
+            StorageStep::BreakLock(owner) => fencing::break_lock(self.handles()?.image(), owner)?,
             StorageStep::Lock => {
                 let handles = self.handles()?;
-                let writer = handles.open_writer()?;
-                // Before the lock is ours, so that a failure leaves nothing to undo. Whoever had it last
-                // has released it or has been blocklisted by now, or else librbd does this itself.
-                self.client()?.wait_for_latest_map()?;
-                writer.lock()?;
+                fencing::take_lock(handles.open_writer()?)?;
                 handles.took_lock.store(true, Relaxed);
             }
+            StorageStep::ShutOut => fencing::shut_out_others(self.handles()?.image())?,
             StorageStep::Unlock => {
-                open.iter().for_each(|it| it.took_lock.store(false, Relaxed));
-                open.iter().filter_map(|it| it.writer()).try_for_each(|it| it.image().unlock())?
+                let handles = self.handles()?;
+                handles.took_lock.store(false, Relaxed);
+                handles.open_writer()?.unlock()?;
+            }
+            StorageStep::Unlist => {
+                let handles = self.handles()?;
+                handles
+                    .addresses
+                    .iter()
+                    .try_for_each(|own| records::unlist(handles.image(), own))?;
+                handles.is_listed.store(false, Relaxed);
             }
             StorageStep::Close => {
-                self.status.state().handles = None;
-                open.into_iter().for_each(Handles::close);
+                let handles = self.status.state().handles.take();
+                if let Some(handles) = handles {
+                    handles.close();
+                }
             }
         }
         Ok(None)
     }
 }
 
-fn inspect(handles: &Handles) -> Result<Inspection, Error> {
-    let image = handles.reader().image();
-    let lock = if !image.has_lock()? {
-        LockState::Missing
-    } else if handles.writer().map_or(Ok(false), |it| it.image().is_lock_owner())? {
-        LockState::Ours
-    } else if handles.took_lock.load(Relaxed) {
-        // Even if it was not blocklisted, this handle believes that it has the lock, and is of no use.
-        return Err(Error::Blocklisted);
-    } else {
-        match image.lock_owner()? {
-            None => LockState::Free,
-            Some(owner) if image.is_watched_by(&owner)? => LockState::Target(LockOwner(owner)),
-            Some(owner) => LockState::Abandoned(LockOwner(owner)),
-        }
-    };
-    let volume = FoundImage { identity: image.identity()?, bytes: 0 }.id();
-    let claim =
-        image.metadata(CLAIM_KEY)?.map_or(StoredClaim::None, |it| StoredClaim::parse(&it, volume));
-    Ok(Inspection { volume, lock, records: Records { claim, ..Records::default() } })
+fn enlist(handles: &Handles, stage: Stage) -> Result<(), Error> {
+    handles.is_listed.store(true, Relaxed);
+    handles.addresses.iter().try_for_each(|own| records::enlist(handles.image(), own, stage))
 }
 
-fn lost() -> Problem {
-    Problem { cause: Cause::System, why: "this target has just lost its hold on the image".into() }
+/// Fails if the cluster and this login disagree on whether it has the lock. Even if the login has not
+/// been blocklisted, its writer is then of no use.
+fn inspect(image: &Image, took_lock: bool) -> Result<Inspection, Error> {
+    match fencing::lock_state(image)? {
+        LockState::Missing if took_lock => Err(Error::LockLost("exclusive-lock has been disabled")),
+        lock if took_lock != (lock == LockState::Ours) => {
+            Err(Error::LockLost("it has been broken"))
+        }
+        lock => Ok(Inspection {
+            volume: records::volume_id(image)?,
+            lock,
+            records: records::read(image)?,
+        }),
+    }
 }

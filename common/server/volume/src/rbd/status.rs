@@ -2,17 +2,14 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use zcstore_os::{host, spawn_thread};
 use zcstore_protocol::control::{Cause, VolumeId};
 use zcstore_rbd::{Client, Error, ImageName};
 
-use super::handles::Handles;
-use crate::error_log::ErrorLog;
-use crate::{Problem, StorageEvent};
+use super::handles::{Handles, close_elsewhere};
+use crate::custody::{Problem, StorageEvent};
 
 pub struct Status {
     pub name: String,
-    pub errors: ErrorLog,
     state: Mutex<State>,
 }
 
@@ -27,19 +24,15 @@ pub struct State {
 
 #[derive(Clone)]
 pub struct FoundImage {
+    pub id: VolumeId,
+    /// The text that the id is the digest of.
     pub identity: String,
     pub bytes: u64,
 }
 
-impl FoundImage {
-    pub fn id(&self) -> VolumeId {
-        VolumeId(host::digest(&format!("rbd {}", self.identity)))
-    }
-}
-
 impl Status {
     pub fn new(name: &ImageName) -> Self {
-        Self { name: name.to_string(), errors: ErrorLog::default(), state: Mutex::default() }
+        Self { name: name.to_string(), state: Mutex::default() }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -57,40 +50,38 @@ impl Status {
     }
 
     /// Gives up the client and its handles, and with them the lock. The next step makes new ones.
-    pub fn lose(&self, problem: Problem) {
+    pub fn lose(&self, error: &Error) {
+        let problem = problem_of(error);
         if problem.cause == Cause::Unreachable {
             self.set_problem(Some(problem.clone()));
         }
         let mut state = self.state();
         let (client, handles) = (state.client.take(), state.handles.take());
+        if let Some(handles) = &handles {
+            handles.mark_lost();
+        }
         state.tell(StorageEvent::Lost(problem.clone()));
         drop(state);
         if client.is_some() && problem.cause != Cause::Unreachable {
             log::warn!("{}: {}; going on as a standby, with a new client", self.name, problem.why);
         }
-        handles.iter().for_each(|it| it.mark_lost());
-        // Closing waits for a cluster that may never answer.
-        drop_elsewhere((handles, client));
+        close_elsewhere(move || drop((handles, client)));
     }
 }
 
 impl State {
     pub fn tell(&self, event: StorageEvent) {
-        self.on_event.iter().zip([event]).for_each(|(on_event, event)| on_event(event));
+        if let Some(on_event) = &self.on_event {
+            on_event(event);
+        }
     }
 }
 
 pub fn problem_of(error: &Error) -> Problem {
     let cause = match error {
         Error::NoMonitor(_) => Cause::Unreachable,
+        Error::Locked | Error::LockMoving => Cause::Locked,
         _ => Cause::System,
     };
     Problem { cause, why: error.to_string() }
-}
-
-/// If no thread can be had, `value` is leaked: the caller may be one that must not wait.
-pub fn drop_elsewhere(value: impl Send + 'static) {
-    let value = std::mem::ManuallyDrop::new(value);
-    let close = move || drop(std::mem::ManuallyDrop::into_inner(value));
-    let _ = spawn_thread("rbd-close", close);
 }

@@ -1,0 +1,93 @@
+//! What zcstore keeps in an image's metadata. `docs/fencing.md` has the formats.
+//!
+//! A clone or a copy inherits that metadata, so each record names the volume that it is for. Each
+//! eviction and each holder has a key of its own, so that no target overwrites another's.
+
+use zcstore_os::host;
+use zcstore_protocol::control::{ClientId, VolumeId};
+use zcstore_rbd::{Error, Image};
+
+use crate::claim::{ClaimRecord, StoredClaim};
+use crate::custody::Records;
+use crate::evictions;
+
+const CLAIM: &str = "zcstore.claim";
+/// The client's id follows.
+const EVICTED: &str = "zcstore.evicted.";
+/// The volume's id and the login's address follow. They are in the key, so that a holder of any later
+/// version is still shut out.
+const HOLDER: &str = "zcstore.holder.";
+
+/// How far a login on the list has come.
+#[derive(Clone, Copy)]
+pub enum Stage {
+    /// The claim may still be that of the holder before it.
+    Taking,
+    /// The claim is its own.
+    Holding,
+}
+
+impl Stage {
+    fn line(self) -> &'static str {
+        match self {
+            Self::Taking => "zcstore-holder-1 taking\n",
+            Self::Holding => "zcstore-holder-1 holding\n",
+        }
+    }
+}
+
+pub fn volume_id(image: &Image) -> Result<VolumeId, Error> {
+    Ok(VolumeId(host::digest(&format!("rbd {}", image.identity()?))))
+}
+
+pub fn read(image: &Image) -> Result<Records, Error> {
+    let volume = volume_id(image)?;
+    let claim = read_claim(image)?;
+    // A value that cannot be read keeps out the client in its key.
+    let evicted = image.metadata_under(EVICTED)?.into_iter().flat_map(|(client, line)| {
+        evictions::parse(&line, volume)
+            .unwrap_or_else(|| Vec::from_iter(hex::FromHex::from_hex(client).map(ClientId)))
+    });
+    Ok(Records { claim, evictions: Ok(evicted.collect()) })
+}
+
+pub fn read_claim(image: &Image) -> Result<StoredClaim, Error> {
+    let volume = volume_id(image)?;
+    Ok(image.metadata(CLAIM)?.map(|line| StoredClaim::parse(&line, volume)).unwrap_or_default())
+}
+
+pub fn store_claim(image: &Image, claim: &ClaimRecord) -> Result<(), Error> {
+    image.set_metadata(CLAIM, &claim.to_string())
+}
+
+pub fn store_eviction(image: &Image, client: ClientId) -> Result<(), Error> {
+    let line = evictions::line(&[client], volume_id(image)?);
+    image.set_metadata(&format!("{EVICTED}{}", hex::encode(client.0)), &line)
+}
+
+/// The addresses of the logins that may have had the lock and not let go, other than `own`.
+pub fn other_holders(image: &Image, own: &[String]) -> Result<Vec<String>, Error> {
+    let listed = image.metadata_under(&holder_key(image, "")?)?.into_iter();
+    Ok(listed.map(|(address, _)| address).filter(|address| !own.contains(address)).collect())
+}
+
+/// Those that are at [`Stage::Taking`].
+pub fn other_takers(image: &Image, own: &[String]) -> Result<Vec<String>, Error> {
+    let mut listed = image.metadata_under(&holder_key(image, "")?)?;
+    listed.retain(|(address, line)| {
+        !own.contains(address) && line == Stage::Taking.line().as_bytes()
+    });
+    Ok(listed.into_iter().map(|(address, _)| address).collect())
+}
+
+pub fn enlist(image: &Image, address: &str, stage: Stage) -> Result<(), Error> {
+    image.set_metadata(&holder_key(image, address)?, stage.line())
+}
+
+pub fn unlist(image: &Image, address: &str) -> Result<(), Error> {
+    image.remove_metadata(&holder_key(image, address)?)
+}
+
+fn holder_key(image: &Image, address: &str) -> Result<String, Error> {
+    Ok(format!("{HOLDER}{}.{address}", hex::encode(volume_id(image)?.0)))
+}
