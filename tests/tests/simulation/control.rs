@@ -8,20 +8,30 @@ use std::task::Poll;
 use std::{fmt, io};
 
 use zcstore_os::{Event, MemoryFile, Region};
-use zcstore_protocol::control::{self, Blob};
+use zcstore_protocol::control::channel::Answer;
+use zcstore_protocol::control::{self, Blob, Cause};
 use zcstore_protocol::{Depth, RegionId, Request};
 use zcstore_transport::{
     ChannelListener, Deferred, Dialer, Error, InitiatorChannel, LentRegion, Link, LinkListener,
     Pipe, Plan, RelayChannel, Requester, Responder, Result, Route,
 };
 
+use crate::census::{self, events};
 use crate::faults::{self, Fault, Path, Process};
 use crate::queue::{RequestingEnd, RespondingEnd};
 use crate::resources::{Counted, Kind};
-use crate::timeline::{Time, now};
+use crate::timeline::{Time, note, now};
 use crate::wire::{Medium, Notifier, Socket, export_handle, import_handle};
 
 type Stream = Socket<Vec<u8>, Vec<u8>>;
+
+events! {
+    /// A Disk waits through these, so only its channel shows them.
+    enum RefusalEvent {
+        KeptOutByAbsentExport,
+        KeptOutByOtherBoot,
+    }
+}
 
 thread_local! {
     static LISTENERS: RefCell<BTreeMap<Port, Weak<Backlog>>> = RefCell::default();
@@ -143,7 +153,16 @@ impl Pipe for End {
     }
 
     fn receive_bytes(&mut self) -> Result<Option<Vec<u8>>> {
-        self.stream()?.receive()
+        let message = self.stream()?.receive()?;
+        if let Some(((initiator, _), message)) = self.initiator.zip(message.as_ref())
+            && let Ok(Answer::Ended(fault)) = control::decode(message)
+        {
+            note(format_args!("{initiator:?} is told that {fault}"));
+            let is_holder_away = fault.reason.as_str().contains("will not return");
+            census::record_if(is_holder_away, RefusalEvent::KeptOutByAbsentExport);
+            census::record_if(fault.cause() == Cause::OtherBoot, RefusalEvent::KeptOutByOtherBoot);
+        }
+        Ok(message)
     }
 
     fn event(&self) -> Option<Event<'_>> {

@@ -2,12 +2,14 @@
 //! asked to, whatever has become of relay and target by then.
 
 use std::cell::RefCell;
+use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::Poll;
 use std::time::Duration;
 
-use zcstore_os::{Event, Memory};
+use zcstore_os::{Event, Memory, Waker};
 use zcstore_protocol::control::{Blob, Transport};
 use zcstore_protocol::{Checked, Depth, IdTable, Operation, RegionId, Reply, Request};
 use zcstore_transport::{
@@ -24,7 +26,30 @@ use crate::wire::{Medium, export_handle, import_handle};
 /// The fabric as the relay with this index has it.
 pub struct RelaySide(pub usize);
 
-pub struct TargetSide;
+/// The fabric as one run of a target has it.
+#[derive(Clone)]
+pub struct TargetSide {
+    failures: Arc<AtomicUsize>,
+    on_failure: Waker,
+}
+
+impl TargetSide {
+    pub fn new() -> Self {
+        Self { failures: Arc::default(), on_failure: Waker::new().unwrap() }
+    }
+
+    /// Its device fails for the attachments that it has, and works again for new ones.
+    pub fn fail(&self) {
+        self.failures.fetch_add(1, Relaxed);
+        self.on_failure.wake();
+    }
+}
+
+/// The device that a target's attachment is on.
+struct OpenDevice {
+    failures: Arc<AtomicUsize>,
+    earlier_failures: usize,
+}
 
 struct Attachment<Side> {
     side: Side,
@@ -52,8 +77,13 @@ impl TargetFabric for TargetSide {
         Transport::Verbs
     }
 
+    fn failure_event(&self) -> Option<Event<'_>> {
+        Some(self.on_failure.event())
+    }
+
     fn attach(&self, _: &Route, _: Duration) -> Result<(Arc<dyn TargetAttachment>, Blob)> {
-        Ok((Attachment::new(Self), Blob::default()))
+        let (failures, earlier_failures) = (self.failures.clone(), self.failures.load(Relaxed));
+        Ok((Attachment::new(OpenDevice { failures, earlier_failures }), Blob::default()))
     }
 }
 
@@ -72,7 +102,12 @@ impl RelayAttachment for Attachment<Path> {
     }
 }
 
-impl TargetAttachment for Attachment<TargetSide> {
+impl TargetAttachment for Attachment<OpenDevice> {
+    fn check(&self) -> Result<()> {
+        let has_failed = self.side.failures.load(Relaxed) > self.side.earlier_failures;
+        if has_failed { Err(io::Error::other("its device has failed").into()) } else { Ok(()) }
+    }
+
     fn import_region(&self, _: u64, handle: &Blob) -> Result<FabricRegion> {
         Ok(FabricRegion::Mapped(import_handle(handle)))
     }

@@ -22,8 +22,19 @@ pub enum Path {
     /// From a relay to a target, by their indexes.
     Link(usize, usize),
     Fabric(usize, usize),
-    /// From the target with this index to the storage of its shared volumes.
+    /// From the target with this index to the storage of its multi-target volumes.
     Storage(usize),
+}
+
+/// How a client of the storage that is no target treats a volume's lock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Manner {
+    /// It takes the lock once that is free, and gives it to whoever asks.
+    Yields,
+    /// It takes it in the same way, and keeps it.
+    Refuses,
+    /// It breaks the lock, with a blocklist entry that lapses when the incident ends.
+    Breaks,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +54,19 @@ pub enum Fault {
     Rename(usize),
     /// A second export takes over the volume with this index.
     TakeOver(usize),
+    /// Its machine loses all that has not been synced, and boots again. It comes with a `Kill`.
+    PowerCut(Process),
+    /// A file loses its unsynced writes, and every flush fails until the target has restarted.
+    FailSync,
+    /// Records cannot be stored, or at least seem not to be.
+    FailStores,
+    /// The fabric's device fails at the target with this index whenever that starts to store a claim.
+    FailDevice(usize),
+    Outsider(Manner),
+    /// An operator evicts a client.
+    Evict,
+    /// An operator releases the claim.
+    Release,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -89,6 +113,10 @@ pub fn set_script(mut script: Vec<Incident>) {
     script.sort_by_key(|incident| incident.from);
     script.iter().for_each(|incident| note(format_args!("script: {incident:?}")));
     SCRIPT.set(script);
+}
+
+pub fn script() -> Vec<Incident> {
+    SCRIPT.with_borrow(Vec::clone)
 }
 
 pub fn end_of_script() -> Time {

@@ -1,21 +1,27 @@
 //! The real client, relay and target on one thread, in virtual time, under faults that a seed picks.
 //!
 //! A scenario draws a script of `faults`, and `world` plays it on the back ends in `control`,
-//! `fabric` and `volume`.
+//! `fabric` and `volume`. A volume keeps its data in `storage`. A multi-target volume also has a
+//! `cluster`, which each target reaches through a `gateway`.
 
 #![expect(clippy::unwrap_used, reason = "a simulation that cannot be built fails its test")]
 
+mod admission;
+mod census;
+mod cluster;
 mod connections;
 mod control;
 mod disks;
 mod fabric;
 mod faults;
+mod gateway;
 mod idle_buffer;
 mod queue;
 mod resources;
 mod seeds;
+mod sequences;
 mod servers;
-mod shared;
+mod storage;
 mod timeline;
 mod volume;
 mod wire;

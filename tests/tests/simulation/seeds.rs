@@ -1,22 +1,36 @@
 //! Chooses the seeds to play, and reports one that fails.
 
+use std::collections::BTreeMap;
 use std::panic::{self, AssertUnwindSafe};
 use std::rc::Rc;
 
 use crate::timeline::{self, now};
-use crate::wire;
 use crate::world::World;
+use crate::{census, wire};
 
 /// Plays one seed of a scenario, and returns its trace.
 type Run = fn(u64) -> Vec<String>;
 
-/// Plays the seeds that the environment asks for, or else the first `usual`.
-pub fn run_chosen(usual: u64, run: Run) {
-    let number = |name| std::env::var(name).ok().map(|it| it.parse::<u64>().expect(name));
-    match number("ZCSTORE_SIM_SEED") {
-        Some(seed) => println!("{}", run(seed).join("\n")),
-        None => (0..number("ZCSTORE_SIM_SEEDS").unwrap_or(usual)).for_each(|it| _ = run(it)),
+/// In how many seeds each kind of event has to occur.
+const MIN_SEEDS: usize = 3;
+
+/// Plays the seeds that the environment asks for, or else the first `usual`. Each of `events` has to
+/// occur in some of those.
+pub fn run_chosen(usual: u64, run: Run, events: &[&str]) {
+    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
+    if let Some(seed) = number("ZCSTORE_SIM_SEED") {
+        return println!("{}", run(seed).join("\n"));
     }
+    let count = number("ZCSTORE_SIM_SEEDS").unwrap_or(usual);
+    let mut seeds = BTreeMap::from_iter(events.iter().map(|&event| (event, 0)));
+    for seed in 0..count {
+        run(seed);
+        let seen = census::take();
+        seeds.iter_mut().for_each(|(&event, seeds)| *seeds += usize::from(seen.contains(event)));
+    }
+    println!("seeds with each kind of event: {seeds:?}");
+    seeds.retain(|_, seeds| *seeds < MIN_SEEDS);
+    assert!(count < usual || seeds.is_empty(), "these events occur in too few seeds: {seeds:?}");
 }
 
 pub fn check_repeatable(run: Run) {
@@ -29,6 +43,7 @@ pub fn check_repeatable(run: Run) {
 
 /// Returns the trace of `scenario`, or prints it if a check fails.
 pub fn play(seed: u64, world: Rc<World>, scenario: impl FnOnce(&World)) -> Vec<String> {
+    census::take();
     let outcome = panic::catch_unwind(AssertUnwindSafe(|| scenario(&world)));
     wire::drop_unused_handles();
     let trace = timeline::take_trace();

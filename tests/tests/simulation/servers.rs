@@ -14,8 +14,9 @@ use crate::CONTROL_TIMEOUT;
 use crate::control::{Port, TargetDialer};
 use crate::fabric::{RelaySide, TargetSide};
 use crate::faults::{self, Fault, Process};
+use crate::storage::Storage;
 use crate::timeline::{Time, instant, note, now};
-use crate::volume::{SimulatedVolume, Storage};
+use crate::volume::SimulatedVolume;
 
 pub const WORKERS: usize = 2;
 
@@ -59,17 +60,18 @@ impl Role {
             let Process::Target(index) = process else { unreachable!("it is no server") };
             let settings = target_rdma::Settings {
                 keyless: target_rdma::Keyless::ThisMachine,
-                wall_clock: || UNIX_EPOCH,
+                wall_clock: || UNIX_EPOCH + now(),
                 incarnation,
                 site,
                 workers,
                 control_timeout: CONTROL_TIMEOUT,
                 once: false,
             };
+            let fabric = TargetSide::new();
             let io = target_rdma::Io {
                 listener: Port::Target(index).listen(),
-                fabrics: vec![Arc::new(TargetSide)],
-                catalog: catalog(index, storage),
+                catalog: catalog(index, storage, &fabric),
+                fabrics: vec![Arc::new(fabric)],
                 meters: Default::default(),
             };
             Self::Target(Box::new(Target::new(settings, io, stop, instant()).unwrap()))
@@ -104,10 +106,12 @@ pub fn relay_id(index: usize) -> RelayId {
 }
 
 /// Each volume is named by its index.
-fn catalog(target: usize, storage: &[Storage]) -> Catalog {
+fn catalog(target: usize, storage: &[Storage], fabric: &TargetSide) -> Catalog {
     let names: Vec<_> = storage.iter().map(|it| it.index.to_string()).collect();
-    let open =
-        |storage| ServedVolume::new(Arc::new(SimulatedVolume::open(target, storage)), &[]).unwrap();
+    let open = |storage| {
+        ServedVolume::new(Arc::new(SimulatedVolume::open(target, storage, fabric.clone())), &[])
+            .unwrap()
+    };
     Catalog::of(names.iter().map(String::as_str).zip(storage.iter().map(open)))
 }
 
@@ -157,6 +161,11 @@ impl Server {
             }
             _ => {}
         }
+    }
+
+    pub fn target(&mut self) -> Option<&mut Target> {
+        let running = self.running.as_mut().filter(|_| !self.process.is_frozen())?;
+        if let Role::Target(target) = &mut running.role { Some(target) } else { None }
     }
 
     pub fn step(&mut self, thread: Thread) {

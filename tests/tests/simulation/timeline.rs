@@ -43,7 +43,7 @@ pub fn instant() -> Instant {
 
 pub fn between(range: Range<Duration>) -> Duration {
     let [start, end] = [range.start, range.end].map(|it| it.as_micros() as u64);
-    Duration::from_micros(fastrand::u64(start..end))
+    Duration::from_micros(fastrand::u64(start..end.max(start + 1)))
 }
 
 pub fn up_to(most: Duration) -> Duration {

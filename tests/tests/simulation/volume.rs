@@ -1,24 +1,27 @@
 //! The simulated volume. Its jobs land late and out of order, whether or not anyone still waits for
-//! them, for as long as the target lives. Its data and its claim outlive the target. The jobs of a
-//! shared volume outlive it too, and land unless it has been blocklisted.
+//! them. A file's jobs end with the target. A multi-target volume's outlive it, and land unless it
+//! has been blocklisted.
 
 use std::cell::RefCell;
 use std::io;
 use std::rc::Rc;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use zcstore_os::Memory;
-use zcstore_protocol::control::{Lineage, VolumeId};
+use zcstore_protocol::control::Lineage;
 use zcstore_protocol::{Depth, Geometry, Operation, Status, Ticket};
 use zcstore_volume::{
-    Buffers, Identity, MultiTarget, QueueBuilder, Records, StepDone, StorageStep, StoredClaim,
-    Volume, VolumeIo, VolumeQueue,
+    Buffers, Identity, MultiTarget, QueueBuilder, Records, StepDone, StorageStep, Volume, VolumeIo,
+    VolumeQueue,
 };
 
+use crate::census::{self, events};
+use crate::fabric::TargetSide;
 use crate::faults::{self, Fault};
+use crate::gateway::{Gateway, Login};
 use crate::resources::{Counted, Kind};
-use crate::shared::{Client, Gateway, Lock};
-use crate::timeline::{Time, at, ms, now, one_in, some_of, up_to};
+use crate::storage::Storage;
+use crate::timeline::{Time, at, ms, now, some_of, up_to};
 use crate::wire::Notifier;
 
 pub const BLOCK_BYTES: usize = 512;
@@ -26,56 +29,26 @@ pub const MAX_TRANSFER: usize = 2 * BLOCK_BYTES;
 /// Four buffers, so that a deep queue has to wait for them.
 const STAGING_BYTES: usize = 16 << 10;
 
-/// A volume's data. A scenario's model keeps it, and so sees every block that lands.
-pub trait Contents: Send + Sync {
-    fn blocks(&self) -> usize;
-
-    fn read(&self, block: usize) -> Vec<u8>;
-
-    /// The volume was given the job at `submitted`.
-    fn write(&self, block: usize, bytes: &[u8], submitted: Time);
-}
-
-/// The part of a volume that outlives the target.
-#[derive(Clone)]
-pub struct Storage {
-    pub index: usize,
-    contents: Arc<dyn Contents>,
-    pub claim: Arc<Mutex<StoredClaim>>,
-    /// If targets share it.
-    pub lock: Option<Arc<Mutex<Lock>>>,
-}
-
-impl Storage {
-    pub fn new(index: usize, contents: impl Contents + 'static) -> Self {
-        Self {
-            index,
-            contents: Arc::new(contents),
-            claim: Arc::new(StoredClaim::None.into()),
-            lock: None,
-        }
-    }
-
-    pub fn records(&self) -> Records {
-        Records { claim: self.claim.lock().unwrap().clone(), ..Records::default() }
-    }
-
-    /// When something that starts now finishes.
-    pub fn draw_finish(&self) -> Time {
-        let delay = up_to(if one_in(20) { ms(150) } else { ms(5) });
-        faults::release(Fault::Stall(self.index)) + delay
+events! {
+    enum DeviceEvent {
+        DeviceFailedDuringStore,
     }
 }
 
-/// A volume as one run of the target has it. What it has started is dropped with it.
+/// A volume as one run of the target has it. What it has started on a file is dropped with it.
 pub struct SimulatedVolume {
+    target: usize,
+    fabric: TargetSide,
     storage: Arc<Storage>,
-    gateway: Option<Gateway>,
+    /// As it was named when the volume was opened.
+    cache: [u8; 16],
+    gateway: Option<Arc<Gateway>>,
 }
 
 impl SimulatedVolume {
-    pub fn open(target: usize, storage: &Storage) -> Self {
-        Self { storage: Arc::new(storage.clone()), gateway: Gateway::new(target, storage) }
+    pub fn open(target: usize, storage: &Storage, fabric: TargetSide) -> Self {
+        let gateway = storage.cluster.is_some().then(|| Gateway::start(target, storage));
+        Self { target, fabric, storage: Arc::new(storage.clone()), cache: storage.cache(), gateway }
     }
 }
 
@@ -93,9 +66,7 @@ impl Volume for SimulatedVolume {
     }
 
     fn identity(&self) -> Identity {
-        let volume = [self.storage.index as u8; 16];
-        let lineage = Lineage::new([0; 16], true);
-        Identity { id: VolumeId(volume), lineage }
+        Identity { id: self.storage.id(), lineage: Lineage::new(self.cache, true) }
     }
 
     fn staging_bytes(&self, _: Depth) -> usize {
@@ -104,19 +75,25 @@ impl Volume for SimulatedVolume {
 
     fn plan_queue(&self, _: Depth, buffers: Buffers) -> io::Result<QueueBuilder> {
         let staging = buffers.memories.get(0).unwrap().clone();
-        let storage = Arc::downgrade(&self.storage);
-        let client = self.gateway.as_ref().map(Gateway::client);
-        let build = || {
+        let (storage, cache) = (Arc::downgrade(&self.storage), self.cache);
+        let login = self.gateway.as_deref().map(Gateway::login);
+        let build = move || {
             let (finished, _counted) = (RefCell::default(), Counted::new(Kind::VolumeQueue));
-            let device =
-                Rc::new(Device { storage, client, staging, finished, notifier: Notifier::new() });
+            let device = Rc::new(Device {
+                storage,
+                cache,
+                login,
+                staging,
+                finished,
+                notifier: Notifier::new(),
+            });
             Box::new(JobQueue { device, _counted }) as _
         };
         Ok(Box::new(build))
     }
 
     fn multi_target(&self) -> Option<&dyn MultiTarget> {
-        self.gateway.as_ref().map(|it| it as _)
+        self.gateway.as_deref().map(|gateway| gateway as _)
     }
 
     fn records(&self) -> Records {
@@ -124,15 +101,19 @@ impl Volume for SimulatedVolume {
     }
 
     fn start(&self, step: StorageStep, done: StepDone) {
-        if let Some(gateway) = &self.gateway {
-            return gateway.start(step, done);
+        if matches!(step, StorageStep::StoreClaim(_))
+            && faults::is_on(Fault::FailDevice(self.target))
+        {
+            census::record(DeviceEvent::DeviceFailedDuringStore);
+            self.fabric.fail();
         }
-        let StorageStep::StoreClaim(claim) = step else { panic!("{step:?}") };
+        if let Some(gateway) = &self.gateway {
+            return gateway.take_step(step, done);
+        }
         let storage = Arc::downgrade(&self.storage);
         at(self.storage.draw_finish(), move || {
-            if let Some(storage) = storage.upgrade() {
-                *storage.claim.lock().unwrap() = StoredClaim::Some(claim);
-                done(Ok(None));
+            if let Some(outcome) = storage.upgrade().map(|storage| storage.store(&step)) {
+                at(now() + up_to(ms(4)), || done(outcome.map(|()| None)));
             }
         });
     }
@@ -140,18 +121,37 @@ impl Volume for SimulatedVolume {
 
 struct Device {
     storage: Weak<Storage>,
-    client: Option<Arc<Client>>,
+    cache: [u8; 16],
+    login: Option<Arc<Login>>,
     staging: Memory,
     finished: RefCell<Vec<(Ticket, Status)>>,
     notifier: Notifier,
 }
 
 impl Device {
-    fn carry_out(&self, job: VolumeIo, submitted: Time) {
-        let shared = self.client.as_ref().map(|it| it.storage());
-        let Some(storage) = self.storage.upgrade().or(shared) else { return };
-        if self.client.as_ref().is_some_and(|it| it.is_turned_away()) {
-            return self.finish(job, Status::IO_ERROR);
+    fn start(self: Rc<Self>, job: VolumeIo) {
+        let submitted = now();
+        match self.login.clone() {
+            Some(login) => {
+                login.clone().send_job(job.operation, move |is_let_in| match is_let_in {
+                    true => self.carry_out(&login.storage, job, submitted),
+                    false => self.finish(job, Status::IO_ERROR),
+                })
+            }
+            None => at(self.storage.upgrade().unwrap().draw_finish(), move || {
+                if let Some(storage) = self.storage.upgrade() {
+                    self.carry_out(&storage, job, submitted);
+                }
+            }),
+        }
+    }
+
+    fn carry_out(&self, storage: &Storage, job: VolumeIo, submitted: Time) {
+        if job.operation == Operation::Flush {
+            if storage.cache() != self.cache {
+                return self.finish(job, Status::IO_ERROR);
+            }
+            storage.contents.sync(submitted);
         }
         for within in (0..u64::from(job.bytes)).step_by(BLOCK_BYTES) {
             let pages = || self.staging.span(job.memory_offset + within, BLOCK_BYTES).unwrap();
@@ -183,15 +183,8 @@ struct JobQueue {
 
 impl VolumeQueue for JobQueue {
     fn submit(&mut self, jobs: &[VolumeIo]) -> usize {
-        let (count, storage) = (some_of(jobs.len()), self.device.storage.upgrade().unwrap());
-        for &job in &jobs[..count] {
-            let (device, submitted) = (self.device.clone(), now());
-            let due = device
-                .client
-                .as_ref()
-                .map_or_else(|| storage.draw_finish(), |it| it.send(job.operation));
-            at(due, move || device.carry_out(job, submitted));
-        }
+        let count = some_of(jobs.len());
+        jobs[..count].iter().for_each(|&job| self.device.clone().start(job));
         count
     }
 
@@ -202,7 +195,7 @@ impl VolumeQueue for JobQueue {
     }
 
     fn is_lost(&self) -> bool {
-        self.device.client.as_ref().is_some_and(|it| it.is_lost())
+        self.device.login.as_deref().is_some_and(Login::is_lost)
     }
 
     fn set_memory(&mut self, _: usize, _: Option<Memory>) {

@@ -7,13 +7,14 @@ use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
+use target_rdma::Target;
 use zcstore_os::{Clock, Event};
 
 use crate::faults::{self, Process};
 use crate::resources::{self, Kind};
 use crate::servers::{Server, Thread, WORKERS};
+use crate::storage::Storage;
 use crate::timeline::{self, between, ms, note, now};
-use crate::volume::Storage;
 use crate::{FAULT_PERIOD, wire};
 
 /// Far beyond the end of any run.
@@ -114,6 +115,12 @@ impl World {
             self.servers.iter().all(|server| !server.borrow().is_running())
         });
     }
+}
+
+/// Acts on the target with this index, unless that is down or frozen.
+pub fn with_target<T>(index: usize, act: impl FnOnce(&mut Target) -> Option<T>) -> Option<T> {
+    let world = WORLD.with_borrow(Weak::upgrade).unwrap();
+    act(world.servers[index].borrow_mut().target()?)
 }
 
 /// One initiator's clock.

@@ -30,7 +30,7 @@ pub fn check_blame(error: &Error, stage: Stage, opened: Time) {
         Fault::Cut(_) => *peer == Peer::Target,
         // A fence waits for the volume, and opening and closing wait for a fence only so long.
         Fault::Stall(_) => stage != Stage::DataPath && *peer == Peer::Target,
-        Fault::Pause(_) | Fault::Rename(_) | Fault::TakeOver(_) => false,
+        _ => false,
     };
     let is_fair = faults::any(|it| opened < it.over() && explains(it.fault));
     assert!(is_fair, "{stage:?} blamed a healthy peer: {error}");

@@ -18,8 +18,8 @@ use self::model::{MODEL, ModelContents};
 use self::session::Session;
 use crate::control::Port;
 use crate::faults::Process;
+use crate::storage::Storage;
 use crate::timeline::{self, now};
-use crate::volume::Storage;
 use crate::world::World;
 use crate::{CONTROL_TIMEOUT, FAULT_PERIOD, seeds};
 
@@ -28,7 +28,7 @@ const INITIATORS: usize = 3;
 
 #[test]
 fn every_promise_holds_under_faults() {
-    seeds::run_chosen(QUICK_SEEDS, run);
+    seeds::run_chosen(QUICK_SEEDS, run, &[]);
 }
 
 #[test]
@@ -59,7 +59,7 @@ fn run(seed: u64) -> Vec<String> {
     let initiators =
         Vec::from_iter((0..INITIATORS).map(|it| Rc::new(RefCell::new(Initiator::new(it)))));
     let actors = initiators.iter().map(|it| it.clone() as _).collect();
-    let world = World::new(1, 1, vec![Storage::new(0, ModelContents)], actors);
+    let world = World::new(1, 1, vec![Storage::new(0, ModelContents, false)], actors);
     seeds::play(seed, world, |world| {
         world.run_script();
         serve_the_next_connection(world);

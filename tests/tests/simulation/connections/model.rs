@@ -7,8 +7,9 @@ use std::ops::Range;
 use zcstore_client::{Completion, Error};
 use zcstore_protocol::Operation;
 
+use crate::storage::Contents;
 use crate::timeline::{Time, note};
-use crate::volume::{BLOCK_BYTES, Contents};
+use crate::volume::BLOCK_BYTES;
 
 /// Few, so that requests often meet.
 pub const BLOCKS: usize = 8;

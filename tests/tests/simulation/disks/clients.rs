@@ -6,10 +6,11 @@ use zcstore_client::stepped::SteppedDisk;
 use zcstore_client::{Buffer, Completion, DiskQueue, Error};
 use zcstore_protocol::Operation;
 
-use super::census::{self, Event};
+use super::census::Event;
 use super::contents::RequestId;
 use super::model::{self, DiskId, QueueId};
 use super::requests::Submitted;
+use crate::census;
 use crate::idle_buffer::IdleBuffer;
 use crate::timeline::{note, one_in};
 

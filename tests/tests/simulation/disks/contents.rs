@@ -2,8 +2,9 @@
 
 use super::census;
 use super::model;
+use crate::storage::Contents;
 use crate::timeline::Time;
-use crate::volume::{BLOCK_BYTES, Contents};
+use crate::volume::BLOCK_BYTES;
 
 /// Few, so that requests often overlap.
 pub const BLOCKS: usize = 16;

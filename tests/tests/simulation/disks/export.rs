@@ -11,9 +11,10 @@ use zcstore_protocol::control::ClientId;
 use super::clients::{BUFFERS, Clients};
 use super::model::{self, DiskId};
 use super::requests::BUFFER_BYTES;
-use super::{RELAYS, VOLUMES, census};
+use super::{VOLUMES, census};
 use crate::control::Port;
 use crate::faults::{self, Fault, Process};
+use crate::sequences::RELAYS;
 use crate::timeline::{ms, note, now, one_in};
 use crate::world::{Actor, VirtualClock};
 use crate::{CONTROL_TIMEOUT, IO_TIMEOUT};
@@ -49,7 +50,7 @@ struct Running {
 
 pub struct Export {
     id: ExportId,
-    is_volume_shared: bool,
+    is_multi_target: bool,
     options: DiskOptions,
     state: State,
     running: Option<Running>,
@@ -57,7 +58,7 @@ pub struct Export {
 }
 
 impl Export {
-    pub fn new(id: ExportId, is_volume_shared: bool) -> Self {
+    pub fn new(id: ExportId, is_multi_target: bool) -> Self {
         let mut options = DiskOptions::default();
         options.connection.volume = Some(id.volume.to_string());
         options.connection.io_timeout = IO_TIMEOUT;
@@ -66,7 +67,7 @@ impl Export {
         // With the flag on both exports, the first still must not take the volume back.
         options.take_over = id.is_standby || !one_in(4);
         let state = State::in_memory().unwrap();
-        Self { id, is_volume_shared, options, state, running: None, is_shutting_down: false }
+        Self { id, is_multi_target, options, state, running: None, is_shutting_down: false }
     }
 
     /// It exits for good once its requests have completed.
@@ -151,7 +152,7 @@ impl Export {
         );
         // A dead target still has the lock, or the chosen one has just lost it.
         let is_contended =
-            self.is_volume_shared && matches!(error.cause(), Cause::Locked | Cause::System);
+            self.is_multi_target && matches!(error.cause(), Cause::Locked | Cause::System);
         if !is_away && !is_contended {
             self.check_replaced(error);
         }
@@ -160,7 +161,7 @@ impl Export {
     fn check_failed_request(&mut self, error: &Error) {
         match error {
             Error::Unavailable { .. } if self.options.reconnect_timeout < Duration::MAX => {
-                census::record(census::Event::ReconnectTimeout);
+                crate::census::record(census::Event::ReconnectTimeout);
             }
             _ => self.check_replaced(error),
         }

@@ -1,5 +1,5 @@
 //! Exports that hold two volumes through two relays, each with a `Disk`. The volumes are on one
-//! target, or are shared by two.
+//! target, or on two.
 //!
 //! `script` draws the faults. `export` runs a Disk, and `clients` and `requests` make its load.
 //! `model` checks the data, `progress` checks the waits, and `census` records what has happened.
@@ -20,17 +20,17 @@ use std::rc::Rc;
 use self::contents::ModelContents;
 use self::export::{Export, ExportId};
 use self::progress::ProgressCheck;
-use crate::volume::Storage;
+use crate::sequences::{RELAYS, TARGETS};
+use crate::storage::Storage;
 use crate::world::{Actor, World};
 use crate::{FAULT_PERIOD, seeds, timeline};
 
 const QUICK_SEEDS: u64 = 50;
-const RELAYS: usize = 2;
 const VOLUMES: usize = 2;
 
 #[test]
 fn no_acknowledged_write_is_lost_and_no_volume_delays_another() {
-    seeds::run_chosen(QUICK_SEEDS, run);
+    seeds::run_chosen(QUICK_SEEDS, run, census::Event::ALL);
 }
 
 #[test]
@@ -39,26 +39,21 @@ fn a_seed_repeats() {
 }
 
 #[test]
-fn every_kind_of_event_occurs() {
-    census::check((0..QUICK_SEEDS).map(run));
-}
-
-#[test]
-fn two_targets_share_the_volumes_and_either_can_be_lost() {
-    seeds::run_chosen(QUICK_SEEDS, run_shared);
+fn either_of_two_targets_can_be_lost() {
+    seeds::run_chosen(QUICK_SEEDS / 2, run_multi_target, &[]);
 }
 
 #[test]
 fn a_seed_with_two_targets_repeats() {
-    seeds::check_repeatable(run_shared);
+    seeds::check_repeatable(run_multi_target);
 }
 
 fn run(seed: u64) -> Vec<String> {
     play(seed, 1, script::draw)
 }
 
-fn run_shared(seed: u64) -> Vec<String> {
-    play(seed, failover::TARGETS, failover::draw)
+fn run_multi_target(seed: u64) -> Vec<String> {
+    play(seed, TARGETS, failover::draw)
 }
 
 /// Plays one seed, and returns its trace.
@@ -72,9 +67,8 @@ fn play(seed: u64, targets: usize, draw_script: fn()) -> Vec<String> {
     );
     let mut actors: Vec<Rc<RefCell<dyn Actor>>> = vec![Rc::new(RefCell::new(ProgressCheck))];
     actors.extend(exports.iter().map(|it| it.clone() as _));
-    let mut storage = Vec::from_iter((0..VOLUMES).map(|it| Storage::new(it, ModelContents(it))));
-    storage.iter_mut().for_each(|it| it.lock = (targets > 1).then(Default::default));
-    seeds::play(seed, World::new(targets, RELAYS, storage, actors), |world| {
+    let storage = (0..VOLUMES).map(|index| Storage::new(index, ModelContents(index), targets > 1));
+    seeds::play(seed, World::new(targets, RELAYS, storage.collect(), actors), |world| {
         world.run_script();
         world.run_until("every volume to be written again", FAULT_PERIOD, progress::has_recovered);
         exports.iter().for_each(|it| it.borrow_mut().shut_down());

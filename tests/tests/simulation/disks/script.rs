@@ -1,14 +1,14 @@
-//! Draws the faults for a run with exports. Random faults seldom line up as a lost write needs them
-//! to, so some are drawn as sequences.
+//! Draws the faults for a run with exports.
 
 use std::time::Duration;
 
+use super::VOLUMES;
 use super::export::ExportId;
 use super::progress::PROGRESS_LIMIT;
-use super::{RELAYS, VOLUMES};
+use crate::FAULT_PERIOD;
 use crate::faults::{self, Fault, Incident, Path, Process};
+use crate::sequences::{self, RELAYS, crash_relay, restart, stall_writes};
 use crate::timeline::{Time, between, ms, one_in, up_to};
-use crate::{CONTROL_TIMEOUT, FAULT_PERIOD};
 
 pub fn draw() {
     let mut script = draw_mixture();
@@ -35,49 +35,14 @@ pub fn draw_mixture() -> Vec<Incident> {
 }
 
 fn draw_fault(volume: usize) -> Fault {
-    let relay = fastrand::usize(..RELAYS);
-    let server = if one_in(3) { Process::Target(0) } else { Process::Relay(relay) };
     let export = ExportId { volume, is_standby: one_in(4) }.process();
-    let anyone = if one_in(3) { export } else { server };
-    match fastrand::u8(..11) {
-        0 => Fault::Pause(anyone),
-        1 | 2 => Fault::Freeze(anyone),
-        3..=5 => Fault::Kill(anyone),
-        6 => Fault::Stop(server),
-        7 => Fault::Cut(Path::Link(relay, 0)),
-        8 => Fault::Cut(Path::Fabric(relay, 0)),
-        9 => Fault::TakeOver(volume),
-        _ => Fault::Stall(volume),
-    }
-}
-
-fn restart(process: Process, from: Time) -> Incident {
-    Incident::new(Fault::Kill(process), from, up_to(ms(20)))
+    if one_in(11) { Fault::TakeOver(volume) } else { sequences::draw_fault(0, export, volume) }
 }
 
 /// Whichever of a volume's exports is running restarts.
 fn restart_exports(volume: usize, from: Time) -> Vec<Incident> {
     let exports = ExportId::all().filter(|it| it.volume == volume);
     exports.map(|it| restart(it.process(), from)).collect()
-}
-
-/// A relay's machine crashes, so the target is told late. It may return with another identity.
-fn crash_relay(relay: usize, from: Time) -> Vec<Incident> {
-    let kill = restart(Process::Relay(relay), from);
-    let lag = between(CONTROL_TIMEOUT / 2..CONTROL_TIMEOUT * 2);
-    let cuts = [Path::Link(relay, 0), Path::Fabric(relay, 0)].map(Fault::Cut);
-    let mut incidents = vec![kill];
-    incidents.extend(cuts.map(|fault| Incident { fault, lag, ..kill }));
-    if !one_in(4) {
-        incidents.push(Incident { fault: Fault::Rename(relay), ..kill });
-    }
-    incidents
-}
-
-/// The jobs that the volume gets shortly before `until` may land after a new connection's.
-fn stall_writes(volume: usize, until: Time) -> Incident {
-    let stall = Incident::new(Fault::Stall(volume), until - ms(40), ms(40));
-    Incident { lag: between(CONTROL_TIMEOUT / 2..CONTROL_TIMEOUT * 3 / 2), ..stall }
 }
 
 /// Writes are still in the volume when their Disk connects again.
