@@ -1,7 +1,8 @@
 //! The target: it owns the volumes, and moves payload between them and the initiators' regions.
 //!
-//! `queue/serve.rs` is the whole data path. `control/` sets it up and takes it down, and `claims/`
-//! decides who may write a volume. `load/` turns the configuration into the `catalog/` that is served.
+//! `queue/serve.rs` is the whole data path. `control/` sets it up and takes it down, and
+//! `admission/` decides who may write a volume. `load/` turns the configuration into the `catalog/`
+//! that is served.
 //!
 //! Internal to zcstore: this crate's interface may change in any release.
 

@@ -140,7 +140,7 @@ format!("released the claim of tenant '{tenant}' on host {}, away since {last_co
             let made: SnapshotInfo = call(&socket, &Request::Snapshot { volume, name }, timeout)?;
             (
                 format!(
-                    "made {}; writes were held for {:.1} ms",
+                    "made {}; writes were held for at most {:.1} ms",
                     made.snapshot,
                     made.held_seconds * 1e3
                 ),

@@ -148,7 +148,7 @@ pub struct Eviction {
 pub struct SnapshotInfo {
     /// Where it is.
     pub snapshot: String,
-    /// How long the volume's writes were held.
+    /// How long the volume's writes were held at most.
     pub held_seconds: f64,
 }
 
