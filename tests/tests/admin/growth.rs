@@ -15,7 +15,7 @@ fn resize(site: &Site, bytes: u64) {
 fn every_disk_learns_of_growth_without_reconnecting(wire: Wire) {
     let mut servers = Servers::on(wire, CONFIG);
     let (disk, export) = (
-        servers.open_disk("ann", "disk", Access::ReadWrite).unwrap(),
+        servers.open_disk("ann", "disk", Access::Exclusive).unwrap(),
         servers.export("--read-only"),
     );
     let mut file = DiskFile::new(&disk).unwrap();

@@ -133,7 +133,7 @@ fn a_volume_in_use_goes_only_by_force() {
     let servers = Servers::new();
     let (mut user, mut bystander) = (servers.connect("ann", "disk"), servers.connect("ann", "db"));
     let refusal = servers.reload(&without_disk()).exited(1);
-    refusal.logged(&format!("volume 'disk' would be removed or replaced, and is in use by connection 1 (tenant 'ann', process {} ", std::process::id())).logged("--force");
+    refusal.logged(&format!("volume 'disk' would be removed or replaced, and is in use by connection 1 (tenant 'ann', host {}, process {} ", crate::rig::host_name(), std::process::id())).logged("--force");
     assert_works(&mut user);
 
     let forced = servers.admin("target", "reload --force").exited(0).stdout;

@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 use serde_json::json;
-use zcstore_client::{Cause, Connection, Disk, DiskFile, DiskOptions, Error, Options};
+use zcstore_client::{Access, Cause, Connection, Disk, DiskFile, DiskOptions, Error, Options};
 use zcstore_harness::{
     BlockingIo, Deployment, Process, Wire, private_host, unique_channel, wait_for,
 };
@@ -138,6 +138,7 @@ fn two_volumes_of_one_name_are_an_error_and_a_disk_returns_to_its_own() {
     relay.prints("ready");
     let mut options = DiskOptions::default();
     options.connection = fleet.options("db");
+    options.connection.access = Access::Exclusive;
     let disk = Disk::open(&options).unwrap();
     let mut file = DiskFile::new(&disk).unwrap();
     file.write_at(b"mine", 0).and_then(|()| file.sync()).unwrap();

@@ -25,7 +25,7 @@ fn a_volume_comes_and_goes_while_another_is_in_use() {
     let user = open(&stack, "new").unwrap();
     let refusal = remove().unwrap_err();
     assert!(
-        refusal.starts_with("volume 'new' ") && refusal.contains("(tenant 'default', process"),
+        refusal.starts_with("volume 'new' ") && refusal.contains("(tenant 'default', host"),
         "{refusal}"
     );
     user.close().unwrap();
