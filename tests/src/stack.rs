@@ -190,18 +190,23 @@ impl Stack {
 
     /// A connection with changed options.
     pub fn connect_with(&self, change: impl FnOnce(&mut Options)) -> Result<Connection, Error> {
-        let mut options = Deployment::options(&self.channel);
+        let mut options = self.options();
         change(&mut options);
         Connection::open_on(self.open_channel(), &options)
+    }
+
+    fn options(&self) -> Options {
+        let mut options = Deployment::options(&self.channel);
+        options.device =
+            self.backend.wire.target_and_client_devices().map(|[_, client]| client.into());
+        options
     }
 
     /// A disk with a claim. Its channel is never the awkward one.
     pub fn open_disk(&self) -> Disk {
         let mut options = DiskOptions::default();
-        options.connection = Deployment::options(&self.channel);
+        options.connection = self.options();
         options.connection.access = Access::Exclusive;
-        options.connection.device =
-            self.backend.wire.target_and_client_devices().map(|[_, it]| it.into());
         Disk::open(&options).unwrap()
     }
 

@@ -130,7 +130,7 @@ pub fn run(Flags { socket, timeout, output_format, command }: Flags) -> anyhow::
         }
         Command::Release { volume } => {
             let released: Option<AwayClaim> = call(&socket, &Request::Release { volume }, timeout)?;
-            let text = released.as_ref().map_or("the volume had no claim".into(), |claim| {
+            let text = released.as_ref().map_or("no client had a claim; any writer may have the volume".into(), |claim| {
 let AwayClaim { tenant, host, last_connected, .. } = claim;
 format!("released the claim of tenant '{tenant}' on host {}, away since {last_connected}", known(host.as_ref()))
 });

@@ -105,7 +105,9 @@ impl Forwarder {
                 Err(Error::Peer(format!("sent an unsound segment: {refusal}")))
             }
             Err(refusal) => {
-                recorder.iter_mut().for_each(|it| it.refuse(request.opcode, refusal.status()));
+                if let Some(recorder) = recorder {
+                    recorder.refuse(request.opcode, refusal.status());
+                }
                 Ok(Some(refusal.status()))
             }
         });
@@ -126,7 +128,9 @@ impl Forwarder {
             initiator.push(reply);
             Ok(())
         });
-        recorder.iter_mut().for_each(Recorder::publish);
+        if let Some(recorder) = recorder {
+            recorder.publish();
+        }
         // Replies that came ahead of a failure are still delivered.
         let replied = initiator.send().map_err(HopError::channel)?;
         let heard = heard.map_err(HopError::fabric)?;

@@ -69,8 +69,8 @@ pub enum Event<K> {
     StepEnded(StepOutcome),
     /// This target has lost its hold on the storage.
     Lost(Problem),
-    /// What other targets have made of the volume lately.
-    Observed(Inspection),
+    /// What other targets have made of the volume, as of this time.
+    Observed(Inspection, Timestamp),
 
     /// Keep every change from the volume, for a snapshot. Ends with [`Action::WritesHeld`].
     HoldWrites,

@@ -49,9 +49,9 @@ pub struct Admissions<K> {
 }
 
 impl<K: Copy + Ord> Admissions<K> {
-    pub fn new(volume: VolumeId, records: Records, is_multi_target: bool) -> Self {
+    pub fn new(volume: VolumeId, records: Records, is_multi_target: bool, now: Timestamp) -> Self {
         Self {
-            standing: Standing { volume, records, members: Members::new() },
+            standing: Standing { volume, records, members: Members::new(), maybe_used_at: now },
             is_store_behind: false,
             lock: is_multi_target.then_some(Lock::Closed),
             is_used_elsewhere: false,
@@ -81,8 +81,12 @@ impl<K: Copy + Ord> Admissions<K> {
             Event::Command(command) => self.tasks.push_back(Task::Command(command)),
             Event::StepEnded(outcome) => self.on_step_ended(outcome),
             Event::Lost(problem) => self.on_lost(problem),
-            Event::Observed(inspection) if !self.has_lock() => drop(self.learn(inspection)),
-            Event::Observed(_) => {}
+            Event::Observed(inspection, now) if !self.has_lock() => {
+                if matches!(self.learn(inspection), LockState::Target(_)) {
+                    self.standing.maybe_used_at = now;
+                }
+            }
+            Event::Observed(..) => {}
             Event::HoldWrites => {
                 let writers = self.hold.insert(self.standing.members.all_writers().collect());
                 self.actions.extend(writers.iter().copied().map(Action::Hold));
@@ -125,6 +129,11 @@ impl<K: Copy + Ord> Admissions<K> {
 
     pub fn claim_summary(&self) -> Option<ClaimSummary> {
         self.standing.claim_summary(self.is_used_elsewhere)
+    }
+
+    /// Whether writers are refused because nobody can tell who has the claim.
+    pub fn is_claim_unreadable(&self) -> bool {
+        self.standing.records.claim == StoredClaim::Unreadable
     }
 
     /// Whether a connection would take the place of one that is there.

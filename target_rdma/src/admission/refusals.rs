@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use jiff::Timestamp;
 use zcstore_protocol::control::{Cause, Fault, Role, Text};
-use zcstore_volume::{Claimant, LockOwner, Problem, Tenure};
+use zcstore_volume::{Claimant, LockOwner, Problem};
 
 use super::events::{Applicant, Right};
 
@@ -90,15 +90,12 @@ pub fn claimed(Applicant { right, description, .. }: &Applicant) -> Fault {
     refusal(Cause::Claimed, reason)
 }
 
-pub fn claimed_by_absent(Claimant { tenure, since, tenant, host, .. }: &Claimant) -> Fault {
-    let time = Timestamp::from_second(*since as i64).unwrap_or_default();
-    let last = match tenure {
-        Tenure::Connected => format!("connected at {time}, and has not been seen to leave"),
-        _ => format!("was last connected at {time}"),
-    };
+pub fn claimed_by_absent(Claimant { tenant, host, .. }: &Claimant, since: u64) -> Fault {
+    let time = Timestamp::from_second(since as i64).unwrap_or_default();
     let reason = format_args!(
-        "refuses a second writer: the volume is claimed by tenant '{tenant}' on host '{}', which \
-         {last}; if that client will not return, use --take-over, or {RELEASE}",
+        "refuses a second writer: the volume is claimed by tenant '{tenant}' on host '{}', which was \
+         last connected at {time}; start that client again with its own state file, or if it will \
+         not return, use --take-over, or {RELEASE}",
         Text::of(host)
     );
     refusal(Cause::Claimed, reason)

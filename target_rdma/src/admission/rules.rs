@@ -15,6 +15,8 @@ pub struct Standing<K> {
     pub volume: VolumeId,
     pub records: Records,
     pub members: Members<K>,
+    /// The latest time at which another run or another target may have had a writer.
+    pub maybe_used_at: Timestamp,
 }
 
 impl<K: Copy + Ord> Standing<K> {
@@ -29,6 +31,15 @@ impl<K: Copy + Ord> Standing<K> {
     /// The client that keeps other writers out even while it is away.
     pub fn lasting_claimant(&self) -> Option<&Claimant> {
         self.claimant().filter(|it| it.tenure != Tenure::Transient && !self.is_evicted(it.id))
+    }
+
+    /// When a claim's client was last connected. If nobody saw it leave, this errs on the late side, so
+    /// that a client which was there a moment ago never looks long gone.
+    fn away_since(&self, claimant: &Claimant) -> u64 {
+        match claimant.tenure {
+            Tenure::Connected => claimant.since.max(self.maybe_used_at.as_second() as u64),
+            _ => claimant.since,
+        }
     }
 
     fn is_evicted(&self, client: ClientId) -> bool {
@@ -59,7 +70,7 @@ impl<K: Copy + Ord> Standing<K> {
             Intent::New => match (rival, self.lasting_claimant()) {
                 (Some(rival), _) => Err(refusals::claimed(rival)),
                 (None, Some(absent)) if absent.id != applicant.client.id => {
-                    Err(refusals::claimed_by_absent(absent))
+                    Err(refusals::claimed_by_absent(absent, self.away_since(absent)))
                 }
                 _ if self.records.claim == StoredClaim::Unreadable => {
                     Err(refusals::cannot_tell_holder())
@@ -177,7 +188,7 @@ impl<K: Copy + Ord> Standing<K> {
         Some(ClaimSummary {
             tenant: Text::of(&claimant.tenant),
             host: Text::of(&claimant.host),
-            away_since: (!is_connected).then_some(claimant.since),
+            away_since: (!is_connected).then(|| self.away_since(claimant)),
         })
     }
 }

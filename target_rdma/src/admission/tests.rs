@@ -14,6 +14,8 @@ const VOLUME: VolumeId = VolumeId([7; 16]);
 const A: ClientId = ClientId([1; 16]);
 const B: ClientId = ClientId([2; 16]);
 const NOBODY: [u32; 0] = [];
+/// When every run of the target starts.
+const STARTED: i64 = 5000;
 const VISITOR: u32 = 99;
 
 /// A volume whose storage takes each step at once, unless it is stuck.
@@ -36,7 +38,12 @@ impl Rig {
     }
 
     fn on(stored: Records, lock: Option<LockState>) -> Self {
-        let admissions = Admissions::new(VOLUME, stored.clone(), lock.is_some());
+        let admissions = Admissions::new(
+            VOLUME,
+            stored.clone(),
+            lock.is_some(),
+            Timestamp::from_second(STARTED).unwrap(),
+        );
         let (is_stuck, started, taken, actions) = Default::default();
         Self { admissions, stored, lock, is_stuck, failure: |_| None, started, taken, actions }
     }
@@ -312,6 +319,25 @@ fn a_refusal_says_who_is_away_since_when_and_what_to_do() {
     let Some(Action::Refuse(1, fault)) = rig.actions.pop() else { panic!("it is not refused") };
     for part in ["tenant 'db' on host 'h1'", "at 1970-01-02T00:00:00Z", "--take-over", "release"] {
         assert!(fault.to_string().contains(part), "{fault}");
+    }
+}
+
+#[test]
+fn a_client_that_nobody_saw_leave_never_looks_long_gone() {
+    let mut rig = Rig::new();
+    rig.connect(1, export(A, 1, Intent::New)).unwrap();
+    let away_since = |rig: &Rig| rig.admissions.claim_summary().unwrap().away_since;
+    let mut standby = rig.peer(LockState::Free);
+    rig.restart();
+    assert_eq!(away_since(&rig), Some(STARTED as u64));
+
+    for (lock, time, expected) in [
+        (LockState::Target(owner_named("peer")), 6000, None),
+        (LockState::Abandoned(owner_named("peer")), 7000, Some(6000)),
+    ] {
+        let seen = Inspection { volume: VOLUME, lock, records: rig.stored.clone() };
+        standby.send(Event::Observed(seen, Timestamp::from_second(time).unwrap()));
+        assert_eq!(away_since(&standby), expected);
     }
 }
 

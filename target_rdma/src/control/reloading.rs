@@ -92,6 +92,7 @@ impl Target {
     /// Returns the former catalog.
     pub(super) fn install(&mut self, catalog: Catalog) -> Catalog {
         self.volumes.values_mut().for_each(|it| it.is_in_catalog = false);
+        let now = self.date();
         for served in catalog.volumes() {
             let new = || {
                 self.fair_share.add_own(served.footprint());
@@ -102,7 +103,7 @@ impl Target {
                     }));
                     served.capacity.reset(served.volume.geometry().capacity);
                 }
-                VolumeState::new(served.clone())
+                VolumeState::new(served.clone(), now)
             };
             self.volumes.entry(served.key).or_insert_with(new).is_in_catalog = true;
         }

@@ -3,8 +3,9 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Arc, mpsc};
 
-use zcstore_protocol::control::Location;
+use jiff::Timestamp;
 use zcstore_protocol::control::link::Answer;
+use zcstore_protocol::control::{Cause, Location};
 use zcstore_volume::{Problem, StorageEvent};
 
 use super::connection::{ConnectionKey, Event, MapId, State};
@@ -31,11 +32,16 @@ pub struct VolumeState {
 }
 
 impl VolumeState {
-    pub fn new(served: Arc<ServedVolume>) -> Self {
+    pub fn new(served: Arc<ServedVolume>, now: Timestamp) -> Self {
         let volume = &served.volume;
         let is_multi_target = volume.multi_target().is_some();
         Self {
-            admissions: Admissions::new(volume.identity().id, volume.records(), is_multi_target),
+            admissions: Admissions::new(
+                volume.identity().id,
+                volume.records(),
+                is_multi_target,
+                now,
+            ),
             served,
             is_in_catalog: true,
             connections: BTreeSet::new(),
@@ -58,7 +64,13 @@ impl VolumeState {
     }
 
     pub fn problem(&self) -> Option<Problem> {
-        self.served.volume.multi_target()?.problem()
+        let unreadable = || Problem {
+            cause: Cause::Claimed,
+            why: "its claim cannot be read, so it takes no writer until a take-over or a release"
+                .into(),
+        };
+        let of_storage = self.served.volume.multi_target().and_then(|storage| storage.problem());
+        of_storage.or_else(|| self.admissions.is_claim_unreadable().then(unreadable))
     }
 
     /// Whether it has no connection, and nothing left to do for one.
@@ -113,7 +125,7 @@ impl Target {
                 self.tell_admissions(id, admission::Event::Lost(problem))
             }
             StorageEvent::Observed(seen) => {
-                self.tell_admissions(id, admission::Event::Observed(seen))
+                self.tell_admissions(id, admission::Event::Observed(seen, self.date()))
             }
             StorageEvent::Resized => self.follow_size(id),
         }

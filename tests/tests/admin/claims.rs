@@ -72,7 +72,10 @@ fn a_claim_whose_client_is_away_is_shown_until_an_operator_releases_it() {
     servers.admin("target", "release nothing").exited(2).logged("there is no volume 'nothing'");
     let released = servers.admin("target", "release disk --output-format json").exited(0).json();
     assert_eq!(released["released"], *listed);
-    assert_prints(servers.admin("target", "release disk"), &["the volume had no claim"]);
+    assert_prints(
+        servers.admin("target", "release disk"),
+        &["no client had a claim; any writer may have the volume"],
+    );
     servers.restart_target();
     assert_eq!((away(&servers), claim(&servers, "disk")), (json!([]), Ok(())));
 }
@@ -106,6 +109,20 @@ fn a_copy_of_a_file_inherits_neither_its_claim_nor_its_evictions() {
     servers.reload(&CONFIG.replace("disk.img", "copy.img")).exited(0);
     assert_eq!((away(&servers), claim(&servers, "disk")), (json!([]), Ok(())));
     evicted.start(&servers, "").prints("ready");
+}
+
+#[test]
+fn a_damaged_claim_shows_in_status_and_a_release_repairs_it() {
+    let mut servers = Servers::new();
+    let (image, flags) = (servers.site.path("disk.img"), rustix::fs::XattrFlags::empty());
+    rustix::fs::setxattr(image, "user.zcstore.claim", b"junk\n", flags).unwrap();
+    servers.restart_target();
+    let status = || servers.tool("status --volume disk --interval 1ms").wait().exited(0).stdout;
+    assert_eq!(claim(&servers, "disk"), Err(Cause::Claimed));
+    assert!(status().contains("its claim cannot be read"));
+    servers.admin("target", "release disk").exited(0);
+    assert!(!status().contains("cannot be read"));
+    assert_eq!(claim(&servers, "disk"), Ok(()));
 }
 
 fn fill(disk: &FileSystem) {

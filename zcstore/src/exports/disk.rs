@@ -16,6 +16,9 @@ use super::state::State;
 /// How long an export that is stopping waits for its last flush.
 const FLUSH_TIME: Duration = Duration::from_millis(700);
 
+const MAY_STAY_CLAIMED: &str = "the volume may stay claimed until this export is started and \
+     stopped again, or until `zcstore admin --socket SOCKET release VOLUME` is run at the target";
+
 /// Its claim outlasts the process. So even an export that fails must end by calling
 /// [`close`](Self::close), or [`leave`](Self::leave) if its user is still there.
 #[must_use]
@@ -65,15 +68,14 @@ impl ExportedDisk {
         self.check_not_given_up()?;
         let had_claim = self.is_only_writer();
         if !self.is_flushed() {
-            self.flush().context("some changes have not been flushed")?;
+            let claim = if had_claim { ", so the export keeps its claim" } else { "" };
+            self.flush().with_context(|| format!("some changes have not been flushed{claim}"))?;
         } else if had_claim && self.status() != DiskStatus::Connected {
             // This waits a moment for the connection that a release takes.
             let _ = self.flush();
         }
         match Disk::clone(&self).close() {
-            Err(error) if had_claim => log::warn!(
-                "{error}; to free the volume, start and stop this export again, or run `zcstore admin release` on the target's machine"
-            ),
+            Err(error) if had_claim => log::warn!("{error}; {MAY_STAY_CLAIMED}"),
             Err(error) => log::warn!("{error}"),
             Ok(()) => {}
         }

@@ -88,8 +88,10 @@ impl ConnectionTables {
 
     /// Frees the id of a queue whose task has gone.
     pub fn remove_queue(&mut self, task: TaskId) {
-        let index = self.queues.iter().find(|(_, it)| it.0 == task).map(|(index, _)| index);
-        index.into_iter().for_each(|index| drop(self.queues.set(index, None)));
+        let found = self.queues.iter().find(|(_, queue)| queue.0 == task);
+        if let Some((index, _)) = found {
+            self.queues.set(index, None);
+        }
         self.confirm(task);
     }
 

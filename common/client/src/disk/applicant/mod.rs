@@ -6,7 +6,7 @@
 use std::fmt::Display;
 
 use zcstore_protocol::control::channel::Call;
-use zcstore_protocol::control::{Cause, ClientId, Features, Host, Intent, Role, Text};
+use zcstore_protocol::control::{Cause, ClientId, Features, Host, Intent, Role, Text, shown_name};
 
 use super::identity::Identity;
 use super::options::{DiskOptions, Purpose};
@@ -66,7 +66,11 @@ impl Applicant {
             }
             None if identity.volume.is_none() => applicant.start_afresh(),
             None if identity.access != access => applicant.abandon(
-                format_args!("its access was {:?}, not {access:?}", identity.access),
+                format_args!(
+                    "its access was {}, not {}",
+                    name_of(identity.access),
+                    name_of(access)
+                ),
                 Cause::Invalid,
             )?,
             None if options.start_afresh && applicant.state.durability().has_failed() => {
@@ -176,6 +180,11 @@ impl Applicant {
                 );
             }
             _ if has_lost_volume && self.identity.volume.is_some() && !self.is_releasing => {
+                let (was, is) = (self.state.volume_name(), self.volume_name());
+                if cause == Cause::OtherVolume && self.identity.may_hold_claim && was != is {
+                    let [was, is] = [&was, &is].map(|name| shown_name(name.as_str()));
+                    return self.abandon(format_args!("its volume was '{was}', not '{is}'"), cause);
+                }
                 return self.abandon(&error, cause);
             }
             _ => {
@@ -249,7 +258,13 @@ impl Applicant {
         let keeps_claim = self.options.connection.access == Access::Exclusive
             && self.state.volume_name() == self.volume_name();
         self.is_releasing = self.identity.may_hold_claim && !keeps_claim;
-        if !self.is_releasing {
+        if self.is_releasing {
+            let name = self.state.volume_name();
+            log::warn!(
+                "releasing this client's claim on volume '{}', which it no longer asks for",
+                shown_name(name.as_str())
+            );
+        } else {
             self.forget_volume();
         }
     }
@@ -279,6 +294,14 @@ impl Applicant {
 
     fn volume_name(&self) -> Text {
         Text::of(self.options.connection.volume.as_deref().unwrap_or_default())
+    }
+}
+
+fn name_of(access: Access) -> &'static str {
+    match access {
+        Access::ReadWrite => "shared",
+        Access::ReadOnly => "read-only",
+        Access::Exclusive => "exclusive",
     }
 }
 

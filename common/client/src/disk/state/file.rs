@@ -93,6 +93,7 @@ fn open(path: &Path) -> io::Result<(LockedFile, Memory)> {
         fill(file).inspect_err(|_| _ = file.set_len(0))?;
     }
     check(file)?;
+    unshare(file)?;
     let words = Memory::of_locked_file(file, FILE_BYTES)?;
     Ok((locked, words))
 }
@@ -104,6 +105,13 @@ fn fill(file: &File) -> io::Result<()> {
     file.sync_data()
 }
 
+/// A block that a copy of the file shares needs new room at its next change.
+fn unshare(file: &File) -> io::Result<()> {
+    let mut bytes = [0; FILE_BYTES];
+    file.read_exact_at(&mut bytes, 0)?;
+    file.write_all_at(&bytes, 0)
+}
+
 /// Accepts an empty file, or a whole state file of a known version.
 fn check(mut file: &File) -> io::Result<()> {
     let metadata = file.metadata()?;
@@ -112,7 +120,9 @@ fn check(mut file: &File) -> io::Result<()> {
     file.take(8 * (VERSION_WORD as u64 + 1)).read_to_end(&mut header)?;
     let version = header.strip_prefix(&MAGIC).map(|found| found.try_into().map(u64::from_le_bytes));
     match version {
-        None if !header.is_empty() => Err(unfit("it is not a state file; choose another path")),
+        None if !header.is_empty() => {
+            Err(unfit("it is not a state file; choose another path, or remove it if it was one"))
+        }
         _ if metadata.uid() != UserId::ours().0 => {
             Err(unfit("it belongs to another user; choose another path"))
         }

@@ -272,7 +272,9 @@ fn check_other_uses(
     if !read_only && probe::is_in_memory(file, metadata) {
         warn("it is on tmpfs, so its data is lost when the machine restarts");
     }
-    foreign_format_of(file).iter().for_each(|it| warn(it));
+    if let Some(format) = foreign_format_of(file) {
+        warn(&format);
+    }
     Ok(())
 }
 

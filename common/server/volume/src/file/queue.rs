@@ -185,15 +185,19 @@ impl VolumeQueue for FileQueue {
     }
 
     fn reap(&mut self, finished: &mut [(Ticket, Status)]) -> usize {
-        self.ring.iter_mut().for_each(DiskRing::submit);
+        if let Some(ring) = &mut self.ring {
+            ring.submit();
+        }
         let next = || self.pop().or_else(|| self.from_threads.try_recv().ok());
         let count = finished
             .iter_mut()
             .zip(std::iter::from_fn(next))
             .map(|(place, job)| *place = job)
             .count();
-        if std::mem::take(&mut self.must_wake) {
-            self.threads.ring.iter().for_each(RingThread::wake);
+        if std::mem::take(&mut self.must_wake)
+            && let Some(ring) = &self.threads.ring
+        {
+            ring.wake();
         }
         count
     }
