@@ -118,6 +118,8 @@ pub struct Stack {
     pub volume: Arc<ServedVolume>,
     address: String,
     backend: Backend,
+    /// Has a file volume and its records. It goes after the target.
+    _folder: Option<tempfile::TempDir>,
 }
 
 impl Stack {
@@ -140,8 +142,10 @@ impl Stack {
         let folder = tempfile::tempdir().unwrap();
         let (path, capacity) = (folder.path().join("volume"), Some(Self::CAPACITY as u64));
         let file = FileRequest { path, capacity, block_size: Some(512), read_only: false }.open();
-        let tuning = Tuning { io_uring: backend.store != Store::FileByThreads, ..tuning };
-        Self::serving(backend, FileVolume::new(file.unwrap(), tuning).unwrap())
+        let (io_uring, state_folder) =
+            (backend.store != Store::FileByThreads, Some(folder.path().into()));
+        let volume = FileVolume::new(file.unwrap(), Tuning { io_uring, state_folder, ..tuning });
+        Self { _folder: Some(folder), ..Self::serving(backend, volume.unwrap()) }
     }
 
     /// A stack with a late volume, and the handle that steers it.
@@ -162,7 +166,7 @@ impl Stack {
 
         let (relay, channel) = start_relay(backend, address.clone());
         let (handle, volume) = started.recv().unwrap();
-        Self { relay, target, channel, handle, volume, address, backend }
+        Self { relay, target, channel, handle, volume, address, backend, _folder: None }
     }
 
     /// Has the target serve these volumes beside its first, unless it refuses.
