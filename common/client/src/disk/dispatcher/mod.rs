@@ -5,17 +5,18 @@
 
 mod parts;
 mod request;
+mod slots;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
 
-use slab::Slab;
 use zcstore_protocol::{Geometry, Operation, VolumeOffset};
 
 use self::parts::InFlight;
 use self::request::Sequence;
 pub use self::request::{Bytes, PendingRequest};
+use self::slots::Slots;
 use super::exclusion::{Member, Reservation};
 use super::segments::Segments;
 use super::split::Method;
@@ -72,7 +73,7 @@ pub trait Port<B> {
 }
 
 pub struct Dispatcher<B> {
-    requests: Slab<PendingRequest<B>>,
+    requests: Slots<PendingRequest<B>>,
     next_sequence: Sequence,
     /// The requests that have parts to send.
     waiting: VecDeque<RequestId>,
@@ -82,7 +83,7 @@ pub struct Dispatcher<B> {
     /// The requests that later ones must follow, and the later ones that have stepped aside for them.
     predecessors: Vec<RequestId>,
     followers: Vec<RequestId>,
-    parts: Slab<InFlight<B>>,
+    parts: Slots<InFlight<B>>,
     /// They stay in their places until they are taken back.
     finished: Vec<RequestId>,
 }
@@ -91,13 +92,13 @@ impl<B: Bytes> Dispatcher<B> {
     /// One that allocates nothing more, with up to `depth` requests and `slots` parts in flight.
     pub fn new(depth: usize, slots: usize) -> Self {
         Self {
-            requests: Slab::with_capacity(depth),
+            requests: Slots::with_capacity(depth),
             next_sequence: Sequence::default(),
             waiting: VecDeque::with_capacity(depth),
             reservation: None,
             predecessors: Vec::with_capacity(depth),
             followers: Vec::with_capacity(depth),
-            parts: Slab::with_capacity(slots),
+            parts: Slots::with_capacity(slots),
             finished: Vec::with_capacity(depth),
         }
     }
@@ -132,9 +133,13 @@ impl<B: Bytes> Dispatcher<B> {
         self.waiting.push_back(id);
     }
 
+    /// Forgets the requests that have finished. `each` takes what it needs out of them.
     #[inline]
-    pub fn take_finished(&mut self) -> impl Iterator<Item = PendingRequest<B>> {
-        self.finished.drain(..).map(|id| self.requests.remove(id.0))
+    pub fn take_finished(&mut self, mut each: impl FnMut(&mut PendingRequest<B>)) {
+        for id in &self.finished {
+            each(&mut self.requests[id.0]);
+        }
+        self.requests.vacate(self.finished.drain(..).map(|id| id.0));
     }
 
     /// Makes requests that are submitted from now on wait for the chosen changes that they overlap.
@@ -179,10 +184,10 @@ impl<B: Bytes> Dispatcher<B> {
     /// land until the next connection has been admitted.
     pub fn restart(&mut self, member: &Member<B>) {
         self.release_reservation(Some(member));
-        for InFlight { request, part, .. } in self.parts.drain() {
+        self.parts.drain(|InFlight { request, part, .. }| {
             let request = &mut self.requests[request.0];
             request.is_exposed |= part.method == Method::Direct && request.operation.has_payload();
-        }
+        });
         self.waiting.clear();
         self.followers.clear();
         for (index, request) in unfinished(&mut self.requests) {
@@ -214,22 +219,27 @@ impl<B: Bytes> Dispatcher<B> {
         self.finish_if_done(id);
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish_if_done(&mut self, id: RequestId) {
         let request = &self.requests[id.0];
         if !request.is_finished() {
             return;
         }
         if request.precedes.is_some() {
-            self.predecessors.retain(|&earlier| earlier != id);
-            self.waiting.extend(self.followers.drain(..));
+            self.let_followers_go(id);
         }
         self.finished.push(id);
+    }
+
+    #[cold]
+    fn let_followers_go(&mut self, predecessor: RequestId) {
+        self.predecessors.retain(|&earlier| earlier != predecessor);
+        self.waiting.extend(self.followers.drain(..));
     }
 }
 
 fn unfinished<B>(
-    requests: &mut Slab<PendingRequest<B>>,
+    requests: &mut Slots<PendingRequest<B>>,
 ) -> impl Iterator<Item = (usize, &mut PendingRequest<B>)> {
     requests.iter_mut().filter(|(_, request)| !request.is_finished())
 }

@@ -60,12 +60,17 @@ impl<B: Bytes> Dispatcher<B> {
         port: &mut impl Port<B>,
         durability: Durability<'_>,
     ) -> bool {
-        let (request, slot) = (&mut self.requests[id.0], self.parts.vacant_key());
+        let (request, slot) = (&mut self.requests[id.0], self.parts.next_index());
         if self.parts.len() >= port.member().slots() || !port.adopt(request) {
             return false;
         }
         let member = port.member();
-        let changed = if request.operation.modifies() { part.blocks.clone() } else { 0..0 };
+        // Only a client with the claim patches blocks, and has to keep other changes from those.
+        let changed = if request.operation.modifies() && port.has_claim() {
+            part.blocks.clone()
+        } else {
+            0..0
+        };
         let needs_no_reservation = part.method == Method::Direct
             && self.reservation.is_none()
             && (changed.is_empty() || member.try_publish(slot, &changed));
@@ -106,7 +111,7 @@ impl<B: Bytes> Dispatcher<B> {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, id: PartId, port: &mut impl Port<B>) {
         let InFlight { request, part, operation, reservation, .. } = &self.parts[id.0];
         let request = &mut self.requests[request.0];
@@ -131,7 +136,8 @@ impl<B: Bytes> Dispatcher<B> {
             }
         };
         if let Err(error) = sent {
-            self.end_part(id, Err(error), port);
+            request.error.get_or_insert(error.into());
+            self.end_part(id, port);
         }
     }
 
@@ -160,6 +166,11 @@ impl<B: Bytes> Dispatcher<B> {
         }
         for &(id, status) in replies {
             let InFlight { request, part, operation, reservation, mark } = &mut self.parts[id.0];
+            // Nearly every reply is one of these.
+            if status == Status::OK && reservation.is_none() && *operation != Operation::Flush {
+                self.end_part(id, port);
+                continue;
+            }
             let (request, mut result) = (&mut self.requests[request.0], Error::unless_ok(status));
             match (*operation, reservation) {
                 _ if result.is_err() => {}
@@ -179,22 +190,23 @@ impl<B: Bytes> Dispatcher<B> {
                 }
                 _ => {}
             }
-            self.end_part(id, result, port);
+            if let Err(error) = result {
+                request.error.get_or_insert(error.into());
+            }
+            self.end_part(id, port);
         }
     }
 
-    #[inline]
-    fn end_part(&mut self, id: PartId, result: Result<(), Error>, port: &impl Port<B>) {
-        let InFlight { request: request_id, reservation, .. } = self.parts.remove(id.0);
-        match reservation {
+    #[inline(always)]
+    fn end_part(&mut self, id: PartId, port: &impl Port<B>) {
+        let part = &mut self.parts[id.0];
+        let request_id = part.request;
+        match part.reservation.take() {
             Some(reservation) => port.member().release(reservation),
             None => port.member().withdraw(id.0),
         }
-        let request = &mut self.requests[request_id.0];
-        request.parts_in_flight -= 1;
-        if let Err(error) = result {
-            request.error.get_or_insert(error.into());
-        }
+        self.parts.vacate([id.0]);
+        self.requests[request_id.0].parts_in_flight -= 1;
         self.finish_if_done(request_id);
     }
 }

@@ -79,6 +79,12 @@ impl<B> PendingRequest<B> {
         }
     }
 
+    /// Moves one that has finished out of its place.
+    pub fn take(&mut self) -> Self {
+        let finished = Self { next: None, ..Self::new(self.operation, 0..0, 0, None, 0) };
+        std::mem::replace(self, finished)
+    }
+
     #[inline]
     pub(super) fn is_finished(&self) -> bool {
         self.next.is_none() && self.parts_in_flight == 0

@@ -223,22 +223,24 @@ impl DiskQueue {
             return 0;
         }
         let before = completions.len();
-        for mut request in self.dispatcher.take_finished() {
-            self.copied += u64::from(request.was_copied && request.operation.has_payload());
+        self.dispatcher.take_finished(|request| {
+            if request.was_copied && request.operation.has_payload() {
+                self.copied += 1;
+            }
             if request.is_exposed && !request.segments.is_empty() {
-                self.unreleased.push(request);
-                continue;
+                return self.unreleased.push(request.take());
             }
             if request.segments.0.capacity() > 0 {
                 request.segments.0.clear();
                 self.spare_lists.push(std::mem::take(&mut request.segments));
             }
-            completions.push(completion(request, &self.core));
-        }
+            complete(request, &self.core, completions);
+        });
         if !self.unreleased.is_empty() && !self.core.state.is_memory_reachable(Some(self.last_lost))
         {
-            completions
-                .extend(self.unreleased.drain(..).map(|request| completion(request, &self.core)));
+            for mut request in self.unreleased.drain(..) {
+                complete(&mut request, &self.core, completions);
+            }
         }
         if self.dispatcher.is_idle() {
             (self.held_since, self.quiet_since) = (None, None);
@@ -278,11 +280,12 @@ fn checked_depth(depth: usize) -> Result<Depth, Error> {
 }
 
 #[inline]
-fn completion(request: PendingRequest<Buffer>, core: &Core) -> Completion {
+fn complete(request: &mut PendingRequest<Buffer>, core: &Core, completions: &mut Vec<Completion>) {
     if request.error.is_some() || request.is_exposed {
-        return failure(request, core);
+        return completions.push(failure(request.take(), core));
     }
-    Completion { user_data: request.user_data, result: Ok(()), buffer: request.buffer }
+    let (user_data, buffer) = (request.user_data, request.buffer.take());
+    completions.push(Completion { user_data, result: Ok(()), buffer });
 }
 
 #[cold]

@@ -174,7 +174,7 @@ impl DataPath {
     }
 
     /// Queues one message of a part, whose data is at this offset of a region.
-    #[inline]
+    #[inline(always)]
     fn push(
         &mut self,
         part: PartId,

@@ -182,6 +182,8 @@ impl Rig {
     }
 
     pub fn finished(&mut self, queue: usize) -> Vec<PendingRequest<Vec<u8>>> {
-        self.queues[queue].0.take_finished().collect()
+        let mut finished = Vec::new();
+        self.queues[queue].0.take_finished(|request| finished.push(request.take()));
+        finished
     }
 }
