@@ -92,7 +92,12 @@ impl RecordStore {
         padded.resize(padded.len().max(self.room - 1), b' ');
         padded.push(b'\n');
         match &self.place {
-            Place::Attribute(name) => Ok(fsetxattr(volume, name, &padded, XattrFlags::empty())?),
+            Place::Attribute(name) => {
+                let set = |value| fsetxattr(volume, name, value, XattrFlags::empty());
+                // On ext4 with 1 KiB blocks, the records fit only without some of their padding.
+                Ok(set(&padded)
+                    .or_else(|error| if error == Errno::NOSPC { set(line) } else { Err(error) })?)
+            }
             Place::File(path) => write_file(path, &padded),
             Place::Nowhere => Err(io::Error::other("there is none")),
         }
