@@ -140,6 +140,7 @@ fn connect(flags: &Flags) -> anyhow::Result<Connection> {
     }
     let mut options =
         flags.client.options(flags.common.fabric.device.as_deref(), flags.common.control_timeout);
+    options.allow_scratch = true;
     if flags.read_percent() == 100 {
         options.access = Access::ReadOnly;
     }

@@ -114,7 +114,7 @@ impl Workload {
         if read_percent < 100 && volume.read_only {
             return Err(Usage::new("the volume is read-only; use --operation read"));
         }
-        if read_percent < 100 && volume.durable && !flags.allow_overwrite {
+        if read_percent < 100 && !volume.scratch && !flags.allow_overwrite {
             return Err(Usage::new(
                 "this load writes, and would destroy the data that the volume stores; give \
                  --allow-overwrite if you mean that",

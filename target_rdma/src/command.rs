@@ -1,6 +1,5 @@
 //! The target's command line.
 
-use std::env;
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::path::PathBuf;
@@ -13,9 +12,9 @@ use clap::{CommandFactory, Parser};
 use zcstore_admin::AdminFlags;
 use zcstore_cli::{
     CommonFlags, Invocation, MetricsFlags, RdmaFlags, Release, exit_at_once, prepare_for_writeback,
-    run_program, say, say_ready, stats, units,
+    run_program, say, say_ready, stats, units, usual_state_folder,
 };
-use zcstore_os::{Clock, SystemClock, UserId, disk, host, outwait_predecessor};
+use zcstore_os::{Clock, SystemClock, disk, host, outwait_predecessor};
 use zcstore_protocol::Incarnation;
 use zcstore_protocol::control::Role;
 use zcstore_transport::TargetFabric;
@@ -45,8 +44,8 @@ Sizes are written as 4096, 4k or 1.5G (powers of 1024), times as 500ms or 2s.";
 /// their requests through a relay (`comch_to_rdma`), and the target moves the data straight between
 /// the volume and the client's memory.
 ///
-/// With no flags, the target serves a 256 MiB volume in memory to relays on this machine. It prints
-/// "listening on ADDRESS:PORT" when it is ready.
+/// With no flags, the target serves a scratch volume of 256 MiB, for benchmarks, to relays on this
+/// machine. It prints "listening on ADDRESS:PORT" when it is ready.
 #[derive(Debug, Parser)]
 #[command(name = "target_rdma", version = zcstore_cli::VERSION_LINE, disable_version_flag = true)]
 #[command(after_help = EXAMPLES)]
@@ -145,8 +144,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
 fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     let release = invocation.release;
     // NVIDIA's target admits any peer, and scripts for it have no flag to say so.
-    let is_memory_only = flags.volume.is_memory() && flags.config.is_none();
-    flags.no_auth |= release.is_nvidia() && flags.psk_file.is_empty() && is_memory_only;
+    let has_no_data = flags.volume.is_blank_scratch() && flags.config.is_none();
+    flags.no_auth |= release.is_nvidia() && flags.psk_file.is_empty() && has_no_data;
     flags.common.start_logging();
     invocation.announce();
     host::raise_descriptor_limit();
@@ -209,17 +208,6 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     stats::ServerBlock { stats: &target.run(&SystemClock), cpus: &flags.common.cpus(), release }
         .say();
     Ok(())
-}
-
-/// systemd's choice for a service, or else the folder of this `name` in the system's or the user's
-/// usual place.
-pub fn usual_state_folder(name: &str) -> Option<PathBuf> {
-    let first_of = |variable| env::split_paths(&env::var_os(variable)?).find(|it| it.is_absolute());
-    let parent = match UserId::ours() {
-        UserId::ROOT => Some("/var/lib".into()),
-        _ => first_of("XDG_STATE_HOME").or_else(|| Some(env::home_dir()?.join(".local/state"))),
-    };
-    first_of("STATE_DIRECTORY").or(parent.map(|parent| parent.join(name)))
 }
 
 fn landing_size(text: &str) -> Result<u32, String> {

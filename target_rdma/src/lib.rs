@@ -29,7 +29,7 @@ mod volume_spec;
 
 pub use catalog::{Catalog, ServedVolume};
 pub use ceph_flags::CephFlags;
-pub use command::{command_line, main, usual_state_folder};
+pub use command::{command_line, main};
 pub use control::{Reloaded, Target};
 pub use settings::{Io, Keyless, Settings};
 pub use volume_flags::DEFAULT_CAPACITY;

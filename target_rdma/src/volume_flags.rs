@@ -9,7 +9,7 @@ use zcstore_volume::{FileRequest, RbdRequest};
 
 use crate::content::Content;
 use crate::volume_size::{DEFAULT_BLOCK_SIZE, VolumeSize, check_block_size, check_rbd_block_size};
-use crate::volume_spec::VolumeSpec;
+use crate::volume_spec::{Filling, Format, VolumeSpec};
 
 /// The size of the volume unless a flag gives another.
 pub const DEFAULT_CAPACITY: &str = "256MiB";
@@ -20,24 +20,35 @@ const DOCA_3_BLOCK_COUNT: u64 = 128;
 #[derive(Args, Debug)]
 #[group(id = "volume", multiple = true)]
 pub struct VolumeFlags {
-    /// Keep the volume in this raw image file or block device instead of in memory
+    /// Keep the volume in this raw image file or block device
     ///
     /// If the file does not exist, the target creates it with the size that --capacity gives.
     #[arg(long, value_name = "PATH", conflicts_with = "binary_content")]
     backing_file: Option<PathBuf>,
 
-    /// Serve this Ceph RBD image, or a snapshot of it, instead of a volume in memory
+    /// Serve this Ceph RBD image, or a snapshot of it
     #[arg(long, value_name = "POOL/IMAGE[@SNAPSHOT]")]
     #[arg(conflicts_with_all = ["backing_file", "binary_content", "capacity", "block_count"])]
     rbd: Option<ImageName>,
+
+    /// Keep a volume of this size in memory, where its data lasts until the target stops
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    #[arg(conflicts_with_all = ["backing_file", "rbd", "capacity", "block_count"])]
+    memory: Option<u64>,
+
+    /// Serve the bytes of the file or image as they are, even if they look like qcow2 or another
+    /// container
+    #[arg(long, value_name = "FORMAT")]
+    format: Option<Format>,
+
     /// Serve the volume read-only
     #[arg(long)]
     pub read_only: bool,
 
-    /// The size of the volume, a multiple of the block size (default: 256MiB, or the size of the
-    /// backing file)
+    /// The size of a scratch volume or a backing file, a multiple of the block size (default:
+    /// 256MiB, or the file's own size)
     ///
-    /// Under the name `doca_storage_target_rdma`, a volume in memory has 128 blocks by default.
+    /// Under the name `doca_storage_target_rdma`, a scratch volume has 128 blocks by default.
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     capacity: Option<u64>,
 
@@ -62,14 +73,25 @@ pub struct VolumeFlags {
 }
 
 impl VolumeFlags {
-    pub fn is_memory(&self) -> bool {
-        self.backing_file.is_none() && self.rbd.is_none()
+    fn is_scratch(&self) -> bool {
+        self.backing_file.is_none() && self.rbd.is_none() && self.memory.is_none()
+    }
+
+    /// Whether the volume can never hold anybody's data.
+    pub fn is_blank_scratch(&self) -> bool {
+        self.is_scratch() && self.binary_content.is_none()
     }
 
     pub fn check(&self, release: Release) -> anyhow::Result<VolumeSpec> {
+        let (is_raw, is_scratch) = (self.format.is_some(), self.is_scratch());
         if let Some(name) = self.rbd.clone() {
             let block_size = check_rbd_block_size(self.block_size).map_err(Usage::new)?;
-            return Ok(VolumeSpec::Rbd(RbdRequest { name, login: Login::default(), block_size }));
+            return Ok(VolumeSpec::Rbd(RbdRequest {
+                name,
+                login: Login::default(),
+                block_size,
+                is_raw,
+            }));
         }
         if let Some(path) = self.backing_file.clone() {
             let counted = self.block_count.map(|_| self.volume_size(release)).transpose()?;
@@ -79,18 +101,28 @@ impl VolumeFlags {
                 capacity,
                 block_size: self.block_size,
                 read_only: self.read_only,
+                is_raw,
             };
             request.check().map_err(Usage::new)?;
             return Ok(VolumeSpec::File(request));
         }
         let Some(path) = &self.binary_content else {
-            return Ok(VolumeSpec::Memory(self.volume_size(release)?, None));
+            return Ok(VolumeSpec::Memory(
+                self.volume_size(release)?,
+                Filling { content: None, is_scratch },
+            ));
         };
         let blame = |error| Usage::new(format!("--binary-content {}: {error:#}", path.display()));
         let content = Content::open(path).map_err(blame)?;
         let volume_size = content.volume_size.map_or_else(|| self.volume_size(release), Ok)?;
+        if self.memory.is_some_and(|bytes| bytes != volume_size.capacity) {
+            let bytes = volume_size.capacity;
+            return Err(
+                blame(anyhow::anyhow!("it holds {bytes} bytes; give --memory {bytes}")).into()
+            );
+        }
         content.check_fit(volume_size).map_err(blame)?;
-        Ok(VolumeSpec::Memory(volume_size, Some(content)))
+        Ok(VolumeSpec::Memory(volume_size, Filling { content: Some(content), is_scratch }))
     }
 
     fn volume_size(&self, release: Release) -> Result<VolumeSize, Usage> {
@@ -98,7 +130,7 @@ impl VolumeFlags {
         let block_size = check_block_size(size)
             .map_err(|rule| Usage::new(format!("--block-size {size}: {rule}")))?;
         let count = self.block_count.or((release == Release::Doca3).then_some(DOCA_3_BLOCK_COUNT));
-        let capacity = match (self.capacity, count) {
+        let capacity = match (self.memory.or(self.capacity), count) {
             (Some(capacity), _) => capacity,
             (None, Some(count)) => {
                 count.checked_mul(size).filter(|&it| it > 0).ok_or_else(|| {
@@ -111,8 +143,9 @@ impl VolumeFlags {
             (None, None) => units::size(DEFAULT_CAPACITY).map_err(Usage::new)?,
         };
         if capacity == 0 || !capacity.is_multiple_of(size) {
+            let flag = if self.memory.is_some() { "--memory" } else { "--capacity" };
             return Err(Usage::new(format!(
-                "--capacity {capacity} must be a positive multiple of the block size, {size}"
+                "{flag} {capacity} must be a positive multiple of the block size, {size}"
             )));
         }
         Ok(VolumeSize { capacity, block_size })

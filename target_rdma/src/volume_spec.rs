@@ -16,16 +16,32 @@ use crate::volume_size::VolumeSize;
 
 /// A volume that has been checked, but not allocated or opened.
 pub enum VolumeSpec {
-    Memory(VolumeSize, Option<Content>),
+    Memory(VolumeSize, Filling),
     File(FileRequest),
     Rbd(RbdRequest),
+}
+
+/// What a volume in memory holds.
+#[derive(Default)]
+pub struct Filling {
+    /// At the start.
+    pub content: Option<Content>,
+    /// Only what load generators write.
+    pub is_scratch: bool,
+}
+
+/// What a user may say that a volume's bytes are.
+#[derive(Clone, Copy, Debug, clap::ValueEnum, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    Raw,
 }
 
 impl VolumeSpec {
     /// The same volume once it is being served, when its first content no longer matters.
     pub fn without_content(&self) -> Self {
         match self {
-            Self::Memory(size, _) => Self::Memory(*size, None),
+            Self::Memory(size, _) => Self::Memory(*size, Filling::default()),
             Self::File(request) => Self::File(request.clone()),
             Self::Rbd(request) => Self::Rbd(request.clone()),
         }
@@ -72,21 +88,22 @@ impl VolumeSpec {
 
     pub fn allocate(
         volume_size: VolumeSize,
-        content: Option<&Content>,
+        Filling { content, is_scratch }: &Filling,
     ) -> anyhow::Result<MemoryVolume> {
         let VolumeSize { capacity, block_size } = volume_size;
         let volume = MemoryVolume::new(capacity, block_size)
-            .context("cannot make the volume; choose a smaller --capacity")?;
+            .context("cannot make the volume; choose a smaller size")?;
         if let Some(content) = content {
             content.copy_to(volume.memory()).context("cannot load --binary-content")?;
         }
         log::info!(
-            "memory volume of {} in blocks of {}; {}% on huge pages, the rest on pages of {}",
+            "{} volume of {} in blocks of {}; {}% on huge pages, the rest on pages of {}",
+            if *is_scratch { "scratch" } else { "memory" },
             format_size(capacity),
             format_size(block_size.into()),
             100 * volume.huge_page_bytes() / capacity,
             format_size(host::page_bytes() as u64),
         );
-        Ok(volume)
+        Ok(if *is_scratch { volume.into_scratch() } else { volume })
     }
 }

@@ -157,6 +157,7 @@ impl Deployment {
     pub fn options(channel: &str) -> Options {
         let mut options = Options::default();
         options.channel = channel.into();
+        options.allow_scratch = true;
         options.io_timeout = PATIENCE;
         options.control_timeout = PATIENCE;
         options

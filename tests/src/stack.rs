@@ -129,9 +129,10 @@ impl Stack {
     /// A stack with the backend's own kind of volume.
     pub fn new(backend: Backend) -> Self {
         match backend.store {
-            Store::Memory => {
-                Self::serving(backend, MemoryVolume::new(Self::CAPACITY as u64, 4096).unwrap())
-            }
+            Store::Memory => Self::serving(
+                backend,
+                MemoryVolume::new(Self::CAPACITY as u64, 4096).unwrap().into_scratch(),
+            ),
             Store::Late => Self::late(backend).0,
             Store::File | Store::FileByThreads => Self::on_file(backend, Tuning::default()),
         }
@@ -141,7 +142,8 @@ impl Stack {
     pub fn on_file(backend: Backend, tuning: Tuning) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let (path, capacity) = (folder.path().join("volume"), Some(Self::CAPACITY as u64));
-        let file = FileRequest { path, capacity, block_size: Some(512), read_only: false }.open();
+        let file =
+            FileRequest { path, capacity, block_size: Some(512), ..FileRequest::default() }.open();
         let (io_uring, state_folder) =
             (backend.store != Store::FileByThreads, Some(folder.path().into()));
         let volume = FileVolume::new(file.unwrap(), Tuning { io_uring, state_folder, ..tuning });

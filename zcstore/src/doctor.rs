@@ -68,12 +68,12 @@ pub struct Flags {
 
     /// Test I/O through a running relay and target, and exit with status 1 if any check fails
     ///
-    /// The test overwrites the first 32 MiB of a volume in memory. It only reads any other volume,
+    /// The test overwrites the first 32 MiB of a scratch volume. It only reads any other volume,
     /// unless --allow-overwrite is given.
     #[arg(long, help_heading = "Acceptance test")]
     test: bool,
 
-    /// Let --test overwrite the first 32 MiB of a volume in a file, on a block device or on Ceph
+    /// Let --test overwrite the first 32 MiB of a volume that stores data
     #[arg(long, requires = "test", help_heading = "Acceptance test")]
     allow_overwrite: bool,
 

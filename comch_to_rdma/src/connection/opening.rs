@@ -29,14 +29,25 @@ pub enum Step {
 
 impl Opening {
     pub fn new(call: Call, cx: &mut Context<'_>) -> Result<Self, Fault> {
-        let Call::Open { features, volume, io_timeout, access, client, host } = call else {
+        let Call::Open { features, volume, io_timeout, access, client, host, allows_scratch } =
+            call
+        else {
             return Err(Fault::out_of_turn(Role::Initiator));
         };
         features.require(Features::REQUIRED, Role::Initiator)?;
         limits::io_timeout(io_timeout).map_err(|excess| excess.blame(Role::Initiator))?;
         let (tenant, process) = (cx.tenant().name.clone(), cx.core.channel.process());
-        let request =
-            Request { tenant, volume, io_timeout, access, features, client, process, host };
+        let request = Request {
+            tenant,
+            volume,
+            io_timeout,
+            access,
+            features,
+            client,
+            process,
+            host,
+            allows_scratch,
+        };
         cx.core.charges.push(cx.charge(Footprint::peer())?);
         cx.shared.clients.add(cx.core.id, cx.core.tenant, &request)?;
         cx.set_timeout(cx.shared.step_timeout);
@@ -89,6 +100,7 @@ impl Opening {
                     is_urgent,
                     admission,
                     has_lasting_claim,
+                    is_scratch,
                 },
                 Step::Asking(path),
             ) => {
@@ -106,6 +118,7 @@ impl Opening {
                     is_urgent,
                     admission,
                     has_lasting_claim,
+                    is_scratch,
                 };
                 let was_late = cx.core.deadline < Some(cx.shared.now + cx.shared.step_timeout / 2);
                 self.step = Step::Attaching { path, grant, was_late };

@@ -33,6 +33,7 @@ pub struct Grant {
     pub is_urgent: bool,
     pub admission: Admission,
     pub has_lasting_claim: bool,
+    pub is_scratch: bool,
 }
 
 impl Grant {
@@ -55,6 +56,7 @@ impl Grant {
             relay_features: Features::OURS,
             admission: self.admission,
             has_lasting_claim: self.has_lasting_claim,
+            is_scratch: self.is_scratch,
         }
     }
 }

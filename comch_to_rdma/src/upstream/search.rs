@@ -29,6 +29,7 @@ pub struct Request {
     pub client: Client,
     pub process: Option<Process>,
     pub host: Host,
+    pub allows_scratch: bool,
 }
 
 /// A connection's way to its target.
@@ -155,8 +156,17 @@ impl Search {
 
     /// Asks the target of a path that has been chosen to open the connection.
     pub fn open(&self, path: &Path, uplinks: &mut Uplinks) {
-        let Request { tenant, volume, io_timeout, access, features, client, process, host } =
-            self.request.clone();
+        let Request {
+            tenant,
+            volume,
+            io_timeout,
+            access,
+            features,
+            client,
+            process,
+            host,
+            allows_scratch,
+        } = self.request.clone();
         let open = Call::Open {
             tenant,
             volume,
@@ -167,6 +177,7 @@ impl Search {
             client,
             process,
             host,
+            allows_scratch,
         };
         uplinks.call(path.via, self.id, open);
     }
@@ -186,9 +197,7 @@ impl Search {
         match fault.cause() {
             // The target has made nothing of the call, so the same id can be opened again.
             Cause::OtherFabric if can_avoid_shm => self.avoids_shm = true,
-            cause @ (Cause::Locked | Cause::Unreachable | Cause::System | Cause::OtherFabric)
-                if self.findings.contains_key(&via.target) =>
-            {
+            cause if cause.is_passed_on() && self.findings.contains_key(&via.target) => {
                 let refusal = uplinks[via].fault(cause, fault.reason.as_str());
                 self.findings.insert(via.target, Finding::Refused(refusal));
                 uplinks.call(via, self.id, Call::Close);

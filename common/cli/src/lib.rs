@@ -17,6 +17,7 @@ mod process;
 mod rdma;
 mod release;
 mod socket;
+mod state_folder;
 pub mod stats;
 mod text_file;
 pub mod units;
@@ -35,5 +36,6 @@ pub use process::{
 pub use rdma::{NO_DOCA, RdmaFlags};
 pub use release::Release;
 pub use socket::ListeningSocket;
+pub use state_folder::usual_state_folder;
 pub use text_file::read_text;
 pub use version::{VERSION, VERSION_LINE};

@@ -37,6 +37,8 @@ pub struct Geometry {
     pub read_only: bool,
     /// Whether the data outlives the target, as it does in a file and does not in memory.
     pub durable: bool,
+    /// Whether it is a scratch volume, which is in memory and holds nobody's data.
+    pub scratch: bool,
 }
 
 impl Geometry {
@@ -53,7 +55,7 @@ impl Geometry {
         }
     }
 
-    pub(crate) fn new(geometry: protocol::Geometry, durable: bool) -> Self {
+    pub(crate) fn new(geometry: protocol::Geometry, durable: bool, scratch: bool) -> Self {
         Self {
             capacity: geometry.capacity,
             block_size: geometry.block_size as usize,
@@ -63,6 +65,7 @@ impl Geometry {
             max_discard: geometry.max_discard as usize,
             read_only: geometry.read_only,
             durable,
+            scratch,
         }
     }
 }

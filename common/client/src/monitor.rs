@@ -205,6 +205,7 @@ impl VolumeStatus {
             location,
             problem,
             claim,
+            is_scratch,
         }: Summary,
         target: Option<&str>,
     ) -> Self {
@@ -216,7 +217,7 @@ impl VolumeStatus {
         Self {
             tenant: tenant.to_string(),
             name: volume.to_string(),
-            geometry: Geometry::new(geometry, is_durable),
+            geometry: Geometry::new(geometry, is_durable, is_scratch),
             connections: activity.connections,
             in_flight: activity.in_flight,
             reads: activity.reads,
@@ -292,6 +293,7 @@ mod tests {
             volume: Default::default(),
             geometry: crate::disk::identity::tests::negotiated().geometry,
             is_durable: true,
+            is_scratch: false,
             activity: zcstore_protocol::control::decode(&[0; 8]).unwrap(),
             has_writer: false,
             location: zcstore_protocol::control::Location { id: None, is_shared: true, has_lock },

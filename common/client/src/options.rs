@@ -45,6 +45,9 @@ pub struct Options {
     pub volume: Option<String>,
     /// Whether to write, and whether alone.
     pub access: Access,
+    /// Also write a scratch volume, whose data any benchmark may overwrite. It is for programs that
+    /// generate load. Without it, a target refuses a writer of such a volume.
+    pub allow_scratch: bool,
     /// How long a peer may be silent while requests wait for it (5 s; 10 ms to a day). It does not
     /// bound a request's age: a slow request on a live connection never times out.
     pub io_timeout: Duration,
@@ -60,6 +63,7 @@ impl Default for Options {
             relay_user: None,
             volume: None,
             access: Access::default(),
+            allow_scratch: false,
             io_timeout: Duration::from_secs(5),
             control_timeout: Duration::from_secs(10),
         }

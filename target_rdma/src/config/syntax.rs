@@ -32,6 +32,7 @@ pub struct Volume {
     pub capacity: Option<Spanned<Size>>,
     pub block_size: Option<Spanned<Size>>,
     pub read_only: Option<Spanned<bool>>,
+    pub format: Option<crate::volume_spec::Format>,
 }
 
 #[derive(serde::Deserialize)]

@@ -11,7 +11,7 @@ use zcstore_volume::{FileKey, FileRequest, RbdRequest};
 
 use super::syntax::{self, Mistake, Size};
 use crate::volume_size::{DEFAULT_BLOCK_SIZE, VolumeSize, check_block_size, check_rbd_block_size};
-use crate::volume_spec::VolumeSpec;
+use crate::volume_spec::{Filling, VolumeSpec};
 
 pub struct CheckedVolume {
     pub name: String,
@@ -60,6 +60,7 @@ pub fn check(
         capacity,
         block_size,
         read_only,
+        format,
     } = written;
     let places = [
         ("file", file.as_ref().map(Spanned::span)),
@@ -100,6 +101,7 @@ pub fn check(
                 key: "block_size".into(),
                 why,
             })?,
+            is_raw: format.is_some(),
         };
         if !taken.insert(Store::Image(request.login.configuration.clone(), request.name.clone())) {
             return Err(Mistake::new(
@@ -123,6 +125,7 @@ pub fn check(
                 capacity: bytes(&capacity),
                 block_size: bytes(&block_size),
                 read_only,
+                is_raw: format.is_some(),
             };
             request.check_for_growth().map_err(|error| Mistake::new(file, "file", error))?;
             let store = resolve(&request.path).map_err(|error| {
@@ -150,7 +153,7 @@ pub fn check(
                     format_args!("it must be a positive multiple of the block size, {block_size}"),
                 ));
             }
-            VolumeSpec::Memory(VolumeSize { capacity, block_size }, None)
+            VolumeSpec::Memory(VolumeSize { capacity, block_size }, Filling::default())
         }
         (None, Some(_), Some(capacity)) => {
             return Err(Mistake::new(

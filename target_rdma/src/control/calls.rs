@@ -257,6 +257,7 @@ impl Target {
             location: volume.location(),
             problem: volume.problem().map(|problem| problem.why.into()),
             claim: volume.admissions.claim_summary(),
+            is_scratch: grant.served.volume.is_scratch(),
         })
     }
 }

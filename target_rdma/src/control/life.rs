@@ -13,10 +13,6 @@ use super::{Message, Target};
 use crate::admission;
 use crate::queue::{Order, Report};
 
-/// After any of these, a relay offers the same attempt to its next target.
-const PASSED_ON: [Cause; 4] =
-    [Cause::Locked, Cause::Unreachable, Cause::System, Cause::OtherFabric];
-
 impl Target {
     /// Applies the events that connections have been sent, and those that follow from them.
     pub(super) fn settle(&mut self) {
@@ -136,7 +132,7 @@ impl Target {
         let fault = match state {
             State::Closing(_) => return,
             // Its epoch may be on record, and the next target would then refuse its client for good.
-            State::Applying(..) if PASSED_ON.contains(&fault.cause()) => {
+            State::Applying(..) if fault.cause().is_passed_on() => {
                 Fault::new(fault.role, Cause::Disconnected, fault.reason.as_str())
             }
             _ => fault,

@@ -135,7 +135,7 @@ impl Target {
             offers: self.fabrics.iter().map(|fabric| fabric.transport()).collect(),
             site: self.settings.site,
         });
-        self.links.insert(id, RelayLink { link, peer, connections: 0, _charge: charge });
+        self.links.insert(id, RelayLink { link, peer, features, connections: 0, _charge: charge });
         self.reactor.revisit(Source::Link(id));
         Ok(())
     }

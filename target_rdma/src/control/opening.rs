@@ -21,6 +21,9 @@ use super::volumes::VolumeState;
 use crate::admission::{self, Applicant, Right, unavailable};
 use crate::qos::Share;
 
+const ONLY_SCRATCH: &str = "has only a scratch volume, which is for benchmarks and keeps no data; \
+    start it with --backing-file FILE, or with --memory SIZE if a restart may discard the data";
+
 impl Target {
     pub(super) fn on_call(&mut self, key: ConnectionKey, call: Call) {
         let relay = &self.links[&key.0];
@@ -60,6 +63,7 @@ impl Target {
             client,
             process,
             host,
+            allows_scratch,
         } = call
         else {
             return Err(Fault::out_of_turn(Role::Relay));
@@ -79,6 +83,10 @@ impl Target {
             _ => (Right::Read, Claim::ReadOnly),
         };
         geometry.read_only = right == Right::Read;
+        if !geometry.read_only && grant.served.volume.is_scratch() && !allows_scratch {
+            self.links[&key.0].features.require(Features::SCRATCH, Role::Relay)?;
+            return Err(Fault::new(Role::Target, Cause::Denied, ONLY_SCRATCH));
+        }
 
         let (tenant_name, since) = (shown_name(tenant.as_str()).to_owned(), self.date());
         let initiator = Initiator {
@@ -169,6 +177,7 @@ impl Target {
             is_urgent: grant.share.as_ref().is_some_and(Share::is_reserved),
             admission,
             has_lasting_claim,
+            is_scratch: grant.served.volume.is_scratch(),
         };
         self.answer(connection.key, opened);
     }

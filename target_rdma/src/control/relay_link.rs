@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::time::Instant;
 
 use zcstore_control::{Charge, ControlLink};
+use zcstore_protocol::control::Features;
 use zcstore_protocol::control::link::{ToRelay, ToTarget};
 use zcstore_protocol::{Incarnation, KeyName, RelayId};
 use zcstore_transport::Link;
@@ -22,6 +23,8 @@ pub struct Handshake {
 pub struct RelayLink {
     pub link: ControlLink<ToRelay, ToTarget>,
     pub peer: RelayIdentity,
+    /// Those that both ends have.
+    pub features: Features,
     pub connections: usize,
     pub _charge: Charge,
 }

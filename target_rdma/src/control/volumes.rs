@@ -69,7 +69,7 @@ impl VolumeState {
             why: "its claim cannot be read, so it takes no writer until a take-over or a release"
                 .into(),
         };
-        let of_storage = self.served.volume.multi_target().and_then(|storage| storage.problem());
+        let of_storage = self.served.volume.problem();
         of_storage.or_else(|| self.admissions.is_claim_unreadable().then(unreadable))
     }
 

@@ -33,8 +33,8 @@ impl Undo {
         timeout: Option<Duration>,
     ) -> anyhow::Result<OpenVolume> {
         let (volume, store): (Arc<dyn Volume>, _) = match &volume.spec {
-            VolumeSpec::Memory(size, content) => {
-                (Arc::new(VolumeSpec::allocate(*size, content.as_ref())?), Store::Memory(*size))
+            VolumeSpec::Memory(size, filling) => {
+                (Arc::new(VolumeSpec::allocate(*size, filling)?), Store::Memory(*size))
             }
             VolumeSpec::Rbd(request) => {
                 let image = RbdVolume::start(request.clone())?;

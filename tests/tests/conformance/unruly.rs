@@ -48,6 +48,7 @@ pub fn attach(stack: &Stack) -> Box<dyn InitiatorChannel> {
         features: Features::OURS,
         client: Client { id: ClientId(zcstore_os::host::random().unwrap()), ..Client::default() },
         host: Host::default(),
+        allows_scratch: true,
         volume: Text::default(),
         io_timeout: PATIENCE,
         access: Access::ReadWrite,

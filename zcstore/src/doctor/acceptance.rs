@@ -60,6 +60,7 @@ fn find_scope(
     Settings { mut connection, may_overwrite, region_bytes }: Settings,
     output: &mut impl Write,
 ) -> anyhow::Result<Scope> {
+    connection.allow_scratch = true;
     let mut look = |access| {
         connection.access = access;
         let opened = Connection::open(&connection).map_err(blame_flags)?;
@@ -69,12 +70,16 @@ fn find_scope(
     };
     // A claim is asked for only with leave to write, since it would count as another writer's.
     let (mut geometry, transport) = look(Access::ReadOnly)?;
-    let may_write = may_overwrite || !geometry.durable;
+    let may_write = may_overwrite || geometry.scratch;
     if may_write {
         (geometry, _) = look(Access::Exclusive)?;
     }
     let (area_bytes, writes) = (geometry.capacity.min(AREA_BYTES), !geometry.read_only);
-    let kind = if geometry.durable { "a durable volume" } else { "a volume in memory" };
+    let kind = match (geometry.scratch, geometry.durable) {
+        (true, _) => "a scratch volume",
+        (_, true) => "a durable volume",
+        _ => "a volume in memory",
+    };
     writeln!(output, "  over {transport}, on {kind} of {}", format_size(geometry.capacity))?;
     match (writes, may_write) {
         (true, _) => writeln!(output, "  its first {} are overwritten", format_size(area_bytes))?,

@@ -39,6 +39,7 @@ pub fn examine(flags: &Flags, report: &mut impl Write) -> io::Result<Vec<String>
             name: name.clone(),
             login: flags.cluster.login(),
             block_size: 4096,
+            is_raw: false,
         }) {
             Ok((bytes, true)) => writeln!(report, "  {name} ok, {}", format_size(bytes))?,
             Ok((bytes, false)) => writeln!(

@@ -39,8 +39,8 @@ impl<'a> Trial<'a> {
         let disk = Disk::open(&scope.options)?;
         // A reload or a restart can have given the name to another volume.
         ensure!(
-            !scope.writes || scope.may_overwrite || !disk.geometry().durable,
-            "the volume has become a durable one, and is left alone"
+            !scope.writes || scope.may_overwrite || disk.geometry().scratch,
+            "the volume is no longer a scratch volume, and is left alone"
         );
         let mut trial = Self {
             scope,

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, ensure};
 use atomic_write_file::AtomicWriteFile;
 use clap::Args;
-use target_rdma::usual_state_folder;
+use zcstore_cli::usual_state_folder;
 use zcstore_client::{DiskOptions, StateFile};
 use zcstore_os::{AccessLock, Pacer, host};
 

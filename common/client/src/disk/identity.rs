@@ -136,6 +136,7 @@ pub mod tests {
             features: Features::OURS,
             relay_features: Features::OURS,
             has_lasting_claim: true,
+            is_scratch: false,
         }
     }
 

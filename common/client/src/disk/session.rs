@@ -28,6 +28,7 @@ pub struct Negotiated {
     pub features: Features,
     pub relay_features: Features,
     pub has_lasting_claim: bool,
+    pub is_scratch: bool,
 }
 
 pub struct Session {
@@ -42,9 +43,9 @@ pub struct Session {
 
 impl Session {
     pub fn geometry(&self) -> Geometry {
-        let Negotiated { geometry, lineage, .. } = self.negotiated;
+        let Negotiated { geometry, lineage, is_scratch, .. } = self.negotiated;
         let capacity = self.capacity.get() & !u64::from(geometry.io_alignment - 1);
-        Geometry::new(protocol::Geometry { capacity, ..geometry }, lineage.is_durable)
+        Geometry::new(protocol::Geometry { capacity, ..geometry }, lineage.is_durable, is_scratch)
     }
 
     pub fn send<T>(&self, command: impl FnOnce(Reply<T>) -> QueueCommand) -> Outcome<T> {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::trailer;
 use super::{
     Access, Admission, Allocation, Blob, Client, Fault, Features, Host, Lineage, Notice, Summary,
-    TargetSummary, Text, Transport,
+    Text, Transport,
 };
 use crate::{Depth, Geometry, QueueId, RegionId, VolumeOffset};
 
@@ -31,6 +31,9 @@ pub enum Call {
         /// Where it runs.
         #[serde(with = "trailer")]
         host: Host,
+        /// Whether it stores nothing that it needs, and so may write a scratch volume.
+        #[serde(with = "trailer")]
+        allows_scratch: bool,
     },
     /// Add a region, with the lowest id that is free.
     Lend {
@@ -89,6 +92,9 @@ pub enum Answer {
         /// Whether the client has a claim that lasts until [`Call::Release`].
         #[serde(with = "trailer")]
         has_lasting_claim: bool,
+        /// Whether the volume is only for load generators.
+        #[serde(with = "trailer")]
+        is_scratch: bool,
     },
     /// Answers [`Call::Lend`].
     Lent,
@@ -117,4 +123,13 @@ pub enum Answer {
     Allocation(Allocation),
     /// Answers [`Call::Release`], once the target has recorded it.
     Released,
+}
+
+/// One of a relay's targets.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TargetSummary {
+    /// As the relay was given it.
+    pub address: Text,
+    /// Whether the relay has a link to it for this tenant.
+    pub is_up: bool,
 }

@@ -113,6 +113,17 @@ causes! {
     Outdated = 28,
     /// The same client is connected from another boot: its machine's last one, or a clone's.
     OtherBoot = 29,
+    /// The volume's storage is missing, has been replaced, or cannot be used for now.
+    Unavailable = 30,
+}
+
+impl Cause {
+    /// Whether a relay offers an `Open` that was refused for this to its next target. A target must
+    /// have recorded nothing of such an attempt.
+    pub fn is_passed_on(self) -> bool {
+        use Cause::{Locked, OtherFabric, System, Unavailable, Unreachable};
+        matches!(self, Locked | Unreachable | Unavailable | System | OtherFabric)
+    }
 }
 
 impl From<Cause> for u8 {

@@ -15,8 +15,14 @@ impl Features {
     pub const REQUIRED: Self = Self(0b10_1111);
     /// A claim can outlast its connection, and a client's id can outlast its machine's boot.
     pub const LASTING_CLAIMS: Self = Self(1 << 6);
+    /// A reader can tell whether anybody may have written while it read.
+    pub const STEADY_READS: Self = Self(1 << 7);
+    /// A client can ask to write a scratch volume.
+    pub const SCRATCH: Self = Self(1 << 8);
+    /// With a key, `tcp` can be encrypted, and RDMA is used only if the user has asked for it.
+    pub const ENCRYPTION: Self = Self(1 << 9);
     /// The ones that this build has.
-    pub const OURS: Self = Self(0b11_1111 | Self::LASTING_CLAIMS.0);
+    pub const OURS: Self = Self((1 << 10) - 1);
 
     /// Refuses `peer`, whose features these are, unless it has all that are `needed`. No program has
     /// another way to deal with an older one.

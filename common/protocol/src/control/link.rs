@@ -85,6 +85,9 @@ pub enum Call {
         /// Where it runs.
         #[serde(with = "trailer")]
         host: Host,
+        /// Whether it stores nothing that it needs, and so may write a scratch volume.
+        #[serde(with = "trailer")]
+        allows_scratch: bool,
     },
     /// Add a region, with the lowest id that is free.
     Lend {
@@ -149,6 +152,9 @@ pub enum Answer {
         /// Whether the client has a claim that lasts until [`Call::Release`].
         #[serde(with = "trailer")]
         has_lasting_claim: bool,
+        /// Whether the volume is only for load generators.
+        #[serde(with = "trailer")]
+        is_scratch: bool,
     },
     /// Answers [`Call::Lend`].
     Lent,

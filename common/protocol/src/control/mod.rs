@@ -20,15 +20,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use allocation::{Allocation, Run};
+pub use channel::TargetSummary;
 pub use client::{Admission, BootId, Client, ClientId, Epoch, Generation, Host, Intent, Process};
 pub use fault::{Cause, Fault, Role};
 pub use features::Features;
 pub use framing::{Deframer, frame};
 pub use preamble::{Preamble, Purpose};
 pub use values::{Blob, Site, Text, Transport, Transports, VolumeId};
-pub use volume::{
-    Access, Activity, ClaimSummary, Lineage, Location, Notice, Summary, TargetSummary, shown_name,
-};
+pub use volume::{Access, Activity, ClaimSummary, Lineage, Location, Notice, Summary, shown_name};
 
 use crate::limits::MAX_CONTROL_BYTES;
 

@@ -45,15 +45,6 @@ pub struct Location {
     pub has_lock: bool,
 }
 
-/// One of a relay's targets.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TargetSummary {
-    /// As the relay was given it.
-    pub address: Text,
-    /// Whether the relay has a link to it for this tenant.
-    pub is_up: bool,
-}
-
 /// What a target tells a connection without being asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Notice {
@@ -110,6 +101,9 @@ pub struct Summary {
     /// The claim that keeps other writers out, if there is one.
     #[serde(with = "trailer")]
     pub claim: Option<ClaimSummary>,
+    /// Whether it is only for load generators.
+    #[serde(with = "trailer")]
+    pub is_scratch: bool,
 }
 
 /// Who has a volume's claim.

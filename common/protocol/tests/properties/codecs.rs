@@ -35,6 +35,7 @@ fn link_call() -> impl Strategy<Value = link::Call> {
                     client: Client::default(),
                     process: None,
                     host: Host::default(),
+                    allows_scratch: false,
                 }
             }
         ),
@@ -160,11 +161,18 @@ fn the_wire_format_is_the_documented_one() {
         access: Access::ReadOnly,
         client: Client { id: ClientId([9; 16]), epoch: Epoch(3), intent: Intent::New },
         host: Host { name: Text::of("h"), boot: BootId([8; 16]), keeps_id: true },
+        allows_scratch: true,
     };
     assert_eq!(
         encode(&open).unwrap(),
-        [&[0, 127, 2, b'd', b'b', 5, 0, 1, 1][..], &[9; 16], &[3, 0, 1, 1, b'h'], &[8; 16], &[1]]
-            .concat()
+        [
+            &[0, 255, 7, 2, b'd', b'b', 5, 0, 1, 1][..],
+            &[9; 16],
+            &[3, 0, 1, 1, b'h'],
+            &[8; 16],
+            &[1, 1, 1]
+        ]
+        .concat()
     );
 }
 
@@ -177,12 +185,14 @@ fn a_trailer_is_its_default_if_the_message_ends_before_it_and_is_never_read_in_p
         access: Access::ReadOnly,
         client: Client::default(),
         host,
+        allows_scratch: false,
     };
     let wire =
         encode(&open(Host { name: Text::of("h"), boot: BootId([8; 16]), keeps_id: true })).unwrap();
-    let before_host = wire.len() - 20;
+    let after_host = wire.len() - 2;
+    let before_host = after_host - 20;
     assert_eq!(decode(&wire[..before_host]), Ok(open(Host::default())));
-    for cut in before_host + 1..wire.len() {
+    for cut in before_host + 1..after_host {
         assert!(decode::<channel::Call>(&wire[..cut]).is_err(), "{cut}");
     }
 }

@@ -25,6 +25,7 @@ pub struct MemoryVolume {
     block_size: u32,
     id: [u8; 16],
     huge_page_bytes: u64,
+    is_scratch: bool,
 }
 
 impl MemoryVolume {
@@ -37,7 +38,12 @@ impl MemoryVolume {
         host::check_available_memory(capacity)?;
         let memory = Memory::private(capacity.try_into().map_err(io::Error::other)?)?;
         let huge_page_bytes = host::huge_bytes_of(capacity, || memory.fault_in())?;
-        Ok(Self { memory, huge_page_bytes, block_size, id: host::random()? })
+        Ok(Self { memory, huge_page_bytes, block_size, id: host::random()?, is_scratch: false })
+    }
+
+    /// The same, for load generators only.
+    pub fn into_scratch(self) -> Self {
+        Self { is_scratch: true, ..self }
     }
 
     /// About how much of it was put on huge pages.
@@ -66,6 +72,10 @@ impl Volume for MemoryVolume {
 
     fn identity(&self) -> Identity {
         Identity { id: VolumeId(self.id), lineage: Lineage::default() }
+    }
+
+    fn is_scratch(&self) -> bool {
+        self.is_scratch
     }
 
     fn pages(&self) -> Option<&Memory> {

@@ -9,7 +9,7 @@ use zcstore_protocol::{
     Checked, Depth, Geometry, IdTable, Operation, Request, Status, Ticket, VolumeOffset,
 };
 
-use crate::custody::{MultiTarget, Records, StepDone, StorageStep};
+use crate::custody::{MultiTarget, Problem, Records, StepDone, StorageStep};
 
 /// A queue's staging memory: this much for each request, between one longest request and a limit.
 const STAGING_PER_REQUEST: usize = 128 << 10;
@@ -23,6 +23,16 @@ pub trait Volume: Send + Sync {
 
     /// What tells it from other volumes, and from itself after it has lost data.
     fn identity(&self) -> Identity;
+
+    /// Why it cannot be used now, as far as that is known.
+    fn problem(&self) -> Option<Problem> {
+        self.multi_target()?.problem()
+    }
+
+    /// Whether it is only for load generators.
+    fn is_scratch(&self) -> bool {
+        false
+    }
 
     /// Its own pages, if it is in memory. Payload is then moved to and from them in place, and the
     /// volume's reads and writes have nothing left to do.

@@ -35,6 +35,7 @@ pub fn open_with(volume: &str, io_timeout: Duration) -> channel::Call {
         access: Access::ReadWrite,
         client: new_client(),
         host: Host::default(),
+        allows_scratch: true,
     }
 }
 
@@ -46,6 +47,7 @@ pub fn open_as(access: Access, client: Client) -> channel::Call {
         access,
         client,
         host: Host::default(),
+        allows_scratch: true,
     }
 }
 
@@ -80,6 +82,7 @@ pub fn open_on_link(wire: Wire) -> link::Call {
         client: new_client(),
         process: None,
         host: Host::default(),
+        allows_scratch: true,
     }
 }
 
@@ -92,6 +95,7 @@ pub fn opened_on_link(geometry: Geometry, invitation: Blob) -> link::Answer {
         is_urgent: false,
         admission: Admission::default(),
         has_lasting_claim: false,
+        is_scratch: true,
     }
 }
 

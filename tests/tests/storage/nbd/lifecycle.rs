@@ -12,7 +12,7 @@ use super::Export;
 use super::client::*;
 use crate::rig::{Folder, MEMORY, MIB, Rig};
 
-const LARGE: &str = "--capacity 32M";
+const LARGE: &str = "--memory 32M";
 
 #[test]
 fn a_writable_export_keeps_other_writers_out_while_it_runs() {

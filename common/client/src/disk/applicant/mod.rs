@@ -112,6 +112,7 @@ impl Applicant {
             },
             client,
             host: self.host.clone(),
+            allows_scratch: self.options.connection.allow_scratch,
         })
     }
 

@@ -243,6 +243,7 @@ impl Connector {
             relay_features,
             admission,
             has_lasting_claim,
+            is_scratch,
         } = answer
         else {
             return self.on_failure(Error::ended(&Fault::out_of_turn(Role::Relay)));
@@ -258,6 +259,7 @@ impl Connector {
             features,
             relay_features,
             has_lasting_claim,
+            is_scratch,
         };
         match self.applicant.on_admission(&negotiated) {
             Err(error) => self.close(channel, has_lasting_claim, Closure::Unfit(error)),

@@ -27,6 +27,8 @@ pub struct FileRequest {
     pub block_size: Option<u64>,
     /// Whether to open it for reading only.
     pub read_only: bool,
+    /// Whether to serve its bytes as they are, whatever they look like.
+    pub is_raw: bool,
 }
 
 /// A mistake in a [`FileRequest`], with its fix.

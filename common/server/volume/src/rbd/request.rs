@@ -13,6 +13,8 @@ pub struct RbdRequest {
     pub login: Login,
     /// The preferred request size.
     pub block_size: u32,
+    /// Whether to serve its bytes as they are, whatever they look like.
+    pub is_raw: bool,
 }
 
 impl RbdRequest {
