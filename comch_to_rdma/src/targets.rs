@@ -1,6 +1,7 @@
 //! The flags that say which targets a relay has.
 
 use std::collections::BTreeSet;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
@@ -32,13 +33,16 @@ pub struct TargetFlags {
 impl TargetFlags {
     /// At least one address, in order of preference.
     pub fn targets(&self) -> Result<Vec<String>, Usage> {
-        let read =
-            |path: &Path| list_file::read(path, "target", MAX_TARGETS, |_, line| server(line));
+        let read = |path: &Path| {
+            list_file::read(path, "target", MAX_TARGETS, |_, line| {
+                server(list_file::unquoted(line))
+            })
+        };
         let targets =
             [self.target.clone(), self.target_file.as_deref().map_or(Ok(Vec::new()), read)?]
                 .concat();
         let mut seen = BTreeSet::new();
-        match targets.iter().find(|it| !seen.insert(it.to_lowercase())) {
+        match targets.iter().find(|target| !seen.insert(target.to_lowercase())) {
             Some(twice) => Err(Usage::new(format!("target {twice} is given twice"))),
             None if targets.len() > MAX_TARGETS => {
                 Err(Usage::new(format!("a relay has at most {MAX_TARGETS} targets")))
@@ -51,14 +55,40 @@ impl TargetFlags {
 
 /// Checks the form only: the host is looked up at each attempt, and may not exist yet.
 fn server(text: &str) -> Result<String, String> {
-    let (host, port) = text.rsplit_once(':').ok_or("expected HOST:PORT, as in 127.0.0.1:7420")?;
-    let is_name = |host: &str| host.chars().all(|c| c.is_alphanumeric() || "-._".contains(c));
-    let is_ipv6 = host.starts_with('[') && host.ends_with(']');
-    if host.is_empty() || !(is_name(host) || is_ipv6) {
-        return Err("expected a host name, an IPv4 address or [an IPv6 one] before the port".into());
+    let is_separator = |c: &char| c.is_whitespace() || ",;".contains(*c);
+    if let Some(separator) = text.chars().find(is_separator) {
+        return Err(format!(
+            "expected one HOST:PORT, with no {separator:?} in it; give each target its own flag or line"
+        ));
+    }
+    if text.contains('/') {
+        return Err("expected HOST:PORT, as in 127.0.0.1:7420, and not a URL or a path".into());
+    }
+    let parts = text.rsplit_once(':').filter(|_| !text.ends_with([']', ':']));
+    let (host, port) = parts.ok_or("there is no port; write HOST:PORT, as in 127.0.0.1:7420")?;
+    if !is_host(host) {
+        return Err(format!(
+            "'{}' is not a host name, an IPv4 address such as 192.0.2.1, or [an IPv6 one]",
+            host.escape_debug()
+        ));
     }
     match port.parse::<u16>() {
         Ok(1..) => Ok(text.into()),
-        _ => Err(format!("port '{port}' is outside the allowed range of 1 to 65535")),
+        _ if port.bytes().all(|byte| byte.is_ascii_digit()) => {
+            Err(format!("port '{port}' is outside the allowed range of 1 to 65535"))
+        }
+        _ => Err(format!("port '{}' is not a number", port.escape_debug())),
+    }
+}
+
+fn is_host(host: &str) -> bool {
+    if let Some(inside) = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+        let address = inside.split_once('%').map_or(inside, |(address, _interface)| address);
+        address.parse::<Ipv6Addr>().is_ok()
+    } else if host.chars().all(|c| c.is_ascii_digit() || c == '.') {
+        // The resolver would take 10.0.0.010 for 10.0.0.8, and 10.0.1 for 10.0.0.1.
+        host.parse::<Ipv4Addr>().is_ok()
+    } else {
+        host.chars().all(|c| c.is_alphanumeric() || "-._".contains(c))
     }
 }

@@ -1,12 +1,13 @@
 //! The flags that say which channels a relay opens, and for whom.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use clap::Args;
-use zcstore_cli::{ChannelFlag, Release, Usage};
-use zcstore_os::GroupId;
+use zcstore_cli::{ChannelFlag, Release, Usage, check_place};
+use zcstore_os::{GroupId, UserId};
 use zcstore_protocol::control::shown_name;
 use zcstore_protocol::limits::MAX_TENANTS;
 use zcstore_transport::shm::{AllowedPeers, ChannelName};
@@ -47,6 +48,10 @@ pub struct TenantFlags {
     /// the file again
     #[arg(long, value_name = "FILE")]
     tenant_file: Option<PathBuf>,
+
+    /// Let several tenants have the same user, group or representor, who can then act as any of them
+    #[arg(long)]
+    allow_shared_tenants: bool,
 }
 
 /// Whoever may open one channel.
@@ -79,13 +84,20 @@ impl Tenant {
         }
     }
 
-    /// All who can get in as this tenant, but for the relay's user and root if there are others.
-    fn principals(&self) -> Vec<String> {
-        let AllowedPeers { user, group } = self.allowed;
-        let representor = self.representor.as_ref().map(|it| format!("representor {it}"));
-        let named = [user.map(|it| it.to_string()), group.map(|it| it.to_string()), representor];
-        let named: Vec<_> = named.into_iter().flatten().collect();
-        if named.is_empty() { vec!["the relay's own user".into()] } else { named }
+    fn mistake(&self, why: impl Display) -> Usage {
+        Usage::new(format_args!("{:#}", self.blame(Usage::new(why))))
+    }
+
+    /// All who can get in as this tenant, but for the relay's user and root, who can as any.
+    fn principals(&self) -> impl Iterator<Item = String> {
+        let user = self.allowed.user.filter(|user| ![UserId::ours(), UserId::ROOT].contains(user));
+        [
+            user.map(|user| user.to_string()),
+            self.allowed.group.map(|group| group.to_string()),
+            self.representor.as_ref().map(|address| format!("representor {address}")),
+        ]
+        .into_iter()
+        .flatten()
     }
 }
 
@@ -148,55 +160,64 @@ impl TenantFlags {
         tenants.sort_by(|a, b| a.name.cmp(&b.name));
         let mut channels = BTreeSet::new();
         for tenant in &mut tenants {
-            if !channels.insert(tenant.channel.to_string()) {
-                let twice = Usage::new(format!("channel '{}' is given twice", tenant.channel));
-                return Err(Usage::new(format_args!("{:#}", tenant.blame(twice))));
+            let channel = tenant.channel.to_string();
+            if channel.contains('/') {
+                check_place(Path::new(&channel))
+                    .map_err(|why| tenant.mistake(format_args!("channel '{channel}': {why}")))?;
+            }
+            if let Some(channel) = channels.replace(channel) {
+                return Err(tenant.mistake(format_args!("channel '{channel}' is given twice")));
             }
             tenant.allowed.group = tenant.allowed.group.or(self.channel_group);
             tenant.representor = tenant.representor.take().or(self.representor.clone());
             tenant.psk_file = tenant.psk_file.take().or(self.psk_file.clone());
         }
-        warn_of_sharing(&tenants);
+        if !self.allow_shared_tenants {
+            check_isolation(&tenants)?;
+        }
         Ok(tenants)
     }
 }
 
 fn read_file(path: &Path) -> Result<Vec<Tenant>, Usage> {
     list_file::read(path, "tenant", MAX_TENANTS, |number, line| {
-        let mut tenant: Tenant = line.parse()?;
-        tenant.psk_file = tenant.psk_file.map(|key| path.with_file_name("").join(key));
-        let place = format!("{}: line {number}", path.display());
-        if tenant.name.starts_with('-')
-            || !tenant.name.chars().all(|it| it.is_alphanumeric() || "-_./@:+".contains(it))
-        {
-            log::warn!(
-                "{place}: all of '{}' is taken for one tenant's name; a line is written as oltp,user=alice",
-                tenant.name
-            );
+        let mut tenant: Tenant = list_file::unquoted(line).parse()?;
+        if !is_plain(&tenant.name) && !line.starts_with(['"', '\'']) {
+            return Err(format!(
+                "'{}' does not look like a tenant's name; write a line as oltp,user=alice, start a \
+                 comment with '#', or put an unusual name in quotes",
+                tenant.name.escape_debug()
+            ));
         }
-        tenant.place = Some(place);
+        tenant.psk_file = tenant.psk_file.map(|key| path.with_file_name("").join(key));
+        tenant.place = Some(format!("{}: line {number}", path.display()));
         Ok(tenant)
     })
 }
 
-fn warn_of_sharing(tenants: &[Tenant]) {
-    let mut sharers: BTreeMap<String, Vec<&ChannelName>> = BTreeMap::new();
+/// A heading, a bullet or a line of prose is not.
+fn is_plain(name: &str) -> bool {
+    let is_letter = |c: char| c.is_alphanumeric() || c == '_';
+    name.starts_with(is_letter)
+        && !name.ends_with(':')
+        && name.chars().all(|c| is_letter(c) || "-./@:+".contains(c))
+}
+
+fn check_isolation(tenants: &[Tenant]) -> Result<(), Usage> {
+    let mut names = BTreeMap::new();
     for tenant in tenants {
-        tenant
-            .principals()
-            .into_iter()
-            .for_each(|it| sharers.entry(it).or_default().push(&tenant.channel));
-    }
-    for (principal, names) in sharers {
-        if let [first, second, others @ ..] = &names[..] {
-            let more = if others.is_empty() {
-                String::new()
-            } else {
-                format!(" (and {} more)", others.len())
-            };
-            log::warn!(
-                "tenants '{first}' and '{second}'{more} share {principal}, so they are not isolated from each other"
-            );
+        for principal in tenant.principals() {
+            let other = *names.entry(principal.clone()).or_insert(&tenant.name);
+            if *other != tenant.name {
+                return Err(tenant.mistake(format_args!(
+                    "tenants '{}' and '{}' share {principal}, so each could use the other's volumes; \
+                     give each its own, which may mean leaving out --channel-group or --representor, \
+                     or give --allow-shared-tenants",
+                    shown_name(other),
+                    shown_name(&tenant.name)
+                )));
+            }
         }
     }
+    Ok(())
 }

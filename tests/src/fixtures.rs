@@ -1,6 +1,10 @@
 //! Names, addresses and data for a test to start from.
 
-use tempfile::NamedTempFile;
+use std::io;
+use std::path::Path;
+
+use rustix::fs::Mode;
+use tempfile::{NamedTempFile, TempDir};
 use zcstore_os::host;
 use zcstore_protocol::{Opcode, RegionId, RegionOffset, Request, Tag, VolumeOffset};
 
@@ -40,6 +44,17 @@ pub fn noise(seed: u64, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
     bytes
+}
+
+/// A temporary folder, whose files have the same modes whatever umask the tests were started with.
+pub fn tempdir() -> io::Result<TempDir> {
+    tempdir_in(std::env::temp_dir())
+}
+
+/// The same under `parent`.
+pub fn tempdir_in(parent: impl AsRef<Path>) -> io::Result<TempDir> {
+    rustix::process::umask(Mode::WGRP | Mode::WOTH);
+    tempfile::tempdir_in(parent)
 }
 
 /// A file that holds `bytes`, and `flag` with its path.

@@ -27,7 +27,9 @@ use std::time::{Duration, Instant};
 pub use binaries::{Programs, binary, launched_by};
 pub use deployment::{Deployment, Wire};
 pub use file_system::FileSystem;
-pub use fixtures::{FREE_PORT, READ, any_cpu, file_flag, noise, private_host, unique_channel};
+pub use fixtures::{
+    FREE_PORT, READ, any_cpu, file_flag, noise, private_host, tempdir, tempdir_in, unique_channel,
+};
 pub use holdings::Holdings;
 pub use io::{BlockingIo, complete, extents_of, round_trip};
 pub use late_volume::{InjectedFault, LateVolume};

@@ -16,10 +16,12 @@ impl Public {
     /// Copies the relay, the initiator and the tool.
     #[expect(clippy::new_without_default, reason = "it copies files")]
     pub fn new() -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        fs::set_permissions(&folder, Permissions::from_mode(0o777)).unwrap();
+        let folder = crate::tempdir().unwrap();
+        fs::set_permissions(&folder, Permissions::from_mode(0o1777)).unwrap();
         for program in ["comch_to_rdma", "initiator_comch", "zcstore"] {
-            fs::copy(binary(program), folder.path().join(program)).unwrap();
+            let copy = folder.path().join(program);
+            fs::copy(binary(program), &copy).unwrap();
+            fs::set_permissions(copy, Permissions::from_mode(0o755)).unwrap();
         }
         Self(folder)
     }

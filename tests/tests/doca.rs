@@ -80,7 +80,7 @@ fn each_lost_peer_is_survived_or_named() {
 }
 
 #[test]
-fn tenants_are_served_on_a_representor_and_warned_that_they_share_it() {
+fn tenants_share_a_representor_only_if_that_is_allowed() {
     let text = r#"
         volume = [{ name = "db", memory = "1MiB" }, { name = "logs", memory = "1MiB" }]
         tenant = [{ name = "ann", volumes = ["db"] }, { name = "bob", volumes = ["logs"] }]
@@ -92,10 +92,11 @@ fn tenants_are_served_on_a_representor_and_warned_that_they_share_it() {
     let tenants = format!(
         "--tenant ann,representor={HOST},channel={ann} --tenant bob,representor={HOST},channel={bob}"
     );
-    let relay =
-        start("comch_to_rdma", &format!("-d {DPU} --storage-server {address} {tenants}"), None);
+    let flags = format!("-d {DPU} --storage-server {address} {tenants}");
+    let refusal = start("comch_to_rdma", &flags, None).wait().exited(2);
+    refusal.logged(&format!("share representor {HOST}"));
+    let relay = start("comch_to_rdma", &format!("{flags} --allow-shared-tenants"), None);
     relay.prints("transport doca");
-    relay.logs(&format!("share representor {HOST}"));
     let run = |channel: &str| {
         let flags = format!("{LOAD} -d {HOST} --volume logs --run-limit-operation-count 200");
         Deployment::start_initiator(channel, &flags).wait()

@@ -129,6 +129,7 @@ pub fn command_line() -> clap::Command {
 
 /// Runs the tool as a program with these arguments.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    zcstore_os::disk::survive_file_size_limit();
     match Flags::parse_from(arguments).command {
         Command::Demo(flags) => exit_status(demo::run(&flags)),
         Command::Doctor(flags) => exit_status(doctor::run(&flags)),

@@ -179,14 +179,23 @@ impl FromStr for CpuList {
         };
         // SPDK's lists are in brackets.
         let ranges: Option<Vec<_>> = text.trim_matches(['[', ']']).split(',').map(range).collect();
-        ranges.map(|it| Self(it.into_iter().flatten().collect())).ok_or_else(|| {
-let ranges = allowed.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
-[first, .., last] => format!("{first} to {last}"),
-_ => run[0].to_string(),
-});
-format!("expected a number or a list such as 0,2-3, and no mask; this process may run on CPUs {}", ranges.collect::<Vec<_>>().join(", "))
-})
+        let ranges = ranges.ok_or_else(|| {
+            format!(
+                "expected a number or a list such as 0,2-3, and no mask; this process may run on \
+                 CPUs {}",
+                in_words(&allowed)
+            )
+        })?;
+        Ok(Self(ranges.into_iter().flatten().collect()))
     }
+}
+
+fn in_words(cpus: &[usize]) -> String {
+    let runs = cpus.chunk_by(|cpu, next| cpu + 1 == *next).map(|run| match run {
+        [first, .., last] => format!("{first} to {last}"),
+        _ => run[0].to_string(),
+    });
+    runs.collect::<Vec<_>>().join(", ")
 }
 
 fn log_level(text: &str) -> Result<LevelFilter, String> {

@@ -41,6 +41,7 @@ pub fn run_program<F: Parser>(
     arguments: impl IntoIterator<Item = OsString>,
     run: impl FnOnce(F, &Invocation) -> anyhow::Result<()>,
 ) -> ExitCode {
+    zcstore_os::disk::survive_file_size_limit();
     let arguments: Vec<_> = arguments.into_iter().collect();
     let (command, release) = match arguments.first().and_then(|it| Release::named_by(it)) {
         Some((name, release)) => (release.set_defaults(F::command().name(name)), release),

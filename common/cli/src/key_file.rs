@@ -1,18 +1,18 @@
 //! `--psk-file`.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use anyhow::anyhow;
 use zcstore_transport::link::Key;
 
-use crate::{Usage, read_text};
+use crate::Usage;
+use crate::strangers::check_secret;
+use crate::text_file::read_checked;
 
 /// Room for any comments around the key.
 const MAX_BYTES: u64 = 64 << 10;
 
-const OPEN_TO_OTHERS: u32 = 0o006;
-
-/// The key in the file at `path`.
+/// The key in the file at `path`, unless other users can get at it.
 pub fn read_key(path: &Path) -> Result<Key, Usage> {
     if path.to_string_lossy().contains(Key::PREFIX) {
         return Err(Usage::new(
@@ -20,12 +20,11 @@ pub fn read_key(path: &Path) -> Result<Key, Usage> {
              make a new one with `zcstore keygen FILE`",
         ));
     }
-    let key = read_text(path, MAX_BYTES).and_then(|text| Ok(text.parse()?)).map_err(|error| {
+    let parse = |text: String| {
         let fix = "copy the other end's file, or make one with `zcstore keygen`";
-        Usage::new(format!("key file {}: {error:#}; {fix}", path.display()))
-    })?;
-    if path.metadata().is_ok_and(|file| file.mode() & OPEN_TO_OTHERS != 0) {
-        log::warn!("key file {} is open to every user; `chmod 600` it", path.display());
-    }
-    Ok(key)
+        text.parse().map_err(|error| anyhow!("{error}; {fix}"))
+    };
+    read_checked(path, MAX_BYTES, check_secret)
+        .and_then(parse)
+        .map_err(|error| Usage::new(format!("key file {}: {error:#}", path.display())))
 }

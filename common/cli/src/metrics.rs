@@ -1,13 +1,12 @@
 //! `--metrics-port`.
 
 use std::fmt::Display;
-use std::net::TcpListener;
 use std::sync::Arc;
 
 use anyhow::Context;
 use clap::Args;
 use zcstore_metrics::{Page, Registry};
-use zcstore_os::outwait_predecessor;
+use zcstore_os::{listen_at_each, outwait_predecessor};
 use zcstore_protocol::control::Role;
 
 /// Where a server shows its metrics.
@@ -34,10 +33,13 @@ impl MetricsFlags {
     pub fn serve_page(&self, page: Arc<dyn Display + Send + Sync>) -> anyhow::Result<()> {
         let Some(port) = self.metrics_port else { return Ok(()) };
         let host = self.metrics_address.trim_matches(['[', ']']);
-        let listener = outwait_predecessor(|| TcpListener::bind((host, port))).with_context(|| {
+        let listeners = outwait_predecessor(|| listen_at_each((host, port))).with_context(|| {
             format!("cannot serve metrics on {host}, port {port}; choose another --metrics-port or --metrics-address")
         })?;
-        log::info!("metrics at http://{}/metrics", listener.local_addr()?);
-        Ok(zcstore_metrics::serve(listener, page)?)
+        for listener in listeners {
+            log::info!("metrics at http://{}/metrics", listener.local_addr()?);
+            zcstore_metrics::serve(listener, page.clone())?;
+        }
+        Ok(())
     }
 }

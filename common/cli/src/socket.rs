@@ -8,7 +8,13 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 
 use anyhow::{Context, bail};
-use zcstore_os::{Doing, SocketFile, outwait_predecessor};
+use rustix::fs::{Mode, fchmod};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use zcstore_os::{Doing, SocketFile, SocketName, outwait_predecessor};
+
+use crate::check_place;
+
+const BACKLOG: i32 = 4096;
 
 /// It never blocks, and is removed when dropped.
 pub struct ListeningSocket {
@@ -26,22 +32,31 @@ impl ListeningSocket {
         take(path, flag, probe)
     }
 
-    /// Listens at `path`, taking over a socket whose owner has died.
+    /// Listens at `path`, taking over a socket whose owner has died. The umask says whether the
+    /// group may connect, and other users never may.
     pub fn open(path: &Path, flag: &str) -> anyhow::Result<Self> {
+        Self::open_to(Mode::RWXU | Mode::RWXG, path, flag)
+    }
+
+    /// The same for this user alone.
+    pub fn open_private(path: &Path, flag: &str) -> anyhow::Result<Self> {
+        Self::open_to(Mode::RUSR | Mode::WUSR, path, flag)
+    }
+
+    fn open_to(mode: Mode, path: &Path, flag: &str) -> anyhow::Result<Self> {
         let listener = take(path, flag, || {
-            if UnixStream::connect(path).is_err_and(|it| it.kind() == ErrorKind::ConnectionRefused)
-            {
+            let is_dead = |error: io::Error| error.kind() == ErrorKind::ConnectionRefused;
+            if UnixStream::connect(path).is_err_and(is_dead) {
                 fs::remove_file(path)?;
             }
-            UnixListener::bind(path)
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+            // The file is created with the socket's mode, so it is never more open than that.
+            fchmod(&socket, mode)?;
+            net::bind(&socket, &SocketAddrUnix::new(path)?)?;
+            net::listen(&socket, BACKLOG)?;
+            Ok(socket.into())
         })?;
-        listener.set_nonblocking(true)?;
-        if looks_like_address(path) {
-            log::warn!(
-                "{flag} takes a path, so this listens on a Unix socket called ./{}, and not on the network",
-                path.display()
-            );
-        }
         Ok(Self { _file: SocketFile::new(path), listener })
     }
 
@@ -63,11 +78,24 @@ impl AsFd for ListeningSocket {
 /// Repeats `attempt` while a predecessor may still be dying.
 fn take<T>(path: &Path, flag: &str, attempt: impl FnMut() -> io::Result<T>) -> anyhow::Result<T> {
     let name = path.display();
-    if path.to_str().is_some_and(|it| it.contains("://") || it.starts_with("unix:/"))
+    if path.to_str().is_some_and(|text| text.contains("://") || text.starts_with("unix:/"))
         && !path.with_file_name("").exists()
     {
         bail!("{flag} takes the path of a Unix socket, such as /run/disk.sock, and not a URI");
     }
+    if looks_like_address(path) {
+        bail!(
+            "{flag} takes the path of a Unix socket, and does not listen on the network; for a \
+             socket called {name}, write ./{name}"
+        );
+    }
+    if path.as_os_str().len() > SocketName::MAX_BYTES {
+        bail!(
+            "the path of a Unix socket has at most {} bytes; shorten {flag}",
+            SocketName::MAX_BYTES
+        );
+    }
+    check_place(path).with_context(|| format!("{flag} {name}"))?;
     if path.symlink_metadata().is_ok_and(|file| !file.file_type().is_socket()) {
         bail!("{name} exists and is no socket; choose another {flag}");
     }
@@ -82,6 +110,7 @@ fn take<T>(path: &Path, flag: &str, attempt: impl FnMut() -> io::Result<T>) -> a
 /// Whether it is a port, or ends in one.
 fn looks_like_address(path: &Path) -> bool {
     path.to_str().is_some_and(|text| {
-        !text.contains('/') && text.rsplit(':').next().is_some_and(|it| it.parse::<u16>().is_ok())
+        !text.contains('/')
+            && text.rsplit(':').next().is_some_and(|port| port.parse::<u16>().is_ok())
     })
 }

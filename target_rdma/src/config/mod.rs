@@ -2,6 +2,7 @@
 //! Nothing here opens or creates a volume.
 
 mod check;
+mod limits;
 mod names;
 mod syntax;
 mod tenant;

@@ -123,13 +123,29 @@ impl Mistake {
 }
 
 pub fn parse(text: &str) -> Result<File, Mistake> {
+    super::limits::check(text)?;
     toml::from_str(text).map_err(|error| {
         let place = error.span().unwrap_or_default();
-        // The parser speaks of Rust's fields and types.
-        let why = error.message().trim().replace(" field", " key");
-        let why = why.replace("expected i64", "expected a whole number");
-        Mistake { key: key_at(text, &place).into(), place, why }
+        let key = key_at(text, &place);
+        Mistake { why: in_plain_words(error.message().trim(), key), key: key.into(), place }
     })
+}
+
+/// The parser speaks of Rust's fields and types.
+fn in_plain_words(message: &str, key: &str) -> String {
+    const WORDS: [(&str, &str); 6] = [
+        (" field", " key"),
+        ("type: map", "type: table"),
+        ("type: sequence", "type: list"),
+        ("expected i64", "expected a whole number"),
+        ("expected a boolean", "expected true or false, without quotes"),
+        ("expected a sequence", "expected a list in square brackets"),
+    ];
+    let is_table = ["volume", "tenant", "calibration"].contains(&key);
+    if is_table && (message.ends_with("expected a sequence") || message == "duplicate key") {
+        return format!("start each {key} with the line [[{key}]], in double brackets");
+    }
+    WORDS.iter().fold(message.into(), |message, (rust, plain)| message.replace(rust, plain))
 }
 
 /// The key at `place`, or else the one whose value is there. The parser tells only the place.

@@ -11,9 +11,9 @@ const SAMPLE: &str = r#"{
         "cpu": [99998, 99999],
         "operation": "Write", // a comment after a value
         "validate-writes": true,
-        "buffer-size": 192,
+        "buffer-size": 1.92E+2,
         "transaction-count": 5.0,
-        "run-limit-operation-count": 77
+        "run-limit-operation-count": 770e-1
     }
 }"#;
 
@@ -69,6 +69,15 @@ fn the_servers_take_files_and_the_last_storage_server_counts() {
 }
 
 #[test]
+fn the_command_line_does_not_cancel_read_only() {
+    let (_file, json) = file_flag("-j", r#"{"doca_program_flags": {"read-only": true}}"#);
+    let (_config, config) = file_flag("--config", "[[volume]]\nname = 'db'\nmemory = '1M'");
+    let check = |flags| Process::start("target_rdma", format!("--check {json} {flags}").split(' '));
+    check(config.as_str()).wait().exited(2).logged("--read-only");
+    check("--read-only").wait().exited(0);
+}
+
+#[test]
 fn a_bad_file_is_explained() {
     let flags = |members: &str| format!(r#"{{"doca_program_flags": {{{members}}}}}"#);
     for (text, message) in [
@@ -83,6 +92,8 @@ fn a_bad_file_is_explained() {
         (flags(r#""batch-size": -1"#), "invalid value '-1' for '--batch-size"),
         (flags(r#""buffer-size": [64, 128]"#), "cannot be used multiple times"),
         (flags(r#""validate-writes": "no""#), "'validate-writes' must be true or false"),
+        (flags(r#""volume": []"#), "'volume' is an empty list"),
+        (flags(r#""queue-depth": 15e-1"#), "invalid value '1.5'"),
         (flags(r#""cpu": true"#), "'cpu' takes a value"),
         (flags(r#""cpu": null"#), "'cpu' must be a string, a number"),
         ("{\n\"doca_program_flags\": ?}".into(), "line 2"),

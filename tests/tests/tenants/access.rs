@@ -77,5 +77,4 @@ fn as_root_one_tenants_user_is_refused_on_anothers_channel() {
     run(5003, 700, &bob).exited(0);
     run(5002, 1, &bob).exited(1).logged("runs as user 5002, and this channel admits only");
     run(5003, 700, &ann).exited(1).logged("runs as user 5003, and this channel admits only");
-    assert!(!relay.log().contains("not isolated"));
 }

@@ -47,14 +47,18 @@ fn a_mistake_names_its_line_and_key_and_nothing_is_created() {
     let mistakes = [
         ("file =", "flie =", 3, "flie", "unknown key"),
         ("\"db.img\"", "db.img", 3, "file", ""),
-        ("db.img", "absent/db.img", 3, "file", "its folder cannot be used"),
+        ("db.img", "absent/db.img", 3, "file", ""),
         ("capacity = \"1MiB\"", "", 3, "file", "give a `capacity` to create it"),
         ("1MiB", "1 parsec", 4, "capacity", ""),
         ("capacity", "memory", 4, "memory", "not both"),
+        ("[[volume]]", "[volume]", 1, "volume", "[[volume]], in double brackets"),
+        ("[[volume]]", "[volume.db]", 1, "volume", "[[volume]], in double brackets"),
+        ("[[tenant]]\nname = \"b", "[tenant]\nname = \"b", 10, "tenant", "[[tenant]], in double"),
+        ("capacity = \"1MiB\"", "read_only = \"true\"", 4, "read_only", "true or false"),
         ("[[tenant]]", "[[tenants]]", 5, "tenants", "unknown key"),
         ("\"oltp\"", "\"\"", 6, "name", "1 to 99 bytes"),
         ("[\"db\"]", "[\"bd\"]", 7, "volumes", "no [[volume]] named 'bd'"),
-        ("[\"db\"]", "\"db\"", 7, "volumes", "invalid type"),
+        ("[\"db\"]", "\"db\"", 7, "volumes", "a list in square brackets"),
         ("[\"db\"]", "[\n  \"db\",\n  5,\n]", 9, "volumes", "invalid type"),
         ("10000", "0", 8, "iops", "outside the allowed range"),
         ("10000", "\"10000\"", 8, "iops", "expected a whole number"),
@@ -72,7 +76,7 @@ fn a_mistake_names_its_line_and_key_and_nothing_is_created() {
     for (right, wrong, line, key, why) in mistakes {
         let site = Site::new(&creating().replacen(right, wrong, 1));
         let place = format!("tenants.toml, line {line}, key `{key}`: ");
-        site.run_target("").exited(2).logged(&place).logged(why);
+        site.run_target("--check").exited(2).logged(&place).logged(why);
         assert_eq!(site.files(), ["tenants.toml"], "{wrong}");
     }
 }

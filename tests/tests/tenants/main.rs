@@ -5,10 +5,13 @@
 mod access;
 mod config;
 mod keys;
+mod listening;
 mod loads;
 mod monitoring;
+mod odd_files;
 mod relay;
 mod rig;
+mod strangers;
 
 use loads::*;
 use zcstore_harness::{Wire, suite};

@@ -1,30 +1,108 @@
-//! The relay's `--tenant` and `--tenant-file`.
+//! The relay's `--tenant`, `--tenant-file` and `--target-file`.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use zcstore_harness::{Process, binary};
+use zcstore_client::Connection;
+use zcstore_harness::{Deployment, Ended, Process, binary};
 
 use crate::rig::{NEIGHBOURS, Site};
 
+fn check_list(site: &Site, flag: &str, text: &str, flags: &str) -> Ended {
+    let flags = format!("--check {flag} {} {flags}", site.write("list", text));
+    Process::start("comch_to_rdma", flags.split_whitespace()).wait()
+}
+
 #[test]
-fn tenants_that_share_a_way_in_are_warned_of() {
-    let site = Site::calibrated(NEIGHBOURS);
-    let (_target, address) = site.target("");
+fn tenants_that_share_a_way_in_are_refused_unless_that_is_allowed() {
+    let site = Site::new("");
     for (tenants, flags, shared) in [
-        (["ann", "bob"], "", Some("the relay's own user")),
         (["ann,user=5001", "bob,user=5001,group=700"], "", Some("user 5001")),
         (["ann,user=5001,group=700", "bob,group=700"], "", Some("group 700")),
         (["ann,user=5001", "bob,user=5002"], "--channel-group 700", Some("group 700")),
+        (["ann,user=5001", "bob,user=5001"], "--allow-shared-tenants", None),
         (["ann,user=5001", "bob,group=5001"], "", None),
+        // Root and the relay's own user can open every channel anyway.
+        (["ann", "bob"], "", None),
+        (["ann,user=root", "bob,user=0"], "", None),
+        (["ann,user=5001", "ann,user=5001,group=700"], "", None),
     ] {
-        let mut relay = site.relay(&address, &tenants, flags);
-        relay.prints("ready");
-        relay.signal(rustix::process::Signal::TERM);
-        let log = relay.wait().exited(0).stderr;
-        let warning = log.split_once(" share ").and_then(|it| it.1.split_once(", so they are not"));
-        assert_eq!(warning.map(|it| it.0), shared, "{log}");
+        let line = |index: usize| format!("{},channel=c{index}\n", tenants[index]);
+        let ended = check_list(&site, "--tenant-file", &(line(0) + &line(1)), flags);
+        match shared {
+            Some(who) => {
+                ended.exited(2).logged(&format!("2: tenants 'ann' and 'bob' share {who},"))
+            }
+            None => ended.exited(0),
+        };
     }
+}
+
+#[test]
+fn a_list_file_may_have_flags_and_quotes() {
+    let site = Site::new("");
+    let names = ["a", "b", "c", "d", "e", "f and g"].map(|name| site.channel(name));
+    let tenants =
+        names.iter().map(|name| format!("[[tenant]]\nname = '{name}'\nvolumes = ['v']\n"));
+    let volume = "[[volume]]\nname = 'v'\nmemory = '1Mi'\n".to_owned();
+    site.write("tenants.toml", volume + &String::from_iter(tenants));
+    let (_target, address) = site.target("--no-scheduler");
+    let [a, b, c, d, e, f] = &names;
+    let tenants = format!(
+        "--tenant {a} \\\n--tenant={b}\n\"{c}\"\n--tenant '{d},channel={d}'\n'{e}',channel=\"{e}\"\n'{f}'"
+    );
+    let (tenants, targets) =
+        (site.write("tenants", tenants), site.write("targets", format!("--target \"{address}\"")));
+    let _relay =
+        Process::start("comch_to_rdma", ["--target-file", &targets, "--tenant-file", &tenants]);
+    for name in &names {
+        Connection::open(&Deployment::options(name)).unwrap();
+    }
+}
+
+#[test]
+fn a_stray_line_does_not_become_a_tenant() {
+    let site = Site::new("");
+    for line in [
+        "; production tenants",
+        ";bob,user=5001",
+        "//bob",
+        "bob,channel=b ; the new one",
+        "[tenants]",
+        "tenants:",
+        "- batch",
+        "---",
+        "=====",
+        "ann bob",
+        "REM bob",
+        "bob#new",
+        "\u{feff}bob",
+    ] {
+        let ended = check_list(&site, "--tenant-file", &format!("ann\n{line}\n"), "");
+        ended.exited(2).logged("list: line 2: ");
+    }
+}
+
+#[test]
+fn a_mistake_in_a_target_is_given_its_real_cause() {
+    let site = Site::new("");
+    for (line, why) in [
+        ("127.0.0.1:30011,", "no ',' in it"),
+        ("127.0.0.1: 30011", "no ' ' in it"),
+        ("a:1;b:2", "its own flag or line"),
+        ("tcp://storage:7420", "not a URL"),
+        ("storage", "there is no port"),
+        ("[::1]", "there is no port"),
+        ("storage:http", "not a number"),
+        ("storage:74200", "outside the allowed range"),
+        ("127.0.0.010:7420", "'127.0.0.010' is not"),
+        ("127.0.0.256:7420", "'127.0.0.256' is not"),
+        ("[storage]:7420", "'[storage]' is not"),
+    ] {
+        check_list(&site, "--target-file", line, "").exited(2).logged("list: line 1: ").logged(why);
+    }
+    let good = "storage-1.example.:1\n192.0.2.1:65535\n[::1]:7420\n[fe80::1%eth0]:7420";
+    check_list(&site, "--target-file", good, "").exited(0);
 }
 
 #[test]

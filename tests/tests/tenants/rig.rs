@@ -42,7 +42,7 @@ pub struct Site {
 
 impl Site {
     pub fn new(config: &str) -> Self {
-        let site = Self { folder: tempfile::tempdir().unwrap(), channels: unique_channel() };
+        let site = Self { folder: zcstore_harness::tempdir().unwrap(), channels: unique_channel() };
         site.write("tenants.toml", config);
         site
     }

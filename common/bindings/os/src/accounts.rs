@@ -24,9 +24,17 @@ impl UserId {
     /// The superuser.
     pub const ROOT: Self = Self(0);
 
+    /// The name of the user that the packaged services run as.
+    pub const SERVICE_NAME: &str = "zcstore";
+
     /// This process's effective user.
     pub fn ours() -> Self {
         Self(rustix::process::geteuid().as_raw())
+    }
+
+    /// Whether it is this process's user, root, or the user of the packaged services.
+    pub fn is_trusted(self) -> bool {
+        [Self::ours(), Self::ROOT].contains(&self) || Self::SERVICE_NAME.parse() == Ok(self)
     }
 }
 

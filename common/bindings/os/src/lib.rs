@@ -42,6 +42,7 @@ cfg_if::cfg_if! { if #[cfg(not(target_os = "linux"))] {
     mod spare;
     #[allow(unsafe_code)]
     mod splice;
+    mod tcp_listeners;
     mod thread;
     #[allow(unsafe_code)]
     mod uring;
@@ -70,6 +71,7 @@ cfg_if::cfg_if! { if #[cfg(not(target_os = "linux"))] {
     pub use socket_file::SocketFile;
     pub use spare::{Accepted, accept_with_spare};
     pub use splice::Splicer;
+    pub use tcp_listeners::{TcpListeners, listen_at_each};
     pub use thread::spawn_thread;
     pub use uring::{DiskIo, DiskIoKind, DiskRing};
     pub use vectored::{receive_spans, send_spans};

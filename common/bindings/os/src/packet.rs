@@ -3,10 +3,11 @@
 use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use rustix::fs::{self, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -55,6 +56,16 @@ fn new_socket() -> Result<OwnedFd, Errno> {
     net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
 }
 
+/// As on an abstract name, a peer's credentials decide whether it may stay.
+fn open_to_everyone(path: &Path) -> Result<(), Errno> {
+    // The folder may be a tenant's, who could put a link to any file in the socket's place.
+    let file = fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+    if FileType::from_raw_mode(fs::fstat(&file)?.st_mode) != FileType::Socket {
+        return Err(Errno::NOTSOCK);
+    }
+    fs::chmod(format!("/proc/self/fd/{}", file.as_raw_fd()), Mode::from(0o666))
+}
+
 /// A listening socket. One in the file system is removed when dropped.
 #[derive(Debug)]
 pub struct PacketListener {
@@ -71,12 +82,11 @@ impl PacketListener {
                 && path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket())
                 && net::connect(new_socket()?, &address) == Err(Errno::CONNREFUSED)
             {
-                rustix::fs::unlink(path)?;
+                fs::unlink(path)?;
             }
             net::bind(&fd, &address)?;
             if let SocketName::Path(path) = &name {
-                // As on an abstract name, a peer's credentials decide whether it may stay.
-                rustix::fs::chmod(path, rustix::fs::Mode::from(0o666))?;
+                open_to_everyone(path)?;
             }
             net::listen(&fd, BACKLOG)?;
             rustix::io::Result::Ok(fd)

@@ -36,9 +36,14 @@ impl Setting<'_> {
         self.flag.get_long().unwrap_or_default()
     }
 
+    /// A conflict never cancels `--read-only`, since the volume would then be served writable.
+    fn gives_way_to(&self, typed: &Self, command: &Command) -> bool {
+        let is_conflict = self.rules_out(typed, command) || typed.rules_out(self, command);
+        self.flag == typed.flag || (is_conflict && self.name() != "read-only")
+    }
+
     fn rules_out(&self, other: &Self, command: &Command) -> bool {
-        self.flag == other.flag
-            || command.get_arg_conflicts_with(self.flag).contains(&other.flag)
+        command.get_arg_conflicts_with(self.flag).contains(&other.flag)
             || CLASHES.iter().any(|(name, values, others)| {
                 *name == self.name()
                     && self.values.iter().any(|value| values.contains(&&*value.to_lowercase()))
@@ -66,6 +71,10 @@ fn convert(path: &Path, command: &Command, given: &ArgMatches) -> anyhow::Result
         let (values, words) = match (value, flag.get_action().takes_values()) {
             (Value::Switch(false), false) => continue,
             (Value::Switch(true), false) => (Vec::new(), vec![format!("--{key}")]),
+            // Taken for no flag, it would mean no key, or the default target or volume.
+            (Value::Words(values), true) if values.is_empty() && key != "cpu" => {
+                bail!("'{key}' is an empty list; give it a value, or leave it out")
+            }
             (Value::Words(values), true) => {
                 let words = values.iter().map(|value| format!("--{key}={value}")).collect();
                 (values, words)
@@ -74,7 +83,7 @@ fn convert(path: &Path, command: &Command, given: &ArgMatches) -> anyhow::Result
             (Value::Words(_), false) => bail!("'{key}' must be true or false, without quotes"),
         };
         let ours = Setting { flag, values };
-        if !typed.iter().any(|it| it.rules_out(&ours, command) || ours.rules_out(it, command)) {
+        if !typed.iter().any(|typed| ours.gives_way_to(typed, command)) {
             arguments.extend(words.into_iter().map(OsString::from));
         }
     }

@@ -50,7 +50,7 @@ pub fn entries(path: &Path) -> anyhow::Result<Vec<(String, Value)>> {
 fn value(json: &Json) -> Option<Value> {
     let word = |json: &Json| match json {
         Json::StringLit(text) => Some(text.value.to_string()),
-        Json::NumberLit(number) => Some(without_point(number.value).into()),
+        Json::NumberLit(number) => Some(plain_number(number.value)),
         _ => None,
     };
     Some(match json {
@@ -60,10 +60,11 @@ fn value(json: &Json) -> Option<Value> {
     })
 }
 
-/// Some JSON writers spell 64 as 64.0.
-fn without_point(number: &str) -> &str {
-    match number.split_once('.') {
-        Some((whole, fraction)) if fraction.bytes().all(|digit| digit == b'0') => whole,
-        _ => number,
+/// Some JSON writers spell 64 as 64.0, and 100000 as 1e5.
+fn plain_number(number: &str) -> String {
+    match (number.parse::<f64>(), number.split_once('.')) {
+        (Ok(value), _) if number.contains(['e', 'E']) => value.to_string(),
+        (_, Some((whole, fraction))) if fraction.bytes().all(|digit| digit == b'0') => whole.into(),
+        _ => number.into(),
     }
 }
