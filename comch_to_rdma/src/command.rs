@@ -7,8 +7,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{CommandFactory, Parser};
 use zcstore_admin::AdminFlags;
 use zcstore_cli::{
-    CommonFlags, Invocation, MetricsFlags, RdmaFlags, notify_ready_after, prepare_for_writeback,
-    run_program, say_ready, stats,
+    CommonFlags, Invocation, MetricsFlags, RdmaFlags, SecrecyFlag, notify_ready_after,
+    prepare_for_writeback, run_program, say_ready, stats,
 };
 use zcstore_os::{Clock, SystemClock, host};
 use zcstore_protocol::control::{Role, Transport};
@@ -52,6 +52,8 @@ struct Flags {
     targets: TargetFlags,
     #[command(flatten)]
     tenants: TenantFlags,
+    #[command(flatten)]
+    secrecy: SecrecyFlag,
 
     #[command(flatten)]
     admin: AdminFlags,
@@ -89,7 +91,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
 }
 
 fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
-    let Flags { targets, tenants, admin, metrics, write_mode, once, mut common, rdma } = flags;
+    let Flags { targets, tenants, secrecy, admin, metrics, write_mode, once, mut common, rdma } =
+        flags;
     common.start_logging();
     let config = RelayConfig::read(&targets, &tenants, invocation.release)?;
     if config.tenants.iter().any(|it| it.0.representor.is_some()) {
@@ -115,6 +118,7 @@ fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
         relay: RelayId(host::lasting_id(&name.identity())),
         incarnation: Incarnation(host::random()?),
         site: our_site(),
+        secrecy: secrecy.secrecy(),
         workers: Workers::Threads(common.cpus()),
         control_timeout: common.control_timeout,
         once,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use zcstore_metrics::Registry;
-use zcstore_protocol::control::{Site, Text};
+use zcstore_protocol::control::{Secrecy, Site, Text};
 use zcstore_protocol::{Incarnation, KeyName, RelayId};
 use zcstore_transport::shm::AllowedPeers;
 use zcstore_transport::{ChannelListener, Dialer, RelayFabric};
@@ -22,6 +22,8 @@ pub struct Settings {
     pub incarnation: Incarnation,
     /// Where it runs.
     pub site: Site,
+    /// Whether `tcp` has to be encrypted on links that have a key.
+    pub secrecy: Secrecy,
     /// What runs its workers.
     pub workers: Workers,
     /// How long a peer may take over a step of set-up, and the target may be silent.

@@ -11,8 +11,8 @@ use anyhow::anyhow;
 use clap::{CommandFactory, Parser};
 use zcstore_admin::AdminFlags;
 use zcstore_cli::{
-    CommonFlags, Invocation, MetricsFlags, RdmaFlags, Release, exit_at_once, prepare_for_writeback,
-    run_program, say, say_ready, stats, units, usual_state_folder,
+    CommonFlags, Invocation, MetricsFlags, RdmaFlags, Release, SecrecyFlag, exit_at_once,
+    prepare_for_writeback, run_program, say, say_ready, stats, units, usual_state_folder,
 };
 use zcstore_os::{Clock, SystemClock, disk, host, outwait_predecessor};
 use zcstore_protocol::Incarnation;
@@ -62,14 +62,18 @@ struct Flags {
     /// Serve only relays that hold the pre-shared key in this file, which `zcstore keygen` creates
     ///
     /// Repeat the flag to accept several keys, for example while you replace a key. Without this
-    /// flag or --no-auth, the target serves only relays on its own machine.
+    /// flag or --no-auth, the target serves only relays on its own machine that run as its own user,
+    /// as root or as the user zcstore. With a key, the tcp transport is encrypted.
     #[arg(long, value_name = "FILE", conflicts_with = "no_auth")]
     psk_file: Vec<PathBuf>,
 
-    /// Serve relays on other machines without a key; anyone who can reach the port can then read
+    /// Serve relays of any user on any machine without a key; anyone who can reach the port can then read
     /// and write the volumes
     #[arg(long)]
     no_auth: bool,
+
+    #[command(flatten)]
+    secrecy: SecrecyFlag,
 
     #[command(flatten)]
     volume: VolumeFlags,
@@ -187,6 +191,7 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
 
     let settings = Settings {
         keyless: flags.keyless(),
+        secrecy: flags.secrecy.secrecy(),
         incarnation: Incarnation(host::random()?),
         site: our_site(),
         workers: Workers::Threads(flags.common.cpus()),

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use zcstore_metrics::Registry;
 use zcstore_protocol::Incarnation;
-use zcstore_protocol::control::Site;
+use zcstore_protocol::control::{Secrecy, Site};
 use zcstore_transport::{LinkListener, TargetFabric};
 use zcstore_worker::Workers;
 
@@ -16,6 +16,8 @@ use crate::catalog::Catalog;
 pub struct Settings {
     /// Which relays are served without a key.
     pub keyless: Keyless,
+    /// Whether `tcp` has to be encrypted for the others.
+    pub secrecy: Secrecy,
     /// Which run of the target this is.
     pub incarnation: Incarnation,
     /// Where it runs.
@@ -35,7 +37,7 @@ pub struct Settings {
 pub enum Keyless {
     /// None.
     Nobody,
-    /// Those on its own machine.
+    /// Those of a trusted user on its own machine.
     ThisMachine,
     /// All that can reach its port.
     Anybody,

@@ -13,12 +13,12 @@ use crate::{Process, binary};
 pub struct Public(TempDir);
 
 impl Public {
-    /// Copies the relay, the initiator and the tool.
+    /// Copies the four programs.
     #[expect(clippy::new_without_default, reason = "it copies files")]
     pub fn new() -> Self {
         let folder = crate::tempdir().unwrap();
         fs::set_permissions(&folder, Permissions::from_mode(0o1777)).unwrap();
-        for program in ["comch_to_rdma", "initiator_comch", "zcstore"] {
+        for program in ["target_rdma", "comch_to_rdma", "initiator_comch", "zcstore"] {
             let copy = folder.path().join(program);
             fs::copy(binary(program), &copy).unwrap();
             fs::set_permissions(copy, Permissions::from_mode(0o755)).unwrap();

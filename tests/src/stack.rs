@@ -251,6 +251,7 @@ fn new_target(
         meters: Default::default(),
     };
     let settings = target_rdma::Settings {
+        secrecy: Default::default(),
         keyless: target_rdma::Keyless::ThisMachine,
         wall_clock: SystemTime::now,
         incarnation: Incarnation(host::random().unwrap()),
@@ -289,6 +290,7 @@ fn run_relay(backend: Backend, name: &str, target: String, stop: Stop, ready: mp
     let dialer = Box::new(TcpDialer::new(target, PATIENCE));
     let io = comch_to_rdma::Io::single(channel, vec![dialer], fabric);
     let settings = comch_to_rdma::Settings {
+        secrecy: Default::default(),
         relay: RelayId(host::random().unwrap()),
         incarnation: Incarnation(host::random().unwrap()),
         site: our_site(),

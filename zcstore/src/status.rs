@@ -66,10 +66,12 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
     let text = match flags.output_format {
         OutputFormat::Text => {
             format!(
-                "tenant {tenant}, transport {transport}\n{}{}{}",
+                "tenant {tenant}, transport {transport}{}\n{}{}{}{}",
+                if let [only] = monitor.targets() { encryption(only) } else { "" },
                 table(&volumes),
                 claims(&volumes),
-                paths(monitor.targets(), &after)
+                paths(monitor.targets(), &after),
+                transports(monitor.targets())
             )
         }
         OutputFormat::Json => {
@@ -78,13 +80,38 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
                 "tenant": tenant,
                 "transport": transport,
                 "seconds": seconds,
-                "targets": Vec::from_iter(monitor.targets().iter().map(|it| json!({ "address": it.address, "up": it.is_up }))),
+                "targets": Vec::from_iter(monitor.targets().iter().map(describe_target)),
                 "volumes": volumes,
             });
             format!("{result:#}")
         }
     };
     Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+fn describe_target(target: &TargetStatus) -> Value {
+    let TargetStatus { address, is_up, transport, is_encrypted, .. } = target;
+    json!({ "address": address, "up": is_up, "transport": transport, "encrypted": is_encrypted })
+}
+
+/// What follows the name of a target's transport. Nothing of `shm` leaves its machine.
+fn encryption(target: &TargetStatus) -> &'static str {
+    match target {
+        TargetStatus { is_encrypted: true, .. } => ", encrypted",
+        TargetStatus { transport: Some("shm"), .. } => "",
+        _ => ", not encrypted",
+    }
+}
+
+/// A last table, if there are several targets.
+fn transports(targets: &[TargetStatus]) -> String {
+    if targets.len() < 2 {
+        return String::new();
+    }
+    let row = |target: &TargetStatus| {
+        Some(vec![target.address.clone(), format!("{}{}", target.transport?, encryption(target))])
+    };
+    format!("\n\n{}", crate::table::format(["TARGET", "TRANSPORT"], targets.iter().filter_map(row)))
 }
 
 fn describe(before: &VolumeStatus, now: &VolumeStatus, seconds: f64) -> Value {
@@ -95,6 +122,7 @@ fn describe(before: &VolumeStatus, now: &VolumeStatus, seconds: f64) -> Value {
         "capacity": now.geometry.capacity,
         "block_size": now.geometry.block_size,
         "durable": now.geometry.durable,
+        "scratch": now.geometry.scratch,
         "read_only": now.geometry.read_only,
         "connections": now.connections,
         "in_flight": now.in_flight,
@@ -130,6 +158,8 @@ fn table(volumes: &[Value]) -> String {
                 "rbd"
             } else if volume["durable"] == true {
                 "file"
+            } else if volume["scratch"] == true {
+                "scratch"
             } else {
                 "memory"
             }

@@ -81,7 +81,8 @@ pub struct Relay {
 impl Relay {
     /// Starts its threads.
     pub fn new(settings: Settings, io: Io, stop: Stop, now: Instant) -> io::Result<Self> {
-        let Settings { relay, incarnation, site, workers, control_timeout, once } = settings;
+        let Settings { relay, incarnation, site, secrecy, workers, control_timeout, once } =
+            settings;
         let Io { channels, fabrics, meters } = io;
         let (pool, results, commands) =
             (WorkerPool::start(&workers, now)?, Mailbox::new()?, Mailbox::new()?);
@@ -93,7 +94,8 @@ impl Relay {
         for event in fabrics.iter().filter_map(|fabric| fabric.failure_event()) {
             reactor.watch(Source::Fabric, Some(event));
         }
-        let terms = LinkTerms { relay, incarnation, site, timeout: control_timeout, fabrics };
+        let terms =
+            LinkTerms { relay, incarnation, site, secrecy, timeout: control_timeout, fabrics };
         let shared = Shared {
             now,
             // A little less than the initiator waits, so that it hears from us who was late.

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use zcstore_control::{ControlLink, Reactor};
 use zcstore_protocol::control::link::{Answer, Call, ToRelay, ToTarget};
-use zcstore_protocol::control::{Cause, Fault, Features, Role, Site, Text, Transport, Transports};
+use zcstore_protocol::control::{
+    Cause, Fault, Features, Role, Secrecy, Site, Text, Transport, Transports,
+};
 use zcstore_protocol::{ConnectionId, Incarnation, RelayId};
 use zcstore_transport::{Dialer, Error, RelayFabric, Route};
 
@@ -22,6 +24,7 @@ pub struct LinkTerms {
     pub relay: RelayId,
     pub incarnation: Incarnation,
     pub site: Site,
+    pub secrecy: Secrecy,
     /// How long a target may be silent.
     pub timeout: Duration,
     /// In order of preference.
@@ -218,8 +221,8 @@ impl Uplink {
             }
             Poll::Ready(Ok(link)) => {
                 let mut link = Link::new(link, terms.timeout, now);
-                let &LinkTerms { relay, incarnation, .. } = terms;
-                link.send(&ToTarget::Hello { features: Features::OURS, relay, incarnation });
+                let &LinkTerms { relay, incarnation, secrecy, .. } = terms;
+                link.send(&ToTarget::Hello { features: secrecy.features(), relay, incarnation });
                 self.state = State::Greeting(link);
                 now
             }
@@ -233,25 +236,24 @@ impl Uplink {
     ) -> Result<Option<LinkEvent>, Disconnect> {
         let is_greeting = matches!(self.state, State::Greeting(_));
         let Some(link) = self.link() else { return Ok(None) };
-        let route = link.route();
-        let message = link.receive(now).map_err(|error| match error {
+        let disconnect = |error| match error {
             Error::Peer(what) | Error::Denied(what) if is_greeting => {
                 Disconnect::Rejected(what.into())
             }
             error => Disconnect::Lost(error),
-        })?;
-        let Some(message) = message else { return Ok(None) };
+        };
+        let Some(message) = link.receive(now).map_err(disconnect)? else { return Ok(None) };
         Ok(Some(match message {
             ToRelay::Welcome { features, offers, site, .. } if is_greeting => {
-                features.require(Features::REQUIRED, Role::Target).map_err(Disconnect::Outdated)?;
-                let fabric = choose(&terms.fabrics, offers, site == terms.site)?;
-                let transport = fabric.transport();
-                log::info!("linked to the target at {}, transport {transport}", self.dialer);
+                if link.key().is_none() && link.route().is_local() {
+                    link.check_user().map_err(disconnect)?;
+                }
+                let offer = Offer::new(link, terms, features, offers, site)?;
+                let transport = offer.fabric.transport();
+                let how = if offer.is_encrypted() { ", encrypted" } else { "" };
+                log::info!("linked to the target at {}, transport {transport}{how}", self.dialer);
                 (self.down_reason, self.outdated) = (String::new(), None);
                 let is_relinked = std::mem::replace(&mut self.has_been_up, true);
-                let network_fabric = choose(&terms.fabrics, offers, false).ok();
-                let offer =
-                    Offer { fabric, network_fabric, route, features: features & Features::OURS };
                 self.enter(|link| State::Up(link, offer), now);
                 LinkEvent::Up { transport, is_relinked }
             }
@@ -281,6 +283,35 @@ impl Uplink {
             log::warn!("waiting for the target at {}: {reason}", self.dialer);
             (self.down_reason, self.outdated) = (reason, None);
         }
+    }
+}
+
+impl Offer {
+    /// What comes of a target's welcome.
+    fn new(
+        link: &Link,
+        terms: &LinkTerms,
+        features: Features,
+        offers: Transports,
+        site: Site,
+    ) -> Result<Self, Disconnect> {
+        let features = features & terms.secrecy.features();
+        let require = |needed| features.require(needed, Role::Target).map_err(Disconnect::Outdated);
+        require(Features::REQUIRED)?;
+        let fabric = choose(&terms.fabrics, offers, site == terms.site)?;
+        let network_fabric = choose(&terms.fabrics, offers, false).ok();
+        let mut route = link.route();
+        if link.key().is_some()
+            && network_fabric.as_ref().is_some_and(|fabric| fabric.transport() == Transport::Tcp)
+        {
+            require(terms.secrecy.needs())?;
+            route.encrypts = features.encrypts();
+        }
+        Ok(Self { fabric, network_fabric, route, features })
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        self.route.encrypts && self.fabric.transport() == Transport::Tcp
     }
 }
 

@@ -75,7 +75,13 @@ impl Uplinks {
 
     pub fn summarize(&self, key: Option<KeyName>, index: u16) -> Option<TargetSummary> {
         let (via, address) = self.with_key(key).nth(index.into())?;
-        Some(TargetSummary { address: Text::of(address), is_up: self.is_up(via) })
+        let offer = self.links.get(&via).and_then(Uplink::offer);
+        Some(TargetSummary {
+            address: Text::of(address),
+            is_up: offer.is_some(),
+            transport: offer.map(|offer| offer.fabric.transport()),
+            is_encrypted: offer.is_some_and(|offer| offer.is_encrypted()),
+        })
     }
 
     pub fn is_up(&self, via: UplinkId) -> bool {

@@ -16,6 +16,7 @@ mod metrics;
 mod process;
 mod rdma;
 mod release;
+mod secrecy;
 mod socket;
 mod state_folder;
 pub mod stats;
@@ -36,6 +37,7 @@ pub use process::{
 };
 pub use rdma::{NO_DOCA, RdmaFlags};
 pub use release::Release;
+pub use secrecy::SecrecyFlag;
 pub use socket::ListeningSocket;
 pub use state_folder::usual_state_folder;
 pub use strangers::check_place;

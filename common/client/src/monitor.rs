@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use zcstore_protocol::control::channel::{Answer, Call};
-use zcstore_protocol::control::{Access, ClaimSummary, Summary, VolumeId};
+use zcstore_protocol::control::{Access, ClaimSummary, Summary, Transport, VolumeId};
 use zcstore_protocol::limits::{MAX_TARGETS, MAX_TENANTS};
 
 use crate::dial::Dialer;
@@ -30,6 +30,10 @@ pub struct TargetStatus {
     pub address: String,
     /// Whether it answered when the monitor was opened.
     pub is_up: bool,
+    /// The fabric that the relay prefers for it, if it is up.
+    pub transport: Option<&'static str>,
+    /// Whether that fabric is encrypted. Only `tcp` can be.
+    pub is_encrypted: bool,
 }
 
 /// A target through which a volume can be reached.
@@ -177,7 +181,12 @@ fn list_targets(observer: &Connection) -> Result<Vec<TargetStatus>, Error> {
         else {
             break;
         };
-        targets.push(TargetStatus { address: target.address.to_string(), is_up: target.is_up });
+        targets.push(TargetStatus {
+            address: target.address.to_string(),
+            is_up: target.is_up,
+            transport: target.transport.map(Transport::name),
+            is_encrypted: target.is_encrypted,
+        });
     }
     Ok(targets)
 }

@@ -79,7 +79,9 @@ impl Target {
                 let checked = check_keyless(link, self.settings.keyless)
                     .map_err(blame)
                     .and_then(|()| features.require(Features::REQUIRED, Role::Relay));
-                match checked.and_then(|()| self.welcome(id, peer, features & Features::OURS)) {
+                match checked.and_then(|()| {
+                    self.welcome(id, peer, features & self.settings.secrecy.features())
+                }) {
                     Ok(()) => return,
                     Err(fault) => Some(fault),
                 }
@@ -124,8 +126,9 @@ impl Target {
             Footprint::peer(),
             self.catalog.tenant_count(),
         )?;
-        let Some(Handshake { link, .. }) = self.handshakes.remove(&id) else { return Ok(()) };
+        let Some(Handshake { mut link, .. }) = self.handshakes.remove(&id) else { return Ok(()) };
         self.pending.remove(id);
+        link.route.encrypts = peer.key.is_some() && features.encrypts();
         log::info!("relay {}: linked{}", link.route.peer, key.unwrap_or_default());
 
         let mut link = ControlLink::new(link, self.settings.control_timeout, self.now);
@@ -217,7 +220,8 @@ fn check_keyless(link: &Link, keyless: Keyless) -> Result<(), Error> {
             "is on another machine and has no key; give both ends the same --psk-file (see \
              `zcstore keygen`), or have the target started with --no-auth"
         }
-        Keyless::ThisMachine | Keyless::Anybody => return Ok(()),
+        Keyless::ThisMachine => return link.pipe.check_user(),
+        Keyless::Anybody => return Ok(()),
     };
     Err(Error::Denied(why.into()))
 }

@@ -70,6 +70,9 @@ impl Target {
         };
         features.require(Features::REQUIRED, Role::Initiator)?;
         let (route, link_key) = (self.links[&key.0].link.route(), self.links[&key.0].peer.key);
+        if link_key.is_some() && transport == Transport::Tcp {
+            self.links[&key.0].features.require(self.settings.secrecy.needs(), Role::Relay)?;
+        }
         let grant = self.catalog.grant(&tenant, &volume, access, link_key)?.clone();
         let fabric = self.fabrics.iter().find(|fabric| fabric.transport() == transport).cloned();
         let fabric = fabric.ok_or_else(|| {

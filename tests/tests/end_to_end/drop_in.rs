@@ -175,3 +175,42 @@ fn a_failed_3_3_run_prints_a_verdict_and_no_stats() {
     let verdict = format!("{RULE}\n| Test failed!!\n{RULE}\nEXCEPTION: mismatch at offset");
     initiator.exited(1).logged(&verdict);
 }
+
+#[test]
+#[ignore = "needs network namespaces: .ci/run"]
+fn in_namespaces_another_machine_gets_only_a_blank_scratch_volume_without_a_key() {
+    // The script is the target's machine, and its `sleep` holds the relay's.
+    let script = r#"unshare --net sleep 1000 &
+        until [ "$(readlink /proc/$!/ns/net)" != "$(readlink /proc/self/ns/net)" ]; do sleep 0.01; done
+        there="nsenter --net --target $!"
+        ip link add near type veth peer name far netns $!
+        ip address add 192.0.2.1/24 dev near; ip link set near up
+        $there sh -c 'ip address add 192.0.2.2/24 dev far; ip link set far up'
+        (exec -a doca_storage_zero_copy_target_rdma "$0" --listen-address 192.0.2.1 $3) &
+        $there "$2" --run-limit-operation-count 10 --control-timeout 1m &
+        $there "$1" --storage-server 192.0.2.1:7420 --once"#;
+    let (content, folder) =
+        (tempfile::NamedTempFile::new().unwrap(), zcstore_harness::tempdir().unwrap());
+    content.as_file().set_len(1 << 20).unwrap();
+    for (volume, is_served) in [
+        ("--capacity 1M".into(), true),
+        (format!("--capacity 1M --binary-content {}", content.path().display()), false),
+        ("--memory 1M".into(), false),
+        (
+            format!(
+                "--backing-file {} --state-dir {}",
+                content.path().display(),
+                folder.path().display()
+            ),
+            false,
+        ),
+    ] {
+        let mut command = Command::new("unshare");
+        command.args("--map-root-user --net --pid --mount-proc --kill-child bash -ec".split(' '));
+        let ended = Process::spawn(command.arg(script).args(OURS.map(binary)).arg(&volume)).wait();
+        match is_served {
+            true => ended.exited(0),
+            false => ended.exited(1).logged("is on another machine and has no key"),
+        };
+    }
+}

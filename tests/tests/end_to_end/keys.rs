@@ -14,20 +14,20 @@ fn start_target(flags: &str) -> (Process, String) {
 }
 
 /// A key file from `zcstore keygen`.
-struct KeyFile {
+pub struct KeyFile {
     path: String,
     _folder: TempDir,
 }
 
 impl KeyFile {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let path = format!("{}/key", folder.path().display());
         Process::start("zcstore", ["keygen", &path]).wait().exited(0);
         Self { path, _folder: folder }
     }
 
-    fn flag(&self) -> String {
+    pub fn flag(&self) -> String {
         format!("--psk-file {}", self.path)
     }
 

@@ -1,15 +1,16 @@
-//! Relay and initiator as different users.
+//! Target, relay and initiator as different users.
 
 use std::fs;
 use std::process::Command;
 
-use zcstore_harness::{Deployment, Process, Public, binary, unique_channel};
+use zcstore_harness::{Deployment, FREE_PORT, Process, Public, binary, unique_channel};
 
 #[test]
 #[ignore = "needs root: tests/scripts/verbs"]
 fn as_root_a_channel_admits_its_group_and_an_initiator_checks_its_relay() {
     let public = Public::new();
-    let (_target, address) = Deployment::start_target("--listen-port 0 --capacity 1M");
+    let (_target, address) =
+        Deployment::start_target(&format!("{FREE_PORT} --capacity 1M --no-auth"));
     for channel in [unique_channel(), format!("{}/channel", public.path().display())] {
         let channel = format!("--command-channel-name {channel}");
         let flags = format!("{channel} --storage-server {address} --channel-group 700");
@@ -34,7 +35,8 @@ fn as_root_a_channel_admits_its_group_and_an_initiator_checks_its_relay() {
 #[ignore = "needs root: tests/scripts/verbs"]
 fn as_root_the_packaged_relay_is_trusted_without_a_flag() {
     let (public, channel) = (Public::new(), unique_channel());
-    let (_target, address) = Deployment::start_target("--listen-port 0 --capacity 1M");
+    let (_target, address) =
+        Deployment::start_target(&format!("{FREE_PORT} --capacity 1M --no-auth"));
     let flags = format!("--command-channel-name {channel} --storage-server {address}");
     let relay = public.start(5001, 1, "comch_to_rdma", &flags);
     relay.prints("ready");
@@ -48,6 +50,32 @@ fn as_root_the_packaged_relay_is_trusted_without_a_flag() {
             .args(["--mount", "sh", "-c", script, "-"])
             .args([accounts, binary("initiator_comch")]);
         Process::spawn(command.arg(&channel)).wait().exited(status);
+    }
+}
+
+#[test]
+#[ignore = "needs root: tests/scripts/verbs"]
+fn as_root_servers_without_a_key_trust_only_their_own_user_and_root() {
+    let public = Public::new();
+    for host in ["127.0.0.1", "127.0.0.2"] {
+        for (target_user, flags, relay_user, refused) in [
+            (5001, "", 5001, None),
+            (0, "--no-auth", 5002, None),
+            (0, "", 5002, Some("the relay runs as user 5002")),
+            (5001, "", 5002, Some("the relay runs as user 5002")),
+            (5001, "", 0, Some("runs as user 5001, and without a key only user 0")),
+            (5001, "--no-auth", 5002, Some("runs as user 5001, and without a key only user 5002")),
+        ] {
+            let flags = format!("--listen-address {host} --listen-port 0 --capacity 1M {flags}");
+            let target = public.start(target_user, 1, "target_rdma", &flags);
+            let (address, channel) = (target.address(), unique_channel());
+            let flags = format!("--storage-server {address} --command-channel-name {channel}");
+            let mut relay = public.start(relay_user, 1, "comch_to_rdma", &flags);
+            match refused {
+                None => drop(relay.prints("ready")),
+                Some(why) => drop(relay.wait().exited(1).logged(why).logged("--psk-file")),
+            }
+        }
     }
 }
 

@@ -79,6 +79,7 @@ fn either_export_follows_the_other_in_every_mix(wire: Wire) {
             let (mut export, client) = export(&rig, release);
             assert_eq!(client.read(0, 1), Ok(vec![turn]));
             client.write(0, &[turn + 1]);
+            drop(client);
             end(&mut export, signal);
         }
     }

@@ -102,7 +102,7 @@ fn link(stream: Stream) -> Link {
     };
     let address = ([127, 0, 0, 1], target as u16).into();
     let pipe = Box::new(End::new(stream, Kind::LinkEnd));
-    Link { pipe, route: Route { local: address, peer: address } }
+    Link { pipe, route: Route::new(address, address) }
 }
 
 impl LinkListener for Listener {

@@ -41,6 +41,7 @@ impl Role {
         let workers = Workers::Stepped(NonZeroUsize::new(WORKERS).unwrap());
         if let Process::Relay(index) = process {
             let settings = comch_to_rdma::Settings {
+                secrecy: Default::default(),
                 relay: relay_id(index),
                 incarnation,
                 site,
@@ -59,6 +60,7 @@ impl Role {
         } else {
             let Process::Target(index) = process else { unreachable!("it is no server") };
             let settings = target_rdma::Settings {
+                secrecy: Default::default(),
                 keyless: target_rdma::Keyless::ThisMachine,
                 wall_clock: || UNIX_EPOCH + now(),
                 incarnation,

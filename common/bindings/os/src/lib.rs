@@ -43,6 +43,7 @@ cfg_if::cfg_if! { if #[cfg(not(target_os = "linux"))] {
     #[allow(unsafe_code)]
     mod splice;
     mod tcp_listeners;
+    mod tcp_peer;
     mod thread;
     #[allow(unsafe_code)]
     mod uring;
@@ -72,6 +73,7 @@ cfg_if::cfg_if! { if #[cfg(not(target_os = "linux"))] {
     pub use spare::{Accepted, accept_with_spare};
     pub use splice::Splicer;
     pub use tcp_listeners::{TcpListeners, listen_at_each};
+    pub use tcp_peer::tcp_peer_user;
     pub use thread::spawn_thread;
     pub use uring::{DiskIo, DiskIoKind, DiskRing};
     pub use vectored::{receive_spans, send_spans};

@@ -260,6 +260,17 @@ impl Span<'_> {
         self.start
     }
 
+    /// A part of it.
+    ///
+    /// # Panics
+    ///
+    /// If the part is not inside.
+    #[inline]
+    pub fn part(self, range: std::ops::Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.bytes);
+        Self { start: self.start.wrapping_add(range.start), bytes: range.len(), ..self }
+    }
+
     /// Fills it from `source` with a plain `memmove`.
     ///
     /// # Panics

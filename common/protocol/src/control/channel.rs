@@ -132,4 +132,10 @@ pub struct TargetSummary {
     pub address: Text,
     /// Whether the relay has a link to it for this tenant.
     pub is_up: bool,
+    /// The fabric that the relay prefers for it, if it is up.
+    #[serde(with = "trailer")]
+    pub transport: Option<Transport>,
+    /// Whether that fabric is encrypted.
+    #[serde(with = "trailer")]
+    pub is_encrypted: bool,
 }

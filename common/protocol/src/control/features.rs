@@ -11,6 +11,8 @@ use super::fault::{Cause, Fault, Role};
 pub struct Features(pub u64);
 
 impl Features {
+    /// Not an ability but a consent: a server that has a key may leave `tcp` unencrypted.
+    pub const PLAINTEXT: Self = Self(1 << 16);
     /// What every peer must have.
     pub const REQUIRED: Self = Self(0b10_1111);
     /// A claim can outlast its connection, and a client's id can outlast its machine's boot.
@@ -19,7 +21,7 @@ impl Features {
     pub const STEADY_READS: Self = Self(1 << 7);
     /// A client can ask to write a scratch volume.
     pub const SCRATCH: Self = Self(1 << 8);
-    /// With a key, `tcp` can be encrypted, and RDMA is used only if the user has asked for it.
+    /// With a key, `tcp` can be encrypted.
     pub const ENCRYPTION: Self = Self(1 << 9);
     /// The ones that this build has.
     pub const OURS: Self = Self((1 << 10) - 1);
@@ -32,6 +34,39 @@ impl Features {
         }
         let reason = format_args!("is of an older release; upgrade the {peer}");
         Err(Fault::new(peer, Cause::Outdated, reason))
+    }
+
+    /// Whether a link with a key and these features encrypts `tcp`.
+    pub fn encrypts(self) -> bool {
+        self & (Self::ENCRYPTION | Self::PLAINTEXT) == Self::ENCRYPTION
+    }
+}
+
+/// What a server's user has said about `tcp` on links that have a key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Secrecy {
+    /// It must be encrypted.
+    #[default]
+    Required,
+    /// It need not be, if the peer says so too or cannot encrypt.
+    Waived,
+}
+
+impl Secrecy {
+    /// The features that such a server announces on a link.
+    pub fn features(self) -> Features {
+        match self {
+            Self::Required => Features::OURS,
+            Self::Waived => Features::OURS | Features::PLAINTEXT,
+        }
+    }
+
+    /// Those that its peer then needs for `tcp`, on a link that has a key.
+    pub fn needs(self) -> Features {
+        match self {
+            Self::Required => Features::ENCRYPTION,
+            Self::Waived => Features::default(),
+        }
     }
 }
 

@@ -23,7 +23,7 @@ pub use allocation::{Allocation, Run};
 pub use channel::TargetSummary;
 pub use client::{Admission, BootId, Client, ClientId, Epoch, Generation, Host, Intent, Process};
 pub use fault::{Cause, Fault, Role};
-pub use features::Features;
+pub use features::{Features, Secrecy};
 pub use framing::{Deframer, frame};
 pub use preamble::{Preamble, Purpose};
 pub use values::{Blob, Site, Text, Transport, Transports, VolumeId};

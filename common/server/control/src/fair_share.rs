@@ -97,7 +97,12 @@ impl Footprint {
 
     /// A queue, with `buffer_bytes` for payload.
     pub fn queue(depth: Depth, buffer_bytes: u64, transport: Transport) -> Self {
-        let memory = Self::queue_heap_bytes(depth) + buffer_bytes;
+        let records = if transport == Transport::Tcp {
+            zcstore_transport::tcp::RECORD_BUFFER_BYTES as u64
+        } else {
+            0
+        };
+        let memory = Self::queue_heap_bytes(depth) + records + buffer_bytes;
         let pinned = if transport == Transport::Verbs { buffer_bytes } else { 0 };
         let holdings = Holdings { queues: 1, ..Holdings::default() };
         Self {

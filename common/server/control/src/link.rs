@@ -54,6 +54,11 @@ impl<Out: LinkMessage, In: LinkMessage> ControlLink<Out, In> {
         self.link.pipe.key()
     }
 
+    /// Refuses a peer on this machine whose user is not trusted.
+    pub fn check_user(&self) -> Result<()> {
+        self.link.pipe.check_user()
+    }
+
     /// Signals when [`Self::receive`] should be called.
     pub fn event(&self) -> Option<Event<'_>> {
         self.link.pipe.event()

@@ -22,5 +22,5 @@ pub fn prepare(stream: &TcpStream) -> io::Result<Route> {
         ip if ip == address.ip() => address,
         ip => SocketAddr::new(ip, address.port()),
     };
-    Ok(Route { local: plain(stream.local_addr()?), peer: plain(stream.peer_addr()?) })
+    Ok(Route::new(plain(stream.local_addr()?), plain(stream.peer_addr()?)))
 }

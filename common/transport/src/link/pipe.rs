@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::sync::Arc;
 
-use zcstore_os::Event;
+use zcstore_os::{Event, UserId, tcp_peer_user};
 use zcstore_protocol::KeyName;
 use zcstore_protocol::control::{CodecError, Deframer, Preamble, Purpose};
 use zcstore_protocol::limits::MAX_FRAME_BYTES;
@@ -129,6 +129,25 @@ impl Pipe for TcpPipe {
 
     fn key(&self) -> Option<KeyName> {
         self.cipher.key()
+    }
+
+    fn check_user(&self) -> Result<()> {
+        let is_waiting =
+            || self.stream.peek(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        let who = match tcp_peer_user(&self.stream) {
+            Ok(Some(user)) if user.is_trusted() => return Ok(()),
+            Ok(Some(user)) => format!("runs as {user}"),
+            // A peer that has hung up has no user either, and its successor may be fine.
+            _ if !is_waiting() => return Err(Error::Closed),
+            Ok(None) => "runs as a user that cannot be found out".into(),
+            Err(error) => return Err(Error::Local(error)),
+        };
+        Err(Error::Denied(format!(
+            "{who}, and without a key only {}, root and '{}' are trusted; run both as one user, or \
+             give both the same --psk-file (see `zcstore keygen`)",
+            UserId::ours(),
+            UserId::SERVICE_NAME
+        )))
     }
 
     fn event(&self) -> Option<Event<'_>> {

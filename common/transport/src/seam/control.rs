@@ -28,6 +28,11 @@ pub trait Pipe {
         None
     }
 
+    /// Refuses a peer on this machine whose user is not trusted. The peer must have sent something.
+    fn check_user(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Signals when [`Self::receive_bytes`] should be called. Without one, it has to be polled.
     fn event(&self) -> Option<Event<'_>>;
 }
@@ -47,16 +52,23 @@ pub trait Messages: Pipe {
 
 impl<P: Pipe + ?Sized> Messages for P {}
 
-/// The addresses of a control link's two ends, from which a fabric chooses its own.
+/// What a fabric needs to know of a control link, whose addresses it chooses its own from.
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
     /// Ours.
     pub local: SocketAddr,
     /// The peer's.
     pub peer: SocketAddr,
+    /// Whether both ends have settled on encrypting the `tcp` fabric.
+    pub encrypts: bool,
 }
 
 impl Route {
+    /// That of a link whose ends have yet to greet each other.
+    pub fn new(local: SocketAddr, peer: SocketAddr) -> Self {
+        Self { local, peer, encrypts: false }
+    }
+
     /// Whether the peer is on this machine.
     pub fn is_local(&self) -> bool {
         self.peer.ip().is_loopback() || self.peer.ip() == self.local.ip()

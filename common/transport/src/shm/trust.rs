@@ -4,9 +4,6 @@ use zcstore_os::{Credentials, GroupId, UserId};
 
 use crate::{Error, Result};
 
-/// The account that the packaged services run as.
-const SERVICE_USER: &str = "zcstore";
-
 /// Who may open a channel, besides the relay's own user and root.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct AllowedPeers {
@@ -16,14 +13,13 @@ pub struct AllowedPeers {
     pub group: Option<GroupId>,
 }
 
-fn is_us_or_root(user: UserId) -> bool {
-    [UserId::ours(), UserId::ROOT].contains(&user)
-}
-
 impl AllowedPeers {
     pub(super) fn check(self, peer: &Credentials) -> Result<()> {
         let is_member = self.group.is_some_and(|group| peer.groups.contains(&group));
-        if is_us_or_root(peer.user) || self.user == Some(peer.user) || is_member {
+        if [UserId::ours(), UserId::ROOT].contains(&peer.user)
+            || self.user == Some(peer.user)
+            || is_member
+        {
             return Ok(());
         }
         let user = self.user.map(|user| format!(", {user}")).unwrap_or_default();
@@ -44,12 +40,13 @@ impl AllowedPeers {
 
 /// Anyone can take a free channel name, so an initiator checks its relay before it lends anything.
 pub fn check_relay(relay: UserId, also_trusted: Option<UserId>) -> Result<()> {
-    if is_us_or_root(relay) || also_trusted == Some(relay) || SERVICE_USER.parse() == Ok(relay) {
+    if also_trusted == Some(relay) || relay.is_trusted() {
         return Ok(());
     }
     Err(Error::Denied(format!(
-        "runs as {relay}, and memory is lent only to this user, root and '{SERVICE_USER}'; if you \
+        "runs as {relay}, and memory is lent only to this user, root and '{}'; if you \
          trust it with your data, give --relay-user {}",
+        UserId::SERVICE_NAME,
         relay.0
     )))
 }

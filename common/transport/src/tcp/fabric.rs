@@ -1,10 +1,9 @@
 //! Set-up of the `tcp` fabric.
 
-use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use zcstore_os::Memory;
+use zcstore_os::{Memory, host};
 use zcstore_protocol::control::{Blob, Transport};
 use zcstore_protocol::{Checked, Depth};
 
@@ -27,18 +26,18 @@ impl RelayFabric for TcpRelay {
     }
 
     fn attach(&self, route: &Route, _: &Blob, _: Duration) -> Result<Arc<dyn RelayAttachment>> {
-        Ok(Arc::new(AtRelay { target: route.peer, mode: self.0 }))
+        Ok(Arc::new(AtRelay { route: *route, mode: self.0 }))
     }
 }
 
 struct AtRelay {
-    target: SocketAddr,
+    route: Route,
     mode: WriteMode,
 }
 
 impl RelayAttachment for AtRelay {
     fn path(&self) -> String {
-        format!("by TCP to {}", self.target)
+        format!("by TCP to {}", self.route.peer)
     }
 
     fn export_region(&self, region: LentRegion) -> Result<(FabricRegion, Blob)> {
@@ -46,8 +45,8 @@ impl RelayAttachment for AtRelay {
     }
 
     fn plan_queue(&self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
-        let &Self { target, mode } = self;
-        Ok(Box::new(move || Ok(Box::new(RelayStream::new(depth, target, mode)?))))
+        let &Self { route, mode } = self;
+        Ok(Box::new(move || Ok(Box::new(RelayStream::new(depth, route, mode)?))))
     }
 }
 
@@ -67,14 +66,14 @@ impl TargetFabric for TcpTarget {
     }
 
     fn attach(&self, route: &Route, _: Duration) -> Result<(Arc<dyn TargetAttachment>, Blob)> {
-        let attachment = AtTarget { rendezvous: self.0.clone(), relay: route.peer.ip() };
+        let attachment = AtTarget { rendezvous: self.0.clone(), route: *route };
         Ok((Arc::new(attachment), Blob::default()))
     }
 }
 
 struct AtTarget {
     rendezvous: Rendezvous,
-    relay: IpAddr,
+    route: Route,
 }
 
 impl TargetAttachment for AtTarget {
@@ -88,7 +87,8 @@ impl TargetAttachment for AtTarget {
         _: &Blob,
         local: Option<Memory>,
     ) -> Result<Plan<dyn TargetQueue>> {
-        let (local, expected) = (required(local)?, self.rendezvous.expect(self.relay)?);
-        Ok(Box::new(move || Ok(Box::new(TargetStream::new(depth, expected, local)?))))
+        let (local, expected) = (required(local)?, self.rendezvous.expect(self.route.peer.ip())?);
+        let secret = self.route.encrypts.then(host::random).transpose()?;
+        Ok(Box::new(move || Ok(Box::new(TargetStream::new(depth, expected, secret, local)?))))
     }
 }

@@ -1,4 +1,4 @@
-//! The fuzz targets' way to the stream reader.
+//! The fuzz targets' way to the stream reader and to the records.
 
 use std::io::Write;
 use std::os::fd::OwnedFd;
@@ -9,7 +9,9 @@ use zcstore_protocol::{Depth, Reply, Request, Tag};
 use zerocopy::IntoBytes;
 
 use super::frame::Head;
-use super::stream::{Placement, Reader, Recipient, Socket};
+pub use super::record::{Opener, Sealer, open_all, seal_all};
+use super::socket::Socket;
+use super::stream::{Placement, Reader, Recipient};
 use crate::{Message, Result};
 
 const MAX_PAYLOAD_BYTES: usize = 64;
@@ -41,14 +43,14 @@ pub fn read_replies<'a>(depth: Depth, pieces: impl Iterator<Item = &'a [u8]>) ->
 fn read<'a, M: Message>(depth: Depth, mut pieces: impl Iterator<Item = &'a [u8]>) -> Reading {
     // The reader cannot tell it from TCP, and it uses up no ports.
     let (mut peer, ours) = UnixStream::pair().expect("two descriptors");
-    let socket = Socket(OwnedFd::from(ours).into());
+    let mut socket = Socket::new(OwnedFd::from(ours).into());
     let memory = Memory::private(depth.credits() * MAX_PAYLOAD_BYTES).expect("a few pages");
     let memories = [memory.clone()].into_iter().collect();
     let mut recorder = Recorder { memory: &memory, placed: 0, reading: Reading::default() };
     let mut reader = Reader::<M, ()>::new(depth);
     let outcome: Result<()> = pieces.try_for_each(|piece| {
         peer.write_all(piece).expect("the socket is empty");
-        while reader.receive(&socket, &memories, &mut recorder)? || !reader.can_sleep() {}
+        while reader.receive(&mut socket, &memories, &mut recorder)? || !reader.can_sleep() {}
         Ok(())
     });
     Reading { was_refused: outcome.is_err(), ..recorder.reading }

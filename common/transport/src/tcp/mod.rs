@@ -7,15 +7,20 @@
 //! A write's payload is either pushed with its request, into landing memory that the relay knows to
 //! be free, or pulled when the target has a place for it. Either way, a request that has to wait
 //! holds up nothing behind it in the stream.
+//!
+//! With a key, the same frames travel in encrypted records, and are copied once more at each end.
 
 mod fabric;
 mod frame;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod record;
 mod relay_queue;
 mod rendezvous;
+mod socket;
 mod stream;
 mod target_queue;
 
 pub use fabric::{TcpRelay, TcpTarget};
+pub use record::RECORD_BUFFER_BYTES;
 pub(crate) use rendezvous::{Rendezvous, Token};

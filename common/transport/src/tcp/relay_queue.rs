@@ -3,29 +3,38 @@
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, Write};
-use std::net::SocketAddr;
 use std::task::Poll;
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use zcstore_os::{Doing, Event, Memory};
-use zcstore_protocol::control::{Blob, Preamble, Purpose};
+use zcstore_protocol::control::{Blob, Preamble, Purpose, Role};
 use zcstore_protocol::{
     Checked, Depth, IdTable, Operation, RegionId, Reply, Request, SlotTable, Status, Tag,
 };
 
 use super::frame::{Head, LANDING_BYTES};
+use super::record::Secret;
 use super::rendezvous::Token;
-use super::stream::{Placement, Reader, Recipient, Socket, Writer};
+use super::socket::Socket;
+use super::stream::{Placement, Reader, Recipient, Writer};
 use crate::push::{LandingAllocator, forwarded};
-use crate::{Armed, Backlog, Endpoint, Error, FabricRegion, Requester, Result, WriteMode};
+use crate::{Armed, Backlog, Endpoint, Error, FabricRegion, Requester, Result, Route, WriteMode};
 
 /// The longest write for which a round trip costs more than a copy at the target.
 const WORTH_PUSHING: u32 = 32 << 10;
 
+/// The target's address for a queue whose stream is encrypted.
+#[derive(zerocopy::FromBytes)]
+#[repr(C)]
+struct Invitation {
+    _token: Token,
+    secret: Secret,
+}
+
 pub struct RelayStream {
     socket: Socket,
-    target: SocketAddr,
+    route: Route,
     /// The part of the preamble and the token that is still to be sent.
     greeting: Vec<u8>,
     regions: IdTable<Memory>,
@@ -53,12 +62,12 @@ enum Payload {
 }
 
 impl RelayStream {
-    pub fn new(depth: Depth, target: SocketAddr, mode: WriteMode) -> Result<Self> {
-        let family = if target.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    pub fn new(depth: Depth, route: Route, mode: WriteMode) -> Result<Self> {
+        let family = if route.peer.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = net::socket_with(family, SocketType::STREAM, flags, None);
-        let socket = Socket(socket.doing("create a socket")?.into());
-        socket.0.set_nodelay(true)?;
+        let socket = Socket::new(socket.doing("create a socket")?.into());
+        socket.stream.set_nodelay(true)?;
         let requests = Requests {
             slots: SlotTable::new(depth),
             fetched: VecDeque::with_capacity(depth.get()),
@@ -71,7 +80,7 @@ impl RelayStream {
         let greeting = Preamble::clear(Purpose::Data).encode().into();
         Ok(Self {
             socket,
-            target,
+            route,
             greeting,
             regions: IdTable::default(),
             writer,
@@ -87,7 +96,11 @@ impl RelayStream {
 impl Requester<Checked> for RelayStream {
     fn connect(&mut self, peer: &Blob) -> Result<()> {
         self.greeting.extend(crate::read_blob::<Token>(peer)?);
-        match net::connect(&self.socket.0, &self.target) {
+        if self.route.encrypts {
+            let Invitation { secret, .. } = crate::read_blob(peer)?;
+            self.socket.encrypt(&secret, Role::Relay, Role::Target);
+        }
+        match net::connect(&self.socket.stream, &self.route.peer) {
             Err(Errno::INPROGRESS) => Ok(()),
             connected => Ok(connected.doing("open a data stream")?),
         }
@@ -138,7 +151,7 @@ impl Endpoint for RelayStream {
 
     fn poll_open(&mut self) -> Poll<Result<()>> {
         while !self.greeting.is_empty() {
-            match self.socket.0.write(&self.greeting) {
+            match self.socket.stream.write(&self.greeting) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Poll::Pending,
                 sent => drop(self.greeting.drain(..sent?)),
             }
@@ -147,7 +160,7 @@ impl Endpoint for RelayStream {
     }
 
     fn progress(&mut self) -> Result<bool> {
-        let heard = self.reader.receive(&self.socket, &self.regions, &mut self.requests)?;
+        let heard = self.reader.receive(&mut self.socket, &self.regions, &mut self.requests)?;
         if !self.requests.fetched.is_empty() {
             self.flush()?;
         }
@@ -162,7 +175,7 @@ impl Endpoint for RelayStream {
             self.writer.add_payload(placement.token, placement);
         }
         self.payload_taken |=
-            self.writer.send(&self.socket, &self.regions, |tag| moved(slots, tag))?;
+            self.writer.send(&mut self.socket, &self.regions, |tag| moved(slots, tag))?;
         Ok(())
     }
 
@@ -265,7 +278,7 @@ mod tests {
         let (listener, depth) = (TcpListener::bind("127.0.0.1:0").unwrap(), Depth::new(2).unwrap());
         let region = Memory::private(192).unwrap();
         let address = listener.local_addr().unwrap();
-        let mut relay = RelayStream::new(depth, address, mode).unwrap();
+        let mut relay = RelayStream::new(depth, Route::new(address, address), mode).unwrap();
         relay.set_region(RegionId(0), Some(&FabricRegion::Mapped(region.clone()))).unwrap();
         relay.connect(&Blob(vec![0; 16])).unwrap();
         let (target, _) = listener.accept().unwrap();

@@ -1,17 +1,15 @@
 //! Frames on a non-blocking socket, for either end. No call here waits, and each moves a bounded
 //! amount, so a slow or stalled peer costs its worker's other queues nothing.
 
-use std::io;
 use std::iter::once;
-use std::net::{Shutdown, TcpStream};
 use std::rc::Rc;
 use std::slice;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use zcstore_os::{Event, Memory, Span, Splicer, receive_spans, send_spans};
+use zcstore_os::{Memory, Span, Splicer, send_spans};
 use zcstore_protocol::{Depth, IdTable, Tag};
 
 use super::frame::{Head, MIN_HEAD_BYTES};
+use super::socket::Socket;
 use crate::{Error, Message, Result};
 
 /// Payloads in one frame, and the bytes after which no more are added. A frame's messages take
@@ -65,6 +63,13 @@ impl<T: Copy> Payloads<T> {
                 .placements
                 .iter()
                 .any(|placement| memories.get(placement.memory).is_some_and(Memory::is_borrowed))
+    }
+
+    /// A copy that we have made ourselves finds zeros where a page has vanished, and goes on.
+    fn check_pages(&self, memories: &IdTable<Memory>) -> Result<()> {
+        let mut used =
+            self.placements.iter().filter_map(|placement| memories.get(placement.memory));
+        if used.any(Memory::has_faulted) { Err(Error::MemoryFault) } else { Ok(()) }
     }
 
     fn finish(&mut self) -> impl Iterator<Item = T> {
@@ -125,45 +130,63 @@ impl<M: Message, T: Copy> Writer<M, T> {
     /// Returns whether a full socket took more, which only the peer can have brought about.
     pub fn send(
         &mut self,
-        socket: &Socket,
+        socket: &mut Socket,
         memories: &IdTable<Memory>,
         mut gone: impl FnMut(T),
     ) -> Result<bool> {
         let mut was_drained = false;
-        while !self.is_empty() {
-            if self.wire_head.is_empty() {
+        while self.is_blocked || !self.is_empty() {
+            if self.wire_head.is_empty() && !self.is_empty() {
                 self.head.encode(&mut self.wire_head);
                 std::mem::swap(&mut self.filling, &mut self.going);
             }
-            let whole = self.wire_head.len() + self.going.bytes;
-            let sent = self.send_some(socket, memories)?;
-            was_drained |= self.is_blocked && sent.is_some();
-            self.is_blocked = sent.is_none();
-            let Some(sent) = sent else { break };
-            self.sent += sent;
-            if self.sent < whole {
+            let (whole, before) = (self.wire_head.len() + self.going.bytes, self.sent);
+            let has_room = self.send_some(socket, memories)?;
+            was_drained |= self.is_blocked && (has_room || self.sent > before);
+            self.is_blocked = !has_room;
+            if self.sent == whole {
+                self.going.finish().for_each(&mut gone);
+                self.wire_head.clear();
+                self.sent = 0;
+            }
+            if self.is_blocked || self.sent > 0 {
                 break;
             }
-            self.going.finish().for_each(&mut gone);
-            self.wire_head.clear();
-            self.sent = 0;
         }
         Ok(was_drained)
     }
 
-    /// Makes one try at the rest of the frame that is going out.
-    fn send_some(
-        &mut self,
-        socket: &Socket,
-        memories: &IdTable<Memory>,
-    ) -> io::Result<Option<usize>> {
-        let (head, payloads) = (self.wire_head.as_mut_slice(), self.going.spans(memories));
-        match self.splicer.as_ref().filter(|_| self.going.are_worth_splicing(memories)) {
-            // Finding out by a splice would take and drop a reference to every page.
-            Some(_) if self.is_blocked && !socket.has_space() => Ok(None),
-            Some(splicer) => splicer.send(&socket.0, head, payloads, self.sent),
-            None => send_spans(&socket.0, once(head.into()).chain(payloads), self.sent),
+    /// Makes one try at the rest of the frame that is going out. Returns `false` if the socket is full.
+    fn send_some(&mut self, socket: &mut Socket, memories: &IdTable<Memory>) -> Result<bool> {
+        if socket.is_encrypted() {
+            return self.send_records(socket, memories);
         }
+        let (head, payloads) = (self.wire_head.as_mut_slice(), self.going.spans(memories));
+        let sent = match self.splicer.as_ref().filter(|_| self.going.are_worth_splicing(memories)) {
+            // Finding out by a splice would take and drop a reference to every page.
+            Some(_) if self.is_blocked && !socket.has_space() => None,
+            Some(splicer) => splicer.send(&socket.stream, head, payloads, self.sent)?,
+            None => send_spans(&socket.stream, once(head.into()).chain(payloads), self.sent)?,
+        };
+        self.sent += sent.unwrap_or(0);
+        Ok(sent.is_some())
+    }
+
+    /// What is in a record counts as sent, although a full socket may still have to take it.
+    fn send_records(&mut self, socket: &mut Socket, memories: &IdTable<Memory>) -> Result<bool> {
+        let end = (self.wire_head.len() + self.going.bytes).min(self.sent + FRAME_BYTES);
+        while let Some(sealer) = socket.emptied_sealer()? {
+            if self.sent >= end {
+                return Ok(true);
+            }
+            let spans =
+                once(self.wire_head.as_mut_slice().into()).chain(self.going.spans(memories));
+            let bytes = sealer.gather(spans, self.sent);
+            self.going.check_pages(memories)?;
+            sealer.seal(bytes);
+            self.sent += bytes;
+        }
+        Ok(false)
     }
 }
 
@@ -212,7 +235,7 @@ impl<M: Message, T: Copy> Reader<M, T> {
     /// Reads up to the end of one frame. Returns whether anything came.
     pub fn receive(
         &mut self,
-        socket: &Socket,
+        socket: &mut Socket,
         memories: &IdTable<Memory>,
         recipient: &mut impl Recipient<M, T>,
     ) -> Result<bool> {
@@ -227,19 +250,15 @@ impl<M: Message, T: Copy> Reader<M, T> {
             // Payloads are read together with the start of the next head.
             let head = Span::from(&mut self.wire_head[..self.head_expected]);
             let spans = self.coming.spans(memories).chain(once(head));
-            let count =
-                receive_spans(&socket.0, spans, self.payload_received + self.head_received)?;
+            let count = socket.receive(spans, self.payload_received + self.head_received)?;
             self.is_drained = count.is_none();
-            let count = match count {
-                None => return Ok(heard),
-                Some(0) => return Err(Error::Closed),
-                Some(count) => count,
-            };
+            let Some(count) = count else { return Ok(heard) };
             heard = true;
             let of_payload = count.min(self.coming.bytes - self.payload_received);
             self.payload_received += of_payload;
             self.head_received += count - of_payload;
             if of_payload > 0 && self.payload_received == self.coming.bytes {
+                self.coming.check_pages(memories)?;
                 return self.deliver(recipient);
             } else if of_payload > 0 || self.head_received < self.head_expected {
                 return Ok(true);
@@ -267,41 +286,22 @@ impl<M: Message, T: Copy> Reader<M, T> {
     }
 }
 
-/// A connected, non-blocking stream.
-#[derive(Debug)]
-pub struct Socket(pub TcpStream);
-
-impl Socket {
-    pub fn event(&self) -> Event<'_> {
-        Event::input_or_space(&self.0)
-    }
-
-    /// Whether a send would take something, or fail.
-    fn has_space(&self) -> bool {
-        poll(&mut [PollFd::new(&self.0, PollFlags::OUT)], Some(&Timespec::default())) != Ok(0)
-    }
-
-    pub fn hang_up(&self) {
-        // It fails only if the stream has ended already.
-        let _ = self.0.shutdown(Shutdown::Both);
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::io::Read;
-    use std::net::TcpListener;
+    use std::net::{TcpListener, TcpStream};
     use std::os::fd::AsFd;
 
     use zcstore_os::MemoryFile;
     use zcstore_protocol::Request;
+    use zcstore_protocol::control::Role;
 
     use super::*;
 
     /// What the peer gets of a payload of ones that is overwritten with twos once it has gone.
     fn late_read(file: &MemoryFile) -> u8 {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let socket = Socket(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
+        let mut socket = Socket::new(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
         let memories: IdTable<_> = [Memory::shared(file).unwrap()].into_iter().collect();
         let fill = |byte| {
             memories.get(0).unwrap().span(0, WORTH_SPLICING).unwrap().write(&[byte; WORTH_SPLICING])
@@ -314,12 +314,30 @@ mod tests {
         );
         fill(1);
         while !writer.is_empty() {
-            writer.send(&socket, &memories, drop).unwrap();
+            writer.send(&mut socket, &memories, drop).unwrap();
         }
         fill(2);
         let mut frame = [0; MIN_HEAD_BYTES + 1];
         listener.accept().unwrap().0.read_exact(&mut frame).unwrap();
         frame[MIN_HEAD_BYTES]
+    }
+
+    #[test]
+    fn a_page_that_has_vanished_is_not_encrypted_as_zeros() {
+        let file = rustix::fs::memfd_create("test", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+        rustix::fs::ftruncate(&file, 1 << 16).unwrap();
+        let borrowed = MemoryFile::borrow(file.try_clone().unwrap(), 0, 1 << 16).unwrap();
+        let memories: IdTable<_> = [Memory::shared(&borrowed).unwrap()].into_iter().collect();
+        rustix::fs::ftruncate(&file, 0).unwrap();
+
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut socket = Socket::new(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
+        socket.encrypt(&[7; 32], Role::Relay, Role::Target);
+        let mut writer = Writer::<Request, ()>::new(Depth::new(1).unwrap());
+        writer.add_payload(Tag::PROBE, Placement { memory: 0, offset: 0, bytes: 64, token: () });
+        assert!(matches!(writer.send(&mut socket, &memories, drop), Err(Error::MemoryFault)));
+        drop(socket);
+        assert_eq!(listener.accept().unwrap().0.read(&mut [0]).unwrap(), 0);
     }
 
     #[test]

@@ -4,12 +4,14 @@ use std::collections::VecDeque;
 use std::task::Poll;
 
 use zcstore_os::{Event, Memory};
-use zcstore_protocol::control::Blob;
+use zcstore_protocol::control::{Blob, Role};
 use zcstore_protocol::{Depth, IdTable, Operation, Reply, Request, Tag};
 
 use super::frame::{Head, LANDING_BYTES};
+use super::record::Secret;
 use super::rendezvous::ExpectedStream;
-use super::stream::{Placement, Reader, Recipient, Socket, Writer};
+use super::socket::Socket;
+use super::stream::{Placement, Reader, Recipient, Writer};
 use crate::push::{self, LandingCopier};
 use crate::{Armed, Backlog, Endpoint, Error, Responder, Result, TargetQueue, Ticket, Transfer};
 
@@ -19,6 +21,8 @@ const LANDING: usize = 1;
 
 pub struct TargetStream {
     expected: ExpectedStream,
+    /// If the stream is to be encrypted.
+    secret: Option<Secret>,
     socket: Option<Socket>,
     memories: IdTable<Memory>,
     writer: Writer<Reply, Ticket>,
@@ -35,7 +39,12 @@ struct Inbox {
 }
 
 impl TargetStream {
-    pub fn new(depth: Depth, expected: ExpectedStream, local: Memory) -> Result<Self> {
+    pub fn new(
+        depth: Depth,
+        expected: ExpectedStream,
+        secret: Option<Secret>,
+        local: Memory,
+    ) -> Result<Self> {
         let landing = Memory::sparse(LANDING_BYTES as usize)?;
         let credits = depth.credits();
         let inbox = Inbox {
@@ -46,7 +55,7 @@ impl TargetStream {
         };
         let (writer, reader) = (Writer::new(depth), Reader::new(depth));
         let memories = [local, landing].into_iter().collect();
-        Ok(Self { expected, socket: None, memories, writer, reader, inbox })
+        Ok(Self { expected, secret, socket: None, memories, writer, reader, inbox })
     }
 }
 
@@ -100,23 +109,30 @@ impl Responder for TargetStream {
 
 impl Endpoint for TargetStream {
     fn poll_address(&mut self) -> Poll<Result<Blob>> {
-        Poll::Ready(Ok(Blob(self.expected.token().into())))
+        Poll::Ready(Ok(Blob(
+            self.expected.token().into_iter().chain(self.secret.into_iter().flatten()).collect(),
+        )))
     }
 
     fn poll_open(&mut self) -> Poll<Result<()>> {
-        if self.socket.is_none() {
-            self.socket = self.expected.take().map(Socket);
+        if self.socket.is_none()
+            && let Some(stream) = self.expected.take()
+        {
+            let socket = self.socket.insert(Socket::new(stream));
+            if let Some(secret) = &self.secret {
+                socket.encrypt(secret, Role::Target, Role::Relay);
+            }
         }
         if self.socket.is_some() { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 
     fn progress(&mut self) -> Result<bool> {
-        let socket = self.socket.as_ref().ok_or(Error::Closed)?;
+        let socket = self.socket.as_mut().ok_or(Error::Closed)?;
         self.reader.receive(socket, &self.memories, &mut self.inbox)
     }
 
     fn flush(&mut self) -> Result<()> {
-        let socket = self.socket.as_ref().ok_or(Error::Closed)?;
+        let socket = self.socket.as_mut().ok_or(Error::Closed)?;
         self.writer
             .send(socket, &self.memories, |ticket| self.inbox.finished.push(ticket))
             .map(drop)

@@ -43,7 +43,7 @@ pub fn check_blobs(blob: &[u8]) {
 
     let (ours, theirs) = candidates.split_at(candidates.len() / 2);
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-    let choose = |a, b| pairing::choose(a, b, &Route { local: address, peer: address });
+    let choose = |a, b| pairing::choose(a, b, &Route::new(address, address));
     let pair = choose(ours, theirs);
     assert_eq!(pair.is_some(), choose(theirs, ours).is_some());
     assert!(pair.is_none_or(|[a, b]| ours.contains(&a) && theirs.contains(&b) && a.kind == b.kind));

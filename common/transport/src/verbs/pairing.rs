@@ -97,7 +97,7 @@ mod tests {
 
     fn indices(ours: &[Candidate], theirs: &[Candidate], control: [&str; 2]) -> Option<[u8; 2]> {
         let [local, peer] = control.map(|ip| SocketAddr::new(ip.parse().unwrap(), 7420));
-        choose(ours, theirs, &Route { local, peer }).map(|pair| pair.map(|it| it.index))
+        choose(ours, theirs, &Route::new(local, peer)).map(|pair| pair.map(|it| it.index))
     }
 
     const MANAGEMENT: [&str; 2] = ["203.0.113.1", "203.0.113.2"];
