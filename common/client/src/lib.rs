@@ -61,6 +61,7 @@ mod request;
 pub mod stepped;
 mod sync;
 mod volume;
+mod writers;
 
 pub use connection::Connection;
 pub use disk::{
@@ -75,6 +76,7 @@ pub use options::{Access, Options};
 pub use queue::Queue;
 pub use request::{Buffer, Completion, Rejected, Request};
 pub use volume::Volume;
+pub use writers::{Revision, Writers};
 pub use zcstore_protocol::control::Cause;
 
 /// The most requests that a queue can have in flight.

@@ -61,7 +61,7 @@ pub struct ClaimStatus {
 }
 
 impl ClaimStatus {
-    fn new(ClaimSummary { tenant, host, away_since }: ClaimSummary) -> Self {
+    pub(crate) fn new(ClaimSummary { tenant, host, away_since }: ClaimSummary) -> Self {
         let epoch = SystemTime::UNIX_EPOCH;
         let time = |seconds| epoch.checked_add(Duration::from_secs(seconds)).unwrap_or(epoch);
         Self {
@@ -215,6 +215,7 @@ impl VolumeStatus {
             problem,
             claim,
             is_scratch,
+            writers: _,
         }: Summary,
         target: Option<&str>,
     ) -> Self {
@@ -308,6 +309,7 @@ mod tests {
             location: zcstore_protocol::control::Location { id: None, is_shared: true, has_lock },
             problem: None,
             claim,
+            writers: Default::default(),
         };
         VolumeStatus::new(summary, None)
     }

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use jiff::Timestamp;
-use zcstore_protocol::control::{Cause, ClaimSummary, Fault, VolumeId};
+use zcstore_os::host;
+use zcstore_protocol::control::{Cause, ClaimSummary, Fault, VolumeId, WritersSummary};
 use zcstore_volume::{
     ClaimRecord, Holder, Inspection, LockState, Problem, Records, StepOutcome, StorageStep,
     StoredClaim, Tenure,
@@ -39,7 +40,10 @@ pub struct Admissions<K> {
     is_store_behind: bool,
     /// If other targets can serve the volume too.
     lock: Option<Lock>,
-    is_used_elsewhere: bool,
+    /// As the storage last described it.
+    seen_lock: LockState,
+    /// Rises when somebody may write of whom the stored claim says nothing.
+    unrecorded_writers: u64,
     applicants: BTreeMap<K, Applicant>,
     tasks: VecDeque<Task<K>>,
     step: Option<Step<K>>,
@@ -54,7 +58,8 @@ impl<K: Copy + Ord> Admissions<K> {
             standing: Standing { volume, records, members: Members::new(), maybe_used_at: now },
             is_store_behind: false,
             lock: is_multi_target.then_some(Lock::Closed),
-            is_used_elsewhere: false,
+            seen_lock: LockState::Free,
+            unrecorded_writers: 0,
             applicants: BTreeMap::new(),
             tasks: VecDeque::new(),
             step: None,
@@ -128,7 +133,18 @@ impl<K: Copy + Ord> Admissions<K> {
     }
 
     pub fn claim_summary(&self) -> Option<ClaimSummary> {
-        self.standing.claim_summary(self.is_used_elsewhere)
+        self.standing.claim_summary(matches!(self.seen_lock, LockState::Target(_)))
+    }
+
+    /// The revision comes from the record, so it holds through a restart and at another target.
+    pub fn writers_summary(&self) -> WritersSummary {
+        let any = self.standing.members.all_writers().next().is_some()
+            || self.standing.lasting_claimant().is_some()
+            || matches!(self.seen_lock, LockState::Target(_) | LockState::Stranger(_));
+        // A holder that was only frozen may wake and write. Its lock is then no longer abandoned.
+        let is_abandoned = matches!(self.seen_lock, LockState::Abandoned(_));
+        let history = (self.standing.last_admission(), self.unrecorded_writers, is_abandoned);
+        WritersSummary { any, revision: host::digest(&format!("{history:?}")) }
     }
 
     /// Whether writers are refused because nobody can tell who has the claim.
@@ -238,7 +254,8 @@ impl<K: Copy + Ord> Admissions<K> {
         if self.has_lock() && lock != LockState::Ours {
             self.on_lost(Problem { cause: Cause::System, why: "its lock has been broken".into() });
         }
-        self.is_used_elsewhere = matches!(lock, LockState::Target(_));
+        self.seen_lock = lock.clone();
+        self.unrecorded_writers += u64::from(matches!(lock, LockState::Stranger(_)));
         if self.owns_claim() {
             self.standing.records.evictions = records.evictions;
         } else {
@@ -325,6 +342,7 @@ impl<K: Copy + Ord> Admissions<K> {
         let Task::Apply(key) = task else { return self.refuse(task, unavailable(problem)) };
         // Its right is on record already. Only another target would need to know its epoch.
         if self.lock.is_none() && self.standing.admission().generation == record.generation {
+            self.unrecorded_writers += 1;
             self.accept(key, false);
         } else if self.applicants.remove(&key).is_some() {
             self.actions.push(Action::End(key, unavailable(problem)));

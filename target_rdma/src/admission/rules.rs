@@ -28,6 +28,16 @@ impl<K: Copy + Ord> Standing<K> {
         self.record()?.claimant()
     }
 
+    fn shared_count(&self) -> Option<u64> {
+        if let Holder::Shared(count) = self.record()?.holder { Some(count) } else { None }
+    }
+
+    /// The part of the record that changes whenever a writer is admitted to a volume that has none.
+    pub fn last_admission(&self) -> (u64, u64) {
+        let Admission { generation, epoch, .. } = self.admission();
+        (generation.0, self.shared_count().unwrap_or(epoch.0))
+    }
+
     /// The client that keeps other writers out even while it is away.
     pub fn lasting_claimant(&self) -> Option<&Claimant> {
         self.claimant().filter(|it| it.tenure != Tenure::Transient && !self.is_evicted(it.id))
@@ -114,7 +124,7 @@ impl<K: Copy + Ord> Standing<K> {
         let is_same_generation = record.generation == admission.generation;
         match (&record.holder, applicant.right) {
             _ if record.generation < admission.generation => Err(refusals::older_copy()),
-            (Holder::Shared, Right::Share) if is_same_generation => Ok(()),
+            (Holder::Shared(_), Right::Share) if is_same_generation => Ok(()),
             (Holder::Client(own), Right::Claim)
                 if is_same_generation && own.id == applicant.client.id =>
             {
@@ -128,6 +138,7 @@ impl<K: Copy + Ord> Standing<K> {
     /// The record that admits a writer which has been checked.
     pub fn record_for(&self, applicant: &Applicant) -> ClaimRecord {
         let Applicant { client, right, tenant, host, since, .. } = applicant;
+        let (shared, is_alone) = (self.shared_count(), self.members.writers().next().is_none());
         let holder = match right {
             Right::Claim => Holder::Client(Claimant {
                 id: client.id,
@@ -138,13 +149,12 @@ impl<K: Copy + Ord> Standing<K> {
                 tenant: tenant.clone(),
                 host: host.name.as_str().into(),
             }),
-            _ => Holder::Shared,
+            // While one is connected, readers know of a writer, and another need not be recorded.
+            _ => Holder::Shared(shared.map_or(0, |count| count.wrapping_add(is_alone.into()))),
         };
         match self.record() {
             // It resumes, or is one shared writer that joins others.
-            Some(last)
-                if applicant.is_resuming() || last.holder == holder && *right == Right::Share =>
-            {
+            Some(last) if applicant.is_resuming() || shared.is_some() && *right == Right::Share => {
                 ClaimRecord { holder, ..last.clone() }
             }
             _ => {

@@ -502,3 +502,72 @@ fn a_lost_lock_ends_every_connection_and_leaves_its_login_on_the_list() {
     (1..=2).for_each(|key| rig.leave(key));
     assert_eq!(names(&mut rig.taken), "Close");
 }
+
+#[test]
+fn every_writer_that_comes_and_goes_leaves_a_revision_that_outlasts_the_target() {
+    let mut rig = Rig::new();
+    let mut seen = BTreeSet::from([rig.admissions.writers_summary().revision]);
+    let mut visit = |applicant: Applicant| {
+        let is_writer = applicant.is_writer();
+        let resume = rig.connect(1, applicant).unwrap();
+        rig.send(Event::Fenced(1));
+        assert_eq!(rig.admissions.writers_summary().any, is_writer);
+        rig.leave(1);
+        let after = rig.admissions.writers_summary();
+        assert!(!after.any && seen.insert(after.revision) == is_writer);
+        rig.restart();
+        assert_eq!(rig.admissions.writers_summary(), after);
+        resume
+    };
+    let resume = visit(sharer(A, 1, Intent::New));
+    visit(sharer(B, 1, Intent::New));
+    visit(reader(B, 2));
+    visit(sharer(A, 2, resume));
+    let resume = visit(owner(A, 3, Intent::New));
+    visit(owner(A, 4, resume));
+    visit(sharer(B, 3, Intent::New));
+}
+
+#[test]
+fn a_reader_learns_of_a_writer_that_is_away_or_could_not_be_recorded() {
+    let mut rig = Rig::new();
+    rig.visit(sharer(A, 1, Intent::New)).unwrap();
+    let before = rig.admissions.writers_summary();
+    rig.failure = full_disk;
+    rig.visit(sharer(B, 1, Intent::New)).unwrap();
+    assert_ne!(rig.admissions.writers_summary().revision, before.revision);
+
+    let mut rig = Rig::new();
+    rig.visit(export(A, 1, Intent::New)).unwrap();
+    assert!(rig.admissions.writers_summary().any);
+    rig.release().unwrap();
+    assert!(!rig.admissions.writers_summary().any);
+}
+
+#[test]
+fn a_reader_learns_of_writers_at_other_targets_and_of_strangers() {
+    let look = |rig: &mut Rig, lock| {
+        rig.lock = Some(lock);
+        rig.visit(reader(B, 1)).unwrap();
+        rig.admissions.writers_summary()
+    };
+    let mut there = Rig::on(Records::default(), Some(LockState::Free));
+    there.visit(sharer(A, 1, Intent::New)).unwrap();
+    let mut here = there.peer(LockState::Free);
+    let mut before = look(&mut here, LockState::Free);
+    assert_eq!(before, there.admissions.writers_summary());
+
+    there.visit(sharer(A, 2, Intent::New)).unwrap();
+    here.stored = there.stored.clone();
+    for (lock, has_writer) in [
+        (LockState::Target(owner_named("peer")), true),
+        (LockState::Stranger(owner_named("rbd")), true),
+        (LockState::Abandoned(owner_named("frozen")), false),
+    ] {
+        let during = look(&mut here, lock);
+        let after = look(&mut here, LockState::Free);
+        assert_eq!((during.any, after.any), (has_writer, false));
+        assert_ne!(if has_writer { before } else { during }.revision, after.revision);
+        before = after;
+    }
+}

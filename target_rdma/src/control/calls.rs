@@ -258,6 +258,7 @@ impl Target {
             problem: volume.problem().map(|problem| problem.why.into()),
             claim: volume.admissions.claim_summary(),
             is_scratch: grant.served.volume.is_scratch(),
+            writers: volume.admissions.writers_summary(),
         })
     }
 }

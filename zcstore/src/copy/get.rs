@@ -8,13 +8,11 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::Args;
 use zcstore_cli::units;
-use zcstore_client::{
-    Access, Buffer, Completion, Disk, DiskQueue, Extent, Monitor, Options, Request, VolumeStatus,
-};
+use zcstore_client::{Access, Buffer, Completion, Disk, DiskQueue, Extent, Request};
 use zcstore_client_flags::blame_flags;
-use zcstore_protocol::control::shown_name;
 
 use super::destination::Destination;
+use super::stillness::Stillness;
 use super::{CHUNK_BYTES, DEPTH, check_range, close, progress};
 use crate::connect::DiskFlags;
 
@@ -40,13 +38,21 @@ pub struct Flags {
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     length: Option<u64>,
 
+    /// Copy the volume even if it has a writer, although the copy can then mix old and new data
+    #[arg(long)]
+    allow_mixed: bool,
+
     #[command(flatten)]
     disk: DiskFlags,
 }
 
-pub fn run(Flags { file: path, offset, length, disk }: &Flags) -> anyhow::Result<()> {
+pub fn run(Flags { file: path, offset, length, allow_mixed, disk }: &Flags) -> anyhow::Result<()> {
     let options = disk.start(Access::ReadOnly);
+    let mut stillness = (!allow_mixed).then(|| Stillness::begin(&options)).transpose()?;
     let disk = Disk::open(&options).map_err(blame_flags)?;
+    if let Some(stillness) = &stillness {
+        stillness.confirm(&disk)?;
+    }
     let capacity = disk.geometry().capacity;
     let length = length.unwrap_or(capacity.saturating_sub(*offset));
     check_range(*offset, length, capacity)?;
@@ -54,10 +60,14 @@ pub fn run(Flags { file: path, offset, length, disk }: &Flags) -> anyhow::Result
     let unwritable = || format!("cannot write {}", path.display());
     let mut destination = Destination::open(path, length).with_context(unwritable)?;
 
-    let monitor = Monitor::open(&options.connection).ok();
-    let warn = || monitor.as_ref().is_some_and(|it| warn_of_writer(it, &options.connection));
-    let (has_warned, bar) = (warn(), progress(Some(length)));
+    let bar = progress(Some(length));
     while let Some(Piece { range, buffer, .. }) = reader.next()? {
+        match &mut stillness {
+            // The last piece waits for the verdict, so that a spoilt copy in a pipe is short.
+            Some(stillness) if range.end == offset + length => stillness.end(&disk)?,
+            Some(stillness) => stillness.check_now_and_then(&disk)?,
+            None => {}
+        }
         let bytes = range.end - range.start;
         match &buffer {
             Some(buffer) => destination.write(&buffer[..bytes as usize]),
@@ -69,9 +79,6 @@ pub fn run(Flags { file: path, offset, length, disk }: &Flags) -> anyhow::Result
     }
     destination.finish().with_context(unwritable)?;
     bar.finish_and_clear();
-    if !has_warned {
-        warn();
-    }
     drop(reader);
     close(disk);
     Ok(())
@@ -151,20 +158,4 @@ impl<'a> Reader<'a> {
 
 fn unreadable(offset: u64) -> String {
     format!("cannot read at offset {offset}")
-}
-
-/// Returns whether the volume is known to have a writer.
-fn warn_of_writer(monitor: &Monitor, options: &Options) -> bool {
-    let is_ours = |it: &&VolumeStatus| {
-        options.volume.iter().all(|name| name.is_empty() || name == shown_name(&it.name))
-    };
-    let volumes = monitor.volumes().unwrap_or_default();
-    let has_writer = volumes.iter().find(is_ours).is_some_and(|it| it.has_writer == Some(true));
-    if has_writer {
-        log::warn!(
-            "the volume has a writer, so this copy can mix old and new data; stop the writer, or \
-             copy a snapshot that `zcstore admin snapshot` has made"
-        );
-    }
-    has_writer
 }

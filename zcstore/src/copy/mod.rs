@@ -4,6 +4,7 @@ mod destination;
 pub mod get;
 pub mod put;
 mod source;
+mod stillness;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use zcstore_cli::Usage;
@@ -13,10 +14,10 @@ use zcstore_client::Disk;
 const DEPTH: usize = 16;
 const CHUNK_BYTES: usize = 256 << 10;
 
-/// The copy is complete, whatever has become of the connection since.
+/// Nothing depends on it: a writer has flushed, and its claim ends with its connection.
 fn close(disk: Disk) {
     if let Err(error) = disk.close() {
-        log::warn!("{error}");
+        log::debug!("{error}");
     }
 }
 

@@ -27,7 +27,9 @@ pub use features::{Features, Secrecy};
 pub use framing::{Deframer, frame};
 pub use preamble::{Preamble, Purpose};
 pub use values::{Blob, Site, Text, Transport, Transports, VolumeId};
-pub use volume::{Access, Activity, ClaimSummary, Lineage, Location, Notice, Summary, shown_name};
+pub use volume::{
+    Access, Activity, ClaimSummary, Lineage, Location, Notice, Summary, WritersSummary, shown_name,
+};
 
 use crate::limits::MAX_CONTROL_BYTES;
 

@@ -104,6 +104,19 @@ pub struct Summary {
     /// Whether it is only for load generators.
     #[serde(with = "trailer")]
     pub is_scratch: bool,
+    /// What a reader needs to tell that it has read one state of the volume.
+    #[serde(with = "trailer")]
+    pub writers: WritersSummary,
+}
+
+/// Whether a volume can be changing, as far as one target knows. It needs
+/// [`Features::STEADY_READS`](super::Features::STEADY_READS).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WritersSummary {
+    /// Whether a writer is connected to any target, is being fenced, or has a claim to come back to.
+    pub any: bool,
+    /// Differs from an earlier one that came without a writer if there has been one since.
+    pub revision: [u8; 16],
 }
 
 /// Who has a volume's claim.

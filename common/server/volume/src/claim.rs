@@ -31,8 +31,8 @@ pub struct ClaimRecord {
 pub enum Holder {
     /// An operator has released the claim.
     Nobody,
-    /// Any number of writers without a claim.
-    Shared,
+    /// Any number of writers without a claim. The count rises when one finds no other connected.
+    Shared(u64),
     /// One client.
     Client(Claimant),
 }
@@ -125,7 +125,7 @@ fn parse_version_2(words: &mut Words<'_>) -> Option<ClaimRecord> {
         former: (ClientId(words.id()?), Epoch(words.number()?)),
         holder: match words.next()? {
             "nobody" => Holder::Nobody,
-            "shared" => Holder::Shared,
+            "shared" => Holder::Shared(words.next().map_or(Ok(0), str::parse).ok()?),
             "client" => Holder::Client(Claimant {
                 id: ClientId(words.id()?),
                 epoch: Epoch(words.number()?),
@@ -145,7 +145,7 @@ fn parse_version_2(words: &mut Words<'_>) -> Option<ClaimRecord> {
 fn parse_version_1(words: &mut Words<'_>, volume: VolumeId) -> Option<ClaimRecord> {
     let (kind, generation) = (words.next()?, Generation(words.number()?));
     let holder = match kind {
-        "shared" => Holder::Shared,
+        "shared" => Holder::Shared(0),
         "client" => Holder::Client(Claimant {
             id: ClientId(words.id()?),
             epoch: Epoch(words.number()?),
@@ -168,7 +168,7 @@ impl fmt::Display for ClaimRecord {
         write!(f, " {} {} ", hex::encode(former.0.0), former.1.0)?;
         match holder {
             Holder::Nobody => writeln!(f, "nobody"),
-            Holder::Shared => writeln!(f, "shared"),
+            Holder::Shared(count) => writeln!(f, "shared {count}"),
             Holder::Client(Claimant { id, epoch, boot, tenure, since, tenant, host }) => {
                 let (id, boot, tenure) =
                     (hex::encode(id.0), hex::encode(boot.0), TENURES[*tenure as usize].1);
@@ -225,7 +225,7 @@ mod tests {
         };
         for (holder, end) in [
             (Holder::Nobody, "nobody".into()),
-            (Holder::Shared, "shared".into()),
+            (Holder::Shared(5), "shared 5".into()),
             (
                 Holder::Client(claimant),
                 format!("client {client} 17 {boot} away 99 tenant=db host=h1"),
@@ -247,14 +247,14 @@ mod tests {
         let client = "ab".repeat(16);
         let claimant = Claimant { id: CLIENT, epoch: Epoch(17), ..Claimant::default() };
         assert_eq!(claimant.tenure, Tenure::Transient);
-        assert_reads_only_whole("zcstore-claim-1 shared 23\n", record(Holder::Shared));
+        assert_reads_only_whole("zcstore-claim-1 shared 23\n", record(Holder::Shared(0)));
         assert_reads_only_whole(
             &format!("zcstore-claim-1 client 23 {client} 17\n"),
             record(Holder::Client(claimant)),
         );
         assert_reads_only_whole(
             &format!("zcstore-claim-1 shared 23 replaced {client}\n"),
-            ClaimRecord { former: (CLIENT, Epoch(0)), ..record(Holder::Shared) },
+            ClaimRecord { former: (CLIENT, Epoch(0)), ..record(Holder::Shared(0)) },
         );
     }
 

@@ -139,8 +139,13 @@ mod tests {
         assert_eq!(open(&folder, VOLUME).2.claim, StoredClaim::None);
 
         let (generation, taken_over, former) = Default::default();
-        let record =
-            ClaimRecord { volume: VOLUME, generation, taken_over, former, holder: Holder::Shared };
+        let record = ClaimRecord {
+            volume: VOLUME,
+            generation,
+            taken_over,
+            former,
+            holder: Holder::Shared(0),
+        };
         keeper.take(&storage, StorageStep::StoreClaim(record.clone())).unwrap();
         assert_eq!(reserved.metadata().unwrap().ino(), path.metadata().unwrap().ino());
         assert_eq!(open(&folder, VOLUME).2.claim, StoredClaim::Some(record));

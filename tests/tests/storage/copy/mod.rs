@@ -1,5 +1,7 @@
 //! `zcstore put` and `zcstore get`.
 
+mod writers;
+
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
