@@ -22,7 +22,8 @@ const DOCA_3_BLOCK_COUNT: u64 = 128;
 pub struct VolumeFlags {
     /// Keep the volume in this raw image file or block device
     ///
-    /// If the file does not exist, the target creates it with the size that --capacity gives.
+    /// If the file does not exist and has never been served, the target creates it with the size
+    /// that --capacity gives.
     #[arg(long, value_name = "PATH", conflicts_with = "binary_content")]
     backing_file: Option<PathBuf>,
 
@@ -40,6 +41,10 @@ pub struct VolumeFlags {
     /// container
     #[arg(long, value_name = "FORMAT")]
     format: Option<Format>,
+
+    /// Serve the file even if it is on tmpfs, where a restart of the machine loses it
+    #[arg(long, requires = "backing_file")]
+    volatile: bool,
 
     /// Serve the volume read-only
     #[arg(long)]
@@ -102,8 +107,9 @@ impl VolumeFlags {
                 block_size: self.block_size,
                 read_only: self.read_only,
                 is_raw,
+                is_volatile: self.volatile,
             };
-            request.check().map_err(Usage::new)?;
+            request.check_settings().map_err(Usage::new)?;
             return Ok(VolumeSpec::File(request));
         }
         let Some(path) = &self.binary_content else {

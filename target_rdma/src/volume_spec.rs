@@ -8,7 +8,7 @@ use zcstore_cli::units::format_size;
 use zcstore_os::host;
 use zcstore_protocol::Geometry;
 use zcstore_volume::{
-    FileRequest, FileVolume, MemoryVolume, RbdRequest, Tuning, UnfitFile, Volume,
+    FileRequest, FileVolume, MemoryVolume, RbdRequest, ServedPath, Tuning, UnfitFile, Volume,
 };
 
 use crate::content::Content;
@@ -47,26 +47,43 @@ impl VolumeSpec {
         }
     }
 
-    /// Opens a file, and adds it to `created` if it had to be. `state_folder` is for the claims of
-    /// volumes that take no extended attribute.
+    /// What [`Self::open`] would say, as far as that can be told without opening the file. It may be
+    /// smaller than its capacity, since a reload would grow it.
+    #[allow(dead_code)]
+    pub fn check_file(request: &FileRequest, state_folder: Option<&Path>) -> anyhow::Result<()> {
+        check_path(request, state_folder)?;
+        request.check_for_growth().map_err(Usage::new)?;
+        request.check_access()
+    }
+
+    /// Opens a file. Whatever it makes, which is the file or the record of its path, it adds to
+    /// `created`.
     pub fn open(
         request: &FileRequest,
         state_folder: Option<&Path>,
         created: &mut Vec<PathBuf>,
     ) -> anyhow::Result<FileVolume> {
-        let file = request.open().map_err(|error| match error.is::<UnfitFile>() {
+        let served_path = check_path(request, state_folder)?;
+        let blame = |error: anyhow::Error| match error.is::<UnfitFile>() {
             true => Usage::new(error).into(),
             false => error,
-        })?;
-        let tuning = Tuning { state_folder: state_folder.map(Path::to_owned), ..Tuning::default() };
-        created.extend(file.was_created.then(|| request.path.clone()));
+        };
+        let file = request.open().map_err(blame)?;
         if file.was_created {
-            log::warn!(
-                "{}: it did not exist, and has been created empty. If it should hold data, stop the target, remove the new file, and check the path and the mounts",
-                request.path.display()
-            );
+            created.push(request.path.clone());
+            log::warn!("{}: it did not exist, and has been created empty", request.path.display());
         }
-        let volume = FileVolume::new(file, tuning)?;
+        let tuning = Tuning { state_folder: state_folder.map(Path::to_owned), ..Tuning::default() };
+        let volume = FileVolume::new(file, tuning).map_err(blame)?;
+        match served_path.map(|path| path.remember()) {
+            Some(Ok(record)) => created.extend(record),
+            Some(Err(error)) => log::warn!(
+                "{}: cannot record that it has been served: {error}. If it goes missing, it may be \
+                 created again, empty; give a --state-dir that this user can write",
+                request.path.display()
+            ),
+            None => {}
+        }
         let Geometry { capacity, block_size, read_only, .. } = volume.geometry();
         log::info!(
             "{}: {}volume of {} in blocks of {}, through {}",
@@ -76,7 +93,7 @@ impl VolumeSpec {
             format_size(block_size.into()),
             volume.method(),
         );
-        if let Some(asked) = request.capacity.filter(|&it| it < capacity) {
+        if let Some(asked) = request.capacity.filter(|&asked| asked < capacity) {
             log::warn!(
                 "{}: it is larger than its capacity of {}, and is served whole",
                 request.path.display(),
@@ -105,5 +122,25 @@ impl VolumeSpec {
             format_size(host::page_bytes() as u64),
         );
         Ok(if *is_scratch { volume.into_scratch() } else { volume })
+    }
+}
+
+/// Fails if the path does not lead to what has been served there. Only if nothing has been, a missing
+/// file is answered with the way to create it.
+fn check_path(
+    request: &FileRequest,
+    state_folder: Option<&Path>,
+) -> anyhow::Result<Option<ServedPath>> {
+    let served_path = state_folder.and_then(|folder| ServedPath::new(folder, &request.path));
+    served_path.as_ref().map_or(Ok(()), ServedPath::check)?;
+    let could_be_created = || {
+        !request.path.exists()
+            && FileRequest { capacity: Some(1 << 20), ..request.clone() }.check().is_ok()
+    };
+    match request.check() {
+        Err(error) if request.capacity.is_none() && could_be_created() => {
+            Err(Usage::new(format!("{error}. For a new volume, give a --capacity")).into())
+        }
+        _ => Ok(served_path),
     }
 }

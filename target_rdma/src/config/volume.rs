@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use toml::Spanned;
 use zcstore_rbd::{ImageName, Login};
-use zcstore_volume::{FileKey, FileRequest, RbdRequest};
+use zcstore_volume::{FileRequest, RbdRequest};
 
 use super::syntax::{self, Mistake, Size};
 use crate::volume_size::{DEFAULT_BLOCK_SIZE, VolumeSize, check_block_size, check_rbd_block_size};
@@ -38,9 +38,8 @@ impl CheckedVolume {
 /// What no two volumes may have in common.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub enum Store {
-    File(FileKey),
-    /// One that has yet to be created.
-    NewFile(PathBuf),
+    /// As it is written, since even a look at the path could hang.
+    File(PathBuf),
     Image(Option<PathBuf>, ImageName),
 }
 
@@ -61,6 +60,7 @@ pub fn check(
         block_size,
         read_only,
         format,
+        ..
     } = written;
     let places = [
         ("file", file.as_ref().map(Spanned::span)),
@@ -126,16 +126,14 @@ pub fn check(
                 block_size: bytes(&block_size),
                 read_only,
                 is_raw: format.is_some(),
+                is_volatile: false,
             };
-            request.check_for_growth().map_err(|error| Mistake::new(file, "file", error))?;
-            let store = resolve(&request.path).map_err(|error| {
-                Mistake::new(file, "file", format_args!("its folder cannot be used: {error}"))
-            })?;
-            if !taken.insert(store) {
+            request.check_settings().map_err(|error| Mistake::new(file, "file", error))?;
+            if !taken.insert(Store::File(request.path.clone())) {
                 return Err(Mistake::new(
                     file,
                     "file",
-                    "another volume has this file, by this name or through a link; give both tenants that one",
+                    "another volume has this file; give both tenants that one",
                 ));
             }
             VolumeSpec::File(request)
@@ -178,11 +176,4 @@ pub fn check(
         }
     };
     Ok(CheckedVolume { name: name.into_inner(), spec, read_only, places })
-}
-
-/// The same for every way of writing a path, of which the last part need not exist.
-fn resolve(path: &Path) -> std::io::Result<Store> {
-    let name = path.file_name().unwrap_or_default();
-    let existing = path.metadata().map(|it| Store::File(FileKey::of(&it)));
-    existing.or_else(|_| Ok(Store::NewFile(path.with_file_name(".").canonicalize()?.join(name))))
 }

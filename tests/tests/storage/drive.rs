@@ -10,15 +10,22 @@ use zcstore_harness::{Process, wait_for};
 use crate::rig::{CAPACITY, Folder};
 
 /// A loop device that the kernel takes away with its last user, even if the test is killed.
-struct Loop {
-    path: String,
+pub struct Loop {
+    pub path: String,
     _user: File,
 }
 
 impl Loop {
     fn over(file: impl AsRef<Path>) -> Self {
+        Self::with("", file)
+    }
+
+    pub fn with(flags: &str, file: impl AsRef<Path>) -> Self {
         let run = |command: &mut Command| Process::spawn(command).wait().exited(0).stdout;
-        let path = run(Command::new("losetup").args(["--find", "--show"]).arg(file.as_ref()));
+        let path = run(Command::new("losetup")
+            .args(["--find", "--show"])
+            .args(flags.split_whitespace())
+            .arg(file.as_ref()));
         let path = path.trim().to_owned();
         let _user = File::open(&path).unwrap();
         run(Command::new("losetup").args(["--detach", &path]));

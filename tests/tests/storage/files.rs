@@ -1,12 +1,49 @@
 //! What a target does with its backing file, and what it refuses to do.
 
+mod formats;
+mod missing;
+mod mounts;
+mod tampering;
+
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
+use std::process::Command;
 
-use zcstore_client::{Access, Error, Failure};
-use zcstore_harness::{BlockingIo, Process, Wire, noise};
+use zcstore_client::{Access, Connection, Error, Failure, Request};
+use zcstore_harness::{BlockingIo, Process, Wire, complete, noise};
 
-use crate::rig::{CAPACITY, FILE, Folder, MEMORY, MIB, Rig};
+use crate::rig::{CAPACITY, FILE, Folder, MIB, Rig};
+
+#[track_caller]
+fn shell(folder: &Folder, script: &str) {
+    let mut command = Command::new("sh");
+    Process::spawn(command.args(["-ec", script]).current_dir(folder.path(""))).wait().exited(0);
+}
+
+#[track_caller]
+fn serve_once(folder: &Folder, flags: &str) {
+    let mut target = folder.target(flags);
+    target.prints("listening on ");
+    target.stop().exited(0);
+}
+
+/// Whether a read, a write, a forced write, a forced write of zeroes and a flush fail.
+fn failures(connection: Connection) -> [bool; 5] {
+    let (Ok(mut buffers), Ok(mut queue)) = (connection.lend(3, 4096), connection.open_queue(1))
+    else {
+        return [true; 5];
+    };
+    let mut buffer = || buffers.pop().unwrap();
+    let requests = [
+        Request::read(0, buffer()),
+        Request::write(0, buffer()),
+        Request::write(0, buffer()).force_unit_access(),
+        Request::write_zeroes(0, 4096).force_unit_access(),
+        Request::flush(),
+    ];
+    requests
+        .map(|request| queue.submit(request).is_err() || complete(&mut queue)[0].result.is_err())
+}
 
 #[test]
 fn a_missing_file_is_created_sparse_and_private() {
@@ -35,6 +72,7 @@ fn a_mistake_creates_nothing_and_resizes_nothing() {
         ("new.img", "give a --capacity"),
         ("new.img --capacity 1000", "make it 1024"),
         ("new.img --capacity 1M --read-only", "does not exist"),
+        ("absent/new.img --capacity 1M", "its folder does not exist"),
         (".", "neither a file nor a block device"),
     ] {
         folder.target(&format!("--backing-file {flags}")).wait().exited(2).logged(complaint);
@@ -120,7 +158,7 @@ fn the_benchmark_overwrites_a_file_only_when_allowed() {
     let load = format!("--operation write --validate-writes {brief}");
     rig.servers.benchmark(&format!("{load} --allow-overwrite"));
     assert!(rig.folder.read("disk.img") != image);
-    Rig::new(MEMORY).servers.benchmark(&load);
+    Rig::new("--capacity 8M").servers.benchmark(&load);
 }
 
 #[test]

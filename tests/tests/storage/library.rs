@@ -3,10 +3,10 @@
 use zcstore_client::{Cause, Disk, DiskOptions, DiskStatus};
 use zcstore_harness::{Process, wait_for};
 
-use crate::rig::{FILE, MEMORY, Rig};
+use crate::rig::{CAPACITY, FILE, MEMORY, Rig};
 
 /// Restarts the target under a disk, and returns why the disk has ended, if it has.
-fn fate_after_restart(rig: &mut Rig, disk: &Disk, volume: &str) -> Option<Cause> {
+pub fn fate_after_restart(rig: &mut Rig, disk: &Disk, volume: &str) -> Option<Cause> {
     let before = disk.outages().reconnects;
     rig.restart_target(volume);
     wait_for("the disk to settle", || match disk.status() {
@@ -15,7 +15,7 @@ fn fate_after_restart(rig: &mut Rig, disk: &Disk, volume: &str) -> Option<Cause>
     })
 }
 
-fn open(rig: &Rig) -> Disk {
+pub fn open(rig: &Rig) -> Disk {
     let mut options = DiskOptions::default();
     options.connection.channel.clone_from(&rig.servers.channel);
     Disk::open(&options).unwrap()
@@ -49,5 +49,6 @@ fn a_file_is_known_by_more_than_its_name() {
 
     // The new file may well get the old one's inode.
     std::fs::remove_file(rig.folder.path("moved.img")).unwrap();
+    rig.folder.write("moved.img", &vec![0; CAPACITY]);
     assert_eq!(fate_after_restart(&mut rig, &disk, moved), Some(Cause::OtherVolume));
 }

@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 
-use rustix::process::Signal;
+use rustix::process::{Resource, Signal};
 use zcstore_client::Cause;
 use zcstore_harness::{Deployment, Process, Wire, any_cpu, binary, unique_channel};
 use zcstore_os::byte_lock;
@@ -37,8 +37,6 @@ fn what_was_cut_off_a_served_file_never_reads_as_zeros() {
         assert_eq!(volume.read_at(&mut block, 4 * MIB as u64).unwrap_err().cause(), Cause::Io);
         assert_eq!(volume.flush().unwrap_err().cause(), Cause::Io);
         rig.run("get out").exited(1);
-        volume.read_at(&mut block, 0).unwrap();
-        assert_eq!(block, [1; 4096]);
         rig.servers.target.logs("truncated from 8388608 to 1048576 bytes");
     }
 }
@@ -48,18 +46,17 @@ fn a_file_that_is_created_or_deleted_is_reported() {
     let mut rig = Rig::new(FILE);
     rig.servers.target.logs("did not exist, and has been created empty");
     rig.restart_target(FILE);
-    rig.volume().flush().unwrap();
+    let mut volume = rig.volume();
     assert!(!rig.servers.target.log().contains("created"));
     fs::remove_file(rig.folder.path("disk.img")).unwrap();
-    rig.volume().flush().unwrap();
+    volume.flush().unwrap_err();
     rig.servers.target.logs("it has been deleted or replaced");
 }
 
 #[test]
 fn failed_writes_are_logged_once_with_their_cause() {
-    let folder = Folder::new();
-    File::create(folder.path("disk.img")).unwrap().set_len(CAPACITY as u64).unwrap();
-    let mut rig = Rig::under(&["prlimit", "--fsize=1048576"], Wire::Shm, folder, FILE);
+    let mut rig = Rig::new(FILE);
+    rig.servers.target.limit(Resource::Fsize, MIB as u64);
     for _ in 0..3 {
         assert_eq!(
             rig.volume().write_at(&[1; 4096], 2 * MIB as u64).unwrap_err().cause(),
@@ -68,6 +65,14 @@ fn failed_writes_are_logged_once_with_their_cause() {
     }
     let log = rig.servers.target.stop().stderr;
     assert_eq!(log.matches("disk.img: a write failed: File too large").count(), 1, "{log}");
+}
+
+#[test]
+fn a_file_beyond_the_size_limit_is_refused() {
+    let folder = Folder::new();
+    folder.write("disk.img", &vec![0; CAPACITY]);
+    let mut target = folder.command_under(&["prlimit", "--fsize=1048576"], "target_rdma", FILE);
+    Process::spawn(target.args(["--listen-port", "0"])).wait().exited(1).logged("ulimit -f");
 }
 
 #[test]
@@ -100,34 +105,21 @@ fn qemus_locks_are_taken_and_respected() {
     );
 
     rig.folder.write("vm.img", &[0; 4096]);
-    let image = File::open(rig.folder.path("vm.img")).unwrap();
-    [101, 201].into_iter().for_each(|it| byte_lock::share(&image, it).unwrap());
-    rig.folder
-        .target("--backing-file vm.img")
-        .wait()
-        .exited(1)
-        .logged("QEMU, or one of its tools, is writing it");
-    let reader = rig.folder.target("--backing-file vm.img --read-only");
-    reader.address();
-    reader.logs("is writing it too");
-}
-
-#[test]
-fn an_address_is_not_silently_taken_for_a_sockets_path() {
-    let (rig, folder) = (Rig::new(MEMORY), Folder::under(std::env::temp_dir()));
-    let export = |socket: &str| {
-        Process::spawn(&mut folder.command(
-            "zcstore",
-            &format!(
-                "nbd --read-only --socket {socket} --command-channel-name {}",
-                rig.servers.channel
-            ),
-        ))
-    };
-    for socket in ["127.0.0.1:10809", "10809"] {
-        export(socket).logs("not on the network");
+    for (bytes, flags, complaint) in [
+        (&[101, 201][..], "", "is writing it"),
+        (&[101], "", "is writing it"),
+        (&[101, 201], "--read-only", "is writing it"),
+        (&[201], "", "is reading it"),
+        (&[201], "--read-only", ""),
+    ] {
+        let image = File::open(rig.folder.path("vm.img")).unwrap();
+        bytes.iter().for_each(|&byte| byte_lock::share(&image, byte).unwrap());
+        let mut target = rig.folder.target(&format!("--backing-file vm.img {flags}"));
+        match complaint {
+            "" => drop(target.address()),
+            _ => drop(target.wait().exited(1).logged(complaint)),
+        }
     }
-    export("nbd://localhost:10809").wait().exited(1).logged("and not a URI");
 }
 
 #[test]
@@ -210,28 +202,6 @@ fn an_ipv6_address_can_name_its_interface() {
             .wait()
             .exited(0);
     assert!(ended.stdout.contains("1048576\n"), "{ended:?}");
-}
-
-#[test]
-fn a_list_file_may_have_flags_and_quotes() {
-    let (folder, names) = (Folder::new(), [(); 5].map(|()| unique_channel()));
-    let tenants = names.iter().map(|it| format!("[[tenant]]\nname = '{it}'\nvolumes = ['a']\n"));
-    folder.write(
-        "target.toml",
-        format!("[[volume]]\nname = 'a'\nmemory = '1Mi'\n{}", String::from_iter(tenants))
-            .as_bytes(),
-    );
-    let target = folder.target("--config target.toml --no-scheduler");
-    let [a, b, c, d, e] = &names;
-    folder.write("tenants", format!("--tenant {a} \\\n--tenant={b}\n\"{c}\"\n--tenant '{d},channel={d}'\n'{e}',channel=\"{e}\"\n- {a}\n").as_bytes());
-    folder.write("targets", format!("--target \"{}\"\n", target.address()).as_bytes());
-    let relay = Process::spawn(
-        &mut folder.command("comch_to_rdma", "--target-file targets --tenant-file tenants"),
-    );
-    relay.logs(&format!("line 6: all of '- {a}' is taken for one tenant's name"));
-    for name in &names {
-        zcstore_client::Connection::open(&Deployment::options(name)).unwrap();
-    }
 }
 
 #[test]

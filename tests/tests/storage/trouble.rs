@@ -1,7 +1,5 @@
 //! A file volume on a machine that lacks something, or on a disk that fails.
 
-use std::fs::File;
-
 use rustix::process::Resource;
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use zcstore_client::{Access, Error, Failure};
@@ -48,22 +46,5 @@ fn a_full_disk_fails_only_the_writes_that_do_not_fit() {
 
         rig.folder.write("in", &data);
         rig.run("put in --shared --offset 6M").exited(1).logged("cannot write at offset 6291456");
-    }
-}
-
-#[test]
-fn a_read_error_fails_only_that_read() {
-    for wire in [Wire::Shm, Wire::Tcp] {
-        let rig = Rig::with(wire, Folder::new(), FILE);
-        let (mut disk, data) =
-            (BlockingIo::new(rig.connect(Access::ReadWrite), 8192), noise(1, 8192));
-        disk.write(0, &data).unwrap();
-        let file = File::options().write(true).open(rig.folder.path("disk.img")).unwrap();
-        file.set_len(MIB as u64).unwrap();
-        for offset in [MIB - 4096, 2 * MIB] {
-            assert_eq!(disk.read(offset as u64, 8192), Err(Error::Failed(Failure::Io)));
-        }
-        assert!(disk.read(0, 8192).unwrap() == data);
-        rig.run("get out").exited(1).logged("cannot read at offset");
     }
 }

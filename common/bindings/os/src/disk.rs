@@ -1,14 +1,17 @@
 //! Blocking calls on a file or a block device that the standard library lacks.
 
+mod tripwire;
+
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
-use rustix::fs::{SeekFrom, seek};
+use rustix::fs::{SeekFrom, StatFs, seek};
 use rustix::io::Errno;
-use rustix::ioctl::{Opcode, Setter, ioctl, opcode};
+use rustix::ioctl::{Getter, Opcode, Setter, ioctl, opcode};
 
+pub use self::tripwire::Tripwire;
 use crate::Span;
 use crate::vectored::with_vectors;
 
@@ -58,6 +61,33 @@ pub fn discard_blocks(device: &File, offset: u64, bytes: u64) -> io::Result<()> 
     const BLKDISCARD: Opcode = opcode::none(0x12, 119);
     // SAFETY: this request only reads its argument, which is a start and a length.
     Ok(unsafe { ioctl(device, Setter::<BLKDISCARD, [u64; 2]>::new([offset, bytes])) }?)
+}
+
+/// Whether a block device refuses writes. It can be opened for writing all the same.
+pub fn is_write_protected(device: &File) -> bool {
+    const BLKROGET: Opcode = opcode::none(0x12, 94);
+    // SAFETY: this request stores one `int`.
+    unsafe { ioctl(device, Getter::<BLKROGET, libc::c_int>::new()) }.is_ok_and(|flag| flag != 0)
+}
+
+/// Whether a file system keeps its files only in memory, as tmpfs and ramfs do.
+pub fn is_in_memory(system: &StatFs) -> bool {
+    const RAMFS_MAGIC: u32 = 0x8584_58F6;
+    [libc::TMPFS_MAGIC as u32, RAMFS_MAGIC].contains(&(system.f_type as u32))
+}
+
+/// Whether the page cache is known to hold changes to a file's first `bytes` that have yet to reach
+/// the disk. Linux can tell since 6.5.
+pub fn has_dirty_pages(file: &File, bytes: u64) -> bool {
+    const CACHESTAT: libc::c_long = 451;
+    let (range, mut pages) = ([0, bytes], [0_u64; 5]);
+    // A length of zero would mean the whole file.
+    if bytes > 0 {
+        // SAFETY: this call reads a start and a length, and stores five counts.
+        unsafe { libc::syscall(CACHESTAT, file.as_raw_fd(), &range, &mut pages, 0) };
+    }
+    let [_cached, dirty, being_written, ..] = pages;
+    dirty + being_written > 0
 }
 
 /// Has `copy` share the blocks of `original` in a range, which is a reflink. A length of zero means

@@ -20,8 +20,9 @@ pub use custody::{
     StorageEvent, StorageStep,
 };
 pub use file::{
-    BackingFile, FileKey, FileRequest, FileVolume, QemuUse, Tuning, UnfitFile, exclude_qemu,
-    foreign_format, is_among_devices, loop_device, qemu_use,
+    BackingFile, FileKey, FileRequest, FileVolume, ForeignFormat, InUse, QemuUse, ServedPath,
+    Tuning, UnfitFile, exclude_qemu, foreign_format, is_among_devices, keep_out_others,
+    loop_device, qemu_use,
 };
 pub use memory::MemoryVolume;
 pub use rbd::{RbdRequest, RbdVolume};

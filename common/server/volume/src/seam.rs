@@ -40,6 +40,11 @@ pub trait Volume: Send + Sync {
         None
     }
 
+    /// Whether it must never get a buffer that may change during a transfer, as a guest's can.
+    fn needs_steady_buffers(&self) -> bool {
+        false
+    }
+
     /// How much memory a queue should have for payload, if it cannot use the initiator's.
     fn staging_bytes(&self, depth: Depth) -> usize {
         let longest = self.geometry().max_transfer as usize;

@@ -14,6 +14,10 @@ impl Fallbacks {
         Self { name, ring: Once::new(), registration: Once::new() }
     }
 
+    pub fn no_direct_io(&self, why: &str) {
+        log::warn!("{}: using the page cache in place of O_DIRECT: {why}", self.name);
+    }
+
     pub fn no_ring(&self, error: &io::Error) {
         self.ring.call_once(|| {
             log::warn!(

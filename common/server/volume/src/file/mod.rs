@@ -4,48 +4,54 @@ mod backing;
 mod blocking_pool;
 mod copy_before_write;
 mod fallbacks;
+mod guard;
 mod handoff;
 mod image_format;
-mod loss_mark;
+mod marks;
 mod operation;
 mod other_users;
 mod probe;
 mod queue;
 mod record_keeper;
 mod record_store;
+mod request;
 mod ring_thread;
-mod size_guard;
+mod served_path;
 mod snapshot;
 mod storage;
 #[cfg(test)]
 mod tests;
+mod whereabouts;
+mod write_watch;
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::ops::Range;
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, PoisonError};
 
-pub use backing::{BackingFile, FileKey, FileRequest, UnfitFile};
-pub use image_format::foreign_format;
-pub use other_users::{QemuUse, exclude_qemu, loop_device, qemu_use};
+use anyhow::Context;
+pub use backing::{BackingFile, FileKey};
+pub use image_format::{ForeignFormat, foreign_format};
+pub use other_users::{InUse, QemuUse, exclude_qemu, keep_out_others, loop_device, qemu_use};
 pub use probe::is_among_devices;
+pub use request::{FileRequest, UnfitFile};
+pub use served_path::ServedPath;
 use zcstore_os::{DiskRing, Doing};
 use zcstore_protocol::control::{Allocation, Lineage};
 use zcstore_protocol::{Depth, Geometry};
 
 use self::blocking_pool::BlockingPool;
 use self::fallbacks::Fallbacks;
-use self::loss_mark::LossMark;
+use self::marks::Marks;
 use self::queue::{FileQueue, Threads};
 use self::record_keeper::RecordKeeper;
 use self::record_store::Places;
 use self::ring_thread::RingThread;
 use self::snapshot::FileSnapshot;
 use self::storage::{Storage, SyncFile};
-use crate::custody::{Records, StepDone, StorageStep};
+use crate::custody::{Problem, Records, StepDone, StorageStep};
 use crate::seam::{Buffers, Identity, QueueBuilder, Snapshot, Volume};
 
 /// No disk is faster with longer requests, and every staged queue needs room for the longest.
@@ -59,7 +65,7 @@ const THREADS_WITHOUT: usize = 16;
 /// How a file is served.
 #[derive(Clone)]
 pub struct Tuning {
-    /// Where to keep its claim if it takes no extended attribute.
+    /// Where to keep the records that it cannot keep in extended attributes.
     pub state_folder: Option<PathBuf>,
     /// Whether to try io_uring.
     pub io_uring: bool,
@@ -78,13 +84,11 @@ pub struct FileVolume {
     storage: Arc<Storage>,
     /// As it was when the file was opened.
     geometry: Geometry,
-
     key: FileKey,
     identity: Identity,
-    /// Where the file is now, for snapshots to go beside it.
-    path: Mutex<PathBuf>,
     has_io_uring: bool,
     is_direct: bool,
+    needs_steady_buffers: bool,
     /// Started for its first queue.
     threads: Mutex<Option<Arc<Threads>>>,
     records: Records,
@@ -94,64 +98,54 @@ pub struct FileVolume {
 
 impl FileVolume {
     /// Reads the volume's records, and starts the thread that stores them.
-    pub fn new(file: BackingFile, tuning: Tuning) -> io::Result<Self> {
-        let BackingFile {
-            data,
-            sync,
-            path,
-            capacity,
-            block_size,
-            read_only,
-            is_device,
-            is_direct,
-            ..
-        } = file;
-        let (data, name) = (Arc::new(data), path.display().to_string());
-        let fallbacks = Arc::new(Fallbacks::new(name.clone()));
-        let try_ring = || DiskRing::new(data.clone(), 1).inspect_err(|it| fallbacks.no_ring(it));
-        let has_io_uring = tuning.io_uring && try_ring().is_ok();
-        let geometry = Geometry {
-            capacity,
-            block_size,
-            io_alignment: block_size,
-            buffer_alignment: block_size.min(4096),
-            max_transfer: MAX_TRANSFER,
-            max_discard: MAX_DISCARD,
-            read_only,
+    pub fn new(mut file: BackingFile, tuning: Tuning) -> anyhow::Result<Self> {
+        let BackingFile { block_size, read_only, is_device, needs_steady_buffers, .. } = file;
+        let (data, capacity) = (file.data.clone(), file.guard.served());
+        let places = Places {
+            file: (!is_device).then_some(&*data),
+            folder: tuning.state_folder.as_deref(),
+            volume: probe::volume_id(&data)?,
         };
-        let (volume, key) = (probe::volume_id(&data)?, FileKey::of(&data.metadata()?));
-        let folder = tuning.state_folder.as_deref();
-        let places = Places { file: (!is_device).then_some(&*data), folder, volume };
-        let loss_mark = LossMark::new(places);
-        let cache = loss_mark.name_cache(&data, probe::cache_of_boot()?);
-        let identity = Identity { id: volume, lineage: Lineage::new(cache, true) };
-        if !read_only {
-            loss_mark.reserve(&data);
+        let marks = Marks::read(places, &data);
+        // Releases without that mark left only a claim, at the first write.
+        let has_been_written =
+            || marks.is_raw(&data).unwrap_or_else(|| RecordKeeper::has_claim(places, &data));
+        if let Some(refusal) = file.suspicion.take().filter(|_| !has_been_written()) {
+            return Err(refusal.into());
         }
-        let sync = (sync, tuning.sync);
-        let storage =
-            Arc::new(Storage::new(data.clone(), sync, is_device, name, capacity, loss_mark));
-        if data.metadata()?.nlink() == 0 {
-            storage.size.expect_deletion();
-        }
+        let fallbacks = Arc::new(Fallbacks::new(file.path.display().to_string()));
+        let is_direct = file.direct.as_ref().inspect_err(|why| fallbacks.no_direct_io(why)).is_ok();
+        let try_ring =
+            || DiskRing::new(data.clone(), 1).inspect_err(|error| fallbacks.no_ring(error));
+        let has_io_uring = tuning.io_uring && try_ring().is_ok();
+        let cache = marks.name_cache(&data, probe::cache_of_boot()?);
+        let identity = Identity { id: marks.volume, lineage: Lineage::new(cache, true) };
+        let storage = Arc::new(Storage::new(file, tuning.sync.clone(), marks)?);
         let (keeper, records) = RecordKeeper::open(&storage, places);
         if !read_only {
+            storage.marks.note_raw(&data, capacity);
+            storage.marks.reserve(&data);
             keeper.reserve(&storage);
         }
-        let steps = keeper.start(&storage)?;
-        let threads = Mutex::default();
         Ok(Self {
-            storage,
-            geometry,
-
-            key,
+            geometry: Geometry {
+                capacity,
+                block_size,
+                io_alignment: block_size,
+                buffer_alignment: block_size.min(4096),
+                max_transfer: MAX_TRANSFER,
+                max_discard: MAX_DISCARD,
+                read_only,
+            },
+            key: FileKey::of(&data.metadata()?),
             identity,
-            path: Mutex::new(path),
             has_io_uring,
             is_direct,
-            threads,
+            needs_steady_buffers,
+            threads: Mutex::default(),
             records,
-            steps,
+            steps: keeper.start(&storage)?,
+            storage,
             fallbacks,
         })
     }
@@ -168,7 +162,10 @@ impl FileVolume {
 
     /// The file is now known by this path.
     pub fn set_path(&self, path: PathBuf) {
-        *self.path.lock().unwrap_or_else(PoisonError::into_inner) = path;
+        if let Some(whereabouts) = &self.storage.whereabouts {
+            whereabouts.set_path(path);
+            whereabouts.look(&self.storage.sync.0);
+        }
     }
 
     /// The size of the file, which may have been changed from outside.
@@ -179,12 +176,17 @@ impl FileVolume {
     /// Resizes the file so that it survives a loss of power, but never below what is being served.
     pub fn resize_file(&self, bytes: u64) -> io::Result<()> {
         self.storage.data.set_len(bytes.max(self.geometry().capacity))?;
+        // The guard is to see each size, or it could take several such changes for writes.
+        self.storage.check_contents()?;
         self.storage.sync_all()
     }
 
     /// Serves this many bytes from now on. The file must have them.
     pub fn grow(&self, capacity: u64) {
-        self.storage.size.grow(capacity);
+        if capacity > self.storage.guard.served() && !self.geometry.read_only {
+            self.storage.marks.note_raw(&self.storage.data, capacity);
+        }
+        self.storage.guard.grow(capacity);
     }
 
     /// How it reaches its file, for the log.
@@ -221,11 +223,19 @@ impl FileVolume {
 
 impl Volume for FileVolume {
     fn geometry(&self) -> Geometry {
-        Geometry { capacity: self.storage.size.served(), ..self.geometry }
+        Geometry { capacity: self.storage.guard.served(), ..self.geometry }
     }
 
     fn identity(&self) -> Identity {
         self.identity
+    }
+
+    fn problem(&self) -> Option<Problem> {
+        self.storage.problem()
+    }
+
+    fn needs_steady_buffers(&self) -> bool {
+        self.needs_steady_buffers
     }
 
     fn plan_queue(&self, depth: Depth, buffers: Buffers) -> io::Result<QueueBuilder> {
@@ -247,10 +257,17 @@ impl Volume for FileVolume {
     }
 
     fn prepare_snapshot(&self, name: &str) -> anyhow::Result<Box<dyn Snapshot>> {
-        let path = self.path.lock().unwrap_or_else(PoisonError::into_inner).with_file_name("");
-        Ok(Box::new(FileSnapshot::prepare(
-            self.storage.clone(),
-            std::path::absolute(path.join(name))?,
-        )?))
+        let whereabouts = self.storage.whereabouts.as_ref().context(
+            "it is a block device; use the snapshots of whatever provides it, such as LVM",
+        )?;
+        let path = std::path::absolute(whereabouts.path().with_file_name("").join(name))?;
+        Ok(Box::new(FileSnapshot::prepare(self.storage.clone(), path)?))
+    }
+}
+
+impl Drop for FileVolume {
+    fn drop(&mut self) {
+        // The next run could not tell any more.
+        let _ = self.storage.check_contents();
     }
 }

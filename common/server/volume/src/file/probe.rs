@@ -1,30 +1,83 @@
 //! What the kernel can tell about a backing file and the disk under it.
 
 use std::fs::{self, File, Metadata};
-use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::{env, io, process};
 
-use rustix::fs::{AtFlags, FsWord, StatxFlags, fstatfs, major, minor, statx};
-use zcstore_os::host;
+use rustix::fs::{AtFlags, StatFs, StatxFlags, fstatfs, major, minor, statfs, statx};
+use zcstore_os::{disk, host};
 use zcstore_protocol::control::VolumeId;
-
-const TMPFS_MAGIC: FsWord = 0x0102_1994;
 
 /// What direct I/O needs where nothing says otherwise.
 const SAFE_ALIGNMENT: u32 = 4096;
 
-/// A line of a block device's entry in sysfs, or for a partition, of its disk's.
-fn attribute(device: u64, name: &str) -> Option<String> {
-    let folder = format!("/sys/dev/block/{}:{}", major(device), minor(device));
-    let read = |up: &str| fs::read_to_string(format!("{folder}/{up}{name}")).ok();
-    let text = read("").or_else(|| read("../"))?;
+/// A block device's folder in sysfs.
+fn entry_of(device: u64) -> PathBuf {
+    format!("/sys/dev/block/{}:{}", major(device), minor(device)).into()
+}
+
+/// The device that it is, or that it is on.
+fn device_of(metadata: &Metadata) -> u64 {
+    if metadata.is_file() { metadata.dev() } else { metadata.rdev() }
+}
+
+/// A line of a block device's entry, or for a partition, of its disk's.
+fn attribute(entry: &Path, name: &str) -> Option<String> {
+    let read = |up| fs::read_to_string(entry.join(up).join(name)).ok();
+    let text = read(".").or_else(|| read(".."))?;
     Some(text.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
-/// Whether a reboot would lose it.
+/// A path that leads to an open file, whatever has become of its name.
+pub fn descriptor_path(file: &File) -> PathBuf {
+    let process = fs::read_link("/proc/self").unwrap_or(process::id().to_string().into());
+    Path::new("/proc").join(process).join(format!("fd/{}", file.as_raw_fd()))
+}
+
 pub fn is_in_memory(file: &File, metadata: &Metadata) -> bool {
-    metadata.is_file() && fstatfs(file).is_ok_and(|system| system.f_type == TMPFS_MAGIC)
+    metadata.is_file() && fstatfs(file).is_ok_and(|system| disk::is_in_memory(&system))
+}
+
+/// Whether it is one of the usual file systems that only this machine can change.
+pub fn is_local(system: &StatFs) -> bool {
+    const EXT4_XFS_BTRFS: [u32; 3] = [0xEF53, 0x5846_5342, 0x9123_683E];
+    EXT4_XFS_BTRFS.contains(&(system.f_type as u32)) || disk::is_in_memory(system)
+}
+
+/// Whether a path says that its file is not meant to last.
+pub fn is_temporary(path: &Path) -> bool {
+    ["/tmp".into(), "/dev/shm".into(), env::temp_dir()]
+        .iter()
+        .any(|folder| path.starts_with(folder))
+}
+
+/// Whether a file, which need not exist yet, is in memory although its path does not say so.
+pub fn is_lost_at_reboot(path: &Path) -> bool {
+    let real = path.canonicalize().or_else(|_| path.with_file_name(".").canonicalize());
+    real.is_ok_and(|real| {
+        !is_temporary(&real) && statfs(&real).is_ok_and(|system| disk::is_in_memory(&system))
+    })
+}
+
+/// Whether the storage reads a buffer more than once during a direct write: for a checksum, for
+/// parity, or for each mirror. A buffer that changes meanwhile then leaves the storage inconsistent.
+pub fn needs_steady_buffers(metadata: &Metadata) -> bool {
+    // Btrfs and ZFS have no one device, and nor has what may be hiding them, such as an overlay.
+    let device = device_of(metadata);
+    major(device) == 0 || rereads_buffers(&entry_of(device))
+}
+
+fn rereads_buffers(entry: &Path) -> bool {
+    let is_redundant = |level: String| !["raid0", "linear"].contains(&&*level);
+    let lower = ["slaves", "../slaves"].map(|folder| fs::read_dir(entry.join(folder)));
+    attribute(entry, "queue/stable_writes").is_some_and(|flag| flag == "1")
+        || attribute(entry, "md/level").is_some_and(is_redundant)
+        // DRBD, and the mirrors of LVM.
+        || attribute(entry, "dev").is_some_and(|numbers| numbers.starts_with("147:"))
+        || attribute(entry, "dm/name").is_some_and(|name| name.contains("_rimage_") || name.contains("_mimage_"))
+        || lower.into_iter().flatten().flatten().flatten().any(|device| rereads_buffers(&device.path()))
 }
 
 /// Whether a path that does not exist must be meant for a device. `/dev/shm` is another file system.
@@ -45,8 +98,7 @@ pub fn check_direct(file: &File, metadata: &Metadata, block_size: u32) -> Result
         Some(told) => told.stx_dio_offset_align.max(told.stx_dio_mem_align),
         // Before Linux 6.1.
         None => {
-            let device = if metadata.is_file() { metadata.dev() } else { metadata.rdev() };
-            let sector = attribute(device, "queue/logical_block_size");
+            let sector = attribute(&entry_of(device_of(metadata)), "queue/logical_block_size");
             sector.and_then(|it| it.parse().ok()).unwrap_or(SAFE_ALIGNMENT)
         }
     };
@@ -62,23 +114,68 @@ pub fn check_direct(file: &File, metadata: &Metadata, block_size: u32) -> Result
 /// Device numbers can change at a reboot, so they are the last resort.
 pub fn volume_id(file: &File) -> io::Result<VolumeId> {
     let metadata = file.metadata()?;
-    let name = if metadata.is_file() {
-        let born =
-            metadata.created().ok().and_then(|it| it.duration_since(std::time::UNIX_EPOCH).ok());
-        let born = born.map_or(u128::from(metadata.dev()), |born| born.as_nanos());
-        format!("file {} {born}", metadata.ino())
-    } else {
-        let device = metadata.rdev();
-        let names = ["dm/uuid", "md/uuid", "wwid", "device/wwid", "serial", "loop/backing_file"];
-        let name = names.iter().find_map(|name| attribute(device, name));
+    let device = device_of(&metadata);
+    let name = lasting_name(&metadata).unwrap_or_else(|| match metadata.is_file() {
+        true => device.to_string(),
         // A device without a name may be in memory, and be new after a reboot.
-        let name = name.unwrap_or_else(|| format!("{device} {}", host::boot().unwrap_or_default()));
-        format!("device {name} {}", attribute(device, "start").unwrap_or_default())
-    };
-    Ok(VolumeId(host::digest(&name)))
+        false => attribute(&entry_of(device), "loop/backing_file")
+            .unwrap_or_else(|| format!("{device} {}", host::boot().unwrap_or_default())),
+    });
+    Ok(VolumeId(host::digest(&match metadata.is_file() {
+        true => format!("file {} {name}", metadata.ino()),
+        false => {
+            format!("device {name} {}", attribute(&entry_of(device), "start").unwrap_or_default())
+        }
+    })))
+}
+
+/// The same, if it is certain to survive a reboot.
+pub fn lasting_id(file: &File) -> io::Result<Option<VolumeId>> {
+    lasting_name(&file.metadata()?).map(|_| volume_id(file)).transpose()
+}
+
+/// A file's time of birth, or a device's own name.
+fn lasting_name(metadata: &Metadata) -> Option<String> {
+    if metadata.is_file() {
+        let born = metadata.created().ok()?.duration_since(std::time::UNIX_EPOCH).ok()?;
+        return Some(born.as_nanos().to_string());
+    }
+    let entry = entry_of(metadata.rdev());
+    let names = ["dm/uuid", "md/uuid", "wwid", "device/wwid", "serial"];
+    names.iter().find_map(|name| attribute(&entry, name))
 }
 
 /// Names the page cache, and the disks' own caches, until the next reboot.
 pub fn cache_of_boot() -> io::Result<[u8; 16]> {
     host::boot().map_or_else(host::random, |boot| Ok(host::digest(&boot)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn checksums_and_redundancy_are_found_through_partitions_and_layers() {
+        for (name, value, rereads) in [
+            ("queue/stable_writes", "0", false),
+            ("queue/stable_writes", "1", true),
+            ("md/level", "raid0", false),
+            ("md/level", "raid1", true),
+            ("slaves/md0/md/level", "raid6", true),
+            ("slaves/drbd0/dev", "147:0", true),
+            ("slaves/dm-1/dm/name", "vg-db_rimage_0", true),
+            ("slaves/sda/dev", "8:0", false),
+        ] {
+            let sysfs = tempfile::tempdir().unwrap();
+            let [disk, partition] = ["disk", "disk/part"].map(|name| sysfs.path().join(name));
+            fs::create_dir_all(&partition).unwrap();
+            fs::create_dir_all(disk.join(name).parent().unwrap()).unwrap();
+            fs::write(disk.join(name), format!("{value}\n")).unwrap();
+            assert_eq!(
+                [&disk, &partition].map(|entry| rereads_buffers(entry)),
+                [rereads; 2],
+                "{name}"
+            );
+        }
+    }
 }

@@ -96,11 +96,11 @@ impl FileQueue {
         FileOperation { job: segments[0], pieces, bytes: segments.iter().map(|it| it.bytes).sum() }
     }
 
-    /// Whether a snapshot may need what the job would change, or the file has been truncated.
+    /// Whether a snapshot may need what the job would change, or the job has to be told why it fails.
     #[inline]
     fn needs_pool(&self, job: &VolumeIo) -> bool {
-        let Storage { snapshot, size, .. } = &*self.threads.storage;
-        (job.operation.modifies() && snapshot.is_active()) || !size.is_whole()
+        let storage = &self.threads.storage;
+        (job.operation.modifies() && storage.snapshot.is_active()) || storage.is_spoiled()
     }
 
     fn hand_over(&mut self, operation: FileOperation) {
@@ -123,7 +123,7 @@ impl FileQueue {
             let (ticket, moved) = self.ring.as_mut()?.pop()?;
             let operation = self.in_ring[usize::from(ticket)].take()?;
             match moved.as_ref().map_err(|error| (error.kind(), error)) {
-                Ok(&bytes) if bytes == operation.bytes => {
+                Ok(&bytes) if bytes == operation.bytes && !self.threads.storage.is_spoiled() => {
                     if let Some(mut list) = operation.pieces {
                         Arc::get_mut(&mut list).expect("the ring has let go of it").clear();
                         self.spare_lists.push(list);

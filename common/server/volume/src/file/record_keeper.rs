@@ -1,8 +1,11 @@
-//! Reads and stores a file volume's claim and its evictions.
+//! Reads and stores a file volume's claim and its evictions. Between those steps, its thread looks at
+//! the file, so that an idle volume's trouble shows too.
 
+use std::fs::File;
 use std::io;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::time::Duration;
 
 use zcstore_os::spawn_thread;
 use zcstore_protocol::Status;
@@ -19,18 +22,21 @@ use crate::evictions;
 const MAX_EVICTIONS: usize = 24;
 const EVICTIONS_ROOM: usize = 848;
 
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+
 pub struct RecordKeeper {
     volume: VolumeId,
     claim_store: RecordStore,
-    eviction_store: RecordStore,
-    /// Oldest first.
-    evicted: Vec<ClientId>,
+    /// For the latest evictions, and in the state folder for any older ones.
+    eviction_stores: [RecordStore; 2],
+    /// What each of them has, oldest first.
+    evicted: [Vec<ClientId>; 2],
 }
 
 impl RecordKeeper {
     /// Finds a volume's stores, and reads them.
     pub fn open(storage: &Storage, places: Places<'_>) -> (Self, Records) {
-        let (file, volume) = (&*storage.data, places.volume);
+        let (file, volume) = (&*storage.data, storage.marks.volume);
         let claim_store = RecordStore::new(places, "claim", ClaimRecord::MAX_BYTES);
         let claim = match claim_store.read(file) {
             Ok(None) => StoredClaim::None,
@@ -40,25 +46,38 @@ impl RecordKeeper {
         if claim == StoredClaim::Unreadable {
             log::error!("{}: cannot read its claim from {claim_store}", storage.name);
         }
-        let eviction_store = RecordStore::new(places, "evicted", EVICTIONS_ROOM);
-        let evicted = eviction_store.read(file).ok().and_then(|stored| match stored {
-            Some(bytes) => evictions::parse(&bytes, volume),
-            None => Some(Vec::new()),
+        let eviction_stores = [
+            RecordStore::new(places, "evicted", EVICTIONS_ROOM),
+            RecordStore::new(Places { file: None, ..places }, "evicted-earlier", 0),
+        ];
+        let [latest, earlier] = eviction_stores.each_ref().map(|store| {
+            let clients = store.read(file).ok().and_then(|stored| match stored {
+                Some(bytes) => evictions::parse(&bytes, volume),
+                None => Some(Vec::new()),
+            });
+            clients.ok_or_else(|| Problem {
+                cause: Cause::Io,
+                why: format!(
+                    "its evictions cannot be read from {store}; remove that, which lets its evicted \
+                     clients back, and restart the target"
+                ),
+            })
         });
-        let evictions = evicted.clone().map(FromIterator::from_iter).ok_or_else(|| Problem {
-            cause: Cause::Io,
-            why: format!(
-                "its evictions cannot be read from {eviction_store}; remove that, which lets every \
-                 evicted client back, and restart the target"
-            ),
-        });
+        let evicted = latest.and_then(|latest| Ok([latest, earlier?]));
+        let evictions = evicted.clone().map(|lists| lists.into_iter().flatten().collect());
         let evicted = evicted.unwrap_or_default();
-        (Self { volume, claim_store, eviction_store, evicted }, Records { claim, evictions })
+        (Self { volume, claim_store, eviction_stores, evicted }, Records { claim, evictions })
+    }
+
+    /// Whether it has ever admitted a writer.
+    pub fn has_claim(places: Places<'_>, file: &File) -> bool {
+        let stored = RecordStore::new(places, "claim", 0).read(file).ok().flatten();
+        stored.is_some_and(|bytes| StoredClaim::parse(&bytes, places.volume).record().is_some())
     }
 
     pub fn reserve(&self, storage: &Storage) {
         self.claim_store.reserve(&storage.data);
-        self.eviction_store.reserve(&storage.data);
+        self.eviction_stores[0].reserve(&storage.data);
     }
 
     /// Starts the thread that takes the steps. That waits for the disk, so it is the volume's own.
@@ -67,9 +86,15 @@ impl RecordKeeper {
         // It must not keep the file, and so its lock, after the volume has gone.
         let storage = Arc::downgrade(storage);
         spawn_thread("records", move || {
-            for (step, done) in waiting {
-                if let Some(outcome) = storage.upgrade().map(|storage| self.take(&storage, step)) {
-                    done(outcome.map(|()| None));
+            loop {
+                match (waiting.recv_timeout(LOOK_INTERVAL), storage.upgrade()) {
+                    (Ok((step, done)), Some(storage)) => {
+                        let outcome = self.take(&storage, step);
+                        drop(storage);
+                        done(outcome.map(|()| None));
+                    }
+                    (Err(RecvTimeoutError::Timeout), Some(storage)) => _ = storage.confirm(),
+                    _ => return,
                 }
             }
         })?;
@@ -82,11 +107,18 @@ impl RecordKeeper {
                 write(storage, &self.claim_store, "claim", &claim.to_string())
             }
             StorageStep::StoreEviction(client) => {
-                let kept = &self.evicted[self.evicted.len().saturating_sub(MAX_EVICTIONS - 1)..];
-                let evicted = [kept, &[client]].concat();
-                let line = evictions::line(&evicted, self.volume);
-                write(storage, &self.eviction_store, "evictions", &line)?;
-                self.evicted = evicted;
+                let [latest, earlier] = &self.evicted;
+                let (moved, kept) = latest.split_at(latest.len().saturating_sub(MAX_EVICTIONS - 1));
+                let lists = [[kept, &[client]].concat(), [earlier, moved].concat()];
+                let store = |index: usize| {
+                    let line = evictions::line(&lists[index], self.volume);
+                    write(storage, &self.eviction_stores[index], "evictions", &line)
+                };
+                if !moved.is_empty() {
+                    store(1)?;
+                }
+                store(0)?;
+                self.evicted = lists;
                 Ok(())
             }
             step => unreachable!("a file has no lock, and so is never asked to {step:?}"),
@@ -108,11 +140,12 @@ fn write(storage: &Storage, store: &RecordStore, what: &str, line: &str) -> Resu
 
 #[cfg(test)]
 mod tests {
-    use std::fs::{self, File};
+    use std::fs;
     use std::os::unix::fs::MetadataExt;
     use std::path::Path;
 
-    use super::super::loss_mark::LossMark;
+    use super::super::FileRequest;
+    use super::super::marks::Marks;
     use super::*;
     use crate::claim::Holder;
 
@@ -120,10 +153,12 @@ mod tests {
 
     fn open(folder: &Path, volume: VolumeId) -> (Storage, RecordKeeper, Records) {
         let places = Places { file: None, folder: Some(folder), volume };
-        let [data, sync] = [(); 2].map(|()| tempfile::tempfile().unwrap());
-        let sync = (sync, Arc::new(File::sync_data) as _);
-        let storage =
-            Storage::new(data.into(), sync, true, "test".into(), 0, LossMark::new(places));
+        let image = tempfile::NamedTempFile::new().unwrap();
+        image.as_file().set_len(4096).unwrap();
+        let file =
+            FileRequest { path: image.path().into(), ..FileRequest::default() }.open().unwrap();
+        let marks = Marks::read(places, &file.data);
+        let storage = Storage::new(file, Arc::new(File::sync_data), marks).unwrap();
         let (keeper, records) = RecordKeeper::open(&storage, places);
         keeper.reserve(&storage);
         (storage, keeper, records)
@@ -158,16 +193,22 @@ mod tests {
     }
 
     #[test]
-    fn only_the_oldest_eviction_is_forgotten_and_the_rest_fit_their_room() {
+    fn no_eviction_is_forgotten_and_the_latest_fit_their_room() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join(format!("evicted-{}", "01".repeat(16)));
         let (storage, mut keeper, _) = open(folder.path(), VOLUME);
-        let clients = || (0..=MAX_EVICTIONS as u8).map(|byte| ClientId([byte; 16]));
+        let clients = || (0..3 * MAX_EVICTIONS as u8).map(|byte| ClientId([byte; 16]));
         for client in clients() {
             keeper.take(&storage, StorageStep::StoreEviction(client)).unwrap();
         }
-        assert_eq!(open(folder.path(), VOLUME).2.evictions, Ok(clients().skip(1).collect()));
+        assert_eq!(open(folder.path(), VOLUME).2.evictions, Ok(clients().collect()));
         assert_eq!(path.metadata().unwrap().len(), EVICTIONS_ROOM as u64);
+
+        // Where the oldest cannot go, there is no further one.
+        keeper.eviction_stores[1] =
+            RecordStore::new(Places { file: None, folder: None, volume: VOLUME }, "", 0);
+        assert!(keeper.take(&storage, StorageStep::StoreEviction(ClientId([255; 16]))).is_err());
+        assert_eq!(open(folder.path(), VOLUME).2.evictions, Ok(clients().collect()));
 
         fs::write(path, "zcstore-evicted-1 0").unwrap();
         assert!(open(folder.path(), VOLUME).2.evictions.is_err());

@@ -6,15 +6,15 @@
 
 use std::fmt;
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
 use rustix::io::Errno;
 use zcstore_protocol::control::VolumeId;
 
-/// More than any record has.
+/// More than any attribute has.
 const MAX_BYTES: usize = 1024;
 
 /// Where one volume's records can go.
@@ -59,20 +59,20 @@ impl RecordStore {
     }
 
     fn read_padded(&self, volume: &File) -> io::Result<Vec<u8>> {
-        let mut bytes = vec![0; MAX_BYTES];
-        let length = match &self.place {
-            Place::Attribute(name) => match fgetxattr(volume, name, &mut bytes[..]) {
-                Err(Errno::NODATA) => 0,
-                length => length?,
-            },
-            Place::File(path) => match File::open(path) {
-                Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => 0,
-                file => file?.read(&mut bytes)?,
-            },
-            Place::Nowhere => 0,
-        };
-        bytes.truncate(length);
-        Ok(bytes)
+        match &self.place {
+            Place::Attribute(name) => {
+                let mut bytes = [0; MAX_BYTES];
+                match fgetxattr(volume, name, &mut bytes) {
+                    Err(Errno::NODATA) => Ok(Vec::new()),
+                    length => Ok(bytes[..length?].into()),
+                }
+            }
+            Place::File(path) => fs::read(path).or_else(|error| match error.kind() {
+                ErrorKind::NotFound | ErrorKind::NotADirectory => Ok(Vec::new()),
+                _ => Err(error),
+            }),
+            Place::Nowhere => Ok(Vec::new()),
+        }
     }
 
     /// Takes the record's room now. If that fails, so will the first write, which says why.
@@ -89,7 +89,7 @@ impl RecordStore {
     /// been synced, and otherwise at once.
     pub fn write(&self, volume: &File, line: &[u8]) -> io::Result<()> {
         let mut padded = line.trim_ascii_end().to_vec();
-        padded.resize(padded.len().max(self.room - 1), b' ');
+        padded.resize(padded.len().max(self.room.saturating_sub(1)), b' ');
         padded.push(b'\n');
         match &self.place {
             Place::Attribute(name) => {
@@ -118,14 +118,15 @@ impl fmt::Display for RecordStore {
     }
 }
 
-fn write_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+/// Stores a file that only this user can read, so that it survives a loss of power.
+pub fn write_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let write = |mut file: File| file.write_all(bytes).and_then(|()| file.sync_all());
     if path.metadata().is_ok_and(|present| present.len() == bytes.len() as u64) {
         return write(File::options().write(true).open(path)?);
     }
     let (folder, draft) = (path.with_file_name("."), path.with_extension("new"));
     DirBuilder::new().recursive(true).mode(0o700).create(path.with_file_name(""))?;
-    write(File::create(&draft)?)?;
+    write(File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?)?;
     fs::rename(draft, path)?;
     File::open(folder)?.sync_all()
 }

@@ -103,16 +103,14 @@ impl Submitter {
         if self.inbox.jobs().is_empty() {
             return;
         }
-        self.storage.check_size();
+        let is_intact = self.storage.check_contents().is_ok();
         let mut jobs = self.inbox.jobs();
         while let Some(token) = self.free_tokens.pop_if(|_| !jobs.is_empty())
             && let Some(handoff) = jobs.pop_front()
         {
             let transfer = handoff.operation.transfer().expect("only reads and writes come here");
             let place = usize::from(token);
-            if !self.storage.size.is_whole()
-                || self.ring.set_memory(place, handoff.memory.clone()).is_err()
-            {
+            if !is_intact || self.ring.set_memory(place, handoff.memory.clone()).is_err() {
                 self.free_tokens.push(token);
                 self.pool.run(handoff);
                 continue;
@@ -137,7 +135,9 @@ impl Submitter {
             let is_synced =
                 handoff.operation.transfer().is_some_and(|io| io.kind == DiskIoKind::SyncedWrite);
             match moved {
-                Ok(bytes) if bytes == handoff.operation.bytes => handoff.finish(Status::OK),
+                Ok(bytes) if bytes == handoff.operation.bytes && !self.storage.is_spoiled() => {
+                    handoff.finish(if is_synced { self.storage.confirm() } else { Status::OK })
+                }
                 // The pool's sync tells whether this write had no room, or earlier ones have been lost.
                 Err(error) if is_synced && status_of(&error) == Status::NO_SPACE => {
                     self.pool.run(handoff)

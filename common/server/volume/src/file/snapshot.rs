@@ -28,10 +28,6 @@ pub struct FileSnapshot {
 impl FileSnapshot {
     /// Finds out what it can before any write is held.
     pub fn prepare(storage: Arc<Storage>, path: PathBuf) -> anyhow::Result<Self> {
-        ensure!(
-            !storage.is_device,
-            "it is a block device; use the snapshots of whatever provides it, such as LVM"
-        );
         ensure!(path.symlink_metadata().is_err(), "{} exists; choose another name", path.display());
         let draft =
             tempfile::Builder::new().prefix(".zcstore-snapshot-").tempfile_in(folder_of(&path));

@@ -3,19 +3,23 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, OnceLock};
 
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use zcstore_os::{Memory, disk};
-use zcstore_protocol::control::Allocation;
+use zcstore_protocol::control::{Allocation, Cause};
 use zcstore_protocol::{Operation, Status};
 
+use super::backing::BackingFile;
 use super::copy_before_write::CopyBeforeWrite;
-use super::loss_mark::LossMark;
+use super::guard::Guard;
+use super::marks::Marks;
 use super::operation::FileOperation;
-use super::size_guard::SizeGuard;
+use super::whereabouts::Whereabouts;
 use crate::VolumeIo;
+use crate::custody::Problem;
 use crate::error_log::{ErrorLog, status_of};
 
 /// The most zeros that one call writes.
@@ -32,50 +36,103 @@ pub struct Storage {
     pub name: String,
     /// How a sync has failed. The kernel has then dropped writes that no later one can bring back.
     pub lost: OnceLock<Status>,
-    loss_mark: LossMark,
+    /// What another program has done to it. Nothing that it holds can be trusted after that.
+    spoiled: OnceLock<String>,
+    pub marks: Marks,
+    pub guard: Guard,
+    /// A device's links come and go, and a scratch file has no name on purpose.
+    pub whereabouts: Option<Whereabouts>,
     pub snapshot: CopyBeforeWrite,
-    pub size: SizeGuard,
     pub errors: ErrorLog,
 }
 
 impl Storage {
-    /// `bytes` of it are served.
-    pub fn new(
-        data: Arc<File>,
-        sync: (File, SyncFile),
-        is_device: bool,
-        name: String,
-        bytes: u64,
-        loss_mark: LossMark,
-    ) -> Self {
-        let (lost, snapshot, errors) = Default::default();
-        Self {
+    pub fn new(file: BackingFile, sync_file: SyncFile, marks: Marks) -> io::Result<Self> {
+        let BackingFile { data, sync, path, guard, is_device, .. } = file;
+        let is_named = !is_device && data.metadata()?.nlink() > 0;
+        let (lost, spoiled, snapshot, errors) = Default::default();
+        Ok(Self {
             data,
-            sync,
+            sync: (sync, sync_file),
             is_device,
-            name,
+            name: path.display().to_string(),
             lost,
-            loss_mark,
+            spoiled,
+            marks,
+            guard,
+            whereabouts: is_named.then(|| Whereabouts::new(&path)).transpose()?,
             snapshot,
-            size: SizeGuard::new(bytes),
             errors,
-        }
+        })
     }
 
     pub fn flush(&self) -> Status {
+        // The sync would clean the pages that show another program's write.
+        let _ = self.check_contents();
         let (file, sync) = &self.sync;
         if let Err(error) = sync(file) {
             self.note_loss(&error);
         }
-        self.check_size();
-        self.lost.get().copied().unwrap_or(Status::OK)
+        let status = self.confirm();
+        self.lost.get().copied().unwrap_or(status)
     }
 
-    /// Call before anything that could extend a file that has been truncated.
-    pub fn check_size(&self) {
-        if !self.is_device && !self.size.check(&self.data, &self.name) {
-            self.lost.get_or_init(|| Status::IO_ERROR);
+    /// Whether what has been synced is where its user will look for it.
+    pub fn confirm(&self) -> Status {
+        let is_found = self.whereabouts.as_ref().is_none_or(|place| place.look(&self.sync.0));
+        if self.check_contents().is_ok() && is_found { Status::OK } else { Status::IO_ERROR }
+    }
+
+    /// Whether [`Self::check_contents`] is certain to fail. It makes no system call.
+    #[inline]
+    pub fn is_spoiled(&self) -> bool {
+        self.spoiled.get().is_some() || self.guard.is_alarmed()
+    }
+
+    /// Fails once another program has changed them. Call it before anything that could extend a file
+    /// that has been truncated. No file system does that without waiting, so workers need not.
+    pub fn check_contents(&self) -> io::Result<()> {
+        let why = match self.spoiled.get() {
+            Some(why) => why,
+            None => match self.guard.inspect(&self.data) {
+                Some(why) => self.spoiled.get_or_init(|| self.note_spoiling(why)),
+                None => return Ok(()),
+            },
+        };
+        Err(io::Error::other(why.clone()))
+    }
+
+    fn note_spoiling(&self, why: String) -> String {
+        // A device that has gone may come back with all that was flushed.
+        let note = if self.is_device { Marks::note_loss } else { Marks::note_overwriting };
+        self.leave_mark(note);
+        why
+    }
+
+    fn leave_mark(&self, note: fn(&Marks, &File) -> io::Result<()>) {
+        if let Err(error) = note(&self.marks, &self.data) {
+            log::error!(
+                "{}: cannot record what has happened to it: {error}. Stop its clients before you \
+                 reload or restart the target",
+                self.name
+            );
         }
+    }
+
+    /// As it was last found. This does not wait.
+    pub fn problem(&self) -> Option<Problem> {
+        let (cause, why) = match self.spoiled.get() {
+            Some(why) if self.is_device => (
+                Cause::Unavailable,
+                format!("{why}, or removed. Bring the device back, and reload"),
+            ),
+            Some(why) => (
+                Cause::OtherVolume,
+                format!("{why}, so every request fails. Reload to serve it as a new volume"),
+            ),
+            None => (Cause::Unavailable, self.whereabouts.as_ref()?.trouble(&self.sync.0)?),
+        };
+        Some(Problem { cause, why: format!("{}: {why}", self.name) })
     }
 
     /// The status of a job that has failed.
@@ -92,8 +149,7 @@ impl Storage {
         let allocation =
             Allocation::of_data(range.clone(), |start| disk::next_data(&self.data, start))?;
         // What has been cut off looks like a hole, and must not be taken for zeros.
-        self.check_size();
-        self.size.require(range.end).map(|()| allocation)
+        self.check_contents().map(|()| allocation)
     }
 
     /// Syncs the file's size and attributes too.
@@ -104,26 +160,25 @@ impl Storage {
     /// A sync has failed.
     pub fn note_loss(&self, error: &io::Error) {
         self.lost.get_or_init(|| {
-if let Err(error) = self.loss_mark.leave(&self.data) {
-log::error!("{}: cannot record the failure below: {error}. Stop its clients before you restart the target", self.name);
-}
-log::error!(
+            self.leave_mark(Marks::note_loss);
+            log::error!(
                 "{}: a sync failed: {error}. Completed writes may be lost, so every flush will fail \
                  until the disk has been checked and the target restarted",
-self.name);
-status_of(error)
-});
+                self.name
+            );
+            status_of(error)
+        });
     }
 
     /// All of an operation but its sync. A read or a write starts in `memory`.
     pub fn carry_out(&self, operation: &FileOperation, memory: Option<&Memory>) -> io::Result<()> {
         let FileOperation { job, pieces, bytes } = operation;
         let (offset, bytes) = (job.offset.0, u64::from(*bytes));
-        let first = memory
-            .map(|it| it.span(job.memory_offset, job.bytes as usize).expect("a job is in bounds"));
-        let spans = first.into_iter().chain(pieces.iter().flat_map(|it| it.spans().skip(1)));
-        self.check_size();
-        self.size.require(offset + bytes)?;
+        let first = memory.map(|memory| {
+            memory.span(job.memory_offset, job.bytes as usize).expect("a job is in bounds")
+        });
+        let spans = first.into_iter().chain(pieces.iter().flat_map(|list| list.spans().skip(1)));
+        self.check_contents()?;
         if job.operation.modifies() {
             self.snapshot.preserve(&self.data, offset, bytes);
         }
@@ -138,7 +193,8 @@ status_of(error)
             }
             Operation::WriteZeroes => self.zero(job, offset, bytes),
             Operation::Flush => Ok(()),
-        }
+        }?;
+        if self.is_spoiled() { self.check_contents() } else { Ok(()) }
     }
 
     /// By the cheapest way that this disk has.
