@@ -14,7 +14,7 @@ use zcstore_cli::{
     CommonFlags, Invocation, MetricsFlags, RdmaFlags, Release, SecrecyFlag, exit_at_once,
     prepare_for_writeback, run_program, say, say_ready, stats, units, usual_state_folder,
 };
-use zcstore_os::{Clock, SystemClock, disk, host, outwait_predecessor};
+use zcstore_os::{Clock, SystemClock, host, outwait_predecessor};
 use zcstore_protocol::Incarnation;
 use zcstore_protocol::control::Role;
 use zcstore_transport::TargetFabric;
@@ -155,7 +155,6 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     host::raise_descriptor_limit();
     zcstore_os::share_heap_if_limited();
     prepare_for_writeback();
-    disk::survive_file_size_limit();
     if let Some(path) = flags.config.as_deref().filter(|_| flags.calibrate) {
         return Config::read(path)?
             .with_login(&flags.ceph.login())

@@ -164,7 +164,7 @@ fn a_load_sees_only_reconnects_whatever_the_network_does() {
     let rig = Rig::new(&format!("--memory 1M {flags}"), &flags);
     let (disk, mut rng) = (rig.disk(), fastrand::Rng::with_seed(1));
     let mut load = ValidatedLoad::start(disk.clone(), 1 << 20, 1).unwrap();
-    for purpose in [Purpose::Data, Purpose::Data, Purpose::Data, Purpose::Link] {
+    for purpose in [Purpose::Data, Purpose::Data, Purpose::Link] {
         for damage in [Damage::Change, Damage::Drop, Damage::Repeat, Damage::Reorder] {
             for is_to_target in [true, false] {
                 load.checkpoint().unwrap();

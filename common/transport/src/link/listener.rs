@@ -1,11 +1,11 @@
 //! The target's port.
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::Arc;
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
-use zcstore_os::{Accepted, Event, accept_with_spare};
+use zcstore_os::{Accepted, Event, TcpListeners, accept_with_spare, listen_at_each};
 
 use super::Key;
 use super::address::prepare;
@@ -13,20 +13,18 @@ use super::pipe::{AcceptContext, TcpPipe};
 use crate::tcp::{Rendezvous, TcpTarget};
 use crate::{Link, LinkListener};
 
-const BACKLOG: i32 = 4096;
-
 /// Listens for relays: for their control links, and for the streams of the `tcp` fabric.
 #[derive(Debug)]
 pub struct TcpLinks {
-    listener: TcpListener,
+    listener: TcpListeners,
     rendezvous: Rendezvous,
     keys: Arc<[Key]>,
 }
 
 impl TcpLinks {
-    /// Listens on the first of `address`'s addresses that is free.
+    /// Listens at each of `address`'s addresses.
     pub fn bind(address: impl ToSocketAddrs) -> io::Result<Self> {
-        Self::new(TcpListener::bind(address)?)
+        Self::new(listen_at_each(address)?)
     }
 
     /// Listens on every IPv4 address, and on every IPv6 one if the machine has IPv6.
@@ -38,13 +36,11 @@ impl TcpLinks {
         net::sockopt::set_ipv6_v6only(&socket, false)?;
         net::sockopt::set_socket_reuseaddr(&socket, true)?;
         net::bind(&socket, &SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)))?;
-        Self::new(socket.into())
+        Self::new(vec![socket.into()])
     }
 
-    fn new(listener: TcpListener) -> io::Result<Self> {
-        listener.set_nonblocking(true)?;
-        // The standard library's backlog is too short for many queues that open at once.
-        net::listen(&listener, BACKLOG)?;
+    fn new(listeners: Vec<TcpListener>) -> io::Result<Self> {
+        let listener = TcpListeners::new(listeners)?;
         let (rendezvous, keys) = Default::default();
         Ok(Self { listener, rendezvous, keys })
     }
@@ -56,13 +52,13 @@ impl TcpLinks {
 
     /// Where it listens.
     pub fn address(&self) -> io::Result<SocketAddr> {
-        self.listener.local_addr()
+        self.listener.address()
     }
 }
 
 impl LinkListener for TcpLinks {
     fn accept(&mut self) -> io::Result<Option<Link>> {
-        let accept = || net::accept_with(&self.listener, SocketFlags::CLOEXEC).map(TcpStream::from);
+        let accept = || self.listener.accept();
         while let Some(Accepted { socket, shortage }) = accept_with_spare(accept)? {
             // A peer that has reset the connection already has no address, and needs no answer.
             if let Ok(route) = prepare(&socket) {
@@ -79,6 +75,6 @@ impl LinkListener for TcpLinks {
     }
 
     fn event(&self) -> Option<Event<'_>> {
-        Some(Event::input(&self.listener))
+        Some(self.listener.event())
     }
 }
