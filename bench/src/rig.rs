@@ -175,8 +175,16 @@ impl Rig {
 
     /// Fresh servers, so that each run gets its own luck with memory placement, as the peers do.
     pub fn deploy(&self, wire: Wire, capacity: usize, pinned: bool) -> Deployment {
-        let target = format!("--capacity {capacity} {}", cpu_flag(pinned, self.target_cpu));
-        Deployment::of(&self.programs, wire, &target, &cpu_flag(pinned, self.host_cpu))
+        self.deploy_with(wire, capacity, pinned, "")
+    }
+
+    /// The same with more flags for both.
+    fn deploy_with(&self, wire: Wire, capacity: usize, pinned: bool, both: &str) -> Deployment {
+        // Release 1f41fcf has no --memory, and lets an export write its default volume.
+        let volume = if self.programs == Programs::Current { "--memory" } else { "--capacity" };
+        let target = format!("{volume} {capacity} {} {both}", cpu_flag(pinned, self.target_cpu));
+        let relay = format!("{} {both}", cpu_flag(pinned, self.host_cpu));
+        Deployment::of(&self.programs, wire, &target, &relay)
     }
 
     /// The initiator's JSON result.
@@ -190,15 +198,22 @@ impl Rig {
     }
 
     /// zcstore's rate on fresh servers, with every worker pinned.
-    pub fn iops(&self, wire: Wire, Load { kind, depth, bytes, capacity }: Load) -> Result<f64> {
+    pub fn iops(&self, wire: Wire, load: Load) -> Result<f64> {
+        self.iops_with(wire, load, "")
+    }
+
+    /// The same with more flags for both servers.
+    pub fn iops_with(&self, wire: Wire, load: Load, both: &str) -> Result<f64> {
+        let Load { kind, depth, bytes, capacity } = load;
         let flags = format!("{} --buffer-size {bytes}", self.load(kind, depth, true));
-        figure(&self.benchmark(&self.deploy(wire, capacity, true), &flags), "/iops")
+        figure(&self.benchmark(&self.deploy_with(wire, capacity, true, both), &flags), "/iops")
     }
 
     /// The initiator's flags for a random load.
     pub fn load(&self, kind: Kind, depth: usize, pinned: bool) -> String {
         format!(
-            "--operation {} --pattern random --queue-depth {depth} --duration {}us --warmup {}us {}",
+            "--operation {} --pattern random --queue-depth {depth} --duration {}us --warmup {}us \
+             --allow-overwrite {}",
             kind.name(),
             self.duration.as_micros(),
             self.warmup().as_micros(),

@@ -52,20 +52,28 @@ pub fn check(flags: &Flags, release: Release) -> Result<(), Usage> {
     }
     let strategy = flags.execution_strategy;
     let compares = strategy.is_some_and(Strategy::compares);
-    match (flags.run_limit_operation_count, compares) {
-        (Some(0), false) => {
-            return Err(Usage::new("--run-limit-operation-count must be at least 1"));
-        }
-        (Some(0), true) => log::warn!("--run-limit-operation-count 0 checks nothing"),
-        _ => {}
+    if flags.run_limit_operation_count == Some(0) {
+        return Err(Usage::new("--run-limit-operation-count must be at least 1"));
     }
     if strategy == Some(Strategy::ReadAndCompare) && flags.storage_plain_content.is_none() {
         return Err(Usage::new(
             "read_only_data_validity_test needs --storage-plain-content, the bytes to compare with",
         ));
     }
-    if flags.storage_plain_content.is_some() && !compares {
-        log::warn!("--storage-plain-content is used only by the validity strategies");
+    let idle_check = if flags.storage_plain_content.is_some() && !compares {
+        Some("--storage-plain-content is used only by the validity strategies")
+    } else if flags.validate_writes && flags.read_percent() == 100 {
+        Some("--validate-writes has nothing to check in a load that does not write")
+    } else {
+        None
+    };
+    match idle_check {
+        // NVIDIA's programs ignore these, and its sample files set them whatever the load.
+        Some(why) if release.is_nvidia() => log::warn!("{why}"),
+        Some(why) => {
+            return Err(Usage::new(format!("{why}; leave it out, or choose another load")));
+        }
+        None => {}
     }
     // NVIDIA's programs have no such limit, so under their names the depth is capped instead.
     let most = if release.is_nvidia() { i32::MAX as u32 } else { MAX_DEPTH as u32 };
@@ -119,9 +127,6 @@ impl Workload {
                 "this load writes, and would destroy the data that the volume stores; give \
                  --allow-overwrite if you mean that",
             ));
-        }
-        if flags.validate_writes && read_percent == 100 {
-            log::warn!("--validate-writes has nothing to check in a load that does not write");
         }
         let workload = Self {
             operation,

@@ -55,10 +55,7 @@ pub fn latency_us(rig: &Rig, path: &str, kind: Kind) -> Result<f64> {
 }
 
 fn remote(rig: &Rig, path: &str, kind: Kind, depth: usize, pinned: bool) -> Result<Value> {
-    Ok(rig.benchmark(
-        &deploy(rig, path, pinned)?,
-        &format!("{} --allow-overwrite", rig.load(kind, depth, pinned)),
-    ))
+    Ok(rig.benchmark(&deploy(rig, path, pinned)?, &rig.load(kind, depth, pinned)))
 }
 
 /// Fresh servers for the file.

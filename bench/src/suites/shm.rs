@@ -91,8 +91,9 @@ fn footprint(rig: &mut Rig) -> Result<()> {
             &format!("shm {name}, peak memory beyond volume and region"),
             "MiB",
             &mut |rig| {
-                let initiator =
-                    deployment.initiator("--operation mixed --pattern random --duration 1h");
+                let initiator = deployment.initiator(
+                    "--operation mixed --allow-overwrite --pattern random --duration 1h",
+                );
                 sleep(rig.duration);
                 Ok((peak_bytes(server.unwrap_or(&initiator))? - data as f64) / f64::from(1 << 20))
             },

@@ -1,9 +1,9 @@
-//! `tcp` on loopback, against the bare wire and SPDK.
+//! `tcp` on loopback, against the bare wire and SPDK. SPDK's stream is never encrypted.
 
 use std::path::Path;
 
 use anyhow::Result;
-use zcstore_harness::Wire;
+use zcstore_harness::{Process, Wire};
 
 use crate::peers::bare_tcp;
 use crate::peers::spdk::{self, Fabric};
@@ -22,6 +22,20 @@ pub fn run(rig: &mut Rig, spdk: Option<&Path>) -> Result<()> {
     for load in [READ, WRITE, LARGE_READ, Load { depth: 16, ..LARGE_READ }] {
         let name = spdk::name(Fabric::Tcp, load);
         compare(rig, load, &name, |rig| spdk::iops(rig, spdk, Fabric::Tcp, load))?;
+    }
+    let folder = zcstore_harness::tempdir()?;
+    let key = format!("{}/key", folder.path().display());
+    Process::start("zcstore", ["keygen", &key]).wait().exited(0);
+    for load in [READ, WRITE, LARGE_READ, Load { depth: 1, ..READ }] {
+        let flags = format!("--psk-file {key}");
+        rig.compare(
+            &format!("encrypted tcp {load}"),
+            "k IOPS",
+            &mut |rig| Ok(rig.iops_with(Wire::Tcp, load, &flags)? / 1e3),
+            (&spdk::name(Fabric::Tcp, load), &mut |rig| {
+                Ok(spdk::iops(rig, spdk, Fabric::Tcp, load)? / 1e3)
+            }),
+        )?;
     }
     Ok(())
 }

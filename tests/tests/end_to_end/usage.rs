@@ -6,6 +6,10 @@ use zcstore_harness::{Deployment, Process, Wire, unique_channel};
 fn a_bad_flag_names_the_value_and_what_is_allowed() {
     let cases = [
         ("target_rdma --capacity 5000", "--capacity 5000 must be a positive multiple of"),
+        ("target_rdma --memory 5000", "--memory 5000 must be a positive multiple of"),
+        ("target_rdma --memory 1M --capacity 1M", "cannot be used with"),
+        ("initiator_comch --validate-writes", "nothing to check"),
+        ("initiator_comch --storage-plain-content x", "only by the validity strategies"),
         ("target_rdma --capacity 4x", "such as 4096, 4k"),
         ("target_rdma --block-size 100", "multiple of 64, from 64 to 16777216"),
         ("target_rdma --block-count 0", "--block-count 0 is outside the allowed range of 1 to"),

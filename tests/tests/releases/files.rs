@@ -7,7 +7,7 @@ use serde_json::json;
 use zcstore_harness::{FREE_PORT, Wire, noise};
 
 use crate::rig::Release::{New, Old};
-use crate::rig::{CAPACITY, Folder, MEMORY, Mix, Release, Rig, Role, assert_fails, error_of};
+use crate::rig::{CAPACITY, FILE, Folder, MEMORY, Mix, Release, Rig, Role, assert_fails, error_of};
 
 fn with_keys(names: &[&str]) -> Folder {
     let folder = Folder::new();
@@ -55,13 +55,34 @@ fn a_key_from_either_release_links_every_mix_and_no_other_key_does() {
         let folder = with_keys(&["wrong.key"]);
         folder.run(maker, "zcstore", "keygen right.key");
         let key = "--psk-file right.key";
-        let rig = Rig::with(mix, Wire::Tcp, folder, &format!("{MEMORY} {key}"), key);
+        // Only today's servers have the flag, and need it beside an old one.
+        let [target, relay] = [mix.target, mix.relay].map(|release| match release {
+            New if mix != Mix::only(New) => format!("{key} --plaintext"),
+            _ => key.into(),
+        });
+        let rig = Rig::with(mix, Wire::Tcp, folder, &format!("{MEMORY} {target}"), &relay);
         assert_eq!(rig.contents(maker).len(), CAPACITY);
 
         let address = rig.target.address();
         let flags =
             format!("--storage-server {address} --command-channel-name ./c --psk-file wrong.key");
         assert_fails(rig.folder.start(mix.relay, "comch_to_rdma", &flags), 1, "key");
+    }
+}
+
+#[test]
+#[ignore = "needs a release: tests/scripts/releases"]
+fn with_a_key_a_new_server_holds_requests_until_its_peer_can_encrypt() {
+    for (first, second) in [(Role::Relay, Role::Target), (Role::Target, Role::Relay)] {
+        let (folder, key) = (with_keys(&["a.key"]), "--psk-file a.key");
+        let mut rig = Rig::with(Mix::only(Old), Wire::Tcp, folder, &format!("{FILE} {key}"), key);
+        let (export, client) = rig.export(Old, "socket", "");
+        client.write(0, b"ours");
+        rig.start_in_place_of(first, Signal::TERM, New);
+        export.logs("is of an older release");
+        rig.replace(second, Signal::TERM, New);
+        assert_eq!(client.read(0, 4).unwrap(), b"ours");
+        assert!(rig.tool(New, "status --interval 1ms").stdout.contains("tcp, encrypted"));
     }
 }
 

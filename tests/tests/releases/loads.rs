@@ -92,7 +92,7 @@ fn every_mix_says_why_it_refuses(wire: Wire) {
         for &initiator in mix.initiators() {
             let start = |flags| rig.client(initiator, "initiator_comch", flags);
             assert_fails(start("--volume absent"), 1, "no volume 'absent'");
-            assert_fails(start("--operation write"), 2, "read-only");
+            assert_fails(start("--operation write --allow-overwrite"), 2, "read-only");
         }
     }
 }

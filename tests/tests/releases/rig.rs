@@ -14,7 +14,7 @@ use crate::nbd_client::{Client, FIXED_NEWSTYLE, NO_ZEROES, Negotiation};
 pub const CAPACITY: usize = 8 << 20;
 
 /// A target's flags for each kind of volume.
-pub const MEMORY: &str = "--capacity 8M";
+pub const MEMORY: &str = "--memory 8M";
 pub const FILE: &str = "--capacity 8M --backing-file disk.img";
 
 /// So long that a busy machine times no peer out.
@@ -102,6 +102,7 @@ impl Folder {
     pub fn start(&self, release: Release, program: &str, flags: &str) -> Process {
         // A test that fails shows these lines, and so the mix that it had come to.
         println!("{release:?} {program} {flags}");
+        let flags = if release == Old { &flags.replace(MEMORY, "--capacity 8M") } else { flags };
         let mut command = release.programs().command(program, flags);
         if program == "target_rdma" && !self.has_attributes {
             // With --daemonize, the target is still our own child.
@@ -157,13 +158,20 @@ impl Rig {
     /// Ends a server with `signal`, and starts one of `release` with the same flags.
     #[track_caller]
     pub fn replace(&mut self, role: Role, signal: Signal, release: Release) {
-        let (server, program, flags, ready) = match role {
-            Role::Relay => (&mut self.relay, "comch_to_rdma", &self.relay_flags, "ready"),
-            Role::Target => (&mut self.target, "target_rdma", &self.target_flags, "listening on "),
+        let ready = if role == Role::Relay { "ready" } else { "listening on " };
+        self.start_in_place_of(role, signal, release).prints(ready);
+    }
+
+    /// The same, without waiting until it is ready.
+    #[track_caller]
+    pub fn start_in_place_of(&mut self, role: Role, signal: Signal, release: Release) -> &Process {
+        let (server, program, flags) = match role {
+            Role::Relay => (&mut self.relay, "comch_to_rdma", &self.relay_flags),
+            Role::Target => (&mut self.target, "target_rdma", &self.target_flags),
         };
         end(server, signal);
         *server = self.folder.start(release, program, flags);
-        server.prints(ready);
+        server
     }
 
     pub fn client(&self, release: Release, program: &str, flags: &str) -> Process {
@@ -189,7 +197,11 @@ impl Rig {
     /// The whole volume, as `zcstore get` gives it.
     #[track_caller]
     pub fn contents(&self, release: Release) -> Vec<u8> {
-        self.tool(release, "get copy.img");
+        // Old servers cannot tell whether anybody writes, and these tests know that nobody does.
+        self.tool(
+            release,
+            if release == New { "get copy.img --allow-mixed" } else { "get copy.img" },
+        );
         let bytes = self.folder.read("copy.img");
         fs::remove_file(self.folder.path("copy.img")).unwrap();
         bytes

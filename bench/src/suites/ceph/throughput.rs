@@ -75,11 +75,7 @@ fn row(measure: &str, ours: Samples, peer: &str, theirs: Result<Samples>) -> Res
 /// Nothing is pinned, since the OSDs need most of both cores.
 fn zcstore(rig: &Rig, cluster: &Cluster, image: &str, load: Load) -> Result<Throughput> {
     let mut servers = Deployment::with_flags(Wire::Tcp, &target_flags(cluster, image), "");
-    let flags = format!(
-        "{} --buffer-size {} --allow-overwrite",
-        rig.load(load.kind, load.depth, false),
-        load.bytes
-    );
+    let flags = format!("{} --buffer-size {}", rig.load(load.kind, load.depth, false), load.bytes);
     let (result, cores) = cores_used(&servers.target, || rig.benchmark(&servers, &flags));
     servers.target.stop();
     Ok(Throughput { iops: figure(&result, "/iops")?, cores })

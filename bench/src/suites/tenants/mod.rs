@@ -60,7 +60,7 @@ fn isolation(rig: &mut Rig, site: &Site, wire: Wire, placement: &str) -> Result<
                 &format!("{load} --output-format json {flags}"),
             )
         };
-        let mut flood = start(0, Kind::Write, "--buffer-size 128k --allow-overwrite");
+        let mut flood = start(0, Kind::Write, "--buffer-size 128k");
         let reserved = (!is_alone).then(|| {
             start(1, Kind::Read, &format!("--rate {RESERVED_IOPS}")).wait().exited(0).json()
         });
