@@ -11,9 +11,10 @@ use std::thread::{self, JoinHandle};
 use rustix::process::{
     Pid, PidfdFlags, Resource, Rlimit, Signal, getrlimit, kill_process, pidfd_open, prlimit,
 };
+use tempfile::TempDir;
 use zcstore_os::Event;
 
-use crate::{PATIENCE, binary, wait_for};
+use crate::{PATIENCE, binary, tempdir, wait_for};
 
 /// A running program. Dropping it kills it.
 pub struct Process {
@@ -21,6 +22,7 @@ pub struct Process {
     child: Child,
     stdout: Capture,
     stderr: Capture,
+    _state: Option<TempDir>,
 }
 
 /// A program that has ended.
@@ -84,12 +86,12 @@ impl Process {
     /// Starts any command.
     pub fn spawn(command: &mut Command) -> Self {
         let name = command.get_program().to_string_lossy().into_owned();
-        keep_state_beside_socket(command);
+        let _state = keep_state_apart(command);
         let spawned = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
         let mut child = spawned.unwrap_or_else(|error| panic!("cannot start {name}: {error}"));
         let stdout = Capture::new(child.stdout.take().unwrap());
         let stderr = Capture::new(child.stderr.take().unwrap());
-        Self { name, child, stdout, stderr }
+        Self { name, child, stdout, stderr, _state }
     }
 
     /// Its process id.
@@ -236,14 +238,23 @@ impl Process {
     }
 }
 
-/// An export whose socket is under `/tmp` would keep its state file in the machine's own folder.
-fn keep_state_beside_socket(command: &mut Command) {
+/// Keeps state out of the machine's own folder. An export's lies beside its socket, and a target
+/// that may serve a file gets a new folder. A test that needs another sets the variable itself.
+fn keep_state_apart(command: &mut Command) -> Option<TempDir> {
     const VARIABLE: &str = "STATE_DIRECTORY";
-    let socket = command.get_args().skip_while(|&word| word != "--socket").nth(1);
-    if let Some(socket) = socket.filter(|_| command.get_envs().all(|(name, _)| name != VARIABLE)) {
+    if command.get_envs().any(|(name, _)| name == VARIABLE) {
+        return None;
+    }
+    if let Some(socket) = command.get_args().skip_while(|&word| word != "--socket").nth(1) {
         let socket = command.get_current_dir().unwrap_or(Path::new(".")).join(socket);
         command.env(VARIABLE, std::path::absolute(socket.with_file_name(".")).unwrap());
+        return None;
     }
+    let flags = ["--backing-file", "--config", "--json", "-j"].map(OsStr::new);
+    let may_serve_a_file = command.get_args().any(|word| flags.contains(&word));
+    let folder = may_serve_a_file.then(|| tempdir().unwrap())?;
+    command.env(VARIABLE, folder.path());
+    Some(folder)
 }
 
 impl Drop for Process {

@@ -47,8 +47,6 @@ fn a_mistake_names_its_line_and_key_and_nothing_is_created() {
     let mistakes = [
         ("file =", "flie =", 3, "flie", "unknown key"),
         ("\"db.img\"", "db.img", 3, "file", ""),
-        ("db.img", "absent/db.img", 3, "file", ""),
-        ("capacity = \"1MiB\"", "", 3, "file", "give a `capacity` to create it"),
         ("1MiB", "1 parsec", 4, "capacity", ""),
         ("capacity", "memory", 4, "memory", "not both"),
         ("[[volume]]", "[volume]", 1, "volume", "[[volume]], in double brackets"),

@@ -83,7 +83,7 @@ max_lent_memory = "1GiB"
 #[test]
 fn a_device_a_folder_and_a_long_line_are_refused_in_few_words() {
     let site = Site::new("");
-    let long = site.write("long", "a".repeat(60_000));
+    let long = site.write("long", format!("ann,{}", "a".repeat(60_000)));
     fs::set_permissions(&long, std::os::unix::fs::PermissionsExt::from_mode(0o600)).unwrap();
     for (program, flag) in FILES {
         for (path, why) in [("/dev/zero", "larger than"), ("/", "directory"), (&long, "")] {
