@@ -46,13 +46,9 @@ fn the_target_and_the_doctor_name_what_is_missing(ceph: &mut Ceph) {
         ),
         (with("wrong", &format!("keyring = {other_key}")), "does not accept the key"),
         (ceph.flags("none/disk"), "has no pool 'none'"),
-        (
-            ceph.flags(&ceph.new_image("--image-feature exclusive-lock,journaling")),
-            "rbd feature disable",
-        ),
         (ceph.flags(&cached), "sets rbd_cache to true"),
         (ceph.flags("rbd/none"), "has no image rbd/none"),
-        (ceph.flags(&format!("{image}@none")), "@none"),
+        (ceph.flags(&format!("{image}@none")), "has no snapshot"),
     ] {
         let mut target = ceph.target(&flags);
         let report = tool(&format!("doctor {flags}")).exited(1).stdout;
@@ -114,7 +110,7 @@ fn an_image_that_is_replaced_is_never_mixed_with_the_old_one(ceph: &mut Ceph) {
     ceph.rbd(&format!("rename {image} {image}-old")).unwrap();
     ceph.rbd(&format!("rename {restored} {image}")).unwrap();
     let error = writer.open(Access::Exclusive).unwrap_err();
-    assert!(error.to_string().contains("another image has its name"), "{error}");
+    assert!(error.to_string().contains("has been renamed"), "{error}");
     old.close().unwrap();
 
     // The standby gets no connection, and has to notice by itself.

@@ -8,6 +8,7 @@ use crate::rig::{Ceph, IMAGE_BYTES, MIB, Relay, Target, read, write};
 
 crate::on_ceph!(
     an_operators_short_entry_is_made_to_last,
+    a_standby_makes_a_short_entry_last_though_no_writer_comes,
     long_series_of_rbd_commands_lets_no_frozen_holder_write,
     a_user_who_cannot_make_an_entry_last_is_refused_and_told_the_commands,
     a_target_that_an_operator_has_blocklisted_needs_no_help_to_go_on,
@@ -90,6 +91,19 @@ fn an_operators_short_entry_is_made_to_last(ceph: &mut Ceph) {
     let [id, locker] = ["id", "locker"].map(|field| lock[field].as_str().unwrap());
     ceph.run("rbd", ["lock", "rm", &unlocked.image, id, locker]).unwrap();
     are_replaced_and_wake_an_hour_later(ceph, vec![listed, unlocked]);
+}
+
+fn a_standby_makes_a_short_entry_last_though_no_writer_comes(ceph: &mut Ceph) {
+    let sleeper = Sleeper::new(ceph, ceph.new_image(""));
+    let user = ceph.user("recommended", RECOMMENDED, "profile rbd pool=rbd");
+    ceph.ceph(&format!("osd blocklist add {}", sleeper.address)).unwrap();
+    let (blocklisted, _standby) =
+        (ceph.blocklisted(), ceph.target(&format!("--rbd {} {user}", sleeper.image)));
+    wait_for("the holder to be shut out", || {
+        let is_unlisted = ceph.keys(&sleeper.image, "zcstore.holder.").is_empty();
+        (is_unlisted && ceph.lock(&sleeper.image).is_none()).then_some(())
+    });
+    assert_eq!((ceph.blocklisted(), ceph.short_entries()), (blocklisted, vec![]));
 }
 
 /// The first command waits half a minute, until Ceph takes the holder to be dead.

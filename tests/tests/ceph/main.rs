@@ -2,14 +2,18 @@
 
 #![expect(clippy::unwrap_used, reason = "these functions are tests, or parts of them")]
 
+mod copies;
+mod deletions;
 mod demo;
 mod failover;
 mod faults;
 mod fencing;
+mod fitness;
 mod frozen;
 mod machine;
 mod osds;
 mod rig;
+mod servers;
 mod snapshots;
 mod strangers;
 mod volumes;

@@ -1,21 +1,21 @@
-//! The cluster, and targets and relays on it.
+//! The cluster, and what tests do on it.
 
 use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use rustix::process::Signal;
 use serde_json::{Map, Value};
 use tempfile::TempDir;
-use zcstore_client::{Access, Disk, DiskFile, DiskOptions, Error};
-use zcstore_harness::{Ended, PATIENCE, Process, unique_channel, wait_for};
+use zcstore_client::{Disk, DiskFile, Error};
+use zcstore_harness::{Ended, Process};
 use zcstore_local_ceph::Cluster;
 
-use crate::machine::Machine;
+pub use crate::servers::{Relay, Target};
 
 pub const MIB: usize = 1 << 20;
 pub const IMAGE_BYTES: usize = 16 * MIB;
 pub const ERASURE_CODED: &str = "--data-pool ec";
+const SETTINGS: &str = "mon_allow_pool_delete = true";
 
 /// One test's use of the cluster.
 pub struct Ceph {
@@ -30,7 +30,8 @@ impl Ceph {
                 std::env::var_os("ZCSTORE_TEST_CEPH").expect("run this with tests/scripts/ceph"),
             );
             Mutex::new(
-                Cluster::start_with_monitors(&["a", "b", "c"], &folder, "192.0.2.1", "").unwrap(),
+                Cluster::start_with_monitors(&["a", "b", "c"], &folder, "192.0.2.1", SETTINGS)
+                    .unwrap(),
             )
         });
         Self {
@@ -44,6 +45,25 @@ impl Ceph {
         let image = format!("rbd/image-{:x}", fastrand::u64(..));
         self.rbd(&format!("create --size {} {flags} {image}", IMAGE_BYTES / MIB)).unwrap();
         image
+    }
+
+    /// The same for an image with this data.
+    pub fn import(&self, flags: &str, data: &[u8]) -> String {
+        let (image, path) = (format!("rbd/image-{:x}", fastrand::u64(..)), self.path("import"));
+        std::fs::write(&path, data).unwrap();
+        self.rbd(&format!("import {flags} {path} {image}")).unwrap();
+        image
+    }
+
+    /// Returns its name.
+    pub fn new_pool(&self) -> String {
+        let pool = format!("pool-{:x}", fastrand::u64(..));
+        self.ceph(&format!("osd pool create {pool} 1 1")).unwrap();
+        pool
+    }
+
+    pub fn delete_pool(&self, pool: &str) {
+        self.ceph(&format!("osd pool rm {pool} {pool} --yes-i-really-really-mean-it")).unwrap();
     }
 
     /// What Ceph's own tool reads from an image.
@@ -122,6 +142,10 @@ impl Ceph {
         format!("--ceph-conf {own} --ceph-user {name}")
     }
 
+    pub fn reading_user(&self) -> String {
+        self.user("reader", "profile rbd", "profile rbd-read-only")
+    }
+
     pub fn path(&self, name: &str) -> String {
         self.folder.path().join(name).display().to_string()
     }
@@ -146,11 +170,21 @@ impl Ceph {
     }
 
     pub fn target(&self, flags: &str) -> Target {
-        let (machine, socket) =
-            (Machine::new(), self.path(&format!("admin-{:x}", fastrand::u32(..))));
-        let flags = format!("--listen-port 7420 --no-auth --admin-socket {socket} {flags}");
-        let process = machine.start_target(&flags);
-        Target { address: process.address(), process, machine, flags, socket }
+        Target::start(flags, self.path(&format!("admin-{:x}", fastrand::u32(..))))
+    }
+
+    /// One target with these flags, and its relay.
+    pub fn serve(&self, flags: &str) -> ([Target; 1], Relay) {
+        let targets = [self.target(flags)];
+        let relay = Relay::new(&targets);
+        (targets, relay)
+    }
+
+    /// What `zcstore get` reads through a relay.
+    pub fn get(&self, relay: &Relay) -> Vec<u8> {
+        let path = self.path(&format!("copy-{:x}", fastrand::u64(..)));
+        tool(&format!("get {path} --command-channel-name {}", relay.channel)).exited(0);
+        std::fs::read(path).unwrap()
     }
 
     /// Two targets of an image, and a relay that has both.
@@ -175,126 +209,6 @@ impl DerefMut for Ceph {
     }
 }
 
-pub struct Target {
-    pub process: Process,
-    pub machine: Machine,
-    pub address: String,
-    flags: String,
-    socket: String,
-}
-
-impl Target {
-    pub fn stop(&mut self, signal: Signal) -> Ended {
-        self.process.signal(signal);
-        self.process.wait()
-    }
-
-    pub fn start_again(&mut self) {
-        self.process = self.machine.start_target(&self.flags);
-        self.process.address();
-    }
-
-    pub fn admin(&self, command: &str) -> Ended {
-        self.start_admin(command).wait()
-    }
-
-    pub fn start_admin(&self, command: &str) -> Process {
-        Process::start("zcstore", format!("admin --socket {} {command}", self.socket).split(' '))
-    }
-
-    /// A connection to this volume, as `connections` shows it.
-    pub fn connection(&self, volume: &str) -> Option<Value> {
-        let listed = self.admin("connections --output-format json").exited(0).json();
-        listed["connections"].as_array()?.iter().find(|row| row["volume"] == volume).cloned()
-    }
-}
-
-pub struct Relay {
-    pub process: Process,
-    channel: String,
-}
-
-impl Relay {
-    pub fn new(targets: &[Target]) -> Self {
-        Self::on(unique_channel(), targets)
-    }
-
-    /// Kills it, and starts another on its channel.
-    pub fn restarted(self, targets: &[Target]) -> Self {
-        drop(self.process);
-        Self::on(self.channel, targets)
-    }
-
-    fn on(channel: String, targets: &[Target]) -> Self {
-        let flags = targets.iter().flat_map(|it| ["--target", &it.address]);
-        let process =
-            Process::start("comch_to_rdma", flags.chain(["--command-channel-name", &channel]));
-        process.prints("ready");
-        Self { process, channel }
-    }
-
-    /// The timeouts are the defaults, which are what finds a frozen target.
-    pub fn options(&self, access: Access) -> DiskOptions {
-        let mut options = DiskOptions::default();
-        (options.connection.channel, options.connection.access) = (self.channel.clone(), access);
-        options.reconnect_timeout = PATIENCE;
-        options
-    }
-
-    pub fn open(&self, access: Access) -> Result<Disk, Error> {
-        Disk::open(&self.options(access))
-    }
-
-    pub fn take_over(&self) -> Result<Disk, Error> {
-        let mut options = self.options(Access::Exclusive);
-        options.take_over = true;
-        Disk::open(&options)
-    }
-
-    /// An export whose claim outlasts it. The paths of its files start with `stem`.
-    pub fn export(&self, stem: &str) -> Process {
-        let flags = format!(
-            "nbd --socket {stem}.socket --state {stem}.state --command-channel-name {}",
-            self.channel
-        );
-        let export = Process::start("zcstore", flags.split(' '));
-        export.prints("ready");
-        export
-    }
-
-    pub fn open_volume(&self, name: &str) -> Result<Disk, Error> {
-        let mut options = self.options(Access::Exclusive);
-        options.connection.volume = Some(name.into());
-        Disk::open(&options)
-    }
-
-    /// The paths of the first volume, as `zcstore status` shows them.
-    pub fn paths(&self) -> Vec<Value> {
-        let status = tool(&format!(
-            "status --interval 1ms --output-format json --command-channel-name {}",
-            self.channel
-        ));
-        status.exited(0).json()["volumes"][0]["paths"].as_array().cloned().unwrap_or_default()
-    }
-
-    pub fn wait_for_paths(&self, count: usize) {
-        wait_for("the paths", || {
-            (self.paths().iter().filter(|it| it["state"] != "unavailable").count() == count)
-                .then_some(())
-        });
-    }
-
-    /// Which of the targets is the only active one.
-    pub fn active(&self, targets: &[Target]) -> usize {
-        let path = wait_for("one active path", || {
-            let active: Vec<_> =
-                self.paths().into_iter().filter(|it| it["state"] == "active").collect();
-            <[_; 1]>::try_from(active).ok()
-        });
-        targets.iter().position(|it| path[0]["target"] == it.address).unwrap()
-    }
-}
-
 pub fn tool(arguments: &str) -> Ended {
     Process::start("zcstore", arguments.split_whitespace()).wait()
 }
@@ -305,7 +219,10 @@ pub fn write(disk: &Disk, offset: usize, data: &[u8]) -> Result<(), Error> {
 
 #[track_caller]
 pub fn read(disk: &Disk, offset: usize, length: usize) -> Vec<u8> {
+    try_read(disk, offset, length).unwrap()
+}
+
+pub fn try_read(disk: &Disk, offset: usize, length: usize) -> Result<Vec<u8>, Error> {
     let mut data = vec![0xEE; length];
-    DiskFile::new(disk).unwrap().read_at(&mut data, offset as u64).unwrap();
-    data
+    DiskFile::new(disk)?.read_at(&mut data, offset as u64).map(|()| data)
 }

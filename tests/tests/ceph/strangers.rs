@@ -1,8 +1,5 @@
 //! Other users of an image: `rbd` commands, and targets that do not list themselves as holders.
 
-use std::process::Command;
-use std::time::Duration;
-
 use rustix::process::Signal;
 use zcstore_client::{Access, Cause, Disk};
 use zcstore_harness::{Process, wait_for};
@@ -26,12 +23,8 @@ fn vast_clone(ceph: &Ceph) -> String {
 }
 
 fn start_flatten(ceph: &Ceph, image: &str) -> Process {
-    let flatten =
-        Process::spawn(Command::new("rbd").env("CEPH_CONF", ceph.configuration()).args([
-            "flatten",
-            "--rbd-concurrent-management-ops=1",
-            image,
-        ]));
+    let arguments = ["flatten", "--rbd-concurrent-management-ops=1", image];
+    let flatten = Process::spawn(&mut ceph.command("rbd", arguments));
     wait_for("the command to take the lock", || ceph.lock(image));
     flatten
 }
@@ -83,9 +76,7 @@ fn writes_stop_when_the_lock_is_disabled(ceph: &mut Ceph) {
     let image = ceph.new_image("--image-feature exclusive-lock");
     let targets = [ceph.target(&ceph.flags(&image))];
     let relay = Relay::new(&targets);
-    let mut options = relay.options(Access::ReadWrite);
-    options.reconnect_timeout = Duration::from_secs(3);
-    let disk = Disk::open(&options).unwrap();
+    let disk = relay.open_impatiently(Access::ReadWrite);
     write(&disk, 0, &[1; 512]).unwrap();
     ceph.rbd(&format!("feature disable {image} exclusive-lock")).unwrap();
     targets[0].process.logs("exclusive-lock has been disabled");

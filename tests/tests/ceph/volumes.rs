@@ -7,6 +7,7 @@ use crate::rig::{Ceph, ERASURE_CODED, IMAGE_BYTES, MIB, Relay, read, tool, write
 
 crate::on_ceph!(
     every_operation_reaches_both_kinds_of_pool,
+    a_discard_and_a_write_of_zeroes_leave_no_old_data,
     a_resize_reaches_a_running_client,
     a_user_with_the_rbd_profile_fails_over_in_its_namespace,
     an_image_without_a_lock_gets_no_writer,
@@ -51,6 +52,25 @@ fn every_operation_reaches_both_kinds_of_pool(ceph: &mut Ceph) {
         assert!(usage.contains(&format!("\"used_size\":{}", 12 * MIB)), "{usage}");
         disk.close().unwrap();
         assert_eq!(ceph.rbd(&format!("lock ls {image}")).unwrap(), "");
+    }
+}
+
+fn a_discard_and_a_write_of_zeroes_leave_no_old_data(ceph: &mut Ceph) {
+    let data = noise(1, IMAGE_BYTES);
+    let kinds = ["", ERASURE_CODED, "--stripe-unit 64K --stripe-count 2"];
+    let [plain, coded, striped] = kinds.map(|flags| ceph.import(flags, &data));
+    for image in [ceph.clone_of(&plain), plain, coded, striped] {
+        let (_targets, relay) = ceph.serve(&ceph.flags(&image));
+        let (disk, mut expected) = (relay.open(Access::Exclusive).unwrap(), data.clone());
+        // Inside an object, at its end, and over all of one and parts of its neighbours.
+        for (offset, length) in [(512, 4096), (4 * MIB - 512, 512), (8 * MIB - 512, 4 * MIB + 1024)]
+        {
+            carry_out(&disk, Request::discard(offset as u64, length));
+            carry_out(&disk, Request::write_zeroes((offset + MIB) as u64, 1024));
+            expected[offset..][..length].fill(0);
+            expected[offset + MIB..][..1024].fill(0);
+        }
+        assert!(read(&disk, 0, IMAGE_BYTES) == expected, "{image}");
     }
 }
 

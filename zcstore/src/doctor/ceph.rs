@@ -1,18 +1,12 @@
 //! Whether a target here could serve images on Ceph.
 
 use std::io::{self, Write};
-use std::sync::mpsc;
-use std::time::Duration;
 
 use clap::Args;
 use target_rdma::CephFlags;
 use zcstore_cli::units::format_size;
-use zcstore_os::spawn_thread;
 use zcstore_rbd::ImageName;
 use zcstore_volume::RbdRequest;
-
-/// librbd waits without end for a pool that has too few OSDs.
-const TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Args)]
 #[group(skip)]
@@ -21,6 +15,10 @@ pub struct Flags {
     /// repeated
     #[arg(long, value_name = "POOL/IMAGE[@SNAPSHOT]")]
     rbd: Vec<ImageName>,
+
+    /// Check the image as a target with this flag would, which serves its bytes as they are
+    #[arg(long, requires = "rbd", value_parser = ["raw"])]
+    format: Option<String>,
 
     #[command(flatten)]
     cluster: CephFlags,
@@ -35,18 +33,17 @@ pub fn examine(flags: &Flags, report: &mut impl Write) -> io::Result<Vec<String>
     )?;
     let mut unusable = Vec::new();
     for name in &flags.rbd {
-        match probe(RbdRequest {
-            name: name.clone(),
-            login: flags.cluster.login(),
-            block_size: 4096,
-            is_raw: false,
-        }) {
-            Ok((bytes, true)) => writeln!(report, "  {name} ok, {}", format_size(bytes))?,
-            Ok((bytes, false)) => writeln!(
-                report,
-                "  {name} ok, {}, only for reading: it is a snapshot, or lacks exclusive-lock",
-                format_size(bytes)
-            )?,
+        let (login, is_raw) = (flags.cluster.login(), flags.format.is_some());
+        match (RbdRequest { name: name.clone(), login, block_size: 4096, is_raw }).check() {
+            Ok(found) => {
+                let limit = found.why_read_only.map(|why| format!(", only for reading: {why}"));
+                writeln!(
+                    report,
+                    "  {name} ok, {}{}",
+                    format_size(found.bytes),
+                    limit.unwrap_or_default()
+                )?
+            }
             Err(why) => {
                 writeln!(report, "  {name} unusable\n         {why}")?;
                 unusable.push(name.to_string());
@@ -54,10 +51,4 @@ pub fn examine(flags: &Flags, report: &mut impl Write) -> io::Result<Vec<String>
         }
     }
     Ok(unusable)
-}
-
-fn probe(request: RbdRequest) -> anyhow::Result<(u64, bool)> {
-    let (tell, told) = mpsc::channel();
-    spawn_thread("probe", move || drop(tell.send(request.probe())))?;
-    Ok(told.recv_timeout(TIMEOUT).unwrap_or(Err(zcstore_rbd::Error::NoAnswer(TIMEOUT)))?)
 }

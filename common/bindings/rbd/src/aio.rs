@@ -20,8 +20,6 @@ pub enum ImageIo {
     Read(Memory, u64),
     /// Store the buffer.
     Write(Memory, u64),
-    /// Give up the range's space.
-    Discard,
     /// Leave zeros, and keep the range's space or not.
     WriteZeroes(bool),
 }
@@ -71,7 +69,7 @@ impl<T: Send> AsyncImage<T> {
             ImageIo::Read(memory, at) | ImageIo::Write(memory, at) => {
                 memory.span(*at, bytes).ok_or(ErrorKind::InvalidInput)?.as_ptr()
             }
-            ImageIo::Discard | ImageIo::WriteZeroes(_) => ptr::null_mut(),
+            ImageIo::WriteZeroes(_) => ptr::null_mut(),
         };
         let expected = matches!(io, ImageIo::Read(..)).then_some(bytes);
         let pending = Box::into_raw(Box::new(Pending { context, expected, io }));
@@ -91,9 +89,6 @@ impl<T: Send> AsyncImage<T> {
                     }
                     ImageIo::Write(..) => {
                         (api.rbd_aio_write)(image, offset, bytes, buffer, completion)
-                    }
-                    ImageIo::Discard => {
-                        (api.rbd_aio_discard)(image, offset, bytes as u64, completion)
                     }
                     ImageIo::WriteZeroes(is_thick) => (api.rbd_aio_write_zeroes)(
                         image,

@@ -5,15 +5,14 @@ use std::ops::Range;
 use std::ptr;
 
 use crate::error::Error;
-use crate::image::Image;
-
-const FEATURE_STRIPING: u64 = 1 << 1;
+use crate::image::{Image, feature};
 
 impl Image {
     /// Ranges that cover all the data in `range`, in order. They may overlap, and reach outside it.
     ///
     /// It asks the OSDs about each object, since recent releases take the image's lock to use its object
-    /// map. Some have misplaced the ranges of clones and of striped images, so those count as data.
+    /// map. Some have misplaced the ranges of clones and of striped images, so those count as data. So
+    /// does an image that is being migrated, which is much like a clone.
     pub fn data_ranges(&self, range: Range<u64>) -> Result<Vec<Range<u64>>, Error> {
         unsafe extern "C" fn note(
             offset: u64,
@@ -30,7 +29,10 @@ impl Image {
         // SAFETY: it only writes the number.
         let result = unsafe { (api.rbd_get_overlap)(self.handle, &mut inherited) };
         self.client.check(result, "tell whether the image is a clone")?;
-        if range.start < inherited || self.features()? & FEATURE_STRIPING != 0 {
+        if range.start < inherited
+            || self.has(feature::STRIPING)?
+            || self.has(feature::MIGRATING)?
+        {
             return Ok(vec![range]);
         }
         let (length, argument) = (range.end - range.start, ptr::from_mut(&mut found).cast());
@@ -50,7 +52,7 @@ impl Image {
         self.client.check(result, "list the image's data")?;
         // librbd says nothing of what lies beyond an image that has been shrunk.
         found.push(self.bytes()?..u64::MAX);
-        found.sort_by_key(|it| it.start);
+        found.sort_by_key(|range| range.start);
         Ok(found)
     }
 }

@@ -55,7 +55,7 @@ pub struct Client {
     pub(crate) cluster: Handle,
     /// Null until it has connected.
     pub(crate) pool: Handle,
-    user: String,
+    pub(crate) user: String,
     pub(crate) name: ImageName,
     /// Where the monitors were at the last ping.
     pub(crate) monitors: Mutex<Vec<SocketAddr>>,
@@ -91,12 +91,7 @@ impl Client {
             (c_text(&name.pool)?, c_text(name.namespace.as_deref().unwrap_or_default())?);
         // SAFETY: the cluster is connected, the name is a C string, and the handle is only written.
         let opened = unsafe { (api.rados_ioctx_create)(cluster, pool.as_ptr(), &mut client.pool) };
-        match client.check(opened, "open the pool") {
-            Err(error) if error.is(ErrorKind::NotFound) => {
-                return Err(Error::NoPool(name.pool.clone()));
-            }
-            opened => opened?,
-        };
+        client.check_found(opened, "open the pool")?.ok_or(Error::NoPool(name.pool.clone()))?;
         // SAFETY: the pool is open and not shared yet. It copies the name.
         unsafe { (api.rados_ioctx_set_namespace)(client.pool, namespace.as_ptr()) };
         Ok(client)
@@ -170,6 +165,19 @@ impl Client {
         check(result).map_err(|error| Error::of(error, &self.user, action))
     }
 
+    /// The same for a call that may find nothing.
+    pub(crate) fn check_found(&self, result: c_int, action: &str) -> Result<Option<usize>, Error> {
+        match self.check(result, action) {
+            Err(error) if error.is(ErrorKind::NotFound) => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    pub(crate) fn pool_id(&self) -> i64 {
+        // SAFETY: the pool is open.
+        unsafe { (self.api.rados_ioctx_get_id)(self.pool) }
+    }
+
     /// The ids of the cluster and the pool, and the namespace: where an image's id is unique.
     pub fn scope(&self) -> Result<String, Error> {
         // SAFETY: it writes no more than the buffer's size.
@@ -177,8 +185,7 @@ impl Client {
             (self.api.rados_cluster_fsid)(self.cluster, buffer, bytes)
         });
         let cluster = cluster.map_err(|it| Error::of(it, &self.user, "tell its id"))?;
-        // SAFETY: the pool is open.
-        let pool = unsafe { (self.api.rados_ioctx_get_id)(self.pool) };
+        let pool = self.pool_id();
         Ok(format!("{cluster}/{pool}/{}", self.name.namespace.as_deref().unwrap_or_default()))
     }
 
@@ -234,11 +241,23 @@ impl Client {
         input: &[u8],
         action: &str,
     ) -> Result<Vec<u8>, Error> {
+        self.call_in(self.pool, object, method, input, action)
+    }
+
+    /// The same in another of this client's open pools.
+    pub(crate) fn call_in(
+        &self,
+        pool: Handle,
+        object: &str,
+        method: &CStr,
+        input: &[u8],
+        action: &str,
+    ) -> Result<Vec<u8>, Error> {
         let (object, mut output) = (c_text(object)?, vec![0; MAX_OUTPUT]);
         // SAFETY: the names are C strings, and both buffers have the lengths that are given.
         let result = unsafe {
             (self.api.rados_exec)(
-                self.pool,
+                pool,
                 object.as_ptr(),
                 c"rbd".as_ptr(),
                 method.as_ptr(),
@@ -255,7 +274,7 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        // SAFETY: every image holds its client, so none is open, and nothing uses the handles again.
+        // SAFETY: every image and pool holds its client, so none is open, and nothing uses the handles again.
         unsafe {
             if !self.pool.is_null() {
                 (self.api.rados_ioctx_destroy)(self.pool);

@@ -18,6 +18,16 @@ impl<'a> Decoder<'a> {
         Some(u32::from_le_bytes(*self.take(size_of::<u32>())?.first_chunk()?))
     }
 
+    pub fn long(&mut self) -> Option<u64> {
+        Some(u64::from_le_bytes(*self.take(size_of::<u64>())?.first_chunk()?))
+    }
+
+    /// The fields of a structure. They follow its version, and the oldest version that can read it.
+    pub fn versioned(&mut self) -> Option<Self> {
+        self.take(2)?;
+        self.counted().map(Self)
+    }
+
     pub fn counted(&mut self) -> Option<&'a [u8]> {
         let bytes = self.number()?;
         self.take(bytes as usize)

@@ -40,10 +40,18 @@ pub enum Error {
     NoAnswer(std::time::Duration),
     #[error("Ceph has no pool '{0}'; `ceph osd pool ls` lists those that it has")]
     NoPool(String),
-    #[error(
-        "Ceph has no image {0}; create it with `rbd create`, or check its name with `rbd ls -l`"
-    )]
+    #[error("Ceph has no image {0}; look for it with `rbd ls -l` and `rbd trash ls`")]
     NoImage(String),
+    #[error("Ceph has no snapshot {0}; `rbd snap ls` lists those of the image")]
+    NoSnapshot(String),
+    /// The image must get no new client as it is now.
+    #[error("{0}")]
+    Unfit(String),
+    /// A handle that is open on the image can no longer be trusted.
+    #[error("{0}")]
+    Changed(String),
+    #[error("the image can only be read, since {0}")]
+    OnlyReadable(String),
     #[error(
         "Ceph has blocklisted this target's client, as it does when another takes an image over"
     )]
@@ -82,11 +90,6 @@ impl Error {
 
     pub(crate) fn garbled(action: &str) -> Self {
         Self::Failed(action.into(), io::Error::other("its answer cannot be understood"))
-    }
-
-    /// The image is in a state in which it must not be served.
-    pub(crate) fn unsafe_image(why: impl Into<String>) -> Self {
-        Self::Failed("serve the image safely".into(), io::Error::other(why.into()))
     }
 
     /// Whether a call failed with this kind of error.

@@ -5,17 +5,24 @@ use std::io::ErrorKind;
 use std::ptr;
 use std::sync::Arc;
 
-use crate::client::{Client, FORCED_SETTINGS};
+use crate::client::Client;
 use crate::error::Error;
-use crate::library::{ConfigOption, Handle, c_text, read_text, text};
+use crate::library::{Handle, c_text, read_text};
 
-const FEATURE_EXCLUSIVE_LOCK: u64 = 1 << 2;
-const FEATURE_JOURNALING: u64 = 1 << 6;
+/// The bits of an image's features.
+pub(crate) mod feature {
+    pub const STRIPING: u64 = 1 << 1;
+    pub const EXCLUSIVE_LOCK: u64 = 1 << 2;
+    pub const JOURNALING: u64 = 1 << 6;
+    pub const MIGRATING: u64 = 1 << 9;
+    pub const DIRTY_CACHE: u64 = 1 << 14;
+}
+
+/// In place of a snapshot's id, for the image itself.
+pub(crate) const NO_SNAPSHOT: u64 = u64::MAX - 1;
 /// Do not ask the watchers to freeze their file systems. No target has any, and one that has died
 /// would hold the snapshot up for half a minute.
 const SKIP_QUIESCE: u32 = 1;
-/// More settings than librbd has.
-const MAX_SETTINGS: usize = 1024;
 
 type OnUpdate = Box<dyn Fn() + Send + Sync>;
 
@@ -23,6 +30,7 @@ type OnUpdate = Box<dyn Fn() + Send + Sync>;
 pub struct Image {
     pub(crate) client: Arc<Client>,
     pub(crate) handle: Handle,
+    is_watched: bool,
     watch: Option<(u64, Box<OnUpdate>)>,
 }
 
@@ -35,6 +43,16 @@ impl Image {
     /// A handle that follows changes of the image, and can take its lock.
     pub fn open(client: &Arc<Client>) -> Result<Self, Error> {
         Self::open_with(client, client.name.snapshot.is_some())
+    }
+
+    /// A handle whose reads never take the lock. It follows changes of the image, unless that would
+    /// take more than the user may do.
+    pub fn open_for_reading(client: &Arc<Client>) -> Result<Self, Error> {
+        match Self::open(client) {
+            Ok(image) if !image.reads_take_lock()? => Ok(image),
+            Ok(_) | Err(Error::NotAllowed { .. }) => Self::open_unwatched(client),
+            failed => failed,
+        }
     }
 
     /// A handle that the cluster does not know of, and that keeps the image's present size.
@@ -58,12 +76,8 @@ impl Image {
                 snapshot.as_deref().map_or(ptr::null(), CStr::as_ptr),
             )
         };
-        match client.check(opened, "open the image") {
-            Err(error) if error.is(ErrorKind::NotFound) => {
-                Err(Error::NoImage(client.name.to_string()))
-            }
-            opened => opened.map(|_| Self { client: client.clone(), handle, watch: None }),
-        }
+        client.check_found(opened, "open the image")?.ok_or_else(|| client.explain_absence())?;
+        Ok(Self { client: client.clone(), handle, is_watched: !is_read_only, watch: None })
     }
 
     /// The client that has opened it.
@@ -71,36 +85,15 @@ impl Image {
         &self.client
     }
 
-    /// Fails if the image has a feature or an `rbd config` setting that breaks fencing or durability.
-    pub fn check_settings(&self) -> Result<(), Error> {
-        if self.features()? & FEATURE_JOURNALING != 0 {
-            return Err(Error::unsafe_image(
-                "with journaling, a read takes its lock; run `rbd feature disable IMAGE journaling`",
-            ));
-        }
-        let (api, mut options, mut count) =
-            (self.client.api, vec![ConfigOption::EMPTY; MAX_SETTINGS], MAX_SETTINGS as c_int);
-        // SAFETY: it fills in no more options than the count.
-        let listed =
-            unsafe { (api.rbd_config_image_list)(self.handle, options.as_mut_ptr(), &mut count) };
-        self.client.check(listed, "list the image's settings")?;
-        // SAFETY: that many now have two C strings each, which are copied before they are freed.
-        let settings: Vec<_> = unsafe {
-            let settings = options[..count as usize]
-                .iter()
-                .map(|option| (text(option.name), text(option.value)))
-                .collect();
-            (api.rbd_config_image_list_cleanup)(options.as_mut_ptr(), count);
-            settings
-        };
-        let is_overridden = |(name, value): &&(String, String)| {
-            FORCED_SETTINGS.iter().any(|forced| forced.0 == name && forced.1 != value)
-        };
-        let Some((name, value)) = settings.iter().find(is_overridden) else { return Ok(()) };
-        Err(Error::unsafe_image(format!(
-            "it or its pool sets {name} to {value}; undo that with `rbd config image remove` or \
-             `rbd config pool remove`"
-        )))
+    /// Whether the cluster knows of this handle. It then tells it of changes, and does not delete the
+    /// image.
+    pub fn is_watched(&self) -> bool {
+        self.is_watched
+    }
+
+    /// Whether librbd would take the lock for a read, to replay the image's journal.
+    pub fn reads_take_lock(&self) -> Result<bool, Error> {
+        Ok(self.is_watched && self.has(feature::JOURNALING)?)
     }
 
     /// Fails unless it has this [`identity`](Self::identity). A name can come to mean another image.
@@ -108,14 +101,15 @@ impl Image {
         if self.identity()? == identity {
             return Ok(self);
         }
-        Err(Error::unsafe_image("another image has its name now; stop the old one's clients"))
+        Err(Error::Unfit("another image has its name now; stop the old one's clients".into()))
     }
 
     pub(crate) fn header(&self) -> Result<String, Error> {
-        Ok(format!("rbd_header.{}", self.id()?))
+        Ok(header_of(&self.id()?))
     }
 
-    fn id(&self) -> Result<String, Error> {
+    /// What names the image in its pool, whatever it is called.
+    pub fn id(&self) -> Result<String, Error> {
         // SAFETY: it writes no more than the buffer's size.
         let id = read_text(|buffer, bytes| unsafe {
             (self.client.api.rbd_get_id)(self.handle, buffer, bytes)
@@ -125,7 +119,14 @@ impl Image {
 
     /// The same for this image or snapshot through any client, and for no other.
     pub fn identity(&self) -> Result<String, Error> {
-        let mut snapshot = u64::MAX;
+        // Stored records name an image by this number.
+        let snapshot =
+            Some(self.snapshot_id()?).filter(|&id| id != NO_SNAPSHOT).unwrap_or(u64::MAX);
+        Ok(format!("{}/{}/{snapshot}", self.client.scope()?, self.id()?))
+    }
+
+    pub(crate) fn snapshot_id(&self) -> Result<u64, Error> {
+        let mut snapshot = NO_SNAPSHOT;
         if let Some(name) = self.client.name.snapshot.as_ref().map(c_text).transpose()? {
             // SAFETY: the name is a C string, and the id is only written.
             let found = unsafe {
@@ -133,7 +134,7 @@ impl Image {
             };
             self.client.check(found, "find the snapshot")?;
         }
-        Ok(format!("{}/{}/{snapshot}", self.client.scope()?, self.id()?))
+        Ok(snapshot)
     }
 
     /// Its size.
@@ -146,14 +147,24 @@ impl Image {
 
     /// Whether it has the feature `exclusive-lock`. A snapshot has no lock.
     pub fn has_lock(&self) -> Result<bool, Error> {
-        Ok(self.client.name.snapshot.is_none() && self.features()? & FEATURE_EXCLUSIVE_LOCK != 0)
+        Ok(self.client.name.snapshot.is_none() && self.has(feature::EXCLUSIVE_LOCK)?)
     }
 
-    pub(crate) fn features(&self) -> Result<u64, Error> {
+    pub(crate) fn has(&self, feature: u64) -> Result<bool, Error> {
         let mut features = 0;
         // SAFETY: it only writes the number.
         let result = unsafe { (self.client.api.rbd_get_features)(self.handle, &mut features) };
-        self.client.check(result, "tell the image's features").map(|_| features)
+        self.client.check(result, "tell the image's features").map(|_| features & feature != 0)
+    }
+
+    /// The bytes of a range, which ends early where the image does.
+    pub fn read(&self, offset: u64, bytes: usize) -> Result<Vec<u8>, Error> {
+        let mut data = vec![0; bytes];
+        // SAFETY: it writes no more than the buffer's size.
+        let result =
+            unsafe { (self.client.api.rbd_read)(self.handle, offset, bytes, data.as_mut_ptr()) };
+        data.truncate(self.client.check(result as c_int, "read the image")?);
+        Ok(data)
     }
 
     /// Has librbd call `on_update`, on a thread of its own, whenever the image's header changes.
@@ -188,6 +199,10 @@ impl Image {
             made => made.map(drop),
         }
     }
+}
+
+pub(crate) fn header_of(id: &str) -> String {
+    format!("rbd_header.{id}")
 }
 
 impl Drop for Image {

@@ -2,7 +2,7 @@
 //! starts without them.
 //!
 //! Every call may wait for the cluster, and so may dropping a [`Client`] or an [`Image`]. Only
-//! [`AsyncImage::submit`] and [`AsyncImage::poll`] never do.
+//! [`AsyncImage::submit`], [`AsyncImage::poll`] and [`Pool::check_presence`] never do.
 //!
 //! Internal to zcstore: this crate's interface may change in any release.
 
@@ -16,14 +16,21 @@ mod client;
 mod encoding;
 mod error;
 #[allow(unsafe_code)]
+mod fitness;
+#[allow(unsafe_code)]
 mod image;
 #[allow(unsafe_code)]
 mod library;
 #[allow(unsafe_code)]
 mod lock;
+#[allow(unsafe_code)]
+mod lock_watch;
 mod metadata;
 mod monitors;
 mod name;
+#[allow(unsafe_code)]
+mod pool;
+mod presence;
 
 pub use aio::{AsyncImage, ImageIo};
 pub use blocklist::Blocklist;
@@ -32,4 +39,6 @@ pub use error::Error;
 pub use image::Image;
 pub use library::{is_loaded, version};
 pub use lock::{LockAnswer, Locker};
+pub use lock_watch::LockWatch;
 pub use name::ImageName;
+pub use pool::Pool;

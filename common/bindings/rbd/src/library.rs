@@ -14,6 +14,8 @@ type Text = *const c_char;
 pub type Callback = unsafe extern "C" fn(*mut c_void);
 /// It gets an offset, a length, whether that range exists, and its argument.
 pub type DiffCallback = unsafe extern "C" fn(u64, usize, c_int, *mut c_void) -> c_int;
+/// It gets its argument, the ids of a notice, its watch and its sender, and a message with its length.
+type WatchCallback = unsafe extern "C" fn(*mut c_void, u64, u64, u64, *const u8, usize);
 /// It gets how much is done, of how much, and its argument.
 type ProgressCallback = extern "C" fn(u64, u64, *mut c_void) -> c_int;
 
@@ -33,6 +35,18 @@ pub struct ConfigOption {
     pub name: *mut c_char,
     pub value: *mut c_char,
     source: c_int,
+}
+
+/// `rbd_mirror_image_info_t`.
+#[repr(C)]
+pub struct MirrorInfo {
+    global_id: *mut c_char,
+    pub state: c_int,
+    pub is_primary: bool,
+}
+
+impl MirrorInfo {
+    pub const EMPTY: Self = Self { global_id: std::ptr::null_mut(), state: 0, is_primary: false };
 }
 
 impl Watcher {
@@ -75,6 +89,7 @@ functions! {
     rados_connect(Handle) -> c_int;
     rados_shutdown(Handle);
     rados_cluster_fsid(Handle, *mut c_char, usize) -> c_int;
+    rados_get_instance_id(Handle) -> u64;
     rados_getaddrs(Handle, *mut *mut c_char) -> c_int;
     rados_mon_command(
         Handle, *const Text, usize, Text, usize,
@@ -83,10 +98,19 @@ functions! {
     rados_buffer_free(*mut c_char);
     rados_wait_for_latest_osdmap(Handle) -> c_int;
     rados_ioctx_create(Handle, Text, *mut Handle) -> c_int;
+    rados_ioctx_create2(Handle, i64, *mut Handle) -> c_int;
+    rados_ioctx_get_pool_name(Handle, *mut c_char, u32) -> c_int;
     rados_ioctx_set_namespace(Handle, Text);
     rados_ioctx_get_id(Handle) -> i64;
     rados_ioctx_destroy(Handle);
     rados_exec(Handle, Text, Text, Text, *const u8, usize, *mut u8, usize) -> c_int;
+    rados_stat(Handle, Text, *mut u64, *mut c_void) -> c_int;
+    rados_remove(Handle, Text) -> c_int;
+    rados_watch2(Handle, Text, *mut u64, WatchCallback, *const c_void, *mut c_void) -> c_int;
+    rados_watch_check(Handle, u64) -> c_int;
+    rados_watch_flush(Handle) -> c_int;
+    rados_unwatch2(Handle, u64) -> c_int;
+    rados_notify_ack(Handle, Text, u64, u64, *const u8, c_int) -> c_int;
     rados_notify2(Handle, Text, *const u8, c_int, u64, *mut *mut c_char, *mut usize) -> c_int;
     rados_list_lockers(
         Handle, Text, Text, *mut c_int,
@@ -101,6 +125,9 @@ functions! {
     rbd_get_size(Handle, *mut u64) -> c_int;
     rbd_get_features(Handle, *mut u64) -> c_int;
     rbd_get_overlap(Handle, *mut u64) -> c_int;
+    rbd_mirror_image_get_info(Handle, *mut MirrorInfo, usize) -> c_int;
+    rbd_mirror_image_get_info_cleanup(*mut MirrorInfo);
+    rbd_read(Handle, u64, usize, *mut u8) -> isize;
     rbd_diff_iterate2(Handle, Text, u64, u64, u8, u8, DiffCallback, *mut c_void) -> c_int;
     rbd_snap_get_id(Handle, Text, *mut u64) -> c_int;
     rbd_snap_create2(Handle, Text, u32, ProgressCallback, *mut c_void) -> c_int;
@@ -120,7 +147,6 @@ functions! {
     rbd_aio_release(Handle);
     rbd_aio_read(Handle, u64, usize, *mut u8, Handle) -> c_int;
     rbd_aio_write(Handle, u64, usize, *const u8, Handle) -> c_int;
-    rbd_aio_discard(Handle, u64, u64, Handle) -> c_int;
     rbd_aio_write_zeroes(Handle, u64, usize, Handle, c_int, c_int) -> c_int;
 }
 

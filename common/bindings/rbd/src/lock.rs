@@ -27,6 +27,8 @@ const MAX_WATCHERS: usize = 1024;
 pub struct Locker {
     /// As the blocklist takes it.
     pub address: String,
+    /// Whether it is a lock of `rbd lock add`, which outlasts its client.
+    pub is_manual: bool,
     name: CString,
     cookie: CString,
 }
@@ -72,13 +74,13 @@ impl Image {
         }
         let [tag, name, cookie, address] =
             fields.each_ref().map(|field| CStr::from_bytes_until_nul(field).unwrap_or_default());
-        if tag != MANAGED {
-            return Err(Error::unsafe_image(
-                "it has a lock of `rbd lock add`; see `rbd lock ls`, and `rbd lock rm`",
-            ));
-        }
         let address = bare_address(&address.to_string_lossy()).into();
-        Ok(Some(Locker { address, name: name.into(), cookie: cookie.into() }))
+        Ok(Some(Locker {
+            address,
+            is_manual: tag != MANAGED,
+            name: name.into(),
+            cookie: cookie.into(),
+        }))
     }
 
     /// The addresses of the clients that have the image open. Ceph takes half a minute to notice that
@@ -165,10 +167,7 @@ impl Image {
                 locker.cookie.as_ptr(),
             )
         };
-        match client.check(result, "break the image's lock") {
-            Err(error) if error.is(ErrorKind::NotFound) => Ok(()),
-            broken => broken.map(drop),
-        }
+        client.check_found(result, "break the image's lock").map(drop)
     }
 }
 
@@ -177,8 +176,8 @@ fn holders_result(reply: &[u8]) -> Option<u32> {
     let mut reply = Decoder(reply);
     for _ in 0..reply.number()? {
         let (_watcher, mut answer) = (reply.take(16)?, Decoder(reply.counted()?));
-        if let Some(_versions) = answer.take(2) {
-            return Decoder(answer.counted()?).number();
+        if let Some(mut fields) = answer.versioned() {
+            return fields.number();
         }
     }
     None

@@ -54,18 +54,25 @@ impl Cluster {
         self.folder.join("ceph.conf")
     }
 
+    /// A command for one of Ceph's programs, on this cluster.
+    pub fn command<'a>(
+        &self,
+        program: &str,
+        arguments: impl IntoIterator<Item = &'a str>,
+    ) -> Command {
+        let mut command = Command::new(program);
+        command.env("CEPH_CONF", self.configuration()).env_remove("CEPH_ARGS");
+        command.args(arguments).stdin(Stdio::null());
+        command
+    }
+
     /// Runs one of Ceph's programs on it, and returns what that printed.
     pub fn run<'a>(
         &self,
         program: &str,
         arguments: impl IntoIterator<Item = &'a str>,
     ) -> Result<String> {
-        let mut command = Command::new(program);
-        command
-            .env("CEPH_CONF", self.configuration())
-            .env_remove("CEPH_ARGS")
-            .args(arguments)
-            .stdin(Stdio::null());
+        let mut command = self.command(program, arguments);
         let output = command.output().with_context(|| {
             format!(
                 "cannot run {program}; install Ceph, as Debian's ceph-mon, ceph-mgr, ceph-osd and \

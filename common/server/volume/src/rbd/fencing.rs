@@ -15,10 +15,18 @@ const LEAVING_TIME: Duration = Duration::from_secs(6);
 const POLL: Duration = Duration::from_millis(50);
 
 pub fn lock_state(image: &Image) -> Result<LockState, Error> {
-    if !image.has_lock()? {
+    if image.client().name().snapshot.is_some() {
         return Ok(LockState::Missing);
     }
-    let (own, owner) = (image.client().addresses()?, image.locker()?.map(|locker| locker.address));
+    let (own, locker) = (image.client().addresses()?, image.locker()?);
+    // Without a lock that librbd manages, whoever has the image open may be writing.
+    let has_lock = image.has_lock()?;
+    if !has_lock || locker.as_ref().is_some_and(|locker| locker.is_manual) {
+        let other = image.watchers()?.into_iter().find(|watcher| !own.contains(watcher));
+        let unused = if has_lock { LockState::Free } else { LockState::Missing };
+        return Ok(other.map_or(unused, |other| LockState::Stranger(LockOwner(other))));
+    }
+    let owner = locker.map(|locker| locker.address);
     if owner.as_ref().is_some_and(|owner| own.contains(owner)) {
         return Ok(LockState::Ours);
     }

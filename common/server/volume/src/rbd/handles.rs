@@ -10,7 +10,7 @@ use std::sync::atomic::{
     AtomicBool, AtomicU64,
     Ordering::{AcqRel, Acquire, Relaxed, Release},
 };
-use std::sync::mpsc::SyncSender;
+use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -18,6 +18,7 @@ use zcstore_os::{Waker, spawn_thread};
 use zcstore_protocol::{Operation, Status, Ticket};
 use zcstore_rbd::{AsyncImage, Client, Error, Image};
 
+use super::guard::Guard;
 use crate::error_log::ErrorLog;
 
 /// How long requests may make no progress before the monitors are asked whether they are there.
@@ -29,8 +30,16 @@ pub struct Inbox(pub SyncSender<(Ticket, Status)>, pub Waker);
 /// Which request librbd has completed, and for which queue.
 pub struct ReturnAddress(pub Ticket, pub Operation, pub Arc<Inbox>);
 
+impl Inbox {
+    /// A queue that has gone needs no answer.
+    pub fn put(&self, ticket: Ticket, status: Status) {
+        let _ = self.0.try_send((ticket, status));
+    }
+}
+
 /// What the handles tell their volume, on any thread.
 pub enum Notice {
+    /// That includes its lock.
     HeaderChanged,
     /// They can do nothing more.
     Lost(Error),
@@ -52,6 +61,8 @@ pub struct Handles {
     /// Whether the writer has taken the lock, and has not released it.
     pub took_lock: AtomicBool,
     is_lost: AtomicBool,
+    /// Takes the reads that have succeeded, and answers them once they have been confirmed.
+    pub unconfirmed: Sender<ReturnAddress>,
     name: String,
     errors: ErrorLog,
     notify: Arc<dyn Fn(Notice) + Send + Sync>,
@@ -61,6 +72,7 @@ struct Images {
     reader: AsyncImage<ReturnAddress>,
     /// Opened for the first writer.
     writer: OnceLock<AsyncImage<ReturnAddress>>,
+    guard: Guard,
 }
 
 impl Handles {
@@ -70,25 +82,29 @@ impl Handles {
     ) -> Result<Arc<Self>, Error> {
         let short = |error| Error::Failed("be used by this target".into(), error);
         let (on_update, event) = (notify.clone(), Waker::new().map_err(short)?);
-        let reader = Image::open(client)?.watch(move || on_update(Notice::HeaderChanged))?;
-        reader.check_settings()?;
+        let on_update = move || on_update(Notice::HeaderChanged);
+        let reader = Image::open_for_reading(client)?.watch(on_update.clone())?;
+        let (guard, (unconfirmed, reads)) = (Guard::new(&reader, on_update)?, mpsc::channel());
         let reader = AsyncImage::new(reader, event.clone())?;
         let (started, completed, is_listed, took_lock, is_lost, errors) = Default::default();
         let handles = Arc::new(Self {
             addresses: client.addresses()?,
-            images: Some(Images { reader, writer: OnceLock::new() }),
+            images: Some(Images { reader, writer: OnceLock::new(), guard }),
             event,
             started,
             completed,
             is_listed,
             took_lock,
             is_lost,
+            unconfirmed,
             name: client.name().to_string(),
             errors,
             notify: Arc::new(notify),
         });
         let watched = Arc::downgrade(&handles);
         spawn_thread("rbd-watchdog", move || watch_progress(&watched)).map_err(short)?;
+        let confirmed = Arc::downgrade(&handles);
+        spawn_thread("rbd-confirm", move || confirm_reads(&confirmed, &reads)).map_err(short)?;
         Ok(handles)
     }
 
@@ -109,8 +125,17 @@ impl Handles {
         self.images().writer.get()
     }
 
+    pub fn guard(&self) -> &Guard {
+        &self.images().guard
+    }
+
+    /// Whether the reads that have ended by now were right. If not, the handles are lost. This waits.
+    pub fn confirm(&self) -> bool {
+        self.guard().confirm(self.image()).map_err(|error| self.lose(error)).is_ok()
+    }
+
     pub fn open_writer(&self) -> Result<&Image, Error> {
-        let Images { reader, writer } = self.images();
+        let Images { reader, writer, .. } = self.images();
         if let Some(writer) = writer.get() {
             return Ok(writer.image());
         }
@@ -134,7 +159,7 @@ impl Handles {
         self.is_lost.store(true, Release);
     }
 
-    fn lose(&self, error: Error) {
+    pub fn lose(&self, error: Error) {
         if !self.is_lost.swap(true, AcqRel) {
             (self.notify)(Notice::Lost(error));
         }
@@ -144,6 +169,7 @@ impl Handles {
     pub fn note_error(&self, operation: Operation, error: &io::Error) {
         match Error::loss(error) {
             Some(loss) => self.lose(loss),
+            None if self.is_lost() => {}
             None => self.errors.note(&self.name, operation, error),
         }
     }
@@ -168,6 +194,22 @@ impl Drop for Handles {
 pub fn close_elsewhere(close: impl FnOnce() + Send + 'static) {
     let close = ManuallyDrop::new(close);
     let _ = spawn_thread("rbd-close", move || ManuallyDrop::into_inner(close)());
+}
+
+/// One confirmation serves all the reads that were waiting when it began.
+fn confirm_reads(handles: &Weak<Handles>, unconfirmed: &Receiver<ReturnAddress>) {
+    let mut reads = Vec::new();
+    while let Ok(first) = unconfirmed.recv() {
+        reads.extend(std::iter::once(first).chain(unconfirmed.try_iter()));
+        let Some(handles) = handles.upgrade() else { return };
+        let status = if handles.confirm() { Status::OK } else { Status::IO_ERROR };
+        handles.completed.fetch_add(reads.len() as u64, Relaxed);
+        drop(handles);
+        for ReturnAddress(ticket, _, inbox) in reads.drain(..) {
+            inbox.put(ticket, status);
+            inbox.1.wake();
+        }
+    }
 }
 
 /// Gives the volume up if this target is cut off from its cluster, so that clients try another. A

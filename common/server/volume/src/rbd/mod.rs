@@ -1,18 +1,23 @@
 //! A volume that is an image on Ceph.
 //!
 //! Each has a RADOS client of its own, since Ceph blocklists a client as a whole, and a thread of its
-//! own for whatever waits for the cluster (`session.rs`). While it has connections, its queues
-//! (`queue.rs`) share its open `handles.rs`. `fencing.rs` moves its lock between targets, with the list
+//! own for whatever waits for the cluster (`session.rs`, `steps.rs`). `fitness.rs` decides whether it
+//! may get a client. While it has connections, its queues (`queue.rs`) share its open `handles.rs`,
+//! and `guard.rs` notices if it is deleted. `fencing.rs` moves its lock between targets, with the list
 //! of holders that `records.rs` keeps.
 
 mod fencing;
+mod fitness;
+mod guard;
 mod handles;
 mod queue;
 mod records;
 mod request;
 mod session;
+mod sleepers;
 mod snapshot;
 mod status;
+mod steps;
 
 use std::io;
 use std::ops::Range;
@@ -82,7 +87,7 @@ impl Volume for RbdVolume {
     fn geometry(&self) -> Geometry {
         let bytes = self.status.state().image.as_ref().map_or(0, |image| image.bytes);
         Geometry {
-            capacity: bytes - bytes % u64::from(self.request.block_size),
+            capacity: bytes - bytes % u64::from(SECTOR_BYTES),
             block_size: self.request.block_size,
             io_alignment: SECTOR_BYTES,
             buffer_alignment: SECTOR_BYTES,
@@ -113,8 +118,12 @@ impl Volume for RbdVolume {
     fn map(&self, range: Range<u64>) -> io::Result<Allocation> {
         let handles = self.status.state().handles.clone().ok_or(io::ErrorKind::ConnectionReset)?;
         let range = range.start..range.end.min(range.start + MAPPED_BYTES);
-        let mut data =
-            handles.image().data_ranges(range.clone()).map_err(io::Error::other)?.into_iter();
+        let data = handles.image().data_ranges(range.clone());
+        // What has been deleted looks like holes.
+        if !handles.confirm() {
+            return Err(io::ErrorKind::ConnectionReset.into());
+        }
+        let mut data = data.map_err(io::Error::other)?.into_iter();
         Allocation::of_data(range, |_| Ok(data.next()))
     }
 

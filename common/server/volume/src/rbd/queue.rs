@@ -24,6 +24,8 @@ pub struct RbdQueue {
     memories: IdTable<Memory>,
     inbox: Arc<Inbox>,
     finished: Receiver<(Ticket, Status)>,
+    /// Room for what one poll takes from librbd.
+    polled: Vec<(ReturnAddress, io::Result<()>)>,
 }
 
 impl RbdQueue {
@@ -31,7 +33,8 @@ impl RbdQueue {
         let (sender, finished) = mpsc::sync_channel(depth.credits());
         let (completions, inbox) =
             (handles.event.as_fd().try_clone_to_owned()?, Arc::new(Inbox(sender, Waker::new()?)));
-        Ok(Self { handles, completions, memories, inbox, finished })
+        let polled = Vec::with_capacity(depth.credits());
+        Ok(Self { handles, completions, memories, inbox, finished, polled })
     }
 
     /// Returns whether the job is under way, and not done already.
@@ -40,7 +43,8 @@ impl RbdQueue {
         let io = match job.operation {
             Operation::Read => ImageIo::Read(memory(), job.memory_offset),
             Operation::Write => ImageIo::Write(memory(), job.memory_offset),
-            Operation::Discard => ImageIo::Discard,
+            // librbd's own discard leaves the old data in any part of less than 64 KiB.
+            Operation::Discard => ImageIo::WriteZeroes(false),
             Operation::WriteZeroes if job.must_be_fast && job.keeps_allocated => {
                 return Err(ErrorKind::Unsupported.into());
             }
@@ -66,6 +70,29 @@ impl RbdQueue {
         Ok(true)
     }
 
+    /// Returns whether there were any.
+    fn take_completions(&mut self) -> bool {
+        let (handles, room) = (&*self.handles, self.polled.capacity());
+        let images = [Some(handles.reader()), handles.writer()].into_iter().flatten();
+        self.polled.extend(images.flat_map(|image| std::iter::from_fn(|| image.poll())).take(room));
+        if self.polled.is_empty() {
+            return false;
+        }
+        let has_pools = handles.guard().check_pools().map_err(|error| handles.lose(error)).is_ok();
+        let (is_safe, mut polled) = (handles.guard().is_safe(), std::mem::take(&mut self.polled));
+        for (address, result) in polled.drain(..) {
+            let result = if has_pools { result } else { Err(ErrorKind::NotFound.into()) };
+            if result.is_ok() && address.1 == Operation::Read && !is_safe {
+                handles.unconfirmed.send(address).expect("the thread outlives the handles");
+            } else {
+                handles.completed.fetch_add(1, Relaxed);
+                self.finish(address.0, address.1, &address.2, result);
+            }
+        }
+        self.polled = polled;
+        true
+    }
+
     fn finish(
         &self,
         ticket: Ticket,
@@ -81,8 +108,7 @@ impl RbdQueue {
                 status_of(&error)
             }
         };
-        // A queue that has gone needs no answer.
-        let _ = inbox.0.try_send((ticket, status));
+        inbox.put(ticket, status);
         if !Arc::ptr_eq(inbox, &self.inbox) {
             inbox.1.wake();
         }
@@ -105,12 +131,7 @@ impl VolumeQueue for RbdQueue {
     }
 
     fn reap(&mut self, finished: &mut [(Ticket, Status)]) -> usize {
-        for image in [Some(self.handles.reader()), self.handles.writer()].into_iter().flatten() {
-            while let Some((ReturnAddress(ticket, operation, inbox), result)) = image.poll() {
-                self.handles.completed.fetch_add(1, Relaxed);
-                self.finish(ticket, operation, &inbox, result);
-            }
-        }
+        while self.take_completions() {}
         finished.iter_mut().zip(self.finished.try_iter()).map(|(place, job)| *place = job).count()
     }
 

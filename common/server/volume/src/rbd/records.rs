@@ -17,6 +17,8 @@ const EVICTED: &str = "zcstore.evicted.";
 /// The volume's id and the login's address follow. They are in the key, so that a holder of any later
 /// version is still shut out.
 const HOLDER: &str = "zcstore.holder.";
+/// It is there while no target has had the lock since one left a plain disk in the image.
+const PLAIN: &str = "zcstore.plain";
 
 /// How far a login on the list has come.
 #[derive(Clone, Copy)]
@@ -58,6 +60,20 @@ pub fn read_claim(image: &Image) -> Result<StoredClaim, Error> {
 
 pub fn store_claim(image: &Image, claim: &ClaimRecord) -> Result<(), Error> {
     image.set_metadata(CLAIM, &claim.to_string())
+}
+
+/// Whether zcstore's clients may have written whatever the image starts with. A clone or a copy
+/// inherits the answer with the data.
+pub fn may_be_clients_format(image: &Image) -> Result<bool, Error> {
+    Ok(image.metadata(CLAIM)?.is_some() && image.metadata(PLAIN)?.is_none())
+}
+
+pub fn mark_plain(image: &Image) -> Result<(), Error> {
+    image.set_metadata(PLAIN, "zcstore-plain-1\n")
+}
+
+pub fn unmark_plain(image: &Image) -> Result<(), Error> {
+    image.remove_metadata(PLAIN)
 }
 
 pub fn store_eviction(image: &Image, client: ClientId) -> Result<(), Error> {

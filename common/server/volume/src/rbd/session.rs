@@ -1,4 +1,4 @@
-//! An RBD volume's own thread, which takes the steps that wait for the cluster.
+//! An RBD volume's own thread, which does whatever waits for the cluster, and follows the image.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,21 +8,20 @@ use std::time::Duration;
 use zcstore_protocol::control::Generation;
 use zcstore_rbd::{Client, Error, Image};
 
-use super::fencing;
 use super::handles::{Handles, Notice};
-use super::records::{self, Stage};
 use super::request::RbdRequest;
+use super::sleepers::Sleepers;
 use super::status::{FoundImage, Status, problem_of};
-use crate::claim::ClaimRecord;
+use super::{fencing, fitness, records};
 use crate::custody::{
-    Inspection, LockState, Problem, StepDone, StepOutcome, StorageEvent, StorageStep,
+    Inspection, LockOwner, LockState, Problem, StepDone, StorageEvent, StorageStep,
 };
 
 /// How often an image that has not been found is looked for.
 const RETRY: Duration = Duration::from_secs(2);
 /// How often one that has is looked at, since it may have been resized, replaced or claimed.
 const REFRESH: Duration = Duration::from_secs(10);
-const LOST: Error = Error::LockLost("it has given up its login");
+pub const LOST: Error = Error::LockLost("it has given up its login");
 
 pub enum Command {
     Step(StorageStep, StepDone),
@@ -35,18 +34,20 @@ pub enum Command {
 }
 
 pub struct Session {
-    request: RbdRequest,
-    status: Arc<Status>,
+    pub(super) request: RbdRequest,
+    pub(super) status: Arc<Status>,
     commands: Sender<Command>,
     /// The addresses that have yet to be forgotten.
     closed_logins: Vec<String>,
     /// That of the claim which the last inspection gave the target.
-    inspected: Option<Generation>,
+    pub(super) inspected: Option<Generation>,
+    sleepers: Sleepers,
 }
 
 impl Session {
     pub fn new(request: RbdRequest, status: Arc<Status>, commands: Sender<Command>) -> Self {
-        Self { request, status, commands, closed_logins: Vec::new(), inspected: None }
+        let (closed_logins, inspected, sleepers) = Default::default();
+        Self { request, status, commands, closed_logins, inspected, sleepers }
     }
 
     pub fn run(mut self, commands: &Receiver<Command>) {
@@ -83,24 +84,61 @@ impl Session {
     /// open: a standby would hold up `rbd` commands for as long as it was frozen or dead.
     fn try_refresh(&mut self) -> Result<(), Error> {
         let (handles, unwatched) = (self.handles().ok(), &mut None);
-        let image = match &handles {
-            Some(handles) => handles.image(),
-            None => unwatched.insert(Image::open_unwatched(&self.client()?)?),
+        let (image, is_new) = match &handles {
+            Some(handles) => (handles.image(), false),
+            None => {
+                let image = &*unwatched.insert(self.open(Image::open_unwatched)?);
+                (image, self.note_image(image)?)
+            }
         };
-        match handles {
-            Some(_) => self.note_size(image.bytes()?),
-            None => self.note_image(image)?,
-        }
         while let Some(address) = self.closed_logins.last() {
             fencing::forget(image, address)?;
             self.closed_logins.pop();
         }
-        let has_lock = handles.as_ref().is_some_and(|handles| handles.took_lock.load(Relaxed));
-        let inspection = inspect(image, has_lock)?;
-        if !has_lock {
-            self.status.state().tell(StorageEvent::Observed(inspection));
+        let inspection = match &handles {
+            Some(handles) => self.inspect_open(handles)?,
+            None => inspect(image, false)?,
+        };
+        if inspection.lock != LockState::Ours {
+            self.status.state().tell(StorageEvent::Observed(inspection.clone()));
+        }
+        self.sleepers.look(&self.request, image, &inspection.lock);
+        fitness::check_header(image)?;
+        if is_new || self.status.state().problem.is_some() {
+            fitness::check_data(image, self.request.is_raw)?;
         }
         Ok(())
+    }
+
+    /// Follows the image that the handles have open, and inspects it.
+    pub(super) fn inspect_open(&self, handles: &Handles) -> Result<Inspection, Error> {
+        let (image, guard) = (handles.image(), handles.guard());
+        guard.renew(image)?;
+        if image.reads_take_lock()? {
+            return Err(Error::Changed("the image has been given a journal".into()));
+        }
+        self.note_size(image.bytes()?)?;
+        let inspection = inspect(image, handles.took_lock.load(Relaxed))?;
+        if guard.has_seen_stranger(image)? && inspection.lock != LockState::Ours {
+            let lock = LockState::Stranger(LockOwner("an unknown address".into()));
+            self.status
+                .state()
+                .tell(StorageEvent::Observed(Inspection { lock, ..inspection.clone() }));
+        }
+        Ok(inspection)
+    }
+
+    /// If the image has been found before and is missing now, this tells what has become of it.
+    pub(super) fn open<T>(
+        &self,
+        open: impl FnOnce(&Arc<Client>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let client = self.client()?;
+        let known = self.status.state().image.as_ref().map(|image| image.id_in_pool.clone());
+        match (open(&client), known) {
+            (Err(error @ Error::NoImage(_)), Some(id)) => client.check_name(&id).and(Err(error)),
+            (opened, _) => opened,
+        }
     }
 
     fn client(&self) -> Result<Arc<Client>, Error> {
@@ -114,164 +152,96 @@ impl Session {
         Ok(client)
     }
 
-    fn handles(&self) -> Result<Arc<Handles>, Error> {
+    pub(super) fn handles(&self) -> Result<Arc<Handles>, Error> {
         self.status.state().handles.clone().ok_or(LOST)
     }
 
-    fn open_handles(&self) -> Result<Arc<Handles>, Error> {
+    pub(super) fn open_handles(&self) -> Result<Arc<Handles>, Error> {
         if let Ok(handles) = self.handles() {
             return Ok(handles);
         }
         let (commands, status) = (self.commands.clone(), Arc::downgrade(&self.status));
         // A volume that has stopped needs no notice.
-        let handles = Handles::open(&self.client()?, move |notice| match notice {
+        let notify = move |notice| match notice {
             Notice::HeaderChanged => drop(commands.send(Command::Refresh)),
             Notice::Closed(addresses) => drop(commands.send(Command::Forget(addresses))),
             Notice::Lost(error) => {
                 if let Some(status) = status.upgrade() {
-                    status.lose(&error);
+                    give_up(&status, &commands, &error);
                 }
             }
-        })?;
+        };
+        let handles = self.open(|client| Handles::open(client, notify))?;
         self.note_image(handles.image())?;
         self.status.state().handles = Some(handles.clone());
         Ok(handles)
     }
 
-    fn note_image(&self, image: &Image) -> Result<(), Error> {
-        image.check_settings()?;
-        let (id, identity, bytes) = (records::volume_id(image)?, image.identity()?, image.bytes()?);
+    /// Returns whether it is one that was not known.
+    fn note_image(&self, image: &Image) -> Result<bool, Error> {
+        let found = FoundImage {
+            id: records::volume_id(image)?,
+            identity: image.identity()?,
+            id_in_pool: image.id()?,
+            bytes: image.bytes()?,
+        };
         let mut state = self.status.state();
-        if state.image.as_ref().is_none_or(|known| known.id != id) {
-            log::info!("{}: found the image, which has {bytes} bytes", self.status.name);
+        let is_new = state.image.as_ref().is_none_or(|known| known.id != found.id);
+        if is_new {
+            log::info!("{}: found the image, which has {} bytes", self.status.name, found.bytes);
         }
-        state.image = Some(FoundImage { id, identity, bytes });
+        state.image = Some(found);
+        state.tell(StorageEvent::Resized);
+        Ok(is_new)
+    }
+
+    /// librbd would cut a write short at a new end, and give zeros if the image grew again.
+    fn note_size(&self, bytes: u64) -> Result<(), Error> {
+        let mut state = self.status.state();
+        if let Some(image) = &mut state.image {
+            if bytes < image.bytes {
+                let why =
+                    format!("the image has been shrunk from {} to {bytes} bytes", image.bytes);
+                return Err(Error::Changed(why));
+            }
+            image.bytes = bytes;
+        }
         state.tell(StorageEvent::Resized);
         Ok(())
     }
 
-    fn note_size(&self, bytes: u64) {
-        let mut state = self.status.state();
-        match &mut state.image {
-            Some(image) if bytes < image.bytes => log::error!(
-                "{}: it has been shrunk to {bytes} bytes under its clients; requests beyond that fail",
-                self.status.name
-            ),
-            Some(image) => image.bytes = bytes,
-            None => {}
+    /// After a failure, the next handles have a new client, which reads the configuration, the key and
+    /// the user's caps again.
+    pub(super) fn note_outcome(&self, error: Option<&Error>) {
+        let Some(error) = error else { return self.status.set_problem(None) };
+        match (error, self.handles().is_ok()) {
+            (Error::Blocklisted | Error::LockLost(_), _) | (Error::Changed(_), true) => {
+                return give_up(&self.status, &self.commands, error);
+            }
+            (Error::Unfit(_), _) | (_, false) => self.status.set_problem(Some(problem_of(error))),
+            (Error::OnlyReadable(_), true) => {}
+            (_, true) => return,
         }
-        state.tell(StorageEvent::Resized);
-    }
-
-    /// After a failure with nothing open, the next try has a new client, which reads the configuration
-    /// and the key again.
-    fn note_outcome(&self, error: Option<&Error>) {
-        match error {
-            None => self.status.set_problem(None),
-            Some(error @ (Error::Blocklisted | Error::LockLost(_))) => self.status.lose(error),
-            Some(_) if self.handles().is_ok() => {}
-            Some(error) => {
-                self.status.set_problem(Some(problem_of(error)));
-                let client = self.status.state().client.take();
-                drop(client);
-            }
-        }
-    }
-
-    fn take_step(&mut self, step: &StorageStep) -> StepOutcome {
-        let mut outcome = self.try_step(step);
-        match (&outcome, step) {
-            (Ok(_), StorageStep::Inspect) => self.note_outcome(None),
-            (Ok(_), _) => {}
-            (Err(error @ Error::Blocklisted), StorageStep::Inspect) => {
-                self.status.lose(error);
-                outcome = self.try_step(step);
-                self.note_outcome(outcome.as_ref().err());
-            }
-            // Closing the handles lets go too, as soon as the cluster allows it.
-            (Err(error), StorageStep::Unlock | StorageStep::Unlist) => self.status.lose(error),
-            (Err(error), _) => self.note_outcome(Some(error)),
-        }
-        match outcome {
-            // What it has found out was true of handles that have been lost since.
-            Ok(Some(_)) if self.handles().is_err() => Err(problem_of(&LOST)),
-            outcome => outcome.map_err(|error| problem_of(&error)),
-        }
-    }
-
-    /// Only an inspection opens the handles, so that no acquisition goes on with another login.
-    fn try_step(&mut self, step: &StorageStep) -> Result<Option<Inspection>, Error> {
-        match step {
-            StorageStep::Inspect => {
-                let handles = self.open_handles()?;
-                let inspection = inspect(handles.image(), handles.took_lock.load(Relaxed))?;
-                let claim = inspection.records.claim.record();
-                self.inspected = claim.map(|claim| claim.generation);
-                // A shared writer may be admitted without a new claim.
-                if inspection.lock == LockState::Ours
-                    && claim.and_then(ClaimRecord::claimant).is_none()
-                {
-                    enlist(&handles, Stage::Holding)?;
-                }
-                return Ok(Some(inspection));
-            }
-            StorageStep::StoreClaim(claim) => {
-                let handles = self.handles()?;
-                records::store_claim(handles.image(), claim)?;
-                enlist(&handles, Stage::Holding)?;
-            }
-            StorageStep::StoreEviction(client) => match self.handles() {
-                Ok(handles) => records::store_eviction(handles.image(), *client)?,
-                Err(_) => {
-                    records::store_eviction(&Image::open_unwatched(&self.client()?)?, *client)?
-                }
-            },
-            StorageStep::Enlist => {
-                let handles = self.handles()?;
-                fencing::check_turn(handles.image(), self.inspected)?;
-                enlist(&handles, Stage::Taking)?;
-            }
-            StorageStep::BreakLock(owner) => fencing::break_lock(self.handles()?.image(), owner)?,
-            StorageStep::Lock => {
-                let handles = self.handles()?;
-                fencing::take_lock(handles.open_writer()?)?;
-                handles.took_lock.store(true, Relaxed);
-            }
-            StorageStep::ShutOut => fencing::shut_out_others(self.handles()?.image())?,
-            StorageStep::Unlock => {
-                let handles = self.handles()?;
-                handles.took_lock.store(false, Relaxed);
-                handles.open_writer()?.unlock()?;
-            }
-            StorageStep::Unlist => {
-                let handles = self.handles()?;
-                handles
-                    .addresses
-                    .iter()
-                    .try_for_each(|own| records::unlist(handles.image(), own))?;
-                handles.is_listed.store(false, Relaxed);
-            }
-            StorageStep::Close => {
-                let handles = self.status.state().handles.take();
-                if let Some(handles) = handles {
-                    handles.close();
-                }
-            }
-        }
-        Ok(None)
+        let client = self.status.state().client.take();
+        drop(client);
     }
 }
 
-fn enlist(handles: &Handles, stage: Stage) -> Result<(), Error> {
-    handles.is_listed.store(true, Relaxed);
-    handles.addresses.iter().try_for_each(|own| records::enlist(handles.image(), own, stage))
+/// Ends the present connections. If the image has changed, a fresh look tells whether any can return.
+fn give_up(status: &Status, commands: &Sender<Command>, error: &Error) {
+    status.lose(error);
+    if let Error::Changed(_) = error {
+        let _ = commands.send(Command::Refresh);
+    }
 }
 
 /// Fails if the cluster and this login disagree on whether it has the lock. Even if the login has not
 /// been blocklisted, its writer is then of no use.
 fn inspect(image: &Image, took_lock: bool) -> Result<Inspection, Error> {
     match fencing::lock_state(image)? {
-        LockState::Missing if took_lock => Err(Error::LockLost("exclusive-lock has been disabled")),
+        _ if took_lock && !image.has_lock()? => {
+            Err(Error::LockLost("exclusive-lock has been disabled"))
+        }
         lock if took_lock != (lock == LockState::Ours) => {
             Err(Error::LockLost("it has been broken"))
         }

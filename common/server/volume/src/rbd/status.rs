@@ -27,6 +27,7 @@ pub struct FoundImage {
     pub id: VolumeId,
     /// The text that the id is the digest of.
     pub identity: String,
+    pub id_in_pool: String,
     pub bytes: u64,
 }
 
@@ -62,8 +63,13 @@ impl Status {
         }
         state.tell(StorageEvent::Lost(problem.clone()));
         drop(state);
-        if client.is_some() && problem.cause != Cause::Unreachable {
-            log::warn!("{}: {}; going on as a standby, with a new client", self.name, problem.why);
+        match error {
+            Error::Changed(why) if handles.is_some() => {
+                log::error!("{}: {why}; ending its connections", self.name);
+            }
+            Error::Changed(_) | Error::NoMonitor(_) => {}
+            _ if client.is_none() && handles.is_none() => {}
+            _ => log::warn!("{}: {error}; going on as a standby, with a new client", self.name),
         }
         close_elsewhere(move || drop((handles, client)));
     }
@@ -81,6 +87,8 @@ pub fn problem_of(error: &Error) -> Problem {
     let cause = match error {
         Error::NoMonitor(_) => Cause::Unreachable,
         Error::Locked | Error::LockMoving => Cause::Locked,
+        Error::NoPool(_) | Error::NoImage(_) | Error::NoSnapshot(_) => Cause::Unavailable,
+        Error::Unfit(_) | Error::Changed(_) => Cause::Unavailable,
         _ => Cause::System,
     };
     Problem { cause, why: error.to_string() }

@@ -1,0 +1,145 @@
+//! The targets and relays of a test.
+
+use std::time::Duration;
+
+use rustix::process::Signal;
+use serde_json::Value;
+use zcstore_client::{Access, Disk, DiskOptions, Error};
+use zcstore_harness::{Ended, PATIENCE, Process, unique_channel, wait_for};
+
+use crate::machine::Machine;
+use crate::rig::tool;
+
+pub struct Target {
+    pub process: Process,
+    pub machine: Machine,
+    pub address: String,
+    flags: String,
+    socket: String,
+}
+
+impl Target {
+    pub fn start(flags: &str, socket: String) -> Self {
+        let flags = format!("--listen-port 7420 --no-auth --admin-socket {socket} {flags}");
+        let machine = Machine::new();
+        let process = machine.start_target(&flags);
+        Self { address: process.address(), process, machine, flags, socket }
+    }
+
+    pub fn stop(&mut self, signal: Signal) -> Ended {
+        self.process.signal(signal);
+        self.process.wait()
+    }
+
+    pub fn start_again(&mut self) {
+        self.process = self.machine.start_target(&self.flags);
+        self.process.address();
+    }
+
+    pub fn admin(&self, command: &str) -> Ended {
+        self.start_admin(command).wait()
+    }
+
+    pub fn start_admin(&self, command: &str) -> Process {
+        Process::start("zcstore", format!("admin --socket {} {command}", self.socket).split(' '))
+    }
+
+    /// A connection to this volume, as `connections` shows it.
+    pub fn connection(&self, volume: &str) -> Option<Value> {
+        let listed = self.admin("connections --output-format json").exited(0).json();
+        listed["connections"].as_array()?.iter().find(|row| row["volume"] == volume).cloned()
+    }
+}
+
+pub struct Relay {
+    pub process: Process,
+    pub channel: String,
+}
+
+impl Relay {
+    pub fn new(targets: &[Target]) -> Self {
+        Self::on(unique_channel(), targets)
+    }
+
+    /// Kills it, and starts another on its channel.
+    pub fn restarted(self, targets: &[Target]) -> Self {
+        drop(self.process);
+        Self::on(self.channel, targets)
+    }
+
+    fn on(channel: String, targets: &[Target]) -> Self {
+        let flags = targets.iter().flat_map(|it| ["--target", &it.address]);
+        let process =
+            Process::start("comch_to_rdma", flags.chain(["--command-channel-name", &channel]));
+        process.prints("ready");
+        Self { process, channel }
+    }
+
+    /// The timeouts are the defaults, which are what finds a frozen target.
+    pub fn options(&self, access: Access) -> DiskOptions {
+        let mut options = DiskOptions::default();
+        (options.connection.channel, options.connection.access) = (self.channel.clone(), access);
+        options.reconnect_timeout = PATIENCE;
+        options
+    }
+
+    pub fn open(&self, access: Access) -> Result<Disk, Error> {
+        Disk::open(&self.options(access))
+    }
+
+    /// A disk that soon stops trying to reconnect.
+    pub fn open_impatiently(&self, access: Access) -> Disk {
+        let mut options = self.options(access);
+        options.reconnect_timeout = Duration::from_secs(3);
+        Disk::open(&options).unwrap()
+    }
+
+    pub fn take_over(&self) -> Result<Disk, Error> {
+        let mut options = self.options(Access::Exclusive);
+        options.take_over = true;
+        Disk::open(&options)
+    }
+
+    /// An export whose claim outlasts it. The paths of its files start with `stem`.
+    pub fn export(&self, stem: &str) -> Process {
+        let flags = format!(
+            "nbd --socket {stem}.socket --state {stem}.state --command-channel-name {}",
+            self.channel
+        );
+        let export = Process::start("zcstore", flags.split(' '));
+        export.prints("ready");
+        export
+    }
+
+    pub fn open_volume(&self, name: &str) -> Result<Disk, Error> {
+        let mut options = self.options(Access::Exclusive);
+        options.connection.volume = Some(name.into());
+        Disk::open(&options)
+    }
+
+    /// The paths of the first volume, as `zcstore status` shows them.
+    pub fn paths(&self) -> Vec<Value> {
+        let status = tool(&format!(
+            "status --interval 1ms --output-format json --command-channel-name {}",
+            self.channel
+        ));
+        status.exited(0).json()["volumes"][0]["paths"].as_array().cloned().unwrap_or_default()
+    }
+
+    pub fn wait_for_paths(&self, count: usize) {
+        wait_for("the paths", || {
+            (self.paths().iter().filter(|it| it["state"] != "unavailable").count() == count)
+                .then_some(())
+        });
+    }
+
+    /// Which of the targets is the only active one.
+    pub fn active(&self, targets: &[Target]) -> usize {
+        let path = wait_for("one active path", || {
+            let active: Vec<_> =
+                self.paths().into_iter().filter(|it| it["state"] == "active").collect();
+            <[_; 1]>::try_from(active).ok()
+        });
+        targets.iter().position(|it| path[0]["target"] == it.address).unwrap()
+    }
+}
