@@ -65,7 +65,7 @@ mod writers;
 
 pub use connection::Connection;
 pub use disk::{
-    Disk, DiskOptions, DiskOutages, DiskQueue, DiskStatus, LentFile, Segment, SegmentRequest,
+    Disk, DiskOptions, DiskOutages, DiskQueue, DiskStatus, LentFile, Memo, Segment, SegmentRequest,
     StateFile,
 };
 pub use disk_file::DiskFile;

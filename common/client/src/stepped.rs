@@ -14,7 +14,7 @@ use zcstore_transport::InitiatorChannel;
 
 use crate::dial::Dialer;
 pub use crate::disk::State;
-use crate::disk::{Command, Outcome, Purpose, Runner, poll_outcome};
+use crate::disk::{Command, Outcome, Parting, Purpose, Runner, poll_outcome};
 use crate::request::PoolSize;
 use crate::{
     Buffer, Connection, Disk, DiskOptions, DiskQueue, DiskStatus, Error, Geometry, Options,
@@ -100,6 +100,6 @@ impl SteppedDisk {
     /// As [`Disk::close`].
     pub fn close(self) -> Call<()> {
         let runner = self.disk.runner;
-        Call(runner.send(|reply| Command::Close { releases_claim: true, reply }), runner)
+        Call(runner.send(|reply| Command::Close { parting: Parting::Nothing, reply }), runner)
     }
 }

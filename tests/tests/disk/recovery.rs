@@ -90,7 +90,10 @@ fn a_state_file_stays_until_all_is_flushed_and_refuses_another_volume() {
     rig.restart_target(MEMORY);
     rig.contents();
     let error = open().unwrap_err();
-    assert!(error.cause() == Cause::OtherVolume && error.to_string().contains("remove"), "{error}");
+    assert!(
+        error.cause() == Cause::OtherVolume && error.to_string().contains("start afresh"),
+        "{error}"
+    );
 
     rig.restart_target(FILE);
     rig.contents();

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io;
 
 use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 
 use crate::host;
 use crate::rlimit::{MappingLimit, mapping_limits};
@@ -23,6 +24,7 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
                 Some(Errno::MFILE) => descriptor_fix(),
                 Some(Errno::NFILE) => "; raise the sysctl fs.file-max".into(),
                 Some(Errno::NOMEM) => memory_fix(),
+                Some(Errno::FBIG) => file_size_fix(),
                 _ => String::new(),
             };
             let kind = if fix.is_empty() { error.kind() } else { io::ErrorKind::OutOfMemory };
@@ -34,6 +36,21 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
 fn descriptor_fix() -> String {
     let limit = host::descriptor_limit();
     format!("; all {limit} descriptors are in use: raise `ulimit -n`, or LimitNOFILE under systemd")
+}
+
+/// Shared memory is a file too.
+fn file_size_fix() -> String {
+    getrlimit(Resource::Fsize).current.map_or(String::new(), |limit| {
+        format!(
+            "; files are limited to {limit} bytes: raise `ulimit -f`, or LimitFSIZE under systemd"
+        )
+    })
+}
+
+/// Fails as growing a file to `bytes` would, but without raising `SIGXFSZ`.
+pub fn check_file_size(bytes: usize) -> Result<(), Errno> {
+    let is_allowed = getrlimit(Resource::Fsize).current.is_none_or(|limit| bytes as u64 <= limit);
+    if is_allowed { Ok(()) } else { Err(Errno::FBIG) }
 }
 
 /// Names the limit that a mapping most likely ran into.

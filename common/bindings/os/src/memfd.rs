@@ -7,9 +7,9 @@ use std::sync::Arc;
 use rustix::fs::{self, MemfdFlags, OFlags, SealFlags};
 use rustix::io::Errno;
 
+use crate::disk::is_in_memory;
+use crate::error::check_file_size;
 use crate::{AccessLock, Doing};
-
-const TMPFS_MAGIC: fs::FsWord = 0x0102_1994;
 
 /// A part of a file that lives in memory. Clones share the descriptor.
 ///
@@ -35,6 +35,7 @@ impl MemoryFile {
     /// A new one, full of zeros. `name` shows in `/proc/PID/maps`.
     pub fn create(name: &str, bytes: usize) -> io::Result<Self> {
         let create = || {
+            check_file_size(bytes)?;
             let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
             fs::ftruncate(&fd, bytes as u64)?;
             fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
@@ -54,7 +55,7 @@ impl MemoryFile {
             ));
         }
         check_writable(&fd, seals)?;
-        if fs::fstatfs(&fd)?.f_type != TMPFS_MAGIC {
+        if !is_in_memory(&fs::fstatfs(&fd)?) {
             return Err(refuse("passed a memfd that is not on tmpfs".into()));
         }
         let size = fs::fstat(&fd)?.st_size as u64;

@@ -28,7 +28,7 @@ struct Mapping {
     bytes: usize,
     /// Whole pages, which for huge ones `munmap` does not work out by itself.
     mapped_bytes: usize,
-    /// Present exactly if the memory is borrowed.
+    /// Present exactly if the memory is borrowed, or is a locked file.
     guard: Option<SigbusGuard>,
     lock: Option<AccessLock>,
 }
@@ -123,13 +123,21 @@ impl Memory {
         headroom.doing(format_args!("map {bytes} bytes of memory"))
     }
 
-    /// The first `bytes` of a file that this user owns and this process has locked.
+    /// The first `bytes`, up to a page, of a file that this user owns and this process has locked.
+    ///
+    /// If the file system refuses a store, the memory [has faulted](Self::has_faulted) and becomes a
+    /// private copy. The file then gets the sticky bit, which takes no room, to show that it is stale.
     pub fn of_locked_file(file: &std::fs::File, bytes: usize) -> io::Result<Self> {
+        assert!(bytes <= rustix::param::page_size());
         // SAFETY: with no address given, `mmap` replaces nothing. If the file is truncated despite
         // its lock, an access raises `SIGBUS`, which ends the process and corrupts no memory.
         let start =
             unsafe { mm::mmap(ptr::null_mut(), bytes, READ_WRITE, MapFlags::SHARED, file, 0) };
-        Ok(Self(Mapping::adopt(start, bytes)?.into()))
+        let mut mapping = Mapping::adopt(start, bytes)?;
+        let (start, file) = (mapping.start.addr().get(), file.try_clone()?.into());
+        // SAFETY: this is the file's first page, and the mapping drops the guard before it unmaps that.
+        mapping.guard = Some(unsafe { SigbusGuard::of_own_file(start, file) });
+        Ok(Self(mapping.into()))
     }
 
     /// Whether it maps a [borrowed](MemoryFile::borrow) file.

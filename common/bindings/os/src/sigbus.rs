@@ -3,14 +3,19 @@
 //! Touching such a page raises `SIGBUS`: the file has been truncated, a huge page cannot be
 //! allocated, or the hardware has failed. The handler puts a page of zeros in its place and notes the fault, and the access is
 //! repeated. So whoever has touched a guarded mapping must ask for faults before it acts on that.
+//!
+//! A store to a file of our own raises it too, if a copy-on-write file system has no room. That page
+//! is replaced with a private copy.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, raise, sigaction};
+use rustix::fs::{Mode, fchmod};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 /// By first address. The handler may take this lock, since it does so only for a fault of its own
@@ -23,6 +28,7 @@ static PREVIOUS: OnceLock<SigHandler> = OnceLock::new();
 struct Guarded {
     end: usize,
     page_bytes: usize,
+    own_file: Option<OwnedFd>,
     has_faulted: Arc<AtomicBool>,
 }
 
@@ -39,6 +45,18 @@ impl SigbusGuard {
     /// `addresses` must be whole pages of `page_bytes` that stay mapped for as long as the guard
     /// lasts, and whose contents may change at any moment.
     pub unsafe fn new(addresses: Range<usize>, page_bytes: usize) -> Self {
+        Self::add(addresses, page_bytes, None)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::new`]. The page at `start` must map the first page of `file`.
+    pub unsafe fn of_own_file(start: usize, file: OwnedFd) -> Self {
+        let page_bytes = rustix::param::page_size();
+        Self::add(start..start + page_bytes, page_bytes, Some(file))
+    }
+
+    fn add(addresses: Range<usize>, page_bytes: usize, own_file: Option<OwnedFd>) -> Self {
         PREVIOUS.get_or_init(|| {
             let action =
                 SigAction::new(SigHandler::SigAction(handle), SaFlags::SA_ONSTACK, SigSet::empty());
@@ -48,7 +66,7 @@ impl SigbusGuard {
         let has_faulted = Arc::new(AtomicBool::new(false));
         guarded().insert(
             addresses.start,
-            Guarded { end: addresses.end, page_bytes, has_faulted: has_faulted.clone() },
+            Guarded { end: addresses.end, page_bytes, own_file, has_faulted: has_faulted.clone() },
         );
         Self { start: addresses.start, has_faulted }
     }
@@ -98,13 +116,22 @@ fn replace_page(address: *mut c_void) -> bool {
     else {
         return false;
     };
-    mapping.has_faulted.store(true, Ordering::SeqCst);
-    let page = address.map_addr(|it| it & !(mapping.page_bytes - 1));
-    let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::NORESERVE;
-    // SAFETY: the page is part of a guarded mapping, which the lock keeps from being unmapped, and
-    // whose users expect its contents to change.
-    unsafe {
-        mm::mmap_anonymous(page, mapping.page_bytes, ProtFlags::READ | ProtFlags::WRITE, flags)
+    let had_faulted = mapping.has_faulted.swap(true, Ordering::SeqCst);
+    let page = address.map_addr(|address| address & !(mapping.page_bytes - 1));
+    let (bytes, access) = (mapping.page_bytes, ProtFlags::READ | ProtFlags::WRITE);
+    let Some(file) = &mapping.own_file else {
+        let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::NORESERVE;
+        // SAFETY: the page is part of a guarded mapping, which the lock keeps from being unmapped,
+        // and whose users expect its contents to change.
+        return unsafe { mm::mmap_anonymous(page, bytes, access, flags) }.is_ok();
+    };
+    // A file that has been truncated or cannot be read would only fault again.
+    if rustix::io::pread(file, &mut [0], 0) != Ok(1) {
+        return false;
     }
-    .is_ok()
+    // Another thread may have met the same fault, and stored into the copy since.
+    had_faulted
+        || fchmod(file, Mode::SVTX | Mode::RUSR | Mode::WUSR).is_ok()
+            // SAFETY: as above, and the new page has the contents of the old.
+            && unsafe { mm::mmap(page, bytes, access, MapFlags::PRIVATE | MapFlags::FIXED, file, 0) }.is_ok()
 }

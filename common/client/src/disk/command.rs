@@ -44,9 +44,18 @@ pub enum Command {
     /// Waits for the peers' verdict on a file that has been added to the disk's.
     AwaitFile(Arc<Borrowed>, Reply<()>),
     Close {
-        releases_claim: bool,
+        parting: Parting,
         reply: Reply<()>,
     },
+}
+
+/// What a disk that closes leaves to a successor.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Parting {
+    ClaimAndState,
+    State,
+    /// Except for its state, if some change is unflushed.
+    Nothing,
 }
 
 pub type QueuePlan = (QueueId, Plan<dyn Requester<Request>>);

@@ -37,6 +37,8 @@ pub struct KnownVolume {
     pub cache: [u8; 16],
     /// A version 1 state file may have none.
     pub admission: Option<Admission>,
+    /// The client asked to write, and its first admission let it only read.
+    pub was_read_only: bool,
 }
 
 impl Identity {
@@ -68,6 +70,15 @@ impl Identity {
         Client { id: self.client, epoch: self.epoch, intent }
     }
 
+    /// What to ask for. A client that began as a reader has no right to write that it could resume.
+    pub fn present_access(&self) -> Access {
+        if self.volume.is_some_and(|was| was.was_read_only) {
+            Access::ReadOnly
+        } else {
+            self.access
+        }
+    }
+
     pub fn intent(&self, take_over: bool) -> Intent {
         match self.volume {
             Some(KnownVolume { admission: Some(admission), .. }) => Intent::Resume(admission),
@@ -85,11 +96,22 @@ impl Identity {
         is_clean: bool,
     ) -> Result<(), Error> {
         let (cache, admission) = (negotiated.lineage.cache, negotiated.admission);
+        let is_denied_writing =
+            negotiated.geometry.read_only && self.present_access() != Access::ReadOnly;
         let refuse =
             |cause, reason: &str| Err(Error::ended(&Fault::new(Role::Target, cause, reason)));
         match self.volume {
             Some(KnownVolume { admission: Some(was), .. }) if was.volume != admission.volume => {
                 refuse(Cause::OtherVolume, OTHER_VOLUME)
+            }
+            // The target checks this only for a client that it lets write.
+            Some(KnownVolume { admission: Some(was), .. })
+                if is_denied_writing && was.generation != admission.generation =>
+            {
+                refuse(
+                    Cause::OtherWriter,
+                    "has made the volume read-only, and it has had another writer",
+                )
             }
             Some(was) if was.cache != cache && !is_clean => refuse(
                 Cause::Rebooted,
@@ -101,7 +123,9 @@ impl Identity {
                 refuse(Cause::OtherVolume, &reason)
             }
             _ => {
-                self.volume = Some(KnownVolume { cache, admission: Some(admission) });
+                let was_read_only = self.volume.map_or(is_denied_writing, |was| was.was_read_only);
+                self.volume =
+                    Some(KnownVolume { cache, admission: Some(admission), was_read_only });
                 self.has_rebooted = false;
                 Ok(())
             }

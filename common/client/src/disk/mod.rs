@@ -34,7 +34,7 @@ use zcstore_protocol::control::channel::{Answer, Call};
 use zcstore_protocol::control::{Allocation, ClientId, Host, Run};
 
 use self::applicant::Applicant;
-pub(crate) use self::command::{Command, Outcome};
+pub(crate) use self::command::{Command, Outcome, Parting};
 use self::core::{Core, Phase};
 pub use self::lent_file::{LentFile, Segment};
 pub use self::options::DiskOptions;
@@ -44,7 +44,7 @@ pub use self::queue::DiskQueue;
 pub(crate) use self::runner::{Runner, poll_outcome};
 pub use self::segments::SegmentRequest;
 pub(crate) use self::session::Session;
-pub use self::state::{State, StateFile};
+pub use self::state::{Memo, State, StateFile};
 use crate::dial::Dialer;
 use crate::host::{new_client_id, this_host};
 use crate::request::PoolSize;
@@ -284,7 +284,13 @@ impl Disk {
     /// It does not flush. If nothing is unflushed and the target confirms the release and the close,
     /// it removes the state file. Without a connection, it fails if it leaves a claim behind.
     pub fn close(self) -> Result<(), Error> {
-        self.runner.ask(|reply| Command::Close { releases_claim: true, reply })
+        self.runner.ask(|reply| Command::Close { parting: Parting::Nothing, reply })
+    }
+
+    /// As [`close`](Self::close), but the state file stays. A successor then resumes only if this is
+    /// still the same volume, and nobody else has claimed or shared it since.
+    pub fn suspend(self) -> Result<(), Error> {
+        self.runner.ask(|reply| Command::Close { parting: Parting::State, reply })
     }
 }
 

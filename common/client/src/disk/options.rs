@@ -20,7 +20,7 @@ pub struct DiskOptions {
     /// admission, and needs [`Access::Exclusive`].
     pub take_over: bool,
     /// If the client in the state file cannot be resumed, warn and start as a new client rather
-    /// than fail. Set it only if the disk's users end with this process. An evicted client fails
+    /// than fail. Set it only if nothing still relies on what that client has read or written. An evicted client fails
     /// either way.
     pub start_afresh: bool,
     pub(crate) purpose: Purpose,

@@ -9,7 +9,7 @@ use std::thread::JoinHandle;
 use zcstore_os::{Pacer, Poller, spawn_thread};
 
 use super::applicant::Applicant;
-use super::command::{Command, Outcome, Reply};
+use super::command::{Command, Outcome, Parting, Reply};
 use super::connector::Connector;
 use super::core::{Core, Phase};
 use crate::Error;
@@ -126,7 +126,7 @@ impl Drop for Runner {
     fn drop(&mut self) {
         if self.may_wait {
             // Whoever wanted to know how it went has called `close`.
-            let _ = self.ask(|reply| Command::Close { releases_claim: false, reply });
+            let _ = self.ask(|reply| Command::Close { parting: Parting::ClaimAndState, reply });
         }
         if let Place::Thread(thread, should_stop) = &mut self.place {
             should_stop.store(true, Ordering::Release);

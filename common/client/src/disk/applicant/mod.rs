@@ -6,7 +6,9 @@
 use std::fmt::Display;
 
 use zcstore_protocol::control::channel::Call;
-use zcstore_protocol::control::{Cause, ClientId, Features, Host, Intent, Role, Text, shown_name};
+use zcstore_protocol::control::{
+    Cause, ClientId, Fault, Features, Host, Intent, Role, Text, shown_name,
+};
 
 use super::identity::Identity;
 use super::options::{DiskOptions, Purpose};
@@ -28,6 +30,8 @@ pub struct Applicant {
     is_releasing: bool,
     /// It had no claim at the start, and no attempt since can have been given one.
     is_claim_ruled_out: bool,
+    /// Its latest admission gave it a lasting claim that it did not resume.
+    has_new_claim: bool,
     /// Whether a power cut would leave all that the next attempt relies on.
     is_synced: bool,
 }
@@ -53,6 +57,7 @@ impl Applicant {
             may_start_afresh: options.start_afresh,
             is_releasing: false,
             is_claim_ruled_out: !identity.may_hold_claim,
+            has_new_claim: false,
             // A predecessor may have been killed between saving and syncing.
             is_synced: false,
             state,
@@ -76,6 +81,10 @@ impl Applicant {
             None if options.start_afresh && applicant.state.durability().has_failed() => {
                 applicant.abandon("a flush had failed, so data may have been lost", Cause::Io)?
             }
+            // The volume may have become writable.
+            None if options.start_afresh && identity.present_access() != access => {
+                applicant.start_afresh()
+            }
             None => {}
         }
         Ok(applicant)
@@ -85,14 +94,18 @@ impl Applicant {
         self.is_releasing
     }
 
+    pub fn has_new_claim(&self) -> bool {
+        self.has_new_claim
+    }
+
     pub fn intent(&self) -> Intent {
         self.identity.intent(self.options.take_over && !self.is_releasing)
     }
 
     /// Starts an attempt to connect, and returns its `Open`.
     pub fn next_attempt(&mut self) -> Result<Call, Error> {
-        let Identity { access, may_hold_claim, .. } = self.identity;
-        if self.host.keeps_id && access == Access::Exclusive && !may_hold_claim {
+        let access = self.identity.present_access();
+        if self.host.keeps_id && access == Access::Exclusive && !self.identity.may_hold_claim {
             self.state.set_volume_name(&self.volume_name());
             (self.identity.may_hold_claim, self.is_synced) = (true, false);
         }
@@ -129,6 +142,10 @@ impl Applicant {
         if self.is_releasing {
             return Ok(());
         }
+        if self.intent() == Intent::TakeOver && negotiated.geometry.read_only {
+            let reason = "lets this client only read the volume, so it has taken nothing over";
+            return Err(Error::ended(&Fault::new(Role::Target, Cause::ReadOnly, reason)));
+        }
         let (was_resuming, name) = (matches!(self.intent(), Intent::Resume(_)), self.volume_name());
         self.identity.admit(
             negotiated,
@@ -137,12 +154,13 @@ impl Applicant {
         )?;
         // Starting afresh now could take the volume over a second time.
         self.may_start_afresh &= was_resuming;
+        self.has_new_claim = negotiated.has_lasting_claim && !was_resuming;
         self.is_claim_ruled_out = false;
         self.state.save(&self.identity);
         // The old name may no longer lead to the claim.
         if self.identity.may_hold_claim && self.state.volume_name() != name {
             self.state.set_volume_name(&name);
-            self.sync_or_warn();
+            self.sync_or_report("its claim may have to be released by hand");
         }
         Ok(())
     }
@@ -156,6 +174,12 @@ impl Applicant {
     pub fn on_released(&mut self) {
         self.identity.may_hold_claim = false;
         self.forget_volume();
+    }
+
+    /// The disk has been closed, and has released its claim if it had one.
+    pub fn on_closed(&mut self) {
+        self.identity.may_hold_claim = false;
+        self.state.save(&self.identity);
     }
 
     /// Waiting will not cure `error`, and the disk has had no connection yet. It fails unless there
@@ -184,13 +208,16 @@ impl Applicant {
                 let (was, is) = (self.state.volume_name(), self.volume_name());
                 if cause == Cause::OtherVolume && self.identity.may_hold_claim && was != is {
                     let [was, is] = [&was, &is].map(|name| shown_name(name.as_str()));
-                    return self.abandon(format_args!("its volume was '{was}', not '{is}'"), cause);
+                    return self.abandon(
+                        format_args!("its volume was '{was}', not '{is}'"),
+                        Cause::Invalid,
+                    );
                 }
                 return self.abandon(&error, cause);
             }
             _ => {
                 self.withdraw();
-                return Err(error);
+                return Err(self.with_doubt(error));
             }
         }
         self.on_released();
@@ -214,7 +241,21 @@ impl Applicant {
         self.identity.fault = Some(cause);
         self.state.save(&self.identity);
         // An eviction, and an id that is another's, still count after a power cut.
-        self.sync_or_warn();
+        self.sync_or_report("it may ask for the volume again");
+    }
+
+    /// Adds that a take-over which got no clear answer may have happened all the same.
+    fn with_doubt(&self, mut error: Error) -> Error {
+        let is_in_doubt = self.intent() == Intent::TakeOver && !retry::admits_nobody(&error);
+        if is_in_doubt
+            && let Error::Ended { reason, cause: Cause::TimedOut | Cause::Unreachable, .. } =
+                &mut error
+        {
+            reason.push_str(
+                "; the old writer may have been ended all the same, so take the volume over again",
+            );
+        }
+        error
     }
 
     /// The disk cannot be opened. A client that no target knows need not be remembered.
@@ -232,18 +273,14 @@ impl Applicant {
     fn abandon(&mut self, why: impl Display, cause: Cause) -> Result<(), Error> {
         if !std::mem::take(&mut self.may_start_afresh) || cause == Cause::Evicted {
             let name = self.state.name();
-            let is_anothers = matches!(
-                cause,
-                Cause::Evicted | Cause::TakenOver | Cause::OtherWriter | Cause::Superseded
-            );
-            let advice = match self.identity.may_hold_claim && !is_anothers {
-                true => ". If its claim is left behind, the next writer has to take that over",
-                false => "",
+            let reason = match cause {
+                Cause::Evicted => format!(
+                    "cannot resume the client in {name}: {why}; to start as a new client, remove {name}"
+                ),
+                _ => format!(
+                    "cannot resume the client in {name}, which can only start afresh: {why}"
+                ),
             };
-            let reason = format!(
-                "cannot resume the client in {name}: {why}; to start as a new client, remove \
-                 {name}{advice}"
-            );
             return Err(Error::State { reason, cause });
         }
         log::warn!("starting as a new client, since the last one cannot be resumed: {why}");
@@ -287,9 +324,10 @@ impl Applicant {
         (self.is_releasing, self.is_synced) = (false, false);
     }
 
-    fn sync_or_warn(&self) {
+    /// For what the target enforces or records too, so that a failure here puts no data at risk.
+    fn sync_or_report(&self, after_power_cut: &str) {
         if let Err(error) = self.state.sync(&self.identity) {
-            log::warn!("{error}");
+            log::error!("{error}; if this client's machine loses power, {after_power_cut}");
         }
     }
 

@@ -60,6 +60,17 @@ fn a_client_is_resumed_unless_something_has_changed() {
 }
 
 #[test]
+fn a_take_over_that_timed_out_says_that_it_may_have_happened() {
+    for (cause, is_in_doubt) in [(Cause::TimedOut, true), (Cause::Denied, false)] {
+        let options = DiskOptions { take_over: true, ..options("a", Access::Exclusive) };
+        let mut applicant = start(&State::in_memory().unwrap(), &options, NEW, 0).unwrap();
+        attempt(&mut applicant);
+        let refusal = applicant.on_refusal(Error::ended(&Fault::new(Role::Target, cause, "fails")));
+        assert_eq!(refusal.unwrap_err().to_string().contains("may have been ended"), is_in_doubt);
+    }
+}
+
+#[test]
 fn power_cuts_keep_the_id_and_never_repeat_an_epoch() {
     let (state, mut sent) = (State::on_simulated_disk().unwrap(), Vec::new());
     for boot in 0..4 {

@@ -12,7 +12,7 @@ use zcstore_protocol::control::{Blob, Cause};
 use zcstore_protocol::{Depth, QueueId, RegionId};
 
 use super::channel::Channel;
-use crate::disk::command::{Command, QueueCommand, Reply};
+use crate::disk::command::{Command, Parting, QueueCommand, Reply};
 use crate::disk::core::Core;
 use crate::disk::exclusion::Exclusion;
 use crate::disk::lent_file::Borrowed;
@@ -54,7 +54,7 @@ pub enum Progress {
     /// All of the disk's memory has been lent, so the queues can have the connection.
     Ready,
     Close {
-        releases_claim: bool,
+        parting: Parting,
         reply: Reply<()>,
     },
 }
@@ -107,10 +107,10 @@ impl Attachment {
                 self.on_queue_command(command)?;
             } else if self.is_published
                 && !self.channel.is_awaiting()
-                && let Some(Command::Close { releases_claim, reply }) =
+                && let Some(Command::Close { parting, reply }) =
                     backlog.pop_front_if(|command| matches!(command, Command::Close { .. }))
             {
-                return Ok(Progress::Close { releases_claim, reply });
+                return Ok(Progress::Close { parting, reply });
             } else if self.task.is_some() {
                 return Ok(Progress::Waiting);
             } else if let Some((id, reply)) = self.queues_to_close.pop_front() {

@@ -16,7 +16,7 @@ use zcstore_protocol::control::{Cause, Fault, Features, Role};
 use self::attachment::{Attachment, Progress};
 use self::channel::Channel;
 use super::applicant::Applicant;
-use super::command::{Command, Reply};
+use super::command::{Command, Parting, Reply};
 use super::core::{Core, Phase};
 use super::health::Health;
 use super::session::Negotiated;
@@ -49,7 +49,7 @@ enum Step {
 /// Why a connection is being closed.
 enum Closure {
     /// The disk is being closed, or else dropped.
-    Asked { is_final: bool, reply: Reply<()> },
+    Asked { parting: Parting, reply: Reply<()> },
     /// It was opened only to release its claim.
     OldClaim,
     /// The disk must not use it.
@@ -183,14 +183,16 @@ impl Connector {
             Step::Attached(mut attachment) => match attachment.poll(&mut self.backlog, now) {
                 Ok(Progress::Waiting) => return Break(Step::Attached(attachment)),
                 Ok(Progress::Ready) => self.publish(attachment),
-                Ok(Progress::Close { releases_claim, reply }) => {
-                    let releases =
-                        releases_claim && attachment.session.negotiated.has_lasting_claim;
-                    self.close(
-                        attachment.channel,
-                        releases,
-                        Closure::Asked { is_final: releases_claim, reply },
-                    )
+                Ok(Progress::Close { parting, reply }) => {
+                    let releases = parting != Parting::ClaimAndState
+                        && attachment.session.negotiated.has_lasting_claim;
+                    self.close(attachment.channel, releases, Closure::Asked { parting, reply })
+                }
+                // Nobody would come back for the claim of a disk that could not be opened.
+                Err(error @ (Error::Resources(_) | Error::Refused { .. }))
+                    if self.is_opening() && self.applicant.has_new_claim() =>
+                {
+                    self.close(attachment.channel, true, Closure::Unfit(error))
                 }
                 Err(error) => {
                     let was_published = attachment.is_published;
@@ -298,9 +300,12 @@ impl Connector {
         channel.end();
         self.ended.push(channel);
         match (closure, outcome) {
-            (Closure::Asked { is_final, reply }, outcome) => {
-                if is_final && outcome.is_ok() && self.core.state.durability().is_clean() {
-                    self.core.state.remove_file();
+            (Closure::Asked { parting, reply }, outcome) => {
+                if parting != Parting::ClaimAndState && outcome.is_ok() {
+                    self.applicant.on_closed();
+                    if parting == Parting::Nothing && self.core.state.durability().is_clean() {
+                        self.core.state.remove_file();
+                    }
                 }
                 let step = self.stop(outcome.clone().err().unwrap_or_else(|| self.core.closed()));
                 reply.send(outcome);

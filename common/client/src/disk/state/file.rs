@@ -1,23 +1,18 @@
 //! Creating, checking and locking a state file.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Read};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{StatFs, fstatfs};
-use zcstore_os::{Memory, UserId, outwait_predecessor};
+use rustix::fs::{Mode, fstatfs};
+use zcstore_os::disk::is_in_memory;
+use zcstore_os::{Doing, Memory, UserId, outwait_predecessor};
 use zcstore_protocol::control::Cause;
+use zerocopy::IntoBytes;
 
 use super::layout::{self, FILE_BYTES, FIRST_VERSION, MAGIC, VERSION, VERSION_WORD};
 use crate::Error;
-
-const TMPFS_MAGIC: u32 = 0x0102_1994;
-const RAMFS_MAGIC: u32 = 0x8584_58F6;
-
-pub fn is_persistent(system: &StatFs) -> bool {
-    !matches!(system.f_type as u32, TMPFS_MAGIC | RAMFS_MAGIC)
-}
 
 pub fn failure(path: &Path, error: &io::Error) -> Error {
     let cause = match error.kind() {
@@ -43,8 +38,20 @@ impl LockedFile {
         outwait_predecessor(|| open(path))
     }
 
-    /// Syncs its contents and its name.
-    pub fn sync(&self) -> io::Result<()> {
+    /// Whether its last owner's mapping stopped being the file.
+    pub fn is_stale(&self) -> bool {
+        let mode = self.file.metadata().map(|found| Mode::from_raw_mode(found.mode()));
+        mode.map_or(true, |mode| mode.contains(Mode::SVTX))
+    }
+
+    /// This also takes away the mark of a stale file.
+    pub fn make_private(&self) -> io::Result<()> {
+        self.file.set_permissions(Permissions::from_mode(0o600))
+    }
+
+    /// Syncs its name and its contents, which are first replaced if there is a newer `copy`.
+    pub fn sync(&self, copy: Option<&[u64]>) -> io::Result<()> {
+        copy.map_or(Ok(()), |words| write(&self.file, words.as_bytes()))?;
         let Some(folder) = self.path.parent().filter(|_| self.is_persistent) else { return Ok(()) };
         self.file.sync_all()?;
         File::open(folder)?.sync_all()
@@ -76,7 +83,7 @@ fn open(path: &Path) -> io::Result<(LockedFile, Memory)> {
     };
     // Whoever reads the client id can use the claim.
     let file = File::options().read(true).write(true).create(is_new).mode(0o600).open(path)?;
-    let is_persistent = is_persistent(&fstatfs(&file)?);
+    let is_persistent = !is_in_memory(&fstatfs(&file)?);
     let locked = LockedFile { file, path: std::path::absolute(path)?, is_persistent };
     let file = &locked.file;
     // A lock on some other file, however brief, could turn its rightful user away.
@@ -90,7 +97,7 @@ fn open(path: &Path) -> io::Result<(LockedFile, Memory)> {
         }
     }
     if file.metadata()?.len() == 0 {
-        fill(file).inspect_err(|_| _ = file.set_len(0))?;
+        fill(&locked).inspect_err(|_| _ = file.set_len(0))?;
     }
     check(file)?;
     unshare(file)?;
@@ -99,17 +106,21 @@ fn open(path: &Path) -> io::Result<(LockedFile, Memory)> {
 }
 
 /// Every byte is written, so that a full disk fails here and not in a store to the mapping.
-fn fill(file: &File) -> io::Result<()> {
-    file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
-    file.write_all_at(&layout::empty_file(), 0)?;
-    file.sync_data()
+fn fill(locked: &LockedFile) -> io::Result<()> {
+    locked.make_private()?;
+    write(&locked.file, &layout::empty_file())?;
+    locked.file.sync_data()
+}
+
+fn write(file: &File, bytes: &[u8]) -> io::Result<()> {
+    file.write_all_at(bytes, 0).doing("write it")
 }
 
 /// A block that a copy of the file shares needs new room at its next change.
 fn unshare(file: &File) -> io::Result<()> {
     let mut bytes = [0; FILE_BYTES];
     file.read_exact_at(&mut bytes, 0)?;
-    file.write_all_at(&bytes, 0)
+    write(file, &bytes)
 }
 
 /// Accepts an empty file, or a whole state file of a known version.

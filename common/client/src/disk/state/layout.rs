@@ -25,9 +25,12 @@ pub const FLUSHED: usize = 6;
 pub const REGISTRANT: usize = 7;
 pub const CHANGES: usize = 8;
 pub const NAME_LENGTH: usize = 9;
+/// One more than the length of the program's memo, or 0 if there is none.
+pub const MEMO_END: usize = 10;
 pub const RECORDS: [usize; 2] = [32, 64];
 /// The name of the volume on which the client may hold a claim.
 pub const NAME: std::ops::Range<usize> = 128..256;
+pub const MEMO: std::ops::Range<usize> = 256..512;
 
 const _: () = assert!(8 * (NAME.end - NAME.start) >= zcstore_protocol::limits::MAX_TEXT_BYTES);
 
@@ -39,6 +42,7 @@ const HAS_ADMISSION: u8 = 2;
 const HAS_FAULT: u8 = 8;
 const MAY_HOLD_CLAIM: u8 = 16;
 const HAS_REBOOTED: u8 = 32;
+const WAS_READ_ONLY: u8 = 64;
 
 const ACCESSES: [Access; 3] = [Access::ReadWrite, Access::ReadOnly, Access::Exclusive];
 
@@ -82,8 +86,9 @@ pub fn encode(identity: &Identity) -> RecordWords {
         record.flags |= HAS_FAULT;
         record.fault = cause.into();
     }
-    if let Some(KnownVolume { cache, admission }) = identity.volume {
+    if let Some(KnownVolume { cache, admission, was_read_only }) = identity.volume {
         (record.flags, record.cache) = (record.flags | HAS_VOLUME, cache);
+        record.flags |= if was_read_only { WAS_READ_ONLY } else { 0 };
         if let Some(Admission { volume, epoch, generation }) = admission {
             (record.flags, record.volume) = (record.flags | HAS_ADMISSION, volume.0);
             (record.admitted_epoch, record.generation) = (epoch.0, generation.0);
@@ -109,7 +114,11 @@ pub fn decode(words: RecordWords) -> Option<Identity> {
         epoch: Epoch(record.epoch),
         access: *ACCESSES.get(usize::from(record.access))?,
         boot: BootId(record.boot),
-        volume: has(HAS_VOLUME).then_some(KnownVolume { cache: record.cache, admission }),
+        volume: has(HAS_VOLUME).then_some(KnownVolume {
+            cache: record.cache,
+            admission,
+            was_read_only: has(WAS_READ_ONLY),
+        }),
         fault: has(HAS_FAULT).then_some(Cause::from(record.fault)),
         may_hold_claim: has(MAY_HOLD_CLAIM),
         has_rebooted: has(HAS_REBOOTED),

@@ -4,6 +4,8 @@
 mod access;
 mod file;
 mod layout;
+mod memo;
+mod stale;
 #[cfg(test)]
 mod tests;
 
@@ -11,11 +13,13 @@ use std::path::Path;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use zcstore_os::disk::is_in_memory;
 use zcstore_os::{Memory, MemoryFile};
 use zcstore_protocol::control::Text;
 use zerocopy::IntoBytes;
 
 use self::file::LockedFile;
+pub use self::memo::Memo;
 use super::durability::Durability;
 use super::identity::Identity;
 use crate::Error;
@@ -37,15 +41,23 @@ impl StateFile {
         let (file, words) = LockedFile::open(path).map_err(|error| file::failure(path, &error))?;
         let state = State::new(words, Storage::File(file));
         let damaged = file::unfit("it is damaged; remove it to start afresh");
-        state.identity().map_err(|Damaged| file::failure(path, &damaged))?;
+        let saved = state.identity().map_err(|Damaged| file::failure(path, &damaged))?;
         // This migrates version 1. It must stay the same file, which bears the access locks.
         state.words.word(layout::VERSION_WORD).store(layout::VERSION, Release);
+        if let Some(file) = state.file().filter(|file| file.is_stale()) {
+            state.catch_up(file, saved).map_err(|error| file::failure(path, &error))?;
+        }
         Ok(Self(state))
+    }
+
+    /// The program's own part of the file, which stays locked for as long as the result lasts.
+    pub fn memo(&self) -> Memo {
+        Memo(self.0.clone())
     }
 
     /// Whether a state file at or in `path`, which must exist, would outlast a reboot.
     pub fn is_persistent_at(path: impl AsRef<Path>) -> bool {
-        rustix::fs::statfs(path.as_ref()).is_ok_and(|system| file::is_persistent(&system))
+        rustix::fs::statfs(path.as_ref()).is_ok_and(|system| !is_in_memory(&system))
     }
 }
 
@@ -166,7 +178,8 @@ impl State {
         match &*self.storage {
             Storage::Memory => {}
             Storage::File(file) => {
-                file.sync().map_err(|error| file::failure(&file.path, &error))?
+                let copy = self.words.has_faulted().then(|| self.load_all());
+                file.sync(copy.as_deref()).map_err(|error| file::failure(&file.path, &error))?
             }
             Storage::SimulatedDisk(synced) => *lock(synced) = self.load_all(),
         }

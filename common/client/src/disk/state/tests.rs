@@ -42,6 +42,25 @@ fn a_successor_finds_what_was_saved_last() {
 }
 
 #[test]
+fn a_memo_is_kept_unless_the_file_has_missed_changes() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("state");
+    saved_file(&path);
+    let mut last = None;
+    for words in [vec![7; Memo::MAX_WORDS], vec![], vec![1, 2]] {
+        let mut memo = StateFile::open(&path).unwrap().memo();
+        assert_eq!(memo.get(), last.replace(words.clone()));
+        memo.set(&words);
+    }
+
+    fs::set_permissions(&path, PermissionsExt::from_mode(0o1600)).unwrap();
+    let file = StateFile::open(&path).unwrap();
+    assert_eq!((file.memo().get(), file.0.durability().is_clean()), (None, false));
+    assert!(file.0.identity().unwrap().unwrap().epoch.0 > admitted().epoch.0 + 1_000_000);
+    assert!(!file.0.file().unwrap().is_stale());
+}
+
+#[test]
 fn a_wrong_file_is_refused_and_left_alone() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("state");
@@ -130,7 +149,7 @@ fn version_1_is_migrated_in_place_with_or_without_an_admission() {
         let client = ClientId(id(0x52626489298136be564f3ca74cdab414));
         let expected = Identity {
             epoch: Epoch(1),
-            volume: Some(KnownVolume { cache: boot, admission }),
+            volume: Some(KnownVolume { cache: boot, admission, was_read_only: false }),
             ..Identity::new(client, crate::Access::Exclusive, BootId(boot))
         };
         assert_eq!((state.identity(), state.capacity()), (Ok(Some(expected)), 8 << 20));
