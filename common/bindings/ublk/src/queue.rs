@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::io;
+use std::mem::ManuallyDrop;
 use std::os::fd::AsRawFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -65,7 +66,15 @@ impl QueueRing {
             .setup_taskrun_flag()
             .setup_single_issuer()
             .build(device.depth.into());
-        ring.map(Self).doing("create an io_uring")
+        let ring = ring.doing("create an io_uring")?;
+        // Whoever leaves a mount namespace last unmounts its file systems, and waits for their writes. A
+        // dying server does that before it lets go of its device, which then nobody could serve. The
+        // kernel ends a ring later, on a thread of its own, so this has that thread leave last.
+        let namespace = File::open("/proc/self/ns/mnt").doing("open /proc/self/ns/mnt")?;
+        ring.submitter()
+            .register_files(&[namespace.as_raw_fd()])
+            .doing("hold the mount namespace")?;
+        Ok(Self(ring))
     }
 }
 
@@ -120,10 +129,7 @@ impl Queue {
             is_stopped: false,
         };
         (0..depth).for_each(|tag| queue.push(abi::FETCH_REQ, Tag(tag), 0));
-        // The device has no requests before it is started or recovered, so a completion is a refusal.
-        if queue.ring.submit().doing("fetch ublk requests")? < depth.into()
-            || !queue.ring.completion().is_empty()
-        {
+        if queue.ring.submit().doing("fetch ublk requests")? < depth.into() || queue.is_refused() {
             return Err(io::Error::other("the kernel does not let this process serve the queue"));
         }
 
@@ -142,6 +148,13 @@ impl Queue {
         };
         queue.descriptors = NonNull::new(mapped.doing("map a ublk queue")?.cast());
         Ok(queue)
+    }
+
+    /// Whether a command has failed. Other completions are requests, which newer kernels send as soon as
+    /// the queues of a device that is being recovered are served.
+    fn is_refused(&mut self) -> bool {
+        // Dropping it would take the entries off the ring.
+        ManuallyDrop::new(self.ring.completion()).any(|entry| entry.result() < 0)
     }
 
     /// Passes on what has been completed, and lets the kernel hand over new requests. It makes no system
