@@ -1,10 +1,11 @@
 //! An export keeps its state file and its claim for as long as its guest needs them, and no longer.
 
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use rustix::process::Signal;
 use zcstore_harness::virtio::Frontend;
-use zcstore_harness::{PATIENCE, Process, Wire};
+use zcstore_harness::{PATIENCE, Process, Wire, wait_for};
 
 use crate::rig::{FILE, MEMORY, REBOOTED};
 use crate::vm::{Export, Vm};
@@ -57,11 +58,36 @@ fn a_guest_that_exits_while_no_export_runs_is_not_waited_for() {
     export.restart_target();
     export.rig.contents();
     export.start_successor();
-    export.process.wait().exited(1).logged("another volume");
+    export.process.wait().exited(1).logged("another volume").logged("--start-afresh");
 
     drop(guest);
     export.start_successor();
     export.process.logs("starting as a new client");
+    assert_stop_frees_volume(&mut export);
+}
+
+#[test]
+fn a_guest_that_does_not_come_back_is_reported_until_it_does() {
+    let mut export = Export::new(Wire::Shm, FILE, "--control-timeout 3s");
+    let shows = |export: &Export, value| {
+        let gauge = || export.process.metric("zcstore_export_guest_missing");
+        wait_for("the gauge", || (gauge() == Some(value)).then_some(()))
+    };
+    shows(&export, 0.0);
+    let mut vm = Vm::boot(&export);
+    export.replace(Signal::TERM).exited(0);
+    assert!(export.process.logs("has not reconnected").contains("ERROR"));
+    shows(&export, 1.0);
+    vm.reconnect(&export);
+    shows(&export, 0.0);
+}
+
+#[test]
+fn an_operator_can_give_a_guest_up() {
+    let mut export = Export::new(Wire::Shm, FILE, "");
+    let _hung = Vm::boot(&export);
+    export.flags += " --start-afresh";
+    export.replace(Signal::TERM).exited(0);
     assert_stop_frees_volume(&mut export);
 }
 
@@ -107,7 +133,7 @@ fn an_export_that_fails_to_start_keeps_its_state_only_for_a_guest() {
 fn a_state_file_beside_the_socket_is_moved_once_nothing_can_reach_the_guests_memory() {
     let mut export = Export::new(Wire::Shm, FILE, "");
     export.process.stop().exited(0);
-    // As an earlier release leaves it: beside the socket, and with no note of the guest.
+    // As an earlier release leaves it: beside the socket, and with no memo of the guest.
     let old = export.socket().with_extension("state");
     export.process = Process::spawn(export.command().arg("--state").arg(&old));
     export.process.prints("ready");
@@ -116,7 +142,7 @@ fn a_state_file_beside_the_socket_is_moved_once_nothing_can_reach_the_guests_mem
     export.rig.servers.target.freeze();
     export.process.signal(Signal::KILL);
     export.process.wait();
-    std::fs::remove_file(old.with_added_extension("guest")).unwrap();
+    std::fs::File::options().write(true).open(&old).unwrap().write_all_at(&[0; 8], 80).unwrap();
 
     let mut impatient = Process::spawn(export.command().args(["--control-timeout", "100ms"]));
     impatient.wait().exited(1).logged("can still reach its memory");

@@ -45,6 +45,46 @@ fn the_configuration_follows_the_volume_and_the_flags() {
 }
 
 #[test]
+fn a_serial_number_that_two_volumes_would_have_is_refused_unless_a_guest_has_it() {
+    const START: &str = "customer-database-vo";
+    let mut export = Export::new(Wire::Shm, FILE, "");
+    export.process.stop().exited(0);
+    let serve = |rig: &mut Rig, endings: &[&str]| {
+        let volume = |end| format!("[[volume]]\nname = '{START}{end}'\nfile = '{end}.img'\n");
+        endings.iter().for_each(|end| {
+            let image = rig.folder.path(&format!("{end}.img"));
+            std::fs::File::options()
+                .append(true)
+                .create(true)
+                .open(image)
+                .unwrap()
+                .set_len(1 << 20)
+                .unwrap();
+        });
+        rig.folder.write("target.toml", String::from_iter(endings.iter().map(volume)).as_bytes());
+        rig.restart_target("--config target.toml");
+        let volume = format!("status --interval 1ms --volume {START}{}", endings[0]);
+        wait_for("the target", || rig.run(&volume).stdout.contains(START).then_some(()));
+    };
+    serve(&mut export.rig, &["lume-1"]);
+    export.flags += &format!(" --volume {START}lume-1");
+    export.start_successor();
+    export.process.prints("ready");
+    let mut vm = Vm::boot(&export);
+
+    serve(&mut export.rig, &["lume-1", "lume-2"]);
+    export.replace(Signal::KILL);
+    vm.reconnect(&export);
+    assert_eq!(vm.queue.run(VIRTIO_BLK_T_GET_ID, 0, &[(DATA, 20)]), OK);
+    assert_eq!(vm.ram.read(DATA, 20), START.as_bytes());
+
+    let second = format!("vhost --socket second --volume {START}lume-2");
+    export.rig.run(&second).exited(2).logged("--serial").logged("lume-1");
+    assert!(!export.rig.folder.path("second.state").exists());
+    Process::spawn(&mut export.rig.tool(&format!("{second} --serial two"))).prints("ready");
+}
+
+#[test]
 fn a_shared_export_offers_no_sector_that_is_part_of_a_block() {
     for (block, flags, fix) in [
         ("4K", "--logical-block-size 2K", "leave --logical-block-size out"),

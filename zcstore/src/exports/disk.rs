@@ -5,18 +5,19 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use zcstore_cli::say_ready;
-use zcstore_client::{Access, Disk, DiskOptions, DiskStatus, Request};
+use zcstore_client::{Access, Cause, Disk, DiskOptions, DiskStatus, Error, Request};
 use zcstore_client_flags::blame_flags;
 
 use super::health::HealthPage;
 use super::state::State;
+use super::users::Users;
 
 /// How long an export that is stopping waits for its last flush.
 const FLUSH_TIME: Duration = Duration::from_millis(700);
 
-const MAY_STAY_CLAIMED: &str = "the volume may stay claimed until this export is started and \
+pub const MAY_STAY_CLAIMED: &str = "the volume may stay claimed until this export is started and \
      stopped again, or until `zcstore admin --socket SOCKET release VOLUME` is run at the target";
 
 /// Its claim outlasts the process. So even an export that fails must end by calling
@@ -33,6 +34,23 @@ impl ExportedDisk {
         let disk = Arc::new(Disk::open_with_state(options, state.file).map_err(blame_flags)?);
         health.show(&disk);
         Ok(Self { disk, access: options.connection.access, state_path: state.path })
+    }
+
+    /// It starts afresh only if none of the last export's `users` can come back.
+    pub fn open_for(
+        users: &Users,
+        mut options: DiskOptions,
+        state: State,
+        health: &HealthPage,
+    ) -> anyhow::Result<Self> {
+        options.start_afresh = !users.exist();
+        Self::open(&options, state, health).map_err(|error| match error.downcast_ref() {
+            Some(Error::State { cause, .. }) if users.exist() && is_cured_afresh(*cause) => anyhow!(
+                "{error}. The last export's guest or client may reconnect, and must not be given other \
+                 data: stop it, and then start this export once with --start-afresh"
+            ),
+            _ => error,
+        })
     }
 
     /// Whether it has the volume's claim.
@@ -65,6 +83,15 @@ impl ExportedDisk {
 
     /// Flushes, releases the claim and removes the state file. Nothing may use the disk any more.
     pub fn close(self) -> anyhow::Result<()> {
+        self.end(Disk::close)
+    }
+
+    /// The same, but the state file stays, so that a successor serves this volume as it is now, or none.
+    pub fn suspend(self) -> anyhow::Result<()> {
+        self.end(Disk::suspend)
+    }
+
+    fn end(self, release: fn(Disk) -> Result<(), Error>) -> anyhow::Result<()> {
         self.check_not_given_up()?;
         let had_claim = self.is_only_writer();
         if !self.is_flushed() {
@@ -74,9 +101,10 @@ impl ExportedDisk {
             // This waits a moment for the connection that a release takes.
             let _ = self.flush();
         }
-        match Disk::clone(&self).close() {
-            Err(error) if had_claim => log::warn!("{error}; {MAY_STAY_CLAIMED}"),
-            Err(error) => log::warn!("{error}"),
+        match release(Disk::clone(&self)) {
+            Err(error) if had_claim => bail!("{error}; {MAY_STAY_CLAIMED}"),
+            // All is flushed, and nobody is kept out.
+            Err(error) => log::info!("{error}"),
             Ok(()) => {}
         }
         Ok(())
@@ -95,6 +123,11 @@ impl ExportedDisk {
         queue.wait(&mut completions, FLUSH_TIME);
         Ok(completions.pop().context("the volume does not answer")?.result?)
     }
+}
+
+/// Whether the state's client cannot be resumed for this cause, and a new one could start.
+fn is_cured_afresh(cause: Cause) -> bool {
+    !matches!(cause, Cause::Evicted | Cause::TimedOut | Cause::System | Cause::Denied)
 }
 
 impl Deref for ExportedDisk {

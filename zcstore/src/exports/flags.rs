@@ -8,6 +8,7 @@ use zcstore_cli::{ListeningSocket, MetricsFlags, prepare_for_writeback};
 use zcstore_client::{Access, DiskOptions};
 
 use super::state::{State, StateFlag};
+use super::users::{Lifetime, Users};
 use crate::connect::DiskFlags;
 
 #[derive(Debug, Args)]
@@ -64,20 +65,34 @@ impl ExportFlags {
 /// The flags of an export that listens on a Unix socket.
 #[derive(Debug, Args)]
 pub struct SocketFlags {
-    /// The path of the Unix socket to listen on; anyone who may write to the socket can use the
-    /// volume
+    /// The path of the Unix socket to listen on; this user can connect, and its group too if the
+    /// umask allows
     #[arg(long, value_name = "PATH")]
     pub socket: PathBuf,
+
+    /// Start even if the volume is not as the last export on this socket left it
+    ///
+    /// This flag says that no guest or client which was connected to the last export is still
+    /// running. One that is would reconnect, and get data that does not match its cache. Do not leave
+    /// the flag in a service's configuration.
+    #[arg(long)]
+    start_afresh: bool,
 
     #[command(flatten)]
     pub common: ExportFlags,
 }
 
 impl SocketFlags {
-    pub fn open_state(&self, options: &DiskOptions) -> anyhow::Result<State> {
+    pub fn open_state(
+        &self,
+        options: &DiskOptions,
+        lifetime: Lifetime,
+    ) -> anyhow::Result<(State, Users)> {
         // Otherwise a volume could be claimed or taken over for nothing.
         ListeningSocket::check_free(&self.socket, "--socket")?;
-        State::open(self.common.state.for_socket(&self.socket, options)?)
+        let state = State::open(self.common.state.for_socket(&self.socket, options)?)?;
+        let users = Users::inherit(&state, lifetime, self.start_afresh);
+        Ok((state, users))
     }
 
     pub fn listen(&self) -> anyhow::Result<ListeningSocket> {

@@ -1,9 +1,10 @@
 //! The three exports, and the runtime that they share.
 //!
 //! Each takes the same `flags`, keeps its `state` file where that outlasts a reboot, opens and
-//! closes its `disk` in the same way, and runs its data path in the loop of `polling`. What is left
-//! to an export is to translate its protocol into calls on a [`Disk`](zcstore_client::Disk). Each
-//! has these files, beside those that its protocol needs:
+//! closes its `disk` in the same way, and runs its data path in the loop of `polling`. The two that
+//! listen on a socket remember their `users`. What is left to an export is to translate its protocol
+//! into calls on a [`Disk`](zcstore_client::Disk). Each has these files, beside those that its
+//! protocol needs:
 //!
 //! | File | Job |
 //! |---|---|
@@ -21,6 +22,8 @@ mod counters;
 mod disk;
 mod flags;
 mod health;
+mod namesake;
 mod polling;
 mod sector;
 mod state;
+mod users;

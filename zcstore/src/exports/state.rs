@@ -92,6 +92,14 @@ impl State {
             .map_err(|error| anyhow!("{error} (--state names the export's state file)"))?;
         Ok(Self { file, path, is_inherited })
     }
+
+    /// For an export that ends before it has opened its disk.
+    pub fn remove_if_new(&self) {
+        if !self.is_inherited {
+            // One that is left holds no client, and does no harm.
+            let _ = fs::remove_file(&self.path);
+        }
+    }
 }
 
 pub fn holds_state(path: &Path) -> bool {

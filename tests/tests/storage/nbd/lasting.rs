@@ -55,7 +55,7 @@ fn an_export_that_stops_without_its_target_says_that_its_claim_stays() {
     let mut export = Export::new(&rig, "");
     rig.servers.target.signal(Signal::KILL);
     export.process.logs("holding requests");
-    export.process.stop().exited(0).logged("is started and stopped again");
+    export.process.stop().exited(1).logged("is started and stopped again");
     restart_servers(&mut rig);
     put(&rig).exited(1).logged("claimed");
 

@@ -19,7 +19,7 @@ fn a_writable_export_keeps_other_writers_out_while_it_runs() {
     let rig = Rig::new(MEMORY);
     let mut export = Export::new(&rig, "");
     export.client().write(0, b"mine");
-    rig.run("get file --length 4").exited(0);
+    rig.run("get file --length 4 --allow-mixed").exited(0);
     assert_eq!(rig.folder.read("file"), b"mine");
     for writer in ["put file", "nbd --socket second", "nbd --socket second --shared"] {
         rig.run(writer).exited(1).logged("the volume is claimed");
@@ -118,8 +118,8 @@ fn a_signal_flushes_and_removes_the_socket() {
 }
 
 #[test]
-fn an_export_that_cannot_flush_at_the_end_says_so() {
-    for (last, status) in [(FLUSH, 0), (READ, 1)] {
+fn an_export_that_cannot_flush_or_release_at_the_end_says_so() {
+    for (last, why) in [(FLUSH, "may stay claimed"), (READ, "not been flushed")] {
         let rig = Rig::new(crate::rig::FILE);
         let mut export = Export::new(&rig, "");
         let client = export.client();
@@ -128,8 +128,7 @@ fn an_export_that_cannot_flush_at_the_end_says_so() {
         rig.servers.relay.signal(Signal::KILL);
         export.process.logs("holding requests");
         export.process.signal(Signal::TERM);
-        let ended = export.process.wait().exited(status);
-        assert_eq!(ended.stderr.contains("not been flushed"), status == 1);
+        export.process.wait().exited(1).logged(why);
     }
 }
 

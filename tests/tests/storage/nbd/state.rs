@@ -1,11 +1,13 @@
 //! An export's state file, and taking a volume over.
 
+use std::process::Command;
+
 use rustix::process::Signal;
-use zcstore_harness::Process;
+use zcstore_harness::{FileSystem, Process, Wire, wait_for};
 
 use super::Export;
 use super::client::{EIO, Request};
-use crate::rig::{FILE, Folder, MEMORY, Rig};
+use crate::rig::{FILE, Folder, MEMORY, REBOOTED, Rig};
 
 const AFRESH: &str = "starting as a new client";
 
@@ -22,6 +24,7 @@ fn a_successor_knows_what_was_unflushed_and_a_clean_stop_removes_the_file() {
         let mut rig = Rig::new(FILE);
         let mut export = Export::new(&rig, flags);
         export.client().write(0, b"unflushed");
+        export.process.comes_to_rest();
         restart(&mut export, &rig, flags);
         rig.servers.relay.signal(Signal::KILL);
         export.process.logs("holding requests");
@@ -39,18 +42,78 @@ fn a_successor_knows_what_was_unflushed_and_a_clean_stop_removes_the_file() {
 }
 
 #[test]
-fn a_successor_that_cannot_resume_warns_and_starts_afresh() {
+fn a_successor_that_cannot_resume_starts_afresh_if_no_client_was_cut_off() {
     let mut rig = Rig::new(MEMORY);
     let mut export = Export::new(&rig, "");
     export.client().write(0, b"lost");
+    export.process.comes_to_rest();
     export.process.freeze();
     rig.restart_target(MEMORY);
     rig.contents();
     restart(&mut export, &rig, "");
     assert!(export.process.logs(AFRESH).contains("another volume"));
     assert_eq!(export.client().read(0, 4), Ok(vec![0; 4]));
+    export.process.comes_to_rest();
     restart(&mut export, &rig, "--read-only");
     assert!(export.process.logs(AFRESH).contains("access"));
+}
+
+/// Leaves no room for a change to the state file, which shares its block with a copy.
+fn fill_up(disk: &FileSystem) {
+    let script = "sync state && cp --reflink state copy && touch filler || exit
+        for size in 16M 1M 4K; do
+            while fallocate --length $size --offset $(stat --format %s filler) filler; do :; done
+        done
+        for round in 1 2; do cat /dev/zero >>filler; sync --file-system .; done";
+    Process::spawn(Command::new("sh").args(["-c", script]).current_dir(&disk.path))
+        .wait()
+        .exited(0);
+}
+
+#[test]
+#[ignore = "needs root: tests/scripts/verbs"]
+fn as_root_an_export_outlives_a_full_disk_under_its_state_file_and_its_successor_is_wary() {
+    for has_lost_writes in [false, true] {
+        let mut rig = Rig::with(Wire::Tcp, Folder::new(), FILE);
+        let disk = FileSystem::new("xfs", 300 << 20);
+        let flags = format!("--state {}", disk.path.join("state").display());
+        let mut export = Export::new(&rig, &flags);
+        export.process.comes_to_rest();
+        fill_up(&disk);
+        // The file learns neither of the client, nor of its write, nor of the new epoch.
+        let client = export.client();
+        rig.restart_relay();
+        client.write(0, b"unflushed");
+        export.process.signal(Signal::KILL);
+        export.process.wait();
+
+        std::fs::remove_file(disk.path.join("filler")).unwrap();
+        // XFS frees the blocks a little later.
+        wait_for("room", || std::fs::write(disk.path.join("probe"), [1; 1 << 20]).ok());
+        if has_lost_writes {
+            rig.folder.choose_boot_id();
+            rig.restart_target_under(REBOOTED, FILE);
+            rig.contents();
+        }
+        let mut next = Export::start(&export.folder, &rig.servers.channel, &flags);
+        next.logs("could not be written while it was last in use");
+        if has_lost_writes {
+            next.wait().exited(1).logged("had not been flushed");
+        } else {
+            next.prints("ready");
+            assert_eq!(export.client().read(0, 9).unwrap(), b"unflushed");
+        }
+    }
+}
+
+#[test]
+fn a_limit_on_the_size_of_files_is_named() {
+    let rig = Rig::new(MEMORY);
+    let flags = format!("nbd --socket socket --command-channel-name {}", rig.servers.channel);
+    let mut command = rig.folder.command_under(&["prlimit", "--fsize=1000000"], "zcstore", &flags);
+    Process::spawn(&mut command).wait().exited(1).logged("ulimit -f");
+    rig.folder.write("file", b"nobody has the claim");
+    rig.run("put file").exited(0);
 }
 
 #[test]

@@ -104,12 +104,12 @@ fn the_disks_errors_reach_the_client() {
     let client = export.client();
     rig.servers.target.limit(Resource::Fsize, MIB as u64);
     assert_eq!(client.run(Request::write(0, &vec![1; 2 * MIB])), Err(ENOSPC));
+    client.write(1, b"still");
+    assert_eq!(client.read(1, 5).unwrap(), b"still");
     let file = File::options().write(true).open(rig.folder.path("disk.img")).unwrap();
     file.set_len(MIB as u64).unwrap();
     assert_eq!(client.read(0, 2 * MIB), Err(EIO));
     assert_eq!(client.run(Request::write(2 * MIB, b"part of a block")), Err(EIO));
-    client.write(1, b"still");
-    assert_eq!(client.read(1, 5).unwrap(), b"still");
 }
 
 #[test]

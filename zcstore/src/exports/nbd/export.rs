@@ -14,6 +14,7 @@ use super::request::ClientNumber;
 use super::worker::Worker;
 use crate::exports::disk::ExportedDisk;
 use crate::exports::polling::{DataPath, Turn};
+use crate::exports::users::Users;
 
 /// Any other token is a client's.
 const LISTENER: u64 = u64::MAX;
@@ -36,6 +37,7 @@ pub struct Export<'a> {
     io_timeout: Duration,
     worker: Worker,
     disk: &'a ExportedDisk,
+    users: &'a mut Users,
     has_reported_end: bool,
     stop: Stop,
     /// When it stops waiting for requests under way, once it has been asked to stop.
@@ -47,8 +49,7 @@ impl DataPath for Export<'_> {
         let now = Instant::now();
         let mut has_worked = self.handle_events(now);
         if self.exit_by.is_none() && self.stop.is_requested() {
-            self.exit_by = Some(now + DRAIN_TIME);
-            self.each_client(now, |client, _| client.check_hang_up());
+            self.begin_to_stop(now);
         }
         has_worked |= self.receive(now);
         let completed = self.worker.poll(self.disk);
@@ -72,6 +73,7 @@ impl DataPath for Export<'_> {
 impl<'a> Export<'a> {
     pub fn new(
         disk: &'a ExportedDisk,
+        users: &'a mut Users,
         io_timeout: Duration,
         listener: Listener,
         waker: Waker,
@@ -94,10 +96,19 @@ impl<'a> Export<'a> {
             io_timeout,
             worker,
             disk,
+            users,
             has_reported_end: false,
             stop,
             exit_by: None,
         })
+    }
+
+    fn begin_to_stop(&mut self, now: Instant) {
+        self.each_client(now, |client, _| client.check_hang_up());
+        for (id, _) in self.clients.iter().filter(|(_, client)| client.is_leaving()) {
+            self.users.leave(id.0);
+        }
+        self.exit_by = Some(now + DRAIN_TIME);
     }
 
     fn is_drained(&self) -> bool {
@@ -154,6 +165,7 @@ impl<'a> Export<'a> {
         {
             log::warn!("a client was dropped: it has stalled, with buffers that others wait for");
             client.abandon(&mut self.worker);
+            self.users.cut_off(id.0);
             moved = true;
         }
         moved
@@ -190,6 +202,7 @@ impl<'a> Export<'a> {
             let id = self.next_id;
             self.next_id.0 += 1;
             let client = socket.and_then(|(socket, extensions)| {
+                self.users.arrive(id.0, &socket);
                 Client::new(
                     id,
                     socket,
@@ -201,7 +214,10 @@ impl<'a> Export<'a> {
             match client.and_then(|client| self.poller.watch(client.event(), id.0).map(|()| client))
             {
                 Ok(client) => drop(self.clients.insert(id, client)),
-                Err(error) => log_departure(&error),
+                Err(error) => {
+                    log_departure(&error);
+                    self.users.cut_off(id.0);
+                }
             }
         }
         moved
@@ -221,8 +237,12 @@ impl<'a> Export<'a> {
             }
             acted.is_err() || client.is_done()
         });
-        for (_, client) in gone.collect::<Vec<_>>() {
+        for (id, client) in gone.collect::<Vec<_>>() {
             client.abandon(&mut self.worker);
+            // One that is told of the shutdown may leave only to try again.
+            if self.exit_by.is_none() {
+                self.users.leave(id.0);
+            }
         }
         moved
     }

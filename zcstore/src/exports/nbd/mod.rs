@@ -31,6 +31,7 @@ use super::disk::ExportedDisk;
 use super::flags::SocketFlags;
 use super::health::HealthPage;
 use super::polling;
+use super::users::{Lifetime, Users};
 
 const EXAMPLE: &str = "\
 Example:
@@ -46,20 +47,29 @@ pub struct Flags {
 }
 
 pub fn run(Flags { export: flags }: &Flags) -> anyhow::Result<()> {
-    let mut options = flags.common.start();
-    // NBD clients lose their sockets with the export, so none outlives it.
-    options.start_afresh = true;
+    let options = flags.common.start();
     let health = Arc::new(HealthPage::default());
     flags.common.metrics.serve_page(health.clone())?;
-    let disk = ExportedDisk::open(&options, flags.open_state(&options)?, &health)?;
-    serve(flags, &options.connection, &disk).and(disk.close())
+    let (state, mut users) = flags.open_state(&options, Lifetime::Unknown)?;
+    let disk = ExportedDisk::open_for(&users, options.clone(), state, &health)?;
+    let served = serve(flags, &options.connection, &disk, &mut users);
+    if users.exist() {
+        log::info!("{} stays, since a client may reconnect", disk.state_path().display());
+        return served.and(disk.suspend());
+    }
+    served.and(disk.close())
 }
 
-fn serve(flags: &SocketFlags, options: &Options, disk: &ExportedDisk) -> anyhow::Result<()> {
+fn serve(
+    flags: &SocketFlags,
+    options: &Options,
+    disk: &ExportedDisk,
+    users: &mut Users,
+) -> anyhow::Result<()> {
     let (stop, waker) = (stop_on_signal()?, Waker::new()?);
     let name = options.volume.as_deref().unwrap_or_default();
     let listener = Listener::new(flags.listen()?, name, options.control_timeout, waker.clone());
-    let mut export = Export::new(disk, options.io_timeout, listener, waker, stop)?;
+    let mut export = Export::new(disk, users, options.io_timeout, listener, waker, stop)?;
     disk.say_ready(&flags.socket);
     polling::run(&mut export)
 }

@@ -14,8 +14,8 @@ use zcstore_ublk::{Device, DeviceId, Driver, Limits, Queue};
 use zcstore_worker::Stop;
 
 use super::device::{create, limits_of, recover, remove};
+use super::in_use::is_in_use;
 use super::name::Name;
-use super::users::is_in_use;
 use super::worker::Workers;
 use crate::exports::counters::Counters;
 
@@ -117,10 +117,7 @@ impl<'a> Export<'a> {
             self.driver.stop(id).context("cannot stop the device")?;
         }
         self.workers.join()?;
-        if let Err(error) = remove(self.driver, &self.device) {
-            log::warn!("{error:#}");
-        }
-        Ok(())
+        remove(self.driver, &self.device)
     }
 
     fn follow_growth(&mut self) {

@@ -3,30 +3,31 @@
 //! The kernel copies each request's data to or from a buffer that is lent to the
 //! [`Disk`](zcstore_client::Disk), and a `worker` for each queue only translates the request. The main
 //! thread (`export`) makes or recovers the device, and stops it. `name` ties a device to its export,
-//! and `users` finds out whether it can be removed.
+//! and `in_use` finds out whether it can be removed.
 
 mod device;
 mod export;
+mod in_use;
 mod name;
 mod request;
-mod users;
 mod worker;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use clap::{Args, value_parser};
 use zcstore_cli::{CpuList, say, stop_on_signal};
-use zcstore_client::DiskOptions;
+use zcstore_client::{Cause, DiskOptions, Error};
 use zcstore_ublk::{Device, DeviceId, Driver};
 
 use self::export::{Export, Settings};
 use self::name::Name;
 use super::counters::Counters;
-use super::disk::ExportedDisk;
+use super::disk::{ExportedDisk, MAY_STAY_CLAIMED};
 use super::flags::ExportFlags;
 use super::health::HealthPage;
+use super::namesake;
 use super::sector::{self, SectorFlag};
 use super::state::{State, holds_state};
 
@@ -95,17 +96,22 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
         flags.export.state.in_state_folder(&file_name, &name.volatile_state_path(), options)
     };
     if flags.remove {
-        let device = left_behind.with_context(|| {
-            format!("no export called '{name}' has left a device behind; check --name")
-        })?;
-        device::remove(&mut driver, &device)?;
-        say(format_args!("removed {}", device.id.path().display()));
-        if let Err(error) = state_path(&options).and_then(|path| release(path, options)) {
-            log::warn!(
-                "the volume may still be claimed; run `zcstore admin release` on the target's machine if so: {error:#}"
-            );
+        if let Some(device) = &left_behind {
+            device::remove(&mut driver, device)?;
+            say(format_args!("removed {}", device.id.path().display()));
         }
+        let had_state = state_path(&options).and_then(|path| release(path, options)).map_err(|error| {
+            anyhow!("{error:#}; unless --remove is repeated with the export's own flags, {MAY_STAY_CLAIMED}")
+        })?;
+        ensure!(
+            left_behind.is_some() || had_state,
+            "no export called '{name}' has left a device behind; check --name"
+        );
         return Ok(());
+    }
+    if flags.name.is_none() && left_behind.is_none() {
+        let shorten = |volume: &str| Name::of_volume(Some(volume)).to_string();
+        namesake::refuse(&options.connection, "--name", shorten)?;
     }
 
     let state = state_path(&options)?;
@@ -172,11 +178,22 @@ fn serve(
     export.run(&stop)
 }
 
-/// Ends the client in the state file as a clean stop would have.
-fn release(state: PathBuf, mut options: DiskOptions) -> anyhow::Result<()> {
+/// Ends the client in the state file as a clean stop would have. Returns whether there was one.
+fn release(state: PathBuf, mut options: DiskOptions) -> anyhow::Result<bool> {
+    use Cause::{Claimed, Evicted, OtherVolume, OtherWriter, Rebooted, Superseded, TakenOver};
     if !holds_state(&state) {
-        return Ok(());
+        return Ok(false);
     }
     options.take_over = false;
-    ExportedDisk::open(&options, State::open(state)?, &HealthPage::default())?.close()
+    let error = match ExportedDisk::open(&options, State::open(state)?, &HealthPage::default()) {
+        Ok(disk) => return disk.close().map(|()| true),
+        Err(error) => error,
+    };
+    match error.downcast_ref().map(Error::cause) {
+        Some(Claimed | Evicted | OtherVolume | OtherWriter | Rebooted | Superseded | TakenOver) => {
+            log::info!("the export has no claim left to release: {error}");
+            Ok(true)
+        }
+        _ => Err(error),
+    }
 }

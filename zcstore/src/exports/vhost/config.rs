@@ -108,8 +108,17 @@ impl DeviceConfig {
 
 impl Serial {
     pub fn of_volume(name: &str) -> Self {
-        let mut printable = name.bytes().filter(is_printable);
-        Self(std::array::from_fn(|_| printable.next().unwrap_or(0)))
+        let mut bytes = Self::shorten(name).into_bytes().into_iter();
+        Self(std::array::from_fn(|_| bytes.next().unwrap_or(0)))
+    }
+
+    /// As much of `name` as one can hold. Guests mount by it, so this must never change.
+    pub fn shorten(name: &str) -> String {
+        name.bytes()
+            .filter(is_printable)
+            .take(VIRTIO_BLK_ID_BYTES as usize)
+            .map(char::from)
+            .collect()
     }
 }
 

@@ -9,12 +9,13 @@ use zcstore_client::Disk;
 use zcstore_os::{Event, wait_for_any};
 use zcstore_worker::Stop;
 
+use super::absence::Absence;
 use super::config::DeviceConfig;
 use super::device::Device;
-use super::frontend::Frontend;
-use super::guest::GuestNote;
+use super::frontend::{EndedBy, Frontend};
 use super::workers::Workers;
 use crate::exports::counters::Counters;
+use crate::exports::users::Users;
 
 /// A front end that has sent nothing for this long is not in the middle of a change. This is also
 /// how often the volume's size is looked at.
@@ -23,6 +24,9 @@ const QUIET_TIME: Duration = Duration::from_millis(200);
 /// How long a second front end waits for the first, which may just have been killed.
 const SUCCESSOR_TIME: Duration = Duration::from_millis(1500);
 
+/// There is only one at a time.
+const CONNECTION: u64 = 0;
+
 pub struct Export<'a> {
     pub disk: &'a Disk,
     pub socket: ListeningSocket,
@@ -30,14 +34,20 @@ pub struct Export<'a> {
     pub workers: Arc<Workers>,
     pub counters: Arc<Counters>,
     pub stop: Stop,
-    pub guest: &'a mut GuestNote,
+    pub users: &'a mut Users,
+    pub absence: Absence,
 }
 
 impl Export<'_> {
     /// Serves until stopped.
     pub fn run(mut self) -> anyhow::Result<()> {
         while !self.stop.is_requested() {
-            wait_for_any([self.stop.event(), Event::input(&self.socket)], None);
+            let is_missing = self.users.are_awaited();
+            self.absence.note(is_missing);
+            wait_for_any(
+                [self.stop.event(), Event::input(&self.socket)],
+                is_missing.then_some(QUIET_TIME),
+            );
             if let Some(socket) = self.socket.accept()? {
                 self.serve(socket)?;
             }
@@ -51,18 +61,24 @@ impl Export<'_> {
             Device::new(self.disk.clone(), self.config, self.workers.clone()),
         )?;
         let (mut has_spoken, mut has_run, mut second_since) = (false, false, None);
-        let has_left = loop {
+        let ended_by = loop {
+            self.absence.note(self.users.are_awaited());
             let listener =
                 if second_since.is_none() { Event::input(&self.socket) } else { self.stop.event() };
-            match wait_for_any(
+            let events = wait_for_any(
                 [self.stop.event(), Event::input(&frontend), listener],
                 Some(QUIET_TIME),
-            ) {
-                _ if self.stop.is_requested() => break false,
-                [_, true, _] if !frontend.handle_message() => break !self.stop.is_requested(),
+            );
+            let has_message = events[1] && !self.stop.is_requested();
+            let ended_by = has_message.then(|| frontend.handle_message()).flatten();
+            // A connection that ends during a stop may have been ended by that.
+            if let Some(side) = self.stop.is_requested().then_some(EndedBy::Export).or(ended_by) {
+                break side;
+            }
+            match events {
                 // A mere connection may be another export's look at whether the socket is free.
                 [_, true, _] if !has_spoken => {
-                    self.guest.arrive(&frontend);
+                    self.users.arrive(CONNECTION, &frontend);
                     has_spoken = true;
                 }
                 [_, true, _] if !has_run && frontend.device().is_running() => {
@@ -81,10 +97,11 @@ impl Export<'_> {
         };
         // This fails only when the export is stopping, and leaves the wait to its successor.
         frontend.device().reset().unwrap_or_else(|error| log::warn!("{error}"));
-        if has_spoken && has_left {
-            self.guest.leave();
+        match ended_by {
+            EndedBy::Frontend => self.users.leave(CONNECTION),
+            EndedBy::Export => self.users.cut_off(CONNECTION),
         }
-        if has_run && has_left {
+        if has_run && !self.stop.is_requested() {
             let Counters { requests, copied, failed, .. } = &*self.counters;
             log::info!(
                 "the front end has left; {} requests so far, {} of them copied and {} failed",

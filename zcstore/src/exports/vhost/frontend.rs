@@ -16,6 +16,13 @@ use super::device::Device;
 /// A message's flags: version 1, and no reply wanted.
 const VERSION: u32 = 1;
 
+/// Who has ended a connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum EndedBy {
+    Frontend,
+    Export,
+}
+
 pub struct Frontend {
     socket: UnixStream,
     handler: BackendReqHandler<Mutex<Device>>,
@@ -35,20 +42,21 @@ impl Frontend {
         self.device.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Acts on the next message. Returns whether the connection goes on.
-    pub fn handle_message(&mut self) -> bool {
+    /// Acts on the next message. Returns `None` if the connection goes on.
+    pub fn handle_message(&mut self) -> Option<EndedBy> {
         self.backend_channel = self.peek_backend_channel().or(self.backend_channel.take());
         match self.handler.handle_request() {
-            Ok(()) => return true,
+            Ok(()) => None,
             Err(Error::ReqHandlerError(why)) => {
                 log::error!("a message of the front end was refused: {why}");
-                return true;
+                None
             }
-            Err(Error::Disconnected | Error::SocketBroken(_)) => {}
-            Err(Error::SocketError(why)) => log::error!("the front end was dropped: {why}"),
-            Err(why) => log::error!("the front end was dropped: {why}"),
+            Err(Error::Disconnected | Error::SocketBroken(_)) => Some(EndedBy::Frontend),
+            Err(why) => {
+                log::error!("the front end was dropped: {why}");
+                Some(EndedBy::Export)
+            }
         }
-        false
     }
 
     /// The `vhost` crate keeps that socket to itself, and cannot announce a change on it. Peeking at

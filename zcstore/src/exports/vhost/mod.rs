@@ -5,6 +5,7 @@
 //! of the virtqueues: `virtqueue` takes a request off its `vring` and notes it in `inflight`,
 //! `chain` and `request` parse it, and `memory` turns its addresses into segments.
 
+mod absence;
 mod chain;
 mod config;
 mod device;
@@ -12,7 +13,6 @@ mod export;
 mod frontend;
 #[cfg(fuzzing)]
 pub mod fuzzing;
-mod guest;
 mod inflight;
 mod memory;
 mod memory_table;
@@ -27,15 +27,17 @@ use std::sync::Arc;
 
 use clap::{Args, value_parser};
 use zcstore_cli::{CpuList, stop_on_signal};
+use zcstore_client::Options;
 
+use self::absence::{Absence, Page};
 use self::config::{DeviceConfig, Serial};
 use self::export::Export;
-use self::guest::GuestNote;
 use self::workers::Workers;
-use super::counters::Counters;
 use super::disk::ExportedDisk;
 use super::flags::SocketFlags;
+use super::namesake;
 use super::sector::SectorFlag;
+use super::users::{Lifetime, Users};
 
 const EXAMPLE: &str = "\
 Example:
@@ -63,7 +65,7 @@ pub struct Flags {
     cpus: Vec<CpuList>,
 
     /// The disk's serial number as the guest sees it, of up to 20 ASCII characters (default: the
-    /// start of the name that --volume gives)
+    /// start of the name that --volume gives, unless another volume's name starts the same)
     #[arg(long, value_name = "TEXT")]
     serial: Option<Serial>,
 
@@ -72,18 +74,20 @@ pub struct Flags {
 }
 
 pub fn run(flags: &Flags) -> anyhow::Result<()> {
-    let mut options = flags.export.common.start_patient();
+    let options = flags.export.common.start_patient();
     zcstore_os::host::raise_descriptor_limit();
-    let counters = Arc::new(Counters::default());
-    flags.export.common.metrics.serve_page(counters.clone())?;
+    let page = Arc::new(Page::default());
+    flags.export.common.metrics.serve_page(page.clone())?;
 
-    let state = flags.export.open_state(&options)?;
-    let mut guest = GuestNote::open(&state);
-    options.start_afresh = !guest.is_present();
-    let disk = ExportedDisk::open(&options, state, &counters.health)?;
-    let volume = options.connection.volume.unwrap_or_default();
-    let served = serve(flags, &volume, &disk, &mut guest, counters);
-    if guest.is_present() {
+    let (state, mut users) = flags.export.open_state(&options, Lifetime::OfProcess)?;
+    // A guest that is running has its serial number already, and needs its disk back.
+    if flags.serial.is_none() && !users.exist() {
+        namesake::refuse(&options.connection, "--serial", Serial::shorten)
+            .inspect_err(|_| state.remove_if_new())?;
+    }
+    let disk = ExportedDisk::open_for(&users, options.clone(), state, &page.counters.health)?;
+    let served = serve(flags, &options.connection, &disk, &mut users, page);
+    if users.exist() {
         log::info!("{} stays, for the guest's next export", disk.state_path().display());
         return served.and(disk.leave());
     }
@@ -92,19 +96,21 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
 
 fn serve(
     flags: &Flags,
-    volume: &str,
+    options: &Options,
     disk: &ExportedDisk,
-    guest: &mut GuestNote,
-    counters: Arc<Counters>,
+    users: &mut Users,
+    page: Arc<Page>,
 ) -> anyhow::Result<()> {
     let stop = stop_on_signal()?;
+    let volume = options.volume.as_deref().unwrap_or_default();
     let config = DeviceConfig {
         queues: flags.queues,
         logical_block_size: flags.sector.choose(disk.smallest_write())?,
         serial: flags.serial.unwrap_or_else(|| Serial::of_volume(volume)),
     };
-    let socket = flags.export.listen()?;
+    let (socket, counters) = (flags.export.listen()?, page.counters.clone());
     let workers = Workers::start(disk, &CpuList::concat(&flags.cpus), &counters, stop.clone())?;
+    let absence = Absence::new(page, options.control_timeout);
     disk.say_ready(&flags.export.socket);
-    Export { disk, socket, config, workers: workers.into(), counters, stop, guest }.run()
+    Export { disk, socket, config, workers: workers.into(), counters, stop, users, absence }.run()
 }

@@ -15,6 +15,11 @@ use crate::exports::nbd::header::reaches_disconnect;
 use crate::exports::nbd::worker::Worker;
 
 impl Client {
+    /// Whether it is known to have sent an `NBD_CMD_DISC`.
+    pub fn is_leaving(&self) -> bool {
+        self.has_hung_up || self.has_disconnected
+    }
+
     /// Whether it has gone, and its socket still holds requests that must be served.
     pub fn has_left_requests(&self) -> bool {
         self.has_hung_up && !self.has_disconnected

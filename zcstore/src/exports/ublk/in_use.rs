@@ -28,7 +28,7 @@ pub fn is_in_use(id: DeviceId) -> bool {
     })
 }
 
-/// Whether the device or a partition is mounted, is part of another device, or is open in a process.
+/// Whether the device or a partition is mounted, is part of another device, or is open or mapped in a process.
 fn is_open(id: DeviceId) -> bool {
     let entries = |folder: &Path| {
         Vec::from_iter(fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path()))
@@ -58,6 +58,7 @@ fn is_open(id: DeviceId) -> bool {
     claim.is_err_and(|it| it.kind() == ErrorKind::ResourceBusy)
         || entries(Path::new("/proc"))
             .iter()
-            .any(|process| entries(&process.join("fd")).iter().any(leads_here))
+            .flat_map(|process| ["fd", "map_files"].map(|folder| process.join(folder)))
+            .any(|folder| entries(&folder).iter().any(leads_here))
         || entries(Path::new("/sys/block")).iter().any(backs)
 }
