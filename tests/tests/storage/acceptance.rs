@@ -3,17 +3,18 @@
 use zcstore_client::Access;
 use zcstore_harness::{Backend, InjectedFault, Process, Stack, Wire, suite, unique_channel};
 
-use crate::rig::{CAPACITY, Folder, MEMORY, Rig};
+use crate::rig::{CAPACITY, FILE, Folder, MEMORY, Rig};
 
 const TEST: &str = "doctor --test --capacity 16M --io-timeout 20s";
+const SCRATCH: &str = "--capacity 8M";
 const CHECKS: usize = 7;
 
 fn every_check_passes_and_is_reported(wire: Wire) {
-    let rig = Rig::with(wire, Folder::new(), &format!("{MEMORY} {}", wire.flags()));
+    let rig = Rig::with(wire, Folder::new(), &format!("{SCRATCH} {}", wire.flags()));
     let printed = rig.run(&format!("{TEST} --report report")).exited(0).stdout;
     assert_eq!(printed.matches("\n  pass  ").count(), CHECKS, "{printed}");
     for line in [
-        &format!("over {}, on a volume in memory", wire.name()),
+        &format!("over {}, on a scratch volume", wire.name()),
         "Versions: zcstore ",
         "large region: 16 MiB",
     ] {
@@ -32,19 +33,21 @@ suite!(
 );
 
 #[test]
-fn a_durable_volume_is_overwritten_only_with_leave() {
+fn stored_data_is_overwritten_only_with_leave() {
     let image: Vec<_> = (0..CAPACITY).map(|index| (index % 251) as u8).collect();
-    let rig = Rig::on_image(&image, "");
-    let printed = rig.run(TEST).exited(0).stdout;
-    assert!(printed.contains("writes are not tried without --allow-overwrite"), "{printed}");
-    assert!(rig.contents() == image);
-    rig.run(&format!("{TEST} --allow-overwrite")).exited(0);
-    assert!(rig.contents() != image);
+    for rig in [Rig::new(FILE), Rig::new(MEMORY)] {
+        rig.volume().write_at(&image, 0).unwrap();
+        let printed = rig.run(TEST).exited(0).stdout;
+        assert!(printed.contains("writes are not tried without --allow-overwrite"), "{printed}");
+        assert!(rig.contents() == image);
+        rig.run(&format!("{TEST} --allow-overwrite")).exited(0);
+        assert!(rig.contents() != image);
+    }
 }
 
 #[test]
 fn a_volume_that_has_a_writer_is_left_alone() {
-    let rig = Rig::new(MEMORY);
+    let rig = Rig::new(SCRATCH);
     let _writer = rig.connect(Access::ReadWrite);
     assert!(rig.run(TEST).exited(1).stdout.contains("FAIL  connecting: "));
     assert!(rig.contents() == vec![0; CAPACITY]);
@@ -68,6 +71,8 @@ fn wrong_data_and_errors_fail_their_check() {
             "{}",
             ended.stdout
         );
+        // A flush has the offset 0 too.
+        assert_eq!(ended.stdout.contains("cannot flush"), matches!(fault, InjectedFault::Fail));
     }
 }
 

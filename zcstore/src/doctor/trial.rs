@@ -52,13 +52,23 @@ impl<'a> Trial<'a> {
         if !scope.writes {
             DiskFile::new(&trial.disk)?.read_at(&mut trial.expected, 0)?;
         }
-        let outcome = check(&mut trial);
+        let outcome = check(&mut trial).and_then(|what| trial.flush().map(|()| what));
         let losses = trial.disk.outages().reconnects.saturating_sub(trial.reconnects);
         let closed = trial.disk.close();
         let what = outcome?;
         ensure!(losses == 0, "the connection was lost {losses} times; the relay's log says why");
         closed?;
         Ok(what)
+    }
+
+    /// A volume can take writes and return them, and yet be unable to keep them.
+    fn flush(&self) -> Result<()> {
+        if self.scope.writes {
+            let mut queue = self.disk.open_queue(1)?;
+            queue.submit(Request::flush())?;
+            complete(&mut queue, |_| Ok(())).context("cannot flush")?;
+        }
+        Ok(())
     }
 
     /// The nearest length that a request can have without being copied, rounded down.
