@@ -1,5 +1,7 @@
 //! Zero copy, from an event loop: counts the bytes of the volume that are not zero.
 //!
+//! Start `target_rdma --memory 64M` and `comch_to_rdma`, and then:
+//!
 //! `cargo run -p zcstore-client --example scan [CHANNEL]`
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -37,7 +39,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         for completion in completions.drain(..) {
             completion.result?;
             let buffer = completion.buffer.ok_or("a read that succeeded has its buffer")?;
-            in_use += buffer[..completion.user_data as usize].iter().filter(|&&it| it != 0).count();
+            in_use +=
+                buffer[..completion.user_data as usize].iter().filter(|&&byte| byte != 0).count();
             idle.push(buffer);
         }
     }

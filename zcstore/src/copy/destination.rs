@@ -1,52 +1,60 @@
-//! What `zcstore get` writes. Whatever can be refused is refused before the first byte.
+//! What `zcstore get` writes. Whatever can be refused is refused before the first byte, and a copy
+//! that fails never looks complete.
 
-use std::fs::{File, TryLockError};
-use std::io::{self, ErrorKind, Seek, SeekFrom, Write};
-use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::io::{self, ErrorKind, IsTerminal, Seek, SeekFrom, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
+use std::path::Path;
 
-use anyhow::{Context, bail, ensure};
-use atomic_write_file::AtomicWriteFile;
-use rustix::fs::{
-    AtFlags, FallocateFlags, OFlags, StatxAttributes, StatxFlags, XattrFlags, fallocate, fgetxattr,
-    flistxattr, fsetxattr, statx,
-};
-use zcstore_os::UserId;
+use anyhow::{bail, ensure};
+use rustix::fs::{FallocateFlags, fallocate};
 use zcstore_os::disk::is_zero;
-use zcstore_volume::{QemuUse, exclude_qemu, is_among_devices, loop_device};
+use zcstore_volume::is_among_devices;
 
 use super::CHUNK_BYTES;
+use super::draft::{Draft, NEW_MODE};
+use super::reservation::Reservation;
 
 static ZEROS: [u8; CHUNK_BYTES] = [0; _];
 
-/// A volume can hold anything, so a new copy is its owner's alone.
-const NEW_MODE: u32 = 0o600;
-/// The draft has a longer name for a moment.
-const MAX_NAME_BYTES: usize = 240;
+/// A disk's partition table and superblocks are within this many bytes of its start.
+const LABEL_BYTES: u64 = 1 << 20;
 
 pub struct Destination {
     file: File,
     kind: Kind,
-    /// The same file without its name, which it gets once it is complete.
-    draft: Option<AtomicWriteFile>,
-    /// That name, if no file had it.
-    new_path: Option<PathBuf>,
-    /// Keeps others from starting to use what is being replaced or overwritten.
-    _claim: Option<File>,
+    /// For what is being replaced or overwritten.
+    reservation: Option<Reservation>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
     /// It starts empty, so a hole is left by seeking.
-    File,
-    Device,
+    Draft(Draft),
+    /// The same, and it has its name already.
+    InPlace(Unfinished),
+    /// It has its length whatever happens, so its labels are zeros until all the rest is there.
+    Device {
+        labels_end: u64,
+        labels: Vec<(u64, Vec<u8>)>,
+    },
     Stream,
+    Terminal,
+}
+
+/// Empties a file that was not finished.
+struct Unfinished(Option<File>);
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        // If this fails, the file is still shorter than the copy.
+        let _ = self.0.take().map(|file| file.set_len(0));
+    }
 }
 
 impl Destination {
     /// One that will get `length` bytes.
-    pub fn open(path: &Path, length: u64) -> anyhow::Result<Self> {
+    pub fn open(path: &Path, length: u64, in_place: bool) -> anyhow::Result<Self> {
         let file: File = match path == "-" {
             true => io::stdout().as_fd().try_clone_to_owned()?.into(),
             false => match File::options().write(true).open(path) {
@@ -54,11 +62,20 @@ impl Destination {
                 opened => opened?,
             },
         };
-        match file.metadata()?.file_type() {
-            kind if kind.is_block_device() => Self::device(file, length),
-            kind if kind.is_file() && path != "-" => Self::replace(path, file),
-            _ => Ok(Self { file, kind: Kind::Stream, draft: None, new_path: None, _claim: None }),
-        }
+        let file_type = file.metadata()?.file_type();
+        let is_storage = file_type.is_file() || file_type.is_block_device();
+        let reservation = is_storage.then(|| Reservation::to_write(&file)).transpose()?;
+        let destination = match file_type {
+            _ if file_type.is_block_device() => Self::device(file, length)?,
+            _ if file_type.is_file() && path != "-" => Self::replace(path, file, in_place)?,
+            _ if file.is_terminal() => Self::new(file, Kind::Terminal),
+            _ => Self::new(file, Kind::Stream),
+        };
+        Ok(Self { reservation, ..destination })
+    }
+
+    fn new(file: File, kind: Kind) -> Self {
+        Self { file, kind, reservation: None }
     }
 
     fn create(path: &Path) -> anyhow::Result<Self> {
@@ -66,76 +83,38 @@ impl Destination {
             return Self::create(&path.with_file_name("").join(target));
         }
         ensure!(!is_among_devices(path), "there is no such device; check its name with `lsblk`");
-        // The path is claimed only by the rename, so that a failure leaves nothing.
-        match Self::draft(path) {
-            Ok(draft) => Ok(Self { new_path: Some(path.into()), ..draft }),
+        match Draft::create(path) {
+            Ok(draft) => Self::draft(draft),
             Err(_) => Self::in_place(
                 File::options().write(true).create_new(true).mode(NEW_MODE).open(path)?,
-                None,
             ),
         }
     }
 
-    fn draft(path: &Path) -> anyhow::Result<Self> {
-        ensure!(
-            path.file_name().is_some_and(|it| it.len() <= MAX_NAME_BYTES),
-            "its name is too long"
-        );
-        let draft = AtomicWriteFile::options().mode(NEW_MODE).open(path)?;
-        Ok(Self {
-            file: draft.as_file().try_clone()?,
-            kind: Kind::File,
-            draft: Some(draft),
-            new_path: None,
-            _claim: None,
-        })
+    fn replace(path: &Path, old: File, in_place: bool) -> anyhow::Result<Self> {
+        if in_place {
+            return Self::in_place(old);
+        }
+        match Draft::replace(path, &old) {
+            Ok(draft) => Self::draft(draft),
+            Err(_) if old.metadata()?.len() == 0 => Self::in_place(old),
+            Err(why) => bail!(
+                "no new file can take its place, since {why:#}; remove it first, or give --in-place \
+                 to overwrite it, which loses its old data even if the copy fails"
+            ),
+        }
     }
 
-    fn in_place(file: File, claim: Option<File>) -> anyhow::Result<Self> {
+    fn draft(draft: Draft) -> anyhow::Result<Self> {
+        Ok(Self::new(draft.file().try_clone()?, Kind::Draft(draft)))
+    }
+
+    fn in_place(file: File) -> anyhow::Result<Self> {
         file.set_len(0)?;
-        Ok(Self { file, kind: Kind::File, draft: None, new_path: None, _claim: claim })
-    }
-
-    fn replace(path: &Path, old: File) -> anyhow::Result<Self> {
-        // QEMU's locks are read locks, which take a file that is open for reading.
-        let claim = File::open(path).or_else(|_| old.try_clone())?;
-        if let Err(TryLockError::WouldBlock) = claim.try_lock() {
-            bail!("it is locked, as a target's backing file is; choose another");
-        }
-        ensure!(
-            exclude_qemu(&claim) == QemuUse::NoWriter,
-            "QEMU, or one of its tools, is writing it; choose another"
-        );
-        let metadata = old.metadata()?;
-        if let Some(device) = loop_device(&metadata) {
-            bail!(
-                "it is attached to {device}; detach it with `losetup --detach`, or choose another"
-            );
-        }
-        let real = path.canonicalize().ok().filter(|it| can_replace(path, it, metadata.uid()));
-        if let Some(draft) = real.and_then(|it| Self::draft(&it).ok()) {
-            if metadata.nlink() > 1 {
-                log::warn!("{}: its other hard links will keep the old data", path.display());
-            }
-            copy_attributes(&old, &draft.file);
-            return Ok(Self { _claim: Some(claim), ..draft });
-        }
-        if metadata.len() > 0 {
-            log::warn!(
-                "{}: no new file can take its place, so it is overwritten, and a failure leaves it incomplete",
-                path.display()
-            );
-        }
-        Self::in_place(old, Some(claim))
+        Ok(Self::new(file.try_clone()?, Kind::InPlace(Unfinished(Some(file)))))
     }
 
     fn device(mut file: File, length: u64) -> anyhow::Result<Self> {
-        let claim = match claim_device(&file) {
-            Err(error) if error.kind() == ErrorKind::ResourceBusy => {
-                bail!("it is mounted, or in use by a target or another program; nothing was copied")
-            }
-            claim => claim.ok(),
-        };
         let (start, end) = (file.stream_position()?, file.seek(SeekFrom::End(0))?);
         file.seek(SeekFrom::Start(start))?;
         ensure!(
@@ -143,24 +122,32 @@ impl Destination {
             "it has room for {} bytes, and the copy has {length}; nothing was copied",
             end - start
         );
-        Ok(Self { file, kind: Kind::Device, draft: None, new_path: None, _claim: claim })
+        Ok(Self::new(file, Kind::Device { labels_end: start + LABEL_BYTES, labels: Vec::new() }))
     }
 
     pub fn write(&mut self, data: &[u8]) -> io::Result<()> {
-        match self.kind != Kind::Stream && is_zero(data) {
-            true => self.write_zeros(data.len() as u64),
-            false => self.file.write_all(data),
+        match &mut self.kind {
+            Kind::Terminal if !is_text(data) => return Err(not_text()),
+            Kind::Terminal | Kind::Stream => return self.file.write_all(data),
+            _ if is_zero(data) => {}
+            Kind::Device { labels_end, labels } => match self.file.stream_position()? {
+                position if position < *labels_end => labels.push((position, data.to_vec())),
+                _ => return self.file.write_all(data),
+            },
+            Kind::Draft(_) | Kind::InPlace(_) => return self.file.write_all(data),
         }
+        self.write_zeros(data.len() as u64)
     }
 
     pub fn write_zeros(&mut self, bytes: u64) -> io::Result<()> {
         const PUNCH: FallocateFlags = FallocateFlags::PUNCH_HOLE.union(FallocateFlags::KEEP_SIZE);
         let is_done = match self.kind {
-            Kind::File => true,
-            Kind::Device => {
+            Kind::Draft(_) | Kind::InPlace(_) => true,
+            Kind::Device { .. } => {
                 fallocate(&self.file, PUNCH, (&self.file).stream_position()?, bytes).is_ok()
             }
             Kind::Stream => false,
+            Kind::Terminal => return Err(not_text()),
         };
         match is_done {
             true => self.file.seek_relative(bytes as i64),
@@ -171,47 +158,37 @@ impl Destination {
     }
 
     /// Returns once the copy would survive a loss of power.
-    pub fn finish(mut self) -> anyhow::Result<()> {
-        if self.kind == Kind::File {
-            let end = self.file.stream_position()?;
-            self.file.set_len(end)?;
+    pub fn finish(self) -> anyhow::Result<()> {
+        let Self { mut file, kind, reservation } = self;
+        if matches!(kind, Kind::Draft(_) | Kind::InPlace(_)) {
+            let end = file.stream_position()?;
+            file.set_len(end)?;
         }
-        ensure!(
-            self.new_path.is_none_or(|it| !it.exists()),
-            "another program has created it meanwhile"
-        );
-        match self.draft {
-            Some(draft) => draft.commit().context("cannot put the copy in its place"),
-            None if self.kind == Kind::Stream => Ok(()),
-            None => Ok(self.file.sync_all()?),
+        match kind {
+            Kind::Draft(draft) => draft.commit()?,
+            Kind::InPlace(mut unfinished) => file.sync_all().map(|()| unfinished.0 = None)?,
+            Kind::Device { labels, .. } => {
+                file.sync_all()?;
+                labels
+                    .iter()
+                    .try_for_each(|(position, data)| file.write_all_at(data, *position))?;
+                file.sync_all()?;
+            }
+            // Standard output can be a file, whose disk may only now turn out to be full.
+            Kind::Stream if reservation.is_some() => file.sync_all()?,
+            Kind::Stream | Kind::Terminal => {}
         }
+        Ok(())
     }
 }
 
-/// Opens a block device again, for this program alone. That fails while it is mounted or served.
-pub fn claim_device(device: &File) -> io::Result<File> {
-    File::options()
-        .read(true)
-        .custom_flags(OFlags::EXCL.bits() as i32)
-        .open(format!("/proc/self/fd/{}", device.as_raw_fd()))
+/// Whether a terminal would show it, and take none of it for a command.
+fn is_text(data: &[u8]) -> bool {
+    String::from_utf8_lossy(data).chars().all(|c| !c.is_control() || "\t\r\n".contains(c))
 }
 
-/// Whether a rename to `real` would work, keep the owner, and give the data to whoever named `path`.
-fn can_replace(path: &Path, real: &Path, owner: u32) -> bool {
-    let is_descriptor = ["/dev/stdout", "/dev/fd", "/proc"].iter().any(|it| path.starts_with(it));
-    let status = statx(rustix::fs::CWD, real, AtFlags::empty(), StatxFlags::empty());
-    let is_mounted = status.is_ok_and(|it| it.stx_attributes.contains(StatxAttributes::MOUNT_ROOT));
-    !is_descriptor && !is_mounted && [UserId::ROOT, UserId(owner)].contains(&UserId::ours())
-}
-
-/// Keeps its access control list and its labels, as far as this user can. A volume's claim is left behind.
-fn copy_attributes(old: &File, new: &File) {
-    const MAX_BYTES: usize = 64 << 10;
-    let (mut names, mut value) = (vec![0; MAX_BYTES], vec![0; MAX_BYTES]);
-    let length = flistxattr(old, &mut names[..]).unwrap_or(0);
-    for name in names[..length].split(|&it| it == 0).filter(|it| !it.starts_with(b"user.zcstore."))
-    {
-        let _ = fgetxattr(old, name, &mut value[..])
-            .and_then(|length| fsetxattr(new, name, &value[..length], XattrFlags::empty()));
-    }
+fn not_text() -> io::Error {
+    io::Error::other(
+        "it is a terminal, and the data is not text; redirect it, or pipe it to `od -c`",
+    )
 }

@@ -42,11 +42,17 @@ pub struct Flags {
     #[arg(long)]
     allow_mixed: bool,
 
+    /// Overwrite an existing file instead of replacing it, so that a failure loses its old data
+    #[arg(long)]
+    in_place: bool,
+
     #[command(flatten)]
     disk: DiskFlags,
 }
 
-pub fn run(Flags { file: path, offset, length, allow_mixed, disk }: &Flags) -> anyhow::Result<()> {
+pub fn run(
+    Flags { file: path, offset, length, allow_mixed, in_place, disk }: &Flags,
+) -> anyhow::Result<()> {
     let options = disk.start(Access::ReadOnly);
     let mut stillness = (!allow_mixed).then(|| Stillness::begin(&options)).transpose()?;
     let disk = Disk::open(&options).map_err(blame_flags)?;
@@ -58,7 +64,7 @@ pub fn run(Flags { file: path, offset, length, allow_mixed, disk }: &Flags) -> a
     check_range(*offset, length, capacity)?;
     let mut reader = Reader::new(&disk, *offset..offset + length)?;
     let unwritable = || format!("cannot write {}", path.display());
-    let mut destination = Destination::open(path, length).with_context(unwritable)?;
+    let mut destination = Destination::open(path, length, *in_place).with_context(unwritable)?;
 
     let bar = progress(Some(length));
     while let Some(Piece { range, buffer, .. }) = reader.next()? {
@@ -122,12 +128,12 @@ impl<'a> Reader<'a> {
                 let piece = self
                     .pieces
                     .iter_mut()
-                    .find(|it| it.range.start == start)
+                    .find(|piece| piece.range.start == start)
                     .expect("a read has its piece");
                 (piece.is_in_flight, piece.buffer) =
                     (false, Some(buffer.context("there is no memory left for a buffer")?));
             }
-            if self.pieces.front().is_none_or(|it| !it.is_in_flight) {
+            if self.pieces.front().is_none_or(|piece| !piece.is_in_flight) {
                 return Ok(self.pieces.pop_front());
             }
             self.queue.wait(&mut completions, Duration::MAX);

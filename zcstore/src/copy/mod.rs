@@ -1,10 +1,13 @@
 //! `zcstore put` and `zcstore get`: a file or a pipe into the volume, and out of it. Both keep holes.
 
 mod destination;
+mod draft;
 pub mod get;
 pub mod put;
+mod reservation;
 mod source;
 mod stillness;
+mod writer;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use zcstore_cli::Usage;

@@ -1,5 +1,6 @@
 //! `zcstore put` and `zcstore get`.
 
+mod formats;
 mod writers;
 
 use std::fs::File;
@@ -169,6 +170,18 @@ fn what_does_not_fit_is_refused_and_of_a_pipe_the_start_is_stored() {
 
     put_from_pipe(&rig, "--offset 7M", &data).exited(1).logged("only the first 1048576 bytes");
     assert!(rig.contents()[7 * MIB..] == data[..MIB]);
+}
+
+#[test]
+fn a_pipe_of_a_given_length_must_fit_and_must_not_end_early() {
+    let (rig, data) = (Rig::new(MEMORY), noise(1, MIB));
+    put_from_pipe(&rig, "--length 9M", &data).exited(2).logged("nothing was copied");
+    put_from_pipe(&rig, "--length 4", &data).exited(1).logged("longer than --length");
+    assert!(rig.contents()[4..] == [0; CAPACITY - 4]);
+    put_from_pipe(&rig, "--length 2M", &data).exited(1).logged("ended before --length");
+    put_from_pipe(&rig, "--length 1M", &data).exited(0);
+    rig.folder.write("file", &data);
+    rig.run("put file --length 2M").exited(2).logged("there are 1048576 bytes");
 }
 
 #[test]
