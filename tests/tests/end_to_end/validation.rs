@@ -9,7 +9,7 @@ fn run_against(inject_fault: InjectedFault, count: u32) -> Ended {
     volume.inject_fault(OFFSET, inject_fault);
     let flags = format!(
         "--operation write --validate-writes --size 64k --queue-depth 4 --output-format json \
-         --run-limit-operation-count {count}"
+         --run-limit-operation-count {count} --allow-overwrite"
     );
     let ended = Deployment::start_initiator(&stack.channel, &flags).wait().exited(1);
     assert!(ended.json()["errors"].as_u64().unwrap() > 0);
@@ -54,8 +54,8 @@ fn the_read_write_strategy_catches_damage() {
     ] {
         let (stack, volume) = Stack::late(Backend::plain(Wire::Shm));
         volume.inject_fault(OFFSET, inject_fault);
-        let flags =
-            "--execution-strategy read_write_data_validity_test --run-limit-operation-count 16";
+        let flags = "--execution-strategy read_write_data_validity_test --run-limit-operation-count 16 \
+                     --allow-overwrite";
         let ended = Deployment::start_initiator(&stack.channel, flags).wait().exited(1);
         ended.logged(&format!("at offset {OFFSET}")).logged(verdict);
     }
