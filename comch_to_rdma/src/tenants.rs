@@ -91,10 +91,15 @@ impl Tenant {
     /// All who can get in as this tenant, but for the relay's user and root, who can as any.
     fn principals(&self) -> impl Iterator<Item = String> {
         let user = self.allowed.user.filter(|user| ![UserId::ours(), UserId::ROOT].contains(user));
+        // A PCI address may be in either case, with or without its domain.
+        let function = self
+            .representor
+            .as_ref()
+            .map(|address| address.trim_start_matches("0000:").to_lowercase());
         [
             user.map(|user| user.to_string()),
             self.allowed.group.map(|group| group.to_string()),
-            self.representor.as_ref().map(|address| format!("representor {address}")),
+            function.map(|address| format!("representor {address}")),
         ]
         .into_iter()
         .flatten()

@@ -129,8 +129,20 @@ pub fn parse(text: &str) -> Result<File, Mistake> {
     toml::from_str(text).map_err(|error| {
         let place = error.span().unwrap_or_default();
         let key = key_at(text, &place);
-        Mistake { why: in_plain_words(error.message().trim(), key), key: key.into(), place }
+        let why = match lookalike_at(text, &place) {
+            Some(sign) => {
+                format!("U+{:04X} only looks like a space or a quote; retype it", u32::from(sign))
+            }
+            None => in_plain_words(error.message().trim(), key),
+        };
+        Mistake { why, key: key.into(), place }
     })
+}
+
+/// Text that was pasted from a web page or a word processor has these.
+fn lookalike_at(text: &str, place: &Range<usize>) -> Option<char> {
+    let word = text.get(place.start..)?.split([' ', '"', '\'', '#', '\n']).next()?;
+    word.chars().find(|sign| !sign.is_ascii() && (sign.is_whitespace() || "‘’“”".contains(*sign)))
 }
 
 /// The parser speaks of Rust's fields and types.

@@ -94,6 +94,7 @@ fn a_bad_file_is_explained() {
         (flags(r#""validate-writes": "no""#), "'validate-writes' must be true or false"),
         (flags(r#""volume": []"#), "'volume' is an empty list"),
         (flags(r#""queue-depth": 15e-1"#), "invalid value '1.5'"),
+        (flags(&format!(r#""cpu": [{}]"#, "0,".repeat(500_000))), "more than the 16384 values"),
         (flags(r#""cpu": true"#), "'cpu' takes a value"),
         (flags(r#""cpu": null"#), "'cpu' must be a string, a number"),
         ("{\n\"doca_program_flags\": ?}".into(), "line 2"),

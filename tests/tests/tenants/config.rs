@@ -49,6 +49,8 @@ fn a_mistake_names_its_line_and_key_and_nothing_is_created() {
         ("\"db.img\"", "db.img", 3, "file", ""),
         ("1MiB", "1 parsec", 4, "capacity", ""),
         ("capacity", "memory", 4, "memory", "not both"),
+        ("name = ", "name =\u{a0}", 2, "name", "U+00A0 only looks like a space"),
+        ("\"db\"", "“db”", 2, "name", "U+201C only looks like"),
         ("[[volume]]", "[volume]", 1, "volume", "[[volume]], in double brackets"),
         ("[[volume]]", "[volume.db]", 1, "volume", "[[volume]], in double brackets"),
         ("[[tenant]]\nname = \"b", "[tenant]\nname = \"b", 10, "tenant", "[[tenant]], in double"),

@@ -20,6 +20,11 @@ fn tenants_that_share_a_way_in_are_refused_unless_that_is_allowed() {
         (["ann,user=5001", "bob,user=5001,group=700"], "", Some("user 5001")),
         (["ann,user=5001,group=700", "bob,group=700"], "", Some("group 700")),
         (["ann,user=5001", "bob,user=5002"], "--channel-group 700", Some("group 700")),
+        (
+            ["ann,representor=3b:00.0", "bob,representor=0000:3B:00.0"],
+            "",
+            Some("representor 3b:00.0"),
+        ),
         (["ann,user=5001", "bob,user=5001"], "--allow-shared-tenants", None),
         (["ann,user=5001", "bob,group=5001"], "", None),
         // Root and the relay's own user can open every channel anyway.

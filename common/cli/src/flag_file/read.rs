@@ -5,12 +5,16 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 use jsonc_parser::ast::Value as Json;
 use jsonc_parser::{CollectOptions, ParseOptions, parse_to_ast};
+use zcstore_protocol::limits::MAX_TENANTS;
 
 const GENERAL: &str = "doca_general_flags";
 const PROGRAM: &str = "doca_program_flags";
 
 /// Far more than any list of flags needs.
 const MAX_BYTES: u64 = 1 << 20;
+
+/// No flag is repeated more often than `--tenant`.
+const MAX_VALUES: usize = MAX_TENANTS;
 
 /// What a key is set to.
 pub enum Value {
@@ -41,6 +45,10 @@ pub fn entries(path: &Path) -> anyhow::Result<Vec<(String, Value)>> {
             let value = value(&flag.value).with_context(|| {
                 format!("'{key}' must be a string, a number, an array of those, true or false")
             })?;
+            ensure!(
+                !matches!(&value, Value::Words(words) if words.len() > MAX_VALUES),
+                "'{key}' has more than the {MAX_VALUES} values allowed"
+            );
             entries.push((key.into(), value));
         }
     }
