@@ -11,7 +11,7 @@ use rustix::pty::{self, OpenptFlags};
 use zcstore_harness::{FileSystem, Process, noise, wait_for};
 use zcstore_os::byte_lock;
 
-use crate::rig::{CAPACITY, FILE, MEMORY, MIB, Rig};
+use crate::rig::{CAPACITY, FILE, Folder, MEMORY, MIB, Rig};
 
 fn allocated(rig: &Rig, name: &str) -> usize {
     rig.folder.path(name).metadata().unwrap().blocks() as usize * 512
@@ -58,20 +58,19 @@ fn zeros_from_a_pipe_become_holes_and_a_last_hole_keeps_its_length() {
 
 #[test]
 fn a_get_that_fails_leaves_the_old_file_and_nothing_else() {
-    let rig = Rig::on_image(&noise(1, CAPACITY), "");
-    rig.folder.write("out", b"old");
-    File::options()
-        .write(true)
-        .open(rig.folder.path("disk.img"))
-        .unwrap()
-        .set_len(6 * MIB as u64)
-        .unwrap();
-    let names = rig.folder.names();
-    for name in ["out", "new"] {
-        rig.run(&format!("get {name}")).exited(1).logged("cannot read at offset");
-    }
-    assert_eq!(rig.folder.read("out"), b"old");
-    assert_eq!(rig.folder.names(), names);
+    let (rig, copies) = (Rig::on_image(&noise(1, CAPACITY), ""), Folder::new());
+    // The limit leaves room for the program's buffers.
+    let fail_midway = |flags: &str| {
+        let flags = format!("{flags} --command-channel-name {}", rig.servers.channel);
+        let mut get = copies.command_under(&["prlimit", "--fsize=6000000"], "zcstore", &flags);
+        Process::spawn(&mut get).wait().exited(1).logged("too large");
+        assert_eq!(copies.names(), ["out"]);
+        copies.read("out")
+    };
+    copies.write("out", b"old");
+    assert_eq!(fail_midway("get out"), b"old");
+    assert_eq!(fail_midway("get new"), b"old");
+    assert_eq!(fail_midway("get out --in-place"), b"");
 }
 
 #[test]
@@ -148,17 +147,6 @@ fn an_output_that_takes_no_more_fails_the_copy() {
     drop(reader);
     let closed = rig.tool("get -").stdout(writer).output().unwrap();
     assert_eq!(closed.status.code(), Some(1));
-
-    // The limit leaves room for the program's buffers.
-    let limited = |flags: &str| {
-        let flags = format!("{flags} --command-channel-name {}", rig.servers.channel);
-        let mut get = rig.folder.command_under(&["prlimit", "--fsize=6000000"], "zcstore", &flags);
-        Process::spawn(&mut get).wait().exited(1).logged("too large");
-        rig.folder.read("out")
-    };
-    rig.folder.write("out", b"old");
-    assert_eq!(limited("get out"), b"old");
-    assert_eq!(limited("get out --in-place"), b"");
 }
 
 #[test]
