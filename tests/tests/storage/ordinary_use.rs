@@ -7,7 +7,7 @@ use std::process::Command;
 
 use rustix::process::{Resource, Signal};
 use zcstore_client::Cause;
-use zcstore_harness::{Deployment, Process, Wire, any_cpu, binary, unique_channel};
+use zcstore_harness::{Process, Wire, any_cpu, binary, unique_channel};
 use zcstore_os::byte_lock;
 
 use crate::rig::{CAPACITY, FILE, Folder, MEMORY, MIB, Rig};

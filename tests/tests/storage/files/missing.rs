@@ -77,7 +77,8 @@ fn only_old_records_of_temporary_folders_that_have_gone_are_dropped() {
         let path = folder.path("disk.img");
         serve_once(&state, &format!("--capacity 1M --backing-file {}", path.display()));
     };
-    [&present, &gone].map(serve);
+    serve(&present);
+    serve(&gone);
     state.write(
         lasting,
         format!("zcstore-served-1 {} /unmounted/a.img\n", "1".repeat(32)).as_bytes(),

@@ -27,6 +27,7 @@ fn nothing_is_durable_in_a_file_that_its_user_would_not_find() {
         "mv other.img folder/disk.img",
         "mv folder/disk.img old.img; mv other.img folder/disk.img",
         "ln folder/disk.img backup.img; rm folder/disk.img",
+        "mv folder/disk.img folder/.nfs0001",
         "ln -sf other.img link",
         "mv folder old; mkdir folder; mv other.img folder/disk.img",
     ] {

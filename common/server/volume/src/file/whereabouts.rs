@@ -94,6 +94,7 @@ fn find(path: &Path, file: &File) -> Finding {
         Some(true) => Finding::InPlace,
         Some(false) => Finding::Displaced,
         None => match present_name() {
+            Some(name) if is_awaiting_removal(&name) => Finding::Deleted,
             // It may be renamed again between the two calls.
             Some(name) if is_at(&name) == Some(true) || present_name().as_ref() != Some(&name) => {
                 Finding::Moved(name)
@@ -101,4 +102,10 @@ fn find(path: &Path, file: &File) -> Finding {
             _ => Finding::Displaced,
         },
     }
+}
+
+/// NFS and FUSE only rename a file that is deleted while it is open.
+fn is_awaiting_removal(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    [".nfs", ".fuse_hidden"].iter().any(|prefix| name.starts_with(prefix))
 }
