@@ -60,7 +60,7 @@ pub fn check(
         block_size,
         read_only,
         format,
-        ..
+        volatile,
     } = written;
     let places = [
         ("file", file.as_ref().map(Spanned::span)),
@@ -126,7 +126,7 @@ pub fn check(
                 block_size: bytes(&block_size),
                 read_only,
                 is_raw: format.is_some(),
-                is_volatile: false,
+                is_volatile: volatile.is_some_and(Spanned::into_inner),
             };
             request.check_settings().map_err(|error| Mistake::new(file, "file", error))?;
             if !taken.insert(Store::File(request.path.clone())) {

@@ -20,9 +20,8 @@ pub use custody::{
     StorageEvent, StorageStep,
 };
 pub use file::{
-    BackingFile, FileKey, FileRequest, FileVolume, ForeignFormat, InUse, QemuUse, ServedPath,
-    Tuning, UnfitFile, exclude_qemu, foreign_format, is_among_devices, keep_out_others,
-    loop_device, qemu_use,
+    BackingFile, FileKey, FileRequest, FileVolume, ForeignFormat, InUse, ServedPath, Tuning,
+    UnfitFile, is_among_devices, keep_out_others,
 };
 pub use memory::MemoryVolume;
 pub use rbd::{RbdRequest, RbdVolume};

@@ -104,13 +104,17 @@ fn on_xfs_a_snapshot_raises_no_alarm_and_restoring_it_in_place_does() {
 #[test]
 #[ignore = "needs root and loop devices: .ci/run"]
 fn tmpfs_has_to_be_asked_for_where_the_path_does_not_show_it() {
-    let folder = Folder::new();
+    let folder = Folder::under("/var/tmp");
     shell(&folder, "mkdir disk");
     let start = |flags: &str| {
         let wrapper = after(r#"mount -t tmpfs none disk; exec "$0" "$@""#);
-        let flags = format!("--listen-port 0 --backing-file disk/a.img --capacity 1M {flags}");
+        let flags = format!("--listen-port 0 {flags}");
         Process::spawn(&mut folder.command_under(&wrapper, "target_rdma", &flags))
     };
-    start("").wait().exited(2).logged("on tmpfs").logged("--volatile");
-    start("--volatile").prints("listening on ");
+    let volume = "--backing-file disk/a.img --capacity 1M";
+    start(volume).wait().exited(2).logged("on tmpfs").logged("--volatile");
+    start(&format!("{volume} --volatile")).logs("a.img: volume of 1 MiB");
+    let config = "[[volume]]\nname = 'a'\nfile = 'disk/b.img'\ncapacity = '1M'\nvolatile = true\n";
+    folder.write("target.toml", config.as_bytes());
+    start("--config target.toml").logs("b.img: volume of 1 MiB");
 }

@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileExt, symlink};
 
 use rustix::process::Signal;
 use zcstore_client::{Access, Cause};
-use zcstore_harness::{Wire, wait_for};
+use zcstore_harness::{Process, Wire, wait_for};
 use zcstore_os::disk;
 
 use super::{failures, shell};
@@ -105,6 +105,17 @@ fn an_overwritten_file_is_another_volume_even_with_its_old_attributes() {
 
     let disk = open(&rig);
     assert_eq!(fate_after_restart(&mut rig, &disk, FILE), None);
+}
+
+#[test]
+fn an_idle_file_is_watched_too_and_a_reload_serves_it_anew() {
+    let rig = Rig::new(&format!("{FILE} --admin-socket admin"));
+    rig.folder.write("disk.img", &vec![7; CAPACITY]);
+    rig.servers.target.logs("Reload to serve it as a new volume");
+    Process::spawn(&mut rig.folder.command("zcstore", "admin --socket admin reload"))
+        .wait()
+        .exited(0);
+    assert!(rig.contents() == vec![7; CAPACITY]);
 }
 
 #[test]

@@ -92,8 +92,3 @@ impl fmt::Display for ForeignFormat {
         }
     }
 }
-
-/// If a file that starts with `header` is not raw: what it is, and what to do about it.
-pub fn foreign_format(header: &[u8]) -> Option<String> {
-    ForeignFormat::detect(header, &[]).map(|format| format.to_string())
-}

@@ -33,8 +33,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Context;
 pub use backing::{BackingFile, FileKey};
-pub use image_format::{ForeignFormat, foreign_format};
-pub use other_users::{InUse, QemuUse, exclude_qemu, keep_out_others, loop_device, qemu_use};
+pub use image_format::ForeignFormat;
+pub use other_users::{InUse, keep_out_others};
 pub use probe::is_among_devices;
 pub use request::{FileRequest, UnfitFile};
 pub use served_path::ServedPath;

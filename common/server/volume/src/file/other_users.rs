@@ -50,46 +50,15 @@ pub fn keep_out_others(file: &File, will_write: bool) -> Result<(), InUse> {
             Err(TryLockError::Error(error)) => return Err(InUse::Unknown(error)),
         }
     }
-    if exclude_qemu(file) != QemuUse::NoWriter {
+    // Where there are no such locks, QEMU has none either.
+    let _ = [DENIES_WRITE, DENIES_RESIZE].map(|byte| byte_lock::share(file, byte));
+    let is_held = |byte| byte_lock::is_held(file, byte..byte + 1);
+    if is_held(HAS_WRITE) {
         return Err(InUse::QemuWrites);
-    }
-    if will_write && byte_lock::is_held(file, DENIES_WRITE..DENIES_WRITE + 1) {
+    } else if will_write && is_held(DENIES_WRITE) {
         return Err(InUse::QemuReads);
     }
     attached_loop(&metadata, will_write).map_or(Ok(()), |device| Err(InUse::Attached(device)))
-}
-
-/// What QEMU, or one of its tools, is doing with a file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum QemuUse {
-    /// It has not got it open for writing.
-    NoWriter,
-    /// It writes, and has been told that others may.
-    SharedWriter,
-    /// It writes, and counts on being alone.
-    OnlyWriter,
-}
-
-/// Keeps QEMU from writing a file for as long as `file` is open, and says whether it already is. QEMU
-/// can still read it.
-pub fn exclude_qemu(file: &File) -> QemuUse {
-    // Where there are no such locks, QEMU has none either.
-    let _ = [DENIES_WRITE, DENIES_RESIZE].map(|byte| byte_lock::share(file, byte));
-    qemu_use(file)
-}
-
-/// The same without keeping anybody out.
-pub fn qemu_use(file: &File) -> QemuUse {
-    match [HAS_WRITE, DENIES_WRITE].map(|byte| byte_lock::is_held(file, byte..byte + 1)) {
-        [false, _] => QemuUse::NoWriter,
-        [true, false] => QemuUse::SharedWriter,
-        [true, true] => QemuUse::OnlyWriter,
-    }
-}
-
-/// The loop device that a file is attached to, if any.
-pub fn loop_device(file: &Metadata) -> Option<String> {
-    attached_loop(file, true)
 }
 
 /// A loop device that can write the file or, `with_readers`, read it.
