@@ -3,7 +3,9 @@
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::bail;
-use zcstore_admin::{Administration, ConnectionInfo, ConnectionNumber, Eviction, SnapshotInfo};
+use zcstore_admin::{
+    Administration, ConnectionInfo, ConnectionNumber, Eviction, Rehearsal, SnapshotInfo,
+};
 use zcstore_cli::Usage;
 use zcstore_control::Handle;
 
@@ -16,13 +18,33 @@ pub struct RelayAdmin {
     pub loader: Mutex<Loader>,
 }
 
+impl RelayAdmin {
+    fn rehearse(
+        &self,
+        loader: &Loader,
+        config: &RelayConfig,
+        force: bool,
+    ) -> anyhow::Result<Rehearsal> {
+        let (draft, changes) = loader.draft(config)?;
+        Ok(Rehearsal::new(changes, self.relay.call(move |relay| relay.foresee(&draft))?, force))
+    }
+}
+
 impl Administration for RelayAdmin {
-    /// It has no volumes, and so nothing to force.
-    fn reload(&self, _force: bool) -> anyhow::Result<Vec<String>> {
+    fn reload(&self, force: bool) -> anyhow::Result<Vec<String>> {
         let mut loader = self.loader.lock().unwrap_or_else(PoisonError::into_inner);
-        let (channels, changes) = loader.load(&(self.read_config)()?)?;
+        let config = (self.read_config)()?;
+        if let Some(why) = self.rehearse(&loader, &config, force)?.refusal {
+            bail!(why);
+        }
+        let (channels, changes) = loader.load(&config)?;
         let reloaded = self.relay.call(move |relay| relay.reload(channels))?;
         Ok([changes, reloaded.ended].concat())
+    }
+
+    fn rehearse_reload(&self, force: bool) -> anyhow::Result<Rehearsal> {
+        let loader = self.loader.lock().unwrap_or_else(PoisonError::into_inner);
+        self.rehearse(&loader, &(self.read_config)()?, force)
     }
 
     fn connections(&self) -> anyhow::Result<Vec<ConnectionInfo>> {

@@ -99,7 +99,7 @@ fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
         common.fabric.imply(Transport::Doca, "--representor")?;
     }
     if admin.check {
-        return AdminFlags::conclude_check(rdma.check(&common));
+        return AdminFlags::conclude_check(config.check().and_then(|()| rdma.check(&common)));
     }
     invocation.announce();
     host::raise_descriptor_limit();

@@ -1,12 +1,12 @@
 //! The target's admin commands. They wait for disks here, so that the control thread never does.
 
-use std::sync::mpsc;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::io;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Error, ensure};
+use anyhow::{Context, Error, bail, ensure};
 use zcstore_admin::{
-    Administration, AwayClaim, ConnectionInfo, ConnectionNumber, Eviction, SnapshotInfo,
+    Administration, AwayClaim, ConnectionInfo, ConnectionNumber, Eviction, Rehearsal, SnapshotInfo,
 };
 use zcstore_cli::Usage;
 use zcstore_control::Handle;
@@ -17,34 +17,39 @@ use crate::Target;
 use crate::admission::CommandResult;
 use crate::catalog::ServedVolume;
 use crate::control::{Evicting, away_claim};
-use crate::load::{Committed, Loader};
+use crate::load::{Loader, Occasion, Supplier};
 
 const FENCE_POLL: Duration = Duration::from_millis(2);
 
 pub struct TargetAdmin {
-    pub target: Handle<Target>,
-    pub loader: Mutex<Loader>,
-    pub fabrics: Vec<Arc<dyn TargetFabric>>,
+    target: Handle<Target>,
+    supplier: Arc<Supplier>,
     /// How long a volume may take to finish the requests that it has.
-    pub timeout: Duration,
+    timeout: Duration,
 }
 
 impl Administration for TargetAdmin {
     fn reload(&self, force: bool) -> anyhow::Result<Vec<String>> {
-        let mut loader = self.loader.lock().unwrap_or_else(PoisonError::into_inner);
-        let plan = loader.plan()?;
-        if !force {
-            // The target checks this again, but by then files have been created.
-            let kept = plan.kept_volumes();
-            self.target.call(move |it| it.check_removals(&kept))?.map_err(Error::msg)?;
+        let mut loader = self.supplier.loader();
+        let plan = loader.plan_for(Occasion::Reload)?;
+        let (draft, needs_recovery) = (plan.draft(), plan.needs_recovery());
+        // The target checks this again, but by then files have been created.
+        if let Some(why) = self.target.call(move |target| target.foresee(&draft))?.refusal(force) {
+            bail!(why);
         }
-        let opened = loader.open(plan, &self.fabrics, Some(self.timeout))?;
-        let catalog = opened.catalog();
-        let reloaded =
-            self.target.call(move |it| it.reload(catalog, force))?.map_err(Error::msg)?;
-        let Committed { changes, grown } = loader.commit(opened);
-        self.target.call(move |target| grown.iter().for_each(|it| target.update_capacity(it)))?;
-        Ok([changes, reloaded.ended].concat())
+        let lines = self.supplier.carry_out(&mut loader, plan, force, self.timeout)?;
+        if needs_recovery {
+            self.supplier.recover(&mut loader, Duration::ZERO)?;
+        }
+        Ok([lines, loader.troubles()].concat())
+    }
+
+    fn rehearse_reload(&self, force: bool) -> anyhow::Result<Rehearsal> {
+        let mut loader = self.supplier.loader();
+        let plan = loader.plan_for(Occasion::Rehearsal)?;
+        let draft = plan.draft();
+        let consequences = self.target.call(move |target| target.foresee(&draft))?;
+        Ok(Rehearsal::new(loader.rehearse(&plan), consequences, force))
     }
 
     fn connections(&self) -> anyhow::Result<Vec<ConnectionInfo>> {
@@ -58,6 +63,7 @@ impl Administration for TargetAdmin {
     }
 
     fn release(&self, volume: &str) -> anyhow::Result<Option<AwayClaim>> {
+        self.available_volume(volume)?;
         let wanted = volume.to_owned();
         let result = self.target.call(move |target| target.release_claim(&wanted))?;
         let released = self
@@ -90,9 +96,7 @@ impl Administration for TargetAdmin {
     }
 
     fn snapshot(&self, volume: &str, name: &str) -> anyhow::Result<SnapshotInfo> {
-        let wanted = volume.to_owned();
-        let served = self.target.call(move |it| it.volume(&wanted))?;
-        let served = served.ok_or_else(|| no_such_volume(volume))?;
+        let served = self.available_volume(volume)?;
         let made = self
             .make_snapshot(served, name)
             .with_context(|| format!("cannot make a snapshot of volume '{volume}'"))?;
@@ -107,6 +111,26 @@ fn no_such_volume(name: &str) -> Usage {
 }
 
 impl TargetAdmin {
+    /// From now on, volumes that are unavailable are tried again.
+    pub fn start(
+        target: Handle<Target>,
+        loader: Loader,
+        fabrics: Vec<Arc<dyn TargetFabric>>,
+        timeout: Duration,
+    ) -> io::Result<Self> {
+        Ok(Self { supplier: Supplier::start(target.clone(), loader, fabrics)?, target, timeout })
+    }
+
+    fn available_volume(&self, name: &str) -> anyhow::Result<Arc<ServedVolume>> {
+        let wanted = name.to_owned();
+        let served = self.target.call(move |target| target.volume(&wanted))?;
+        let served = served.ok_or_else(|| no_such_volume(name))?;
+        match served.volume.problem().filter(|_| served.volume.multi_target().is_none()) {
+            Some(problem) => bail!("volume '{name}' is unavailable: {}", problem.why),
+            None => Ok(served),
+        }
+    }
+
     fn wait_for_record(
         &self,
         result: &mpsc::Receiver<CommandResult>,

@@ -206,7 +206,7 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     };
     let target = Target::new(settings, io, flags.admin.stop_on_signal()?, SystemClock.now())?;
     let timeout = flags.common.control_timeout;
-    let admin = TargetAdmin { target: target.handle(), loader: loader.into(), fabrics, timeout };
+    let admin = TargetAdmin::start(target.handle(), loader, fabrics, timeout)?;
     let _admin_socket = admin_socket.map(|it| it.serve(admin, meters)).transpose()?;
     say_ready(format_args!("listening on {address}"));
     stats::ServerBlock { stats: &target.run(&SystemClock), cpus: &flags.common.cpus(), release }

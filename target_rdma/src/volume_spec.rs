@@ -49,7 +49,6 @@ impl VolumeSpec {
 
     /// What [`Self::open`] would say, as far as that can be told without opening the file. It may be
     /// smaller than its capacity, since a reload would grow it.
-    #[allow(dead_code)]
     pub fn check_file(request: &FileRequest, state_folder: Option<&Path>) -> anyhow::Result<()> {
         check_path(request, state_folder)?;
         request.check_for_growth().map_err(Usage::new)?;

@@ -7,7 +7,8 @@ use std::time::Duration;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 use zcstore_admin::{
-    AwayClaim, ConnectionInfo, ConnectionNumber, Eviction, Listed, Request, SnapshotInfo, call,
+    AwayClaim, ConnectionInfo, ConnectionNumber, Eviction, Listed, Rehearsal, Request,
+    SnapshotInfo, call,
 };
 use zcstore_cli::{OutputFormat, VERSION, units};
 
@@ -56,12 +57,17 @@ enum Command {
     /// Make the server read its configuration and key files again, and print what changed
     ///
     /// A target also picks up the new size of a file or device that has grown. If any part of the
-    /// reload fails, nothing changes.
+    /// reload fails, nothing changes. It fails if it would end a connection, unless the edit plainly
+    /// takes that client's access away.
     #[command(after_help = "Example:\n  zcstore admin --socket target.sock reload")]
     Reload {
-        /// Remove or replace volumes even if they are in use, and disconnect their clients
+        /// Go ahead even if that ends connections, discards a memory volume's data, or leaves a tenant
+        /// without its key
         #[arg(long)]
         force: bool,
+        /// Print what the reload would change, exit as it would, and change nothing
+        #[arg(long)]
+        dry_run: bool,
     },
     /// List the connected clients, with each connection's ID, tenant, volume and host
     ///
@@ -102,8 +108,15 @@ enum Command {
 }
 
 pub fn run(Flags { socket, timeout, output_format, command }: Flags) -> anyhow::Result<()> {
+    let mut refusal = None;
     let (text, mut object): (String, Value) = match command {
-        Command::Reload { force } => {
+        Command::Reload { force, dry_run: true } => {
+            let rehearsal: Rehearsal = call(&socket, &Request::RehearseReload { force }, timeout)?;
+            refusal.clone_from(&rehearsal.refusal);
+            let end = ["nothing has changed, since this was a dry run".to_owned()];
+            ([&rehearsal.changes[..], &end].concat().join("\n"), json!(rehearsal))
+        }
+        Command::Reload { force, dry_run: false } => {
             let changes: Vec<String> = call(&socket, &Request::Reload { force }, timeout)?;
             let text =
                 if changes.is_empty() { "nothing has changed".into() } else { changes.join("\n") };
@@ -149,10 +162,11 @@ format!("released the claim of tenant '{tenant}' on host {}, away since {last_co
         }
     };
     object["version"] = VERSION.into();
-    Ok(match output_format {
+    match output_format {
         OutputFormat::Text => writeln!(io::stdout(), "{text}"),
         OutputFormat::Json => writeln!(io::stdout(), "{object:#}"),
-    }?)
+    }?;
+    refusal.map_or(Ok(()), |why| Err(anyhow::anyhow!(why)))
 }
 
 fn describe_list(list: Vec<Listed>) -> (String, Value) {

@@ -50,12 +50,17 @@ impl Relay {
                 };
                 is_affected.then(|| Event::End(Ending::Drain(Fault::shutting_down(Role::Target))))
             }),
-            LinkEvent::Rejected(rejection)
-                if is_only_link && self.unwelcomed.contains(&via.key) =>
-            {
-                return Err(rejection);
+            LinkEvent::Rejected(rejection) => {
+                // One tenant's key that the target lacks must not keep the relay from serving others.
+                if is_only_link
+                    && self.unwelcomed.remove(&via.key)
+                    && self.unwelcomed.is_empty()
+                    && self.unannounced.is_none()
+                {
+                    return Err(rejection);
+                }
+                self.lose_link(via, &rejection.fault());
             }
-            LinkEvent::Rejected(rejection) => self.lose_link(via, &rejection.fault()),
             LinkEvent::Down(fault) => self.lose_link(via, &fault),
         }
         Ok(())

@@ -61,7 +61,7 @@ pub struct Relay {
     results: Mailbox<Done>,
     commands: Mailbox<Command<Self>>,
 
-    /// The keys that no target has welcomed yet, while the relay starts.
+    /// The keys that no target has welcomed or rejected yet, while the relay starts.
     unwelcomed: BTreeSet<Option<KeyName>>,
     /// The transport to announce once there are none of those.
     unannounced: Option<Transport>,
@@ -147,7 +147,7 @@ impl Relay {
     }
 
     /// Serves until stopped. Calls `ready` when the target has first been reached; fails only if
-    /// that first target will not do.
+    /// that first target will not do with any key.
     pub fn run(
         mut self,
         clock: &dyn Clock,

@@ -2,25 +2,77 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use zcstore_admin::Consequences;
 use zcstore_control::Footprint;
 use zcstore_protocol::control::{Cause, Fault, Role, shown_name};
 use zcstore_transport::ChannelListener;
 
 use super::{Relay, Source};
-use crate::connection::{Connection, Ending, Event, Shared, Tenant, TenantId};
+use crate::connection::{Connection, Ending, Event, Tenant, TenantId};
 use crate::settings::{Channel, ChannelId, Channels};
 
 /// What came of a reload. Dropping it may block, since that closes channels.
-#[derive(Default)]
 pub struct Reloaded {
     /// A line for each connection that is being ended.
     pub ended: Vec<String>,
     closed: Vec<Box<dyn ChannelListener>>,
 }
 
+/// Why a connection cannot go on, and whether the edit plainly takes its access away.
+type Objection = (Fault, bool);
+
 impl Relay {
-    pub(crate) fn reload(&mut self, Channels { channels, targets }: Channels) -> Reloaded {
-        let mut reloaded = Reloaded::default();
+    pub(crate) fn foresee(&self, next: &Channels) -> Consequences {
+        let mut consequences = Consequences::default();
+        for (connection, (fault, is_meant)) in self.objections(next) {
+            let name = format_args!("{} ({})", connection.core.id, connection.core.peer());
+            // One that has no volume loses nothing.
+            consequences.end(name, fault, is_meant || connection.describe(&self.shared).is_none());
+        }
+        consequences
+    }
+
+    /// Until a target has a connection, any link will do for it. One whose channel gets another key
+    /// stays on its link, until the target withdraws the former key.
+    fn objections(&self, next: &Channels) -> impl Iterator<Item = (&Connection, Objection)> {
+        // Where more than one channel comes or goes, the file may be half saved, or have a typo.
+        let served = self.shared.tenants.values().filter(|tenant| tenant.listener.is_some());
+        let served: BTreeSet<_> = served.map(|tenant| &tenant.channel).collect();
+        let loses_one = served.symmetric_difference(&next.channels.keys().collect()).count() == 1;
+        let objection = move |connection: &Connection| {
+            let (tenant, via) =
+                (&self.shared.tenants[&connection.core.tenant], connection.uplink());
+            let Some(channel) = next.channels.get(&tenant.channel) else {
+                return Some(("has removed this channel", loses_one));
+            };
+            if channel.tenant != tenant.name {
+                Some(("has given this channel to another tenant", false))
+            } else if !connection.core.channel.is_among(channel.allowed) {
+                Some(("no longer admits this user to this channel", true))
+            } else if via?.key.is_some() != channel.key.is_some() {
+                Some(("has given this channel its first key, or taken its key away", false))
+            } else {
+                let (_, address) =
+                    self.shared.uplinks.with_key(via?.key).find(|&(link, _)| Some(link) == via)?;
+                let is_kept = next.targets.iter().any(|target| target.address == address);
+                (!is_kept).then_some(("has removed this connection's target", false))
+            }
+        };
+        self.connections.values().filter(|connection| !connection.is_ending()).filter_map(
+            move |connection| {
+                let (why, is_meant) = objection(connection)?;
+                Some((connection, (Fault::new(Role::Relay, Cause::Denied, why), is_meant)))
+            },
+        )
+    }
+
+    pub(crate) fn reload(&mut self, next: Channels) -> Reloaded {
+        let mut reloaded = Reloaded { ended: self.foresee(&next).ended, closed: Vec::new() };
+        let endings: Vec<_> = self
+            .objections(&next)
+            .map(|(connection, (fault, _))| (connection.core.id, fault))
+            .collect();
+        let Channels { channels, targets } = next;
         if self.shutdown.has_begun() {
             reloaded.closed.extend(channels.into_values().filter_map(|channel| channel.listener));
             return reloaded;
@@ -38,15 +90,12 @@ impl Relay {
         // older connections to let go.
         let mut former: BTreeMap<_, _> =
             self.shared.tenants.iter().map(|(&id, tenant)| (tenant.channel.clone(), id)).collect();
-        let mut renamed = BTreeSet::new();
         for (name, channel) in channels {
             let id = former.remove(&name).unwrap_or_else(|| {
                 self.last_tenant.0 += 1;
                 self.last_tenant
             });
-            if self.update_tenant(id, name, channel) {
-                renamed.insert(id);
-            }
+            self.update_tenant(id, name, channel);
         }
         self.retired_tenants = former.into_values().collect();
         for &id in &self.retired_tenants {
@@ -59,13 +108,9 @@ impl Relay {
             }
         }
 
-        self.broadcast(|connection, shared| {
-            let fault =
-                Fault::new(Role::Relay, Cause::Denied, objection(connection, shared, &renamed)?);
-            let (id, peer) = (connection.core.id, connection.core.peer());
-            reloaded.ended.push(format!("{id} ({peer}): ended, since {fault}"));
-            Some(Event::End(Ending::Drain(fault)))
-        });
+        for (id, fault) in endings {
+            self.deliver(id, Event::End(Ending::Drain(fault)));
+        }
         if let Some(meters) = &self.shared.meters {
             let served = self.shared.tenants.values().filter(|tenant| tenant.listener.is_some());
             let names: BTreeSet<_> =
@@ -75,12 +120,11 @@ impl Relay {
         reloaded
     }
 
-    /// Adds the tenant if it is new. Returns whether its name has changed.
-    fn update_tenant(&mut self, id: TenantId, channel: ChannelId, settings: Channel) -> bool {
+    /// Adds the tenant if it is new.
+    fn update_tenant(&mut self, id: TenantId, channel: ChannelId, settings: Channel) {
         let Channel { tenant: name, key, allowed, listener } = settings;
         let tenant =
             self.shared.tenants.entry(id).or_insert(Tenant { channel, ..Tenant::default() });
-        let is_renamed = tenant.name != name;
         tenant.holder = format!("tenant '{}'", shown_name(name.as_str())).into();
         (tenant.name, tenant.allowed, tenant.key) = (name, allowed, key);
         if let Some(listener) = listener {
@@ -91,7 +135,6 @@ impl Relay {
         if let Some(listener) = &mut tenant.listener {
             listener.set_allowed(allowed);
         }
-        is_renamed
     }
 
     /// Forgets the tenants that a reload has removed, once nothing uses them.
@@ -105,28 +148,5 @@ impl Relay {
             }
             is_used
         });
-    }
-}
-
-/// Why a connection cannot go on after a reload, if so. Until a target has it, any link will do.
-fn objection(
-    connection: &Connection,
-    shared: &Shared,
-    renamed: &BTreeSet<TenantId>,
-) -> Option<&'static str> {
-    let (core, via) = (&connection.core, connection.uplink());
-    let tenant = &shared.tenants[&core.tenant];
-    if connection.is_ending() {
-        None
-    } else if tenant.listener.is_none() {
-        Some("has removed this channel")
-    } else if renamed.contains(&core.tenant) {
-        Some("has given this channel to another tenant")
-    } else if !core.channel.is_among(tenant.allowed) {
-        Some("no longer admits this user to this channel")
-    } else if via?.key != tenant.key {
-        Some("has changed the key of this channel")
-    } else {
-        shared.uplinks.is_retired(via?).then_some("has removed this connection's target")
     }
 }

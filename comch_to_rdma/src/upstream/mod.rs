@@ -5,9 +5,11 @@
 //! |---|---|
 //! | `uplink.rs` | one control link |
 //! | `uplinks.rs` | all of them, one for each target and key |
+//! | `directory.rs` | the names that a target has listed |
 //! | `search.rs` | finds a connection its target, and another if that one refuses |
 //! | `ranking.rs` | which target is best, by what each has said |
 
+mod directory;
 mod pauses;
 mod ranking;
 mod search;

@@ -3,6 +3,9 @@
 //! Every target that is up is asked whether it has the volume. The one that has the volume's lock
 //! is preferred, and otherwise the order of `--target` decides. A target that refuses for a reason
 //! of its own is passed over.
+//!
+//! Which volume a name means never depends on which targets are up. A target that is silent counts
+//! with what it last listed, and one that has never listed anything is waited for.
 
 use zcstore_protocol::control::{Cause, Fault, Location, Role, VolumeId};
 
@@ -23,17 +26,40 @@ pub enum Finding {
     Refused(Fault),
 }
 
+/// What a target has under a name.
+#[derive(Clone, Copy)]
+pub enum Holding {
+    Unknown,
+    Nothing,
+    Volume(Location),
+}
+
 /// One of the targets, as it is now.
 pub struct Candidate<'a> {
     pub id: TargetId,
     pub address: &'a str,
     pub is_suspect: bool,
     pub finding: &'a Finding,
+    pub listed: Holding,
 }
 
 impl Candidate<'_> {
     fn is_silent(&self) -> bool {
         matches!(self.finding, Finding::Down | Finding::Asked)
+    }
+
+    /// What it says that it has, or else what it last listed.
+    fn holding(&self) -> Option<Location> {
+        match (self.finding, self.listed) {
+            (Finding::Missing(_), _) => None,
+            (&Finding::Found(location), _) | (_, Holding::Volume(location)) => Some(location),
+            (_, Holding::Unknown | Holding::Nothing) => None,
+        }
+    }
+
+    fn may_have_anything(&self) -> bool {
+        matches!(self.listed, Holding::Unknown)
+            && (self.is_silent() || matches!(self.finding, Finding::Outdated(_)))
     }
 
     fn location(&self) -> Option<&Location> {
@@ -65,17 +91,15 @@ pub fn choose(
         return Ok(None);
     }
     let volumes = || targets.iter().filter_map(|target| Some((target, target.location()?.id?)));
-    if let (Wanted::Name, Some((first, id))) = (wanted, volumes().next())
-        && let Some((second, _)) = volumes().find(|&(_, other)| other != id)
-    {
-        let reason = format_args!(
-            "finds two different volumes under this name, at {} and at {}; rename one, or give --volume",
-            first.address, second.address
-        );
-        return Err(Fault::new(Role::Relay, Cause::Invalid, reason));
+    let is_by_name = matches!(wanted, Wanted::Name);
+    if is_by_name {
+        check_name_is_unique(targets)?;
     }
+    // An image on Ceph cannot wait, since its other targets are there for when one is down.
+    let is_in_doubt = is_by_name && targets.iter().any(Candidate::may_have_anything);
     let rank = |target: &Candidate<'_>| match (wanted, *target.location()?) {
         (Wanted::Volume(ours), Location { id: Some(theirs), .. }) if ours != theirs => None,
+        (_, Location { is_shared: false, .. }) if is_in_doubt => None,
         (_, Location { id, has_lock, .. }) => {
             Some(((id.is_none(), target.is_suspect, !has_lock), target.id))
         }
@@ -98,11 +122,35 @@ pub fn choose(
     }
 }
 
+fn check_name_is_unique(targets: &[Candidate<'_>]) -> Result<(), Fault> {
+    let holders = || targets.iter().filter_map(|target| Some((target, target.holding()?)));
+    let Some((first, volume)) = holders().min_by_key(|(_, volume)| volume.id.is_none()) else {
+        return Ok(());
+    };
+    let is_other = |(target, other): &(&Candidate<'_>, Location)| match volume.id.zip(other.id) {
+        Some((ours, theirs)) => ours != theirs,
+        // A target that has not reached its image is taken for a standby.
+        None => target.id != first.id && !(volume.is_shared && other.is_shared),
+    };
+    let Some((second, _)) = holders().find(is_other) else { return Ok(()) };
+    let reason = format_args!(
+        "finds two different volumes under this name, at {} and at {}; rename one, or give --volume",
+        first.address, second.address
+    );
+    Err(Fault::new(Role::Relay, Cause::Invalid, reason))
+}
+
 /// What to tell a connection that has waited in vain, if any target is silent.
 pub fn absence(targets: &[Candidate<'_>]) -> Option<Fault> {
     let silent = targets.iter().filter(|target| target.is_silent()).map(|target| target.address);
     let silent = silent.collect::<Vec<_>>().join(" or ");
-    let reason = format!("at {silent} is not answering the relay, and no other has the volume");
+    let so = match targets.iter().any(|target| target.location().is_some()) {
+        true => {
+            "may be the one whose volume is meant; start it, or take it off the relay's targets"
+        }
+        false => "no other has the volume",
+    };
+    let reason = format!("at {silent} is not answering the relay, and {so}");
     let fault = outdated(targets).unwrap_or(Fault::new(Role::Target, Cause::Unreachable, reason));
     (!silent.is_empty()).then_some(fault)
 }
@@ -142,6 +190,7 @@ mod tests {
             address: "here",
             is_suspect: place == suspect,
             finding,
+            listed: Holding::Unknown,
         };
         (0..).zip(findings).map(candidate).collect()
     }
@@ -186,6 +235,39 @@ mod tests {
         assert_eq!(choose(two(), OURS, true, 9), Ok(Some(1)));
         assert_eq!(choose([found(2, true), Down], OURS, false, 9), Ok(None));
         assert_eq!(choose([found(2, true), found(2, false)], OURS, false, 9), Ok(Some(0)));
+    }
+
+    #[test]
+    fn a_name_means_the_same_whichever_targets_are_up() {
+        let at = |id: Option<u8>, is_shared| Location {
+            id: id.map(|id| VolumeId([id; 16])),
+            is_shared,
+            has_lock: false,
+        };
+        let (file, image, unopened) = (at(Some(1), false), at(Some(1), true), at(None, false));
+        for (listed, up, outcome) in [
+            (Holding::Nothing, file, Ok(Some(1))),
+            (Holding::Unknown, file, Ok(None)),
+            (Holding::Volume(at(Some(2), false)), file, Err(Cause::Invalid)),
+            (Holding::Volume(unopened), file, Err(Cause::Invalid)),
+            (Holding::Volume(at(None, true)), file, Err(Cause::Invalid)),
+            (Holding::Unknown, image, Ok(Some(1))),
+            (Holding::Volume(image), image, Ok(Some(1))),
+            (Holding::Volume(at(None, true)), image, Ok(Some(1))),
+            (Holding::Volume(at(Some(2), true)), image, Err(Cause::Invalid)),
+            (Holding::Volume(unopened), image, Err(Cause::Invalid)),
+        ] {
+            for silent in [Down, Asked] {
+                let findings = [silent, Finding::Found(up)];
+                let mut targets = candidates(&findings, 9);
+                targets[0].listed = listed;
+                let choose = |wanted| {
+                    let chosen = super::choose(&targets, wanted, false);
+                    Ok(chosen.map_err(|fault| fault.cause())?.map(|target| target.0))
+                };
+                assert_eq!((choose(Wanted::Name), choose(OURS)), (outcome, Ok(Some(1))));
+            }
+        }
     }
 
     #[test]

@@ -142,6 +142,7 @@ impl Search {
             address,
             is_suspect: uplinks[via].suspect_until.is_some_and(|until| now < until),
             finding: self.findings.get(&via.target).unwrap_or(&Finding::Down),
+            listed: uplinks.look_up(via, &self.request.tenant, &self.request.volume),
         };
         uplinks.with_key(self.key).map(candidate).collect()
     }

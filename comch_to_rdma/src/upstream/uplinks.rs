@@ -5,13 +5,17 @@ use std::ops::Index;
 use std::time::Instant;
 
 use zcstore_control::Reactor;
-use zcstore_protocol::control::link::Call;
-use zcstore_protocol::control::{TargetSummary, Text};
+use zcstore_protocol::control::link::{Answer, Call};
+use zcstore_protocol::control::{Features, TargetSummary, Text};
 use zcstore_protocol::{ConnectionId, KeyName};
 use zcstore_transport::Dialer;
 
-use super::ranking::TargetId;
-use super::uplink::{LinkEvent, LinkTerms, Uplink};
+use super::directory::Directory;
+use super::ranking::{Holding, TargetId};
+use super::uplink::{LinkEvent, LinkTerms, Offer, Uplink};
+
+/// What a link's calls for its target's list go by. No connection has it.
+const LISTING: ConnectionId = ConnectionId(0);
 
 /// The ways to one target.
 pub struct TargetDialers {
@@ -34,6 +38,8 @@ pub struct Uplinks {
     /// Every target that there has been, so that one which returns has its links back.
     target_ids: BTreeMap<String, TargetId>,
     links: BTreeMap<UplinkId, Uplink>,
+    /// Of the links that have asked for one since they last came up.
+    directories: BTreeMap<UplinkId, Directory>,
     /// Those whose target or key has been removed. They stay until their connections have ended.
     retired: BTreeSet<UplinkId>,
     /// Those that are new, or have been sent on. Only a poll reports that sending has failed.
@@ -42,8 +48,8 @@ pub struct Uplinks {
 
 impl Uplinks {
     pub fn new(terms: LinkTerms) -> Self {
-        let (targets, target_ids, links, retired, unpolled) = Default::default();
-        Self { terms, targets, target_ids, links, retired, unpolled }
+        let (targets, target_ids, links, directories, retired, unpolled) = Default::default();
+        Self { terms, targets, target_ids, links, directories, retired, unpolled }
     }
 
     /// Keeps the links that are still wanted, adds the new ones, and retires the rest.
@@ -84,6 +90,11 @@ impl Uplinks {
         })
     }
 
+    /// What a link's target last listed under this name.
+    pub fn look_up(&self, via: UplinkId, tenant: &Text, name: &Text) -> Holding {
+        self.directories.get(&via).map_or(Holding::Unknown, |listed| listed.look_up(tenant, name))
+    }
+
     pub fn is_up(&self, via: UplinkId) -> bool {
         self.links.get(&via).is_some_and(|uplink| uplink.offer().is_some())
     }
@@ -117,7 +128,31 @@ impl Uplinks {
         reactor: &mut Reactor<K>,
         now: Instant,
     ) -> Option<LinkEvent> {
-        self.links.get_mut(&via)?.poll(&self.terms, (reactor, via.into()), now)
+        let event = self.links.get_mut(&via)?.poll(&self.terms, (reactor, via.into()), now);
+        match event {
+            Some(LinkEvent::Up { .. }) => _ = self.directories.remove(&via),
+            Some(LinkEvent::Answer(_, Answer::Listed(listed))) => {
+                if self.directories.get_mut(&via).is_some_and(|directory| directory.take(listed)) {
+                    self.call(via, LISTING, Call::List);
+                }
+                return Some(LinkEvent::Keepalive);
+            }
+            _ => {}
+        }
+        self.ask_for_list(via);
+        event
+    }
+
+    /// Only a choice of targets needs one.
+    fn ask_for_list(&mut self, via: UplinkId) {
+        let can_list = |offer: &Offer| offer.features & Features::LISTING == Features::LISTING;
+        if self.targets.len() > 1
+            && !self.directories.contains_key(&via)
+            && self.links[&via].offer().is_some_and(can_list)
+        {
+            self.directories.insert(via, Directory::default());
+            self.call(via, LISTING, Call::List);
+        }
     }
 
     /// Call before `reactor` sleeps. It also hangs up the retired links that are not `in_use`.
@@ -130,6 +165,7 @@ impl Uplinks {
             reactor.revisit(via.into());
         }
         for via in self.retired.extract_if(.., |&via| !in_use(via)) {
+            self.directories.remove(&via);
             if let Some(uplink) = self.links.remove(&via) {
                 uplink.close(reactor, via.into());
             }

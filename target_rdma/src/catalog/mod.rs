@@ -1,5 +1,7 @@
 //! A target's volumes, tenants and keys, and who may use which. A reload replaces it whole.
 
+mod absent;
+mod comparing;
 mod volume;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -29,11 +31,23 @@ pub struct Catalog {
 pub struct Tenant {
     /// If it has any, it is served only on a link with one of them.
     pub keys: Vec<Key>,
+    /// Whether one of its key files could not be read. No other key takes the place of that one.
+    pub lacks_key: bool,
     /// Its volumes.
     pub grants: Vec<Grant>,
     /// The most that it may hold.
     pub quota: Quota,
 }
+
+impl Tenant {
+    fn has_own_key(&self) -> bool {
+        self.lacks_key || !self.keys.is_empty()
+    }
+}
+
+/// A place among all the names that tenants can ask for: a tenant, and how many of its names are done.
+#[derive(Default)]
+pub struct Bookmark(String, usize);
 
 /// A tenant's right to use one volume.
 #[derive(Clone)]
@@ -124,6 +138,7 @@ impl Catalog {
                 granted.insert((shown_name(name), shown_name(&grant.name)));
             }
         }
+        meters.events().retain_volumes(|name| self.volume(name).is_some());
         meters.retain(|tenant, volume| granted.contains(&(tenant, volume)));
     }
 
@@ -136,15 +151,38 @@ impl Catalog {
         key: Option<KeyName>,
     ) -> Result<&Grant, Fault> {
         let tenant = self
-            .authenticate(tenant, key)
+            .authenticate(tenant.as_str(), key)
             .map_err(|why| Fault::new(Role::Target, Cause::Denied, why))?;
         find_grant(&tenant.grants, volume, access)
             .map_err(|why| Fault::new(Role::Target, Cause::NoSuchVolume, why))
     }
 
-    fn authenticate(&self, name: &Text, key: Option<KeyName>) -> Result<&Tenant, String> {
-        let Some(tenant) = self.tenants.get(name.as_str()) else {
-            return Err(match (name.as_str(), self.tenants.contains_key("")) {
+    /// The next tenant and name that a link with `key` can ask for. The first name of each is empty.
+    pub(crate) fn next_name(
+        &self,
+        mark: &mut Bookmark,
+        key: Option<KeyName>,
+    ) -> Option<(Text, Text)> {
+        let later = self.tenants.range(mark.0.clone()..);
+        for (name, tenant) in later.filter(|(name, _)| self.admits(name, key)) {
+            let done = if *name == mark.0 { mark.1 } else { 0 };
+            let volumes = tenant.grants.iter().map(|grant| shown_name(&grant.name));
+            if let Some(volume) = std::iter::once("").chain(volumes).nth(done) {
+                *mark = Bookmark(name.clone(), done + 1);
+                return Some((Text::of(name), Text::of(volume)));
+            }
+        }
+        None
+    }
+
+    /// Whether a link that has proved `key` speaks for this tenant.
+    pub(crate) fn admits(&self, tenant: &str, key: Option<KeyName>) -> bool {
+        self.authenticate(tenant, key).is_ok()
+    }
+
+    fn authenticate(&self, name: &str, key: Option<KeyName>) -> Result<&Tenant, String> {
+        let Some(tenant) = self.tenants.get(name) else {
+            return Err(match (name, self.tenants.contains_key("")) {
                 ("", _) => {
                     "serves only the tenants of its --config; give the relay a --tenant".into()
                 }
@@ -154,9 +192,12 @@ impl Catalog {
         };
 
         match &tenant.keys[..] {
+            own if own.iter().any(|own| key == Some(own.name())) => Ok(tenant),
+            _ if tenant.lacks_key => {
+                Err(format!("cannot read a key file of tenant '{name}'; see the target's log"))
+            }
             [] if key.is_none_or(|key| self.shared_keys.contains(&key)) => Ok(tenant),
             [] => Err(format!("does not serve tenant '{name}' with another tenant's key")),
-            own if own.iter().any(|it| key == Some(it.name())) => Ok(tenant),
             _ => Err(format!(
                 "serves tenant '{name}' only with its own key; give the relay's --tenant that psk-file"
             )),

@@ -9,11 +9,18 @@ use zcstore_protocol::Capacity;
 use zcstore_transport::{TargetFabric, VolumeRegistration};
 use zcstore_volume::Volume;
 
+use super::absent::StandIn;
+
 /// Names a volume among all that this process has opened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct VolumeKey(u64);
 
 impl VolumeKey {
+    fn next() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Relaxed))
+    }
+
     /// That of the jobs that wait for its storage.
     pub(crate) fn job_group(self) -> JobGroup {
         JobGroup(self.0)
@@ -26,6 +33,8 @@ pub struct ServedVolume {
     pub(crate) volume: Arc<dyn Volume>,
     /// What its queues accept.
     pub(crate) capacity: Capacity,
+    /// Whether it only stands in for a volume that could not be opened.
+    pub(crate) is_absent: bool,
     _registrations: Vec<Option<VolumeRegistration>>,
 }
 
@@ -35,17 +44,32 @@ impl ServedVolume {
         volume: Arc<dyn Volume>,
         fabrics: &[Arc<dyn TargetFabric>],
     ) -> io::Result<Arc<Self>> {
-        static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
         let registrations = volume
             .pages()
             .into_iter()
             .flat_map(|pages| fabrics.iter().map(|it| it.register_volume(pages)));
         Ok(Arc::new(Self {
             _registrations: registrations.collect::<io::Result<_>>()?,
-            key: VolumeKey(NEXT_KEY.fetch_add(1, Relaxed)),
+            key: VolumeKey::next(),
+            is_absent: false,
             capacity: Capacity::new(volume.geometry().capacity),
             volume,
         }))
+    }
+
+    pub(crate) fn absent(why: String, is_durable: bool) -> Arc<Self> {
+        Arc::new(Self {
+            key: VolumeKey::next(),
+            volume: Arc::new(StandIn { why, is_durable }),
+            capacity: Capacity::new(0),
+            is_absent: true,
+            _registrations: Vec::new(),
+        })
+    }
+
+    /// Why it could not be opened, if so.
+    pub(crate) fn absence(&self) -> Option<String> {
+        self.volume.problem().filter(|_| self.is_absent).map(|problem| problem.why)
     }
 
     pub(crate) fn footprint(&self) -> Footprint {

@@ -1,5 +1,4 @@
-//! From the file as it is written to volumes and tenants that make sense. Nothing is opened or
-//! created here, but for reading keys.
+//! From the file as it is written to volumes and tenants that make sense.
 
 use std::collections::BTreeSet;
 use std::path::Path;

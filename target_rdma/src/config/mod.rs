@@ -1,5 +1,5 @@
 //! What a target is to serve: the volumes and tenants of `--config`, or the volume of its flags.
-//! Nothing here opens or creates a volume.
+//! Nothing here touches a volume or a key file, since either may be missing or may hang.
 
 mod check;
 mod limits;
@@ -8,7 +8,6 @@ mod syntax;
 mod tenant;
 mod volume;
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use zcstore_cli::{Usage, read_text};
@@ -24,14 +23,6 @@ use crate::volume_spec::VolumeSpec;
 
 const MAX_BYTES: u64 = 16 << 20;
 
-/// What volumes compete for.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum DeviceId {
-    Memory,
-    Disk(u64),
-    Pool(String),
-}
-
 /// A configuration that has been checked.
 pub struct Config {
     /// The file's path and text, unless it comes from flags.
@@ -40,8 +31,6 @@ pub struct Config {
     pub tenants: Vec<CheckedTenant>,
     /// Each with the place of a volume on its device.
     pub models: Vec<(usize, Model)>,
-    /// Each volume's.
-    pub devices: Vec<DeviceId>,
 }
 
 impl Config {
@@ -52,20 +41,16 @@ impl Config {
             syntax::parse(&text).and_then(|file| check::check(file, &path.with_file_name("")));
         let CheckedFile { volumes, tenants, models } =
             checked.map_err(|mistake| report(path, &text, &mistake))?;
-        let devices = volumes.iter().map(|it| device_of(&it.spec)).collect();
-        Ok(Self { file: Some((path.into(), text)), volumes, tenants, models, devices })
+        Ok(Self { file: Some((path.into(), text)), volumes, tenants, models })
     }
 
     /// One volume for the default tenant.
     pub fn single(spec: VolumeSpec, read_only: bool) -> Self {
-        let (devices, volumes) =
-            (vec![device_of(&spec)], vec![CheckedVolume::unnamed(spec, read_only)]);
         Self {
             file: None,
-            volumes,
+            volumes: vec![CheckedVolume::unnamed(spec, read_only)],
             tenants: vec![CheckedTenant::default_of(1)],
             models: Vec::new(),
-            devices,
         }
     }
 
@@ -103,16 +88,4 @@ fn report(path: &Path, text: &str, mistake: &Mistake) -> Usage {
         if mistake.key.is_empty() { String::new() } else { format!(", key `{}`", mistake.key) };
     let why = mistake.why.replace("--capacity", "`capacity`");
     Usage::new(format!("{}, line {}{key}: {}", path.display(), mistake.line(text), why))
-}
-
-fn device_of(spec: &VolumeSpec) -> DeviceId {
-    let request = match spec {
-        VolumeSpec::Memory(..) => return DeviceId::Memory,
-        VolumeSpec::Rbd(request) => return DeviceId::Pool(request.name.pool.clone()),
-        VolumeSpec::File(request) => request,
-    };
-    let metadata = request.path.metadata().or_else(|_| request.path.with_file_name(".").metadata());
-    DeviceId::Disk(
-        metadata.map_or(0, |it| if it.is_file() || it.is_dir() { it.dev() } else { it.rdev() }),
-    )
 }

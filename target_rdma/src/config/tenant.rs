@@ -1,14 +1,12 @@
-//! Checks one `[[tenant]]`, and reads its key.
+//! Checks one `[[tenant]]`.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use toml::Spanned;
-use zcstore_cli::read_key;
 use zcstore_control::Quota;
 use zcstore_protocol::limits::MAX_TRANSFER;
-use zcstore_transport::link::Key;
 
 use super::names::find;
 use super::syntax::{self, Mistake, Paths, Size};
@@ -16,6 +14,7 @@ use crate::qos::Slo;
 
 const IOPS: RangeInclusive<u64> = 1..=1_000_000_000;
 const MAX_COUNT: u64 = 1_000_000;
+const MAX_KEYS: usize = 16;
 
 pub struct CheckedTenant {
     pub name: String,
@@ -24,7 +23,7 @@ pub struct CheckedTenant {
     pub terms: Terms,
     pub slo_as_written: Option<syntax::Slo>,
     pub quota: Quota,
-    pub keys: Vec<(PathBuf, Key)>,
+    pub key_files: Vec<Spanned<PathBuf>>,
 }
 
 /// What a tenant asks of the scheduler.
@@ -44,7 +43,7 @@ impl CheckedTenant {
             terms: Terms { slo: None, weight: 1, max_iops: None },
             slo_as_written: None,
             quota: Quota::default(),
-            keys: Vec::new(),
+            key_files: Vec::new(),
         }
     }
 }
@@ -110,11 +109,11 @@ pub fn check(
         terms,
         slo_as_written: slo,
         quota,
-        keys: psk_file.map_or(Ok(Vec::new()), |it| read_keys(&it, folder))?,
+        key_files: psk_file.map_or(Ok(Vec::new()), |written| key_files(&written, folder))?,
     })
 }
 
-fn read_keys(written: &Spanned<Paths>, folder: &Path) -> Result<Vec<(PathBuf, Key)>, Mistake> {
+fn key_files(written: &Spanned<Paths>, folder: &Path) -> Result<Vec<Spanned<PathBuf>>, Mistake> {
     let paths = match written.get_ref() {
         Paths::One(path) => std::slice::from_ref(path),
         Paths::Several(paths) => paths,
@@ -123,12 +122,11 @@ fn read_keys(written: &Spanned<Paths>, folder: &Path) -> Result<Vec<(PathBuf, Ke
     if paths.is_empty() {
         return Err(Mistake::new(written, "psk_file", "name a key file, or leave the key out"));
     }
-    let read = |path| {
-        let path = folder.join(path);
-        let key = read_key(&path).map_err(|why| Mistake::new(written, "psk_file", why))?;
-        Ok((path, key))
-    };
-    paths.iter().map(read).collect()
+    if paths.len() > MAX_KEYS {
+        let why = format_args!("a tenant has at most {MAX_KEYS} keys");
+        return Err(Mistake::new(written, "psk_file", why));
+    }
+    Ok(paths.iter().map(|path| Spanned::new(written.span(), folder.join(path))).collect())
 }
 
 fn bytes(size: &Spanned<Size>) -> Spanned<i64> {

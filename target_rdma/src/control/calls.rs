@@ -114,7 +114,7 @@ impl Target {
                 );
                 Waits(Pending::Release)
             }
-            Call::Open { .. } | Call::Close | Call::Locate { .. } => {
+            Call::Open { .. } | Call::Close | Call::Locate { .. } | Call::List => {
                 return Err(Fault::out_of_turn(Role::Relay));
             }
         })
@@ -207,7 +207,7 @@ impl Target {
                 }
             }
             TaskEvent::Report(_) if is_dropped => None,
-            TaskEvent::Report(Report::Held(_)) => None,
+            TaskEvent::Report(Report::Held(_) | Report::Stalled(_)) => None,
             TaskEvent::Report(Report::RegionChanged) => {
                 open.tables.confirm(task);
                 None

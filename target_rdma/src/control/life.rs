@@ -34,6 +34,7 @@ impl Target {
 
     fn transition(&mut self, connection: &mut Connection, state: State, event: Event) -> State {
         if let Event::Task(task, news) = &event {
+            self.volume_mut(connection.volume()).stalls.on_task_event(*task, news);
             self.follow_hold(connection, *task, news);
         }
         match (state, event) {
@@ -60,7 +61,11 @@ impl Target {
             (State::Closing(closing), event) => self.go_on_closing(connection, closing, event),
             (State::Open(mut open), event) => match self.go_on_open(connection, &mut open, event) {
                 Ok(()) => State::Open(open),
-                Err(fault) => self.fail(connection, State::Open(open), fault),
+                Err(fault) => {
+                    // A queue knows only that its volume has failed, and not why.
+                    let cause = self.volumes[&connection.volume()].unavailability();
+                    self.fail(connection, State::Open(open), cause.unwrap_or(fault))
+                }
             },
 
             (State::Attaching(applicant), Event::JobDone(Outcome::Attached(Ok(attached)))) => {
@@ -150,7 +155,10 @@ impl Target {
             Role::Target => fault.reason.clone(),
             _ => Text::of(format_args!("reports that {fault}")),
         };
-        self.refusals.warn(self.now, format_args!("{name} failed: the target {reason}"));
+        // The relay just goes on over another fabric, or says that it has none.
+        if fault.cause() != Cause::OtherFabric {
+            self.refusals.warn(self.now, format_args!("{name} failed: the target {reason}"));
+        }
         self.answer(key, Answer::Failed(reason, fault.cause()));
     }
 

@@ -8,13 +8,18 @@
 //! | `calls.rs` | regions and queues come and go |
 //! | `mapping.rs` | a connection asks where its volume has holes |
 //! | `volumes.rs` | a volume's admission machine, or its storage, has news |
-//! | `reloading.rs` | the catalog is replaced, or a volume grows |
+//! | `health.rs` | a second has passed, and a volume may have stalled or become unavailable |
+//! | `listing.rs` | a relay asks which volume a name leads to |
+//! | `reloading.rs` | the catalog is replaced (`consequences.rs` says what that ends), or a volume grows |
 //! | `operating.rs` | an operator lists, evicts, releases, or holds writes for a snapshot |
 
 mod calls;
 mod connection;
+mod consequences;
+mod health;
 mod life;
 mod links;
+mod listing;
 mod mapping;
 mod opening;
 mod operating;
@@ -42,6 +47,7 @@ use zcstore_volume::{StepOutcome, StorageEvent};
 use zcstore_worker::{Stop, WorkerPool, WorkerStats};
 
 use self::connection::{Connection, ConnectionKey, Event, MapId, Open, Outcome, State, blame};
+use self::listing::Listing;
 pub use self::operating::{Evicting, away_claim};
 use self::relay_link::{Handshake, LinkId, RelayLink};
 pub use self::reloading::Reloaded;
@@ -64,6 +70,7 @@ enum Source {
     /// The deadline of a connection's map.
     Map(ConnectionKey),
     Listener,
+    Health,
 }
 
 /// What other threads tell the control thread.
@@ -91,6 +98,7 @@ pub struct Target {
     handshakes: BTreeMap<LinkId, Handshake>,
     pending: PendingHandshakes<LinkId, IpAddr>,
     links: BTreeMap<LinkId, RelayLink>,
+    listings: BTreeMap<LinkId, Listing>,
     /// A connection outlives its link until nothing of it can land.
     connections: BTreeMap<ConnectionKey, (Connection, State)>,
     /// What connections have yet to be told.
@@ -118,6 +126,7 @@ impl Target {
             reactor.watch(Source::Fabric, Some(event));
         }
         reactor.watch(Source::Listener, listener.event());
+        reactor.revisit(Source::Health);
         let mut target = Self {
             background: Background::start(&settings.workers, mailbox.sender())?,
             settings,
@@ -131,6 +140,7 @@ impl Target {
             handshakes: BTreeMap::new(),
             pending: PendingHandshakes::default(),
             links: BTreeMap::new(),
+            listings: BTreeMap::new(),
             connections: BTreeMap::new(),
             events: VecDeque::new(),
             fabrics,
@@ -204,6 +214,7 @@ impl Target {
                 Source::Link(id) => self.read_link(id),
                 Source::Map(key) => self.events.push_back((key, Event::Mapped(None))),
                 Source::Listener => self.accept(),
+                Source::Health => self.check_health(),
             }
             self.settle();
         }
@@ -213,6 +224,7 @@ impl Target {
         match message {
             Message::JobDone(key, outcome) => self.events.push_back((key, Event::JobDone(outcome))),
             Message::StepEnded(volume, outcome) => {
+                self.volumes.entry(volume).and_modify(|volume| volume.stalls.on_step_ended());
                 if matches!(outcome, Ok(Some(_))) {
                     self.follow_size(volume);
                 }

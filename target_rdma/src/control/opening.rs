@@ -29,10 +29,10 @@ impl Target {
         let relay = &self.links[&key.0];
         match call {
             Call::Locate { tenant, volume, access } => {
-                let grant = self.catalog.grant(&tenant, &volume, access, relay.peer.key);
-                let location = grant.map(|grant| self.volumes[&grant.served.key].location());
+                let location = self.locate(&tenant, &volume, access, relay.peer.key);
                 self.answer(key, Answer::Located(location));
             }
+            Call::List => self.list(key),
             call if self.connections.contains_key(&key) => {
                 self.events.push_back((key, Event::Call(call)))
             }
@@ -44,7 +44,9 @@ impl Target {
             call => {
                 let address = relay.link.route().peer;
                 if let Err(fault) = self.open(key, call) {
-                    self.meters.events().note_refusal(fault.cause());
+                    if fault.cause() != Cause::OtherFabric {
+                        self.meters.events().note_refusal(fault.cause());
+                    }
                     let name = format_args!("a new connection through the relay at {address}");
                     self.report_failure(key, name, &fault);
                 }
@@ -110,6 +112,7 @@ impl Target {
         let (volume, is_counted) = (&self.volumes[&grant.served.key], !access.is_observer());
         let mut cost = Footprint::attachment(transport);
         if is_counted {
+            volume.unavailability().map_or(Ok(()), Err)?;
             check_multi_target(volume, transport)?;
             cost = cost.with_connection();
         }
@@ -164,6 +167,7 @@ impl Target {
         has_lasting_claim: bool,
     ) {
         connection.was_admitted = true;
+        self.volume_mut(connection.volume()).has_had_writer |= connection.is_writer();
         let Connection { grant, claim, transport, bounds, .. } = &*connection;
         if let Some(presence) = &connection.presence {
             let name = shown_name(&grant.name);

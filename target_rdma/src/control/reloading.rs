@@ -1,23 +1,20 @@
 //! A new catalog takes the place of the old. Only the connections that it treats differently notice.
 
-use std::collections::BTreeMap;
-
 use zcstore_control::JobGroup;
+use zcstore_protocol::control::Notice;
 use zcstore_protocol::control::link::Answer;
-use zcstore_protocol::control::{Access, Cause, Fault, Notice, Role, Text, shown_name};
 
 use super::connection::{Closing, Connection, ConnectionKey, Event, Stage, State};
+use super::consequences::present_grant;
 use super::links::withdrawn_key;
 use super::volumes::VolumeState;
 use super::{Message, Target};
-use crate::catalog::{Catalog, Grant, ServedVolume, VolumeKey};
+use crate::catalog::{Catalog, ServedVolume, VolumeKey};
 use crate::qos::Share;
 use crate::queue::Order;
 
 /// No tenant's jobs wait behind the closing of a volume.
 const CATALOG_JOBS: JobGroup = JobGroup(u64::MAX);
-/// How many of a volume's users a refusal names.
-const MAX_USERS_NAMED: usize = 10;
 
 /// What came of replacing a catalog. Dropping it may block, since that closes volumes.
 pub struct Reloaded {
@@ -27,42 +24,14 @@ pub struct Reloaded {
 }
 
 impl Target {
-    /// Refuses a catalog that lacks a volume which is in use.
-    pub(crate) fn check_removals(&self, catalog: &Catalog) -> Result<(), String> {
-        let mut users: BTreeMap<&str, Vec<&Connection>> = BTreeMap::new();
-        for (user, state) in self.connections.values() {
-            if user.presence.is_some() && !state.has_ended() && !catalog.has_volume_of(&user.grant)
-            {
-                users.entry(&user.grant.name).or_default().push(user);
-            }
-        }
-        let describe = |(name, users): (&&str, &Vec<&Connection>)| {
-            let mut named: Vec<_> =
-                users.iter().take(MAX_USERS_NAMED).map(ToString::to_string).collect();
-            if users.len() > MAX_USERS_NAMED {
-                named.push(format!("{} more", users.len() - MAX_USERS_NAMED));
-            }
-            format!(
-                "volume '{}' would be removed or replaced, and is in use by {}",
-                shown_name(name),
-                named.join(" and ")
-            )
-        };
-        match users.iter().map(describe).collect::<Vec<_>>().join("; ") {
-            none if none.is_empty() => Ok(()),
-            uses => Err(format!(
-                "{uses}; stop the users, or end their connections with `reload --force`"
-            )),
-        }
-    }
-
-    /// Replaces the catalog, or changes nothing. `force` lets it remove a volume that is in use.
+    /// Replaces the catalog, or changes nothing. `force` lets it do what an edit may not have meant.
     pub fn reload(&mut self, catalog: Catalog, force: bool) -> Result<Reloaded, String> {
-        if !force && let Err(why) = self.check_removals(&catalog) {
+        let consequences = self.foresee(&catalog);
+        if let Some(why) = consequences.refusal(force) {
             self.background.discard(CATALOG_JOBS, catalog);
             return Err(why);
         }
-        let (former, mut ended) = (self.install(catalog), Vec::new());
+        let former = self.install(catalog);
         for key in self.connections.keys().copied().collect::<Vec<_>>() {
             // One that has failed still has its queues, until its relay closes it.
             let (connection, state) = &self.connections[&key];
@@ -72,12 +41,9 @@ impl Target {
             ) {
                 continue;
             }
-            match self.present_grant(connection) {
+            match present_grant(&self.catalog, connection) {
                 Ok(grant) => self.change_share(key, grant.share.clone()),
-                Err(fault) => {
-                    ended.push(format!("{connection}: ended, since {fault}"));
-                    self.events.push_back((key, Event::End(fault)));
-                }
+                Err(fault) => self.events.push_back((key, Event::End(fault))),
             }
         }
         let is_withdrawn = |key| !self.catalog.has_key(key);
@@ -86,7 +52,7 @@ impl Target {
             self.end_link(id, Some(withdrawn_key()));
         }
         self.settle();
-        Ok(Reloaded { ended, _former: former })
+        Ok(Reloaded { ended: consequences.ended, _former: former })
     }
 
     /// Returns the former catalog.
@@ -113,6 +79,8 @@ impl Target {
         catalog.update_meters(&self.meters);
         let former = std::mem::replace(&mut self.catalog, catalog);
         former.volumes().for_each(|it| self.close_if_unused(it.key));
+        self.report_health();
+        self.restart_listings();
         former
     }
 
@@ -125,35 +93,6 @@ impl Target {
             self.fair_share.remove_own(volume.served.footprint());
             self.background.discard(CATALOG_JOBS, volume);
         }
-    }
-
-    /// The grant that lets a connection go on as it is, or why there is none.
-    fn present_grant(&self, connection: &Connection) -> Result<&Grant, Fault> {
-        let Connection { initiator, grant, .. } = connection;
-        let name = shown_name(&grant.name);
-        let refusal = |cause, reason: String| Fault::new(Role::Target, cause, reason);
-        if !self.catalog.has_volume_of(grant) {
-            return Err(refusal(Cause::NoSuchVolume, format!("has removed volume '{name}'")));
-        }
-        if initiator.key.is_some_and(|key| !self.catalog.has_key(key)) {
-            return Err(refusal(
-                Cause::Denied,
-                "has withdrawn the key of this connection's link".into(),
-            ));
-        }
-        let present = self.catalog.grant(
-            &initiator.tenant,
-            &Text::of(&grant.name),
-            Access::ReadOnly,
-            initiator.key,
-        )?;
-        if connection.is_writer() && present.read_only {
-            return Err(refusal(
-                Cause::Denied,
-                format!("now lets this tenant only read volume '{name}'"),
-            ));
-        }
-        Ok(present)
     }
 
     fn change_share(&mut self, key: ConnectionKey, share: Option<Share>) {

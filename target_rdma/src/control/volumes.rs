@@ -5,12 +5,13 @@ use std::sync::{Arc, mpsc};
 
 use jiff::Timestamp;
 use zcstore_protocol::control::link::Answer;
-use zcstore_protocol::control::{Cause, Location};
+use zcstore_protocol::control::{Cause, Fault, Location, VolumeId};
 use zcstore_volume::{Problem, StorageEvent};
 
 use super::connection::{ConnectionKey, Event, MapId, State};
+use super::health::Stalls;
 use super::{Message, Target};
-use crate::admission::{self, Action, Admissions, CommandResult};
+use crate::admission::{self, Action, Admissions, CommandResult, unavailable};
 use crate::catalog::{ServedVolume, VolumeKey};
 use crate::queue::HoldId;
 
@@ -29,6 +30,10 @@ pub struct VolumeState {
     pub on_held: Option<mpsc::Sender<()>>,
     pub latest_map: MapId,
     pub unfinished_maps: usize,
+    pub stalls: Stalls,
+    /// Which volume relays have been told that it is.
+    pub listed_id: Option<VolumeId>,
+    pub has_had_writer: bool,
 }
 
 impl VolumeState {
@@ -51,13 +56,17 @@ impl VolumeState {
             on_held: None,
             latest_map: MapId::default(),
             unfinished_maps: 0,
+            stalls: Stalls::default(),
+            listed_id: None,
+            has_had_writer: false,
         }
     }
 
     pub fn location(&self) -> Location {
         let (volume, multi_target) = (&self.served.volume, self.served.volume.multi_target());
+        let is_known = multi_target.map_or(!self.served.is_absent, |storage| storage.is_known());
         Location {
-            id: multi_target.is_none_or(|storage| storage.is_known()).then(|| volume.identity().id),
+            id: is_known.then(|| volume.identity().id),
             is_shared: multi_target.is_some(),
             has_lock: self.admissions.has_lock(),
         }
@@ -69,8 +78,15 @@ impl VolumeState {
             why: "its claim cannot be read, so it takes no writer until a take-over or a release"
                 .into(),
         };
-        let of_storage = self.served.volume.problem();
+        let of_storage = self.served.volume.problem().or_else(|| self.stalls.problem());
         of_storage.or_else(|| self.admissions.is_claim_unreadable().then(unreadable))
+    }
+
+    /// What its clients are told, if none of them can use it. A multi-target volume says so itself,
+    /// in its steps and events.
+    pub fn unavailability(&self) -> Option<Fault> {
+        let volume = &self.served.volume;
+        volume.problem().filter(|_| volume.multi_target().is_none()).as_ref().map(unavailable)
     }
 
     /// Whether it has no connection, and nothing left to do for one.
@@ -98,6 +114,7 @@ impl Target {
                 Action::End(key, fault) => for_connection(key, Event::End(fault)),
                 Action::Released(key, result) => for_connection(key, Event::Released(result)),
                 Action::Start(step) => {
+                    volume.stalls.on_step_started(&step, self.now);
                     let mailbox = self.mailbox.sender();
                     let done = move |outcome| mailbox.send(Message::StepEnded(id, outcome));
                     volume.served.volume.start(step, Box::new(done));

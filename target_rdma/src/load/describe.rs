@@ -1,33 +1,31 @@
 //! What is being served, in the words in which a reload reports its changes.
 
-use std::path::PathBuf;
-
 use zcstore_admin::Description;
 use zcstore_cli::units::format_size;
 use zcstore_protocol::control::shown_name;
-use zcstore_transport::link::Key;
 
-use super::open_volume::OpenVolume;
+use super::keys::Keys;
 use crate::config::{CheckedTenant, Config};
 use crate::qos::Slo;
 use crate::volume_spec::VolumeSpec;
 
-pub fn describe(
-    config: &Config,
-    shared_keys: &[(PathBuf, Key)],
-    volumes: &[OpenVolume],
-) -> Description {
+/// `size` gives that of the file volume at a place in the file, if it is known.
+pub fn describe(config: &Config, keys: &Keys, size: impl Fn(usize) -> Option<u64>) -> Description {
     let mut description = Description::default();
     let item_of = |volume: usize| format!("volume '{}'", shown_name(&config.volumes[volume].name));
-    for (index, (volume, open)) in config.volumes.iter().zip(volumes).enumerate() {
-        let (item, size) = (item_of(index), format_size(open.served.volume.geometry().capacity));
+    for (index, volume) in config.volumes.iter().enumerate() {
+        let item = item_of(index);
         description.set(&item, "access", access(volume.read_only));
         match &volume.spec {
-            VolumeSpec::Memory(..) => description.set(&item, "memory", size),
+            VolumeSpec::Memory(size, _) => {
+                description.set(&item, "memory", format_size(size.capacity))
+            }
             VolumeSpec::Rbd(request) => description.set(&item, "rbd", &request.name),
             VolumeSpec::File(request) => {
                 description.set(&item, "file", request.path.display());
-                description.set(&item, "size", size);
+                if let Some(bytes) = size(index) {
+                    description.set(&item, "size", format_size(bytes));
+                }
             }
         }
     }
@@ -35,24 +33,32 @@ pub fn describe(
         let line = model.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
         description.set(&item_of(*volume), "calibration", line);
     }
-    config.tenants.iter().for_each(|tenant| describe_tenant(&mut description, config, tenant));
-    for (path, key) in shared_keys {
+    config
+        .tenants
+        .iter()
+        .for_each(|tenant| describe_tenant(&mut description, config, keys, tenant));
+    for (path, key) in &keys.shared {
         description.set(&key.name().to_string(), "file", path.display());
     }
     description
 }
 
-fn describe_tenant(description: &mut Description, config: &Config, tenant: &CheckedTenant) {
-    let CheckedTenant { name, grants, terms, quota, keys, .. } = tenant;
+fn describe_tenant(
+    description: &mut Description,
+    config: &Config,
+    keys: &Keys,
+    tenant: &CheckedTenant,
+) {
+    let CheckedTenant { name, grants, terms, quota, .. } = tenant;
     let item = format!("tenant '{}'", shown_name(name));
     for &(volume, read_only) in grants {
         let name = shown_name(&config.volumes[volume].name);
         description.set(&item, format_args!("volume '{name}'"), access(read_only));
     }
-    for (path, key) in keys {
+    for (path, key) in keys.of(tenant) {
         description.set(&item, key.name(), path.display());
     }
-    let number = |value: Option<u64>| value.map(|it| it.to_string());
+    let number = |value: Option<u64>| value.map(|value| value.to_string());
     for (setting, value) in [
         ("slo", terms.slo.map(objective)),
         ("weight", number(terms.slo.is_none().then_some(terms.weight))),

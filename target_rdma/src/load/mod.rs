@@ -1,35 +1,49 @@
-//! From the target's files to its catalog, at the start and at each reload.
+//! From the target's files to its catalog: at the start, at each reload, and when it tries again
+//! what was unavailable.
 //!
 //! 1. [`Loader::plan`] reads and checks everything, and changes nothing.
 //! 2. [`Loader::open`] opens what is new and extends what grows. Dropping its result undoes that.
 //! 3. The target takes the new catalog, which is the only step that it can refuse.
 //! 4. [`Loader::commit`] keeps the result, and says what has changed.
+//!
+//! A mistake in the text fails the whole load. A volume whose storage cannot be used gets a stand-in
+//! that says why, if the [`Occasion`] allows that.
 
+mod calibration;
+mod carrying_out;
+mod course;
 mod describe;
+mod errands;
+mod keys;
+mod look;
 mod matching;
+mod occasion;
 mod open_volume;
 mod opening;
+mod plan;
 mod schedule;
+mod supplier;
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::{Error, anyhow};
 use zcstore_admin::Description;
-use zcstore_cli::{Usage, read_key};
-use zcstore_os::host;
+use zcstore_cli::Usage;
 use zcstore_protocol::control::shown_name;
 use zcstore_rbd::Login;
-use zcstore_transport::TargetFabric;
-use zcstore_transport::link::Key;
 
-use self::matching::Kept;
-use self::open_volume::OpenVolume;
-use self::opening::Undo;
-use self::schedule::{Measuring, Schedule};
-use crate::catalog::{Catalog, Grant, ServedVolume, Tenant};
-use crate::config::Config;
+use self::course::{Course, LoadedVolumes};
+use self::errands::Errands;
+use self::keys::Keys;
+use self::look::Lookout;
+pub use self::occasion::Occasion;
+use self::open_volume::Place;
+use self::plan::Planned;
+use self::schedule::{Demand, Schedule, Undivided};
+pub use self::supplier::Supplier;
+use crate::config::{CheckedVolume, Config};
 use crate::volume_spec::VolumeSpec;
 
 /// Where the configuration comes from.
@@ -53,157 +67,155 @@ pub struct LoadSettings {
 pub struct Loader {
     settings: LoadSettings,
     loaded: Loaded,
+    errands: Errands,
 }
 
 /// What is being served.
 #[derive(Default)]
 struct Loaded {
-    volumes: BTreeMap<String, OpenVolume>,
+    config: Option<Arc<Config>>,
+    keys: Keys,
+    volumes: LoadedVolumes,
     schedule: Schedule,
     description: Description,
 }
 
-/// A configuration that can be served, as far as can be told without opening anything.
-pub struct Planned {
-    config: Config,
-    shared_keys: Vec<(PathBuf, Key)>,
-    schedule: Schedule,
-    /// For each volume of the configuration that is open already.
-    kept: Vec<Option<Kept>>,
-}
-
-/// A plan whose volumes are all open.
-pub struct Opened {
-    plan: Planned,
-    volumes: Vec<OpenVolume>,
-    undo: Undo,
-}
-
-/// What a commit has done.
-pub struct Committed {
-    pub changes: Vec<String>,
-    /// The target has yet to learn the new size of each of these.
-    pub grown: Vec<Arc<ServedVolume>>,
-}
-
 impl Loader {
     pub fn new(settings: LoadSettings) -> Self {
-        Self { settings, loaded: Loaded::default() }
+        Self { settings, loaded: Loaded::default(), errands: Errands::default() }
     }
 
-    /// Checks a configuration beside a running target. That may have the volumes open and their
-    /// memory allocated, and would grow a file that is smaller than its capacity.
     pub fn check(mut self) -> anyhow::Result<()> {
-        let (config, _) = self.read()?;
-        let memory = host::kibibytes("/proc/meminfo", "MemTotal:").unwrap_or(u64::MAX);
-        matching::check_memory(&config, config.volumes.iter(), memory)?;
-        for volume in &config.volumes {
-            let VolumeSpec::File(request) = &volume.spec else { continue };
-            request.check_access().map_err(|error| config.blame(volume, error))?;
-            if request.check().is_err() {
-                log::warn!(
-                    "volume '{}' is smaller than its capacity: a reload grows it, and a start refuses it",
-                    volume.name
-                );
-            }
-        }
-        self.schedule(&config, Measuring::OnlyMemory).map(drop)
+        self.plan_for(Occasion::Check).map(drop)
     }
 
     pub fn plan(&mut self) -> anyhow::Result<Planned> {
-        let (config, shared_keys) = self.read()?;
-        let kept = matching::find_kept(&config, &self.loaded.volumes)?;
-        let schedule = self.schedule(&config, Measuring::AnyDevice)?;
-        Ok(Planned { config, shared_keys, schedule, kept })
+        self.plan_for(Occasion::Start)
     }
 
-    fn read(&mut self) -> Result<(Config, Vec<(PathBuf, Key)>), Usage> {
-        let keys = self.settings.psk_files.iter().map(|path| Ok((path.clone(), read_key(path)?)));
-        let keys = keys.collect::<Result<_, Usage>>()?;
+    /// Reads the files again.
+    pub fn plan_for(&mut self, occasion: Occasion) -> anyhow::Result<Planned> {
         let config = match &mut self.settings.source {
             Source::File(path) => Config::read(path)?,
             Source::Flags(spec, read_only) => {
                 Config::single(std::mem::replace(spec, spec.without_content()), *read_only)
             }
         };
-        Ok((config.with_login(&self.settings.login), keys))
+        let config = Arc::new(config.with_login(&self.settings.login));
+        let state_folder = self.settings.state_folder.as_deref();
+        let lookout = Lookout { occasion, state_folder, errands: &mut self.errands };
+        let courses = course::choose(&config, &self.loaded.volumes, lookout)?;
+        self.complete_plan(occasion, config, courses)
     }
 
-    fn schedule(&self, config: &Config, measuring: Measuring) -> anyhow::Result<Schedule> {
-        match self.settings.scheduled_workers {
-            Some(workers) => self.loaded.schedule.next(config, workers, measuring),
-            None => Ok(Schedule::default()),
+    /// Plans another try at whatever is unavailable, if anything is. See [`course::choose_again`].
+    pub fn plan_recovery(&mut self, quiet: Duration) -> anyhow::Result<Option<Planned>> {
+        let Loaded { config, keys, volumes, .. } = &self.loaded;
+        let is_whole =
+            keys.unreadable() == 0 && volumes.values().all(|volume| volume.state.is_ok());
+        let Some(config) = config.clone().filter(|_| !is_whole) else { return Ok(None) };
+        let (occasion, state_folder) = (Occasion::Recovery, self.settings.state_folder.as_deref());
+        let lookout = Lookout { occasion, state_folder, errands: &mut self.errands };
+        let courses = course::choose_again(&config, volumes, quiet, lookout);
+        self.complete_plan(occasion, config, courses).map(Some)
+    }
+
+    fn complete_plan(
+        &mut self,
+        occasion: Occasion,
+        config: Arc<Config>,
+        courses: Vec<Course>,
+    ) -> anyhow::Result<Planned> {
+        let psk_files = &self.settings.psk_files;
+        let keys = self.loaded.keys.next(&config, psk_files, occasion, &mut self.errands)?;
+        let mut plan = Planned { occasion, config, keys, schedule: Schedule::default(), courses };
+        self.check_misses(&plan)?;
+        if occasion.is_only_asking() {
+            plan.check_images()?;
         }
+        if let Some(workers) = self.settings.scheduled_workers {
+            self.schedule(&mut plan, workers)?;
+            self.check_misses(&plan)?;
+        }
+        Ok(plan)
     }
 
-    /// With a `timeout`, an image on Ceph has to be found within it. Without one, the image is looked
-    /// for in the background.
-    pub fn open(
-        &self,
-        plan: Planned,
-        fabrics: &[Arc<dyn TargetFabric>],
-        timeout: Option<Duration>,
-    ) -> anyhow::Result<Opened> {
-        let mut undo = Undo::default();
-        let open = |(volume, kept): (_, &Option<Kept>)| {
-            let opened = match kept {
-                Some(kept) => undo.extend(kept),
-                None => undo.open(volume, self.settings.state_folder.as_deref(), fabrics, timeout),
-            };
-            opened.map_err(|error| plan.config.blame(volume, error))
-        };
-        let volumes =
-            plan.config.volumes.iter().zip(&plan.kept).map(open).collect::<anyhow::Result<_>>()?;
-        Ok(Opened { plan, volumes, undo })
-    }
-
-    pub fn commit(&mut self, Opened { plan, volumes, undo }: Opened) -> Committed {
-        undo.dismiss();
-        let (mut grown, mut replaced) = (Vec::new(), Vec::new());
-        for (volume, kept) in plan.config.volumes.iter().zip(&plan.kept) {
-            match kept {
-                Some(kept) => grown.extend(kept.commit(&volume.spec)),
-                None if self.loaded.volumes.contains_key(&volume.name) => replaced
-                    .push(format!("volume '{}': replaced by another", shown_name(&volume.name))),
-                None => {}
+    /// A device that cannot be divided takes no further volume.
+    fn schedule(&mut self, plan: &mut Planned, workers: usize) -> anyhow::Result<()> {
+        let Planned { occasion, config, schedule, courses, .. } = plan;
+        let (devices, errands) = (courses.iter().map(Course::device).collect(), &mut self.errands);
+        let mut demand = Demand { config, devices, workers, occasion: *occasion, errands };
+        let undivided;
+        (*schedule, undivided) = self.loaded.schedule.next(&mut demand);
+        for Undivided { device, error, is_mistake } in undivided {
+            let mut on_it: Vec<_> = courses
+                .iter_mut()
+                .filter(|course| course.device().as_ref() == Some(&device))
+                .collect();
+            let is_in_use = on_it.iter().any(|course| !matches!(course, Course::Open(..)));
+            if (is_mistake || is_in_use) && *occasion != Occasion::Recovery {
+                return Err(error);
+            }
+            for course in &mut on_it {
+                if let Course::Open(_, file) = **course {
+                    **course = Course::Miss(copy_of(&error), file);
+                }
             }
         }
-        let description = describe::describe(&plan.config, &plan.shared_keys, &volumes);
-        let changes = [replaced, description.changes_since(&self.loaded.description)].concat();
-        let volumes = plan.config.volumes.into_iter().map(|it| it.name).zip(volumes).collect();
-        self.loaded = Loaded { volumes, schedule: plan.schedule, description };
-        Committed { changes, grown }
+        Ok(())
     }
-}
 
-impl Planned {
-    /// A catalog of only the volumes that stay.
-    pub fn kept_volumes(&self) -> Catalog {
-        let volumes = self.config.volumes.iter().zip(&self.kept);
-        Catalog::of(
-            volumes.filter_map(|(it, kept)| Some((&*it.name, kept.as_ref()?.open.served.clone()))),
-        )
-    }
-}
-
-impl Opened {
-    pub fn catalog(&self) -> Catalog {
-        let Planned { config, shared_keys, schedule, .. } = &self.plan;
-        let mut catalog = Catalog::default();
-        let volumes = config.volumes.iter().zip(&self.volumes);
-        let grants: Vec<_> =
-            volumes.map(|(it, open)| catalog.add_volume(&it.name, open.served.clone())).collect();
-        for tenant in &config.tenants {
-            let grant = |&(volume, read_only): &(usize, bool)| Grant {
-                read_only: read_only || config.volumes[volume].read_only,
-                share: schedule.share(config, &tenant.name, volume),
-                ..grants[volume].clone()
-            };
-            let keys = tenant.keys.iter().map(|it| it.1.clone()).collect();
-            let grants = tenant.grants.iter().map(grant).collect();
-            catalog.add_tenant(&tenant.name, Tenant { keys, grants, quota: tenant.quota });
+    /// Fails if the plan leaves out a volume that it must not.
+    fn check_misses(
+        &self,
+        Planned { occasion, config, courses, .. }: &Planned,
+    ) -> anyhow::Result<()> {
+        let is_newly_named = |volume: &CheckedVolume| {
+            self.loaded.volumes.get(&volume.name).is_none_or(|former| {
+                // One that is served would be lost to its replacement.
+                former.place != Place::of(&volume.spec)
+                    || former.served().volume.problem().is_none()
+            })
+        };
+        // Flags name only one volume, and whoever starts the target expects that to be served.
+        let is_needed = *occasion == Occasion::Start && !config.is_file();
+        for (volume, course) in config.volumes.iter().zip(courses) {
+            if let Course::Miss(error, _) = course
+                && (is_needed || !occasion.goes_on_without(is_newly_named(volume)))
+            {
+                return Err(copy_of(error));
+            }
         }
-        shared_keys.iter().for_each(|it| catalog.add_shared_key(it.1.clone()));
-        catalog
+        Ok(())
     }
+
+    /// A line for each change that a plan would make, and for what would stay unavailable.
+    pub fn rehearse(&self, plan: &Planned) -> Vec<String> {
+        let volumes = plan.volumes(&self.loaded.volumes);
+        let changes = plan.describe(&volumes).changes_since(&self.loaded.description);
+        let all = plan.config.volumes.iter().zip(&volumes).zip(&plan.courses);
+        let unavailable = all
+            .filter(|(_, course)| !matches!(course, Course::Open(..) | Course::Close(_)))
+            .filter_map(|((volume, loaded), _)| unavailability(&volume.name, loaded));
+        let troubles = unavailable.chain(plan.keys.troubles(&plan.config)).collect();
+        [plan.remarks(&self.loaded.volumes), changes, troubles].concat()
+    }
+
+    /// A line for each volume and key that is unavailable.
+    pub fn troubles(&self) -> Vec<String> {
+        let Loaded { config, keys, volumes, .. } = &self.loaded;
+        let unavailable = volumes.iter().filter_map(|(name, volume)| unavailability(name, volume));
+        unavailable.chain(config.iter().flat_map(|config| keys.troubles(config))).collect()
+    }
+}
+
+fn unavailability(name: &str, volume: &open_volume::LoadedVolume) -> Option<String> {
+    let problem = volume.served().volume.problem()?;
+    Some(format!("volume '{}': unavailable: {}", shown_name(name), problem.why))
+}
+
+/// The same text, and the same exit status.
+fn copy_of(error: &Error) -> Error {
+    let text = format!("{error:#}");
+    if error.is::<Usage>() { Usage::new(text).into() } else { anyhow!(text) }
 }

@@ -8,65 +8,72 @@ use std::time::Duration;
 
 use anyhow::Context;
 use zcstore_transport::TargetFabric;
-use zcstore_volume::{FileVolume, RbdVolume, Volume};
+use zcstore_volume::{FileRequest, FileVolume, RbdVolume, Volume};
 
-use super::matching::Kept;
+use super::look::DeviceId;
 use super::open_volume::{OpenVolume, Store};
 use crate::catalog::ServedVolume;
-use crate::config::CheckedVolume;
 use crate::volume_spec::VolumeSpec;
 
-/// Takes its steps back when it is dropped. No client has seen any of them by then.
+/// Takes its step back when it is dropped. No client has seen the step by then.
 #[derive(Default)]
 pub struct Undo {
     created: Vec<PathBuf>,
-    /// Each from its former size to its new one.
-    extended: Vec<(Arc<FileVolume>, Range<u64>)>,
+    /// From its former size to its new one.
+    extended: Option<(Arc<FileVolume>, Range<u64>)>,
+}
+
+/// Opens a file, and creates it if it should be.
+pub fn open_file(
+    request: &FileRequest,
+    state_folder: Option<&Path>,
+) -> anyhow::Result<(Arc<FileVolume>, Undo)> {
+    let mut undo = Undo::default();
+    Ok((Arc::new(VolumeSpec::open(request, state_folder, &mut undo.created)?), undo))
+}
+
+/// Makes a file as large as `capacity`, unless it is.
+pub fn extend(file: Arc<FileVolume>, capacity: u64) -> anyhow::Result<Undo> {
+    let (mut undo, bytes) = (Undo::default(), file.file_bytes()?);
+    if bytes < capacity {
+        undo.extended = Some((file.clone(), bytes..capacity));
+        file.resize_file(capacity)
+            .with_context(|| format!("cannot grow its file to {capacity} bytes"))?;
+    }
+    Ok(undo)
+}
+
+/// Gets a volume ready to be served. If it is in a file, that is the next of `files`.
+pub fn serve(
+    spec: &VolumeSpec,
+    device: DeviceId,
+    mut files: impl Iterator<Item = anyhow::Result<Arc<FileVolume>>>,
+    fabrics: &[Arc<dyn TargetFabric>],
+    timeout: Option<Duration>,
+) -> anyhow::Result<OpenVolume> {
+    let (volume, store): (Arc<dyn Volume>, _) = match spec {
+        VolumeSpec::Memory(size, filling) => {
+            (Arc::new(VolumeSpec::allocate(*size, filling)?), Store::Memory)
+        }
+        VolumeSpec::Rbd(request) => {
+            let image = RbdVolume::start(request.clone())?;
+            timeout.map_or(Ok(()), |timeout| image.wait(false, timeout))?;
+            (Arc::new(image), Store::Rbd)
+        }
+        VolumeSpec::File(_) => {
+            let file = files.next().expect("each file has had an errand")?;
+            (file.clone(), Store::File(file))
+        }
+    };
+    let served = ServedVolume::new(volume, fabrics)
+        .context("cannot register the volume with the RDMA device")?;
+    Ok(OpenVolume { served, store, device })
 }
 
 impl Undo {
-    pub fn open(
-        &mut self,
-        volume: &CheckedVolume,
-        state_folder: Option<&Path>,
-        fabrics: &[Arc<dyn TargetFabric>],
-        timeout: Option<Duration>,
-    ) -> anyhow::Result<OpenVolume> {
-        let (volume, store): (Arc<dyn Volume>, _) = match &volume.spec {
-            VolumeSpec::Memory(size, filling) => {
-                (Arc::new(VolumeSpec::allocate(*size, filling)?), Store::Memory(*size))
-            }
-            VolumeSpec::Rbd(request) => {
-                let image = RbdVolume::start(request.clone())?;
-                timeout.map_or(Ok(()), |it| image.wait(false, it))?;
-                (Arc::new(image), Store::Rbd(request.clone()))
-            }
-            VolumeSpec::File(request) => {
-                let file = Arc::new(VolumeSpec::open(request, state_folder, &mut self.created)?);
-                (file.clone(), Store::File(file))
-            }
-        };
-        let served = ServedVolume::new(volume, fabrics)
-            .context("cannot register the volume with the RDMA device")?;
-        Ok(OpenVolume { served, store })
-    }
-
-    pub fn extend(&mut self, Kept { open, capacity }: &Kept) -> anyhow::Result<OpenVolume> {
-        if let Store::File(file) = &open.store
-            && let bytes = file.file_bytes()?
-            && bytes < *capacity
-        {
-            self.extended.push((file.clone(), bytes..*capacity));
-            file.resize_file(*capacity)
-                .with_context(|| format!("cannot grow its file to {capacity} bytes"))?;
-        }
-        Ok(open.clone())
-    }
-
-    /// Keeps the steps.
+    /// Keeps the step.
     pub fn dismiss(mut self) {
-        self.created.clear();
-        self.extended.clear();
+        (self.created, self.extended) = Default::default();
     }
 }
 
@@ -77,7 +84,7 @@ impl Drop for Undo {
         let ours = self
             .extended
             .iter()
-            .filter(|(file, added)| file.file_bytes().is_ok_and(|it| it == added.end));
+            .filter(|(file, added)| file.file_bytes().is_ok_and(|bytes| bytes == added.end));
         let restored = ours.map(|(file, added)| file.resize_file(added.start));
         for error in removed.chain(restored).filter_map(Result::err) {
             log::warn!("a file that was created or extended for nothing stays so: {error}");

@@ -1,29 +1,55 @@
 //! From a configuration to each tenant's share of each device.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anyhow::Context;
 use zcstore_cli::Usage;
 
-use crate::config::{CheckedTenant, Config, DeviceId, Mistake, Terms};
+use super::calibration::{QUICK_STEP, first_volumes, measure};
+use super::errands::Errands;
+use super::look::DeviceId;
+use super::occasion::Occasion;
+use crate::config::{CheckedTenant, Config, Mistake, Terms};
 use crate::qos::{self, Bucket, Device, Model, Policy, Share, calibrate};
-use crate::volume_spec::VolumeSpec;
 
-/// How long each figure of a model is measured for: when asked, and when there is none to use.
-const CAREFUL_STEP: Duration = Duration::from_millis(800);
-const QUICK_STEP: Duration = Duration::from_millis(80);
 /// How often a device is measured before an SLO is refused, since anything can disturb a quick look.
 const MEASUREMENTS: usize = 3;
 
-/// Which devices may be measured if the file has no calibration for them.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Measuring {
-    AnyDevice,
-    /// Measuring a disk would create a file.
-    OnlyMemory,
+/// What a schedule is made for.
+pub struct Demand<'a> {
+    pub config: &'a Config,
+    /// Each volume's, unless it is unavailable.
+    pub devices: Vec<Option<DeviceId>>,
+    pub workers: usize,
+    pub occasion: Occasion,
+    pub errands: &'a mut Errands,
+}
+
+impl<'a> Demand<'a> {
+    fn is_on(&self, volume: usize, device: &DeviceId) -> bool {
+        self.devices[volume].as_ref() == Some(device)
+    }
+
+    fn users_of(&self, device: &DeviceId) -> Vec<&'a CheckedTenant> {
+        let is_on_it = |tenant: &&CheckedTenant| {
+            tenant.grants.iter().any(|&(volume, _)| self.is_on(volume, device))
+        };
+        self.config.tenants.iter().filter(is_on_it).collect()
+    }
+
+    fn written_model(&self, device: &DeviceId) -> Option<&'a Model> {
+        let written = self.config.models.iter().rfind(|(volume, _)| self.is_on(*volume, device));
+        written.map(|(_, model)| model)
+    }
+}
+
+/// A device that could not be divided. It stays as it was.
+pub struct Undivided {
+    pub device: DeviceId,
+    pub error: anyhow::Error,
+    /// Whether the file alone shows that. Another measurement may turn out better.
+    pub is_mistake: bool,
 }
 
 /// How the devices are divided. The next schedule keeps as much of it as it can.
@@ -51,77 +77,66 @@ impl Default for Schedule {
 }
 
 impl Schedule {
-    /// A tenant's share of the device of the volume at this place in the file.
-    pub fn share(&self, config: &Config, tenant: &str, volume: usize) -> Option<Share> {
-        Some(self.divisions.get(&config.devices[volume])?.shares.get(tenant)?.1.clone())
+    pub fn share(&self, tenant: &str, device: &DeviceId) -> Option<Share> {
+        Some(self.divisions.get(device)?.shares.get(tenant)?.1.clone())
     }
 
     /// Divides each device among its tenants, unless it has only one and that asks for nothing.
-    pub fn next(
-        &self,
-        config: &Config,
-        workers: usize,
-        measuring: Measuring,
-    ) -> anyhow::Result<Self> {
+    pub fn next(&self, demand: &mut Demand<'_>) -> (Self, Vec<Undivided>) {
         let cap = |tenant: &CheckedTenant| {
             let key = (tenant.name.clone(), tenant.terms.max_iops?);
             let bucket = self.caps.get(&key).cloned().unwrap_or_else(|| qos::cap(key.1));
             Some((key, bucket))
         };
-        let caps = config.tenants.iter().filter_map(cap).collect();
+        let caps = demand.config.tenants.iter().filter_map(cap).collect();
         let mut next = Self {
             epoch: self.epoch,
             measured: self.measured.clone(),
             caps,
             divisions: BTreeMap::new(),
         };
-        for (device, volume) in config.first_volumes() {
-            let is_on_it = |tenant: &&CheckedTenant| {
-                tenant.grants.iter().any(|it| config.devices[it.0] == device)
-            };
-            let users: Vec<_> = config.tenants.iter().filter(is_on_it).collect();
-            if users.len() < 2
-                && users.iter().all(|it| it.terms.slo.is_none() && it.terms.max_iops.is_none())
-            {
+        let mut undivided = Vec::new();
+        for (device, volume) in first_volumes(&demand.devices) {
+            let (users, earlier) = (demand.users_of(&device), self.divisions.get(&device));
+            let asks =
+                |user: &&CheckedTenant| user.terms.slo.is_some() || user.terms.max_iops.is_some();
+            if users.len() < 2 && !users.iter().any(asks) {
                 continue;
             }
-            let division = next.division(
-                config,
-                volume,
-                &users,
-                workers,
-                measuring,
-                self.divisions.get(&device),
-            )?;
-            next.divisions.extend(division.map(|it| (device, it)));
+            let division =
+                next.division(demand, &device, volume, &users, earlier).unwrap_or_else(|error| {
+                    let is_mistake = demand.written_model(&device).is_some()
+                        || matches!(device, DeviceId::Pool(_));
+                    undivided.push(Undivided { device: device.clone(), error, is_mistake });
+                    earlier.cloned()
+                });
+            next.divisions.extend(division.map(|division| (device, division)));
         }
-        Ok(next)
+        (next, undivided)
     }
 
-    /// That of a volume's device, if its model can be had.
+    /// That of the device under `volume`, unless it needs no model now.
     fn division(
         &mut self,
-        config: &Config,
+        demand: &mut Demand<'_>,
+        device: &DeviceId,
         volume: usize,
         users: &[&CheckedTenant],
-        workers: usize,
-        measuring: Measuring,
         earlier: Option<&Arc<Division>>,
     ) -> anyhow::Result<Option<Arc<Division>>> {
-        let device = &config.devices[volume];
         // Each worker copies memory by itself, and all use a disk together.
-        let parallel = if *device == DeviceId::Memory { workers } else { 1 };
+        let parallel = if *device == DeviceId::Memory { demand.workers } else { 1 };
         let mut measurements = 1;
         loop {
-            let Some(model) = self.model(config, volume, measuring)? else { return Ok(None) };
+            let Some(model) = self.model(demand, device, volume, users)? else { return Ok(None) };
             let is_measured = self.measured.get(device) == Some(&model);
-            let earlier = earlier.filter(|it| it.model == model);
-            if let Some(same) = earlier.filter(|it| it.is_among(users)) {
+            let earlier = earlier.filter(|earlier| earlier.model == model);
+            if let Some(same) = earlier.filter(|earlier| earlier.is_among(users)) {
                 return Ok(Some(same.clone()));
             }
-            match self.divide(config, model, users, parallel, earlier.map(|it| &**it)) {
+            match self.divide(demand.config, model, users, parallel, earlier.map(Arc::as_ref)) {
                 Err(unmet) if is_measured && measurements < MEASUREMENTS => {
-                    log::warn!(
+                    log::info!(
                         "{unmet}. Measuring again, in case the machine was busy; --calibrate avoids that"
                     );
                     self.measured.remove(device);
@@ -132,41 +147,33 @@ impl Schedule {
         }
     }
 
-    /// The model of a volume's device, if it can be had.
     fn model(
         &mut self,
-        config: &Config,
+        demand: &mut Demand<'_>,
+        device: &DeviceId,
         volume: usize,
-        measuring: Measuring,
+        users: &[&CheckedTenant],
     ) -> anyhow::Result<Option<Model>> {
-        let device = config.devices[volume].clone();
-        let written = config.models.iter().rfind(|it| config.devices[it.0] == device);
-        if let Some(known) = written.map(|it| &it.1).or(self.measured.get(&device)) {
+        if let Some(known) = demand.written_model(device).or(self.measured.get(device)) {
             return Ok(Some(known.clone()));
         }
-        // A cluster that is away must not hold up the start, so none is measured unless that is asked for.
-        if let DeviceId::Pool(pool) = &device {
-            let mut users = config
-                .tenants
-                .iter()
-                .filter(|it| it.grants.iter().any(|it| config.devices[it.0] == device));
-            let Some(slo) = users.find_map(|it| it.slo_as_written.as_ref()) else {
-                return Ok(Some(calibrate::typical_pool()));
-            };
-            let why =
-                format_args!("an SLO on pool '{pool}' needs a [[calibration]]; run --calibrate");
-            return Err(config.report(&Mistake::new(&slo.iops, "slo", why)).into());
+        match (device, users.iter().find_map(|user| user.slo_as_written.as_ref())) {
+            // A cluster that is away must not hold up the start, so none is measured unless that is asked for.
+            (DeviceId::Pool(_), None) => Ok(Some(calibrate::typical_pool())),
+            (DeviceId::Pool(pool), Some(slo)) => {
+                let why = format_args!(
+                    "an SLO on pool '{pool}' needs a [[calibration]]; run --calibrate"
+                );
+                Err(demand.config.report(&Mistake::new(&slo.iops, "slo", why)).into())
+            }
+            // Any model will do for weights and limits.
+            (_, None) if demand.occasion.is_only_asking() => Ok(None),
+            _ => {
+                let model = measure(&demand.config.volumes[volume], QUICK_STEP, demand.errands)?;
+                log::debug!("its model:\n{model}");
+                Ok(Some(self.measured.entry(device.clone()).or_insert(model).clone()))
+            }
         }
-        if measuring == Measuring::OnlyMemory && device != DeviceId::Memory {
-            let name = &config.volumes[volume].name;
-            log::warn!(
-                "no [[calibration]] covers the disk of volume '{name}', so no SLO on it is checked"
-            );
-            return Ok(None);
-        }
-        let model = config.measure(volume, QUICK_STEP)?;
-        log::debug!("its model:\n{model}");
-        Ok(Some(self.measured.entry(device).or_insert(model).clone()))
     }
 
     fn divide(
@@ -217,41 +224,5 @@ impl Division {
     fn is_among(&self, tenants: &[&CheckedTenant]) -> bool {
         self.shares.len() == tenants.len()
             && tenants.iter().all(|it| self.share_on_same_terms(it).is_some())
-    }
-}
-
-impl Config {
-    /// Measures every device, and returns tables to add to the file.
-    pub fn calibrate(&self) -> anyhow::Result<String> {
-        let mut tables = String::new();
-        for volume in self.first_volumes().into_values() {
-            let name = self.volumes[volume].name.replace('\\', r"\\").replace('"', "\\\"");
-            write!(
-                tables,
-                "\n[[calibration]]\nvolume = \"{name}\"\n{}\n",
-                self.measure(volume, CAREFUL_STEP)?
-            )?;
-        }
-        Ok(tables)
-    }
-
-    fn first_volumes(&self) -> BTreeMap<DeviceId, usize> {
-        self.devices
-            .iter()
-            .enumerate()
-            .rev()
-            .map(|(volume, device)| (device.clone(), volume))
-            .collect()
-    }
-
-    fn measure(&self, volume: usize, step: Duration) -> anyhow::Result<Model> {
-        let volume = &self.volumes[volume];
-        log::info!("measuring the device of volume '{}'", volume.name);
-        let model = match &volume.spec {
-            VolumeSpec::Memory(..) => calibrate::memory(step),
-            VolumeSpec::File(request) => calibrate::disk(request, step),
-            VolumeSpec::Rbd(request) => calibrate::pool(request, step),
-        };
-        model.with_context(|| format!("cannot measure the device of volume '{}'", volume.name))
     }
 }

@@ -53,7 +53,9 @@ impl QueueSpec {
     fn path(&self) -> PayloadPath {
         match self.volume.pages() {
             Some(_) => PayloadPath::InPlace,
-            None if self.attachment.maps_regions() => PayloadPath::Direct,
+            None if self.attachment.maps_regions() && !self.volume.needs_steady_buffers() => {
+                PayloadPath::Direct
+            }
             None => PayloadPath::Staged(self.volume.staging_bytes(self.depth)),
         }
     }

@@ -134,6 +134,12 @@ impl Server {
         self.in_volume == 0
     }
 
+    /// Whether one request has been in the volume at more than `patience` of these calls. Counting
+    /// calls spares each request a reading of the clock.
+    pub fn find_stall(&mut self, patience: u8) -> bool {
+        self.in_volume > 0 && self.slots.count_sighting() > patience
+    }
+
     pub fn in_flight(&self) -> usize {
         self.slots.in_use()
     }

@@ -33,6 +33,8 @@ pub struct Slot {
     pub bytes: u32,
     /// In the first: how many segments the fabric has yet to finish with.
     unmoved: u16,
+    /// How often it has been found waiting for the volume.
+    sightings: u8,
 }
 
 /// The segments in flight, by ticket.
@@ -89,6 +91,7 @@ impl Slots {
             next: None,
             bytes: request.length,
             unmoved: 1,
+            sightings: 0,
         });
         match request.has_flag(Request::MORE) {
             true => self.unfinished = Some(ticket),
@@ -153,6 +156,16 @@ impl Slots {
             .iter()
             .flatten()
             .filter(|it| it.first == it.transfer.ticket && it.stage != Stage::Received)
+    }
+
+    /// Notes which requests are waiting for the volume, and returns the most that one has been.
+    pub fn count_sighting(&mut self) -> u8 {
+        let waiting = self.held.iter_mut().flatten().filter(|slot| slot.stage == Stage::VolumeIo);
+        let count = |slot: &mut Slot| {
+            slot.sightings = slot.sightings.saturating_add(1);
+            slot.sightings
+        };
+        waiting.map(count).max().unwrap_or(0)
     }
 
     /// A request's segments, in order.

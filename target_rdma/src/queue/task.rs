@@ -24,6 +24,9 @@ pub enum Order {
     /// Give the volume nothing more, and report when it has finished the rest.
     Hold(HoldId),
     Resume,
+    /// Report if it has become or ceased to be so that a request waits through more than this many
+    /// of these orders.
+    FindStall(u8),
     /// Stop, and be gone once nothing more can land.
     Fence,
 }
@@ -32,6 +35,7 @@ pub enum Report {
     Address(Blob),
     RegionChanged,
     Held(HoldId),
+    Stalled(bool),
     Failed(Error),
 }
 
@@ -48,6 +52,8 @@ pub struct TargetTask {
     server: Server,
     region_change: Option<RegionChange>,
     unreported_hold: Option<HoldId>,
+    is_stalled: bool,
+    has_unreported_stall: bool,
     open_by: Instant,
     is_urgent: bool,
 }
@@ -62,6 +68,10 @@ impl TargetTask {
         }
         if let Some(hold) = self.unreported_hold.take_if(|_| self.server.is_volume_idle()) {
             report(Report::Held(hold));
+        }
+        if self.has_unreported_stall {
+            self.has_unreported_stall = false;
+            report(Report::Stalled(self.is_stalled));
         }
         match self.state {
             State::Serving => return self.server.poll(now),
@@ -112,6 +122,8 @@ impl Task for TargetTask {
             server,
             region_change: None,
             unreported_hold: None,
+            is_stalled: false,
+            has_unreported_stall: false,
             open_by,
             is_urgent,
         })
@@ -127,6 +139,11 @@ impl Task for TargetTask {
             }
             Order::Hold(id) => (self.server.is_held, self.unreported_hold) = (true, Some(id)),
             Order::Resume => (self.server.is_held, self.unreported_hold) = (false, None),
+            Order::FindStall(patience) => {
+                let is_stalled = self.server.find_stall(patience);
+                self.has_unreported_stall |= is_stalled != self.is_stalled;
+                self.is_stalled = is_stalled;
+            }
             Order::Fence => self.leave(State::Fencing),
         }
     }

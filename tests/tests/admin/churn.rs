@@ -11,6 +11,12 @@ const STEADY: &str = r#"
 name = "db"
 memory = "4MiB"
 
+# The first file starts a thread that watches all of them, and stays.
+[[volume]]
+name = "idle"
+file = "idle.img"
+capacity = 4096
+
 [[tenant]]
 name = "ann"
 volumes = ["db"]
@@ -25,7 +31,7 @@ fn cycle(servers: &Servers, round: usize) {
     let config = |capacity, terms| {
         format!(
             "{STEADY}[[volume]]\nname = 'ram{round}'\nmemory = '16MiB'\n\
-             [[volume]]\nname = 'file{round}'\nfile = 'guest.img'\ncapacity = {capacity}\n\
+             [[volume]]\nname = 'file{round}'\nfile = '{guest}.img'\ncapacity = {capacity}\n\
              [[tenant]]\nname = '{guest}'\nvolumes = ['db', 'ram{round}', 'file{round}']\n\
              psk_file = 'guest.key'\n{terms}\n{of_disk}"
         )
@@ -44,20 +50,21 @@ fn cycle(servers: &Servers, round: usize) {
     let _ended_by_the_new_key = visit();
     servers.reload(&config(2 * MIB, "slo = { iops = 100, p95_latency_us = 100 }")).exited(0);
     keygen(site, "guest.key");
-    servers.reload(&config(2 * MIB, "max_iops = 9000")).exited(0);
+    servers.configure(&config(2 * MIB, "max_iops = 9000"));
+    servers.admin("target", "reload --force").exited(0);
     servers.reload_relay(&with_guest).exited(0);
     let _ended_by_force = visit();
     servers.configure(STEADY);
     servers.admin("target", "reload --force").exited(0);
     servers.reload_relay(&["ann"]).exited(0);
-    std::fs::remove_file(site.path("guest.img")).unwrap();
+    std::fs::remove_file(site.path(&format!("{guest}.img"))).unwrap();
 }
 
 fn a_load_with_an_slo_notices_none_of_200_reloads_and_nothing_leaks(wire: Wire) {
     let servers = Servers::start(wire, Site::calibrated(STEADY), &["ann"], ["", ""]);
     let mut witness = servers.connect("ann", "db");
     witness.write(3 * MIB, &[7; 4096]).unwrap();
-    let flags = "--operation mixed --validate-writes --size 2M --queue-depth 8 --duration 1h --io-timeout 60s";
+    let flags = "--allow-overwrite --operation mixed --validate-writes --size 2M --queue-depth 8 --duration 1h --io-timeout 60s";
     let mut load = servers.site.initiator("ann", &format!("{flags} --output-format json"));
     let written = || {
         servers

@@ -55,7 +55,7 @@ fn every_disk_learns_of_growth_without_reconnecting(wire: Wire) {
 
 #[test]
 fn nothing_shrinks_a_volume_and_a_start_grows_none() {
-    let servers = Servers::new();
+    let mut servers = Servers::new();
     assert_prints(servers.reload(&CONFIG.replace("2MiB", "1MiB")), &["nothing has changed"]);
     servers
         .reload(&CONFIG.replace("2MiB", "2049KiB"))
@@ -63,12 +63,16 @@ fn nothing_shrinks_a_volume_and_a_start_grows_none() {
         .logged("line 8, key `capacity`")
         .logged("block size, 4096");
     servers.configure(&CONFIG.replace("2MiB", "3MiB"));
-    servers.site.run_target("").exited(2).logged("line 8, key `capacity`").logged("never resized");
+    servers.restart_target();
+    assert!(servers.target.logs("volume 'disk' is unavailable").contains("never resized"));
+    servers.site.run_target("--check").exited(2).logged("never resized");
+    servers.admin("target", "reload").exited(0);
     assert_eq!(servers.file_bytes("disk.img"), 2 * MIB);
 
+    servers.reload(CONFIG).exited(0);
     resize(&servers.site, MIB);
-    servers.reload(CONFIG).exited(2).logged("has been shrunk");
-    assert_eq!(servers.site.connect("ann", "disk").unwrap().geometry().capacity, 2 * MIB);
+    assert!(servers.reload(CONFIG).exited(0).stdout.contains("has been shrunk"));
+    assert_eq!(servers.file_bytes("disk.img"), MIB);
 }
 
 #[test]

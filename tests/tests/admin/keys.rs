@@ -57,13 +57,10 @@ fn a_tenants_key_is_rotated_under_an_export(wire: Wire) {
                         .contains(&format!("from {old} to {new}"))
                 )
             },
-            // The relay closes its old link by itself.
-            &|| drop(servers.target.logs("unlinked")),
             &|| {
-                assert_prints(
-                    servers.reload(&with_keys_of_ann("'new.key'")),
-                    &[&format!("tenant 'ann': removed {old}")],
-                )
+                assert_eq!(export.metric("zcstore_export_reconnects_total"), Some(0.0));
+                let printed = servers.reload(&with_keys_of_ann("'new.key'")).exited(0).stdout;
+                assert!(printed.starts_with(&format!("tenant 'ann': removed {old}\nconnection ")));
             },
         ],
     );
@@ -85,9 +82,17 @@ fn a_shared_key_is_replaced_in_its_file_and_either_server_may_go_first() {
             &servers,
             &[&|| {
                 let name = keygen(&servers.site, "link.key");
-                assert!(servers.admin(roles[0], "reload").exited(0).stdout.contains(&name));
-                servers.relay.logs("and the target another");
-                assert!(servers.admin(roles[1], "reload").exited(0).stdout.contains(&name));
+                for role in roles {
+                    let force = if role == "target" { "--force" } else { "" };
+                    assert!(
+                        servers
+                            .admin(role, &format!("reload {force}"))
+                            .exited(0)
+                            .stdout
+                            .contains(&name)
+                    );
+                    servers.relay.logs("and the target another");
+                }
             }],
         );
     }
@@ -99,13 +104,15 @@ fn a_key_that_is_taken_away_ends_its_connections_and_its_link() {
     ["old.key", "new.key"].into_iter().for_each(|name| drop(keygen(&site, name)));
     let servers = Servers::start(Wire::Shm, site, &["ann,psk-file=old.key", "bob"], ["", ""]);
     let (mut ann, mut bob) = (servers.connect("ann", "db"), servers.connect("bob", "db"));
-    servers.reload(&with_keys_of_ann("'new.key'")).exited(0);
+    servers.reload(&with_keys_of_ann("'new.key'")).exited(1).logged("withdrawn the key");
+    servers.admin("target", "reload --force").exited(0);
     assert_eq!(end_of(&mut ann).cause(), Cause::Denied);
     servers.relay.logs("and the target another");
     assert_works(&mut bob);
 
     // A tenant that is given a key is no longer served without it.
-    servers.reload(&format!("{CONFIG}psk_file = 'new.key'\n")).exited(0);
+    servers.reload(&(with_keys_of_ann("'new.key'") + "psk_file = 'new.key'\n")).exited(1);
+    servers.admin("target", "reload --force").exited(0);
     assert!(end_of(&mut bob).to_string().contains("only with its own key"));
 }
 

@@ -5,6 +5,7 @@
 mod churn;
 mod claims;
 mod connections;
+mod forcing;
 mod growth;
 mod keys;
 mod metrics;
@@ -21,6 +22,7 @@ mod site;
 mod snapshots;
 mod socket;
 mod targets;
+mod unavailable;
 
 /// Runs tests on every fabric.
 #[macro_export]

@@ -33,7 +33,7 @@ fn a_channel_that_goes_to_another_tenant_takes_no_connection_along() {
     let servers = Servers::new();
     let mut ann = servers.connect("ann", "disk");
     servers.site.write("tenants.list", format!("bob,channel={}", servers.site.channel("ann")));
-    servers.admin("relay", "reload").exited(0);
+    servers.admin("relay", "reload --force").exited(0);
     assert!(end_of(&mut ann).to_string().contains("to another tenant"));
     assert_eq!(servers.site.connect("ann", "disk").unwrap_err().cause(), Cause::NoSuchVolume);
 }
@@ -67,7 +67,7 @@ fn a_failure_gives_its_line_and_opens_no_channel_and_nor_does_a_check() {
         .exited(2)
         .logged("line 3: a representor needs");
     servers
-        .reload_relay(&["ann", "cat", "taken"])
+        .reload_relay(&["bob", "cat", "taken"])
         .exited(1)
         .logged("line 3: channel")
         .logged("is taken");

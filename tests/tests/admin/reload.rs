@@ -81,7 +81,7 @@ fn a_failure_gives_its_line_and_changes_nothing() {
         (
             "[[volume]]\nname = 'short'\nfile = 'locked.img'\ncapacity = 8192",
             2,
-            "line 24, key `capacity`",
+            "4096 bytes, not the capacity",
         ),
         ("[[volume]]\nname = 'huge'\nmemory = '900TiB'", 2, "line 23, key `memory`"),
         (
@@ -133,7 +133,14 @@ fn a_volume_in_use_goes_only_by_force() {
     let servers = Servers::new();
     let (mut user, mut bystander) = (servers.connect("ann", "disk"), servers.connect("ann", "db"));
     let refusal = servers.reload(&without_disk()).exited(1);
-    refusal.logged(&format!("volume 'disk' would be removed or replaced, and is in use by connection 1 (tenant 'ann', host {}, process {} ", crate::rig::host_name(), std::process::id())).logged("--force");
+    refusal
+        .logged(&format!(
+            "would end connection 1 (tenant 'ann', host {}, process {} ",
+            crate::rig::host_name(),
+            std::process::id()
+        ))
+        .logged("replaced volume 'disk'")
+        .logged("--force");
     assert_works(&mut user);
 
     let forced = servers.admin("target", "reload --force").exited(0).stdout;
@@ -166,7 +173,6 @@ fn a_file_is_known_by_its_inode() {
 
     fs::rename(servers.site.write("backup.img", vec![9; 2 << 20]), servers.site.path("moved.img"))
         .unwrap();
-    servers.reload(&renamed).exited(1).logged("in use by");
     let forced = servers.admin("target", "reload --force").exited(0).stdout;
     assert!(forced.starts_with("volume 'renamed': replaced"), "{forced}");
     assert_eq!(servers.connect("ann", "renamed").read(4096, 4096).unwrap(), [9; 4096]);
@@ -189,14 +195,14 @@ fn taking_a_grant_away_ends_only_what_relied_on_it(wire: Wire) {
     assert_eq!(end_of(&mut reader).cause(), Cause::NoSuchVolume);
 
     let mut last = servers.connect("bob", "disk");
-    servers.reload(&CONFIG.replace("bob", "cat")).exited(0);
+    servers.reload(&CONFIG[..CONFIG.rfind("[[tenant]]").unwrap()]).exited(0);
     assert_eq!(end_of(&mut last).cause(), Cause::Denied);
     assert_works(&mut bystander);
 }
 
 fn a_running_load_gets_its_new_terms(wire: Wire) {
     let servers = Servers::on(wire, &format!("{CONFIG}max_iops = 1\n"));
-    let flags = "--operation write --validate-writes --size 1M --queue-depth 16 --io-timeout 60s";
+    let flags = "--allow-overwrite --operation write --validate-writes --size 1M --queue-depth 16 --io-timeout 60s";
     let mut load =
         servers.site.initiator("bob", &format!("{flags} --run-limit-operation-count 2000"));
     let metric = |name| {
@@ -261,13 +267,14 @@ fn a_check_works_beside_the_server_and_leaves_no_trace() {
     };
     let uncalibrated = CONFIG.replace(
         r#"volumes = ["db"]"#,
-        "volumes = ['disk', 'new']\nslo = { iops = 9, p95_latency_us = 1 }",
+        "volumes = ['disk', 'new']\nslo = { iops = 900000000, p95_latency_us = 1 }",
     );
-    let passed = check(&(uncalibrated.replace("2MiB", "3MiB") + NEW_FILE)).exited(0);
-    assert_eq!(
-        passed.logged("a reload grows it").logged("no SLO on it is checked").stdout,
-        "the configuration is valid\n"
+    check(&(uncalibrated + NEW_FILE)).exited(2).logged("cannot be met");
+    assert_prints(
+        check(&(CONFIG.replace("2MiB", "3MiB") + NEW_FILE)),
+        &["the configuration is valid"],
     );
+    check(&CONFIG.replace("disk.img", "typo/disk.img")).exited(2).logged("line 7, key `file`");
     check(&CONFIG.replace("memory", "memry")).exited(2).logged("line 3");
     check(&CONFIG.replace("4MiB", "900TiB")).exited(2).logged("line 3");
     check(&format!("{CONFIG}slo = {{ iops = 9, p95_latency_us = 1 }}\n"))

@@ -124,18 +124,15 @@ fn as_root_a_snapshot_is_of_one_moment_although_writes_go_on_while_it_is_copied(
 }
 
 #[test]
-fn get_warns_only_of_a_writer_of_its_own_volume() {
+fn get_minds_only_a_writer_of_its_own_volume() {
     let servers = Servers::new();
-    let warns = |volume| {
-        let ended = servers
-            .tool(&format!("get {} --volume {volume}", servers.site.path("copy")))
-            .wait()
-            .exited(0);
-        ended.stderr.matches("has a writer").count()
+    let get = |volume| {
+        servers.tool(&format!("get {} --volume {volume}", servers.site.path("copy"))).wait()
     };
     let _others =
         (servers.connect("bob", "db"), servers.open_disk("ann", "disk", Access::ReadOnly).unwrap());
-    assert_eq!([warns("db"), warns("disk")], [1, 0]);
+    get("db").exited(1).logged("writer");
+    get("disk").exited(0);
 }
 
 crate::on_fabrics!(a_hold_waits_for_the_writes_in_the_volume_and_lets_no_other_in);

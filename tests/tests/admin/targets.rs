@@ -72,6 +72,12 @@ impl Fleet {
         .exited(0)
     }
 
+    /// A status takes more round trips on each link than these targets' lists do.
+    fn wait_until_listed(&self, count: usize) {
+        self.wait_until_up(count);
+        self.status("json");
+    }
+
     fn wait_until_up(&self, count: usize) {
         wait_for("the links", || {
             (self.status("json").json()["targets"]
@@ -115,18 +121,67 @@ fn a_target_that_is_down_holds_up_only_its_own_volumes() {
     let fleet = Fleet::new(Wire::Tcp);
     let ((mut first, a), (_b, b)) =
         (fleet.target("disk", FILE, None), fleet.target("ram", MEMORY, None));
+    let _relay = fleet.relay(&format!("--target {a} --target {b}"));
+    fleet.wait_until_listed(2);
+    first.freeze();
+    let mut ram = fleet.connect("ram").unwrap();
     first.signal(Signal::KILL);
     first.wait();
-    let relay = fleet.relay(&format!("--target {a} --target {b}"));
-    relay.prints("ready");
-    let mut ram = fleet.connect("ram").unwrap();
+    fleet.wait_until_up(1);
+    assert_works(&mut fleet.connect("ram").unwrap());
     assert!(fleet.status("text").stdout.lines().any(|it| it.contains(&a) && it.ends_with("down")));
 
-    let (first, _) = fleet.target("disk", FILE, Some(&a));
+    let _first = fleet.target("disk", FILE, Some(&a));
     assert_works(&mut fleet.connect("disk").unwrap());
-    first.freeze();
-    assert_works(&mut fleet.connect("ram").unwrap());
     assert_works(&mut ram);
+}
+
+#[test]
+fn a_client_never_gets_another_volume_because_a_target_is_down() {
+    for (names, asked) in [(["a", "b"], ""), (["db", "db"], "db")] {
+        let fleet = Fleet::new(Wire::Tcp);
+        let ((mut first, a), (_b, b)) =
+            (fleet.target(names[0], FILE, None), fleet.target(names[1], MEMORY, None));
+        let start_relay =
+            || fleet.relay(&format!("--target {a} --target {b} --control-timeout 2s"));
+        let refusal = || fleet.connect(asked).err().expect("it has had the other volume");
+        let mut relay = start_relay();
+        fleet.wait_until_listed(2);
+        first.stop();
+        fleet.wait_until_up(1);
+        assert!(refusal().to_string().contains("two different volumes"));
+
+        relay.stop();
+        let _relay = start_relay();
+        fleet.wait_until_up(1);
+        let error = refusal().to_string();
+        assert!(error.contains(&a) && error.contains("may be the one"), "{error}");
+    }
+}
+
+#[test]
+fn a_name_is_remembered_from_a_reload_and_while_its_volume_is_unavailable() {
+    let fleet = Fleet::new(Wire::Tcp);
+    let volume = |name, store| format!("[[volume]]\nname = '{name}'\n{store}\n");
+    let config = volume("lost", "file = 'missing.img'");
+    fleet.site.write("tenants.toml", &config);
+    let socket = fleet.site.path("target");
+    let (mut first, a) = fleet.site.target(&format!("--admin-socket {socket}"));
+    let ((_b, b), (_c, c)) =
+        (fleet.target("lost", MEMORY, None), fleet.target("new", MEMORY, None));
+    let _relay = fleet.relay(&format!("--target {a} --target {b} --target {c}"));
+    fleet.wait_until_listed(3);
+    fleet.site.write("tenants.toml", config + &volume("new", MEMORY));
+    admin(&socket, "reload").exited(0);
+    fleet.wait_until_listed(3);
+    let are_refused = || {
+        for name in ["lost", "new"] {
+            assert_eq!(fleet.connect(name).err().map(|error| error.cause()), Some(Cause::Invalid));
+        }
+    };
+    are_refused();
+    first.stop();
+    are_refused();
 }
 
 #[test]
@@ -147,8 +202,7 @@ fn two_volumes_of_one_name_are_an_error_and_a_disk_returns_to_its_own() {
     fleet.site.write("targets", format!("{a}\n{b}\n"));
     admin(&fleet.site.path("relay"), "reload").exited(0);
     fleet.wait_until_up(2);
-    // A target that is slow to answer is not waited for.
-    let error = wait_for("the refusal", || fleet.connect("db").err()).to_string();
+    let error = fleet.connect("db").err().unwrap().to_string();
     assert!(error.contains(&a) && error.contains(&b), "{error}");
 
     own.signal(Signal::KILL);
@@ -182,7 +236,10 @@ fn a_reload_adds_and_removes_targets_of_a_flag_file() {
     assert_works(&mut io);
 
     write(&[&a]);
-    assert!(reload().exited(0).stdout.contains(&format!("{b}: removed")));
+    reload().exited(1).logged("removed this connection's target");
+    assert_works(&mut io);
+    let forced = admin(&fleet.site.path("relay"), "reload --force");
+    assert!(forced.exited(0).stdout.contains(&format!("{b}: removed")));
     end_of(&mut io);
     assert_eq!(fleet.connect("b").err().unwrap().cause(), Cause::NoSuchVolume);
     assert_works(&mut bystander);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use target_rdma::ServedVolume;
+use target_rdma::{Catalog, ServedVolume};
 use zcstore_client::{Cause, Connection, Error};
 use zcstore_harness::{Backend, BlockingIo, Stack, Wire, wait_for};
 use zcstore_volume::MemoryVolume;
@@ -25,11 +25,13 @@ fn a_volume_comes_and_goes_while_another_is_in_use() {
     let user = open(&stack, "new").unwrap();
     let refusal = remove().unwrap_err();
     assert!(
-        refusal.starts_with("volume 'new' ") && refusal.contains("(tenant 'default', host"),
+        refusal.contains("volume 'new'") && refusal.contains("(tenant 'default', host"),
         "{refusal}"
     );
     user.close().unwrap();
-    remove().unwrap();
+    assert!(remove().unwrap_err().contains("would discard the data"));
+    let first = Catalog::of([("", stack.volume.clone())]);
+    stack.handle.call(|target| target.reload(first, true)).unwrap().unwrap();
     assert_eq!(open(&stack, "new").unwrap_err().cause(), Cause::NoSuchVolume);
     bystander.write(0, &[1; 4096]).unwrap();
 }

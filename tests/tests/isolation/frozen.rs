@@ -5,7 +5,7 @@ use std::process::Command;
 use zcstore_client::Request;
 use zcstore_harness::{BlockingIo, FileSystem, Process, Wire, complete, wait_for};
 
-use crate::rig::Neighbours;
+use crate::rig::{MEMORY, Neighbours, assert_works};
 
 /// More writes than the kernel gives one thread helpers for.
 const WRITES: usize = 128;
@@ -62,9 +62,27 @@ fn as_root_writes_to_a_frozen_file_system_delay_no_other_volume() {
         });
         (0..8).for_each(|_| servers.serve_b());
         reader.read(255 * 4096, 4096).unwrap();
+        assert!(servers.target.logs("volume 'a' is unavailable").contains("has stalled"));
         assert_eq!(queue.poll(&mut Vec::new()), 0);
 
         drop(freeze);
         assert!(complete(&mut queue).iter().all(|completion| completion.result.is_ok()));
+        servers.target.logs("volume 'a' is available again");
     }
+}
+
+#[test]
+#[ignore = "needs root and loop devices: tests/scripts/verbs"]
+fn as_root_a_volume_whose_opening_hangs_keeps_no_other_from_starting() {
+    let file_system = FileSystem::new("ext4", 32 << 20);
+    let path = file_system.path.join("volume");
+    std::fs::write(&path, vec![0; 1 << 20]).unwrap();
+    // Declared first, so that the thaw comes before its end.
+    let servers;
+    let freeze = Freeze::new(&file_system);
+    servers = Neighbours::new(Wire::Shm, [&volume_on(&file_system), MEMORY]);
+    servers.serve_b();
+    assert!(servers.connect("a").unwrap_err().to_string().contains("does not answer"));
+    drop(freeze);
+    assert_works(wait_for("the volume", || servers.connect("a").ok()));
 }

@@ -5,8 +5,12 @@ use std::thread;
 use std::time::Duration;
 
 use target_rdma::{ServedVolume, Target};
-use zcstore_client::{Access, Cause, Connection, Disk, DiskOptions, Queue, Request, StateFile};
-use zcstore_harness::{Backend, BlockingIo, Deployment, LateVolume, Stack, Wire, suite, wait_for};
+use zcstore_client::{
+    Access, Cause, Connection, Disk, DiskOptions, Monitor, Queue, Request, StateFile,
+};
+use zcstore_harness::{
+    Backend, BlockingIo, Deployment, LateVolume, Stack, Wire, complete, suite, wait_for,
+};
 use zcstore_volume::MemoryVolume;
 
 use crate::rig::assert_works;
@@ -89,6 +93,20 @@ fn a_writer_waits_for_the_write_of_a_relay_with_another_id(wire: Wire) {
         assert_eq!(volume.jobs(), 0);
         assert_eq!(BlockingIo::new(opened.recv().unwrap(), 4096).read(0, 4096).unwrap(), [1; 4096]);
     }
+}
+
+#[test]
+fn a_stall_shows_while_it_lasts_and_ends_nobody() {
+    let (stack, volume) = Stack::late(Backend::plain(Wire::Tcp));
+    let (connection, monitor) =
+        (stack.connect(), Monitor::open(&Deployment::options(&stack.channel)).unwrap());
+    let problem = || monitor.volumes().unwrap().remove(0).paths.remove(0).problem;
+    let (mut queue, stall) = stalled_write(&connection, &volume);
+    assert!(wait_for("the stall to show", problem).contains("has stalled"));
+    stack.connect();
+    drop(stall);
+    assert!(complete(&mut queue)[0].result.is_ok());
+    wait_for("the stall to end", || problem().is_none().then_some(()));
 }
 
 #[test]

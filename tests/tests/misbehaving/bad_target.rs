@@ -372,6 +372,7 @@ fn opening(channel: &str) -> Initiator {
 #[track_caller]
 fn next_call(link: &Stream) -> (ConnectionId, Call) {
     match link.receive() {
+        ToTarget::Call(_, Call::List) => next_call(link),
         ToTarget::Call(id, call) => (id, call),
         other => panic!("{other:?} is no call"),
     }

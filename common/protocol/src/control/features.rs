@@ -23,8 +23,10 @@ impl Features {
     pub const SCRATCH: Self = Self(1 << 8);
     /// With a key, `tcp` can be encrypted.
     pub const ENCRYPTION: Self = Self(1 << 9);
+    /// A target tells a relay the names of its volumes.
+    pub const LISTING: Self = Self(1 << 10);
     /// The ones that this build has.
-    pub const OURS: Self = Self((1 << 10) - 1);
+    pub const OURS: Self = Self((1 << 11) - 1);
 
     /// Refuses `peer`, whose features these are, unless it has all that are `needed`. No program has
     /// another way to deal with an older one.

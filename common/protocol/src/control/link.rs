@@ -129,6 +129,8 @@ pub enum Call {
     },
     /// Let a lasting claim end with this connection. It needs [`Features::LASTING_CLAIMS`].
     Release,
+    /// Send the next [`Listed`]. It opens nothing, and needs [`Features::LISTING`].
+    List,
 }
 
 /// What a target says about a connection.
@@ -185,4 +187,17 @@ pub enum Answer {
     Allocation(Allocation),
     /// Answers [`Call::Release`], once that has been recorded.
     Released,
+    /// Answers [`Call::List`]. [`Listed::Start`] also comes unasked, whenever the list has changed.
+    Listed(Listed),
+}
+
+/// One step of the list of what [`Call::Locate`] would find on this link.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Listed {
+    /// Forget the former list.
+    Start,
+    /// A tenant, a name that it can ask for, and what that leads to.
+    Volume(Text, Text, Location),
+    /// There is no more. Further calls get no answer until the next start.
+    End,
 }

@@ -8,15 +8,18 @@
 #![forbid(unsafe_code)]
 
 mod client;
+mod consequences;
 mod description;
 mod flags;
 mod messages;
 mod server;
 
 pub use client::call;
+pub use consequences::Consequences;
 pub use description::Description;
 pub use flags::AdminFlags;
 pub use messages::{
-    AwayClaim, Claim, ConnectionInfo, ConnectionNumber, Eviction, Listed, Request, SnapshotInfo,
+    AwayClaim, Claim, ConnectionInfo, ConnectionNumber, Eviction, Listed, Rehearsal, Request,
+    SnapshotInfo,
 };
 pub use server::{AdminSocket, Administration};

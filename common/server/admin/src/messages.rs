@@ -7,13 +7,20 @@ use std::os::unix::net::UnixStream;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::Consequences;
+
 /// What an administrator asks for. A server ignores fields that it does not know.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
 pub enum Request {
     /// Read the files again. The result is a list of changes.
     Reload {
-        /// Remove volumes even if they are in use.
+        /// Go ahead even if that ends connections or discards data.
+        force: bool,
+    },
+    /// The result is a [`Rehearsal`]. It is no field of `Reload`, which an older server would ignore.
+    RehearseReload {
+        /// As for the reload.
         force: bool,
     },
     /// The result is a list of [`Listed`].
@@ -44,6 +51,23 @@ pub(crate) enum Reply<T> {
     /// The files or the request are wrong.
     Mistake(String),
     Error(String),
+}
+
+/// What a reload would do.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Rehearsal {
+    /// The lines that it would print.
+    pub changes: Vec<String>,
+    /// Why it would be refused instead, if so.
+    pub refusal: Option<String>,
+}
+
+impl Rehearsal {
+    /// That of a reload with these changes to its settings.
+    pub fn new(changes: Vec<String>, consequences: Consequences, force: bool) -> Self {
+        let refusal = consequences.refusal(force);
+        Self { changes: [changes, consequences.ended].concat(), refusal }
+    }
 }
 
 /// Names a connection among all that one run of a server has had.

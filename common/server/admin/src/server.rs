@@ -1,9 +1,7 @@
 //! A server's end of the socket, and SIGHUP.
 
-use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::Arc;
@@ -19,7 +17,9 @@ use zcstore_metrics::Registry;
 use zcstore_os::{Credentials, UserId, spawn_thread};
 
 use crate::messages::{Reply, receive, send};
-use crate::{AwayClaim, ConnectionInfo, ConnectionNumber, Eviction, Listed, Request, SnapshotInfo};
+use crate::{
+    AwayClaim, ConnectionInfo, ConnectionNumber, Eviction, Listed, Rehearsal, Request, SnapshotInfo,
+};
 
 const MAX_REQUEST_BYTES: u64 = 64 << 10;
 /// How long a client may stall before its thread is taken back.
@@ -30,6 +30,9 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 pub trait Administration: Send + Sync + 'static {
     /// Applies the files as they are now, and says what has changed. If it fails, nothing has.
     fn reload(&self, force: bool) -> anyhow::Result<Vec<String>>;
+
+    /// Says what [`Self::reload`] would do, and changes nothing.
+    fn rehearse_reload(&self, force: bool) -> anyhow::Result<Rehearsal>;
 
     /// Every connection, oldest first.
     fn connections(&self) -> anyhow::Result<Vec<ConnectionInfo>>;
@@ -65,8 +68,7 @@ struct Service<Server> {
 impl AdminSocket {
     pub(crate) fn open(path: &Path) -> anyhow::Result<Self> {
         let hangups = Signals::new([SIGHUP]).context("cannot handle signals")?;
-        let socket = ListeningSocket::open(path, "--admin-socket")?;
-        fs::set_permissions(path, Permissions::from_mode(0o600))?;
+        let socket = ListeningSocket::open_private(path, "--admin-socket")?;
         Ok(Self { socket, hangups })
     }
 
@@ -91,7 +93,7 @@ impl<Server: Administration> Service<Server> {
     fn accept(self: Arc<Self>, listener: &UnixListener) {
         for socket in listener.incoming() {
             let start = |socket: UnixStream| {
-                // The file's mode keeps strangers out too, but only from a moment after it is made.
+                // The file's mode keeps strangers out too, unless somebody changes it.
                 if ![UserId::ours(), UserId::ROOT].contains(&Credentials::of(socket.as_fd())?.user)
                 {
                     socket.set_nonblocking(true)?;
@@ -116,6 +118,9 @@ impl<Server: Administration> Service<Server> {
         socket.set_write_timeout(Some(SILENCE))?;
         match receive(socket, MAX_REQUEST_BYTES) {
             Ok(Request::Reload { force }) => reply(socket, self.reload(force)),
+            Ok(Request::RehearseReload { force }) => {
+                reply(socket, self.server.rehearse_reload(force))
+            }
             Ok(Request::Connections) => reply(socket, self.list()),
             Ok(Request::Release { volume }) => reply(socket, self.server.release(&volume)),
             Ok(Request::Evict { id }) => reply(socket, self.server.evict(id)),

@@ -18,9 +18,37 @@ pub struct Events {
     pub(crate) failed_reloads: u64,
     pub(crate) has_last_reload_failed: bool,
     pub(crate) relinks: u64,
-    /// Since when a relay has been without its target, and how long it was before that.
-    pub(crate) down_since: Option<Instant>,
-    earlier_downtime: Duration,
+    /// A relay's time without one of its targets.
+    pub(crate) link_downtime: Downtime,
+    /// A target's, by the names that they are shown with.
+    pub(crate) volumes: BTreeMap<String, VolumeHealth>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct VolumeHealth {
+    pub problem: Option<(Cause, String)>,
+    pub downtime: Downtime,
+}
+
+/// Adds up outages.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Downtime {
+    since: Option<Instant>,
+    earlier: Duration,
+}
+
+impl Downtime {
+    fn set_up(&mut self, is_up: bool, now: Instant) {
+        *self = Self { since: (!is_up).then_some(now), earlier: self.total(now) };
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.since.is_none()
+    }
+
+    pub fn total(&self, now: Instant) -> Duration {
+        self.earlier + self.since.map_or(Duration::ZERO, |since| now - since)
+    }
 }
 
 impl Default for Events {
@@ -31,8 +59,8 @@ impl Default for Events {
             failed_reloads: 0,
             has_last_reload_failed: false,
             relinks: 0,
-            down_since: None,
-            earlier_downtime: Duration::ZERO,
+            link_downtime: Downtime::default(),
+            volumes: BTreeMap::new(),
         }
     }
 }
@@ -57,16 +85,29 @@ impl Events {
 
     /// Says whether a relay has all its links to the target.
     pub fn set_linked(&mut self, is_linked: bool, now: Instant) {
-        self.earlier_downtime = self.downtime(now);
-        self.down_since = (!is_linked).then_some(now);
+        self.link_downtime.set_up(is_linked, now);
     }
 
-    pub(crate) fn downtime(&self, now: Instant) -> Duration {
-        self.earlier_downtime + self.down_since.map_or(Duration::ZERO, |since| now - since)
+    /// Says what is wrong with a volume now. Returns whether that is news.
+    pub fn set_volume_problem(
+        &mut self,
+        volume: &str,
+        problem: Option<(Cause, &str)>,
+        now: Instant,
+    ) -> bool {
+        let health = self.volumes.entry(volume.into()).or_default();
+        let problem = problem.map(|(cause, why)| (cause, why.to_owned()));
+        health.downtime.set_up(problem.is_none(), now);
+        std::mem::replace(&mut health.problem, problem) != health.problem
+    }
+
+    /// Forgets the volumes that are no longer served.
+    pub fn retain_volumes(&mut self, is_served: impl Fn(&str) -> bool) {
+        self.volumes.retain(|name, _| is_served(name));
     }
 }
 
-fn label(cause: Cause) -> String {
+pub(crate) fn label(cause: Cause) -> String {
     heck::AsSnakeCase(format!("{cause:?}")).to_string()
 }
 
@@ -81,6 +122,6 @@ mod tests {
         for (seconds, is_linked) in [(0, false), (1, false), (3, true), (10, true), (20, false)] {
             events.set_linked(is_linked, at(seconds));
         }
-        assert_eq!(events.downtime(at(25)), Duration::from_secs(8));
+        assert_eq!(events.link_downtime.total(at(25)), Duration::from_secs(8));
     }
 }

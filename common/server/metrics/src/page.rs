@@ -6,6 +6,7 @@ use std::time::Instant;
 use zcstore_protocol::Operation;
 use zcstore_protocol::control::Role;
 
+use crate::events::{self, VolumeHealth};
 use crate::meter::{BOUNDS_US, ByOperation};
 use crate::{Events, Meter, Registry};
 
@@ -58,13 +59,22 @@ const RELOADS: [Family<Events>; 3] = [
 
 const RELAY_ONLY: [Family<Events>; 3] = [
     ("target_up", "gauge", "1 while every link to the target is up.", |it| {
-        it.down_since.is_none().into()
+        it.link_downtime.is_up().into()
     }),
     ("target_down_seconds_total", "counter", "How long that has not been so.", |it| {
-        it.downtime(Instant::now()).as_secs_f64()
+        it.link_downtime.total(Instant::now()).as_secs_f64()
     }),
     ("reconnects_total", "counter", "Links to the target that were lost and made again.", |it| {
         it.relinks as f64
+    }),
+];
+
+const BY_VOLUME: [Family<VolumeHealth>; 2] = [
+    ("volume_up", "gauge", "1 unless the volume is unavailable or stalled.", |health| {
+        health.downtime.is_up().into()
+    }),
+    ("volume_down_seconds_total", "counter", "How long it has been either.", |health| {
+        health.downtime.total(Instant::now()).as_secs_f64()
     }),
 ];
 
@@ -127,6 +137,21 @@ impl Display for Page {
             (registry.events().clone(), RELAY_ONLY.into_iter().filter(|_| *role == Role::Relay));
         for (name, kind, help, value) in RELOADS.into_iter().chain(relay_only) {
             write_metric(f, &format!("zcstore_{role}_{name}"), kind, help, value(&events))?;
+        }
+        if *role == Role::Target {
+            let volumes = || events.volumes.iter().map(|(volume, health)| (escape(volume), health));
+            for (name, kind, help, value) in BY_VOLUME {
+                let name = open(f, name, kind, help)?;
+                for (volume, health) in volumes() {
+                    writeln!(f, "{name}{{volume=\"{volume}\"}} {}", value(health))?;
+                }
+            }
+            let name = open(f, "volume_problem", "gauge", "1 for what is wrong with a volume.")?;
+            for (volume, health) in volumes() {
+                let Some((cause, why)) = &health.problem else { continue };
+                let (cause, why) = (events::label(*cause), escape(why));
+                writeln!(f, "{name}{{volume=\"{volume}\",cause=\"{cause}\",reason=\"{why}\"}} 1")?;
+            }
         }
         let name = open(
             f,

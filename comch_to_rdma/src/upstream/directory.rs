@@ -1,0 +1,42 @@
+//! The names that a target has listed. They are remembered while it is down, so that its absence
+//! neither holds up other targets' volumes nor lets one of those pass for its own.
+
+use std::collections::BTreeMap;
+
+use zcstore_protocol::control::link::Listed;
+use zcstore_protocol::control::{Location, Text};
+
+use super::ranking::Holding;
+
+/// A target that lists more is treated as one that has listed nothing.
+const MAX_NAMES: usize = 1 << 16;
+
+#[derive(Default)]
+pub struct Directory {
+    /// By tenant and name.
+    volumes: BTreeMap<[String; 2], Location>,
+    is_complete: bool,
+}
+
+impl Directory {
+    /// Takes one step of the list, and returns whether to ask for the next.
+    pub fn take(&mut self, listed: Listed) -> bool {
+        match listed {
+            Listed::Start => *self = Self::default(),
+            _ if self.volumes.len() >= MAX_NAMES => return false,
+            Listed::Volume(tenant, name, location) => {
+                self.volumes.insert([tenant.to_string(), name.to_string()], location);
+            }
+            Listed::End => self.is_complete = true,
+        }
+        !self.is_complete
+    }
+
+    pub fn look_up(&self, tenant: &Text, name: &Text) -> Holding {
+        match self.volumes.get(&[tenant.to_string(), name.to_string()]) {
+            Some(&location) => Holding::Volume(location),
+            None if self.is_complete => Holding::Nothing,
+            None => Holding::Unknown,
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! A configuration on its way to being served, and the catalog that it makes.
+
+use std::sync::Arc;
+
+use zcstore_admin::Description;
+use zcstore_protocol::control::shown_name;
+
+use super::course::{Course, LoadedVolumes};
+use super::describe::describe;
+use super::keys::Keys;
+use super::occasion::Occasion;
+use super::open_volume::{AbsentVolume, LoadedVolume, Place};
+use super::schedule::Schedule;
+use crate::catalog::{Catalog, Grant, ServedVolume, Tenant};
+use crate::config::{CheckedVolume, Config};
+use crate::volume_spec::VolumeSpec;
+
+/// A configuration that can be served, as far as can be told without opening anything.
+pub struct Planned {
+    pub(super) occasion: Occasion,
+    pub(super) config: Arc<Config>,
+    pub(super) keys: Keys,
+    pub(super) schedule: Schedule,
+    /// One for each volume.
+    pub(super) courses: Vec<Course>,
+}
+
+impl Planned {
+    /// Whether a recovery has to follow, to open again what it closes.
+    pub fn needs_recovery(&self) -> bool {
+        self.courses.iter().any(|course| matches!(course, Course::Close(_)))
+    }
+
+    /// Asks Ceph for the images that it would open.
+    pub(super) fn check_images(&self) -> anyhow::Result<()> {
+        for (volume, course) in self.config.volumes.iter().zip(&self.courses) {
+            let (VolumeSpec::Rbd(request), Course::Open(..)) = (&volume.spec, course) else {
+                continue;
+            };
+            let image = request.check().map_err(|error| self.config.blame(volume, error))?;
+            // An image at a standby site is like that, and is valid.
+            if let Some(why) = image.why_read_only
+                && !volume.read_only
+                && request.name.snapshot.is_none()
+            {
+                log::warn!("volume '{}' can only be read: {why}", shown_name(&volume.name));
+            }
+        }
+        Ok(())
+    }
+
+    /// Its catalog, with a stand-in for each volume that has yet to be opened.
+    pub fn draft(&self) -> Catalog {
+        self.catalog(&self.volumes(&LoadedVolumes::new()))
+    }
+
+    /// Each volume as its course leaves it. A stand-in that says the same as before stays.
+    pub(super) fn volumes(&self, former: &LoadedVolumes) -> Vec<LoadedVolume> {
+        let loaded = |(volume, course): (&CheckedVolume, &Course)| {
+            let absent = |why: String, file| {
+                let is_same = |served: &&Arc<ServedVolume>| served.absence().as_ref() == Some(&why);
+                let same = former.get(&volume.name).map(LoadedVolume::served).filter(is_same);
+                let is_durable = !matches!(volume.spec, VolumeSpec::Memory(..));
+                let stand_in =
+                    same.cloned().unwrap_or_else(|| ServedVolume::absent(why, is_durable));
+                Err(AbsentVolume { stand_in, file })
+            };
+            let state = match course {
+                Course::Keep(open, _) | Course::Leave(open, _) => Ok(open.clone()),
+                Course::Wait(absent) => Err(absent.clone()),
+                Course::Miss(error, file) => absent(format!("{error:#}"), *file),
+                Course::Open(_, file) | Course::Close(file) => {
+                    absent("it is being opened".into(), *file)
+                }
+            };
+            LoadedVolume { place: Place::of(&volume.spec), state }
+        };
+        self.config.volumes.iter().zip(&self.courses).map(loaded).collect()
+    }
+
+    pub(super) fn catalog(&self, volumes: &[LoadedVolume]) -> Catalog {
+        let Self { config, keys, schedule, courses, .. } = self;
+        let mut catalog = Catalog::default();
+        let add = |(volume, loaded): (&CheckedVolume, &LoadedVolume)| {
+            catalog.add_volume(&volume.name, loaded.served().clone())
+        };
+        let grants: Vec<_> = config.volumes.iter().zip(volumes).map(add).collect();
+        for tenant in &config.tenants {
+            let grant = |&(volume, read_only): &(usize, bool)| Grant {
+                read_only: read_only || config.volumes[volume].read_only,
+                share: courses[volume]
+                    .device()
+                    .and_then(|device| schedule.share(&tenant.name, &device)),
+                ..grants[volume].clone()
+            };
+            let keys: Vec<_> = keys.of(tenant).map(|(_, key)| key.clone()).collect();
+            let (lacks_key, quota) = (keys.len() < tenant.key_files.len(), tenant.quota);
+            let grants = tenant.grants.iter().map(grant).collect();
+            catalog.add_tenant(&tenant.name, Tenant { keys, lacks_key, grants, quota });
+        }
+        keys.shared.iter().for_each(|(_, key)| catalog.add_shared_key(key.clone()));
+        catalog
+    }
+
+    /// `volumes` are as [`Self::volumes`] gives them, or have been opened since.
+    pub(super) fn describe(&self, volumes: &[LoadedVolume]) -> Description {
+        let size = |index: usize| {
+            let served =
+                volumes[index].state.as_ref().ok().map(|open| open.served.volume.geometry());
+            let planned = match (&self.courses[index], &self.config.volumes[index].spec) {
+                (Course::Keep(_, capacity), _) => Some(*capacity),
+                (Course::Open(_, file), VolumeSpec::File(request)) => {
+                    file.map_or(request.capacity, |file| file.bytes)
+                }
+                _ => None,
+            };
+            served.map(|geometry| geometry.capacity).max(planned)
+        };
+        describe(&self.config, &self.keys, size)
+    }
+
+    /// A line for each open volume that is replaced, or that the reload cannot look after.
+    pub(super) fn remarks(&self, former: &LoadedVolumes) -> Vec<String> {
+        let remark = |(volume, course): (&CheckedVolume, &Course)| {
+            former.get(&volume.name)?.state.as_ref().ok()?;
+            let what = match course {
+                Course::Open(..) => "replaced by another".into(),
+                Course::Close(_) => "closed, to be opened as it is now".into(),
+                Course::Leave(_, why) => format!("left as it is: {why}"),
+                Course::Keep(..) | Course::Miss(..) | Course::Wait(_) => return None,
+            };
+            Some(format!("volume '{}': {what}", shown_name(&volume.name)))
+        };
+        self.config.volumes.iter().zip(&self.courses).filter_map(remark).collect()
+    }
+}
