@@ -32,7 +32,6 @@ pub struct Volume {
     pub capacity: Option<Spanned<Size>>,
     pub block_size: Option<Spanned<Size>>,
     pub read_only: Option<Spanned<bool>>,
-    #[allow(dead_code)]
     pub volatile: Option<Spanned<bool>>,
     pub format: Option<crate::volume_spec::Format>,
 }
