@@ -1,24 +1,15 @@
 //! What the admission machine is told, and what it has done. A `K` names a connection.
 
 use jiff::Timestamp;
+use zcstore_admin::Claim;
 use zcstore_protocol::control::{Admission, ClaimSummary, Client, ClientId, Fault, Host, Intent};
 use zcstore_volume::{Inspection, Problem, StepOutcome, StorageStep};
-
-/// What a connection asks to do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Right {
-    Read,
-    /// Write, beside any others that do not claim the volume.
-    Share,
-    /// Be the only writer.
-    Claim,
-}
 
 /// A connection that wants the volume.
 #[derive(Clone, Debug)]
 pub struct Applicant {
     pub client: Client,
-    pub right: Right,
+    pub right: Claim,
     pub tenant: String,
     pub host: Host,
     pub since: Timestamp,
@@ -28,7 +19,7 @@ pub struct Applicant {
 
 impl Applicant {
     pub fn is_writer(&self) -> bool {
-        self.right != Right::Read
+        self.right != Claim::ReadOnly
     }
 
     pub fn is_resuming(&self) -> bool {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use jiff::Timestamp;
+use zcstore_admin::Claim;
 use zcstore_os::host;
 use zcstore_protocol::control::{Cause, ClaimSummary, Fault, VolumeId, WritersSummary};
 use zcstore_volume::{
@@ -10,7 +11,7 @@ use zcstore_volume::{
     StoredClaim, Tenure,
 };
 
-use super::events::{Action, Applicant, Command, Event, Right};
+use super::events::{Action, Applicant, Command, Event};
 use super::lock::{Acquisition, Lock};
 use super::members::{Member, Members};
 use super::refusals::{self, unavailable};
@@ -379,7 +380,7 @@ impl<K: Copy + Ord> Admissions<K> {
         let (admission, lasts) =
             (self.standing.admission(), self.standing.lasting_claimant().is_some());
         while let Some((key, applicant)) = self.standing.members.next_to_admit() {
-            let has_lasting_claim = lasts && applicant.right == Right::Claim;
+            let has_lasting_claim = lasts && applicant.right == Claim::Exclusive;
             self.actions.push(Action::Admit { key, admission, has_lasting_claim });
         }
     }
@@ -403,7 +404,7 @@ impl<K: Copy + Ord> Admissions<K> {
             && !self.has_writer()
             && let StoredClaim::Some(ClaimRecord { holder: Holder::Client(claimant), .. }) =
                 &mut self.standing.records.claim
-            && (claimant.id, Right::Claim) == (applicant.client.id, applicant.right)
+            && (claimant.id, Claim::Exclusive) == (applicant.client.id, applicant.right)
             && claimant.tenure != Tenure::Transient
         {
             // A client would never come back for a claim that it has not been told of.

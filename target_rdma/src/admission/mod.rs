@@ -20,6 +20,6 @@ mod rules;
 #[cfg(test)]
 mod tests;
 
-pub use self::events::{Action, Applicant, Command, CommandResult, Event, Right};
+pub use self::events::{Action, Applicant, Command, CommandResult, Event};
 pub use self::machine::Admissions;
 pub use self::refusals::unavailable;

@@ -3,10 +3,11 @@
 use std::fmt::Display;
 
 use jiff::Timestamp;
+use zcstore_admin::Claim;
 use zcstore_protocol::control::{Cause, Fault, Role, Text};
 use zcstore_volume::{Claimant, LockOwner, Problem};
 
-use super::events::{Applicant, Right};
+use super::events::Applicant;
 
 const RELEASE: &str = "`zcstore admin --socket SOCKET release VOLUME` at the target";
 
@@ -78,7 +79,7 @@ pub fn cannot_tell_holder() -> Fault {
 
 pub fn claimed(Applicant { right, description, .. }: &Applicant) -> Fault {
     let reason = match right {
-        Right::Claim => format!(
+        Claim::Exclusive => format!(
             "refuses a second writer: the volume is claimed by {description}; stop that, start \
              both with --shared, only read, or fence it with --take-over"
         ),

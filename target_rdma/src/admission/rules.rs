@@ -1,12 +1,13 @@
 //! Whether a client may have a volume, and what the volume's record then says.
 
 use jiff::Timestamp;
+use zcstore_admin::Claim;
 use zcstore_protocol::control::{
     Admission, ClaimSummary, Client, ClientId, Epoch, Fault, Generation, Intent, Text, VolumeId,
 };
 use zcstore_volume::{ClaimRecord, Claimant, Holder, Records, StoredClaim, Tenure};
 
-use super::events::{Applicant, Right};
+use super::events::Applicant;
 use super::members::Members;
 use super::refusals;
 
@@ -60,7 +61,8 @@ impl<K: Copy + Ord> Standing<K> {
     pub fn rivals(&self, applicant: &Applicant) -> impl Iterator<Item = (K, &Applicant)> {
         let Applicant { right, client, .. } = *applicant;
         let are_rivals = move |(_, writer): &(K, &Applicant)| {
-            right == Right::Claim || (right == Right::Share && writer.right == Right::Claim)
+            right == Claim::Exclusive
+                || (right == Claim::Shared && writer.right == Claim::Exclusive)
         };
         // The writers all have the same right.
         let rivals = self.members.writers().take_while(are_rivals);
@@ -124,8 +126,8 @@ impl<K: Copy + Ord> Standing<K> {
         let is_same_generation = record.generation == admission.generation;
         match (&record.holder, applicant.right) {
             _ if record.generation < admission.generation => Err(refusals::older_copy()),
-            (Holder::Shared(_), Right::Share) if is_same_generation => Ok(()),
-            (Holder::Client(own), Right::Claim)
+            (Holder::Shared(_), Claim::Shared) if is_same_generation => Ok(()),
+            (Holder::Client(own), Claim::Exclusive)
                 if is_same_generation && own.id == applicant.client.id =>
             {
                 if own.epoch < admission.epoch { Err(refusals::older_copy()) } else { Ok(()) }
@@ -140,7 +142,7 @@ impl<K: Copy + Ord> Standing<K> {
         let Applicant { client, right, tenant, host, since, .. } = applicant;
         let (shared, is_alone) = (self.shared_count(), self.members.writers().next().is_none());
         let holder = match right {
-            Right::Claim => Holder::Client(Claimant {
+            Claim::Exclusive => Holder::Client(Claimant {
                 id: client.id,
                 epoch: client.epoch,
                 boot: host.boot,
@@ -154,7 +156,9 @@ impl<K: Copy + Ord> Standing<K> {
         };
         match self.record() {
             // It resumes, or is one shared writer that joins others.
-            Some(last) if applicant.is_resuming() || shared.is_some() && *right == Right::Share => {
+            Some(last)
+                if applicant.is_resuming() || shared.is_some() && *right == Claim::Shared =>
+            {
                 ClaimRecord { holder, ..last.clone() }
             }
             _ => {

@@ -1,6 +1,7 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use jiff::Timestamp;
+use zcstore_admin::Claim;
 use zcstore_protocol::control::{
     BootId, Cause, Client, ClientId, Epoch, Host, Intent, Text, VolumeId,
 };
@@ -158,7 +159,7 @@ impl Rig {
 fn owner(id: ClientId, epoch: u64, intent: Intent) -> Applicant {
     Applicant {
         client: Client { id, epoch: Epoch(epoch), intent },
-        right: Right::Claim,
+        right: Claim::Exclusive,
         tenant: "db".into(),
         host: Host { name: Text::of("h1"), ..Host::default() },
         since: Timestamp::from_second(1000 + epoch as i64).unwrap(),
@@ -179,11 +180,11 @@ fn rebooted(id: ClientId, epoch: u64) -> Applicant {
 }
 
 fn sharer(id: ClientId, epoch: u64, intent: Intent) -> Applicant {
-    Applicant { right: Right::Share, ..owner(id, epoch, intent) }
+    Applicant { right: Claim::Shared, ..owner(id, epoch, intent) }
 }
 
 fn reader(id: ClientId, epoch: u64) -> Applicant {
-    Applicant { right: Right::Read, ..owner(id, epoch, Intent::New) }
+    Applicant { right: Claim::ReadOnly, ..owner(id, epoch, Intent::New) }
 }
 
 fn full_disk(step: &StorageStep) -> Option<Cause> {

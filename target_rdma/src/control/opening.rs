@@ -18,7 +18,7 @@ use zcstore_protocol::limits::MAX_CONNECTIONS;
 use super::Target;
 use super::connection::{Connection, ConnectionKey, Event, Initiator, Outcome, State};
 use super::volumes::VolumeState;
-use crate::admission::{self, Applicant, Right, unavailable};
+use crate::admission::{self, Applicant, unavailable};
 use crate::qos::Share;
 
 const ONLY_SCRATCH: &str = "has only a scratch volume, which is for benchmarks and keeps no data; \
@@ -82,12 +82,12 @@ impl Target {
             Fault::new(Role::Relay, Cause::Unsupported, reason)
         })?;
         let mut geometry = grant.geometry();
-        let (right, claim) = match access {
-            Access::ReadWrite if !geometry.read_only => (Right::Share, Claim::Shared),
-            Access::Exclusive(_) if !geometry.read_only => (Right::Claim, Claim::Exclusive),
-            _ => (Right::Read, Claim::ReadOnly),
+        let claim = match access {
+            Access::ReadWrite if !geometry.read_only => Claim::Shared,
+            Access::Exclusive(_) if !geometry.read_only => Claim::Exclusive,
+            _ => Claim::ReadOnly,
         };
-        geometry.read_only = right == Right::Read;
+        geometry.read_only = claim == Claim::ReadOnly;
         if !geometry.read_only && grant.served.volume.is_scratch() && !allows_scratch {
             self.links[&key.0].features.require(Features::SCRATCH, Role::Relay)?;
             return Err(Fault::new(Role::Target, Cause::Denied, ONLY_SCRATCH));
@@ -107,7 +107,8 @@ impl Target {
         };
         let description =
             format!("{} ({}, since {since:.0})", initiator.holder, initiator.whereabouts());
-        let applicant = Applicant { client, right, tenant: tenant_name, host, since, description };
+        let applicant =
+            Applicant { client, right: claim, tenant: tenant_name, host, since, description };
 
         let (volume, is_counted) = (&self.volumes[&grant.served.key], !access.is_observer());
         let mut cost = Footprint::attachment(transport);
