@@ -150,6 +150,17 @@ fn an_output_that_takes_no_more_fails_the_copy() {
 }
 
 #[test]
+fn a_standard_stream_that_is_closed_is_refused() {
+    let rig = Rig::new(MEMORY);
+    for (command, redirection) in [("get", ">&-"), ("put", "<&-")] {
+        let script = format!(r#"exec "$0" "$@" {redirection}"#);
+        let flags = format!("{command} - --command-channel-name {}", rig.servers.channel);
+        let mut copy = rig.folder.command_under(&["sh", "-c", &script], "zcstore", &flags);
+        Process::spawn(&mut copy).wait().exited(1).logged("it is closed");
+    }
+}
+
+#[test]
 fn a_terminal_gets_only_text() {
     let rig = Rig::on_image(&[&b"text\n\x1B]0;title\x07"[..], &[b' '; 4081]].concat(), "");
     let terminal =

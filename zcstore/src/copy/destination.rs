@@ -3,7 +3,6 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, Seek, SeekFrom, Write};
-use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -12,9 +11,9 @@ use rustix::fs::{FallocateFlags, fallocate};
 use zcstore_os::disk::is_zero;
 use zcstore_volume::is_among_devices;
 
-use super::CHUNK_BYTES;
 use super::draft::{Draft, NEW_MODE};
 use super::reservation::Reservation;
+use super::{CHUNK_BYTES, standard_stream};
 
 static ZEROS: [u8; CHUNK_BYTES] = [0; _];
 
@@ -55,8 +54,8 @@ impl Drop for Unfinished {
 impl Destination {
     /// One that will get `length` bytes.
     pub fn open(path: &Path, length: u64, in_place: bool) -> anyhow::Result<Self> {
-        let file: File = match path == "-" {
-            true => io::stdout().as_fd().try_clone_to_owned()?.into(),
+        let file = match path == "-" {
+            true => standard_stream(io::stdout())?,
             false => match File::options().write(true).open(path) {
                 Err(error) if error.kind() == ErrorKind::NotFound => return Self::create(path),
                 opened => opened?,

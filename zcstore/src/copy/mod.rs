@@ -9,9 +9,14 @@ mod source;
 mod stillness;
 mod writer;
 
+use std::fs::File;
+use std::os::fd::AsFd;
+
+use anyhow::ensure;
 use indicatif::{ProgressBar, ProgressStyle};
 use zcstore_cli::Usage;
 use zcstore_client::Disk;
+use zcstore_os::host;
 
 /// A copy keeps this many requests of this size in flight.
 const DEPTH: usize = 16;
@@ -22,6 +27,12 @@ fn close(disk: Disk) {
     if let Err(error) = disk.close() {
         log::debug!("{error}");
     }
+}
+
+/// The file that `-` stands for.
+fn standard_stream(stream: impl AsFd) -> anyhow::Result<File> {
+    ensure!(!host::was_closed(&stream.as_fd()), "it is closed");
+    Ok(stream.as_fd().try_clone_to_owned()?.into())
 }
 
 fn check_range(offset: u64, length: u64, capacity: u64) -> Result<(), Usage> {

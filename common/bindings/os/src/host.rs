@@ -1,5 +1,8 @@
 //! Facts about this machine and process, and the few settings of them that we change.
 
+#[allow(unsafe_code)]
+mod closed_streams;
+
 use std::fs;
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -14,6 +17,8 @@ use rustix::time::{ClockId, clock_gettime};
 use uuid::Uuid;
 
 use crate::Doing;
+
+pub use self::closed_streams::was_closed;
 
 /// The CPUs that this thread may run on.
 pub fn allowed_cpus() -> io::Result<Vec<usize>> {

@@ -8,6 +8,8 @@ use zcstore_harness::{Process, noise};
 use super::put_from_pipe;
 use crate::rig::{CAPACITY, MIB, Rig};
 
+/// Unlike `qemu-img`, this does not pad the file to a whole sector.
+const PACK: &str = "qemu-io -c 'write -c -P 7 0 64K' image";
 const SECRET: &str = "--object secret,id=key,data=key";
 
 /// Runs a shell's command line in the rig's folder.
@@ -96,6 +98,10 @@ fn the_disk_in_a_qcow2_image_replaces_old_data_and_keeps_its_holes() {
         let allocated = rig.folder.path("disk.img").metadata().unwrap().blocks() as usize * 512;
         assert!(allocated < 3 * MIB, "{options}: {allocated}");
     }
+    shell(&rig, &format!("qemu-img create -f qcow2 image 64K; {PACK}"));
+    rig.run("put image").exited(0);
+    assert!(rig.contents()[..64 << 10] == [7; 64 << 10]);
+
     // A zero cluster keeps its old data in the file, and so does a snapshot.
     shell(
         &rig,
@@ -131,6 +137,7 @@ fn a_qcow2_image_that_cannot_be_read_whole_is_refused_before_the_first_write() {
         (convert("", shorten("260K")), "cut short"),
         (convert("", shorten("100")), "damaged"),
         (convert("-c", shorten("-1K")), "cut short"),
+        (format!("{}; {PACK}; {}", create(""), shorten("-9")), "cut short"),
         (convert("-c", spoil.into()), "damaged"),
     ] {
         shell(&rig, &line);

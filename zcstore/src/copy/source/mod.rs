@@ -6,7 +6,6 @@ mod raw;
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
-use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::time::SystemTime;
@@ -18,6 +17,7 @@ use zcstore_volume::ForeignFormat;
 use self::qcow2::Qcow2Image;
 use self::raw::{RawFile, RawStream};
 use super::reservation::Reservation;
+use super::standard_stream;
 
 const OR_RAW: &str = "or give --format raw to store its bytes as they are";
 const OR_MIXED: &str = "give --allow-mixed if a mix of old and new data will do";
@@ -56,7 +56,7 @@ trait Content {
 impl Source {
     pub fn open(path: &Path, format: Option<Format>, allow_mixed: bool) -> anyhow::Result<Self> {
         let mut file = match path == "-" {
-            true => io::stdin().as_fd().try_clone_to_owned()?.into(),
+            true => standard_stream(io::stdin())?,
             false => File::open(path)?,
         };
         let metadata = file.metadata()?;

@@ -8,6 +8,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, bail, ensure};
+use miniz_oxide::inflate::decompress_to_vec_with_limit;
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -130,26 +131,29 @@ impl Header {
                 (index * entries * self.cluster_bytes..size).step_by(self.cluster_bytes as usize);
             for (start, entry) in starts.zip(&table) {
                 let bytes = self.cluster_bytes.min(size - start);
-                ensure!(self.end_of(entry.get(), bytes) <= self.file_bytes, TRUNCATED);
+                ensure!(self.holds(entry.get(), bytes), TRUNCATED);
             }
         }
         Ok(())
     }
 
-    /// How long the file must be for the first `bytes` of the cluster that an L2 entry describes.
-    fn end_of(&self, entry: u64, bytes: u64) -> u64 {
-        if entry & IS_COMPRESSED != 0 {
-            let offset_bits = 70 - self.fields.cluster_bits.get();
-            let descriptor = entry & (IS_COMPRESSED - 1);
-            let (more_sectors, offset) =
-                (descriptor >> offset_bits, descriptor % (1 << offset_bits));
-            // It ends somewhere in its last sector.
-            (offset / SECTOR + more_sectors) * SECTOR + 1
-        } else if entry & IS_ZERO != 0 || entry & OFFSET == 0 {
-            0
-        } else {
-            (entry & OFFSET) + bytes
+    /// Whether the file has the first `bytes` of the cluster that an L2 entry describes.
+    fn holds(&self, entry: u64, bytes: u64) -> bool {
+        if entry & IS_COMPRESSED == 0 {
+            let offset = entry & OFFSET;
+            return entry & IS_ZERO != 0 || offset == 0 || offset + bytes <= self.file_bytes;
         }
+        let (descriptor, offset_bits) =
+            (entry % IS_COMPRESSED, 70 - self.fields.cluster_bits.get());
+        let (sectors, offset) = ((descriptor >> offset_bits) + 1, descriptor % (1 << offset_bits));
+        (offset / SECTOR + sectors) * SECTOR <= self.file_bytes || self.ends_with_stream(offset)
+    }
+
+    /// The file may end within its last compressed sector, so only unpacking tells what is missing.
+    fn ends_with_stream(&self, offset: u64) -> bool {
+        let mut packed = vec![0; self.file_bytes.saturating_sub(offset) as usize];
+        self.file.read_exact_at(&mut packed, offset).is_ok()
+            && decompress_to_vec_with_limit(&packed, 2 * self.cluster_bytes as usize).is_ok()
     }
 
     fn entry(&self, table: u64, index: u64) -> io::Result<u64> {
