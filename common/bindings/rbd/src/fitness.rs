@@ -44,9 +44,14 @@ impl Image {
                 "it is a mirror's copy; `rbd mirror image promote {image}` makes it the primary"
             )
         } else if self.has(feature::JOURNALING)? {
-            format!("it has a journal; run `rbd feature disable {image} journaling`")
+            format!(
+                "it has a journal; stop its readers, and run `rbd feature disable {image} journaling`"
+            )
         } else if !self.is_watched() {
-            format!("Ceph lets client.{} only read it; give that `profile rbd`", self.client.user)
+            let user = &self.client.user;
+            format!(
+                "Ceph lets client.{user} only read it; stop its readers, and allow `profile rbd`"
+            )
         } else if !self.has_lock()? {
             format!("no writer could be fenced; run `rbd feature enable {image} exclusive-lock`")
         } else if self.locker()?.is_some_and(|locker| locker.is_manual) {

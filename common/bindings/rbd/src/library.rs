@@ -101,6 +101,7 @@ functions! {
     rados_ioctx_create2(Handle, i64, *mut Handle) -> c_int;
     rados_ioctx_get_pool_name(Handle, *mut c_char, u32) -> c_int;
     rados_ioctx_set_namespace(Handle, Text);
+    rados_set_pool_full_try(Handle);
     rados_ioctx_get_id(Handle) -> i64;
     rados_ioctx_destroy(Handle);
     rados_exec(Handle, Text, Text, Text, *const u8, usize, *mut u8, usize) -> c_int;

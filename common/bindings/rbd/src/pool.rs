@@ -37,7 +37,11 @@ impl Pool {
         let opened = unsafe { (client.api.rados_ioctx_create2)(client.cluster, id, &mut handle) };
         client.check_found(opened, FIND)?.ok_or_else(deleted)?;
         // SAFETY: the pool is open and not shared yet. It copies the name.
-        unsafe { (client.api.rados_ioctx_set_namespace)(handle, namespace.as_ptr()) };
+        unsafe {
+            (client.api.rados_ioctx_set_namespace)(handle, namespace.as_ptr());
+            // A probe must not wait for room.
+            (client.api.rados_set_pool_full_try)(handle);
+        }
         Ok(Self { client: client.clone(), handle, id })
     }
 
@@ -66,7 +70,7 @@ impl Pool {
         })
     }
 
-    /// The same for writing. It asks for a removal, since that does not wait for a full pool.
+    /// The same for writing. It asks to remove an object that does not exist.
     pub(crate) fn check_writable(&self) -> Result<(), Error> {
         // SAFETY: the name is a C string.
         self.probe("write to", || unsafe {
