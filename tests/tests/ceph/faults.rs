@@ -2,13 +2,15 @@
 
 use rustix::process::Signal;
 use zcstore_client::Access;
-use zcstore_harness::wait_for;
+use zcstore_harness::{Process, wait_for};
 use zcstore_local_ceph::OSDS;
 
 use crate::rig::{Ceph, ERASURE_CODED, Relay, read, tool, write};
 
 crate::on_ceph!(
     the_target_and_the_doctor_name_what_is_missing,
+    a_check_looks_for_each_image,
+    a_refused_writer_is_logged_only_a_few_times,
     an_image_is_served_once_it_has_been_created,
     a_pool_that_does_not_answer_holds_up_nothing_else,
     an_image_that_is_replaced_is_never_mixed_with_the_old_one,
@@ -61,6 +63,24 @@ fn the_target_and_the_doctor_name_what_is_missing(ceph: &mut Ceph) {
     );
 }
 
+fn a_check_looks_for_each_image(ceph: &mut Ceph) {
+    let check = |image: &str| {
+        let config = ceph.write("target.toml", &ceph.volume("vm", image));
+        Process::start("target_rdma", ["--check", "--config", &config]).wait()
+    };
+    check(&ceph.new_image("")).exited(0);
+    check(&ceph.new_image("--image-feature layering")).exited(0).logged("can only be read");
+    check("rbd/none").exited(2).logged("has no image rbd/none");
+}
+
+fn a_refused_writer_is_logged_only_a_few_times(ceph: &mut Ceph) {
+    let (targets, relay) = ceph.serve(&ceph.flags(&ceph.new_image("")));
+    let (_holder, file) = (relay.open(Access::Exclusive).unwrap(), ceph.write("file", "data"));
+    tool(&format!("put {file} --command-channel-name {}", relay.channel)).exited(1);
+    let log = targets[0].process.log();
+    assert!(log.matches("failed").count() <= 4, "{log}");
+}
+
 fn an_image_is_served_once_it_has_been_created(ceph: &mut Ceph) {
     let targets = [ceph.target(&ceph.flags("rbd/late"))];
     let relay = Relay::new(&targets);
@@ -90,6 +110,10 @@ fn a_pool_that_does_not_answer_holds_up_nothing_else(ceph: &mut Ceph) {
         wait_for("the write to reach the target", in_flight);
         write(&ram, 0, &[3; 4096]).unwrap();
         assert_eq!((read(&ram, 0, 4096), ram.outages().reconnects), (vec![3; 4096], 0));
+        assert!(targets[0].process.logs("volume 'vm' is unavailable").contains("has stalled"));
+        wait_for("the status to show it", || {
+            relay.status().to_string().contains("has stalled").then_some(())
+        });
 
         targets[0].stop(Signal::TERM);
         targets[0].start_again();

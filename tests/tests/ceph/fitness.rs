@@ -89,7 +89,8 @@ fn an_image_with_data_in_another_clients_cache_is_refused(ceph: &mut Ceph) {
     let info: Value =
         serde_json::from_str(&ceph.rbd(&format!("info --format json {image}")).unwrap()).unwrap();
     let header = format!("rbd_header.{}", info["id"].as_str().unwrap());
-    ceph.run("rados", ["-p", "rbd", "setomapval", &header, "features", "-i", &features]).unwrap();
+    ceph.run("rados", ["-p", "rbd", "setomapval", &header, "features", "--input-file", &features])
+        .unwrap();
     is_refused(ceph, &ceph.flags(&image), "rbd persistent-cache flush");
 }
 

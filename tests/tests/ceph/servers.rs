@@ -117,13 +117,15 @@ impl Relay {
         Disk::open(&options)
     }
 
-    /// The paths of the first volume, as `zcstore status` shows them.
+    /// What `zcstore status` shows.
+    pub fn status(&self) -> Value {
+        let flags = "--interval 1ms --output-format json --command-channel-name";
+        tool(&format!("status {flags} {}", self.channel)).exited(0).json()
+    }
+
+    /// Those of the first volume.
     pub fn paths(&self) -> Vec<Value> {
-        let status = tool(&format!(
-            "status --interval 1ms --output-format json --command-channel-name {}",
-            self.channel
-        ));
-        status.exited(0).json()["volumes"][0]["paths"].as_array().cloned().unwrap_or_default()
+        self.status()["volumes"][0]["paths"].as_array().cloned().unwrap_or_default()
     }
 
     pub fn wait_for_paths(&self, count: usize) {

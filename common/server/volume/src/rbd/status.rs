@@ -40,14 +40,8 @@ impl Status {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Logs each change once.
     pub fn set_problem(&self, problem: Option<Problem>) {
-        let former = std::mem::replace(&mut self.state().problem, problem.clone());
-        match problem {
-            _ if problem == former => {}
-            Some(Problem { why, .. }) => log::error!("{}: {why}", self.name),
-            None => log::info!("{}: it can be used again", self.name),
-        }
+        self.state().problem = problem;
     }
 
     /// Gives up the client and its handles, and with them the lock. The next step makes new ones.
