@@ -131,7 +131,7 @@ fn check_path(
     state_folder: Option<&Path>,
 ) -> anyhow::Result<Option<ServedPath>> {
     let served_path = state_folder.and_then(|folder| ServedPath::new(folder, &request.path));
-    served_path.as_ref().map_or(Ok(()), ServedPath::check)?;
+    served_path.as_ref().map_or(Ok(()), ServedPath::check).map_err(Usage::new)?;
     let could_be_created = || {
         !request.path.exists()
             && FileRequest { capacity: Some(1 << 20), ..request.clone() }.check().is_ok()

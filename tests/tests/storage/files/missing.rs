@@ -17,7 +17,7 @@ fn records(folder: &Folder) -> Vec<String> {
 
 /// Starts a target that must refuse, and then does what its message offers last.
 fn overrule(folder: &Folder, flags: &str, complaint: &str) {
-    let log = folder.target(flags).wait().exited(1).logged(complaint).stderr;
+    let log = folder.target(flags).wait().exited(2).logged(complaint).stderr;
     assert!(!log.contains("creat") && !log.contains("capacity"), "{log}");
     fs::remove_file(log.rsplit_once("remove ").unwrap().1.trim()).unwrap();
 }

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, symlink};
 
+use rustix::fs::{FallocateFlags, fallocate};
 use rustix::process::Signal;
 use zcstore_client::{Access, Cause};
 use zcstore_harness::{Process, Wire, wait_for};
@@ -119,17 +120,49 @@ fn an_idle_file_is_watched_too_and_a_reload_serves_it_anew() {
 }
 
 #[test]
-fn a_run_of_writes_in_place_is_noticed() {
-    // This file system can be watched wherever the tests run, and has no dirty page to show.
-    let rig = Rig::with(Wire::Shm, Folder::under("/dev/shm"), FILE);
+fn a_short_run_of_writes_in_place_is_noticed_at_its_end_and_a_long_one_before() {
+    for is_short in [true, false] {
+        // This file system can be watched wherever the tests run, and has no dirty page to show.
+        let rig = Rig::with(Wire::Shm, Folder::under("/dev/shm"), FILE);
+        let mut volume = rig.volume();
+        let file = File::options().write(true).open(rig.folder.path("disk.img")).unwrap();
+        let mut write = || {
+            file.write_all_at(&[7; 4096], 0).unwrap();
+            volume.flush()
+        };
+        if is_short {
+            (0..3).for_each(|_| write().unwrap());
+            drop(file);
+        } else {
+            wait_for("a flush to fail", || write().err());
+        }
+        // A process that another test is just starting may have the file open for a moment.
+        wait_for("a flush to fail", || volume.flush().err());
+        volume.read_at(&mut [0; 4096], 0).unwrap_err();
+    }
+}
+
+#[test]
+fn a_run_of_changes_that_are_no_writes_raises_no_alarm() {
+    let rig = Rig::on_image(&vec![0; MIB], "");
     let mut volume = rig.volume();
+    let backup = File::open(rig.folder.path("disk.img")).unwrap();
+    for _ in 0..4 {
+        shell(&rig.folder, "touch --no-create -m disk.img");
+        volume.flush().unwrap();
+    }
+    drop(backup);
+    shell(&rig.folder, "touch disk.img");
+
+    // As `fallocate --dig-holes` does it.
     let file = File::options().write(true).open(rig.folder.path("disk.img")).unwrap();
-    let is_noticed = (0..3).any(|block| {
-        file.write_all_at(&[7; 4096], block * 4096).unwrap();
-        volume.flush().is_err()
-    });
-    assert!(is_noticed);
-    volume.read_at(&mut [0; 4096], 0).unwrap_err();
+    for block in 0..40 {
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        fallocate(&file, punch, block * 16384, 8192).unwrap();
+        volume.flush().unwrap();
+    }
+    drop(file);
+    volume.flush().unwrap();
 }
 
 #[test]

@@ -122,6 +122,13 @@ impl FileVolume {
         let identity = Identity { id: marks.volume, lineage: Lineage::new(cache, true) };
         let storage = Arc::new(Storage::new(file, tuning.sync.clone(), marks)?);
         let (keeper, records) = RecordKeeper::open(&storage, places);
+        let metadata = data.metadata()?;
+        if !read_only && probe::is_in_memory(&data, &metadata) {
+            log::warn!(
+                "{}: it is on tmpfs, so its data is lost when the machine restarts",
+                storage.name
+            );
+        }
         if !read_only {
             storage.marks.note_raw(&data, capacity);
             storage.marks.reserve(&data);
@@ -137,7 +144,7 @@ impl FileVolume {
                 max_discard: MAX_DISCARD,
                 read_only,
             },
-            key: FileKey::of(&data.metadata()?),
+            key: FileKey::of(&metadata),
             identity,
             has_io_uring,
             is_direct,
@@ -176,8 +183,6 @@ impl FileVolume {
     /// Resizes the file so that it survives a loss of power, but never below what is being served.
     pub fn resize_file(&self, bytes: u64) -> io::Result<()> {
         self.storage.data.set_len(bytes.max(self.geometry().capacity))?;
-        // The guard is to see each size, or it could take several such changes for writes.
-        self.storage.check_contents()?;
         self.storage.sync_all()
     }
 

@@ -4,9 +4,9 @@
 //! a name that has been removed, so the volume opens its file by such a name. Its own writes then
 //! raise no event, and cost nothing more.
 //!
-//! A change need not be a write: `touch -m`, `truncate` and `fallocate` raise the same event. But each
-//! raises only one, and leaves no dirty page. So it takes a run of changes, or a dirty page, to show
-//! a write.
+//! A change need not be a write: `touch -m`, `truncate` and `fallocate` raise the same event. A false
+//! alarm would end a healthy client, so it takes more to show a write: a dirty page, or a run of
+//! changes by a program that has the file open.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -16,6 +16,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::fs::{Mode, fstatfs};
@@ -23,8 +24,10 @@ use zcstore_os::{Event, UserId, disk, spawn_thread};
 
 use super::probe;
 
-/// So many changes with no close between them are writes.
-const RUN_OF_WRITES: u32 = 3;
+/// So many changes are writes, if the file is then closed by a program that could write it.
+const SHORT_RUN: u64 = 3;
+/// So many are writes before that, if they come faster than one a second.
+const LONG_RUN: u64 = 32;
 
 /// A user may have only a few inotify instances, so all volumes share one.
 static WATCHER: Mutex<Watcher> = Mutex::new(Watcher { inotify: None, files: Vec::new() });
@@ -48,7 +51,10 @@ struct WatchedFile {
     served_bytes: u64,
     /// Its size at the last change.
     bytes: u64,
-    run: u32,
+    /// What it had allocated at the last event.
+    blocks: u64,
+    /// When it was last opened, unless it has been closed since, and its changes after that.
+    run: Option<(Instant, u64)>,
 }
 
 /// Opens a file for writing by a name that is gone at once.
@@ -79,13 +85,15 @@ impl WriteWatch {
     /// own writes bypass the page cache.
     pub fn start(file: &Arc<File>, is_always_clean: bool) -> io::Result<Self> {
         require_local(file)?;
-        let bytes = file.metadata()?.len();
+        let metadata = file.metadata()?;
+        let bytes = metadata.len();
         let is_dirty = || disk::has_dirty_pages(file, bytes);
         // Whoever has made the file may have left some.
         let is_clean = is_always_clean && (!is_dirty() || file.sync_data().is_ok() && !is_dirty());
 
         let mut watcher = watcher();
-        let events = WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE | WatchFlags::EXCL_UNLINK;
+        let events =
+            WatchFlags::OPEN | WatchFlags::MODIFY | WatchFlags::CLOSE | WatchFlags::EXCL_UNLINK;
         let watch = inotify::add_watch(watcher.inotify()?, probe::descriptor_path(file), events)?;
         let has_seen_writes = Arc::new(AtomicBool::new(false));
         watcher.files.push(WatchedFile {
@@ -95,7 +103,8 @@ impl WriteWatch {
             clean_bytes: if is_clean { bytes } else { 0 },
             served_bytes: bytes,
             bytes,
-            run: 0,
+            blocks: metadata.blocks(),
+            run: None,
         });
         Ok(Self { has_seen_writes })
     }
@@ -163,9 +172,8 @@ impl Watcher {
         let mut events = inotify::Reader::new(inotify, &mut buffer);
         while let Ok(event) = events.next() {
             for watched in self.files.iter_mut().filter(|watched| watched.watch == event.wd()) {
-                match event.events().contains(ReadFlags::MODIFY) {
-                    true => watched.note_change(),
-                    false => watched.run = 0,
+                if watched.shows_writes(event.events()) {
+                    watched.has_seen_writes.store(true, SeqCst);
                 }
             }
         }
@@ -187,16 +195,29 @@ fn require_unseen_names(inotify: &OwnedFd) -> io::Result<()> {
 }
 
 impl WatchedFile {
-    fn note_change(&mut self) {
-        let Ok(bytes) = self.file.metadata().map(|metadata| metadata.len()) else { return };
-        let is_resized = mem::replace(&mut self.bytes, bytes) != bytes;
-        // A run may only be filling a part that has been added, and is not served yet.
-        self.run =
-            if is_resized || bytes > self.served_bytes { 0 } else { self.run.saturating_add(1) };
-        if self.run >= RUN_OF_WRITES
-            || !is_resized && disk::has_dirty_pages(&self.file, self.clean_bytes)
-        {
-            self.has_seen_writes.store(true, SeqCst);
+    fn shows_writes(&mut self, event: ReadFlags) -> bool {
+        let Ok(now) = self.file.metadata() else { return false };
+        let blocks = mem::replace(&mut self.blocks, now.blocks());
+        if !event.contains(ReadFlags::MODIFY) {
+            let next = event.contains(ReadFlags::OPEN).then(|| (Instant::now(), 0));
+            let ended = mem::replace(&mut self.run, next);
+            return event.contains(ReadFlags::CLOSE_WRITE)
+                && ended.is_some_and(|(_, changes)| changes >= SHORT_RUN);
         }
+        let bytes = mem::replace(&mut self.bytes, now.len());
+        let is_resized = now.len() != bytes;
+        // `fallocate --dig-holes` makes a run that changes no data.
+        self.run.take_if(|_| now.blocks() < blocks);
+        // So may one that only fills a part that has been added, and is not served yet.
+        if let Some((opened, changes)) = &mut self.run
+            && !is_resized
+            && bytes <= self.served_bytes
+        {
+            *changes += 1;
+            if *changes >= LONG_RUN.max(opened.elapsed().as_secs()) {
+                return true;
+            }
+        }
+        !is_resized && disk::has_dirty_pages(&self.file, self.clean_bytes)
     }
 }
