@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use zcstore_cli::Usage;
 use zcstore_cli::units::format_size;
 use zcstore_os::host;
@@ -68,20 +68,24 @@ impl VolumeSpec {
             false => error,
         };
         let file = request.open().map_err(blame)?;
-        if file.was_created {
-            created.push(request.path.clone());
-            log::warn!("{}: it did not exist, and has been created empty", request.path.display());
-        }
+        let was_created = file.was_created;
+        created.extend(was_created.then(|| request.path.clone()));
         let tuning = Tuning { state_folder: state_folder.map(Path::to_owned), ..Tuning::default() };
         let volume = FileVolume::new(file, tuning).map_err(blame)?;
-        match served_path.map(|path| path.remember()) {
-            Some(Ok(record)) => created.extend(record),
-            Some(Err(error)) => log::warn!(
-                "{}: cannot record that it has been served: {error}. If it goes missing, it may be \
-                 created again, empty; give a --state-dir that this user can write",
+        let recorded =
+            served_path.context("there is no state folder").and_then(|path| Ok(path.remember()?));
+        match recorded {
+            Ok(record) => created.extend(record),
+            // With no record, a file whose disk is not mounted would look just as new.
+            Err(error) if was_created => bail!(
+                "{}: it does not exist, and the target cannot record the files that it creates: \
+                 {error}. Give a --state-dir that this user can write, or make the file with `truncate`",
                 request.path.display()
             ),
-            None => {}
+            Err(error) => log::debug!("{}: it is not recorded: {error}", request.path.display()),
+        }
+        if was_created {
+            log::info!("{}: it did not exist, and has been created empty", request.path.display());
         }
         let Geometry { capacity, block_size, read_only, .. } = volume.geometry();
         log::info!(

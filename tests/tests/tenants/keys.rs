@@ -60,7 +60,9 @@ fn several_links_come_back_after_either_server_is_killed() {
     let list = format!("--tenant-file {}", site.write("list", list));
     let load = |limit: &str| {
         [0, 1, 2].map(|index| {
-            let flags = format!("--operation write --validate-writes --size 1M --offset {index}M");
+            let flags = format!(
+                "--operation write --validate-writes --allow-overwrite --size 1M --offset {index}M"
+            );
             site.initiator(TENANTS[index], &format!("{flags} --queue-depth 4 {limit}"))
         })
     };

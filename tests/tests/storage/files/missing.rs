@@ -61,12 +61,13 @@ fn the_mount_points_own_file_is_refused_and_one_that_is_put_in_place_is_not() {
 }
 
 #[test]
-fn a_target_without_a_state_folder_still_starts() {
-    let folder = Folder::new();
+fn a_target_without_a_state_folder_serves_a_file_but_creates_none() {
+    let (folder, flags) = (Folder::new(), format!("{VOLUME} --state-dir file/state"));
     shell(&folder, "mkdir mount; touch file");
-    folder
-        .target(&format!("{VOLUME} --state-dir file/state"))
-        .logs("cannot record that it has been served");
+    folder.target(&flags).wait().exited(1).logged("cannot record the files that it creates");
+    assert!(!folder.path("mount/disk.img").exists());
+    shell(&folder, "truncate --size 1M mount/disk.img");
+    serve_once(&folder, &flags);
 }
 
 #[test]
