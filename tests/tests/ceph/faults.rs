@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 use zcstore_client::Access;
-use zcstore_harness::{Process, wait_for};
+use zcstore_harness::{Process, unique_channel, wait_for};
 use zcstore_local_ceph::OSDS;
 
 use crate::rig::{Ceph, ERASURE_CODED, Relay, read, tool, write};
@@ -10,7 +10,7 @@ use crate::rig::{Ceph, ERASURE_CODED, Relay, read, tool, write};
 crate::on_ceph!(
     the_target_and_the_doctor_name_what_is_missing,
     a_check_looks_for_each_image,
-    a_refused_writer_is_logged_only_a_few_times,
+    a_good_connection_is_no_failure_and_a_refused_one_is_tried_only_a_few_times,
     an_image_is_served_once_it_has_been_created,
     a_pool_that_does_not_answer_holds_up_nothing_else,
     an_image_that_is_replaced_is_never_mixed_with_the_old_one,
@@ -73,12 +73,19 @@ fn a_check_looks_for_each_image(ceph: &mut Ceph) {
     check("rbd/none").exited(2).logged("has no image rbd/none");
 }
 
-fn a_refused_writer_is_logged_only_a_few_times(ceph: &mut Ceph) {
-    let (targets, relay) = ceph.serve(&ceph.flags(&ceph.new_image("")));
-    let (_holder, file) = (relay.open(Access::Exclusive).unwrap(), ceph.write("file", "data"));
+/// The target is on the relay's machine, so the relay first asks it for `shm`.
+fn a_good_connection_is_no_failure_and_a_refused_one_is_tried_only_a_few_times(ceph: &mut Ceph) {
+    let flags = format!("--listen-port 0 {}", ceph.flags(&ceph.new_image("")));
+    let mut target = Process::start("target_rdma", flags.split(' '));
+    let relay = Relay::on(unique_channel(), [&*target.address()]);
+    let (holder, file) = (relay.open(Access::Exclusive).unwrap(), ceph.write("file", "data"));
     tool(&format!("put {file} --command-channel-name {}", relay.channel)).exited(1);
-    let log = targets[0].process.log();
-    assert!(log.matches("failed").count() <= 4, "{log}");
+    holder.close().unwrap();
+
+    let log = target.stop().stderr;
+    let failures: Vec<_> = log.lines().filter(|line| line.contains("failed")).collect();
+    assert!((1..=4).contains(&failures.len()), "{log}");
+    assert!(failures.iter().all(|line| line.contains("a second writer")), "{log}");
 }
 
 fn an_image_is_served_once_it_has_been_created(ceph: &mut Ceph) {

@@ -34,14 +34,12 @@ fn encrypt(ceph: &Ceph, image: &str) {
 
 fn an_image_is_served_to_its_last_sector_or_refused(ceph: &mut Ceph) {
     let mut data = noise(1, 4 * MIB + 5 * 512);
-    let (targets, relay) = ceph.serve(&ceph.flags(&ceph.import("", &data)));
+    let (_targets, relay) = ceph.serve(&ceph.flags(&ceph.import("", &data)));
     let disk = relay.open(Access::Exclusive).unwrap();
     write(&disk, data.len() - 512, &[1; 512]).unwrap();
     disk.close().unwrap();
     data[4 * MIB + 4 * 512..].fill(1);
     assert!(ceph.get(&relay) == data);
-    let log = targets[0].process.log();
-    assert!(!log.contains("failed"), "{log}");
 
     is_refused(ceph, &ceph.flags(&ceph.import("", &[1; 1000])), "rbd resize --size 1024B");
 }

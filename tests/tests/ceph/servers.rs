@@ -58,19 +58,19 @@ pub struct Relay {
 
 impl Relay {
     pub fn new(targets: &[Target]) -> Self {
-        Self::on(unique_channel(), targets)
+        Self::on(unique_channel(), targets.iter().map(|target| &*target.address))
     }
 
     /// Kills it, and starts another on its channel.
     pub fn restarted(self, targets: &[Target]) -> Self {
         drop(self.process);
-        Self::on(self.channel, targets)
+        Self::on(self.channel, targets.iter().map(|target| &*target.address))
     }
 
-    fn on(channel: String, targets: &[Target]) -> Self {
-        let flags = targets.iter().flat_map(|it| ["--target", &it.address]);
-        let process =
-            Process::start("comch_to_rdma", flags.chain(["--command-channel-name", &channel]));
+    pub fn on<'a>(channel: String, addresses: impl IntoIterator<Item = &'a str>) -> Self {
+        let flags = addresses.into_iter().map(|address| format!("--target={address}"));
+        let flags = flags.chain([format!("--command-channel-name={channel}")]);
+        let process = Process::start("comch_to_rdma", flags);
         process.prints("ready");
         Self { process, channel }
     }

@@ -1,7 +1,7 @@
 //! The pools that an image needs.
 //!
-//! Every request to a deleted pool fails with `ENOENT`, which librbd takes for a hole in the image. It
-//! then fills a read with zeros, and reports a write as done.
+//! librados answers a request to a deleted pool with `ENOENT`, which to librbd means a hole. Only an
+//! accident of librbd's error numbers turns that into `EPERM`, which hides the cause.
 
 use std::ffi::{CStr, c_int};
 use std::io::ErrorKind;

@@ -1,6 +1,6 @@
 //! Whether what an open image answers can be believed.
 //!
-//! librbd takes any object that it cannot find for a hole. So once a snapshot, an image or a pool has
+//! librbd takes any object that it cannot find for a hole. So once a snapshot or an image has
 //! been deleted, reads succeed with wrong bytes. Ceph does not delete an image that is being watched,
 //! but nothing protects a snapshot, a pool, or an image whose watch has lapsed.
 
