@@ -27,12 +27,21 @@ impl Target {
             }
         }
         let kept: BTreeSet<_> = next.volumes().map(|served| served.key).collect();
-        for (name, served) in self.catalog.named_volumes() {
-            let has_data =
-                served.volume.pages().is_some() && self.volumes[&served.key].has_had_writer;
-            if has_data && !kept.contains(&served.key) {
-                let name = shown_name(name);
+        for (name, served) in
+            self.catalog.named_volumes().filter(|(_, served)| !kept.contains(&served.key))
+        {
+            let (name, volume) = (shown_name(name), &self.volumes[&served.key]);
+            if served.volume.pages().is_some() && volume.has_had_writer {
                 consequences.harm(format!("discard the data of memory volume '{name}'"));
+            }
+            // It has no connection only because its file has gone, and goes on if that is put back.
+            if volume.unavailability().is_some_and(|fault| fault.cause() == Cause::Unavailable)
+                && let Some(claim) = volume.admissions.claim_summary()
+            {
+                let (tenant, host) = (claim.tenant, claim.host);
+                consequences.harm(format!(
+                    "give up the former file of volume '{name}', for which tenant '{tenant}' on host '{host}' is waiting"
+                ));
             }
         }
         self.catalog.exposures_by(next).for_each(|exposure| consequences.harm(exposure));

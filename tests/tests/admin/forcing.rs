@@ -89,6 +89,17 @@ fn data_and_keys_are_kept_even_with_no_client_connected() {
 }
 
 #[test]
+fn an_export_that_waits_for_its_file_is_not_given_up_for_another() {
+    let servers = Servers::new();
+    let export = servers.export("");
+    export.prints("ready");
+    fs::rename(servers.site.write("new.img", vec![9; 2 << 20]), servers.site.path("disk.img"))
+        .unwrap();
+    export.logs("holding requests");
+    assert_refused(&servers, "target", "is waiting");
+}
+
+#[test]
 fn an_edit_that_may_be_a_slip_ends_nobody_at_the_relay() {
     let servers =
         Servers::start(Wire::Shm, Site::calibrated(CONFIG), &["ann", "bob", "cat"], ["", ""]);
