@@ -190,6 +190,7 @@ fn a_reload_fences_a_failed_connection_that_its_relay_never_closes(wire: Wire) {
     assert!(matches!(relay.answer(), zcstore_protocol::control::link::Answer::Failed(..)));
     assert_eq!(queue.status_of(READ), Status::OK);
     configure("new");
-    target.signal(Signal::HUP);
+    let reload = format!("admin --socket {} reload --force", socket.display());
+    zcstore_harness::Process::start("zcstore", reload.split(' ')).wait().exited(0);
     target.logs("closed volume 'old'");
 }
