@@ -2,6 +2,7 @@
 
 #![expect(clippy::unwrap_used, reason = "these functions are tests, or parts of them")]
 
+mod balloon;
 mod claim;
 mod device;
 mod hostile;

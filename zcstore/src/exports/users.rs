@@ -72,10 +72,14 @@ impl Users {
         self.awaited.iter().any(may_be_running)
     }
 
+    /// Whether the user at the other end of `socket` may be one that was cut off.
+    pub fn awaits(&self, socket: &impl AsFd) -> bool {
+        self.awaited.contains(&None) || self.awaited.contains(&process_of(socket))
+    }
+
     /// Call before the user at the other end of `socket` is served.
     pub fn arrive(&mut self, connection: u64, socket: &impl AsFd) {
-        let peer = Credentials::of(socket.as_fd()).ok();
-        let process = peer.map(|peer| peer.process as u32).filter(|&process| process != 0);
+        let process = process_of(socket);
         self.awaited.retain(|awaited| awaited.is_some() && *awaited != process);
         self.connected.insert(connection, process);
         self.save();
@@ -110,6 +114,11 @@ impl Lifetime {
     fn traces(self, process: Process) -> [Process; 2] {
         [process, process.filter(|_| self == Self::OfProcess)]
     }
+}
+
+fn process_of(socket: &impl AsFd) -> Process {
+    let peer = Credentials::of(socket.as_fd()).ok();
+    peer.map(|peer| peer.process as u32).filter(|&process| process != 0)
 }
 
 fn may_be_running(process: &Process) -> bool {

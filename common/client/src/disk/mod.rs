@@ -31,7 +31,7 @@ use std::sync::Arc;
 use zcstore_os::{Clock, SystemClock};
 use zcstore_protocol::VolumeOffset;
 use zcstore_protocol::control::channel::{Answer, Call};
-use zcstore_protocol::control::{Allocation, ClientId, Host, Run};
+use zcstore_protocol::control::{Allocation, ClientId, Host, Run, Transport};
 
 use self::applicant::Applicant;
 pub(crate) use self::command::{Command, Outcome, Parting};
@@ -241,6 +241,13 @@ impl Disk {
     pub fn lend_file(&self, file: impl AsFd, offset: u64, bytes: u64) -> Result<LentFile, Error> {
         let file = self.runner.core.add_file(file.as_fd(), offset, bytes)?;
         self.runner.ask(|reply| Command::AwaitFile(file.0.clone(), reply)).map(|()| file)
+    }
+
+    /// Whether it has a connection that pins [lent files](Self::lend_file). A page that is then punched
+    /// out of one is no longer the page that requests use.
+    pub fn pins_lent_files(&self) -> bool {
+        let Phase::Connected(session) = self.runner.core.phase() else { return false };
+        !matches!(session.negotiated.transport, Transport::Shm | Transport::Tcp)
     }
 
     /// Ends the present connection, and makes a new one. Requests that have been

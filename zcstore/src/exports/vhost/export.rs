@@ -10,6 +10,7 @@ use zcstore_os::{Event, wait_for_any};
 use zcstore_worker::Stop;
 
 use super::absence::Absence;
+use super::balloon::BalloonGuard;
 use super::config::DeviceConfig;
 use super::device::Device;
 use super::frontend::{EndedBy, Frontend};
@@ -36,6 +37,7 @@ pub struct Export<'a> {
     pub stop: Stop,
     pub users: &'a mut Users,
     pub absence: Absence,
+    pub balloons: BalloonGuard,
 }
 
 impl Export<'_> {
@@ -48,7 +50,9 @@ impl Export<'_> {
                 [self.stop.event(), Event::input(&self.socket)],
                 is_missing.then_some(QUIET_TIME),
             );
-            if let Some(socket) = self.socket.accept()? {
+            if let Some(socket) = self.socket.accept()?
+                && self.balloons.admits(self.disk, &socket, self.users.awaits(&socket))
+            {
                 self.serve(socket)?;
             }
         }

@@ -6,6 +6,7 @@
 //! `chain` and `request` parse it, and `memory` turns its addresses into segments.
 
 mod absence;
+mod balloon;
 mod chain;
 mod config;
 mod device;
@@ -30,6 +31,7 @@ use zcstore_cli::{CpuList, stop_on_signal};
 use zcstore_client::Options;
 
 use self::absence::{Absence, Page};
+use self::balloon::BalloonGuard;
 use self::config::{DeviceConfig, Serial};
 use self::export::Export;
 use self::workers::Workers;
@@ -68,6 +70,11 @@ pub struct Flags {
     /// start of the name that --volume gives, unless another volume's name starts the same)
     #[arg(long, value_name = "TEXT")]
     serial: Option<Serial>,
+
+    /// On RDMA, serve a guest that has a balloon or virtio-mem device; it corrupts its data if it
+    /// ever gives memory back
+    #[arg(long)]
+    allow_balloon: bool,
 
     #[command(flatten)]
     sector: SectorFlag,
@@ -111,6 +118,18 @@ fn serve(
     let (socket, counters) = (flags.export.listen()?, page.counters.clone());
     let workers = Workers::start(disk, &CpuList::concat(&flags.cpus), &counters, stop.clone())?;
     let absence = Absence::new(page, options.control_timeout);
+    let balloons = BalloonGuard::new(disk, flags.allow_balloon);
     disk.say_ready(&flags.export.socket);
-    Export { disk, socket, config, workers: workers.into(), counters, stop, users, absence }.run()
+    Export {
+        disk,
+        socket,
+        config,
+        workers: workers.into(),
+        counters,
+        stop,
+        users,
+        absence,
+        balloons,
+    }
+    .run()
 }
