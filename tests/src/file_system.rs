@@ -18,7 +18,7 @@ pub struct FileSystem {
 impl FileSystem {
     /// An empty one of this `kind`, such as `ext4`.
     pub fn new(kind: &str, bytes: u64) -> Self {
-        let folder = tempfile::tempdir().unwrap();
+        let folder = crate::tempdir().unwrap();
         let [image, path] = ["image", "mount"].map(|name| folder.path().join(name));
         File::create(&image).unwrap().set_len(bytes).unwrap();
         fs::create_dir(&path).unwrap();

@@ -140,7 +140,7 @@ impl Stack {
 
     /// A stack on a file that has no name.
     pub fn on_file(backend: Backend, tuning: Tuning) -> Self {
-        let folder = tempfile::tempdir().unwrap();
+        let folder = crate::tempdir().unwrap();
         let (path, capacity) = (folder.path().join("volume"), Some(Self::CAPACITY as u64));
         let file =
             FileRequest { path, capacity, block_size: Some(512), ..FileRequest::default() }.open();

@@ -33,7 +33,7 @@ fn a_load_survives_a_killed_and_a_frozen_target() {
         "{SETTINGS}ms_async_rdma_device_name = {}\nms_async_rdma_gid_idx = {}\nms_async_rdma_local_gid = {local}",
         device.name, gid.index
     );
-    let folder = tempfile::tempdir().unwrap();
+    let folder = zcstore_harness::tempdir().unwrap();
     let cluster = Cluster::start(folder.path(), "192.0.2.1", &settings).unwrap();
     cluster.rbd("create --size 1 rbd/disk").unwrap();
     let pairs = in_guest("rdma resource show qp").exited(0).stdout;

@@ -80,7 +80,7 @@ fn measure(
         ensure!(is_guest(), Missing("it runs only under bench/in-guest".into()));
         reserve_huge_pages(load);
     }
-    let (folder, huge) = (tempfile::tempdir()?, has_huge_pages(load));
+    let (folder, huge) = (zcstore_harness::tempdir()?, has_huge_pages(load));
     let command = |program, mebibytes| command(build, program, folder.path(), mebibytes, huge);
     let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
     let mut target = start_server(

@@ -27,7 +27,7 @@ fn admin(socket: &Path, command: &str) -> Ended {
 
 /// Each volume is a file with a tenant of its own. The time is that of the whole command.
 fn reload(rig: &mut Rig, folder: &Path) -> Result<()> {
-    let (files, sockets) = (tempfile::tempdir_in(folder)?, tempfile::tempdir()?);
+    let (files, sockets) = (zcstore_harness::tempdir_in(folder)?, zcstore_harness::tempdir()?);
     let (path, socket) = (files.path().join("config.toml"), sockets.path().join("admin"));
     let configure = |first_mib: usize| -> Result<()> {
         let mut config = String::new();
@@ -76,7 +76,7 @@ fn snapshot(rig: &mut Rig, folder: &Path) -> Result<()> {
     if !rig.wants("snapshot") {
         return Ok(());
     }
-    let (files, sockets) = (tempfile::tempdir_in(folder)?, tempfile::tempdir()?);
+    let (files, sockets) = (zcstore_harness::tempdir_in(folder)?, zcstore_harness::tempdir()?);
     let (image, socket) =
         (random_file(files.path(), SNAPSHOT_BYTES)?, sockets.path().join("admin"));
     let bare_reflink = || -> std::io::Result<f64> {

@@ -57,7 +57,7 @@ fn fio_iops(rig: &Rig, uri: &str, kind: Kind) -> Result<f64> {
 
 /// A fresh server is filled first: nbdkit allocates at the first write, and lets clients skip holes.
 fn measure_on(rig: &Rig, server: Server, source: &str, client: Client) -> Result<f64> {
-    let folder = tempfile::tempdir()?;
+    let folder = zcstore_harness::tempdir()?;
     let socket = folder.path().join("socket");
     let _running = match server {
         Server::Nbdkit => (nbdkit::serve(&socket, CAPACITY)?, None),

@@ -30,7 +30,7 @@ pub fn run(rig: &mut Rig, folder: &Path) -> Result<()> {
             image.transactions_per_second(rig, &export.socket)
         },
         ("qemu-storage-daemon", &mut |rig| {
-            let folder = tempfile::tempdir()?;
+            let folder = zcstore_harness::tempdir()?;
             let socket = folder.path().join("socket");
             let _server = storage_daemon::serve(&socket, path, "cache.direct=on")?;
             image.transactions_per_second(rig, &socket)

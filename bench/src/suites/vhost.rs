@@ -26,7 +26,7 @@ pub struct Export {
 
 impl Export {
     pub fn start(rig: &Rig, servers: Deployment, pinned: bool) -> Result<Self> {
-        let folder = tempfile::tempdir()?;
+        let folder = zcstore_harness::tempdir()?;
         let (socket, flags) = (
             folder.path().join("socket"),
             format!(
@@ -91,7 +91,7 @@ fn against_other_back_ends(rig: &mut Rig, spdk: Option<&Path>) -> Result<()> {
             unit,
             ours,
             ("SPDK vhost", &mut |rig| {
-                let folder = tempfile::tempdir()?;
+                let folder = zcstore_harness::tempdir()?;
                 let (_server, socket) = spdk::serve_vhost(rig, spdk, folder.path(), load)?;
                 figure(rig, &socket)
             }),
@@ -101,7 +101,7 @@ fn against_other_back_ends(rig: &mut Rig, spdk: Option<&Path>) -> Result<()> {
             unit,
             ours,
             ("qemu-storage-daemon", &mut |rig| {
-                let folder = tempfile::tempdir()?;
+                let folder = zcstore_harness::tempdir()?;
                 let socket = folder.path().join("socket");
                 let _server = storage_daemon::serve_memory(rig, &socket, load.capacity)?;
                 figure(rig, &socket)

@@ -16,7 +16,7 @@ struct Export(tempfile::TempDir);
 
 impl Export {
     fn new() -> Self {
-        Self(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap())
+        Self(zcstore_harness::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap())
     }
 
     fn start(&self, servers: &Servers, flags: &str) -> Process {

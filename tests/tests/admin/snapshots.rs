@@ -69,7 +69,8 @@ fn a_snapshot_that_cannot_be_made_says_why_and_leaves_nothing() {
 
 #[test]
 fn a_file_system_without_reflinks_is_told_of_those_that_have_them() {
-    let (site, memory) = (crate::site::Site::new(""), tempfile::tempdir_in("/dev/shm").unwrap());
+    let (site, memory) =
+        (crate::site::Site::new(""), zcstore_harness::tempdir_in("/dev/shm").unwrap());
     let flags = format!(
         "--backing-file {}/disk.img --capacity 1M --admin-socket {}",
         memory.path().display(),

@@ -7,7 +7,7 @@ use zcstore_harness::binary;
 #[test]
 #[ignore = "needs Ceph: tests/scripts/ceph"]
 fn the_demo_reports_a_failover_and_a_rebuild_and_leaves_nothing_behind() {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = zcstore_harness::tempdir().unwrap();
     let mut demo = Command::new(binary("zcstore"));
     let output = demo
         .args(["demo", "--ceph", "--output-format=json"])

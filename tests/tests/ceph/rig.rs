@@ -36,7 +36,7 @@ impl Ceph {
         });
         Self {
             cluster: CLUSTER.lock().unwrap_or_else(PoisonError::into_inner),
-            folder: TempDir::new().unwrap(),
+            folder: zcstore_harness::tempdir().unwrap(),
         }
     }
 

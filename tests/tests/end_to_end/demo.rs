@@ -16,7 +16,7 @@ fn children_of(demo: u32) -> usize {
 
 pub fn the_demo_runs_and_leaves_nothing_behind(wire: Wire) {
     // As after `cargo install`: with none of the other programs beside it.
-    let folder = tempfile::tempdir().unwrap();
+    let folder = zcstore_harness::tempdir().unwrap();
     let installed = folder.path().join("zcstore");
     // A copy made here would be open for writing in any child that another test forks meanwhile.
     assert!(Command::new("cp").arg(binary("zcstore")).arg(&installed).status().unwrap().success());

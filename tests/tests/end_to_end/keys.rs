@@ -21,7 +21,7 @@ pub struct KeyFile {
 
 impl KeyFile {
     pub fn new() -> Self {
-        let folder = tempfile::tempdir().unwrap();
+        let folder = zcstore_harness::tempdir().unwrap();
         let path = format!("{}/key", folder.path().display());
         Process::start("zcstore", ["keygen", &path]).wait().exited(0);
         Self { path, _folder: folder }

@@ -102,7 +102,7 @@ pub fn servers_given_once_exit_after_one_run(wire: Wire) {
 
 #[test]
 fn a_channel_can_be_a_path_and_is_taken_over_after_a_crash() {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = zcstore_harness::tempdir().unwrap();
     let path = folder.path().join("channel");
     let (_target, address) = Deployment::start_target("--listen-port 0 --capacity 1M");
     let start = || Deployment::start_relay(&address, path.to_str().unwrap(), "");

@@ -20,7 +20,7 @@ fn a_sweep_runs_the_load_at_every_point() {
 
 #[test]
 fn the_table_and_the_plot_have_every_point() {
-    let (deployment, folder) = (Deployment::new(Wire::Shm), tempfile::tempdir().unwrap());
+    let (deployment, folder) = (Deployment::new(Wire::Shm), zcstore_harness::tempdir().unwrap());
     let plot = folder.path().join("plot.svg");
     let ended = deployment.initiator(&format!("{GRID} --plot {}", plot.display())).wait().exited(0);
     let start = |line: &str| line.split_whitespace().take(3).collect::<Vec<_>>().join(" ");

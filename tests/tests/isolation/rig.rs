@@ -16,7 +16,7 @@ pub struct Neighbours {
 impl Neighbours {
     /// `volumes` are the keys of each one's table, after its name.
     pub fn new(wire: Wire, [a, b]: [&str; 2]) -> Self {
-        let folder = tempfile::tempdir().unwrap();
+        let folder = zcstore_harness::tempdir().unwrap();
         let config = folder.path().join("config.toml");
         let volumes = format!(r#"volume = [{{ name = "a", {a} }}, {{ name = "b", {b} }}]"#);
         let tenants =

@@ -115,7 +115,7 @@ fn a_client_that_is_evicted_before_its_first_admission_remembers_that() {
     let old = stack.connect();
     let (_queue, _stall) = stalled_write(&old, &volume);
     stack.replace_relay();
-    let (folder, mut options) = (tempfile::tempdir().unwrap(), DiskOptions::default());
+    let (folder, mut options) = (zcstore_harness::tempdir().unwrap(), DiskOptions::default());
     options.connection = Deployment::options(&stack.channel);
     let open = || Disk::open_with_state(&options, StateFile::open(folder.path().join("state"))?);
     let evict_waiting = |target: &mut Target| {

@@ -77,7 +77,7 @@ fn cause_of_end(initiator: &Initiator) -> Cause {
 }
 
 fn a_new_epoch_fences_the_old_one_behind_a_frozen_relay(wire: Wire) {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = zcstore_harness::tempdir().unwrap();
     let servers = Servers::start(wire, &folder);
     let (old, resume) = servers.open(0, A, 1, Intent::New).unwrap();
     let (_region, mut queue) = (old.lend(), old.open_queue(depth()));
@@ -105,7 +105,7 @@ fn a_new_epoch_fences_the_old_one_behind_a_frozen_relay(wire: Wire) {
 }
 
 fn a_writer_that_was_taken_over_stays_out_after_a_restart(wire: Wire) {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = zcstore_harness::tempdir().unwrap();
     let servers = Servers::start(wire, &folder);
     let (first, first_resume) = servers.open(0, A, 1, Intent::New).unwrap();
     let _held = (first.lend(), first.open_queue(depth()));
@@ -138,7 +138,7 @@ fn next(link: &mut Link) -> ToRelay {
 
 #[test]
 fn a_link_replaces_only_one_that_was_made_with_the_same_key() {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = zcstore_harness::tempdir().unwrap();
     let keys = ["ours", "theirs"].map(|name| {
         let path = folder.path().join(name).display().to_string();
         Process::start("zcstore", ["keygen", &path]).wait().exited(0);
@@ -172,7 +172,7 @@ fn a_link_replaces_only_one_that_was_made_with_the_same_key() {
 }
 
 fn a_reload_fences_a_failed_connection_that_its_relay_never_closes(wire: Wire) {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = zcstore_harness::tempdir().unwrap();
     let [config, socket] = ["config", "admin"].map(|it| folder.path().join(it));
     let configure = |name| {
         std::fs::write(&config, format!("volume = [{{ name = '{name}', memory = '1MiB' }}]"))

@@ -78,7 +78,7 @@ pub struct Folder {
 impl Folder {
     pub fn new() -> Self {
         let [root, state] = ["/tmp", env!("CARGO_TARGET_TMPDIR")]
-            .map(|parent| tempfile::tempdir_in(parent).unwrap());
+            .map(|parent| zcstore_harness::tempdir_in(parent).unwrap());
         Self { root, state, has_attributes: true }
     }
 

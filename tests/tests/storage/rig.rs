@@ -37,7 +37,7 @@ impl Folder {
     }
 
     pub fn under(parent: impl AsRef<Path>) -> Self {
-        Self(tempfile::tempdir_in(parent).unwrap())
+        Self(zcstore_harness::tempdir_in(parent).unwrap())
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

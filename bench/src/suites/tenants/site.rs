@@ -29,7 +29,7 @@ impl Site {
             None => ("memory", format!("memory = {CAPACITY}")),
         };
         let tables = format!("[[volume]]\nname = 'v'\n{store}\n");
-        let mut site = Self { name, tables, folder: tempfile::tempdir()?, _image: image };
+        let mut site = Self { name, tables, folder: zcstore_harness::tempdir()?, _image: image };
         let config = site.write("config", &site.tables)?;
         let mut calibration = Process::start(
             "target_rdma",
