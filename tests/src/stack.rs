@@ -8,7 +8,7 @@ use comch_to_rdma::Relay;
 use target_rdma::{Catalog, ServedVolume, Target};
 use zcstore_client::{Access, Connection, Disk, DiskOptions, Error, Options};
 use zcstore_control::Handle;
-use zcstore_os::{SystemClock, host};
+use zcstore_os::{Clock, Event, SystemClock, host};
 use zcstore_protocol::{Incarnation, RelayId};
 use zcstore_transport::link::{TcpDialer, TcpLinks, our_site};
 use zcstore_transport::shm::{Shm, SocketChannel, SocketListener};
@@ -38,6 +38,8 @@ pub struct Backend {
     pub store: Store,
     /// How writes travel.
     pub write_mode: WriteMode,
+    /// Whether time passes for the target's control thread, which has work to do once a second.
+    pub has_timers: bool,
 }
 
 /// A kind of volume.
@@ -56,12 +58,24 @@ pub enum Store {
 impl Backend {
     /// A fabric as it ships, with a memory volume.
     pub const fn plain(wire: Wire) -> Self {
-        Self { wire, awkward: false, store: Store::Memory, write_mode: WriteMode::Auto }
+        Self {
+            wire,
+            awkward: false,
+            store: Store::Memory,
+            write_mode: WriteMode::Auto,
+            has_timers: true,
+        }
     }
 
     /// The same with a late volume and pulled writes, wrapped in the awkward back end.
     pub const fn worst(wire: Wire) -> Self {
-        Self { wire, awkward: true, store: Store::Late, write_mode: WriteMode::Pull }
+        Self {
+            wire,
+            awkward: true,
+            store: Store::Late,
+            write_mode: WriteMode::Pull,
+            has_timers: true,
+        }
     }
 
     /// The same with another kind of volume.
@@ -78,6 +92,18 @@ impl Backend {
     fn nic(self) -> Nic {
         let (device, read_depth) = (self.wire.device(), self.awkward.then_some(1));
         Nic::open(verbs::Options { device, read_depth, ..Default::default() }, &[]).unwrap()
+    }
+}
+
+struct StoppedClock(Instant);
+
+impl Clock for StoppedClock {
+    fn now(&self) -> Instant {
+        self.0
+    }
+
+    fn pause(&self, event: Option<Event<'_>>, timeout: Duration) {
+        SystemClock.pause(event, timeout);
     }
 }
 
@@ -163,7 +189,8 @@ impl Stack {
         let target = Server::spawn(move |stop| {
             let (target, volume) = new_target(backend, links, Arc::new(volume), stop);
             tell_started.send((target.handle(), volume)).unwrap();
-            target.run(&SystemClock);
+            let stopped = StoppedClock(Instant::now());
+            target.run(if backend.has_timers { &SystemClock } else { &stopped });
         });
 
         let (relay, channel) = start_relay(backend, address.clone());

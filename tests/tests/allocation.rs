@@ -32,7 +32,7 @@ struct Counted {
 fn allocations(backend: Backend, warm_up: u64) -> Counted {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock();
-    let stack = Stack::new(backend);
+    let stack = Stack::new(Backend { has_timers: false, ..backend });
     let connection = stack.connect();
     let mut idle = connection.lend(DEPTH, 4096).unwrap();
     let mut queue = connection.open_queue(DEPTH).unwrap();

@@ -24,7 +24,7 @@ fn settle(counted: &mut Region<'_, System>) {
 
 #[test]
 fn requests_allocate_nothing_and_aligned_buffers_stay_in_place() {
-    let stack = Stack::new(Backend::plain(Wire::Shm));
+    let stack = Stack::new(Backend { has_timers: false, ..Backend::plain(Wire::Shm) });
     let disk = stack.open_disk();
     let (mut idle, mut queue) = (disk.lend(DEPTH, 4096).unwrap(), disk.open_queue(DEPTH).unwrap());
     let mut completions = Vec::with_capacity(DEPTH);

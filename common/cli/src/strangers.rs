@@ -33,7 +33,8 @@ pub fn check_secret(file: &Metadata) -> anyhow::Result<()> {
     let owner = UserId(file.uid());
     ensure!(
         is_trusted(owner),
-        "it belongs to {owner}, who can read and change it; `chown {}` it",
+        "it belongs to {owner}, who can read and change it; give each server's user a copy of its \
+         own, and `chown {}` this one",
         UserId::ours().0
     );
     let readers = if owner == UserId::ROOT { Mode::empty() } else { Mode::RGRP };

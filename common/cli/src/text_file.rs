@@ -38,7 +38,12 @@ pub fn read_checked(
     // Opening a named pipe would otherwise wait for a writer.
     let flags = if path.is_file() { OFlags::empty() } else { OFlags::NONBLOCK | OFlags::NOCTTY };
     let file = File::options().read(true).custom_flags(flags.bits().cast_signed()).open(path);
-    let file = file.context("cannot read it")?;
+    let file = file.map_err(|error| match error.kind() {
+        ErrorKind::PermissionDenied => {
+            anyhow::anyhow!("cannot read it: {error}; give this user a copy of its own")
+        }
+        _ => anyhow::Error::new(error).context("cannot read it"),
+    })?;
     let metadata = file.metadata()?;
     // The mode of a terminal or of /dev/null says nothing about what it gives.
     if metadata.is_file() || metadata.file_type().is_fifo() {

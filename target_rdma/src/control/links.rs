@@ -105,7 +105,10 @@ impl Target {
         if peer.key.is_some_and(|key| !self.catalog.has_key(key)) {
             return Err(withdrawn_key());
         }
-        let replaced = || Fault::new(Role::Relay, Cause::Disconnected, "has linked anew");
+        let replaced = || {
+            let reason = "has linked anew (if that keeps happening, it lists this target under two addresses)";
+            Fault::new(Role::Relay, Cause::Disconnected, reason)
+        };
         match self.links.iter().find(|(_, other)| other.peer.is_same_as(&peer)) {
             // A hello that was held up must not end a link that was made after it.
             Some((&other, _)) if other > id => return Err(replaced()),

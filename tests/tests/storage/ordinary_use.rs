@@ -156,7 +156,7 @@ fn nohup_keeps_each_program_running() {
                 .current_dir(folder.path("")),
         )
     };
-    let target = start("target_rdma", "--listen-port 0 --capacity 1M".into());
+    let target = start("target_rdma", "--listen-port 0 --memory 1M".into());
     let relay = start(
         "comch_to_rdma",
         format!("--storage-server {} --command-channel-name {channel}", target.address()),
@@ -226,7 +226,11 @@ fn a_relay_without_a_target_holds_up_no_boot() {
 fn a_quick_measurement_is_repeated_before_an_slo_is_refused() {
     let folder = Folder::new();
     folder.write("target.toml", b"[[volume]]\nname = 'a'\nmemory = '1M'\n[[tenant]]\nname = 't'\nvolumes = ['a']\nslo = { iops = 1000000000, p95_latency_us = 1000000 }\n");
-    let log =
-        folder.target("--config target.toml").wait().exited(2).logged("Measuring again").stderr;
+    let log = folder
+        .target("--config target.toml --check")
+        .wait()
+        .exited(2)
+        .logged("Measuring again")
+        .stderr;
     assert_eq!(log.matches("measuring the device").count(), 3);
 }

@@ -19,12 +19,12 @@ pub type Secret = [u8; 32];
 
 const LENGTH_BYTES: usize = 4;
 const TAG_BYTES: usize = 16;
-/// A record stays in the second-level cache from its copy to its system call.
 const MAX_RECORD_BYTES: usize = LENGTH_BYTES + MAX_CONTENT_BYTES + TAG_BYTES;
-const MAX_CONTENT_BYTES: usize = 64 << 10;
+/// A full frame of 4 KiB payloads then takes one system call, and still fits the second-level cache.
+const MAX_CONTENT_BYTES: usize = 136 << 10;
 /// What an encrypted stream takes of the heap, at each end.
 pub const RECORD_BUFFER_BYTES: usize = 3 * MAX_RECORD_BYTES + LENGTH_BYTES;
-/// At most 64 GiB, which is a sixth of what TLS 1.3 allows one AES-GCM key.
+/// At most 136 GiB, which is less than half of what TLS 1.3 allows one AES-GCM key.
 const RECORDS_PER_KEY: u64 = 1 << 20;
 
 /// The keys and nonces of one direction.
@@ -248,11 +248,11 @@ mod tests {
     fn contents_of_any_size_arrive_however_the_stream_is_cut() {
         for seed in 0..60 {
             let (mut rng, (mut sealer, mut opener)) = (fastrand::Rng::with_seed(seed), ends());
-            let mut all = vec![0; 600_000];
+            let mut all = vec![0; 900_000];
             rng.fill(&mut all);
             let (mut rest, mut contents) = (&all[..], Vec::new());
             while !rest.is_empty() {
-                let bytes = rng.choice([1, 300, MAX_CONTENT_BYTES - 1, 100_000]).unwrap();
+                let bytes = rng.choice([1, 300, MAX_CONTENT_BYTES - 1, 200_000]).unwrap();
                 contents.extend(rest.split_off(..bytes.min(rest.len())));
             }
             let stream = seal_all(&mut sealer, &contents).concat();
