@@ -52,7 +52,8 @@ fn without_tenants_the_default_one_has_every_volume() {
     let named = format!("--tenant ann,channel={}", site.channel("ann"));
     let deployment = Deployment::with_flags(Wire::Shm, &site.config_flag(), &named);
     for volume in ["db", "payroll", "library"] {
-        deployment.benchmark(&format!("{BRIEF} --operation write --volume {volume}"));
+        deployment
+            .benchmark(&format!("{BRIEF} --operation write --allow-overwrite --volume {volume}"));
     }
     site.initiator("ann", BRIEF).wait().exited(1).logged("only its default one");
 }

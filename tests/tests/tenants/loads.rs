@@ -116,7 +116,10 @@ pub fn a_killed_initiator_frees_the_others(wire: Wire) {
     for (tenant, shape, count) in
         [("trickle", "", "in_flight"), ("heavy", "--buffer-size 128k --queue-depth 16", "writes")]
     {
-        let doomed = site.initiator(tenant, &format!("--operation write --duration 1h {shape}"));
+        let doomed = site.initiator(
+            tenant,
+            &format!("--operation write --allow-overwrite --duration 1h {shape}"),
+        );
         wait_for("its load", || (site.activity(tenant)[count] != 0).then_some(()));
         let mut neighbour = site.initiator("light", "--run-limit-operation-count 200");
         drop(doomed);

@@ -28,7 +28,7 @@ fn shows(server: &Process, line: &str) {
 
 /// 30 reads of 4 KiB and 20 writes of 8 KiB.
 fn counted_run(site: &Site) {
-    for flags in ["30", "20 --operation write --buffer-size 8k"] {
+    for flags in ["30", "20 --operation write --allow-overwrite --buffer-size 8k"] {
         let flags = format!("--volume db --run-limit-operation-count {flags}");
         site.initiator("ann", &flags).wait().exited(0);
     }
