@@ -19,6 +19,8 @@ pub struct Writers {
     pub claim: Option<ClaimStatus>,
     /// If there is no writer, the volume stays as it is for as long as this does.
     pub revision: Revision,
+    /// Whether other targets can serve the volume too, as on Ceph.
+    pub has_other_targets: bool,
 }
 
 /// Stands for a volume's contents. It can only be compared.
@@ -56,6 +58,7 @@ impl Disk {
                             any: writers.any,
                             claim: claim.map(ClaimStatus::new),
                             revision: Revision([volume.0, cache, writers.revision]),
+                            has_other_targets: location.is_shared,
                         });
                     }
                 }

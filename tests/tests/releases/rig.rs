@@ -200,7 +200,11 @@ impl Rig {
         // Old servers cannot tell whether anybody writes, and these tests know that nobody does.
         self.tool(
             release,
-            if release == New { "get copy.img --allow-mixed" } else { "get copy.img" },
+            if release == New {
+                "get copy.img --allow-mixed --allow-scratch"
+            } else {
+                "get copy.img"
+            },
         );
         let bytes = self.folder.read("copy.img");
         fs::remove_file(self.folder.path("copy.img")).unwrap();

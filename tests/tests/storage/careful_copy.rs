@@ -98,17 +98,43 @@ fn a_new_copy_is_private_and_a_replaced_file_keeps_its_mode_and_its_links() {
     rig.run(&format!("get {longest}")).exited(0);
     rig.run(&format!("get {longest} --in-place")).exited(0);
     assert!(rig.folder.read(&longest) == image);
+}
 
-    let output = File::create(path("redirected")).unwrap();
-    assert!(
-        rig.tool("get /dev/stdout")
-            .stdout(output.try_clone().unwrap())
-            .output()
-            .unwrap()
-            .status
-            .success()
-    );
-    assert_eq!(output.metadata().unwrap().len(), MIB as u64);
+#[test]
+fn a_file_that_is_named_by_a_descriptor_keeps_what_it_has() {
+    let rig = Rig::on_image(&[b'x'; 4096], "");
+    symlink("/dev/stdout", rig.folder.path("link")).unwrap();
+    let get = |flags: &str, redirection: &str| {
+        rig.folder.write("log", b"old");
+        let script = format!(r#"exec "$0" "$@" {redirection}"#);
+        let flags =
+            format!("get {flags} --length 2 --command-channel-name {}", rig.servers.channel);
+        Process::spawn(&mut rig.folder.command_under(&["sh", "-c", &script], "zcstore", &flags))
+            .wait()
+    };
+    for name in ["/dev/stdout", "/dev/stdout --in-place", "/dev/fd/1", "/proc/self/fd/1", "link"] {
+        get(name, ">>log").exited(0);
+        assert_eq!(rig.folder.read("log"), b"oldxx", "{name}");
+    }
+    for name in ["/dev/fd/3", "/proc/self/fd/3 --in-place", "/dev/stdin --in-place"] {
+        get(name, "3>>log <log").exited(1).logged("give `-`");
+        assert_eq!(rig.folder.read("log"), b"old", "{name}");
+    }
+    // This is how a shell passes `>(command)`.
+    assert!(get("/dev/fd/3", "3>&1 >log").exited(0).stdout.starts_with("xx"));
+    get("/dev/stdout", ">&-").exited(1).logged("it is closed");
+}
+
+#[test]
+fn a_scratch_volume_replaces_a_backup_only_if_asked() {
+    let rig = Rig::new("--capacity 8M");
+    rig.folder.write("backup", b"old");
+    for flags in ["backup", "backup --in-place --allow-mixed", "-"] {
+        rig.run(&format!("get {flags}")).exited(1).logged("--allow-scratch");
+        assert_eq!(rig.folder.read("backup"), b"old");
+    }
+    rig.run("get backup --allow-scratch").exited(0);
+    assert!(rig.folder.read("backup") == [0; CAPACITY]);
 }
 
 #[test]

@@ -178,7 +178,7 @@ fn nohup_keeps_each_program_running() {
 fn usual_spellings_work() {
     let cpu = any_cpu();
     let mut rig = Rig::new(&format!("--capacity 8Mi --cpu {cpu},{cpu}-{cpu} --cpu [{cpu}]"));
-    rig.run("get out --volume default --length 1Ki --io-timeout 1minute").exited(0);
+    rig.run("get out --volume default --allow-scratch --length 1Ki --io-timeout 1minute").exited(0);
     let threads = fs::read_dir(format!("/proc/{}/task", rig.servers.target.id())).unwrap();
     let names = threads.filter_map(|it| fs::read_to_string(it.unwrap().path().join("comm")).ok());
     assert_eq!(names.filter(|it| it.starts_with("worker")).count(), 3);
@@ -194,7 +194,7 @@ fn an_ipv6_address_can_name_its_interface() {
     let script = "ip link set lo up; ip address add fe80::5/64 dev lo nodad
 \"$0\" --listen-address fe80::5%lo --no-auth --capacity 1M --once &
 \"$1\" --target '[fe80::5%lo]:7420' --transport tcp --once &
-\"$2\" get - | wc -c";
+\"$2\" get - --allow-scratch | wc -c";
     let mut command = Command::new("unshare");
     command.args(["--map-root-user", "--net", "--pid", "--kill-child", "sh", "-ec", script]);
     let ended =

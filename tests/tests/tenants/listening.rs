@@ -35,7 +35,7 @@ fn a_host_name_is_listened_on_and_dialled_at_each_of_its_addresses() {
         "$0" --capacity 1M --listen-address storage --metrics-address storage --metrics-port 9420 &
         for host in 127.0.0.1 '[::1]' target; do
           "$1" --target "$host:7420" --command-channel-name "$host" >/dev/null &
-          "$2" get - --command-channel-name "$host" | wc -c
+          "$2" get - --allow-scratch --command-channel-name "$host" | wc -c
           curl --silent --noproxy '*' "$host:9420/metrics" | grep -m 1 -o '^# HELP'
         done"#;
     let mut command = Command::new("unshare");

@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, Seek, SeekFrom, Write};
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{bail, ensure};
 use rustix::fs::{FallocateFlags, fallocate};
@@ -54,7 +54,10 @@ impl Drop for Unfinished {
 impl Destination {
     /// One that will get `length` bytes.
     pub fn open(path: &Path, length: u64, in_place: bool) -> anyhow::Result<Self> {
-        let file = match path == "-" {
+        let descriptor = descriptor_at(path);
+        let is_stdout = path == "-"
+            || descriptor.is_some() && descriptor == descriptor_at(Path::new("/proc/self/fd/1"));
+        let file = match is_stdout {
             true => standard_stream(io::stdout())?,
             false => match File::options().write(true).open(path) {
                 Err(error) if error.kind() == ErrorKind::NotFound => return Self::create(path),
@@ -66,7 +69,14 @@ impl Destination {
         let reservation = is_storage.then(|| Reservation::to_write(&file)).transpose()?;
         let destination = match file_type {
             _ if file_type.is_block_device() => Self::device(file, length)?,
-            _ if file_type.is_file() && path != "-" => Self::replace(path, file, in_place)?,
+            _ if file_type.is_file() && !is_stdout => {
+                // Opened anew, it has lost the descriptor's position, and whether that appends.
+                ensure!(
+                    descriptor.is_none(),
+                    "it names the descriptor of a file; give `-`, and redirect standard output to that"
+                );
+                Self::replace(path, file, in_place)?
+            }
             _ if file.is_terminal() => Self::new(file, Kind::Terminal),
             _ => Self::new(file, Kind::Stream),
         };
@@ -98,7 +108,7 @@ impl Destination {
             Ok(draft) => Self::draft(draft),
             Err(_) if old.metadata()?.len() == 0 => Self::in_place(old),
             Err(why) => bail!(
-                "no new file can take its place, since {why:#}; remove it first, or give --in-place \
+                "no new file can take its place, since {why:#}; choose a new name, or give --in-place \
                  to overwrite it, which loses its old data even if the copy fails"
             ),
         }
@@ -179,6 +189,17 @@ impl Destination {
         }
         Ok(())
     }
+}
+
+/// The `/proc/PID/fd/N` that `path` is or leads to, as `/dev/stdout` does.
+fn descriptor_at(path: &Path) -> Option<PathBuf> {
+    const MAX_LINKS: usize = 40;
+    let follow = |link: &PathBuf| Some(link.with_file_name(link.read_link().ok()?));
+    std::iter::successors(Some(path.into()), follow).take(MAX_LINKS).find_map(|link| {
+        let folder = link.with_file_name(".").canonicalize().ok()?;
+        (folder.starts_with("/proc") && folder.ends_with("fd"))
+            .then_some(folder.join(link.file_name()?))
+    })
 }
 
 /// Whether a terminal would show it, and take none of it for a command.

@@ -28,9 +28,8 @@ impl Draft {
 
     /// Fails unless a rename would give the copy to whoever uses `old` by any name, and to no others.
     pub fn replace(path: &Path, old: &File) -> anyhow::Result<Self> {
-        let is_descriptor =
-            ["/dev/stdout", "/dev/fd", "/proc"].iter().any(|root| path.starts_with(root));
-        ensure!(!is_descriptor, "it is named by a descriptor");
+        // Its links can lead to files that this process knows by other names, or by none.
+        ensure!(!path.starts_with("/proc"), "it is reached through /proc");
         let (real, was) = (path.canonicalize()?, old.metadata()?);
         let status = statx(rustix::fs::CWD, &real, AtFlags::empty(), StatxFlags::empty());
         ensure!(

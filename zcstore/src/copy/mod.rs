@@ -4,6 +4,7 @@ mod destination;
 mod draft;
 pub mod get;
 pub mod put;
+mod reader;
 mod reservation;
 mod source;
 mod stillness;

@@ -61,6 +61,11 @@ pub struct Flags {
 pub fn run(flags: &Flags) -> anyhow::Result<()> {
     let mut source = Source::open(&flags.file, flags.format, flags.allow_mixed)
         .with_context(|| flags.unreadable())?;
+    ensure!(
+        source.length != Some(0) || flags.length == Some(0),
+        "{}: it is empty, so check the program that writes it; nothing was copied",
+        flags.unreadable()
+    );
     let access = if flags.shared { Access::ReadWrite } else { Access::Exclusive };
     let mut options = flags.disk.start(access);
     if flags.take_over {

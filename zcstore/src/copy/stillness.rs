@@ -52,9 +52,25 @@ impl<'a> Stillness<'a> {
         Ok(())
     }
 
-    /// Call it after the last read. It closes the disk, since the tenant may have only one connection.
-    pub fn end(&self, disk: &Disk) -> anyhow::Result<()> {
-        self.compare(&look(disk)?, false)?;
+    /// Call it after the last read. It may close the disk, since the tenant may have only one connection.
+    pub fn end(
+        &self,
+        disk: &Disk,
+        reads_the_same: impl FnOnce() -> anyhow::Result<bool>,
+    ) -> anyhow::Result<()> {
+        let writers = look(disk)?;
+        self.compare(&writers, false)?;
+        // A target that was stopped cannot know what was done to its storage meanwhile.
+        if disk.outages().reconnects > 0 {
+            log::info!("reading the volume again, in case it was changed during the outage");
+            ensure!(
+                reads_the_same()?,
+                "the volume has been changed during the copy; try again, {FIX}"
+            );
+        }
+        if !writers.any && !writers.has_other_targets {
+            return Ok(());
+        }
         super::close(disk.clone());
         let writers = look_afresh(self.options)?;
         self.compare(&writers, writers.any)

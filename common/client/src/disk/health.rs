@@ -78,5 +78,7 @@ pub fn blame(error: transport::Error) -> Fault {
 }
 
 pub fn no_answer(timeout: Duration) -> transport::Error {
-    transport::Error::TimedOut(format!("did not answer within {timeout:?}"))
+    transport::Error::TimedOut(format!(
+        "did not answer within {timeout:?}; it may be waiting for its target, so look in the relay's log"
+    ))
 }

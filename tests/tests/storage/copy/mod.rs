@@ -43,7 +43,7 @@ fn any_length_goes_in_and_comes_out_and_its_neighbours_are_kept() {
             let data = noise(offset as u64, length);
             image[offset..][..length].copy_from_slice(&data);
             rig.folder.write("in", &data);
-            rig.run(&format!("put in --offset {offset}")).exited(0);
+            rig.run(&format!("put in --offset {offset} --length {length}")).exited(0);
             // It replaces a longer file, too.
             rig.run(&format!("get out --offset {offset} --length {length}")).exited(0);
             assert!(rig.folder.read("out") == data, "{length} bytes at {offset}");
@@ -57,7 +57,6 @@ fn any_length_goes_in_and_comes_out_and_its_neighbours_are_kept() {
 fn pipes_go_in_and_come_out() {
     let (rig, data) = (Rig::new(MEMORY), noise(1, 5 * MIB + 1));
     let offset = CAPACITY - data.len();
-    put_from_pipe(&rig, "", &[]).exited(0);
     put_from_pipe(&rig, &format!("--offset {offset}"), &data)
         .exited(0)
         .logged("stored 5242881 bytes");
@@ -182,6 +181,30 @@ fn a_pipe_of_a_given_length_must_fit_and_must_not_end_early() {
     put_from_pipe(&rig, "--length 1M", &data).exited(0);
     rig.folder.write("file", &data);
     rig.run("put file --length 2M").exited(2).logged("there are 1048576 bytes");
+}
+
+#[test]
+fn an_empty_input_fails_and_takes_nothing_over() {
+    let rig = Rig::new(MEMORY);
+    let mut writer = rig.volume();
+    rig.folder.write("empty", &[]);
+    for flags in ["", "--take-over", "--take-over --length 1M", "--take-over --format raw"] {
+        put_from_pipe(&rig, flags, &[]).exited(1).logged("it is empty");
+        rig.run(&format!("put empty {flags}")).exited(1).logged("it is empty");
+    }
+    put_from_pipe(&rig, "--take-over --length 1M", b"usage").exited(2).logged("there are 5 bytes");
+    writer.write_at(&[1; 4096], 0).unwrap();
+}
+
+#[test]
+fn a_relay_that_waits_for_its_target_is_not_blamed_alone() {
+    let rig = Rig::new(MEMORY);
+    rig.folder.write("in", b"data");
+    rig.servers.target.freeze();
+    for command in ["put in", "status"] {
+        let failed = rig.run(&format!("{command} --control-timeout 200ms")).exited(1);
+        failed.logged("waiting for its target").logged("the relay's log");
+    }
 }
 
 #[test]

@@ -1,13 +1,15 @@
 //! `zcstore get` copies one state of the volume, or fails.
 
+use std::fs::File;
 use std::io::Read;
+use std::os::unix::fs::FileExt;
 use std::process::{Child, Stdio};
 
 use rustix::process::Signal;
 use zcstore_client::Access;
-use zcstore_harness::{Process, noise};
+use zcstore_harness::{Process, Wire, noise};
 
-use crate::rig::{CAPACITY, FILE, Rig};
+use crate::rig::{CAPACITY, FILE, Folder, Rig};
 
 /// A `get` that has started, and cannot end before its output is read.
 struct UnfinishedGet(Child);
@@ -26,7 +28,7 @@ impl UnfinishedGet {
         let output = self.0.wait_with_output().unwrap();
         let (has_succeeded, log) = (output.status.success(), String::from_utf8(output.stderr));
         assert_eq!(output.stdout.len() + 1 == CAPACITY, has_succeeded, "{log:?}");
-        assert!(has_succeeded || log.as_ref().unwrap().contains("has had a writer"), "{log:?}");
+        assert!(has_succeeded || log.as_ref().unwrap().contains("during the copy"), "{log:?}");
         has_succeeded
     }
 }
@@ -80,6 +82,13 @@ fn a_writer_that_comes_and_goes_is_let_in_and_fails_the_copy() {
 }
 
 #[test]
+fn a_target_that_serves_one_client_serves_a_whole_copy() {
+    let mut rig = Rig::on_image(&noise(1, CAPACITY), "--once");
+    rig.run("get out").exited(0);
+    rig.servers.target.wait().exited(0);
+}
+
+#[test]
 fn readers_and_restarts_do_not_fail_the_copy() {
     let mut rig = rig();
     for put in ["put block", "put block --shared"] {
@@ -89,5 +98,21 @@ fn readers_and_restarts_do_not_fail_the_copy() {
         rig.restart_target(FILE);
         rig.restart_relay();
         assert!(get.succeeds(), "{put}");
+    }
+}
+
+#[test]
+fn a_file_that_is_changed_while_its_target_is_stopped_fails_the_copy() {
+    let folder = Folder::new();
+    let file = File::create(folder.path("disk.img")).unwrap();
+    file.write_all_at(&noise(1, CAPACITY - 8192), 8192).unwrap();
+    let mut rig = Rig::with(Wire::Shm, folder, FILE);
+    // Zeros that stop being a hole are no change.
+    for (byte, is_the_same) in [(0, true), (1, false)] {
+        let get = UnfinishedGet::start(&rig, "");
+        rig.servers.target.freeze();
+        file.write_all_at(&[byte], 0).unwrap();
+        rig.restart_target(FILE);
+        assert_eq!(get.succeeds(), is_the_same);
     }
 }

@@ -132,6 +132,27 @@ fn once_the_clients_have_left_any_volume_is_served() {
 }
 
 #[test]
+fn an_export_that_has_served_another_volume_has_its_old_claim_again_while_it_keeps_its_state() {
+    for signal in ENDS {
+        let mut rig = Rig::new(FILE);
+        let mut export = Export::new(&rig, "");
+        for (end, volume) in [(Signal::KILL, OTHER_FILE), (signal, FILE)] {
+            export.process.prints("ready");
+            export.process.signal(end);
+            export.process.wait();
+            replace_target(&mut rig, volume);
+            export.succeed(&rig, "");
+        }
+        // A clean stop has removed the state file, and so the id.
+        if signal == Signal::TERM {
+            export.process.wait().exited(1).logged("claimed").logged("--take-over");
+            export.succeed(&rig, "--take-over");
+        }
+        export.process.prints("ready");
+    }
+}
+
+#[test]
 fn an_export_that_has_given_up_does_not_forget_that_by_a_restart() {
     let mut rig = Rig::new(MEMORY);
     let mut export = Export::new(&rig, "");

@@ -64,8 +64,8 @@ impl Source {
         // Files under /proc have data and a size of zero.
         if !(metadata.is_file() && metadata.len() > 0 || metadata.file_type().is_block_device()) {
             ensure!(format != Some(Format::Qcow2), refusal_of_streamed_qcow2());
-            let content = Box::new(RawStream::new(file, format.is_none()));
-            return Ok(Self { content, length: None, watch: None });
+            let (stream, length) = RawStream::open(file, format.is_none())?;
+            return Ok(Self { content: Box::new(stream), length, watch: None });
         }
         let watch = (!allow_mixed).then(|| Watch::begin(&file)).transpose()?;
         let (start, end) = (file.stream_position()?, file.seek(SeekFrom::End(0))?);

@@ -54,21 +54,19 @@ pub struct RawStream {
 }
 
 impl RawStream {
-    pub fn new(file: File, refuses_containers: bool) -> Self {
-        Self { input: Cursor::default().chain(file), tail: refuses_containers.then(Vec::new) }
+    /// Waits for its first bytes. If it has no more, it returns its length too.
+    pub fn open(file: File, refuses_containers: bool) -> anyhow::Result<(Self, Option<u64>)> {
+        let mut head = Vec::new();
+        let length = (&file).take(SECTOR as u64).read_to_end(&mut head)?;
+        if refuses_containers {
+            refuse_container(&head, &[])?;
+        }
+        let (input, tail) = (Cursor::new(head).chain(file), refuses_containers.then(Vec::new));
+        Ok((Self { input, tail }, (length < SECTOR).then_some(length as u64)))
     }
 }
 
 impl Content for RawStream {
-    fn check(&mut self, _capacity: u64) -> anyhow::Result<()> {
-        if self.tail.is_none() {
-            return Ok(());
-        }
-        let (head, file) = self.input.get_mut();
-        file.take(SECTOR as u64).read_to_end(head.get_mut())?;
-        refuse_container(head.get_ref(), &[])
-    }
-
     fn read(&mut self, buffer: &mut [u8], _unit: u64) -> anyhow::Result<Chunk> {
         let filled = fill(&mut self.input, buffer)?;
         if let Some(tail) = &mut self.tail {
