@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, bail, ensure};
 use zcstore_admin::{
-    Administration, AwayClaim, ConnectionInfo, ConnectionNumber, Eviction, Rehearsal, SnapshotInfo,
+    Administration, AwayClaim, ConnectionInfo, ConnectionNumber, Consequences, Eviction, Rehearsal,
+    SnapshotInfo,
 };
 use zcstore_cli::Usage;
 use zcstore_control::Handle;
@@ -17,7 +18,7 @@ use crate::Target;
 use crate::admission::CommandResult;
 use crate::catalog::ServedVolume;
 use crate::control::{Evicting, away_claim};
-use crate::load::{Loader, Occasion, Supplier};
+use crate::load::{Loader, Occasion, Planned, Supplier};
 
 const FENCE_POLL: Duration = Duration::from_millis(2);
 
@@ -32,9 +33,9 @@ impl Administration for TargetAdmin {
     fn reload(&self, force: bool) -> anyhow::Result<Vec<String>> {
         let mut loader = self.supplier.loader();
         let plan = loader.plan_for(Occasion::Reload)?;
-        let (draft, needs_recovery) = (plan.draft(), plan.needs_recovery());
-        // The target checks this again, but by then files have been created.
-        if let Some(why) = self.target.call(move |target| target.foresee(&draft))?.refusal(force) {
+        let needs_recovery = plan.needs_recovery();
+        // The target checks its part again, but by then files have been created.
+        if let Some(why) = self.foresee(&loader, &plan)?.refusal(force) {
             bail!(why);
         }
         let lines = self.supplier.carry_out(&mut loader, plan, force, self.timeout)?;
@@ -47,9 +48,7 @@ impl Administration for TargetAdmin {
     fn rehearse_reload(&self, force: bool) -> anyhow::Result<Rehearsal> {
         let mut loader = self.supplier.loader();
         let plan = loader.plan_for(Occasion::Rehearsal)?;
-        let draft = plan.draft();
-        let consequences = self.target.call(move |target| target.foresee(&draft))?;
-        Ok(Rehearsal::new(loader.rehearse(&plan), consequences, force))
+        Ok(Rehearsal::new(loader.rehearse(&plan), self.foresee(&loader, &plan)?, force))
     }
 
     fn connections(&self) -> anyhow::Result<Vec<ConnectionInfo>> {
@@ -119,6 +118,13 @@ impl TargetAdmin {
         timeout: Duration,
     ) -> io::Result<Self> {
         Ok(Self { supplier: Supplier::start(target.clone(), loader, fabrics)?, target, timeout })
+    }
+
+    fn foresee(&self, loader: &Loader, plan: &Planned) -> anyhow::Result<Consequences> {
+        let draft = plan.draft();
+        let mut consequences = self.target.call(move |target| target.foresee(&draft))?;
+        loader.harms(plan).into_iter().for_each(|harm| consequences.harm(harm));
+        Ok(consequences)
     }
 
     fn available_volume(&self, name: &str) -> anyhow::Result<Arc<ServedVolume>> {

@@ -96,7 +96,7 @@ pub fn claimed_by_absent(Claimant { tenant, host, .. }: &Claimant, since: u64) -
     let reason = format_args!(
         "refuses a second writer: the volume is claimed by tenant '{tenant}' on host '{}', which was \
          last connected at {time}; start that client again with its own state file, or if it will \
-         not return, use --take-over, or {RELEASE}",
+         not return or has started afresh since, use --take-over, or {RELEASE}",
         Text::of(host)
     );
     refusal(Cause::Claimed, reason)

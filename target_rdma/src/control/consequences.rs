@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use zcstore_admin::Consequences;
-use zcstore_protocol::control::{Access, Cause, Fault, Role, Text, shown_name};
+use zcstore_protocol::control::{Access, Cause, ClaimSummary, Fault, Role, Text, shown_name};
 
 use super::Target;
 use super::connection::Connection;
@@ -27,21 +27,26 @@ impl Target {
             }
         }
         let kept: BTreeSet<_> = next.volumes().map(|served| served.key).collect();
-        for (name, served) in
-            self.catalog.named_volumes().filter(|(_, served)| !kept.contains(&served.key))
-        {
+        for (name, served) in self.catalog.named_volumes() {
+            let is_closed = !kept.contains(&served.key);
+            let is_replaced = next.volume(name).is_some_and(|next| next.key != served.key);
             let (name, volume) = (shown_name(name), &self.volumes[&served.key]);
-            if served.volume.pages().is_some() && volume.has_had_writer {
+            if is_closed && served.volume.pages().is_some() && volume.has_had_writer {
                 consequences.harm(format!("discard the data of memory volume '{name}'"));
             }
-            // It has no connection only because its file has gone, and goes on if that is put back.
-            if volume.unavailability().is_some_and(|fault| fault.cause() == Cause::Unavailable)
-                && let Some(claim) = volume.admissions.claim_summary()
-            {
-                let (tenant, host) = (claim.tenant, claim.host);
-                consequences.harm(format!(
+            let Some(ClaimSummary { tenant, host, away_since }) = volume.admissions.claim_summary()
+            else {
+                continue;
+            };
+            match volume.unavailability().map(|fault| fault.cause()) {
+                // It has no connection only because its file has gone, and goes on if that is put back.
+                Some(Cause::Unavailable) if is_closed => consequences.harm(format!(
                     "give up the former file of volume '{name}', for which tenant '{tenant}' on host '{host}' is waiting"
-                ));
+                )),
+                None if is_replaced && away_since.is_some() => consequences.harm(format!(
+                    "replace volume '{name}', which tenant '{tenant}' on host '{host}' has claimed and may return to"
+                )),
+                _ => {}
             }
         }
         self.catalog.exposures_by(next).for_each(|exposure| consequences.harm(exposure));

@@ -79,6 +79,12 @@ impl Target {
                 State::Applying(attachment, invitation),
                 Event::Admitted { admission, has_lasting_claim },
             ) => {
+                // Storing its claim may have brought trouble to light.
+                let trouble = self.volumes[&connection.volume()].unavailability();
+                if let Some(fault) = trouble.filter(|_| connection.presence.is_some()) {
+                    let state = State::Applying(attachment, invitation);
+                    return self.fail(connection, state, fault);
+                }
                 self.admit(connection, invitation, admission, has_lasting_claim);
                 State::Open(Open { attachment, tables: ConnectionTables::default(), call: None })
             }

@@ -30,7 +30,7 @@ mod volumes;
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use jiff::Timestamp;
@@ -162,12 +162,28 @@ impl Target {
         Handle::new(self.mailbox.sender(), Message::Command)
     }
 
-    /// Serves until stopped.
-    pub fn run(mut self, clock: &dyn Clock) -> Vec<WorkerStats> {
-        while !self.has_finished() {
+    /// Serves until it is asked to stop. [`Self::run`] does the rest.
+    pub fn run_until_asked_to_stop(&mut self, clock: &dyn Clock) {
+        while !self.shutdown.has_begun() {
             self.reactor.sleep(clock);
             self.step(clock.now());
         }
+    }
+
+    /// Serves until it has stopped.
+    pub fn run(mut self, clock: &dyn Clock) -> Vec<WorkerStats> {
+        self.run_until_asked_to_stop(clock);
+        let (unlocking, unlocked) = mpsc::channel();
+        loop {
+            self.unlock_unused(&unlocking);
+            if self.has_finished() {
+                break;
+            }
+            self.reactor.sleep(clock);
+            self.step(clock.now());
+        }
+        drop(unlocking);
+        unlocked.iter().for_each(drop);
         self.workers.join()
     }
 

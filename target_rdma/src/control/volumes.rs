@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use jiff::Timestamp;
 use zcstore_protocol::control::link::Answer;
 use zcstore_protocol::control::{Cause, Fault, Location, VolumeId};
-use zcstore_volume::{Problem, StorageEvent};
+use zcstore_volume::{Problem, StepOutcome, StorageEvent, StorageStep};
 
 use super::connection::{ConnectionKey, Event, MapId, State};
 use super::health::Stalls;
@@ -34,6 +34,7 @@ pub struct VolumeState {
     /// Which volume relays have been told that it is.
     pub listed_id: Option<VolumeId>,
     pub has_had_writer: bool,
+    is_unlocked: bool,
 }
 
 impl VolumeState {
@@ -59,6 +60,7 @@ impl VolumeState {
             stalls: Stalls::default(),
             listed_id: None,
             has_had_writer: false,
+            is_unlocked: false,
         }
     }
 
@@ -134,6 +136,24 @@ impl Target {
             }
         }
         self.close_if_unused(id);
+    }
+
+    /// In a target that is stopping, lets go of each volume that nothing can reach any more. Exiting
+    /// is not enough: while one thread waits for a frozen file system, every file stays open.
+    pub(super) fn unlock_unused(&mut self, done: &mpsc::Sender<StepOutcome>) {
+        if !self.links.is_empty() && !self.has_finished() {
+            return;
+        }
+        for volume in self.volumes.values_mut().filter(|volume| volume.is_at_rest()) {
+            // A multi-target volume's admission machine sees to its lock.
+            if volume.served.volume.multi_target().is_none()
+                && !std::mem::replace(&mut volume.is_unlocked, true)
+            {
+                let done = done.clone();
+                let done = move |outcome| drop(done.send(outcome));
+                volume.served.volume.start(StorageStep::Unlock, Box::new(done));
+            }
+        }
     }
 
     pub(super) fn on_storage_event(&mut self, id: VolumeKey, event: StorageEvent) {

@@ -35,12 +35,12 @@ use zcstore_protocol::control::shown_name;
 use zcstore_rbd::Login;
 
 use self::course::{Course, LoadedVolumes};
-use self::errands::Errands;
+use self::errands::{Errands, PATIENCE};
 use self::keys::Keys;
 use self::look::Lookout;
 pub use self::occasion::Occasion;
-use self::open_volume::Place;
-use self::plan::Planned;
+use self::open_volume::{LoadedVolume, OpenVolume, Place, Store};
+pub use self::plan::Planned;
 use self::schedule::{Demand, Schedule, Undivided};
 pub use self::supplier::Supplier;
 use crate::config::{CheckedVolume, Config};
@@ -102,10 +102,26 @@ impl Loader {
             }
         };
         let config = Arc::new(config.with_login(&self.settings.login));
+        self.inspect_files();
         let state_folder = self.settings.state_folder.as_deref();
         let lookout = Lookout { occasion, state_folder, errands: &mut self.errands };
         let courses = course::choose(&config, &self.loaded.volumes, lookout)?;
         self.complete_plan(occasion, config, courses)
+    }
+
+    /// Finds out what has just been done to the open files.
+    fn inspect_files(&mut self) {
+        let errand = |volume: &LoadedVolume| match volume.clone() {
+            LoadedVolume {
+                place: Place::File(path),
+                state: Ok(OpenVolume { store: Store::File(file), .. }),
+            } => Some((path, move || {
+                file.inspect();
+                Ok(())
+            })),
+            _ => None,
+        };
+        self.errands.run(self.loaded.volumes.values().filter_map(errand).collect(), PATIENCE);
     }
 
     /// Plans another try at whatever is unavailable, if anything is. See [`course::choose_again`].
@@ -189,6 +205,11 @@ impl Loader {
         Ok(())
     }
 
+    /// What a plan would do that has to be forced, whoever is connected.
+    pub fn harms(&self, plan: &Planned) -> Vec<String> {
+        plan.blankings(&self.loaded.volumes)
+    }
+
     /// A line for each change that a plan would make, and for what would stay unavailable.
     pub fn rehearse(&self, plan: &Planned) -> Vec<String> {
         let volumes = plan.volumes(&self.loaded.volumes);
@@ -209,7 +230,7 @@ impl Loader {
     }
 }
 
-fn unavailability(name: &str, volume: &open_volume::LoadedVolume) -> Option<String> {
+fn unavailability(name: &str, volume: &LoadedVolume) -> Option<String> {
     let problem = volume.served().volume.problem()?;
     Some(format!("volume '{}': unavailable: {}", shown_name(name), problem.why))
 }

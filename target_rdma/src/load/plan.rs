@@ -1,5 +1,6 @@
 //! A configuration on its way to being served, and the catalog that it makes.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use zcstore_admin::Description;
@@ -109,7 +110,7 @@ impl Planned {
                 volumes[index].state.as_ref().ok().map(|open| open.served.volume.geometry());
             let planned = match (&self.courses[index], &self.config.volumes[index].spec) {
                 (Course::Keep(_, capacity), _) => Some(*capacity),
-                (Course::Open(_, file), VolumeSpec::File(request)) => {
+                (Course::Open(_, file) | Course::Close(file), VolumeSpec::File(request)) => {
                     file.map_or(request.capacity, |file| file.bytes)
                 }
                 _ => None,
@@ -119,7 +120,23 @@ impl Planned {
         describe(&self.config, &self.keys, size)
     }
 
-    /// A line for each open volume that is replaced, or that the reload cannot look after.
+    /// Where it gives a volume's name to one that is empty, as a typo in a path does.
+    pub(super) fn blankings(&self, former: &LoadedVolumes) -> Vec<String> {
+        let blanking = |(volume, course): (&CheckedVolume, &Course)| {
+            let blank = match (former.get(&volume.name)?, &volume.spec, course) {
+                // It has never had data.
+                (LoadedVolume { place: Place::Memory(_), state: Err(_) }, ..) => return None,
+                (LoadedVolume { place, .. }, spec, _) if *place == Place::of(spec) => return None,
+                (_, VolumeSpec::Memory(..), Course::Open(..)) => "one in memory".into(),
+                _ => format!("file, since {} does not exist", new_file(volume, course)?.display()),
+            };
+            Some(format!("replace volume '{}' with an empty {blank}", shown_name(&volume.name)))
+        };
+        self.config.volumes.iter().zip(&self.courses).filter_map(blanking).collect()
+    }
+
+    /// A line for each open volume that is replaced or that the reload cannot look after, and for each
+    /// file that is created.
     pub(super) fn remarks(&self, former: &LoadedVolumes) -> Vec<String> {
         let remark = |(volume, course): (&CheckedVolume, &Course)| {
             former.get(&volume.name)?.state.as_ref().ok()?;
@@ -131,6 +148,19 @@ impl Planned {
             };
             Some(format!("volume '{}': {what}", shown_name(&volume.name)))
         };
-        self.config.volumes.iter().zip(&self.courses).filter_map(remark).collect()
+        let creation = |(volume, course): (&CheckedVolume, &Course)| {
+            let path = new_file(volume, course)?.display();
+            Some(format!("volume '{}': created {path}, which is empty", shown_name(&volume.name)))
+        };
+        let all = self.config.volumes.iter().zip(&self.courses);
+        all.clone().filter_map(remark).chain(all.filter_map(creation)).collect()
+    }
+}
+
+/// The file that a course creates.
+fn new_file<'a>(volume: &'a CheckedVolume, course: &Course) -> Option<&'a Path> {
+    match (&volume.spec, course) {
+        (VolumeSpec::File(request), Course::Open(_, None)) => Some(&request.path),
+        _ => None,
     }
 }

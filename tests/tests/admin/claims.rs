@@ -106,7 +106,8 @@ fn a_copy_of_a_file_inherits_neither_its_claim_nor_its_evictions() {
 
     let paths = ["disk.img", "copy.img"].map(|name| servers.site.path(name));
     Process::spawn(Command::new("cp").arg("--archive").args(paths)).wait().exited(0);
-    servers.reload(&CONFIG.replace("disk.img", "copy.img")).exited(0);
+    servers.configure(&CONFIG.replace("disk.img", "copy.img"));
+    servers.admin("target", "reload --force").exited(0);
     assert_eq!((away(&servers), claim(&servers, "disk")), (json!([]), Ok(())));
     evicted.start(&servers, "").prints("ready");
 }

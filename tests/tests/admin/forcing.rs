@@ -89,6 +89,32 @@ fn data_and_keys_are_kept_even_with_no_client_connected() {
 }
 
 #[test]
+fn a_volume_is_not_replaced_by_an_empty_one_even_with_no_client_connected() {
+    let servers = Servers::new();
+    servers.configure(&CONFIG.replace("file = \"disk.img\"\ncapacity", "memory"));
+    assert_refused(&servers, "target", "replace volume 'disk' with an empty one in memory");
+    servers.configure(&CONFIG.replace("disk.img", "disc.img"));
+    assert_refused(&servers, "target", "disc.img does not exist");
+    assert!(!fs::exists(servers.site.path("disc.img")).unwrap());
+    for command in ["reload --force --dry-run", "reload --force"] {
+        let printed = servers.admin("target", command).exited(0).stdout;
+        assert!(printed.contains("disc.img, which is empty"), "{printed}");
+    }
+}
+
+#[test]
+fn a_volume_whose_claim_is_away_is_not_replaced() {
+    let servers = Servers::new();
+    let export = servers.export(&format!("--state {}", servers.site.path("state")));
+    export.prints("ready");
+    export.signal(Signal::KILL);
+    wait_for("the connection to go", || servers.connections("target").is_empty().then_some(()));
+    servers.site.write("other.img", vec![9; 2 << 20]);
+    servers.configure(&CONFIG.replace("disk.img", "other.img"));
+    assert_refused(&servers, "target", "may return");
+}
+
+#[test]
 fn an_export_that_waits_for_its_file_is_not_given_up_for_another() {
     let servers = Servers::new();
     let export = servers.export("");

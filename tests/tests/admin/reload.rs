@@ -35,6 +35,7 @@ fn it_adds_changes_and_removes_and_says_what() {
     assert_prints(
         servers.reload(&more),
         &[
+            &format!("volume 'new': created {}, which is empty", servers.site.path("new.img")),
             "tenant 'bob': added volume 'new' = read-write",
             "tenant 'bob': changed weight from 1 to 3",
             &added,

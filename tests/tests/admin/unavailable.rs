@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use zcstore_client::{Access, Cause, DiskFile};
 use zcstore_harness::{Wire, wait_for};
 
-use crate::rig::{CONFIG, Servers, assert_works, end_of, keygen};
+use crate::rig::{CONFIG, Servers, assert_prints, assert_works, end_of, keygen};
 use crate::site::Site;
 
 /// `ann` also has a volume `bad`, with these keys.
@@ -34,7 +34,7 @@ fn each_trouble_stays_with_its_volume_and_shows() {
     for (keys, why) in [
         ("file = 'missing.img'", "does not exist"),
         ("file = 'unmounted/a.img'\ncapacity = 4096", "unmounted"),
-        ("file = 'small.img'\ncapacity = 8192", "4096 bytes"),
+        ("file = 'small.img'\ncapacity = 8192", "lower the capacity"),
         ("file = 'locked.img'", "locked"),
         ("file = '.'", "neither a file"),
         ("memory = '900TiB'", "memory"),
@@ -131,6 +131,19 @@ fn a_file_that_is_replaced_under_a_client_is_served_only_after_a_reload() {
     wait_for("the overwriting to be noticed", || problem(&servers, "disk"));
     assert!(!servers.admin("target", "reload").exited(0).stdout.contains("unavailable"));
     assert_eq!(servers.connect("ann", "disk").read(0, 4096).unwrap(), [8; 4096]);
+}
+
+#[test]
+fn a_reload_and_a_writer_find_out_at_once_what_has_been_done_to_a_file() {
+    let servers = Servers::new();
+    servers.site.write("disk.img", vec![8; 2 << 20]);
+    let reloaded = servers.admin("target", "reload");
+    assert_prints(reloaded, &["volume 'disk': closed, to be opened as it is now"]);
+    assert_eq!(servers.connect("ann", "disk").read(0, 4096).unwrap(), [8; 4096]);
+
+    fs::remove_file(servers.site.path("disk.img")).unwrap();
+    let error = servers.open_disk("ann", "disk", Access::Exclusive).unwrap_err();
+    assert!(error.to_string().contains("deleted"), "{error}");
 }
 
 #[test]

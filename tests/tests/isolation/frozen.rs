@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use rustix::process::Signal;
 use zcstore_client::Request;
 use zcstore_harness::{BlockingIo, FileSystem, Process, Wire, complete, wait_for};
 
@@ -30,6 +31,19 @@ fn fsfreeze(flag: &str, file_system: &FileSystem) {
     Process::spawn(Command::new("fsfreeze").arg(flag).arg(&file_system.path)).wait().exited(0);
 }
 
+fn wait_until_stuck(target: &Process) {
+    let is_frozen = |thread: std::io::Result<std::fs::DirEntry>| {
+        std::fs::read_to_string(thread.unwrap().path().join("stat"))
+            .is_ok_and(|stat| stat.contains(") D "))
+    };
+    wait_for("the writes to wait for the thaw", || {
+        std::fs::read_dir(format!("/proc/{}/task", target.id()))
+            .unwrap()
+            .any(is_frozen)
+            .then_some(())
+    });
+}
+
 fn volume_on(file_system: &FileSystem) -> String {
     format!(r#"file = "{}/volume", capacity = "1MiB""#, file_system.path.display())
 }
@@ -50,16 +64,7 @@ fn as_root_writes_to_a_frozen_file_system_delay_no_other_volume() {
             queue.submit(Request::write(block * 4096, buffer)).unwrap();
         }
         queue.send();
-        let is_frozen = |thread: std::io::Result<std::fs::DirEntry>| {
-            std::fs::read_to_string(thread.unwrap().path().join("stat"))
-                .is_ok_and(|it| it.contains(") D "))
-        };
-        wait_for("the writes to wait for the thaw", || {
-            std::fs::read_dir(format!("/proc/{}/task", servers.target.id()))
-                .unwrap()
-                .any(is_frozen)
-                .then_some(())
-        });
+        wait_until_stuck(&servers.target);
         (0..8).for_each(|_| servers.serve_b());
         reader.read(255 * 4096, 4096).unwrap();
         assert!(servers.target.logs("volume 'a' is unavailable").contains("has stalled"));
@@ -85,4 +90,27 @@ fn as_root_a_volume_whose_opening_hangs_keeps_no_other_from_starting() {
     assert!(servers.connect("a").unwrap_err().to_string().contains("does not answer"));
     drop(freeze);
     assert_works(wait_for("the volume", || servers.connect("a").ok()));
+}
+
+#[test]
+#[ignore = "needs root and loop devices: tests/scripts/verbs"]
+fn as_root_a_target_that_cannot_end_leaves_its_other_volumes_to_its_successor() {
+    let [ours, theirs] = [(); 2].map(|()| FileSystem::new("ext4", 32 << 20));
+    let servers = Neighbours::new(Wire::Shm, [&volume_on(&ours), &volume_on(&theirs)]);
+    let (connection, _other) = (servers.connect("a").unwrap(), servers.connect("b").unwrap());
+    let buffer = connection.lend(1, 4096).unwrap().remove(0);
+    let mut queue = connection.open_queue(1).unwrap();
+    // Declared first, so that the thaw comes before its end.
+    let successor;
+    let _freeze = Freeze::new(&ours);
+    queue.submit(Request::write(0, buffer)).unwrap();
+    queue.send();
+    wait_until_stuck(&servers.target);
+
+    servers.target.signal(Signal::TERM);
+    servers.target.logs("gave up on an orderly teardown");
+    successor = servers.start_successor();
+    successor.prints("listening on ");
+    assert_works(wait_for("the other volume", || servers.connect("b").ok()));
+    assert!(std::fs::File::open(ours.path.join("volume")).unwrap().try_lock().is_err());
 }

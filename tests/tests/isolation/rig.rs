@@ -2,7 +2,7 @@
 
 use tempfile::TempDir;
 use zcstore_client::{Connection, Error};
-use zcstore_harness::{BlockingIo, Deployment, FREE_PORT, Process, Wire, unique_channel};
+use zcstore_harness::{BlockingIo, Deployment, Process, Wire, private_host, unique_channel};
 
 pub const MEMORY: &str = r#"memory = "1MiB""#;
 
@@ -10,6 +10,7 @@ pub struct Neighbours {
     pub relay: Process,
     pub target: Process,
     channels: String,
+    target_flags: String,
     _folder: TempDir,
 }
 
@@ -22,10 +23,15 @@ impl Neighbours {
         let tenants =
             r#"tenant = [{ name = "a", volumes = ["a"] }, { name = "b", volumes = ["b"] }]"#;
         std::fs::write(&config, format!("{volumes}\n{tenants}\n")).unwrap();
-        let (target, address) = Deployment::start_target(&format!(
-            "{FREE_PORT} --no-scheduler --config {}",
-            config.display()
-        ));
+        let (host, admin) = (private_host(), folder.path().join("admin"));
+        let target_flags = format!(
+            "--listen-address {host} --metrics-address {host} --no-scheduler --config {} \
+             --admin-socket {}",
+            config.display(),
+            admin.display()
+        );
+        let (target, address) =
+            Deployment::start_target(&format!("{target_flags} --listen-port 0 --metrics-port 0"));
         let channels = unique_channel();
         let flags = format!(
             "--storage-server {address} {} --tenant a,channel={channels}-a --tenant b,channel={channels}-b",
@@ -33,7 +39,16 @@ impl Neighbours {
         );
         let relay = Process::start("comch_to_rdma", flags.split_whitespace());
         relay.prints("ready");
-        Self { relay, target, channels, _folder: folder }
+        Self { relay, target, channels, target_flags, _folder: folder }
+    }
+
+    /// Starts another target with the same volumes, socket and ports.
+    pub fn start_successor(&self) -> Process {
+        let addresses = [self.target.address(), self.target.metrics_address()];
+        let [port, metrics] =
+            addresses.each_ref().map(|address| address.split_once(':').unwrap().1);
+        let flags = format!("{} --listen-port {port} --metrics-port {metrics}", self.target_flags);
+        Process::start("target_rdma", flags.split_whitespace())
     }
 
     pub fn connect(&self, tenant: &str) -> Result<Connection, Error> {

@@ -12,6 +12,12 @@ pub fn share(file: &impl AsFd, byte: u32) -> io::Result<()> {
     Ok(())
 }
 
+/// Undoes [`share`].
+pub fn release(file: &impl AsFd, byte: u32) -> io::Result<()> {
+    fcntl(file, FcntlArg::F_OFD_SETLK(&lock(libc::F_UNLCK, byte..byte.saturating_add(1))))?;
+    Ok(())
+}
+
 /// Whether any of these bytes is locked through another open file.
 pub fn is_held(file: &impl AsFd, bytes: Range<u32>) -> bool {
     let mut wanted = lock(libc::F_WRLCK, bytes);

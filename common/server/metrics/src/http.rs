@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::fmt::Display;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::{Arc, Weak};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::thread;
 use std::time::Duration;
 
@@ -16,8 +17,13 @@ const MAX_REQUEST_BYTES: u64 = 16 << 10;
 const SILENCE: Duration = Duration::from_secs(10);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-/// Serves `/metrics` for as long as the process lives. It prints `page` anew for each request.
+/// As streams, since only those can be shut down.
+static LISTENERS: Mutex<Vec<TcpStream>> = Mutex::new(Vec::new());
+
+/// Serves `/metrics` until [`stop_listening`]. It prints `page` anew for each request.
 pub fn serve(listener: TcpListener, page: Arc<dyn Display + Send + Sync>) -> io::Result<()> {
+    let copy = OwnedFd::from(listener.try_clone()?).into();
+    LISTENERS.lock().unwrap_or_else(PoisonError::into_inner).push(copy);
     let accept = move || {
         let mut open: VecDeque<Weak<TcpStream>> = VecDeque::new();
         for stream in listener.incoming() {
@@ -38,6 +44,13 @@ pub fn serve(listener: TcpListener, page: Arc<dyn Display + Send + Sync>) -> io:
         }
     };
     spawn_thread("metrics", accept).map(drop)
+}
+
+/// Frees every port that is being served.
+pub fn stop_listening() {
+    for listener in LISTENERS.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
+        let _ = listener.shutdown(Shutdown::Both);
+    }
 }
 
 fn answer(mut stream: &TcpStream, page: &dyn Display) -> io::Result<()> {

@@ -14,7 +14,7 @@ mod page;
 mod recorder;
 
 pub use events::Events;
-pub use http::serve;
+pub use http::{serve, stop_listening};
 pub use meter::{Meter, OpenConnection, Registry};
 pub use page::{Page, write_metric};
 pub use recorder::Recorder;

@@ -11,7 +11,7 @@ use zcstore_protocol::control::{Cause, ClientId, VolumeId};
 use crate::claim::{ClaimRecord, StoredClaim};
 
 /// What a target has its volume's storage do. Only a [`MultiTarget`] volume gets more than the
-/// first two.
+/// first two, except that any gets [`Self::Unlock`] when its target stops.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StorageStep {
     /// Replace the claim, so that it survives a loss of power.

@@ -178,8 +178,8 @@ pub trait VolumeQueue {
     /// Fills or empties a place among its memories. No job in flight uses that place.
     fn set_memory(&mut self, index: usize, memory: Option<Memory>);
 
-    /// Whether its target has lost its hold on a multi-target volume. The jobs that have failed then say
-    /// nothing about the volume, and must not be answered.
+    /// Whether its target has lost its hold on the volume: an image's lock, or a file's place. The jobs
+    /// that have failed then say nothing about the volume's data, and must not be answered.
     fn is_lost(&self) -> bool {
         false
     }

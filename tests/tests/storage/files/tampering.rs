@@ -1,11 +1,12 @@
 //! What other programs do to a file while it is served.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::os::unix::fs::{FileExt, symlink};
 
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::process::Signal;
-use zcstore_client::{Access, Cause};
+use zcstore_client::{Access, Cause, DiskFile};
 use zcstore_harness::{Process, Wire, wait_for};
 use zcstore_os::disk;
 
@@ -51,13 +52,19 @@ fn a_file_that_has_only_been_moved_stays_in_service() {
 }
 
 #[test]
-fn a_file_that_is_put_back_is_served_again() {
+fn a_flush_waits_for_a_file_to_be_put_back() {
     let rig = through_a_link();
-    let mut volume = rig.volume();
+    let disk = open(&rig);
+    let mut file = DiskFile::new(&disk).unwrap();
+    file.write_at(&[7; 4096], 0).unwrap();
     shell(&rig.folder, "ln -sf other.img link");
-    volume.flush().unwrap_err();
-    shell(&rig.folder, "ln -sf folder/disk.img link");
-    wait_for("a flush", || rig.volume().flush().ok());
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            rig.servers.target.logs("cannot serve the volume now");
+            shell(&rig.folder, "ln -sf folder/disk.img link");
+        });
+        file.flush().unwrap();
+    });
 }
 
 #[test]
@@ -106,6 +113,18 @@ fn an_overwritten_file_is_another_volume_even_with_its_old_attributes() {
 
     let disk = open(&rig);
     assert_eq!(fate_after_restart(&mut rig, &disk, FILE), None);
+}
+
+#[test]
+fn an_overwriting_just_before_a_stop_is_remembered() {
+    let mut rig = Rig::new(FILE);
+    let disk = open(&rig);
+    rig.servers.target.freeze();
+    rig.folder.write("disk.img", &vec![7; CAPACITY]);
+    rig.servers.target.signal(Signal::TERM);
+    rig.servers.target.signal(Signal::CONT);
+    rig.servers.target.prints("Stats");
+    assert_eq!(fate_after_restart(&mut rig, &disk, FILE), Some(Cause::OtherVolume));
 }
 
 #[test]

@@ -7,6 +7,7 @@
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::thread::Thread;
 
 use zcstore_os::disk::Tripwire;
 
@@ -33,6 +34,11 @@ impl Guard {
         if let Some(watch) = &self.watch {
             watch.grow(bytes);
         }
+    }
+
+    /// Unparks this thread whenever [`Self::inspect`] may find something new, if the file is watched.
+    pub fn wake(&self, inspector: &Thread) {
+        self.watch.iter().for_each(|watch| watch.wake(inspector));
     }
 
     /// Whether [`Self::inspect`] is certain to find something. It makes no system call.

@@ -28,7 +28,6 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Context;
@@ -46,7 +45,7 @@ use self::blocking_pool::BlockingPool;
 use self::fallbacks::Fallbacks;
 use self::marks::Marks;
 use self::queue::{FileQueue, Threads};
-use self::record_keeper::RecordKeeper;
+use self::record_keeper::{RecordKeeper, Steps};
 use self::record_store::Places;
 use self::ring_thread::RingThread;
 use self::snapshot::FileSnapshot;
@@ -92,7 +91,7 @@ pub struct FileVolume {
     /// Started for its first queue.
     threads: Mutex<Option<Arc<Threads>>>,
     records: Records,
-    steps: Sender<(StorageStep, StepDone)>,
+    steps: Steps,
     fallbacks: Arc<Fallbacks>,
 }
 
@@ -173,6 +172,11 @@ impl FileVolume {
             whereabouts.set_path(path);
             whereabouts.look(&self.storage.sync.0);
         }
+    }
+
+    /// Brings [`Volume::problem`] up to date. This waits.
+    pub fn inspect(&self) {
+        self.storage.confirm();
     }
 
     /// The size of the file, which may have been changed from outside.
@@ -258,7 +262,7 @@ impl Volume for FileVolume {
     }
 
     fn start(&self, step: StorageStep, done: StepDone) {
-        self.steps.send((step, done)).expect("the thread outlives its volume");
+        self.steps.start(step, done);
     }
 
     fn prepare_snapshot(&self, name: &str) -> anyhow::Result<Box<dyn Snapshot>> {

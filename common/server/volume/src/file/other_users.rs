@@ -61,6 +61,12 @@ pub fn keep_out_others(file: &File, will_write: bool) -> Result<(), InUse> {
     attached_loop(&metadata, will_write).map_or(Ok(()), |device| Err(InUse::Attached(device)))
 }
 
+/// Undoes [`keep_out_others`] without closing the file.
+pub fn let_in_others(file: &File) {
+    let _ = [DENIES_WRITE, DENIES_RESIZE].map(|byte| byte_lock::release(file, byte));
+    let _ = file.unlock();
+}
+
 /// A loop device that can write the file or, `with_readers`, read it.
 fn attached_loop(file: &Metadata, with_readers: bool) -> Option<String> {
     let uses_file = |device: &fs::DirEntry| {

@@ -3,6 +3,7 @@
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{self, Receiver};
 
 use zcstore_os::{DiskIo, DiskIoKind, DiskRing, Event, Memory, ScatterList, Waker};
@@ -39,6 +40,8 @@ pub struct FileQueue {
     takes_nowait: [bool; 2],
     memories: IdTable<Memory>,
     until_busy: Option<u32>,
+    /// [`Storage::misses`], when the queue was made.
+    misses: u64,
     threads: Arc<Threads>,
     /// The ring thread has jobs that it has not been woken for.
     must_wake: bool,
@@ -63,6 +66,7 @@ impl FileQueue {
             takes_nowait: [true; 2],
             memories: IdTable::default(),
             until_busy: buffers.are_sparse.then_some(BUSY_AFTER),
+            misses: threads.storage.misses.load(SeqCst),
             threads,
             must_wake: false,
             outbox: Outbox(sender, Waker::new()?),
@@ -207,6 +211,12 @@ impl VolumeQueue for FileQueue {
             self.takes_nowait = [false; 2];
         }
         self.memories.set(index, memory);
+    }
+
+    /// A client takes a failed flush for lost data. A file that is out of place has lost none, and may
+    /// be put back.
+    fn is_lost(&self) -> bool {
+        self.threads.storage.misses.load(SeqCst) != self.misses
     }
 
     fn can_sleep(&self) -> bool {

@@ -1,16 +1,19 @@
-//! Reads and stores a file volume's claim and its evictions. Between those steps, its thread looks at
-//! the file, so that an idle volume's trouble shows too.
+//! Reads and stores a file volume's claim and its evictions. Its thread also looks at the file: before
+//! each step, when another program changes it, and once a second. So an idle volume's trouble shows
+//! too, and is on record before the target can be restarted.
 
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, Sender, TryRecvError};
+use std::thread::{self, Thread};
 use std::time::Duration;
 
 use zcstore_os::spawn_thread;
 use zcstore_protocol::Status;
 use zcstore_protocol::control::{Cause, ClientId, VolumeId};
 
+use super::other_users::let_in_others;
 use super::record_store::{Places, RecordStore};
 use super::storage::Storage;
 use crate::claim::{ClaimRecord, StoredClaim};
@@ -31,6 +34,19 @@ pub struct RecordKeeper {
     eviction_stores: [RecordStore; 2],
     /// What each of them has, oldest first.
     evicted: [Vec<ClientId>; 2],
+}
+
+/// A handle on a keeper's thread, which ends with it.
+pub struct Steps {
+    sender: Sender<(StorageStep, StepDone)>,
+    thread: Thread,
+}
+
+impl Steps {
+    pub fn start(&self, step: StorageStep, done: StepDone) {
+        self.sender.send((step, done)).expect("the thread outlives its volume");
+        self.thread.unpark();
+    }
 }
 
 impl RecordKeeper {
@@ -81,24 +97,26 @@ impl RecordKeeper {
     }
 
     /// Starts the thread that takes the steps. That waits for the disk, so it is the volume's own.
-    pub fn start(mut self, storage: &Arc<Storage>) -> io::Result<Sender<(StorageStep, StepDone)>> {
-        let (steps, waiting) = mpsc::channel::<(StorageStep, StepDone)>();
+    pub fn start(mut self, storage: &Arc<Storage>) -> io::Result<Steps> {
+        let (sender, waiting) = mpsc::channel::<(StorageStep, StepDone)>();
         // It must not keep the file, and so its lock, after the volume has gone.
-        let storage = Arc::downgrade(storage);
-        spawn_thread("records", move || {
-            loop {
-                match (waiting.recv_timeout(LOOK_INTERVAL), storage.upgrade()) {
-                    (Ok((step, done)), Some(storage)) => {
-                        let outcome = self.take(&storage, step);
-                        drop(storage);
-                        done(outcome.map(|()| None));
-                    }
-                    (Err(RecvTimeoutError::Timeout), Some(storage)) => _ = storage.confirm(),
-                    _ => return,
+        let weak = Arc::downgrade(storage);
+        let work = move || {
+            while let Some(storage) = weak.upgrade() {
+                let next = waiting.try_recv();
+                storage.confirm();
+                let taken = next.map(|(step, done)| (self.take(&storage, step), done));
+                drop(storage);
+                match taken {
+                    Ok((outcome, done)) => done(outcome.map(|()| None)),
+                    Err(TryRecvError::Empty) => thread::park_timeout(LOOK_INTERVAL),
+                    Err(TryRecvError::Disconnected) => return,
                 }
             }
-        })?;
-        Ok(steps)
+        };
+        let thread = spawn_thread("records", work)?.thread().clone();
+        storage.guard.wake(&thread);
+        Ok(Steps { sender, thread })
     }
 
     fn take(&mut self, storage: &Storage, step: StorageStep) -> Result<(), Problem> {
@@ -121,7 +139,14 @@ impl RecordKeeper {
                 self.evicted = lists;
                 Ok(())
             }
-            step => unreachable!("a file has no lock, and so is never asked to {step:?}"),
+            StorageStep::Unlock => {
+                // A snapshot that is being copied would take in the next target's writes.
+                if !storage.snapshot.is_active() {
+                    let_in_others(&storage.data);
+                }
+                Ok(())
+            }
+            step => unreachable!("a file has one target, and so is never asked to {step:?}"),
         }
     }
 }

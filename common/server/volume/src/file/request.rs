@@ -119,7 +119,7 @@ impl FileRequest {
         let why = match self.capacity {
             Some(capacity) if capacity > size => format!(
                 "it has {size} bytes, not the capacity of {capacity}, and is never resized when it \
-                 is opened; lower --capacity, or grow it with `truncate`"
+                 is opened; lower the capacity, or grow the file with `truncate`"
             ),
             _ if size == 0 || !size.is_multiple_of(block_size) => {
                 let whole = size.max(1).checked_next_multiple_of(block_size).unwrap_or(block_size);

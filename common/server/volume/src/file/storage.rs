@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use rustix::fs::{FallocateFlags, fallocate};
@@ -42,6 +43,8 @@ pub struct Storage {
     pub guard: Guard,
     /// A device's links come and go, and a scratch file has no name on purpose.
     pub whereabouts: Option<Whereabouts>,
+    /// How often the file has not been found there.
+    pub misses: AtomicU64,
     pub snapshot: CopyBeforeWrite,
     pub errors: ErrorLog,
 }
@@ -50,7 +53,7 @@ impl Storage {
     pub fn new(file: BackingFile, sync_file: SyncFile, marks: Marks) -> io::Result<Self> {
         let BackingFile { data, sync, path, guard, is_device, .. } = file;
         let is_named = !is_device && data.metadata()?.nlink() > 0;
-        let (lost, spoiled, snapshot, errors) = Default::default();
+        let (lost, spoiled, misses, snapshot, errors) = Default::default();
         Ok(Self {
             data,
             sync: (sync, sync_file),
@@ -61,6 +64,7 @@ impl Storage {
             marks,
             guard,
             whereabouts: is_named.then(|| Whereabouts::new(&path)).transpose()?,
+            misses,
             snapshot,
             errors,
         })
@@ -80,6 +84,9 @@ impl Storage {
     /// Whether what has been synced is where its user will look for it.
     pub fn confirm(&self) -> Status {
         let is_found = self.whereabouts.as_ref().is_none_or(|place| place.look(&self.sync.0));
+        if !is_found {
+            self.misses.fetch_add(1, SeqCst);
+        }
         if self.check_contents().is_ok() && is_found { Status::OK } else { Status::IO_ERROR }
     }
 

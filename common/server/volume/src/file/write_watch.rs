@@ -16,6 +16,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::Thread;
 use std::time::Instant;
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
@@ -55,6 +56,7 @@ struct WatchedFile {
     blocks: u64,
     /// When it was last opened, unless it has been closed since, and its changes after that.
     run: Option<(Instant, u64)>,
+    inspector: Option<Thread>,
 }
 
 /// Opens a file for writing by a name that is gone at once.
@@ -105,6 +107,7 @@ impl WriteWatch {
             bytes,
             blocks: metadata.blocks(),
             run: None,
+            inspector: None,
         });
         Ok(Self { has_seen_writes })
     }
@@ -123,6 +126,13 @@ impl WriteWatch {
     pub fn grow(&self, bytes: u64) {
         for watched in watcher().files.iter_mut().filter(|watched| self.is_for(watched)) {
             watched.served_bytes = bytes;
+        }
+    }
+
+    /// Unparks this thread at each change. The watcher's own must not wait for any one disk.
+    pub fn wake(&self, inspector: &Thread) {
+        for watched in watcher().files.iter_mut().filter(|watched| self.is_for(watched)) {
+            watched.inspector = Some(inspector.clone());
         }
     }
 
@@ -174,6 +184,9 @@ impl Watcher {
             for watched in self.files.iter_mut().filter(|watched| watched.watch == event.wd()) {
                 if watched.shows_writes(event.events()) {
                     watched.has_seen_writes.store(true, SeqCst);
+                }
+                if event.events().intersects(ReadFlags::MODIFY | ReadFlags::CLOSE_WRITE) {
+                    watched.inspector.iter().for_each(Thread::unpark);
                 }
             }
         }
