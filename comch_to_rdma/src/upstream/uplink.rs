@@ -299,14 +299,14 @@ impl Offer {
         let require = |needed| features.require(needed, Role::Target).map_err(Disconnect::Outdated);
         require(Features::REQUIRED)?;
         let fabric = choose(&terms.fabrics, offers, site == terms.site)?;
-        let network_fabric = choose(&terms.fabrics, offers, false).ok();
-        let mut route = link.route();
-        if link.key().is_some()
-            && network_fabric.as_ref().is_some_and(|fabric| fabric.transport() == Transport::Tcp)
-        {
-            require(terms.secrecy.needs())?;
-            route.encrypts = features.encrypts();
-        }
+        let check = |fabric: &Arc<dyn RelayFabric>| match (link.key(), fabric.transport()) {
+            (Some(_), Transport::Tcp) => require(terms.secrecy.needs()),
+            _ => Ok(()),
+        };
+        check(&fabric)?;
+        let network_fabric =
+            choose(&terms.fabrics, offers, false).ok().filter(|fabric| check(fabric).is_ok());
+        let route = Route { encrypts: link.key().is_some() && features.encrypts(), ..link.route() };
         Ok(Self { fabric, network_fabric, route, features })
     }
 

@@ -11,7 +11,7 @@ fn tool(servers: &Deployment, flags: &str) -> Ended {
 }
 
 #[test]
-fn nothing_that_stores_data_writes_a_scratch_volume() {
+fn nothing_that_stores_data_uses_a_scratch_volume() {
     let (servers, folder) = (Deployment::new(Wire::Shm), zcstore_harness::tempdir().unwrap());
     let path = |name| format!("{}/{name}", folder.path().display());
     fs::write(path("data"), [1; 4096]).unwrap();
@@ -20,6 +20,7 @@ fn nothing_that_stores_data_writes_a_scratch_volume() {
         format!("put {} --shared", path("data")),
         format!("put {} --take-over", path("data")),
         format!("nbd --socket {} --state {}", path("nbd"), path("nbd.state")),
+        format!("nbd --read-only --socket {} --state {}", path("nbd"), path("nbd.state")),
         format!("vhost --socket {} --state {}", path("vhost"), path("vhost.state")),
     ] {
         tool(&servers, &flags).exited(1).logged("scratch volume").logged("--memory SIZE");
@@ -31,7 +32,7 @@ fn nothing_that_stores_data_writes_a_scratch_volume() {
     options.channel = servers.channel.clone();
     assert_eq!(Connection::open(&options).err().unwrap().cause(), Cause::Denied);
 
-    // None has left a claim behind, and anybody may read.
+    // None has left a claim behind, and a program may read.
     servers.benchmark("--operation write --run-limit-operation-count 10");
     options.access = Access::ReadOnly;
     assert!(Connection::open(&options).unwrap().geometry().scratch);

@@ -32,6 +32,13 @@ pub struct ExportedDisk {
 impl ExportedDisk {
     pub fn open(options: &DiskOptions, state: State, health: &HealthPage) -> anyhow::Result<Self> {
         let disk = Arc::new(Disk::open_with_state(options, state.file).map_err(blame_flags)?);
+        // The target refuses only writers, and a backup of it would be of nothing.
+        if disk.geometry().scratch {
+            Disk::clone(&disk).close()?;
+            bail!(
+                "the target has only a scratch volume; start it with --backing-file FILE or --memory SIZE"
+            );
+        }
         health.show(&disk);
         Ok(Self { disk, access: options.connection.access, state_path: state.path })
     }
