@@ -22,6 +22,7 @@ use crate::load::{Loader, Occasion, Planned, Supplier};
 
 const FENCE_POLL: Duration = Duration::from_millis(2);
 
+#[derive(Clone)]
 pub struct TargetAdmin {
     target: Handle<Target>,
     supplier: Arc<Supplier>,

@@ -207,7 +207,7 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     let mut target = Target::new(settings, io, flags.admin.stop_on_signal()?, SystemClock.now())?;
     let timeout = flags.common.control_timeout;
     let admin = TargetAdmin::start(target.handle(), loader, fabrics, timeout)?;
-    let admin_socket = admin_socket.map(|it| it.serve(admin, meters)).transpose()?;
+    let admin_socket = admin_socket.map(|it| it.serve(admin.clone(), meters)).transpose()?;
     say_ready(format_args!("listening on {address}"));
     target.run_until_asked_to_stop(&SystemClock);
     // A frozen file system can keep this process from ending, and its successor needs these.

@@ -8,7 +8,8 @@ use zcstore_harness::{
     Deployment, FREE_PORT, Process, Programs, any_cpu, file_flag, unique_channel, wait_for,
 };
 
-const LOAD: &str = "--operation write --validate-writes --pattern random --output-format json";
+const LOAD: &str =
+    "--operation write --validate-writes --allow-overwrite --pattern random --output-format json";
 
 /// Has the double abort if a map is destroyed before its imports.
 const ORDERLY: Option<(&str, &str)> = Some(("DOCA_DOUBLE_ORDERLY", "1"));

@@ -135,7 +135,12 @@ impl Schedule {
                 return Ok(Some(same.clone()));
             }
             match self.divide(demand.config, model, users, parallel, earlier.map(Arc::as_ref)) {
-                Err(unmet) if is_measured && measurements < MEASUREMENTS => {
+                // Measuring at every retry would load the device for as long as the SLO stands.
+                Err(unmet)
+                    if is_measured
+                        && measurements < MEASUREMENTS
+                        && demand.occasion != Occasion::Recovery =>
+                {
                     log::info!(
                         "{unmet}. Measuring again, in case the machine was busy; --calibrate avoids that"
                     );

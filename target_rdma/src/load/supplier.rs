@@ -28,19 +28,21 @@ pub struct Supplier {
 }
 
 impl Supplier {
-    /// Starts the thread that keeps trying the unavailable volumes and keys.
+    /// Starts the thread that keeps trying the unavailable volumes and keys. It ends once the result
+    /// has been dropped, so that the devices are closed before the process exits.
     pub fn start(
         target: Handle<Target>,
         loader: Loader,
         fabrics: Vec<Arc<dyn TargetFabric>>,
     ) -> io::Result<Arc<Self>> {
         let supplier = Arc::new(Self { target, loader: loader.into(), fabrics });
-        let own = supplier.clone();
+        let own = Arc::downgrade(&supplier);
         spawn_thread("recovery", move || {
             let mut took = Duration::ZERO;
             loop {
                 thread::sleep((4 * took).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
-                took = own.try_again();
+                let Some(supplier) = own.upgrade() else { return };
+                took = supplier.try_again();
             }
         })?;
         Ok(supplier)

@@ -17,7 +17,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Some((&[a, b, c, d, cuts @ ..], edits)) = bytes.split_first_chunk::<8>() else { return };
     let content = Vec::from_iter((0..4 * LONGEST as u32).map(|index: u32| (index % 251) as u8));
     let mut rest = &content[..];
-    let contents = [a, b, c, d].map(|root| rest.split_off(..1 + usize::from(root).pow(3) * (LONGEST - 1) / 255usize.pow(3)).unwrap());
+    let contents = [a, b, c, d].map(|root| {
+        rest.split_off(..1 + usize::from(root).pow(3) * (LONGEST - 1) / 255usize.pow(3)).unwrap()
+    });
     let records = seal_all(&mut Sealer::new(&SECRET, Role::Relay), &contents);
 
     let mut stream = records.concat();

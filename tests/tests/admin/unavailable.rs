@@ -150,7 +150,9 @@ fn a_reload_and_a_writer_find_out_at_once_what_has_been_done_to_a_file() {
 fn a_device_that_cannot_meet_an_slo_keeps_no_other_from_starting() {
     let greedy = "[[tenant]]\nname = 'cat'\nvolumes = ['disk']\n\
                   slo = { iops = 900000000, p95_latency_us = 1 }\n";
-    let servers = start(Site::calibrated(&format!("{CONFIG}{greedy}")));
+    let site = Site::calibrated(&format!("{CONFIG}{greedy}"));
+    fs::write(site.path("disk.img"), vec![0; 2 << 20]).unwrap();
+    let servers = start(site);
     assert_works(&mut servers.connect("ann", "db"));
     assert!(problem(&servers, "disk").unwrap().contains("cannot be met"));
     servers.reload(CONFIG).exited(0);
