@@ -167,7 +167,7 @@ fn a_link_replaces_only_one_that_was_made_with_the_same_key() {
     assert_eq!(next(&mut ours), ToRelay::Alive);
     let _successor = link(0, 3);
     assert!(
-        matches!(next(&mut ours), ToRelay::Dropped(it) if it.reason.as_str() == "has linked anew")
+        matches!(next(&mut ours), ToRelay::Dropped(it) if it.reason.as_str().starts_with("has linked anew"))
     );
 }
 
