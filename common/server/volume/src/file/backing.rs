@@ -182,20 +182,20 @@ impl BackingFile {
                 self.path.display()
             );
         };
-        let tripwire =
-            self.lay_tripwire(&metadata).inspect_err(|error| unguarded("truncation", error));
+        let tripwire = self.lay_tripwire().inspect_err(|error| unguarded("truncation", error));
         let watch = watch.inspect_err(|error| unguarded("writes", error));
         self.guard = Guard::new(bytes, tripwire.ok(), watch.ok());
         Ok(())
     }
 
-    fn lay_tripwire(&self, metadata: &Metadata) -> io::Result<Tripwire> {
+    fn lay_tripwire(&self) -> io::Result<Tripwire> {
         let page = host::page_bytes() as u64;
         let last = (self.guard.served() - 1) / page * page;
-        let is_hole = matches!(disk::next_data(&self.data, last), Ok(None));
+        let is_hole = || matches!(disk::next_data(&self.data, last), Ok(None));
+        let was_hole = is_hole();
         let tripwire = Tripwire::new(&self.sync, last)?;
-        // tmpfs fills a hole that is mapped.
-        if is_hole && !self.read_only && probe::is_in_memory(&self.data, metadata) {
+        // tmpfs fills a hole that is mapped, also under an overlay.
+        if was_hole && !self.read_only && !is_hole() {
             let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let _ = fallocate(&self.data, punch, last, page);
         }
