@@ -83,7 +83,8 @@ fn a_socket_in_use_is_not_taken_and_a_frozen_server_is_not_waited_for() {
 #[test]
 #[ignore = "needs root: tests/scripts/verbs"]
 fn as_root_only_the_servers_user_and_root_are_admitted() {
-    let (public, servers) = (Public::new(), Deployment::new(Wire::Tcp));
+    let (public, servers) =
+        (Public::new(), Deployment::with_flags(Wire::Tcp, "--capacity 1M --no-auth", ""));
     let socket = format!("{}/admin", public.path().display());
     let flags = format!(
         "--storage-server {} --command-channel-name {}-2 --admin-socket {socket}",

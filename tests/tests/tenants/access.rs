@@ -62,7 +62,7 @@ fn without_tenants_the_default_one_has_every_volume() {
 #[ignore = "needs root: tests/scripts/verbs"]
 fn as_root_one_tenants_user_is_refused_on_anothers_channel() {
     let (site, public) = (Site::calibrated(NEIGHBOURS), Public::new());
-    let (_target, address) = site.target("");
+    let (_target, address) = site.target("--no-auth");
     let [ann, bob] = [unique_channel(), format!("{}/channel", public.path().display())];
     let tenants =
         format!("--tenant ann,user=5002,channel={ann} --tenant bob,group=700,channel={bob}");
