@@ -166,9 +166,9 @@ fn a_link_replaces_only_one_that_was_made_with_the_same_key() {
     ours.pipe.send(&ToTarget::Probe).unwrap();
     assert_eq!(next(&mut ours), ToRelay::Alive);
     let _successor = link(0, 3);
-    assert!(
-        matches!(next(&mut ours), ToRelay::Dropped(it) if it.reason.as_str().starts_with("has linked anew"))
-    );
+    let reason =
+        "has linked anew (if that keeps happening, it lists this target under two addresses)";
+    assert!(matches!(next(&mut ours), ToRelay::Dropped(it) if it.reason.as_str() == reason));
 }
 
 fn a_reload_fences_a_failed_connection_that_its_relay_never_closes(wire: Wire) {
