@@ -8,8 +8,8 @@ use zcstore_admin::{
 };
 use zcstore_cli::Usage;
 use zcstore_control::Handle;
+use zcstore_relay::Relay;
 
-use crate::Relay;
 use crate::load::{Loader, RelayConfig};
 
 pub struct RelayAdmin {

@@ -6,11 +6,8 @@ use std::sync::Arc;
 use anyhow::{anyhow, ensure};
 use zcstore_cli::{CommonFlags, RdmaFlags, Usage};
 use zcstore_os::outwait_predecessor;
-use zcstore_protocol::control::Transport;
-use zcstore_transport::shm::{Shm, SocketListener};
-use zcstore_transport::tcp::TcpRelay;
-use zcstore_transport::verbs::VerbsRelay;
-use zcstore_transport::{ChannelListener, RelayFabric, WriteMode};
+use zcstore_transport::shm::SocketListener;
+use zcstore_transport::{ChannelListener, RelayFabric, WriteMode, open_fabrics};
 
 use crate::tenants::Tenant;
 
@@ -44,13 +41,7 @@ pub fn open(
             ));
         }
     }
-    let fabrics: Vec<Arc<dyn RelayFabric>> = match (rdma.open(common)?, common.fabric.named()) {
-        (Some(nic), _) => vec![Arc::new(VerbsRelay::new(nic, mode)?)],
-        (None, Some(Transport::Shm)) => vec![Arc::new(Shm)],
-        (None, Some(Transport::Tcp)) => vec![Arc::new(TcpRelay(mode))],
-        (None, _) => vec![Arc::new(Shm), Arc::new(TcpRelay(mode))],
-    };
-    Ok((ChannelKind::Socket, fabrics))
+    Ok((ChannelKind::Socket, open_fabrics(rdma.fabric(&common.fabric)?, mode, &common.cpus())?))
 }
 
 impl ChannelKind {

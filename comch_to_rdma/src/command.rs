@@ -3,17 +3,16 @@
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{CommandFactory, Parser};
 use zcstore_admin::AdminFlags;
 use zcstore_cli::{
-    CommonFlags, Invocation, MetricsFlags, RdmaFlags, SecrecyFlag, notify_ready_after,
-    prepare_for_writeback, run_program, say_ready, stats,
+    CommonFlags, Invocation, MetricsFlags, RdmaFlags, SecrecyFlag, WriteModeFlag,
+    notify_ready_after, prepare_for_writeback, run_program, say_ready, stats,
 };
 use zcstore_os::{Clock, SystemClock, host};
 use zcstore_protocol::control::{Role, Transport};
 use zcstore_protocol::{Incarnation, RelayId};
-use zcstore_transport::WriteMode;
+use zcstore_relay::{Io, Relay, Settings};
 use zcstore_transport::link::our_site;
 use zcstore_worker::Workers;
 
@@ -21,7 +20,6 @@ use crate::admin::RelayAdmin;
 use crate::load::{Loader, RelayConfig};
 use crate::targets::TargetFlags;
 use crate::tenants::TenantFlags;
-use crate::{Io, Relay, Settings};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -60,14 +58,8 @@ struct Flags {
     #[command(flatten)]
     metrics: MetricsFlags,
 
-    /// How a write's data reaches the target: sent with the request (push), fetched by the target
-    /// (pull), or whichever is faster (auto)
-    ///
-    /// A pushed write saves a round trip, but costs a copy at the target. With auto on verbs, the
-    /// relay times both ways on each queue as it runs, and uses the faster. With auto on tcp, it
-    /// pushes short writes. The shm transport ignores this flag, and doca cannot push.
-    #[arg(long, value_name = "MODE", default_value = "auto", value_parser = write_mode())]
-    write_mode: WriteMode,
+    #[command(flatten)]
+    write_mode: WriteModeFlag,
 
     /// Exit after serving one client
     #[arg(long)]
@@ -106,7 +98,7 @@ fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     zcstore_os::share_heap_if_limited();
     prepare_for_writeback();
     let admin_socket = admin.open()?;
-    let (kind, fabrics) = crate::backends::open(write_mode, &common, &rdma)?;
+    let (kind, fabrics) = crate::backends::open(write_mode.write_mode, &common, &rdma)?;
     let mut loader = Loader::new(kind, common.control_timeout);
     let (channels, _) = loader.load(&config)?;
     let (stop, meters) = (admin.stop_on_signal()?, metrics.serve(Role::Relay)?);
@@ -142,12 +134,4 @@ fn run(flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     })?;
     stats::ServerBlock { stats: &workers, cpus: &common.cpus(), release: invocation.release }.say();
     Ok(())
-}
-
-fn write_mode() -> impl TypedValueParser<Value = WriteMode> {
-    PossibleValuesParser::new(["auto", "pull", "push"]).map(|name| match name.as_str() {
-        "pull" => WriteMode::Pull,
-        "push" => WriteMode::Push,
-        _ => WriteMode::Auto,
-    })
 }

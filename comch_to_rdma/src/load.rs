@@ -6,12 +6,12 @@ use std::time::Duration;
 use zcstore_admin::Description;
 use zcstore_cli::{Release, Usage, read_key};
 use zcstore_protocol::control::{Text, shown_name};
-use zcstore_transport::link::{Key, TcpDialer};
+use zcstore_relay::{Channel, ChannelId, Channels, TargetDialers};
+use zcstore_transport::link::Key;
 
 use crate::backends::ChannelKind;
 use crate::targets::TargetFlags;
 use crate::tenants::{Tenant, TenantFlags};
-use crate::{Channel, ChannelId, Channels, TargetDialers};
 
 /// Targets and tenants that have been checked.
 pub struct RelayConfig {
@@ -132,16 +132,9 @@ impl Loader {
             };
             all.channels.insert(channel_id(tenant), channel);
         }
-        let keys: BTreeMap<_, _> =
-            config.tenants.iter().map(|(_, key)| (key.as_ref().map(Key::name), key)).collect();
-        for address in &config.targets {
-            let dialer = |key: &Option<Key>| {
-                Box::new(TcpDialer::new(address.clone(), self.dial_timeout).with_key(key.clone()))
-                    as _
-            };
-            let dialers = keys.iter().map(|(&name, key)| (name, dialer(key))).collect();
-            all.targets.push(TargetDialers { address: address.clone(), dialers });
-        }
+        let keys = || config.tenants.iter().map(|(_, key)| key.as_ref());
+        let dialers = |address: &String| TargetDialers::by_tcp(address, keys(), self.dial_timeout);
+        all.targets = config.targets.iter().map(dialers).collect();
         Ok((all, changes))
     }
 }

@@ -138,8 +138,7 @@ fn connect(flags: &Flags) -> anyhow::Result<Connection> {
     if wants_doca && !cfg!(feature = "doca") {
         bail!(Usage::new(NO_DOCA));
     }
-    let mut options =
-        flags.client.options(flags.common.fabric.device.as_deref(), flags.common.control_timeout);
+    let mut options = flags.client.options(&flags.common.fabric, flags.common.control_timeout)?;
     options.allow_scratch = true;
     if flags.read_percent() == 100 {
         options.access = Access::ReadOnly;

@@ -4,12 +4,12 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
-use comch_to_rdma::Relay;
 use target_rdma::{Catalog, ServedVolume, Target};
 use zcstore_client::{Access, Connection, Disk, DiskOptions, Error, Options};
 use zcstore_control::Handle;
 use zcstore_os::{Clock, Event, SystemClock, host};
 use zcstore_protocol::{Incarnation, RelayId};
+use zcstore_relay::Relay;
 use zcstore_transport::link::{TcpDialer, TcpLinks, our_site};
 use zcstore_transport::shm::{Shm, SocketChannel, SocketListener};
 use zcstore_transport::tcp::TcpRelay;
@@ -90,8 +90,9 @@ impl Backend {
 
     /// An awkward NIC allows one RDMA READ at a time.
     fn nic(self) -> Nic {
-        let (device, read_depth) = (self.wire.device(), self.awkward.then_some(1));
-        Nic::open(verbs::Options { device, read_depth, ..Default::default() }, &[]).unwrap()
+        let mut options = verbs::Options::default();
+        (options.device, options.read_depth) = (self.wire.device(), self.awkward.then_some(1));
+        Nic::open(options, &[]).unwrap()
     }
 }
 
@@ -315,8 +316,8 @@ fn run_relay(backend: Backend, name: &str, target: String, stop: Stop, ready: mp
         (channel, fabric) = (Box::new(Awkward(channel)), Arc::new(AwkwardFabric(fabric)));
     }
     let dialer = Box::new(TcpDialer::new(target, PATIENCE));
-    let io = comch_to_rdma::Io::single(channel, vec![dialer], fabric);
-    let settings = comch_to_rdma::Settings {
+    let io = zcstore_relay::Io::single(channel, vec![dialer], fabric);
+    let settings = zcstore_relay::Settings {
         secrecy: Default::default(),
         relay: RelayId(host::random().unwrap()),
         incarnation: Incarnation(host::random().unwrap()),

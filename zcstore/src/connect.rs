@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use clap::Args;
-use zcstore_cli::{LogFlag, units};
+use zcstore_cli::{LogFlag, TransportFlags, Usage, units};
 use zcstore_client::{Access, DiskOptions, Options};
 use zcstore_client_flags::ClientFlags;
 
@@ -12,10 +12,8 @@ pub struct ConnectFlags {
     #[command(flatten)]
     client: ClientFlags,
 
-    /// If the relay runs on a BlueField, this host's BlueField device, through which to reach the
-    /// relay with DOCA Comch
-    #[arg(short, long)]
-    pub device: Option<String>,
+    #[command(flatten)]
+    pub fabric: TransportFlags,
 
     /// How long to wait for the relay to appear, and for each step of connection set-up and
     /// teardown
@@ -28,9 +26,9 @@ pub struct ConnectFlags {
 
 impl ConnectFlags {
     /// Starts the log, and returns the library's options.
-    pub fn start(&self) -> Options {
+    pub fn start(&self) -> Result<Options, Usage> {
         self.log.start();
-        self.client.options(self.device.as_deref(), self.control_timeout)
+        self.client.options(&self.fabric, self.control_timeout)
     }
 }
 
@@ -48,11 +46,11 @@ pub struct DiskFlags {
 
 impl DiskFlags {
     /// Starts the log, and returns the library's options.
-    pub fn start(&self, access: Access) -> DiskOptions {
+    pub fn start(&self, access: Access) -> Result<DiskOptions, Usage> {
         let mut options = DiskOptions::default();
-        options.connection = self.connect.start();
+        options.connection = self.connect.start()?;
         options.connection.access = access;
         options.reconnect_timeout = self.reconnect_timeout.unwrap_or(options.reconnect_timeout);
-        options
+        Ok(options)
     }
 }

@@ -108,7 +108,9 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
             Transport::Shm => try_shm().err().iter().map(ToString::to_string).collect(),
             Transport::Tcp => try_tcp().err().iter().map(ToString::to_string).collect(),
             Transport::Verbs => verbs_obstacles(&inventory, flags),
-            Transport::Doca => Vec::from_iter(doca::obstacle(flags.connect.device.as_deref())),
+            Transport::Doca => {
+                Vec::from_iter(doca::obstacle(flags.connect.fabric.device.as_deref()))
+            }
         };
         writeln!(
             report,
@@ -147,7 +149,7 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
 
     if flags.test {
         let settings = acceptance::Settings {
-            connection: flags.connect.start(),
+            connection: flags.connect.start()?,
             may_overwrite: flags.allow_overwrite,
             region_bytes: flags.capacity,
         };
@@ -173,7 +175,7 @@ fn try_tcp() -> io::Result<()> {
 /// Everything that is wrong at once, so that it takes one round of fixing.
 fn verbs_obstacles(inventory: &Inventory, flags: &Flags) -> Vec<String> {
     let mut obstacles = Vec::from_iter(Device::check_library().err().map(|it| it.to_string()));
-    let wanted = flags.connect.device.as_deref();
+    let wanted = flags.connect.fabric.device.as_deref();
     let port =
         inventory.find(wanted).and_then(|entry| Ok((entry.port(None, wanted)?.number, entry)));
     match port {

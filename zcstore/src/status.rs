@@ -50,7 +50,7 @@ pub struct Flags {
 }
 
 pub fn run(flags: &Flags) -> anyhow::Result<()> {
-    let options = flags.connect.start();
+    let options = flags.connect.start()?;
     let monitor = Monitor::open(&options).map_err(blame_flags)?;
     let (start, before) = (Instant::now(), monitor.volumes()?);
     std::thread::sleep(flags.interval);

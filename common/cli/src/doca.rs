@@ -21,7 +21,7 @@ impl RdmaFlags {
         };
         let does_both =
             self.rdma_device.is_none() && comch.info().lacks(DeviceRole::RelayRdma).is_empty();
-        let rdma = match self.device(common) {
+        let rdma = match self.device(&common.fabric) {
             Some(wanted) if !does_both => {
                 Device::open(wanted, DeviceRole::RelayRdma).context("cannot use doca")?
             }
@@ -40,7 +40,7 @@ impl RdmaFlags {
     ) -> anyhow::Result<Option<(Arc<Device>, RdmaSettings)>> {
         let is_named = common.fabric.named() == Some(Transport::Doca);
         let wanted = match role {
-            DeviceRole::Rdma => self.device(common),
+            DeviceRole::Rdma => self.device(&common.fabric),
             _ => common.fabric.device.as_ref(),
         };
         let wanted = match (wanted, common.fabric.named()) {

@@ -24,6 +24,7 @@ mod strangers;
 mod text_file;
 pub mod units;
 mod version;
+mod write_mode;
 
 pub use flags::{
     ChannelFlag, CommonFlags, CpuList, LogFlag, OutputFormat, TransportFlags, transport_name,
@@ -43,3 +44,4 @@ pub use state_folder::usual_state_folder;
 pub use strangers::check_place;
 pub use text_file::read_text;
 pub use version::{VERSION, VERSION_LINE};
+pub use write_mode::WriteModeFlag;

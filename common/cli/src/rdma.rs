@@ -1,12 +1,13 @@
 //! The flags with which relay and target choose and tune an RDMA device.
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use clap::{Args, value_parser};
 use zcstore_protocol::control::Transport;
+use zcstore_transport::Fabric;
 use zcstore_transport::verbs::{Nic, Options};
 use zcstore_verbs::Mtu;
 
-use crate::{CommonFlags, Usage, units};
+use crate::{CommonFlags, TransportFlags, Usage, units};
 
 /// Why `doca` cannot be used in a build without that feature.
 pub const NO_DOCA: &str = "this build has no DOCA back end, which --transport doca and --representor \
@@ -51,42 +52,45 @@ pub struct RdmaFlags {
 impl RdmaFlags {
     /// Refuses flags that contradict each other, without opening a device.
     pub fn check(&self, common: &CommonFlags) -> anyhow::Result<()> {
-        self.means_verbs(common).map(drop)
+        if cfg!(feature = "doca") && common.fabric.named() == Some(Transport::Doca) {
+            return Ok(());
+        }
+        Ok(self.fabric(&common.fabric).map(drop)?)
     }
 
     /// The one that is named for RDMA, if any.
-    pub(crate) fn device<'a>(&'a self, common: &'a CommonFlags) -> Option<&'a String> {
-        self.rdma_device.as_ref().or(common.fabric.device.as_ref())
+    pub(crate) fn device<'a>(&'a self, flags: &'a TransportFlags) -> Option<&'a String> {
+        self.rdma_device.as_ref().or(flags.device.as_ref())
     }
 
-    fn means_verbs(&self, common: &CommonFlags) -> anyhow::Result<bool> {
-        match (common.fabric.named(), self.device(common)) {
-            (Some(Transport::Doca), _) if cfg!(feature = "doca") => Ok(false),
-            (Some(Transport::Doca), _) => bail!(Usage::new(NO_DOCA)),
-            (Some(Transport::Verbs), _) | (None, Some(_)) => Ok(true),
-            (Some(transport), Some(device)) => bail!(Usage::new(format!(
+    /// What the flags mean, once `doca` has been ruled out.
+    pub fn fabric(&self, flags: &TransportFlags) -> Result<Fabric, Usage> {
+        match (flags.named(), self.device(flags)) {
+            (Some(Transport::Doca), _) => Err(Usage::new(NO_DOCA)),
+            (Some(Transport::Verbs), device) | (None, device @ Some(_)) => {
+                let mut options = Options::default();
+                (options.device, options.port) = (device.cloned(), self.ib_port);
+                (options.gid_index, options.pkey) = (self.gid_index, self.pkey);
+                options.mtu = self.mtu;
+                options.traffic_class = self.traffic_class.unwrap_or(0);
+                options.service_level = self.service_level.unwrap_or(0);
+                Ok(Fabric::Verbs(options))
+            }
+            (Some(transport), Some(device)) => Err(Usage::new(format!(
                 "--transport {transport} would not use the device {device}; leave one of them out"
             ))),
-            (_, None) if *self == Self::default() => Ok(false),
-            (_, None) => bail!(Usage::new("the RDMA options need --device, or --transport verbs")),
+            (_, None) if *self != Self::default() => {
+                Err(Usage::new("the RDMA options need --device, or --transport verbs"))
+            }
+            (Some(Transport::Shm), None) => Ok(Fabric::Shm),
+            (Some(Transport::Tcp), None) => Ok(Fabric::Tcp),
+            (None, None) => Ok(Fabric::Auto),
         }
     }
 
     /// Opens the device, if the flags mean `verbs`.
     pub fn open(&self, common: &CommonFlags) -> anyhow::Result<Option<Nic>> {
-        if !self.means_verbs(common)? {
-            return Ok(None);
-        }
-        let options = Options {
-            device: self.device(common).cloned(),
-            port: self.ib_port,
-            gid_index: self.gid_index,
-            pkey: self.pkey,
-            mtu: self.mtu,
-            traffic_class: self.traffic_class.unwrap_or(0),
-            service_level: self.service_level.unwrap_or(0),
-            read_depth: None,
-        };
+        let Fabric::Verbs(options) = self.fabric(&common.fabric)? else { return Ok(None) };
         Nic::open(options, &common.cpus()).map(Some).context("cannot use verbs")
     }
 }

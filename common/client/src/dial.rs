@@ -1,9 +1,11 @@
 //! Choosing the kind of channel, and waiting for the relay to appear on it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use zcstore_os::UserId;
 use zcstore_protocol::control::Role;
+use zcstore_relay::PrivateRelay;
 use zcstore_transport::shm::{ChannelName, SocketChannel};
 use zcstore_transport::{self as transport, InitiatorChannel};
 
@@ -27,6 +29,21 @@ pub struct Dialer {
 
 impl Dialer {
     pub fn new(options: &Options) -> Result<Self, Error> {
+        Self::sharing(options, &mut None)
+    }
+
+    /// The same. A direct client's dialers that are given the same `relay` share their links.
+    pub fn sharing(
+        options: &Options,
+        relay: &mut Option<Arc<PrivateRelay>>,
+    ) -> Result<Self, Error> {
+        if let Some(direct) = &options.direct {
+            let relay = match relay {
+                Some(relay) => relay.clone(),
+                None => relay.insert(direct.start_relay(options.control_timeout)?.into()).clone(),
+            };
+            return Ok(Self::with(options, Box::new(move |_| relay.connect().map(Some))));
+        }
         let name: ChannelName = options.channel.parse().map_err(Error::Invalid)?;
         let relay_user =
             options.relay_user.as_deref().map(str::parse).transpose().map_err(Error::Invalid)?;

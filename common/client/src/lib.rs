@@ -1,4 +1,4 @@
-//! Reads and writes a zcstore volume through a relay's channel, without copying.
+//! Reads and writes a zcstore volume without copying, through a relay or [directly](Direct).
 //!
 //! Open a [`Connection`], [lend](Connection::lend) it [`Buffer`]s, and open a [`Queue`] on each
 //! thread that does I/O. Submitting a [`Request`] moves its buffer into the queue and the
@@ -48,6 +48,7 @@
 mod blocking;
 mod connection;
 mod dial;
+mod direct;
 mod disk;
 mod disk_file;
 mod error;
@@ -64,6 +65,7 @@ mod volume;
 mod writers;
 
 pub use connection::Connection;
+pub use direct::Direct;
 pub use disk::{
     Disk, DiskOptions, DiskOutages, DiskQueue, DiskStatus, LentFile, Memo, Segment, SegmentRequest,
     StateFile,
@@ -78,6 +80,9 @@ pub use request::{Buffer, Completion, Rejected, Request};
 pub use volume::Volume;
 pub use writers::{Revision, Writers};
 pub use zcstore_protocol::control::Cause;
+pub use zcstore_transport::link::{Key, KeyError};
+pub use zcstore_transport::verbs::{Mtu, Options as RdmaOptions};
+pub use zcstore_transport::{Fabric, WriteMode};
 
 /// The most requests that a queue can have in flight.
 pub const MAX_DEPTH: usize = zcstore_protocol::limits::MAX_DEPTH as usize;

@@ -113,6 +113,11 @@ pub struct VolumeStatus {
 impl Monitor {
     /// Connects. [`Options::access`] is ignored.
     pub fn open(options: &Options) -> Result<Self, Error> {
+        let mut relay = None;
+        let mut observe = |options: &Options, access| {
+            let dialer = Dialer::sharing(options, &mut relay)?;
+            Connection::start(options, Purpose::Monitor(access), dialer)
+        };
         let first = observe(options, Access::Observe)?;
         let (mut targets, mut observers) = (list_targets(&first)?, Vec::new());
         if targets.len() > 1 {
@@ -167,10 +172,6 @@ impl Monitor {
         }
         Ok(volumes)
     }
-}
-
-fn observe(options: &Options, access: Access) -> Result<Connection, Error> {
-    Connection::start(options, Purpose::Monitor(access), Dialer::new(options)?)
 }
 
 fn list_targets(observer: &Connection) -> Result<Vec<TargetStatus>, Error> {

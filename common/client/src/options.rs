@@ -5,6 +5,8 @@ use std::time::Duration;
 use zcstore_protocol::control::{self, ClientId};
 use zcstore_transport::shm::ChannelName;
 
+use crate::Direct;
+
 /// Whether a connection writes, and whether others may.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -33,6 +35,8 @@ impl Access {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
+    /// Connect to these targets, with no relay. `channel`, `device` and `relay_user` then do not apply.
+    pub direct: Option<Direct>,
     /// The relay's channel: a name, or the path of a socket if it has a `/`.
     pub channel: String,
     /// A BlueField's host function, by PCI address, name or interface. The channel is then DOCA
@@ -58,6 +62,7 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
+            direct: None,
             channel: ChannelName::DEFAULT.into(),
             device: None,
             relay_user: None,

@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod backlog;
+mod choice;
 #[cfg(feature = "doca")]
 pub mod doca;
 mod downstream;
@@ -24,6 +25,7 @@ pub mod verbs;
 mod wire;
 
 pub use backlog::Backlog;
+pub use choice::{Fabric, open_fabrics};
 pub use downstream::Downstream;
 pub use error::{Error, Result};
 pub use first_fit::FirstFit;
@@ -32,7 +34,9 @@ pub use registrations::VolumeRegistration;
 pub use seam::channel::{ChannelListener, Deferred, InitiatorChannel, RelayChannel};
 pub use seam::control::{Dialer, Link, LinkListener, Messages, Pipe, Route};
 pub use seam::fabric::{RelayAttachment, RelayFabric, TargetAttachment, TargetFabric};
-pub use seam::queue::{Armed, Endpoint, Plan, Requester, Responder, TargetQueue, Transfer};
+pub use seam::queue::{
+    Armed, Endpoint, MovableQueue, Plan, Requester, Responder, TargetQueue, Transfer,
+};
 pub use seam::region::{FabricRegion, LentRegion};
 pub use upstream::{Probe, Upstream};
 use wire::{Message, RDMA_WINDOW_BYTES, read_blob};

@@ -12,8 +12,8 @@ use crate::{Armed, Backlog, Error, Requester, Result};
 const BATCH: usize = 256;
 
 /// The requesting end of an open queue, with its backlog and its watchdog.
-pub struct Upstream<R> {
-    end: Box<dyn Requester<R>>,
+pub struct Upstream<R, Q: ?Sized = dyn Requester<R>> {
+    end: Box<Q>,
     unsent: Backlog<R>,
     unanswered: usize,
     replies: Box<[Reply]>,
@@ -35,9 +35,9 @@ enum Probing {
     Answered,
 }
 
-impl<R> Upstream<R> {
+impl<R, Q: Requester<R> + ?Sized> Upstream<R, Q> {
     /// Wraps an open queue whose peer may be silent for `timeout`.
-    pub fn new(end: Box<dyn Requester<R>>, depth: Depth, timeout: Duration, now: Instant) -> Self {
+    pub fn new(end: Box<Q>, depth: Depth, timeout: Duration, now: Instant) -> Self {
         Self {
             end,
             unsent: Backlog::new(depth.get()),
@@ -51,13 +51,13 @@ impl<R> Upstream<R> {
     }
 
     /// The queue itself.
-    pub fn end(&self) -> &dyn Requester<R> {
-        &*self.end
+    pub fn end(&self) -> &Q {
+        &self.end
     }
 
     /// The queue itself, to open or close it.
-    pub fn end_mut(&mut self) -> &mut dyn Requester<R> {
-        &mut *self.end
+    pub fn end_mut(&mut self) -> &mut Q {
+        &mut self.end
     }
 
     /// Queues a request for [`Self::send`].
@@ -142,7 +142,7 @@ pub struct Probe {
 
 impl Probe {
     /// Ready when the peer's worker has answered.
-    pub fn poll<R>(&mut self, end: &mut dyn Requester<R>) -> Poll<Result<()>> {
+    pub fn poll<R>(&mut self, end: &mut (impl Requester<R> + ?Sized)) -> Poll<Result<()>> {
         self.sent = self.sent || end.probe()?;
         end.flush()?;
         end.progress()?;

@@ -281,6 +281,7 @@ impl Target {
     fn check_shutdown(&mut self) {
         match self.shutdown.poll(self.now) {
             Some(ShutdownStep::Begin(deadline)) => {
+                log::info!("shutting down");
                 self.reactor.set_deadline(Source::Shutdown, Some(deadline));
                 self.announce_leaving();
             }

@@ -4,10 +4,10 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
-use comch_to_rdma::Relay;
 use target_rdma::{Catalog, ServedVolume, Target};
 use zcstore_protocol::control::Site;
 use zcstore_protocol::{Incarnation, RelayId};
+use zcstore_relay::Relay;
 use zcstore_worker::{Stop, Workers};
 
 use crate::CONTROL_TIMEOUT;
@@ -40,7 +40,7 @@ impl Role {
         let site = Site { machine: [0; 16], user: 0 };
         let workers = Workers::Stepped(NonZeroUsize::new(WORKERS).unwrap());
         if let Process::Relay(index) = process {
-            let settings = comch_to_rdma::Settings {
+            let settings = zcstore_relay::Settings {
                 secrecy: Default::default(),
                 relay: relay_id(index),
                 incarnation,
@@ -49,7 +49,7 @@ impl Role {
                 control_timeout: CONTROL_TIMEOUT,
                 once: false,
             };
-            let io = comch_to_rdma::Io::single(
+            let io = zcstore_relay::Io::single(
                 Port::Channel(index).listen(),
                 (0..targets)
                     .map(|target| Box::new(TargetDialer { relay: index, target }) as _)

@@ -55,7 +55,7 @@ pub struct Flags {
 pub fn run(
     Flags { file: path, offset, length, allow_mixed, allow_scratch, in_place, disk }: &Flags,
 ) -> anyhow::Result<()> {
-    let options = disk.start(Access::ReadOnly);
+    let options = disk.start(Access::ReadOnly)?;
     let mut stillness = (!allow_mixed).then(|| Stillness::begin(&options)).transpose()?;
     let disk = Disk::open(&options).map_err(blame_flags)?;
     ensure!(

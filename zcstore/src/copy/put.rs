@@ -67,7 +67,7 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
         flags.unreadable()
     );
     let access = if flags.shared { Access::ReadWrite } else { Access::Exclusive };
-    let mut options = flags.disk.start(access);
+    let mut options = flags.disk.start(access)?;
     if flags.take_over {
         // A copy that will be refused must not cost the present writer its volume.
         let mut reader = options.clone();

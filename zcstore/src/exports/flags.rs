@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use zcstore_cli::{ListeningSocket, MetricsFlags, prepare_for_writeback};
+use zcstore_cli::{ListeningSocket, MetricsFlags, Usage, prepare_for_writeback};
 use zcstore_client::{Access, DiskOptions};
 
 use super::state::{State, StateFlag};
@@ -42,23 +42,23 @@ pub struct ExportFlags {
 
 impl ExportFlags {
     /// Starts the log, and returns the library's options.
-    pub fn start(&self) -> DiskOptions {
+    pub fn start(&self) -> Result<DiskOptions, Usage> {
         let access = match (self.read_only, self.shared) {
             (true, _) => Access::ReadOnly,
             (false, true) => Access::ReadWrite,
             (false, false) => Access::Exclusive,
         };
-        let mut options = self.disk.start(access);
+        let mut options = self.disk.start(access)?;
         options.take_over = self.take_over;
         prepare_for_writeback();
-        options
+        Ok(options)
     }
 
     /// The same for an export under a kernel, which takes an error far worse than a wait.
-    pub fn start_patient(&self) -> DiskOptions {
-        let mut options = self.start();
+    pub fn start_patient(&self) -> Result<DiskOptions, Usage> {
+        let mut options = self.start()?;
         options.reconnect_timeout = self.disk.reconnect_timeout.unwrap_or(Duration::MAX);
-        options
+        Ok(options)
     }
 }
 

@@ -64,7 +64,7 @@ cfg_if::cfg_if! { if #[cfg(not(target_os = "linux"))] {
     pub use memory::{Memory, Span};
     pub use pacer::Pacer;
     pub use packet::{Packet, PacketListener, PacketSocket, SocketName};
-    pub use poller::{Event, Poller, Waker, wait_for_any};
+    pub use poller::{Event, OwnedEvent, Poller, Waker, wait_for_any};
     pub use predecessor::outwait_predecessor;
     pub use region::{RegionAddress, Piece, Region};
     pub use rlimit::Headroom;

@@ -147,6 +147,12 @@ impl PacketSocket {
         connect().doing(format_args!("connect to {name}"))
     }
 
+    /// Two that are connected to each other.
+    pub fn pair() -> io::Result<[Self; 2]> {
+        let pair = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None);
+        Ok(<[_; 2]>::from(pair.doing("create a socket")?).map(Self))
+    }
+
     /// Who connected, or who listened.
     pub fn peer(&self) -> io::Result<Credentials> {
         Credentials::of(self.0.as_fd())

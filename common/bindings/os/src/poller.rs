@@ -18,17 +18,23 @@ const EVENTS_PER_CALL: usize = 256;
 pub struct Event<'a> {
     pub(crate) fd: BorrowedFd<'a>,
     on_space: bool,
+    awaits_space: bool,
 }
 
 impl<'a> Event<'a> {
     /// Signals when there is something to read.
     pub fn input(fd: &'a impl AsFd) -> Self {
-        Self { fd: fd.as_fd(), on_space: false }
+        Self { fd: fd.as_fd(), on_space: false, awaits_space: false }
     }
 
     /// Signals when there is something to read, and when a full socket can be written again.
     pub fn input_or_space(fd: &'a impl AsFd) -> Self {
-        Self { fd: fd.as_fd(), on_space: true }
+        Self { fd: fd.as_fd(), on_space: true, awaits_space: false }
+    }
+
+    /// Says whether the socket is full now. A [`Poller`] sees it drain anyway, but a wait has to know.
+    pub fn awaiting_space(self, awaits_space: bool) -> Self {
+        Self { awaits_space, ..self }
     }
 
     /// Sleeps until there is something to read, a signal arrives or `timeout` passes.
@@ -37,12 +43,41 @@ impl<'a> Event<'a> {
     }
 }
 
+/// An event that can outlast its owner.
+#[derive(Debug)]
+pub struct OwnedEvent {
+    fd: OwnedFd,
+    on_space: bool,
+    awaits_space: bool,
+}
+
+impl OwnedEvent {
+    /// Duplicates the descriptor.
+    pub fn new(Event { fd, on_space, awaits_space }: Event<'_>) -> io::Result<Self> {
+        let fd = fd.try_clone_to_owned().doing("duplicate a descriptor")?;
+        Ok(Self { fd, on_space, awaits_space })
+    }
+
+    /// Takes over what the original awaits now.
+    pub fn follow(&mut self, original: Event<'_>) {
+        self.awaits_space = original.awaits_space;
+    }
+
+    /// What to watch.
+    pub fn event(&self) -> Event<'_> {
+        Event { fd: self.fd.as_fd(), on_space: self.on_space, awaits_space: self.awaits_space }
+    }
+}
+
 /// As [`Event::wait`] for several. Returns which of them have something to read.
 pub fn wait_for_any<const N: usize>(
     events: [Event<'_>; N],
     timeout: Option<Duration>,
 ) -> [bool; N] {
-    let mut watched = events.map(|it| PollFd::from_borrowed_fd(it.fd, PollFlags::IN));
+    let mut watched = events.map(|event| {
+        let space = if event.awaits_space { PollFlags::OUT } else { PollFlags::empty() };
+        PollFd::from_borrowed_fd(event.fd, PollFlags::IN | space)
+    });
     // Waking early is always allowed, so an error needs no handling.
     let _ = poll(&mut watched, timeout.and_then(|it| Timespec::try_from(it).ok()).as_ref());
     watched.map(|it| !it.revents().is_empty())

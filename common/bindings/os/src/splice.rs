@@ -3,12 +3,12 @@
 //! The kernel reads those pages at any time until the peer has taken the bytes. So the peer gets
 //! what they hold then, which suits only a caller who knows when the peer has.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::fs::File;
 use std::io;
 use std::iter::once;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::rc::{Rc, Weak};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use rustix::io::Errno;
 use rustix::pipe::{self, PipeFlags, SpliceFlags};
@@ -19,35 +19,33 @@ use crate::vectored::with_vectors;
 /// The most that one call sends.
 const PIPE_BYTES: usize = 512 << 10;
 
-/// The pipe that page references pass through. It is empty between calls, so a thread needs one.
+/// Sends through a pipe that is empty between calls, so all of a thread's sockets can share one.
 #[derive(Debug)]
-pub struct Splicer {
+pub struct Splicer(Mutex<Pipe>);
+
+#[derive(Debug)]
+struct Pipe {
     inlet: OwnedFd,
     outlet: OwnedFd,
-    held_bytes: Cell<usize>,
+    held_bytes: usize,
     /// Takes what a full socket has left in the pipe.
     null: File,
 }
 
 impl Splicer {
-    /// This thread's, which lasts for as long as it has a user. `None` where the system forbids
-    /// splicing, as some containers do, or has no room for the pipe.
-    pub fn of_thread() -> Option<Rc<Self>> {
-        thread_local!(static SHARED: RefCell<Weak<Splicer>> = const { RefCell::new(Weak::new()) });
-        SHARED.with_borrow_mut(|shared| {
-            let splicer = shared.upgrade().or_else(|| Self::new().ok().map(Rc::new))?;
-            *shared = Rc::downgrade(&splicer);
-            Some(splicer)
-        })
+    /// `None` where the system forbids splicing, as some containers do, or has no room for the pipe.
+    pub fn create() -> Option<Arc<Self>> {
+        Pipe::new().ok().map(|pipe| Arc::new(Self(pipe.into())))
     }
 
-    fn new() -> io::Result<Self> {
-        let (outlet, inlet) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-        pipe::fcntl_setpipe_size(&inlet, PIPE_BYTES)?;
-        let null = File::options().write(true).open("/dev/null")?;
-        let splicer = Self { inlet, outlet, held_bytes: Cell::new(0), null };
-        splicer.fill(&[], once(Span::from(&mut [0][..])), 0)?;
-        splicer.discard().map(|()| splicer)
+    /// This thread's, which lasts for as long as it has a user.
+    pub fn of_thread() -> Option<Arc<Self>> {
+        thread_local!(static SHARED: RefCell<Weak<Splicer>> = const { RefCell::new(Weak::new()) });
+        SHARED.with_borrow_mut(|shared| {
+            let splicer = shared.upgrade().or_else(Self::create)?;
+            *shared = Arc::downgrade(&splicer);
+            Some(splicer)
+        })
     }
 
     /// Sends a copy of `head` and then `spans` themselves, less the first `skip` bytes of the two,
@@ -59,24 +57,36 @@ impl Splicer {
         spans: impl Iterator<Item = Span<'a>>,
         skip: usize,
     ) -> io::Result<Option<usize>> {
+        let mut pipe = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         // Whatever went wrong before, one socket never gets another's bytes.
-        self.discard()?;
-        let sent = self.fill(head, spans, skip).and_then(|()| match self.drain_into(socket) {
+        pipe.discard()?;
+        let sent = pipe.fill(head, spans, skip).and_then(|()| match pipe.drain_into(socket) {
             Err(Errno::AGAIN) => Ok(None),
             sent => Ok(Some(sent?)),
         });
-        self.discard().and(sent)
+        pipe.discard().and(sent)
+    }
+}
+
+impl Pipe {
+    fn new() -> io::Result<Self> {
+        let (outlet, inlet) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        pipe::fcntl_setpipe_size(&inlet, PIPE_BYTES)?;
+        let null = File::options().write(true).open("/dev/null")?;
+        let mut pipe = Self { inlet, outlet, held_bytes: 0, null };
+        pipe.fill(&[], once(Span::from(&mut [0][..])), 0)?;
+        pipe.discard().map(|()| pipe)
     }
 
     fn fill<'a>(
-        &self,
+        &mut self,
         head: &[u8],
         spans: impl Iterator<Item = Span<'a>>,
         skip: usize,
     ) -> io::Result<()> {
         if let Some(unsent @ [_, ..]) = head.get(skip..) {
-            self.held_bytes.set(rustix::io::write(&self.inlet, unsent)?);
-            if self.held_bytes.get() < unsent.len() {
+            self.held_bytes = rustix::io::write(&self.inlet, unsent)?;
+            if self.held_bytes < unsent.len() {
                 return Ok(());
             }
         }
@@ -86,23 +96,24 @@ impl Splicer {
             let flags = libc::SPLICE_F_NONBLOCK;
             libc::vmsplice(self.inlet.as_raw_fd(), vectors.as_ptr(), vectors.len(), flags)
         })?;
-        self.held_bytes.update(|bytes| bytes + piped.unwrap_or(0));
+        self.held_bytes += piped.unwrap_or(0);
         Ok(())
     }
 
-    fn drain_into(&self, to: &impl AsFd) -> Result<usize, Errno> {
-        let held = self.held_bytes.get();
-        let moved = pipe::splice(&self.outlet, None, to, None, held, SpliceFlags::NONBLOCK)?;
-        self.held_bytes.set(held - moved);
-        Ok(moved)
+    fn drain_into(&mut self, to: &impl AsFd) -> Result<usize, Errno> {
+        splice(&self.outlet, to, self.held_bytes).inspect(|moved| self.held_bytes -= moved)
     }
 
-    fn discard(&self) -> io::Result<()> {
-        while self.held_bytes.get() > 0 {
-            self.drain_into(&self.null)?;
+    fn discard(&mut self) -> io::Result<()> {
+        while self.held_bytes > 0 {
+            self.held_bytes -= splice(&self.outlet, &self.null, self.held_bytes)?;
         }
         Ok(())
     }
+}
+
+fn splice(from: &impl AsFd, to: &impl AsFd, bytes: usize) -> Result<usize, Errno> {
+    pipe::splice(from, None, to, None, bytes, SpliceFlags::NONBLOCK)
 }
 
 #[cfg(test)]

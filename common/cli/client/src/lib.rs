@@ -5,11 +5,15 @@
 
 #![forbid(unsafe_code)]
 
+mod direct;
+
 use std::time::Duration;
 
 use clap::Args;
-use zcstore_cli::{ChannelFlag, Usage, units};
+use zcstore_cli::{ChannelFlag, TransportFlags, Usage, units};
 use zcstore_client::{Error, Options};
+
+use crate::direct::DirectFlags;
 
 /// Which volume to use, through which relay.
 #[derive(Args, Debug)]
@@ -32,19 +36,27 @@ pub struct ClientFlags {
     /// nothing for this long
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = units::positive_duration)]
     io_timeout: Duration,
+
+    #[command(flatten)]
+    direct: DirectFlags,
 }
 
 impl ClientFlags {
     /// The library's options for them.
-    pub fn options(&self, device: Option<&str>, control_timeout: Duration) -> Options {
+    pub fn options(
+        &self,
+        fabric: &TransportFlags,
+        control_timeout: Duration,
+    ) -> Result<Options, Usage> {
         let mut options = Options::default();
         options.channel = self.channel.name.to_string();
         options.relay_user.clone_from(&self.relay_user);
         options.volume.clone_from(&self.volume);
         options.io_timeout = self.io_timeout;
         options.control_timeout = control_timeout;
-        options.device = device.map(Into::into);
-        options
+        options.direct = self.direct.options(fabric)?;
+        options.device = fabric.device.clone().filter(|_| options.direct.is_none());
+        Ok(options)
     }
 }
 

@@ -31,11 +31,16 @@ impl Features {
     /// Refuses `peer`, whose features these are, unless it has all that are `needed`. No program has
     /// another way to deal with an older one.
     pub fn require(self, needed: Self, peer: Role) -> Result<(), Fault> {
-        if self & needed == needed {
+        if self.contains(needed) {
             return Ok(());
         }
         let reason = format_args!("is of an older release; upgrade the {peer}");
         Err(Fault::new(peer, Cause::Outdated, reason))
+    }
+
+    /// Whether these include all of `others`.
+    pub fn contains(self, others: Self) -> bool {
+        self & others == others
     }
 
     /// Whether a link with a key and these features encrypts `tcp`.

@@ -8,18 +8,14 @@
 #![forbid(unsafe_code)]
 
 mod client;
-mod consequences;
 mod description;
 mod flags;
 mod messages;
 mod server;
 
 pub use client::call;
-pub use consequences::Consequences;
 pub use description::Description;
 pub use flags::AdminFlags;
-pub use messages::{
-    AwayClaim, Claim, ConnectionInfo, ConnectionNumber, Eviction, Listed, Rehearsal, Request,
-    SnapshotInfo,
-};
+pub use messages::{AwayClaim, Eviction, Listed, Rehearsal, Request, SnapshotInfo};
 pub use server::{AdminSocket, Administration};
+pub use zcstore_control::{Claim, ConnectionInfo, ConnectionNumber, Consequences};

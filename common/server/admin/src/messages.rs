@@ -1,13 +1,11 @@
 //! What is said on an admin socket: one line of JSON each way, and then the socket is closed.
 
-use std::fmt;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-
-use crate::Consequences;
+use zcstore_control::{ConnectionInfo, ConnectionNumber, Consequences};
 
 /// What an administrator asks for. A server ignores fields that it does not know.
 #[derive(Debug, Serialize, Deserialize)]
@@ -70,38 +68,6 @@ impl Rehearsal {
     }
 }
 
-/// Names a connection among all that one run of a server has had.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct ConnectionNumber(pub u64);
-
-impl fmt::Display for ConnectionNumber {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "connection {}", self.0)
-    }
-}
-
-/// A connection's right to write its volume.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Claim {
-    /// It has none.
-    ReadOnly,
-    /// Others may write too.
-    Shared,
-    /// Its client is the only writer.
-    Exclusive,
-}
-
-impl fmt::Display for Claim {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::ReadOnly => "read-only",
-            Self::Shared => "shared",
-            Self::Exclusive => "exclusive",
-        })
-    }
-}
-
 /// One row of what `connections` shows.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(untagged)]
@@ -123,39 +89,6 @@ pub struct AwayClaim {
     pub host: Option<String>,
     /// When it was last known to be connected, in UTC, as RFC 3339 writes it.
     pub last_connected: String,
-}
-
-/// One connection. Scripts read these fields by their names.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ConnectionInfo {
-    /// What `evict` takes.
-    pub id: ConnectionNumber,
-    /// `opening`, `open` or `closing`.
-    pub state: String,
-    /// As metrics name it.
-    pub tenant: String,
-    /// As metrics name it.
-    pub volume: String,
-    /// The name of the initiator's machine, if the initiator has given one.
-    pub host: Option<String>,
-    /// The address of its relay, unless that is the server which answers.
-    pub relay: Option<String>,
-    /// The initiator's process, if its channel can tell.
-    pub process: Option<u32>,
-    /// That process's user.
-    pub user: Option<u32>,
-    /// The transport between relay and target.
-    pub fabric: String,
-    /// Its right to write.
-    pub claim: Claim,
-    /// How long ago it was asked for.
-    pub age_seconds: f64,
-    /// How many queues it has.
-    pub queues: u64,
-    /// The size of all its regions.
-    pub lent_bytes: u64,
-    /// Requests that are under way. A relay counts them only if it serves metrics.
-    pub in_flight: Option<u64>,
 }
 
 /// What came of an eviction.

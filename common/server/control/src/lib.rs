@@ -6,6 +6,8 @@
 #![forbid(unsafe_code)]
 
 mod background;
+mod connection_info;
+mod consequences;
 mod fair_share;
 mod handle;
 mod handshakes;
@@ -19,6 +21,8 @@ mod tables;
 mod throttle;
 
 pub use background::{Background, JobGroup};
+pub use connection_info::{Claim, ConnectionInfo, ConnectionNumber};
+pub use consequences::Consequences;
 pub use fair_share::{Charge, FairShare, Footprint};
 pub use handle::{Command, Handle, Stopped};
 pub use handshakes::PendingHandshakes;

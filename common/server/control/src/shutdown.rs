@@ -54,7 +54,6 @@ impl Shutdown {
     pub fn poll(&mut self, now: Instant) -> Option<ShutdownStep> {
         match self.deadline {
             None if self.stop.is_requested() => {
-                log::info!("shutting down");
                 Some(ShutdownStep::Begin(*self.deadline.insert(now + TIMEOUT)))
             }
             Some(deadline) if now >= deadline => Some(ShutdownStep::Overdue),

@@ -8,8 +8,10 @@ pub mod fuzzing;
 mod key;
 mod listener;
 mod pipe;
+mod targets;
 
 pub use address::our_site;
 pub use dialer::TcpDialer;
 pub use key::{Key, KeyError};
 pub use listener::TcpLinks;
+pub use targets::{check_targets, target_address};

@@ -11,7 +11,8 @@ use zcstore_protocol::control::{Blob, Transport};
 use zcstore_protocol::{Checked, Depth};
 
 use crate::{
-    FabricRegion, LentRegion, Plan, Requester, Result, Route, TargetQueue, VolumeRegistration,
+    FabricRegion, LentRegion, MovableQueue, Plan, Requester, Result, Route, TargetQueue,
+    VolumeRegistration,
 };
 
 /// One kind of fabric, at the relay.
@@ -47,8 +48,16 @@ pub trait RelayAttachment: Send + Sync {
     /// Lets the target reach a region, by the handle that is returned.
     fn export_region(&self, region: LentRegion) -> Result<(FabricRegion, Blob)>;
 
-    /// Prepares a queue.
-    fn plan_queue(&self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>>;
+    /// Makes a queue that is tied to no thread.
+    fn create_queue(&self, _depth: Depth) -> Result<Box<MovableQueue>> {
+        Err(crate::Error::local("has a fabric that only a relay can use"))
+    }
+
+    /// Prepares a queue that stays on one worker.
+    fn plan_queue(&self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
+        let queue = self.create_queue(depth)?;
+        Ok(Box::new(|| Ok(queue)))
+    }
 }
 
 /// One kind of fabric, at the target.

@@ -20,6 +20,9 @@ use crate::{FabricRegion, Result};
 /// Builds a queue. The plan can be sent to a worker; the queue cannot leave it.
 pub type Plan<Queue> = Box<dyn FnOnce() -> Result<Box<Queue>> + Send>;
 
+/// A relay's end of a fabric queue that threads can take turns at, as a direct client needs.
+pub type MovableQueue = dyn Requester<Checked> + Send;
+
 /// What both ends of any queue can do.
 pub trait Endpoint {
     /// What the peer needs to find this end.

@@ -87,6 +87,15 @@ impl SocketChannel {
         Self::connect_trusting(name, None)
     }
 
+    /// Both ends of a channel inside this process.
+    pub fn pair() -> Result<[Self; 2]> {
+        let [first, second] = PacketSocket::pair()?;
+        let end = |socket: PacketSocket| -> Result<Self> {
+            Ok(Self { peer: socket.peer()?, socket: DescriptorSocket::new(socket), refusal: None })
+        };
+        Ok([end(first)?, end(second)?])
+    }
+
     /// As [`Self::connect`], and the relay may also run as `relay_user`.
     pub fn connect_trusting(
         name: &ChannelName,

@@ -8,16 +8,16 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use zcstore_os::{Memory, PacketListener, PacketSocket, SocketName, UserId, host};
+use zcstore_protocol::Depth;
 use zcstore_protocol::control::{Blob, Transport};
-use zcstore_protocol::{Checked, Depth};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::descriptor_socket::{Delivery, DescriptorSocket};
 use super::rings::{RequestingEnd, RespondingEnd};
 use super::target_queue::CopyingQueue;
 use crate::{
-    Error, FabricRegion, LentRegion, Pipe, Plan, RelayAttachment, RelayFabric, Requester, Result,
-    Route, TargetAttachment, TargetFabric, TargetQueue,
+    Error, FabricRegion, LentRegion, MovableQueue, Pipe, Plan, RelayAttachment, RelayFabric,
+    Result, Route, TargetAttachment, TargetFabric, TargetQueue,
 };
 
 /// Callers at a connection's socket that are looked at before its relay is given up.
@@ -75,9 +75,8 @@ impl RelayAttachment for AtRelay {
         Ok((FabricRegion::AtPeer, super::region::send(&self.0, &region.into_memfd()?)?))
     }
 
-    fn plan_queue(&self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
-        let end = RequestingEnd::create(depth, &self.0)?;
-        Ok(Box::new(|| Ok(Box::new(end))))
+    fn create_queue(&self, depth: Depth) -> Result<Box<MovableQueue>> {
+        Ok(Box::new(RequestingEnd::create(depth, &self.0)?))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use zcstore_os::{Memory, host};
+use zcstore_os::{Memory, Splicer, host};
 use zcstore_protocol::control::{Blob, Transport};
 use zcstore_protocol::{Checked, Depth};
 
@@ -12,8 +12,8 @@ use super::relay_queue::RelayStream;
 use super::target_queue::TargetStream;
 use crate::seam::fabric::required;
 use crate::{
-    FabricRegion, LentRegion, Plan, RelayAttachment, RelayFabric, Requester, Result, Route,
-    TargetAttachment, TargetFabric, TargetQueue, WriteMode,
+    FabricRegion, LentRegion, MovableQueue, Plan, RelayAttachment, RelayFabric, Requester, Result,
+    Route, TargetAttachment, TargetFabric, TargetQueue, WriteMode,
 };
 
 /// The `tcp` fabric at a relay.
@@ -44,9 +44,15 @@ impl RelayAttachment for AtRelay {
         Ok((FabricRegion::Mapped(Memory::shared(&region.into_memfd()?)?), Blob::default()))
     }
 
+    fn create_queue(&self, depth: Depth) -> Result<Box<MovableQueue>> {
+        Ok(Box::new(RelayStream::new(depth, self.route, self.mode, Splicer::create())?))
+    }
+
     fn plan_queue(&self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
         let &Self { route, mode } = self;
-        Ok(Box::new(move || Ok(Box::new(RelayStream::new(depth, route, mode)?))))
+        Ok(Box::new(move || {
+            Ok(Box::new(RelayStream::new(depth, route, mode, Splicer::of_thread())?))
+        }))
     }
 }
 

@@ -3,11 +3,12 @@
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, Write};
+use std::sync::Arc;
 use std::task::Poll;
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
-use zcstore_os::{Doing, Event, Memory};
+use zcstore_os::{Doing, Event, Memory, Splicer};
 use zcstore_protocol::control::{Blob, Preamble, Purpose, Role};
 use zcstore_protocol::{
     Checked, Depth, IdTable, Operation, RegionId, Reply, Request, SlotTable, Status, Tag,
@@ -62,7 +63,12 @@ enum Payload {
 }
 
 impl RelayStream {
-    pub fn new(depth: Depth, route: Route, mode: WriteMode) -> Result<Self> {
+    pub fn new(
+        depth: Depth,
+        route: Route,
+        mode: WriteMode,
+        splicer: Option<Arc<Splicer>>,
+    ) -> Result<Self> {
         let family = if route.peer.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = net::socket_with(family, SocketType::STREAM, flags, None);
@@ -76,7 +82,7 @@ impl RelayStream {
         let (mut writer, reader) = (Writer::new(depth), Reader::new(depth));
         // The initiator leaves a buffer alone until its reply, which the target sends after it has
         // taken the payload.
-        writer.send_by_reference();
+        writer.send_by_reference(splicer);
         let greeting = Preamble::clear(Purpose::Data).encode().into();
         Ok(Self {
             socket,
@@ -188,7 +194,7 @@ impl Endpoint for RelayStream {
     }
 
     fn event(&self) -> Option<Event<'_>> {
-        Some(self.socket.event())
+        Some(self.socket.event().awaiting_space(self.writer.is_blocked()))
     }
 
     fn poll_close(&mut self) -> Poll<()> {
@@ -278,7 +284,7 @@ mod tests {
         let (listener, depth) = (TcpListener::bind("127.0.0.1:0").unwrap(), Depth::new(2).unwrap());
         let region = Memory::private(192).unwrap();
         let address = listener.local_addr().unwrap();
-        let mut relay = RelayStream::new(depth, Route::new(address, address), mode).unwrap();
+        let mut relay = RelayStream::new(depth, Route::new(address, address), mode, None).unwrap();
         relay.set_region(RegionId(0), Some(&FabricRegion::Mapped(region.clone()))).unwrap();
         relay.connect(&Blob(vec![0; 16])).unwrap();
         let (target, _) = listener.accept().unwrap();

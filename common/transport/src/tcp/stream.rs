@@ -2,8 +2,8 @@
 //! amount, so a slow or stalled peer costs its worker's other queues nothing.
 
 use std::iter::once;
-use std::rc::Rc;
 use std::slice;
+use std::sync::Arc;
 
 use zcstore_os::{Memory, Span, Splicer, send_spans};
 use zcstore_protocol::{Depth, IdTable, Tag};
@@ -86,7 +86,7 @@ pub struct Writer<M, T> {
     going: Payloads<T>,
     sent: usize,
     is_blocked: bool,
-    splicer: Option<Rc<Splicer>>,
+    splicer: Option<Arc<Splicer>>,
 }
 
 impl<M: Message, T: Copy> Writer<M, T> {
@@ -104,8 +104,8 @@ impl<M: Message, T: Copy> Writer<M, T> {
     }
 
     /// From now on a payload that has gone may still be read, until the peer has it.
-    pub fn send_by_reference(&mut self) {
-        self.splicer = Splicer::of_thread();
+    pub fn send_by_reference(&mut self, splicer: Option<Arc<Splicer>>) {
+        self.splicer = splicer;
     }
 
     pub fn has_room_for_payload(&self) -> bool {
@@ -120,6 +120,10 @@ impl<M: Message, T: Copy> Writer<M, T> {
     /// Whether there is nothing to do until the socket's event signals.
     pub fn can_sleep(&self) -> bool {
         self.is_blocked || self.is_empty()
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        self.is_blocked
     }
 
     fn is_empty(&self) -> bool {
@@ -307,7 +311,7 @@ mod tests {
             memories.get(0).unwrap().span(0, WORTH_SPLICING).unwrap().write(&[byte; WORTH_SPLICING])
         };
         let mut writer = Writer::<Request, ()>::new(Depth::new(1).unwrap());
-        writer.send_by_reference();
+        writer.send_by_reference(Splicer::of_thread());
         writer.add_payload(
             Tag::PROBE,
             Placement { memory: 0, offset: 0, bytes: WORTH_SPLICING, token: () },

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::task::Poll;
 
-use zcstore_os::{Event, Memory};
+use zcstore_os::{Event, Memory, Splicer};
 use zcstore_protocol::control::{Blob, Role};
 use zcstore_protocol::{Depth, IdTable, Operation, Reply, Request, Tag};
 
@@ -61,7 +61,7 @@ impl TargetStream {
 
 impl TargetQueue for TargetStream {
     fn note_local_is_volume(&mut self) {
-        self.writer.send_by_reference();
+        self.writer.send_by_reference(Splicer::of_thread());
     }
 
     fn start(&mut self, transfers: &[Transfer]) -> Result<usize> {

@@ -30,3 +30,4 @@ mod write_trials;
 pub use nic::{Nic, Options};
 pub use relay_fabric::VerbsRelay;
 pub use target_fabric::VerbsTarget;
+pub use zcstore_verbs::Mtu;

@@ -19,6 +19,7 @@ const RESCAN_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A user's choices. What is left out is chosen from what the two ends have.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Options {
     /// By name, network interface or PCI address.
     pub device: Option<String>,
@@ -35,6 +36,7 @@ pub struct Options {
     /// Their service level.
     pub service_level: u8,
     /// The most RDMA READs to agree to on a queue pair, if fewer than the device allows.
+    #[doc(hidden)]
     pub read_depth: Option<u8>,
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use zcstore_os::Event;
 use zcstore_protocol::control::{Blob, Transport, decode};
-use zcstore_protocol::{Checked, Depth, IdTable};
+use zcstore_protocol::{Depth, IdTable};
 use zcstore_verbs::{Domain, Exposed, PeerAccess, Remote};
 
 use super::end::End;
@@ -20,7 +20,7 @@ use super::relay_queue::RelayPair;
 use super::watched_nic::{WatchedNic, check};
 use crate::push::BUFFER_BYTES;
 use crate::{
-    Error, FabricRegion, LentRegion, Plan, RelayAttachment, RelayFabric, Requester, Result, Route,
+    Error, FabricRegion, LentRegion, MovableQueue, RelayAttachment, RelayFabric, Result, Route,
     WriteMode,
 };
 
@@ -119,7 +119,7 @@ impl RelayAttachment for AtRelay {
         Ok((FabricRegion::Exposed(Arc::new(region)), blob(&(address, key))?))
     }
 
-    fn plan_queue(&self, depth: Depth) -> Result<Plan<dyn Requester<Checked>>> {
+    fn create_queue(&self, depth: Depth) -> Result<Box<MovableQueue>> {
         let longest_chain = longest_chain(self.max_message)?;
         let side = Side {
             longest_chain,
@@ -136,6 +136,6 @@ impl RelayAttachment for AtRelay {
             max_message: self.max_message,
             pusher: Pusher::new(self.mode, depth, self.landing_bytes),
         };
-        Ok(Box::new(|| Ok(Box::new(pair))))
+        Ok(Box::new(pair))
     }
 }

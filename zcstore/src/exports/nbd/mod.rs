@@ -47,7 +47,7 @@ pub struct Flags {
 }
 
 pub fn run(Flags { export: flags }: &Flags) -> anyhow::Result<()> {
-    let options = flags.common.start();
+    let options = flags.common.start()?;
     let health = Arc::new(HealthPage::default());
     flags.common.metrics.serve_page(health.clone())?;
     let (state, mut users) = flags.open_state(&options, Lifetime::Unknown)?;

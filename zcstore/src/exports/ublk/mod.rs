@@ -85,7 +85,7 @@ pub struct Flags {
 }
 
 pub fn run(flags: &Flags) -> anyhow::Result<()> {
-    let mut options = flags.export.start_patient();
+    let mut options = flags.export.start_patient()?;
     let mut driver = Driver::open()?;
     let name =
         flags.name.clone().unwrap_or_else(|| Name::of_volume(options.connection.volume.as_deref()));

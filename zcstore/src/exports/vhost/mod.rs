@@ -81,7 +81,7 @@ pub struct Flags {
 }
 
 pub fn run(flags: &Flags) -> anyhow::Result<()> {
-    let options = flags.export.common.start_patient();
+    let options = flags.export.common.start_patient()?;
     zcstore_os::host::raise_descriptor_limit();
     let page = Arc::new(Page::default());
     flags.export.common.metrics.serve_page(page.clone())?;

@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use zcstore_admin::Consequences;
-use zcstore_control::Footprint;
+use zcstore_control::{Consequences, Footprint};
 use zcstore_protocol::control::{Cause, Fault, Role, shown_name};
 use zcstore_transport::ChannelListener;
 
@@ -22,7 +21,8 @@ pub struct Reloaded {
 type Objection = (Fault, bool);
 
 impl Relay {
-    pub(crate) fn foresee(&self, next: &Channels) -> Consequences {
+    /// What a reload to `next` would do.
+    pub fn foresee(&self, next: &Channels) -> Consequences {
         let mut consequences = Consequences::default();
         for (connection, (fault, is_meant)) in self.objections(next) {
             let name = format_args!("{} ({})", connection.core.id, connection.core.peer());
@@ -66,7 +66,8 @@ impl Relay {
         )
     }
 
-    pub(crate) fn reload(&mut self, next: Channels) -> Reloaded {
+    /// Takes `next` in place of its channels and targets.
+    pub fn reload(&mut self, next: Channels) -> Reloaded {
         let mut reloaded = Reloaded { ended: self.foresee(&next).ended, closed: Vec::new() };
         let endings: Vec<_> = self
             .objections(&next)

@@ -19,6 +19,9 @@ const REDIAL_INTERVAL: Duration = Duration::from_millis(100);
 const REDIAL_AFTER_REJECTION: Duration = Duration::from_secs(1);
 const DIAL_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
+/// How long a new link may take before other targets are used without it.
+const START_TIME: Duration = Duration::from_millis(500);
+
 /// What is the same for every link.
 pub struct LinkTerms {
     pub relay: RelayId,
@@ -94,8 +97,10 @@ pub struct Uplink {
     state: State,
     /// Why there is no link, as last logged.
     down_reason: String,
-    /// That reason, if it is that the target has to be upgraded.
-    outdated: Option<Fault>,
+    /// That reason, if waiting will not cure it: the target has to be upgraded, or has other flags.
+    refusal: Option<Fault>,
+    /// Its first attempt is under way, and is worth waiting for until then.
+    pub starting_until: Option<Instant>,
     pauses: PauseDetector,
     has_been_up: bool,
     /// Until then, other targets are preferred, since this one has failed a connection.
@@ -108,7 +113,8 @@ impl Uplink {
             dialer,
             state: State::Down(now),
             down_reason: String::new(),
-            outdated: None,
+            refusal: None,
+            starting_until: Some(now + START_TIME),
             pauses: PauseDetector::new(now),
             has_been_up: false,
             suspect_until: None,
@@ -130,15 +136,15 @@ impl Uplink {
         Fault::new(Role::Target, cause, format_args!("at {} {reason}", self.dialer))
     }
 
-    /// What a connection is told at once, if the target has to be upgraded.
-    pub fn outdated(&self) -> Option<Fault> {
-        self.outdated.clone()
+    /// What a connection is told at once, if the target will not do.
+    pub fn refusal(&self) -> Option<Fault> {
+        self.refusal.clone()
     }
 
     /// Why a connection cannot be had now.
     pub fn absence(&self) -> Fault {
         let reason = format!("is not answering the relay: {}", self.down_reason);
-        self.outdated().unwrap_or_else(|| self.fault(Cause::Unreachable, &reason))
+        self.refusal().unwrap_or_else(|| self.fault(Cause::Unreachable, &reason))
     }
 
     /// Sends a call, if there is a link. The next poll reports a failure.
@@ -184,12 +190,13 @@ impl Uplink {
             }
             Err(Disconnect::Rejected(reason)) => {
                 self.note_down(format!("it {reason}"));
+                self.refusal = Some(self.fault(Cause::Denied, reason.as_str()));
                 let rejection = Rejection { address: self.dialer.to_string(), reason };
                 (LinkEvent::Rejected(rejection), REDIAL_AFTER_REJECTION)
             }
             Err(Disconnect::Outdated(fault)) => {
                 self.note_down(format!("it {}", fault.reason));
-                self.outdated = Some(self.fault(fault.cause(), fault.reason.as_str()));
+                self.refusal = Some(self.fault(fault.cause(), fault.reason.as_str()));
                 (LinkEvent::Down(fault), REDIAL_AFTER_REJECTION)
             }
         };
@@ -252,7 +259,8 @@ impl Uplink {
                 let transport = offer.fabric.transport();
                 let how = if offer.is_encrypted() { ", encrypted" } else { "" };
                 log::info!("linked to the target at {}, transport {transport}{how}", self.dialer);
-                (self.down_reason, self.outdated) = (String::new(), None);
+                (self.down_reason, self.refusal) = (String::new(), None);
+                self.starting_until = None;
                 let is_relinked = std::mem::replace(&mut self.has_been_up, true);
                 self.enter(|link| State::Up(link, offer), now);
                 LinkEvent::Up { transport, is_relinked }
@@ -279,9 +287,10 @@ impl Uplink {
 
     /// Logs each new reason for waiting once.
     fn note_down(&mut self, reason: String) {
+        self.starting_until = None;
         if reason != self.down_reason {
             log::warn!("waiting for the target at {}: {reason}", self.dialer);
-            (self.down_reason, self.outdated) = (reason, None);
+            (self.down_reason, self.refusal) = (reason, None);
         }
     }
 }

@@ -8,14 +8,13 @@ use zcstore_metrics::Recorder;
 use zcstore_os::{Event, Headroom};
 use zcstore_protocol::control::{Blob, Fault, Role};
 use zcstore_protocol::{Bounds, Checked, Depth};
-use zcstore_transport::{Armed, Error, Plan, Probe, Requester, Responder};
-use zcstore_worker::{Park, Polled, Task};
+use zcstore_transport::{Armed, Error, Probe, Requester, Responder};
+use zcstore_worker::{Park, Polled};
 
 use super::forward::{Forwarder, HopError};
 
-pub struct QueuePlan {
-    pub channel: Plan<dyn Responder>,
-    pub fabric: Plan<dyn Requester<Checked>>,
+/// What a task is given besides its two ends.
+pub struct QueueSettings {
     pub depth: Depth,
     pub bounds: Bounds,
     pub regions: Vec<RegionChange>,
@@ -61,28 +60,71 @@ enum State {
     Closing,
 }
 
-pub struct RelayTask {
+/// `C` is its end of the channel, and `F` its end of the fabric.
+pub struct RelayTask<C: ?Sized, F: ?Sized> {
     state: State,
-    forwarder: Forwarder,
+    pub forwarder: Forwarder<C, F>,
     region_change: Option<RegionChange>,
     is_urgent: bool,
 }
 
-impl RelayTask {
+impl<C: Responder + ?Sized, F: Requester<Checked> + ?Sized> RelayTask<C, F> {
+    pub fn new(
+        channel: Box<C>,
+        fabric: Box<F>,
+        settings: QueueSettings,
+        now: Instant,
+    ) -> Result<Self, HopError> {
+        let QueueSettings { depth, bounds, regions, headroom, io_timeout, is_urgent, recorder } =
+            settings;
+        let mut forwarder =
+            Forwarder::new(channel, fabric, depth, bounds, io_timeout, recorder, now);
+        regions.iter().try_for_each(|region| forwarder.change_region(region).map(drop))?;
+        drop(headroom);
+        Ok(Self { state: State::Addressing, forwarder, region_change: None, is_urgent })
+    }
+
+    /// Whether it has been opened, and is not ending.
+    pub fn is_forwarding(&self) -> bool {
+        matches!(self.state, State::Forwarding)
+    }
+
+    /// Whether it has nothing of its own to finish.
+    pub fn is_resting(&self) -> bool {
+        matches!(self.state, State::AwaitingPeer | State::Abandoned | State::Halted)
+    }
+
+    /// The first half of a poll: it sends the initiator's new requests on, and looks for no reply.
+    #[inline]
+    pub fn forward(&mut self, now: Instant, report: &mut impl FnMut(Report)) {
+        if self.is_forwarding()
+            && let Err(error) = (self.forwarder.take_requests(now, false))
+                .and_then(|_| self.forwarder.target.send().map_err(HopError::fabric))
+        {
+            self.fail(error, report);
+        }
+    }
+
+    /// Makes the change to the regions that is due, if that is possible now.
+    pub fn change_region(&mut self, report: &mut impl FnMut(Report)) -> Result<(), HopError> {
+        if self.region_change.is_some()
+            && let Some(change) = self.region_change.take()
+        {
+            match self.forwarder.change_region(&change)? {
+                true => report(Report::RegionChanged),
+                false => self.region_change = Some(change),
+            }
+        }
+        Ok(())
+    }
+
     fn advance(
         &mut self,
         now: Instant,
         report: &mut impl FnMut(Report),
     ) -> Result<Polled, HopError> {
+        self.change_region(report)?;
         let forwarder = &mut self.forwarder;
-        if self.region_change.is_some()
-            && let Some(change) = self.region_change.take()
-        {
-            match forwarder.change_region(&change)? {
-                true => report(Report::RegionChanged),
-                false => self.region_change = Some(change),
-            }
-        }
         match self.state {
             State::Forwarding => {
                 let took = forwarder.take_requests(now, false)?;
@@ -156,7 +198,7 @@ impl RelayTask {
         Ok(channel.min(self.forwarder.target.arm().map_err(HopError::fabric)?))
     }
 
-    fn fail(&mut self, error: HopError, report: &mut impl FnMut(Report)) {
+    pub fn fail(&mut self, error: HopError, report: &mut impl FnMut(Report)) {
         match (std::mem::replace(&mut self.state, State::Halted), error) {
             (State::Abandoned, _) => {}
             // An initiator may drop a queue that it no longer needs.
@@ -169,31 +211,8 @@ impl RelayTask {
             (_, error) => report(Report::Failed(error.fault())),
         }
     }
-}
 
-impl Task for RelayTask {
-    type Plan = QueuePlan;
-    type Order = Order;
-    type Report = Report;
-
-    fn build(plan: QueuePlan, now: Instant) -> Result<Self, Report> {
-        let QueuePlan { channel, fabric, depth, bounds, regions, io_timeout, recorder, .. } = plan;
-        let failed = |error: HopError| Report::Failed(error.fault());
-        let channel = channel().map_err(HopError::channel).map_err(failed)?;
-        let fabric = fabric().map_err(HopError::fabric).map_err(failed)?;
-        let mut forwarder =
-            Forwarder::new(channel, fabric, depth, bounds, io_timeout, recorder, now);
-        regions.iter().try_for_each(|it| forwarder.change_region(it).map(drop)).map_err(failed)?;
-        drop(plan.headroom);
-        Ok(Self {
-            state: State::Addressing,
-            forwarder,
-            region_change: None,
-            is_urgent: plan.is_urgent,
-        })
-    }
-
-    fn handle_order(&mut self, order: Order) {
+    pub fn handle_order(&mut self, order: Order) {
         self.state = match (order, &self.state) {
             (Order::ChangeRegion(change), _) => return self.region_change = Some(change),
             (Order::SetUrgent(is_urgent), _) => return self.is_urgent = is_urgent,
@@ -204,22 +223,18 @@ impl Task for RelayTask {
         };
     }
 
-    fn poll(&mut self, now: Instant, mut report: impl FnMut(Report)) -> Polled {
+    pub fn poll(&mut self, now: Instant, mut report: impl FnMut(Report)) -> Polled {
         self.advance(now, &mut report).unwrap_or_else(|error| {
             self.fail(error, &mut report);
             Polled::Idle
         })
     }
 
-    fn in_flight(&self) -> usize {
-        self.forwarder.in_flight()
-    }
-
-    fn is_urgent(&self) -> bool {
+    pub fn is_urgent(&self) -> bool {
         self.is_urgent
     }
 
-    fn park(&mut self, mut report: impl FnMut(Report)) -> Park {
+    pub fn park(&mut self, mut report: impl FnMut(Report)) -> Park {
         match self.state {
             State::Forwarding | State::Abandoned => match self.arm() {
                 Ok(Armed::Busy) => Park::NotNow,
@@ -238,7 +253,7 @@ impl Task for RelayTask {
         }
     }
 
-    fn events(&self) -> impl Iterator<Item = Event<'_>> {
+    pub fn events(&self) -> impl Iterator<Item = Event<'_>> {
         let Forwarder { initiator, target, .. } = &self.forwarder;
         initiator.end().event().into_iter().chain(target.end().event())
     }

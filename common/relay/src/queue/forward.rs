@@ -33,9 +33,9 @@ struct Forwarded {
     bytes: Option<u32>,
 }
 
-pub struct Forwarder {
-    pub initiator: Downstream<dyn Responder>,
-    pub target: Upstream<Checked>,
+pub struct Forwarder<C: ?Sized, F: ?Sized> {
+    pub initiator: Downstream<C>,
+    pub target: Upstream<Checked, F>,
     slots: SlotTable<Forwarded>,
     /// The bytes so far of a request whose last segment has yet to come.
     unfinished_bytes: u32,
@@ -43,10 +43,10 @@ pub struct Forwarder {
     bounds: Bounds,
 }
 
-impl Forwarder {
+impl<C: Responder + ?Sized, F: Requester<Checked> + ?Sized> Forwarder<C, F> {
     pub fn new(
-        channel: Box<dyn Responder>,
-        fabric: Box<dyn Requester<Checked>>,
+        channel: Box<C>,
+        fabric: Box<F>,
         depth: Depth,
         bounds: Bounds,
         io_timeout: Duration,

@@ -4,8 +4,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use zcstore_admin::{Claim, ConnectionInfo, ConnectionNumber};
-use zcstore_control::{Charge, ConnectionTables, Footprint, Region, RegionChange};
+use zcstore_control::{
+    Charge, Claim, ConnectionInfo, ConnectionNumber, ConnectionTables, Footprint, Region,
+    RegionChange,
+};
 use zcstore_metrics::{OpenConnection, Recorder};
 use zcstore_os::{Doing, Headroom};
 use zcstore_protocol::control::channel::Answer;
@@ -17,7 +19,7 @@ use zcstore_transport::RelayAttachment;
 use zcstore_worker::{TaskEvent, TaskId};
 
 use super::context::{Context, Outcome, on_channel, on_fabric};
-use crate::queue::{Order, QueuePlan, Report};
+use crate::queue::{Ends, Order, QueuePlan, QueueSettings, Report};
 use crate::upstream::Request;
 
 /// What the target has answered to a request, and has changed since.
@@ -100,8 +102,7 @@ impl Resources {
 
     /// The same for a queue.
     pub fn plan_queue(&self, depth: Depth, address: Blob, cx: &mut Context<'_>) {
-        let (channel, attachment) =
-            (cx.core.channel.plan_queue(depth, address), self.attachment.clone());
+        let (ends, attachment) = (plan_ends(depth, address, cx), self.attachment.clone());
         let cost = Footprint::queue(depth, 0, self.grant.transport);
         let charge = self.tables.check_queue(Role::Initiator).and_then(|()| cx.charge(cost));
         let (bounds, regions) = (self.grant.bounds.clone(), self.tables.all_regions());
@@ -113,20 +114,9 @@ impl Resources {
             let headroom =
                 Headroom::for_heap(Footprint::queue_heap_bytes(depth)).doing("allocate a queue");
             let headroom = headroom.map_err(|error| on_channel(error.into()))?;
-            let channel = channel().map_err(on_channel)?;
-            let fabric = attachment.plan_queue(depth).map_err(on_fabric)?;
-            let plan = QueuePlan {
-                channel,
-                fabric,
-                depth,
-                bounds,
-                regions,
-                headroom,
-                io_timeout,
-                is_urgent,
-                recorder,
-            };
-            Ok((plan.into(), charge))
+            let settings =
+                QueueSettings { depth, bounds, regions, headroom, io_timeout, is_urgent, recorder };
+            Ok((QueuePlan { ends: ends(&*attachment)?, settings }.into(), charge))
         };
         cx.start_job(|| Outcome::Planned(plan()));
     }
@@ -138,7 +128,7 @@ impl Resources {
         charge: Charge,
         cx: &mut Context<'_>,
     ) -> TaskId {
-        plan.is_urgent = self.grant.is_urgent;
+        plan.settings.is_urgent = self.grant.is_urgent;
         let task = cx.shared.workers.place(cx.core.id, plan);
         self.tables.add_queue(task, charge);
         cx.core.has_served = true;
@@ -209,4 +199,21 @@ impl Resources {
             in_flight: self.presence.as_ref().map(OpenConnection::in_flight),
         })
     }
+}
+
+type EndsJob = Box<dyn FnOnce(&dyn RelayAttachment) -> Result<Ends, Fault> + Send>;
+
+/// Takes the initiator's end of the queue that it has just asked for. The job makes the rest.
+fn plan_ends(depth: Depth, address: Blob, cx: &mut Context<'_>) -> EndsJob {
+    if let Some(queues) = &cx.core.direct_queues {
+        let queue = queues.try_iter().last().ok_or_else(|| Fault::out_of_turn(Role::Initiator));
+        return Box::new(move |attachment| {
+            Ok(Ends::Direct(queue?, attachment.create_queue(depth).map_err(on_fabric)?))
+        });
+    }
+    let channel = cx.core.channel.plan_queue(depth, address);
+    Box::new(move |attachment| {
+        let channel = channel().map_err(on_channel)?;
+        Ok(Ends::Relayed(channel, attachment.plan_queue(depth).map_err(on_fabric)?))
+    })
 }

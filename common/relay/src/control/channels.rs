@@ -8,7 +8,7 @@ use zcstore_protocol::limits::MAX_CONNECTIONS;
 use zcstore_transport::{Messages, RelayChannel};
 
 use super::{Relay, Source};
-use crate::connection::{Connection, Done, Ending, Event, TenantId};
+use crate::connection::{Connection, DirectQueues, Done, Ending, Event, TenantId};
 
 /// A tenant with this many channel ends still to be closed is not given more descriptors.
 const MAX_CLOSING: usize = 4;
@@ -21,7 +21,7 @@ impl Relay {
             None => None,
             Some(Ok(channel)) => {
                 self.reactor.revisit(Source::Channel(id));
-                self.add_connection(id, channel)
+                self.add_connection(id, channel, None)
             }
             Some(Err(error)) => {
                 self.shared.warn(error);
@@ -37,11 +37,17 @@ impl Relay {
         }
     }
 
+    /// Starts a connection of the only tenant, for an initiator in this process.
+    pub(crate) fn accept_direct(&mut self, channel: Box<dyn RelayChannel>, queues: DirectQueues) {
+        self.add_connection(self.last_tenant, channel, Some(queues));
+    }
+
     /// Starts a connection, and returns the pending one that has to go for it.
     fn add_connection(
         &mut self,
         tenant: TenantId,
         channel: Box<dyn RelayChannel>,
+        direct_queues: Option<DirectQueues>,
     ) -> Option<ConnectionId> {
         if self.connections.len() >= MAX_CONNECTIONS {
             let reason = format!("has its limit of {MAX_CONNECTIONS} connections");
@@ -53,7 +59,8 @@ impl Relay {
         let id = self.next_id;
         self.next_id.0 += 1;
         self.reactor.watch(Source::Connection(id), channel.event());
-        self.connections.insert(id, Connection::new(id, tenant, channel, &self.shared));
+        let connection = Connection::new(id, tenant, channel, direct_queues, &self.shared);
+        self.connections.insert(id, connection);
         self.pending.insert(id, tenant, self.shared.now)
     }
 
@@ -100,11 +107,15 @@ impl Relay {
         self.reactor.revisit(Source::Channel(id));
     }
 
-    pub(super) fn stop_listening(&mut self) {
+    /// Returns whether it was listening, as only a relay for other processes is.
+    pub(super) fn stop_listening(&mut self) -> bool {
+        let mut was_listening = false;
         for (&id, tenant) in &mut self.shared.tenants {
             if let Some(listener) = tenant.listener.take() {
                 self.reactor.forget(Source::Channel(id), listener.event());
+                was_listening = true;
             }
         }
+        was_listening
     }
 }

@@ -15,16 +15,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::time::Instant;
 
-use zcstore_admin::ConnectionInfo;
 use zcstore_control::{
-    Background, Command, FairShare, Handle, Mailbox, PendingHandshakes, Reactor, Shutdown,
-    ShutdownStep, Throttle,
+    Background, Command, ConnectionInfo, FairShare, Handle, Mailbox, PendingHandshakes, Reactor,
+    Shutdown, ShutdownStep, Throttle,
 };
 use zcstore_os::Clock;
 use zcstore_protocol::control::{Fault, Role, Transport};
 use zcstore_protocol::{ConnectionId, KeyName};
 use zcstore_worker::{Stop, TaskEvent, WorkerPool, WorkerStats};
 
+pub use self::reloading::Reloaded;
 use crate::connection::{Connection, Done, Ending, Event, Shared, TenantId};
 use crate::queue::Report;
 use crate::settings::{Io, Settings};
@@ -134,12 +134,12 @@ impl Relay {
     }
 
     /// A way to administer it from other threads.
-    pub(crate) fn handle(&self) -> Handle<Self> {
+    pub fn handle(&self) -> Handle<Self> {
         Handle::new(self.commands.sender(), |command| command)
     }
 
     /// The connections that have a volume, oldest first.
-    pub(crate) fn connections(&self) -> Vec<ConnectionInfo> {
+    pub fn connections(&self) -> Vec<ConnectionInfo> {
         self.connections
             .values()
             .filter_map(|connection| connection.describe(&self.shared))
@@ -158,6 +158,12 @@ impl Relay {
             self.step(clock.now(), &mut ready)?;
         }
         Ok(self.shared.workers.join())
+    }
+
+    /// Serves a direct client until stopped. A target's rejection is told to the connections.
+    pub(crate) fn run_for_client(mut self, clock: &dyn Clock) {
+        self.unwelcomed.clear();
+        let _ = self.run(clock, drop);
     }
 
     /// Whether it has been stopped and has let go of every connection.
@@ -271,7 +277,9 @@ impl Relay {
         let ending = match self.shutdown.poll(self.shared.now) {
             Some(ShutdownStep::Begin(deadline)) => {
                 self.reactor.set_deadline(Source::Shutdown, Some(deadline));
-                self.stop_listening();
+                if self.stop_listening() {
+                    log::info!("shutting down");
+                }
                 Ending::Drain
             }
             Some(ShutdownStep::Overdue) => Ending::Abandon,

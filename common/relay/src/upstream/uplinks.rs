@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use zcstore_control::Reactor;
 use zcstore_protocol::control::link::{Answer, Call};
 use zcstore_protocol::control::{Features, TargetSummary, Text};
 use zcstore_protocol::{ConnectionId, KeyName};
 use zcstore_transport::Dialer;
+use zcstore_transport::link::{Key, TcpDialer};
 
 use super::directory::Directory;
 use super::ranking::{Holding, TargetId};
@@ -23,6 +24,21 @@ pub struct TargetDialers {
     pub address: String,
     /// One for each key of a channel.
     pub dialers: BTreeMap<Option<KeyName>, Box<dyn Dialer>>,
+}
+
+impl TargetDialers {
+    /// Those for a target at `HOST:PORT`, each of whose addresses may take `timeout` to answer.
+    pub fn by_tcp<'a>(
+        address: &str,
+        keys: impl IntoIterator<Item = Option<&'a Key>>,
+        timeout: Duration,
+    ) -> Self {
+        let dialer = |key: Option<&Key>| {
+            let dialer = TcpDialer::new(address.into(), timeout).with_key(key.cloned());
+            (key.map(Key::name), Box::new(dialer) as _)
+        };
+        Self { address: address.into(), dialers: keys.into_iter().map(dialer).collect() }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -145,7 +161,7 @@ impl Uplinks {
 
     /// Only a choice of targets needs one.
     fn ask_for_list(&mut self, via: UplinkId) {
-        let can_list = |offer: &Offer| offer.features & Features::LISTING == Features::LISTING;
+        let can_list = |offer: &Offer| offer.features.contains(Features::LISTING);
         if self.targets.len() > 1
             && !self.directories.contains_key(&via)
             && self.links[&via].offer().is_some_and(can_list)

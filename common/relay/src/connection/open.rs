@@ -175,7 +175,7 @@ impl Open {
                 Lending(self.resources.tables.add_region(region))
             }
             Outcome::Planned(Ok((plan, charge))) => {
-                let depth = plan.depth;
+                let depth = plan.settings.depth;
                 Addressing(self.resources.add_queue(*plan, charge, cx), depth)
             }
             Outcome::Exported(Err(fault)) | Outcome::Planned(Err(fault)) => {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use zcstore_control::{Background, Charge, FairShare, Footprint, Region, Throttle};
@@ -15,7 +15,7 @@ use zcstore_worker::WorkerPool;
 
 use super::clients::Clients;
 use super::tenant::{Tenant, TenantId};
-use crate::queue::{QueuePlan, RelayTask};
+use crate::queue::{QueuePlan, QueueTask, SharedQueue};
 use crate::upstream::{Path, Uplinks};
 
 /// What all connections have in common.
@@ -23,7 +23,7 @@ pub struct Shared {
     pub now: Instant,
     /// How long a step of set-up may take.
     pub step_timeout: Duration,
-    pub workers: WorkerPool<RelayTask, ConnectionId>,
+    pub workers: WorkerPool<QueueTask, ConnectionId>,
     pub background: Background<Done>,
     pub uplinks: Uplinks,
     pub tenants: BTreeMap<TenantId, Tenant>,
@@ -60,11 +60,15 @@ impl Shared {
     }
 }
 
+pub type DirectQueues = mpsc::Receiver<Arc<SharedQueue>>;
+
 /// What a connection has in every state.
 pub struct Core {
     pub id: ConnectionId,
     pub tenant: TenantId,
     pub channel: Box<dyn RelayChannel>,
+    /// If the initiator is in this process, its queues come this way.
+    pub direct_queues: Option<DirectQueues>,
     pub since: Instant,
     /// When it has waited too long.
     pub deadline: Option<Instant>,

@@ -22,7 +22,7 @@ mod tenant;
 
 use std::time::Instant;
 
-use zcstore_admin::ConnectionInfo;
+use zcstore_control::ConnectionInfo;
 use zcstore_protocol::ConnectionId;
 use zcstore_protocol::control::channel::Call;
 use zcstore_protocol::control::{Fault, Preamble, Purpose, Role};
@@ -30,7 +30,7 @@ use zcstore_transport::{Messages, RelayChannel};
 
 use self::closing::Closing;
 use self::context::{Context, Core, on_channel};
-pub use self::context::{Done, Shared};
+pub use self::context::{DirectQueues, Done, Shared};
 use self::state::State;
 pub use self::state::{Ending, Event};
 pub use self::tenant::{Tenant, TenantId};
@@ -46,11 +46,22 @@ impl Connection {
         id: ConnectionId,
         tenant: TenantId,
         channel: Box<dyn RelayChannel>,
+        direct_queues: Option<DirectQueues>,
         shared: &Shared,
     ) -> Self {
         let (since, deadline) = (shared.now, Some(shared.now + shared.step_timeout));
         let (charges, has_job, has_served) = Default::default();
-        let core = Core { id, tenant, channel, since, deadline, charges, has_job, has_served };
+        let core = Core {
+            id,
+            tenant,
+            channel,
+            direct_queues,
+            since,
+            deadline,
+            charges,
+            has_job,
+            has_served,
+        };
         Self { core, state: State::Accepted }
     }
 

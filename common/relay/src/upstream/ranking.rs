@@ -16,8 +16,8 @@ pub struct TargetId(pub u64);
 /// What is known of one target.
 pub enum Finding {
     Down,
-    /// It cannot be asked until it has been upgraded.
-    Outdated(Fault),
+    /// It cannot be asked until it has been upgraded, or given other flags or keys.
+    Unfit(Fault),
     Asked,
     Found(Location),
     /// It lacks the volume or the tenant.
@@ -59,7 +59,7 @@ impl Candidate<'_> {
 
     fn may_have_anything(&self) -> bool {
         matches!(self.listed, Holding::Unknown)
-            && (self.is_silent() || matches!(self.finding, Finding::Outdated(_)))
+            && (self.is_silent() || matches!(self.finding, Finding::Unfit(_)))
     }
 
     fn location(&self) -> Option<&Location> {
@@ -114,7 +114,7 @@ pub fn choose(
     if targets.iter().any(Candidate::is_silent) {
         return Ok(None);
     }
-    match (outdated(targets), volumes().next()) {
+    match (unfit(targets), volumes().next()) {
         (Some(fault), _) => Err(fault),
         // That target tells the client that its volume has been replaced.
         (None, Some((target, _))) => Ok(Some(target.id)),
@@ -151,17 +151,17 @@ pub fn absence(targets: &[Candidate<'_>]) -> Option<Fault> {
         false => "no other has the volume",
     };
     let reason = format!("at {silent} is not answering the relay, and {so}");
-    let fault = outdated(targets).unwrap_or(Fault::new(Role::Target, Cause::Unreachable, reason));
+    let fault = unfit(targets).unwrap_or(Fault::new(Role::Target, Cause::Unreachable, reason));
     (!silent.is_empty()).then_some(fault)
 }
 
-fn outdated(targets: &[Candidate<'_>]) -> Option<Fault> {
-    first_fault(targets, |finding| matches!(finding, Finding::Outdated(_)))
+fn unfit(targets: &[Candidate<'_>]) -> Option<Fault> {
+    first_fault(targets, |finding| matches!(finding, Finding::Unfit(_)))
 }
 
 fn first_fault(targets: &[Candidate<'_>], counts: fn(&Finding) -> bool) -> Option<Fault> {
     targets.iter().filter(|target| counts(target.finding)).find_map(|target| match target.finding {
-        Finding::Outdated(fault) | Finding::Missing(fault) | Finding::Refused(fault) => {
+        Finding::Unfit(fault) | Finding::Missing(fault) | Finding::Refused(fault) => {
             Some(fault.clone())
         }
         Finding::Down | Finding::Asked | Finding::Found(_) => None,
@@ -170,7 +170,7 @@ fn first_fault(targets: &[Candidate<'_>], counts: fn(&Finding) -> bool) -> Optio
 
 #[cfg(test)]
 mod tests {
-    use super::Finding::{Asked, Down, Missing, Outdated, Refused};
+    use super::Finding::{Asked, Down, Missing, Refused, Unfit};
     use super::*;
 
     const OURS: Wanted = Wanted::Volume(VolumeId([1; 16]));
@@ -272,7 +272,7 @@ mod tests {
 
     #[test]
     fn a_volume_that_no_other_target_has_may_be_at_an_outdated_one() {
-        let old = || Outdated(fault(Cause::Outdated));
+        let old = || Unfit(fault(Cause::Outdated));
         assert_eq!(choose([found(2, true), old()], OURS, false, 9), Err(Cause::Outdated));
         assert_eq!(choose([old(), Asked], OURS, false, 9), Ok(None));
         let late = absence(&candidates(&[old(), Asked], 9));

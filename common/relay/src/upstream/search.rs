@@ -52,13 +52,16 @@ pub struct Search {
     findings: BTreeMap<TargetId, Finding>,
     /// Until then, every target that has been asked is waited for.
     patient_until: Option<Instant>,
+    /// Until then, it waits for links that have yet to come up for the first time.
+    starting_until: Option<Instant>,
     /// The volume is not served over `shm`.
     avoids_shm: bool,
 }
 
 impl Search {
     pub fn new(id: ConnectionId, key: Option<KeyName>, request: Request) -> Self {
-        Self { request, id, key, findings: BTreeMap::new(), patient_until: None, avoids_shm: false }
+        let (findings, patient_until, starting_until, avoids_shm) = Default::default();
+        Self { request, id, key, findings, patient_until, starting_until, avoids_shm }
     }
 
     /// With another key it starts afresh, since targets may answer that one differently.
@@ -70,7 +73,7 @@ impl Search {
 
     /// When [`Self::choose`] may decide although nothing has happened.
     pub fn deadline(&self, now: Instant) -> Option<Instant> {
-        self.patient_until.filter(|&until| now < until)
+        self.starting_until.or(self.patient_until).filter(|&until| now < until)
     }
 
     /// The path to open the connection on, or `None` to wait.
@@ -106,12 +109,18 @@ impl Search {
                     Err(uplinks[via].absence())
                 };
             }
-            (.., Some(via)) => return uplinks[via].outdated().map_or(Ok(Some(via)), Err),
+            (.., Some(via)) => return uplinks[via].refusal().map_or(Ok(Some(via)), Err),
             (Access::Observe, ..) => Wanted::Any,
             (_, Intent::Resume(admission), _) => Wanted::Volume(admission.volume),
             _ => Wanted::Name,
         };
         self.ask_targets(uplinks, now);
+        // The target that has the volume's lock may be only a moment behind the first.
+        let starting = uplinks.with_key(key).filter_map(|(via, _)| uplinks[via].starting_until);
+        self.starting_until = starting.max().filter(|&until| now < until);
+        if self.starting_until.is_some() {
+            return Ok(None);
+        }
         let is_patient = self.deadline(now).is_some();
         let chosen = ranking::choose(&self.candidates(uplinks, now), wanted, is_patient)?;
         Ok(chosen.map(|target| UplinkId { target, key }))
@@ -122,7 +131,7 @@ impl Search {
         for via in uplinks.with_key(self.key).map(|(via, _)| via).collect::<Vec<_>>() {
             let finding = self.findings.entry(via.target).or_insert(Finding::Down);
             match (uplinks.is_up(via), &*finding) {
-                (true, Finding::Down | Finding::Outdated(_)) => {
+                (true, Finding::Down | Finding::Unfit(_)) => {
                     let Request { tenant, volume, access, .. } = self.request.clone();
                     uplinks.call(via, self.id, Call::Locate { tenant, volume, access });
                     *finding = Finding::Asked;
@@ -130,7 +139,7 @@ impl Search {
                 }
                 (true, _) | (false, Finding::Refused(_)) => {}
                 (false, _) => {
-                    *finding = uplinks[via].outdated().map_or(Finding::Down, Finding::Outdated)
+                    *finding = uplinks[via].refusal().map_or(Finding::Down, Finding::Unfit)
                 }
             }
         }
