@@ -54,9 +54,9 @@ impl RelayFabric for Shm {
     ) -> Result<Arc<dyn RelayAttachment>> {
         let invitation: Invitation = crate::read_blob(invitation)?;
         let socket = PacketSocket::connect(&invitation.socket())?
-            .ok_or_else(|| Error::peer("is not on the relay's machine, which shm needs"))?;
+            .ok_or_else(|| Error::peer("is on another machine, so shm cannot be used"))?;
         if socket.peer()?.user != UserId::ours() {
-            return Err(Error::peer("does not run as the relay's user, which shm needs"));
+            return Err(Error::peer("runs as another user, so shm cannot be used"));
         }
         let mut socket = DescriptorSocket::new(socket);
         socket.send_bytes(&invitation.token)?;
