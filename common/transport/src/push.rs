@@ -12,16 +12,16 @@ pub const BUFFER_BYTES: u32 = crate::first_fit::UNIT_BYTES as u32;
 /// Bytes copied out of landing memory before the worker turns to its other queues.
 const COPY_BYTES: usize = 256 << 10;
 
-/// Who starts a write's payload on its way.
+/// How a write's data reaches the target. `shm` ignores it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum WriteMode {
-    /// The relay for a small one, if there is room and on `verbs` if that proves faster; else the
-    /// target.
+    /// Short writes are pushed, on `verbs` only if that proves faster. Others are pulled.
     #[default]
     Auto,
-    /// The target, when it has a place for it.
+    /// The target fetches the data when it has a place for it.
     Pull,
-    /// The relay.
+    /// The data is sent with the request, which saves a round trip and costs a copy at the target.
     Push,
 }
 

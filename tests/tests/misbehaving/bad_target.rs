@@ -149,7 +149,7 @@ fn garbage_ends_the_link_and_the_relay_dials_again(wire: Wire) {
 fn an_invitation_that_leads_nowhere_ends_its_connection() {
     let mut rig = Rig::new(Wire::Shm);
     let unclaimed = zcstore_os::host::random::<32>().unwrap();
-    for (bytes, why) in [(31, "malformed address"), (32, "not on the relay's machine")] {
+    for (bytes, why) in [(31, "malformed address"), (32, "is on another machine")] {
         let (id, initiator) = rig.target.opening();
         let invitation = Blob(unclaimed[..bytes].into());
         rig.target.answer(id, greetings::opened_on_link(Target::GEOMETRY, invitation));
