@@ -67,13 +67,8 @@ pub fn check(flags: &Flags, release: Release) -> Result<(), Usage> {
     } else {
         None
     };
-    match idle_check {
-        // NVIDIA's programs ignore these, and its sample files set them whatever the load.
-        Some(why) if release.is_nvidia() => log::warn!("{why}"),
-        Some(why) => {
-            return Err(Usage::new(format!("{why}; leave it out, or choose another load")));
-        }
-        None => {}
+    if let Some(why) = idle_check {
+        return Err(Usage::new(format!("{why}; leave it out, or choose another load")));
     }
     // NVIDIA's programs have no such limit, so under their names the depth is capped instead.
     let most = if release.is_nvidia() { i32::MAX as u32 } else { MAX_DEPTH as u32 };
