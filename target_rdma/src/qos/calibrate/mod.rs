@@ -139,7 +139,12 @@ fn scratch(volume: &Path) -> anyhow::Result<Load> {
     ensure!(!fs::metadata(volume).is_ok_and(|it| !it.is_file()), "it is a block device");
     let name = format!(".zcstore-calibration-{:016x}", u64::from_le_bytes(host::random()?));
     let path = volume.canonicalize().unwrap_or(volume.into()).with_file_name(name);
-    let request = FileRequest { path, capacity: Some(SCRATCH_BYTES), ..FileRequest::default() };
+    let request = FileRequest {
+        path,
+        capacity: Some(SCRATCH_BYTES),
+        is_volatile: true,
+        ..FileRequest::default()
+    };
     let file = request.open().context("no scratch file can be made beside it");
     // If it cannot be removed, it was never created.
     let _ = fs::remove_file(&request.path);

@@ -122,12 +122,6 @@ impl FileVolume {
         let storage = Arc::new(Storage::new(file, tuning.sync.clone(), marks)?);
         let (keeper, records) = RecordKeeper::open(&storage, places);
         let metadata = data.metadata()?;
-        if !read_only && probe::is_in_memory(&data, &metadata) {
-            log::warn!(
-                "{}: it is on tmpfs, so its data is lost when the machine restarts",
-                storage.name
-            );
-        }
         if !read_only {
             storage.marks.note_raw(&data, capacity);
             storage.marks.reserve(&data);

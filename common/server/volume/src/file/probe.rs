@@ -36,7 +36,7 @@ pub fn descriptor_path(file: &File) -> PathBuf {
     Path::new("/proc").join(process).join(format!("fd/{}", file.as_raw_fd()))
 }
 
-pub fn is_in_memory(file: &File, metadata: &Metadata) -> bool {
+fn is_in_memory(file: &File, metadata: &Metadata) -> bool {
     metadata.is_file() && fstatfs(file).is_ok_and(|system| disk::is_in_memory(&system))
 }
 
@@ -53,12 +53,10 @@ pub fn is_temporary(path: &Path) -> bool {
         .any(|folder| path.starts_with(folder))
 }
 
-/// Whether a file, which need not exist yet, is in memory although its path does not say so.
+/// Whether a file, which need not exist yet, is in memory.
 pub fn is_lost_at_reboot(path: &Path) -> bool {
     let real = path.canonicalize().or_else(|_| path.with_file_name(".").canonicalize());
-    real.is_ok_and(|real| {
-        !is_temporary(&real) && statfs(&real).is_ok_and(|system| disk::is_in_memory(&system))
-    })
+    real.is_ok_and(|real| statfs(&real).is_ok_and(|system| disk::is_in_memory(&system)))
 }
 
 /// Whether the storage reads a buffer more than once during a direct write: for a checksum, for

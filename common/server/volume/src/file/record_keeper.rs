@@ -181,7 +181,9 @@ mod tests {
         let image = tempfile::NamedTempFile::new().unwrap();
         image.as_file().set_len(4096).unwrap();
         let file =
-            FileRequest { path: image.path().into(), ..FileRequest::default() }.open().unwrap();
+            FileRequest { path: image.path().into(), is_volatile: true, ..FileRequest::default() }
+                .open()
+                .unwrap();
         let marks = Marks::read(places, &file.data);
         let storage = Storage::new(file, Arc::new(File::sync_data), marks).unwrap();
         let (keeper, records) = RecordKeeper::open(&storage, places);

@@ -6,7 +6,8 @@ use super::*;
 
 fn open(folder: &Path, sync: fn(&File) -> io::Result<()>) -> FileVolume {
     let (path, capacity) = (folder.join("disk.img"), Some(4096));
-    let file = FileRequest { path, capacity, ..FileRequest::default() }.open().unwrap();
+    let file =
+        FileRequest { path, capacity, is_volatile: true, ..FileRequest::default() }.open().unwrap();
     let state_folder = Some(folder.join("state"));
     FileVolume::new(file, Tuning { state_folder, io_uring: false, sync: Arc::new(sync) }).unwrap()
 }
