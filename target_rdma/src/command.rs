@@ -30,27 +30,27 @@ use crate::{CephFlags, Io, Keyless, Settings, Target};
 
 const EXAMPLES: &str = "\
 Examples:
-  # Serve a 10 GiB file to relays on this machine, creating it if needed
+  # Serve a 10 GiB file to clients on this machine, creating it if needed
   target_rdma --backing-file disk.img --capacity 10G
 
-  # Serve a disk over RDMA to relays that hold a key from `zcstore keygen`
+  # Serve a disk over RDMA to clients that hold a key from `zcstore keygen`
   target_rdma --backing-file /dev/nvme1n1 --device eth0 --psk-file zcstore.key
 
 Sizes are written as 4096, 4k or 1.5G (powers of 1024), times as 500ms or 2s.";
 
-/// zcstore's target: the storage server, which holds volumes and serves them to relays
+/// zcstore's target: the storage server, which holds volumes and serves them to clients
 ///
-/// A volume is a virtual disk in memory, in a file, on a block device or on Ceph. Clients send
-/// their requests through a relay (`comch_to_rdma`), and the target moves the data straight between
-/// the volume and the client's memory.
+/// A volume is a virtual disk in memory, in a file, on a block device or on Ceph. The target's
+/// peers are clients that have --target, and relays (`comch_to_rdma`), which connect for their
+/// clients. The target moves the data straight between the volume and the client's memory.
 ///
-/// With no flags, the target serves a scratch volume of 256 MiB, for benchmarks, to relays on this
+/// With no flags, the target serves a scratch volume of 256 MiB, for benchmarks, to peers on this
 /// machine. It prints "listening on ADDRESS:PORT" when it is ready.
 #[derive(Debug, Parser)]
 #[command(name = "target_rdma", version = zcstore_cli::VERSION_LINE, disable_version_flag = true)]
 #[command(after_help = EXAMPLES)]
 struct Flags {
-    /// The TCP port on which to listen for relays; 0 picks a free port
+    /// The TCP port on which to listen for clients and relays; 0 picks a free port
     #[arg(long, value_name = "PORT", default_value_t = 7420)]
     listen_port: u16,
 
@@ -59,16 +59,17 @@ struct Flags {
     #[arg(long, value_name = "HOST")]
     listen_address: Option<String>,
 
-    /// Serve only relays that hold the pre-shared key in this file, which `zcstore keygen` creates
+    /// Serve only clients and relays that hold the pre-shared key in this file, which `zcstore keygen` creates
     ///
     /// Repeat the flag to accept several keys, for example while you replace a key. Without this
-    /// flag or --no-auth, the target serves only relays on its own machine that run as its own user,
-    /// as root or as the user zcstore. With a key, the tcp transport is encrypted.
+    /// flag or --no-auth, the target serves only peers on its own machine that run as its own user,
+    /// as root or as the user zcstore. With a key, the tcp transport is encrypted. Whoever holds
+    /// the key can act as any tenant of --config that has no key of its own.
     #[arg(long, value_name = "FILE", conflicts_with = "no_auth")]
     psk_file: Vec<PathBuf>,
 
-    /// Serve relays of any user on any machine without a key; anyone who can reach the port can then read
-    /// and write the volumes
+    /// Serve any user on any machine without a key; anyone who can reach the port can then read and
+    /// write the volumes
     #[arg(long)]
     no_auth: bool,
 
@@ -114,7 +115,7 @@ struct Flags {
 
     /// The most memory to pin for receiving pushed writes on the verbs transport
     ///
-    /// A relay pushes a write by sending its data along with the request. With 0, the target
+    /// A peer pushes a write by sending its data along with the request. With 0, the target
     /// fetches (pulls) the data of every write. The size must be less than 4 GiB.
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = landing_size)]
     landing_memory: u32,

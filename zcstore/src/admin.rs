@@ -17,7 +17,7 @@ const TITLES: [&str; 14] = [
     "STATE",
     "TENANT",
     "VOLUME",
-    "RELAY",
+    "PEER",
     "PROCESS",
     "USER",
     "FABRIC",

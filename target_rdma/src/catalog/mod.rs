@@ -90,7 +90,8 @@ impl Catalog {
         self.tenants.insert(name.into(), tenant);
     }
 
-    pub(crate) fn add_shared_key(&mut self, key: Key) {
+    /// Admits links with this key, for every tenant that has none of its own.
+    pub fn add_shared_key(&mut self, key: Key) {
         self.shared_keys.insert(key.name());
         self.keys.insert(key.name(), key);
     }
@@ -183,10 +184,10 @@ impl Catalog {
     fn authenticate(&self, name: &str, key: Option<KeyName>) -> Result<&Tenant, String> {
         let Some(tenant) = self.tenants.get(name) else {
             return Err(match (name, self.tenants.contains_key("")) {
-                ("", _) => {
-                    "serves only the tenants of its --config; give the relay a --tenant".into()
+                ("", _) => "serves only the tenants of its --config; name one with --tenant".into(),
+                (_, true) => {
+                    format!("has no tenant '{name}', only its default one; leave out --tenant")
                 }
-                (_, true) => format!("has no tenant '{name}', only its default one"),
                 (_, false) => format!("has no tenant '{name}' in its --config"),
             });
         };
@@ -199,7 +200,7 @@ impl Catalog {
             [] if key.is_none_or(|key| self.shared_keys.contains(&key)) => Ok(tenant),
             [] => Err(format!("does not serve tenant '{name}' with another tenant's key")),
             _ => Err(format!(
-                "serves tenant '{name}' only with its own key; give the relay's --tenant that psk-file"
+                "serves tenant '{name}' only with its own key; give that key as its psk-file"
             )),
         }
     }

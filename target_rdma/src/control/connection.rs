@@ -181,7 +181,7 @@ impl Initiator {
         } else {
             format!("host {}, ", self.host.name)
         };
-        format!("{host}{process}through the relay at {}", self.relay)
+        format!("{host}{process}from {}", self.relay)
     }
 }
 
@@ -222,6 +222,14 @@ impl From<State> for Closing {
             }
             State::Closing(closing) => closing,
         }
+    }
+}
+
+/// The text of `fault`, with another name for its link's `peer`, which may be a direct client.
+pub fn explain(fault: &Fault, peer: &str) -> String {
+    match fault.role {
+        Role::Relay => format!("{peer} {}", fault.reason),
+        _ => fault.to_string(),
     }
 }
 

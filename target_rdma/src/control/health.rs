@@ -82,7 +82,6 @@ impl Target {
                 self.events.push_back((key, Event::End(fault)));
             }
         }
-        self.listings.retain(|link, _| self.links.contains_key(link));
         if is_relocated {
             self.restart_listings();
         }

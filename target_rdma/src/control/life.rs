@@ -7,7 +7,7 @@ use zcstore_protocol::control::{Cause, Fault, Role, Text, shown_name};
 use zcstore_worker::{TaskEvent, TaskId};
 
 use super::connection::{
-    Closing, Connection, ConnectionKey, Event, Open, Outcome, Stage, State, blame,
+    Closing, Connection, ConnectionKey, Event, Open, Outcome, Stage, State, blame, explain,
 };
 use super::{Message, Target};
 use crate::admission;
@@ -159,7 +159,7 @@ impl Target {
     ) {
         let reason = match fault.role {
             Role::Target => fault.reason.clone(),
-            _ => Text::of(format_args!("reports that {fault}")),
+            _ => Text::of(format_args!("reports that {}", explain(fault, "its peer"))),
         };
         // The relay just goes on over another fabric, or says that it has none.
         if fault.cause() != Cause::OtherFabric {
@@ -217,7 +217,7 @@ impl Target {
         }
         // It stops counting as a connection before anybody can learn that it has gone.
         drop(connection);
-        if let Some(relay) = self.links.get_mut(&key.0) {
+        if let Some(relay) = self.links.get_mut(key.0) {
             relay.connections -= 1;
         }
         let volume = self.volume_mut(id);

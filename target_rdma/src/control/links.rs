@@ -1,16 +1,19 @@
-//! Relays' control links: accepting, greeting, reading and ending them.
+//! The control links of relays and direct clients: accepting, greeting, reading and ending them.
 
-use zcstore_control::{ACCEPT_RETRY, ControlLink, Footprint};
-use zcstore_protocol::ConnectionId;
+use zcstore_control::{ACCEPT_RETRY, Charge, ControlLink, Footprint};
 use zcstore_protocol::control::link::{Answer, ToRelay, ToTarget};
 use zcstore_protocol::control::{Cause, Fault, Features, Role, Text};
 use zcstore_protocol::limits::MAX_LINKS;
+use zcstore_protocol::{ConnectionId, KeyName};
 use zcstore_transport::{Error, Link, Messages};
 
-use super::connection::{ConnectionKey, Event, blame};
+use super::connection::{ConnectionKey, Event, blame, explain};
 use super::relay_link::{Handshake, LinkId, RelayIdentity, RelayLink};
 use super::{Source, Target};
 use crate::settings::Keyless;
+
+const REPLACED: &str =
+    "has linked anew (if that keeps happening, it lists this target under two addresses)";
 
 impl Target {
     pub(super) fn accept(&mut self) {
@@ -21,7 +24,7 @@ impl Target {
                 let id = self.next_link;
                 self.next_link.0 += 1;
                 self.reactor.watch(Source::Link(id), link.pipe.event());
-                let displaced = self.pending.insert(id, link.route.peer.ip(), self.now);
+                let displaced = self.pending.insert(id, (link.route.peer.ip(), None), self.now);
                 let deadline = self.now + self.settings.control_timeout;
                 self.reactor.set_deadline(Source::Link(id), Some(deadline));
                 self.handshakes.insert(id, Handshake { link, deadline });
@@ -46,7 +49,7 @@ impl Target {
 
     /// Acts on one message, so that no link keeps the others waiting.
     pub(super) fn read_link(&mut self, id: LinkId) {
-        let Some(RelayLink { link, .. }) = self.links.get_mut(&id) else {
+        let Some(RelayLink { link, .. }) = self.links.get_mut(id) else {
             return self.read_hello(id);
         };
         let received = link.receive(self.now);
@@ -58,17 +61,19 @@ impl Target {
             Ok(None | Some(ToTarget::Probe | ToTarget::Alive)) => {}
             Ok(Some(ToTarget::Call(connection, call))) => self.on_call((id, connection), call),
             Ok(Some(ToTarget::Hello { .. })) => {
-                self.end_link(id, Some(Fault::out_of_turn(Role::Relay)))
+                self.end_link(id, Some(Fault::out_of_turn(Role::Relay)));
             }
-            Err(Error::Closed) => self.end_link(id, None),
-            Err(error) => self.end_link(id, Some(blame(error))),
+            Err(Error::Closed) => _ = self.end_link(id, None),
+            Err(error) => _ = self.end_link(id, Some(blame(error))),
         }
     }
 
     fn read_hello(&mut self, id: LinkId) {
         let Some(Handshake { link, deadline }) = self.handshakes.get_mut(&id) else { return };
         let fault = match link.pipe.receive() {
-            Ok(None) if self.now < *deadline => return,
+            Ok(None) if self.now < *deadline => {
+                return self.pending.set_origin(id, (link.route.peer.ip(), link.pipe.named_key()));
+            }
             Ok(None) => Some(blame(Error::TimedOut(format!(
                 "sent no hello in {:?}",
                 self.settings.control_timeout
@@ -105,34 +110,18 @@ impl Target {
         if peer.key.is_some_and(|key| !self.catalog.has_key(key)) {
             return Err(withdrawn_key());
         }
-        let replaced = || {
-            let reason = "has linked anew (if that keeps happening, it lists this target under two addresses)";
-            Fault::new(Role::Relay, Cause::Disconnected, reason)
-        };
-        match self.links.iter().find(|(_, other)| other.peer.is_same_as(&peer)) {
+        let replaced = || Fault::new(Role::Relay, Cause::Disconnected, REPLACED);
+        match self.links.of(&peer) {
             // A hello that was held up must not end a link that was made after it.
-            Some((&other, _)) if other > id => return Err(replaced()),
-            Some((&other, _)) => self.end_link(other, Some(replaced())),
+            Some(other) if other > id => return Err(replaced()),
+            Some(other) => _ = self.end_link(other, Some(replaced())),
             None => {}
         }
-        if self.links.len() >= MAX_LINKS {
-            return Err(Fault::new(
-                Role::Target,
-                Cause::Shortage,
-                format_args!("has its limit of {MAX_LINKS} links"),
-            ));
-        }
-        let key = peer.key.map(|key| format!(" with {key}"));
-        let holder = format!("the group of relays{}", key.as_deref().unwrap_or(" without a key"));
-        let charge = self.fair_share.charge(
-            &holder.into(),
-            Footprint::peer(),
-            self.catalog.tenant_count(),
-        )?;
+        let charge = self.make_room(peer.key)?;
         let Some(Handshake { mut link, .. }) = self.handshakes.remove(&id) else { return Ok(()) };
         self.pending.remove(id);
         link.route.encrypts = peer.key.is_some() && features.encrypts();
-        log::info!("relay {}: linked{}", link.route.peer, key.unwrap_or_default());
+        log::debug!("peer {}: linked {}", link.route.peer, with_key(peer.key));
 
         let mut link = ControlLink::new(link, self.settings.control_timeout, self.now);
         link.send(&ToRelay::Welcome {
@@ -141,9 +130,28 @@ impl Target {
             offers: self.fabrics.iter().map(|fabric| fabric.transport()).collect(),
             site: self.settings.site,
         });
-        self.links.insert(id, RelayLink { link, peer, features, connections: 0, _charge: charge });
+        self.links.insert(id, RelayLink { link, peer, features, connections: 0, charge });
         self.reactor.revisit(Source::Link(id));
         Ok(())
+    }
+
+    /// The charge for a new link. Nothing says yet which tenant it is for, so one that has never had
+    /// a connection gives way: clients that their tenant's share keeps waiting lock nobody out.
+    fn make_room(&mut self, key: Option<KeyName>) -> Result<Charge, Fault> {
+        let charge = if self.links.len() < MAX_LINKS {
+            let holder = format!("the group of unused links {}", with_key(key));
+            let tenants = self.catalog.tenant_count();
+            self.fair_share.charge_unassigned(&holder.into(), Footprint::peer(), tenants)
+        } else {
+            let reason = format_args!(
+                "has its limit of {MAX_LINKS} links; have each host's clients share a relay"
+            );
+            Err(Fault::new(Role::Target, Cause::Shortage, reason))
+        };
+        charge.or_else(|shortage| {
+            let oldest = self.links.oldest_unused(key);
+            oldest.and_then(|id| self.end_link(id, Some(shortage.clone()))).ok_or(shortage)
+        })
     }
 
     fn end_handshake(&mut self, id: LinkId, fault: Option<Fault>) {
@@ -151,11 +159,13 @@ impl Target {
         self.pending.remove(id);
         self.reactor.forget(Source::Link(id), link.pipe.event());
         let Some(fault) = fault else { return };
-        self.refusals.warn(self.now, format_args!("relay {}: refused: {fault}", link.route.peer));
+        let (peer, why) = (link.route.peer, explain(&fault, "it"));
+        self.refusals.warn(self.now, format_args!("peer {peer}: refused: {why}"));
         self.meters.events().note_refusal(fault.cause());
         let farewell = match fault.cause() {
             Cause::Protocol | Cause::Denied | Cause::Outdated => {
-                ToRelay::Refused(Text::of(format_args!("refused the link: {fault}")))
+                let why = explain(&fault, "this end");
+                ToRelay::Refused(Text::of(format_args!("refused the link, since {why}")))
             }
             _ => ToRelay::Dropped(fault),
         };
@@ -163,22 +173,27 @@ impl Target {
         let _ = link.pipe.send(&farewell);
     }
 
-    /// Ends a link and fences its connections. There is no fault if the relay has hung up.
-    pub(super) fn end_link(&mut self, id: LinkId, fault: Option<Fault>) {
-        let Some(RelayLink { mut link, .. }) = self.links.remove(&id) else { return };
+    /// Ends a link, fences its connections, and returns its charge. There is no fault if the peer has
+    /// hung up.
+    pub(super) fn end_link(&mut self, id: LinkId, fault: Option<Fault>) -> Option<Charge> {
+        let RelayLink { mut link, charge, .. } = self.links.remove(id)?;
+        self.listings.remove(&id);
         self.reactor.forget(Source::Link(id), link.event());
+        let peer = link.route().peer;
         match fault {
-            None => log::info!("relay {}: unlinked", link.route().peer),
+            None => log::debug!("peer {peer}: unlinked"),
             Some(fault) => {
-                log::warn!("relay {}: dropped: {fault}", link.route().peer);
+                let why = explain(&fault, "it");
+                self.refusals.warn(self.now, format_args!("peer {peer}: dropped: {why}"));
                 link.send(&ToRelay::Dropped(fault));
             }
         }
         let its_own = self.connections.range((id, ConnectionId(0))..=(id, ConnectionId(u64::MAX)));
         self.events.extend(its_own.map(|(&key, _)| (key, Event::LinkLost)));
+        Some(charge)
     }
 
-    /// Stops listening, and asks the relays to finish and close their connections.
+    /// Stops listening, and asks the peers to finish and close their connections.
     pub(super) fn announce_leaving(&mut self) {
         if let Some(listener) = self.listener.take() {
             self.reactor.forget(Source::Listener, listener.event());
@@ -204,11 +219,15 @@ impl Target {
     }
 
     fn send(&mut self, id: LinkId, message: &ToRelay) {
-        if let Some(RelayLink { link, .. }) = self.links.get_mut(&id) {
+        if let Some(RelayLink { link, .. }) = self.links.get_mut(id) {
             link.send(message);
             self.reactor.set_deadline(Source::Link(id), Some(link.deadline(self.now)));
         }
     }
+}
+
+pub(super) fn with_key(key: Option<KeyName>) -> String {
+    key.map_or("without a key".into(), |key| format!("with {key}"))
 }
 
 pub(super) fn withdrawn_key() -> Fault {

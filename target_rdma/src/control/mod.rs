@@ -2,7 +2,7 @@
 //!
 //! | File | Its events |
 //! |---|---|
-//! | `links.rs` | a relay connects, speaks or is lost |
+//! | `links.rs` | a relay or a direct client connects, speaks or is lost |
 //! | `opening.rs` | a connection asks for a volume, and is admitted |
 //! | `life.rs` | anything happens to a connection (`connection.rs` has its states) |
 //! | `calls.rs` | regions and queues come and go |
@@ -41,6 +41,7 @@ use zcstore_control::{
 };
 use zcstore_metrics::Registry;
 use zcstore_os::Clock;
+use zcstore_protocol::KeyName;
 use zcstore_protocol::control::{Allocation, Role};
 use zcstore_transport::{LinkListener, TargetFabric};
 use zcstore_volume::{StepOutcome, StorageEvent};
@@ -49,7 +50,7 @@ use zcstore_worker::{Stop, WorkerPool, WorkerStats};
 use self::connection::{Connection, ConnectionKey, Event, MapId, Open, Outcome, State, blame};
 use self::listing::Listing;
 pub use self::operating::{Evicting, away_claim};
-use self::relay_link::{Handshake, LinkId, RelayLink};
+use self::relay_link::{Handshake, LinkId, Links};
 pub use self::reloading::Reloaded;
 use self::volumes::VolumeState;
 use crate::admission;
@@ -96,8 +97,9 @@ pub struct Target {
     listener: Option<Box<dyn LinkListener>>,
     next_link: LinkId,
     handshakes: BTreeMap<LinkId, Handshake>,
-    pending: PendingHandshakes<LinkId, IpAddr>,
-    links: BTreeMap<LinkId, RelayLink>,
+    /// Tenants' direct clients may share a host, so a key that a peer names is part of its origin.
+    pending: PendingHandshakes<LinkId, (IpAddr, Option<KeyName>)>,
+    links: Links,
     listings: BTreeMap<LinkId, Listing>,
     /// A connection outlives its link until nothing of it can land.
     connections: BTreeMap<ConnectionKey, (Connection, State)>,
@@ -139,7 +141,7 @@ impl Target {
             next_link: LinkId(0),
             handshakes: BTreeMap::new(),
             pending: PendingHandshakes::default(),
-            links: BTreeMap::new(),
+            links: Links::default(),
             listings: BTreeMap::new(),
             connections: BTreeMap::new(),
             events: VecDeque::new(),

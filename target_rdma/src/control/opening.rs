@@ -17,6 +17,7 @@ use zcstore_protocol::limits::MAX_CONNECTIONS;
 
 use super::Target;
 use super::connection::{Connection, ConnectionKey, Event, Initiator, Outcome, State};
+use super::links::with_key;
 use super::volumes::VolumeState;
 use crate::admission::{self, Applicant, unavailable};
 use crate::qos::Share;
@@ -47,7 +48,7 @@ impl Target {
                     if fault.cause() != Cause::OtherFabric {
                         self.meters.events().note_refusal(fault.cause());
                     }
-                    let name = format_args!("a new connection through the relay at {address}");
+                    let name = format_args!("a new connection from {address}");
                     self.report_failure(key, name, &fault);
                 }
             }
@@ -122,6 +123,10 @@ impl Target {
             true => self.fair_share.charge(&initiator.holder, cost, self.catalog.tenant_count())?,
             false => self.charge(&initiator, cost)?,
         };
+        self.links.add_connection(key.0, || {
+            let tenants = self.catalog.tenant_count();
+            self.fair_share.charge(&initiator.holder, Footprint::peer(), tenants)
+        })?;
         let meter = self.meters.meter(initiator.tenant.as_str(), &grant.name);
         let connection = Connection {
             key,
@@ -139,7 +144,6 @@ impl Target {
             _charge: charge,
         };
         self.next_number.0 += 1;
-        self.links.entry(key.0).and_modify(|relay| relay.connections += 1);
         self.volume_mut(connection.volume()).connections.insert(key);
         self.start_job(&connection, move || Outcome::Attached(fabric.attach(&route, io_timeout)));
         self.connections.insert(key, (connection, State::Attaching(applicant)));
@@ -171,8 +175,8 @@ impl Target {
         self.volume_mut(connection.volume()).has_had_writer |= connection.is_writer();
         let Connection { grant, claim, transport, bounds, .. } = &*connection;
         if let Some(presence) = &connection.presence {
-            let name = shown_name(&grant.name);
-            log::info!("{connection}: opened volume '{name}', {claim}, over {transport}");
+            let (name, key) = (shown_name(&grant.name), with_key(connection.initiator.key));
+            log::info!("{connection}: opened volume '{name}', {claim}, over {transport}, {key}");
             if connection.initiator.is_resuming {
                 presence.note_reconnect();
             }

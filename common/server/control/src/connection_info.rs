@@ -49,9 +49,9 @@ pub struct ConnectionInfo {
     pub volume: String,
     /// The name of the initiator's machine, if the initiator has given one.
     pub host: Option<String>,
-    /// The address of its relay, unless that is the server which answers.
+    /// Where its link comes from: its relay, or a direct client. A relay leaves it out.
     pub relay: Option<String>,
-    /// The initiator's process, if its channel can tell.
+    /// The initiator's process, if its channel can tell. A target takes its peer's word for it.
     pub process: Option<u32>,
     /// That process's user.
     pub user: Option<u32>,

@@ -3,6 +3,8 @@
 //! A tenant may always have an equal part of each resource. Beyond that, it may hold up to three
 //! times what is still free, as a switch's ports share its buffer. So a greedy tenant stops at
 //! three quarters, the next at three quarters of the rest, and something is always left.
+//!
+//! What is held for no tenant yet has no equal part, and stops at a quarter.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -44,7 +46,7 @@ const RESOURCES: [&str; 6] = [
 type Amounts = [u64; RESOURCES.len()];
 
 impl Footprint {
-    /// An initiator's channel at a relay, or a relay's link at a target.
+    /// An initiator's channel at a relay, or a link at a target.
     pub fn peer() -> Self {
         Self { connections: 1, descriptors: 1, ..Self::default() }
     }
@@ -136,6 +138,12 @@ pub struct FairShare {
     accounts: Arc<Mutex<Accounts>>,
 }
 
+#[derive(Clone, Copy)]
+enum Share {
+    Tenant,
+    Unassigned,
+}
+
 #[derive(Debug, Default)]
 struct Accounts {
     all: Amounts,
@@ -194,9 +202,23 @@ impl FairShare {
         cost: Footprint,
         tenants: usize,
     ) -> Result<Charge, Fault> {
+        self.charge_within(self.totals(), holder, cost, Share::Tenant, tenants as u64)
+    }
+
+    /// The same for a `holder` that is no tenant, and that a tenant can fill besides its own share.
+    pub fn charge_unassigned(
+        &self,
+        holder: &Arc<str>,
+        cost: Footprint,
+        tenants: usize,
+    ) -> Result<Charge, Fault> {
+        self.charge_within(self.totals(), holder, cost, Share::Unassigned, tenants as u64)
+    }
+
+    fn totals(&self) -> Footprint {
         let descriptors =
             host::descriptor_limit().saturating_sub(self.own_descriptors + most_pending());
-        self.charge_within(Footprint { descriptors, ..self.totals }, holder, cost, tenants as u64)
+        Footprint { descriptors, ..self.totals }
     }
 
     fn charge_within(
@@ -204,6 +226,7 @@ impl FairShare {
         totals: Footprint,
         holder: &Arc<str>,
         cost: Footprint,
+        share: Share,
         tenants: u64,
     ) -> Result<Charge, Fault> {
         let (amounts, mut accounts) = (cost.amounts(), lock(&self.accounts));
@@ -211,8 +234,13 @@ impl FairShare {
         for (index, total) in totals.amounts().into_iter().enumerate() {
             let (held, more) = (held[index], amounts[index]);
             let free = total.saturating_sub(accounts.all[index] + more);
-            let share = (total / tenants.max(1)).max(free.saturating_mul(TIMES_WHAT_IS_FREE));
-            if tenants > 1 && more > 0 && held + more > share {
+            let most = match share {
+                Share::Tenant => {
+                    (total / tenants.max(1)).max(free.saturating_mul(TIMES_WHAT_IS_FREE))
+                }
+                Share::Unassigned => free.div_ceil(TIMES_WHAT_IS_FREE),
+            };
+            if tenants > 1 && more > 0 && held + more > most {
                 let reason = format_args!(
                     "keeps the rest of its {total} {} for other tenants: {holder} has {held}, and \
                      asks for {more} more; close something, or raise the server's limit",
@@ -257,7 +285,11 @@ mod tests {
     /// Takes connections, out of 1000, until it is refused.
     fn take_all(share: &FairShare, holder: &str, tenants: u64) -> Vec<Charge> {
         let totals = Footprint { connections: 1000, descriptors: u64::MAX, ..Footprint::default() };
-        let take = || share.charge_within(totals, &holder.into(), Footprint::peer(), tenants).ok();
+        let take = || {
+            share
+                .charge_within(totals, &holder.into(), Footprint::peer(), Share::Tenant, tenants)
+                .ok()
+        };
         std::iter::from_fn(take).take(1000).collect()
     }
 

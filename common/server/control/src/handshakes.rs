@@ -45,6 +45,14 @@ impl<K: Copy + Ord, Origin: Copy + Ord> PendingHandshakes<K, Origin> {
         displaced.flatten()
     }
 
+    /// The peer has said more about where it comes from.
+    pub fn set_origin(&mut self, key: K, origin: Origin) {
+        if let Some(&(_, since)) = self.arrivals.get(&key) {
+            self.remove(key);
+            self.insert_within(usize::MAX, key, origin, since);
+        }
+    }
+
     /// How many there are.
     pub fn count(&self) -> usize {
         self.arrivals.len()

@@ -56,6 +56,11 @@ impl Cipher {
         Ok(Self { state: State::Shaking(Box::new(noise), Vec::new()), key: Some(name) })
     }
 
+    /// The key that the handshake is for.
+    pub fn named_key(&self) -> Option<KeyName> {
+        self.key
+    }
+
     /// The key that every message from the peer proves it to hold.
     pub fn key(&self) -> Option<KeyName> {
         self.key.filter(|_| matches!(self.state, State::Sealed(_)))

@@ -127,6 +127,10 @@ impl Pipe for TcpPipe {
         }
     }
 
+    fn named_key(&self) -> Option<KeyName> {
+        self.cipher.named_key()
+    }
+
     fn key(&self) -> Option<KeyName> {
         self.cipher.key()
     }

@@ -23,6 +23,11 @@ pub trait Pipe {
     /// The next message, if one has come. It also sends off what was kept.
     fn receive_bytes(&mut self) -> Result<Option<Vec<u8>>>;
 
+    /// The key that the peer says that it holds. It gives the peer no right.
+    fn named_key(&self) -> Option<KeyName> {
+        None
+    }
+
     /// The key that the peer has proved to hold, by the messages received so far.
     fn key(&self) -> Option<KeyName> {
         None
