@@ -14,7 +14,7 @@ use zcstore_cli::{
     Invocation, NO_DOCA, OutputFormat, Release, Usage, run_program, stats, stop_on_signal,
 };
 use zcstore_client::{Access, Buffer, Connection};
-use zcstore_client_flags::blame_flags;
+use zcstore_client_flags::{blame_flags, note_cpus};
 
 use crate::expected::Expected;
 use crate::flags::{Flags, Strategy};
@@ -134,11 +134,12 @@ fn print(
 }
 
 fn connect(flags: &Flags) -> anyhow::Result<Connection> {
+    let mut options = flags.client.options(&flags.common.fabric, flags.common.control_timeout)?;
     let wants_doca = flags.common.fabric.named().is_some_and(|named| named.name() == "doca");
     if wants_doca && !cfg!(feature = "doca") {
         bail!(Usage::new(NO_DOCA));
     }
-    let mut options = flags.client.options(&flags.common.fabric, flags.common.control_timeout)?;
+    note_cpus(&mut options, flags.common.cpus());
     options.allow_scratch = true;
     if flags.read_percent() == 100 {
         options.access = Access::ReadOnly;
@@ -151,6 +152,8 @@ fn connect(flags: &Flags) -> anyhow::Result<Connection> {
             "--transport {named} was asked for, but the relay uses {transport}; start the relay with it"
         );
     }
-    log::info!("connected on channel '{}', transport {transport}", options.channel);
+    if options.direct.is_none() {
+        log::info!("connected on channel '{}', transport {transport}", options.channel);
+    }
     Ok(connection)
 }

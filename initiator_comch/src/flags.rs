@@ -14,6 +14,9 @@ Examples:
   # Random 4 KiB reads at queue depth 32, for ten seconds
   initiator_comch --pattern random --queue-depth 32 --duration 10s
 
+  # Read with no relay, from a target that has this key
+  initiator_comch --target storage:7420 --psk-file zcstore.key
+
   # Overwrite a volume in memory, and check every write
   initiator_comch --operation write --validate-writes
 
@@ -24,9 +27,9 @@ Sizes are written as 4096, 4k or 1.5G (powers of 1024), times as 500ms or 2s.";
 
 /// zcstore's benchmark: runs a read or write load on a volume, and reports IOPS and latency
 ///
-/// Start a target (`target_rdma`) and a relay (`comch_to_rdma`) first. With no flags, the benchmark
-/// reads sequentially for two seconds at a queue depth of 64. The first I/O error or data mismatch
-/// ends the run, with exit status 1.
+/// Start a target (`target_rdma`) first, and either start a relay (`comch_to_rdma`) or give
+/// --target. With no flags, the benchmark reads sequentially for two seconds at a queue depth of 64.
+/// The first I/O error or data mismatch ends the run, with exit status 1.
 #[derive(Debug, Parser)]
 #[command(name = "initiator_comch", version = zcstore_cli::VERSION_LINE, disable_version_flag = true)]
 #[command(group = ArgGroup::new("sweep").multiple(true))]

@@ -14,8 +14,11 @@ Examples:
   # Try zcstore on this machine, with nothing to set up
   zcstore demo
 
-  # Start a target and a relay, and copy an image into the volume
+  # Start a target, and copy an image into its volume
   target_rdma --backing-file disk.img --capacity 10G &
+  zcstore put image.raw --target 127.0.0.1:7420
+
+  # The same through a relay
   comch_to_rdma &
   zcstore put image.raw
 
@@ -23,9 +26,9 @@ Run `zcstore help COMMAND` for a command's flags and examples.";
 
 /// Use and manage zcstore, a zero-copy remote block store
 ///
-/// A target (`target_rdma`) is the storage server, and holds virtual disks called volumes. A relay
-/// (`comch_to_rdma`) connects the clients on one machine to the target. The commands status, put,
-/// get, nbd, ublk and vhost are clients, so they need a running target and relay.
+/// A target (`target_rdma`) is the storage server, and holds virtual disks called volumes. The
+/// commands status, put, get, nbd, ublk and vhost are its clients. A client connects directly if it
+/// is given --target, and otherwise through the relay (`comch_to_rdma`) of its machine.
 #[derive(Debug, Parser)]
 #[command(name = "zcstore", version = zcstore_cli::VERSION_LINE, disable_version_flag = true)]
 #[command(after_help = EXAMPLES)]
@@ -47,24 +50,24 @@ enum Command {
     /// port and channel, so it does not disturb servers that are already running.
     Demo(demo::Flags),
 
-    /// Check which transports work on this machine, or test a running relay and target
+    /// Check which transports work on this machine, or test the way to a running target
     ///
-    /// A transport carries data between a relay and a target: shm (shared memory), tcp, verbs
+    /// A transport carries data to and from a target: shm (shared memory), tcp, verbs
     /// (RDMA) or doca (RDMA through a BlueField). The report says how to fix each transport that is
     /// unusable. It also lists the RDMA devices and the memlock limit, and says whether ublk and
     /// Ceph can be used.
     Doctor(doctor::Flags),
 
-    /// Create a pre-shared key with which a target and its relays authenticate each other
+    /// Create a pre-shared key with which a target and its relays or clients authenticate each other
     ///
-    /// Copy the file to each machine, and give it to `target_rdma` and `comch_to_rdma` as
-    /// --psk-file.
+    /// Copy the file to each machine, and give it as --psk-file to `target_rdma`, and to
+    /// `comch_to_rdma` or a client with --target.
     Keygen(keygen::Flags),
 
-    /// Show the volumes that a relay offers, with their current I/O rates
+    /// Show a tenant's volumes, with their current I/O rates
     ///
-    /// The command shows the view of one tenant: the group of clients that use the same channel to
-    /// the relay. It lists all of that tenant's volumes, unless --volume names one.
+    /// A tenant is a group of clients: those that use one channel of a relay, or that give the same
+    /// --tenant with --target. The command lists all of its volumes, unless --volume names one.
     Status(status::Flags),
     /// Manage a running target or relay: reload it, list or evict clients, or make a snapshot
     ///
@@ -75,8 +78,7 @@ enum Command {
     /// Copy a file or standard input into a volume
     ///
     /// The command overwrites that part of the volume, and flushes the volume at the end. It needs
-    /// a running relay (`comch_to_rdma`) and target (`target_rdma`), and carries on if either
-    /// restarts.
+    /// --target or a running relay (`comch_to_rdma`), and carries on if a server restarts.
     ///
     /// The command claims the volume while it is connected, which keeps other writers out, unless
     /// it is given --shared.
@@ -84,35 +86,34 @@ enum Command {
 
     /// Copy a volume, or part of it, to a file or standard output
     ///
-    /// The command needs a running relay (`comch_to_rdma`) and target (`target_rdma`), and carries
-    /// on if either restarts. A copy of a volume that is being written is not consistent, so copy a
-    /// snapshot instead.
+    /// The command needs --target or a running relay (`comch_to_rdma`), and carries on if a server
+    /// restarts. A copy of a volume that is being written is not consistent, so copy a snapshot
+    /// instead.
     Get(copy::get::Flags),
 
     /// Export a volume to NBD (Network Block Device) clients on a Unix socket
     ///
-    /// Clients include `qemu-img`, `nbdcopy` and the kernel's NBD driver. The export needs a
-    /// running relay (`comch_to_rdma`) and target (`target_rdma`), and holds requests while either
-    /// restarts. It prints a line that starts with "ready" once clients can connect.
+    /// Clients include `qemu-img`, `nbdcopy` and the kernel's NBD driver. The export needs
+    /// --target or a running relay (`comch_to_rdma`), and holds requests while a server restarts.
+    /// It prints a line that starts with "ready" once clients can connect.
     ///
     /// The export claims the volume, which keeps other writers out, unless it is started with
     /// --shared or --read-only.
     Nbd(nbd::Flags),
     /// Export a volume as a block device on this machine, /dev/ublkbN
     ///
-    /// The export needs root, Linux 6.5 or later with the ublk driver, and a running relay
-    /// (`comch_to_rdma`) and target (`target_rdma`). It holds requests while either server
-    /// restarts. It prints a line that starts with "ready" once the device exists.
+    /// The export needs root, Linux 6.5 or later with the ublk driver, and --target or a running
+    /// relay (`comch_to_rdma`). It holds requests while a server restarts. It prints a line that
+    /// starts with "ready" once the device exists.
     ///
     /// The export claims the volume, which keeps other writers out, unless it is started with
     /// --shared or --read-only.
     Ublk(ublk::Flags),
     /// Export a volume to a virtual machine as a virtio disk, through vhost-user-blk
     ///
-    /// The export needs a running relay (`comch_to_rdma`) and target (`target_rdma`), and holds
-    /// requests while either restarts. Start QEMU once the export has printed a line that starts
-    /// with "ready". The guest's memory must be shared (share=on), because data moves straight to
-    /// and from its pages.
+    /// The export needs --target or a running relay (`comch_to_rdma`), and holds requests while a
+    /// server restarts. Start QEMU once the export has printed a line that starts with "ready". The
+    /// guest's memory must be shared (share=on), because data moves straight to and from its pages.
     ///
     /// The export claims the volume, which keeps other writers out, unless it is started with
     /// --shared or --read-only.

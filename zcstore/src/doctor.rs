@@ -13,8 +13,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail};
 use clap::Args;
-use zcstore_cli::transport_name;
 use zcstore_cli::units::{self, format_size};
+use zcstore_cli::{Usage, transport_name};
 use zcstore_os::{Doing, Memory, MemoryFile, PacketListener, SocketName, host};
 use zcstore_protocol::control::Transport;
 use zcstore_verbs::inventory::{DeviceEntry, Inventory};
@@ -36,11 +36,14 @@ Examples:
   # Fail unless RDMA works, with enough lockable memory for a 1 GiB volume
   zcstore doctor --require verbs --capacity 1G
 
-  # Test a running relay and target; overwrites 32 MiB of a volume in memory
-  zcstore doctor --test --report report.txt";
+  # Test a running relay and target; overwrites 32 MiB of a scratch volume
+  zcstore doctor --test --report report.txt
+
+  # Test a target with no relay
+  zcstore doctor --test --target storage:7420 --psk-file zcstore.key";
 
 #[derive(Debug, Args)]
-#[command(mut_arg("device", |it| it.help(
+#[command(mut_arg("device", |flag| flag.help(
     "Check only this RDMA or DOCA device (a name, interface or PCI address); also used by --test"
 )))]
 #[command(after_help = EXAMPLES)]
@@ -51,8 +54,8 @@ pub struct Flags {
 
     /// Check that this much memory can be locked for RDMA
     ///
-    /// For a target, give the size of its volume in memory. For a relay, give the total memory that
-    /// its clients register. With --test, this is also the size of the largest memory region that
+    /// For a target, give the size of its volume in memory. For a relay or a direct client, give
+    /// the total memory that clients register. With --test, this is also the size of the largest memory region that
     /// the test registers.
     #[arg(long, value_name = "SIZE", default_value = target_rdma::DEFAULT_CAPACITY)]
     #[arg(value_parser = units::size)]
@@ -66,7 +69,7 @@ pub struct Flags {
     #[command(flatten)]
     ceph: ceph::Flags,
 
-    /// Test I/O through a running relay and target, and exit with status 1 if any check fails
+    /// Test I/O through a running relay or to a --target, and exit with status 1 if any check fails
     ///
     /// The test overwrites the first 32 MiB of a scratch volume. It only reads any other volume,
     /// unless --allow-overwrite is given.
@@ -96,6 +99,10 @@ impl Write for Output {
 }
 
 pub fn run(flags: &Flags) -> anyhow::Result<()> {
+    let connection = flags.connect.options()?;
+    if connection.direct.is_some() && !flags.test {
+        bail!(Usage::new("--target is used only by the acceptance test; add --test"));
+    }
     let create = |path: &PathBuf| {
         File::create(path).with_context(|| format!("cannot create {}", path.display()))
     };
@@ -148,8 +155,9 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
     missing.extend(ceph::examine(&flags.ceph, &mut output)?);
 
     if flags.test {
+        flags.connect.log.start_quietly();
         let settings = acceptance::Settings {
-            connection: flags.connect.start()?,
+            connection,
             may_overwrite: flags.allow_overwrite,
             region_bytes: flags.capacity,
         };

@@ -33,7 +33,7 @@ pub fn run(Flags { file: path }: &Flags) -> anyhow::Result<()> {
     };
     let written = write(file, &key).inspect_err(|_| _ = fs::remove_file(path));
     written.with_context(|| format!("cannot write {name}"))?;
-    say(format_args!("wrote {} to {name}; give it to target and relay as --psk-file", key.name()));
+    say(format_args!("wrote {} to {name}; give it to both ends as --psk-file", key.name()));
     Ok(())
 }
 

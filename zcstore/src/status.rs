@@ -31,6 +31,9 @@ Examples:
   # Through a relay that uses the default channel
   zcstore status
 
+  # With no relay, from a target that has this key
+  zcstore status --target storage:7420 --psk-file zcstore.key
+
   # The volumes of the tenant oltp, with rates measured over five seconds
   zcstore status --command-channel-name oltp --interval 5s";
 
@@ -90,8 +93,14 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
 }
 
 fn describe_target(target: &TargetStatus) -> Value {
-    let TargetStatus { address, is_up, transport, is_encrypted, .. } = target;
-    json!({ "address": address, "up": is_up, "transport": transport, "encrypted": is_encrypted })
+    let TargetStatus { address, is_up, transport, is_encrypted, problem, .. } = target;
+    json!({
+        "address": address,
+        "up": is_up,
+        "transport": transport,
+        "encrypted": is_encrypted,
+        "problem": problem,
+    })
 }
 
 /// What follows the name of a target's transport. Nothing of `shm` leaves its machine.
@@ -211,9 +220,14 @@ fn paths(targets: &[TargetStatus], volumes: &[VolumeStatus]) -> String {
             format!("{}{why}", state_of(path)),
         ]
     });
-    let down = targets
-        .iter()
-        .filter(|it| !it.is_up)
-        .map(|it| vec!["-".into(), it.address.clone(), "down".into()]);
+    let down = targets.iter().filter_map(|target| {
+        let state = match (target.is_up, &target.problem) {
+            (true, None) => return None,
+            (true, Some(problem)) => format!("unavailable: {problem}"),
+            (false, Some(problem)) => format!("down: {problem}"),
+            (false, None) => "down".into(),
+        };
+        Some(vec!["-".into(), target.address.clone(), state])
+    });
     format!("\n\n{}", crate::table::format(["VOLUME", "TARGET", "PATH"], up.chain(down)))
 }

@@ -77,18 +77,33 @@ pub struct LogFlag {
 impl LogFlag {
     /// Sends the log to standard error.
     pub fn start(&self) {
+        self.logger().init();
+    }
+
+    /// The same for a command that soon ends. How it connects is a detail for `debug`.
+    pub fn start_quietly(&self) {
+        let mut logger = self.logger();
+        if self.log_level == LevelFilter::Info {
+            logger.filter_module("zcstore_relay", LevelFilter::Warn);
+            logger.filter_module("zcstore_transport", LevelFilter::Warn);
+        }
+        logger.init();
+    }
+
+    fn logger(&self) -> env_logger::Builder {
         let mut logger = env_logger::Builder::new();
-        logger.filter_level(self.log_level).format_target(false).format_timestamp_millis().init();
+        logger.filter_level(self.log_level).format_target(false).format_timestamp_millis();
+        logger
     }
 }
 
 /// Which fabric, on which device.
 #[derive(Args, Debug)]
 pub struct TransportFlags {
-    /// How data travels between the relay and the target
+    /// How data travels to and from the target
     ///
     /// shm is shared memory on one machine, tcp works on any network, verbs is RDMA, and doca is
-    /// RDMA through a BlueField DPU. With auto, the servers use RDMA if they are given a --device.
+    /// RDMA through a BlueField DPU. With auto, the two ends use RDMA if they are given a --device.
     /// Otherwise they use shm if they run as the same user on one machine, and tcp if not.
     #[arg(long, default_value = "auto", value_parser = transport())]
     transport: Choice,
@@ -127,7 +142,8 @@ pub struct ChannelFlag {
     /// A relay and its clients must use the same name. A name that contains a '/' is the path of a
     /// Unix socket, which containers can share. A tenant's channel is normally named after the
     /// tenant.
-    #[arg(long = "command-channel-name", value_name = "NAME", default_value = ChannelName::DEFAULT)]
+    #[arg(id = "channel", long = "command-channel-name")]
+    #[arg(value_name = "NAME", default_value = ChannelName::DEFAULT)]
     pub name: ChannelName,
 }
 

@@ -1,4 +1,4 @@
-//! The flags with which relay and target choose and tune an RDMA device.
+//! The flags with which the two ends choose and tune an RDMA device.
 
 use anyhow::Context;
 use clap::{Args, value_parser};
@@ -13,9 +13,9 @@ use crate::{CommonFlags, TransportFlags, Usage, units};
 pub const NO_DOCA: &str = "this build has no DOCA back end, which --transport doca and --representor \
     need; install the DOCA SDK and build with `cargo build --release --workspace --features doca`";
 
-/// The RDMA flags of both servers.
+/// The RDMA flags of both servers, and of a direct client.
 #[derive(Args, Debug, Default, PartialEq)]
-#[command(next_help_heading = "RDMA options")]
+#[command(next_help_heading = Self::HEADING)]
 pub struct RdmaFlags {
     /// The device to use for RDMA, if it differs from --device, as on a BlueField relay
     #[arg(long, value_name = "DEVICE")]
@@ -30,7 +30,7 @@ pub struct RdmaFlags {
     #[arg(long, value_name = "N")]
     pub(crate) gid_index: Option<u8>,
 
-    /// The InfiniBand partition key, such as 0x8001; give the relay and the target the same key
+    /// The InfiniBand partition key, such as 0x8001; give both ends the same key
     /// (default: the first in the port's table)
     #[arg(long, value_name = "KEY", value_parser = pkey)]
     pub(crate) pkey: Option<u16>,
@@ -50,6 +50,9 @@ pub struct RdmaFlags {
 }
 
 impl RdmaFlags {
+    /// Where `--help` lists them.
+    pub const HEADING: &str = "RDMA options";
+
     /// Refuses flags that contradict each other, without opening a device.
     pub fn check(&self, common: &CommonFlags) -> anyhow::Result<()> {
         if cfg!(feature = "doca") && common.fabric.named() == Some(Transport::Doca) {

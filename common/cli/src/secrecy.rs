@@ -1,4 +1,4 @@
-//! The flag with which both servers give up encryption.
+//! The flag with which both ends of a link give up encryption.
 
 use clap::Args;
 use zcstore_protocol::control::Secrecy;
@@ -6,7 +6,7 @@ use zcstore_protocol::control::Secrecy;
 /// Whether `tcp` is encrypted on links that have a key.
 #[derive(Args, Debug)]
 pub struct SecrecyFlag {
-    /// With a key, send data over tcp unencrypted, if the other server has this flag too
+    /// With a key, send data over tcp unencrypted, if the other end has this flag too
     ///
     /// Anyone who can read or write the network between them can then read or change the data.
     #[arg(long)]

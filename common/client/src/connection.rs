@@ -19,7 +19,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Connects, waiting up to [`Options::control_timeout`] for the relay to appear.
+    /// Connects, waiting up to [`Options::control_timeout`] for the relay or the target to appear.
     pub fn open(options: &Options) -> Result<Self, Error> {
         Self::start(options, Purpose::Connection, Dialer::new(options)?)
     }
@@ -58,7 +58,7 @@ impl Connection {
         self.session.geometry()
     }
 
-    /// The name of the fabric between relay and target, such as `shm`.
+    /// The name of the transport to the target, such as `shm`.
     pub fn transport(&self) -> &str {
         self.session.negotiated.transport.name()
     }
@@ -86,7 +86,7 @@ impl Connection {
     }
 
     /// Opens a queue for this thread, with up to `depth` requests in flight. It returns once a
-    /// probe has been through both hops of the new data path.
+    /// probe has been through the new data path.
     pub fn open_queue(&self, depth: usize) -> Result<Queue, Error> {
         Ok(Queue::new(self.disk.open_queue(depth)?, self.session.clone()))
     }

@@ -38,6 +38,7 @@ impl Dialer {
         relay: &mut Option<Arc<PrivateRelay>>,
     ) -> Result<Self, Error> {
         if let Some(direct) = &options.direct {
+            options.check_direct()?;
             let relay = match relay {
                 Some(relay) => relay.clone(),
                 None => relay.insert(direct.start_relay(options.control_timeout)?.into()).clone(),

@@ -21,8 +21,8 @@ pub enum Error {
     Resources(String),
     /// No relay took the channel's name in time.
     #[error(
-        "{}no relay is listening on channel '{channel}' after {waited:?}; start comch_to_rdma, or \
-         check the channel's name",
+        "{}no relay is listening on channel '{channel}' after {waited:?}; start comch_to_rdma, \
+         check the channel's name, or connect without a relay by --target HOST:PORT",
         fallback.as_ref().map(|why| format!("{why}: ")).unwrap_or_default()
     )]
     #[non_exhaustive]
@@ -202,11 +202,11 @@ pub enum Failure {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Peer {
-    /// This process.
+    /// This process. For a [direct](crate::Direct) client, that includes its links to the targets.
     Initiator,
-    /// The relay behind the channel.
+    /// The relay behind the channel. A direct client has none.
     Relay,
-    /// The target behind the relay.
+    /// The storage server.
     Target,
 }
 

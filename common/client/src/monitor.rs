@@ -22,18 +22,20 @@ pub struct Monitor {
     observers: Vec<(String, Connection)>,
 }
 
-/// One of the relay's targets.
+/// One of the targets of the relay, or of a direct client.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TargetStatus {
-    /// As the relay was given it.
+    /// As it was given.
     pub address: String,
     /// Whether it answered when the monitor was opened.
     pub is_up: bool,
-    /// The fabric that the relay prefers for it, if it is up.
+    /// The fabric that is preferred for it, if it is up.
     pub transport: Option<&'static str>,
     /// Whether that fabric is encrypted. Only `tcp` can be.
     pub is_encrypted: bool,
+    /// Why it is not up or does not serve the tenant, if that is known.
+    pub problem: Option<String>,
 }
 
 /// A target through which a volume can be reached.
@@ -126,14 +128,23 @@ impl Monitor {
                 control_timeout: options.control_timeout.min(TARGET_TIMEOUT),
                 ..options.clone()
             };
-            for (index, target) in (0..).zip(&mut targets).filter(|(_, target)| target.is_up) {
+            // A relay would log and count each question about a target that is down.
+            let is_worth_asking = |target: &TargetStatus| target.is_up || options.direct.is_some();
+            for (index, target) in
+                (0..).zip(&mut targets).filter(|(_, target)| is_worth_asking(target))
+            {
                 match observe(&options, Access::ObserveTarget(index)) {
-                    Ok(observer) => observers.push((target.address.clone(), observer)),
+                    Ok(observer) if target.is_up => {
+                        observers.push((target.address.clone(), observer))
+                    }
+                    // It has come up since it was listed.
+                    Ok(_) => {}
                     Err(error) => {
-                        target.is_up = matches!(
+                        target.is_up &= matches!(
                             error.cause(),
                             crate::Cause::Denied | crate::Cause::NoSuchVolume
-                        )
+                        );
+                        target.problem = Some(error.to_string());
                     }
                 }
             }
@@ -141,12 +152,12 @@ impl Monitor {
         Ok(Self { first, targets, observers })
     }
 
-    /// The name of the fabric between relay and target.
+    /// The name of the transport to the target that answered first.
     pub fn transport(&self) -> &str {
         self.first.transport()
     }
 
-    /// The relay's targets, in its order of preference.
+    /// The targets, in order of preference.
     pub fn targets(&self) -> &[TargetStatus] {
         &self.targets
     }
@@ -187,6 +198,7 @@ fn list_targets(observer: &Connection) -> Result<Vec<TargetStatus>, Error> {
             is_up: target.is_up,
             transport: target.transport.map(Transport::name),
             is_encrypted: target.is_encrypted,
+            problem: None,
         });
     }
     Ok(targets)

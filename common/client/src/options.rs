@@ -5,7 +5,7 @@ use std::time::Duration;
 use zcstore_protocol::control::{self, ClientId};
 use zcstore_transport::shm::ChannelName;
 
-use crate::Direct;
+use crate::{Direct, Error};
 
 /// Whether a connection writes, and whether others may.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,7 +35,8 @@ impl Access {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// Connect to these targets, with no relay. `channel`, `device` and `relay_user` then do not apply.
+    /// Connect to these targets, with no relay. `channel`, `device` and `relay_user` must then be
+    /// left as they are.
     pub direct: Option<Direct>,
     /// The relay's channel: a name, or the path of a socket if it has a `/`.
     pub channel: String,
@@ -55,8 +56,25 @@ pub struct Options {
     /// How long a peer may be silent while requests wait for it (5 s; 10 ms to a day). It does not
     /// bound a request's age: a slow request on a live connection never times out.
     pub io_timeout: Duration,
-    /// How long to wait for the relay to appear, and for each step of set-up and teardown (10 s).
+    /// How long to wait for the relay or the target to appear, and for each step of set-up and
+    /// teardown (10 s).
     pub control_timeout: Duration,
+}
+
+impl Options {
+    /// Refuses what a direct client would ignore.
+    pub(crate) fn check_direct(&self) -> Result<(), Error> {
+        let (field, fix) = if self.device.is_some() {
+            ("device", "name an RDMA device in Direct::fabric")
+        } else if self.channel != ChannelName::DEFAULT {
+            ("channel", "name a tenant in Direct::tenant")
+        } else if self.relay_user.is_some() {
+            ("relay_user", "leave it out")
+        } else {
+            return Ok(());
+        };
+        Err(Error::Invalid(format!("Options::{field} does not apply to a direct client; {fix}")))
+    }
 }
 
 impl Default for Options {

@@ -70,7 +70,7 @@ impl PrivateRelay {
                 relay => drop(tell_started.send(relay.map(|relay| relay.handle()))),
             }
         };
-        let thread = spawn_thread("relay", run)?;
+        let thread = spawn_thread("links", run)?;
         Ok(Self { handle: started.recv().map_err(io::Error::other)??, stop, thread: Some(thread) })
     }
 

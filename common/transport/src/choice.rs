@@ -8,18 +8,18 @@ use crate::tcp::TcpRelay;
 use crate::verbs::{self, Nic, VerbsRelay};
 use crate::{RelayFabric, WriteMode};
 
-/// How data travels to and from a target.
+/// The transport on which data travels to and from a target.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub enum Fabric {
     /// Shared memory if the target runs as the same user on this machine, and TCP if not.
     #[default]
     Auto,
-    /// Shared memory.
+    /// Shared memory. The target must run as the same user on this machine.
     Shm,
-    /// TCP.
+    /// TCP, which is encrypted if there is a key.
     Tcp,
-    /// RDMA.
+    /// RDMA, through libibverbs. Data is not encrypted.
     Verbs(verbs::Options),
 }
 

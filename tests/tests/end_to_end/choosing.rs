@@ -17,7 +17,7 @@ fn auto_takes_the_best_that_the_target_offers() {
 fn a_mismatch_names_what_each_end_offers() {
     let (_target, address) = Deployment::start_target(&format!("{TARGET} --transport shm"));
     let mut relay = Deployment::start_relay(&address, &unique_channel(), "--transport tcp");
-    relay.wait().exited(1).logged("offers shm and this relay offers tcp");
+    relay.wait().exited(1).logged("offers shm and this end offers tcp");
 }
 
 #[test]

@@ -19,6 +19,9 @@ Examples:
   # Copy the whole volume to a raw image
   zcstore get backup.img
 
+  # The same with no relay, from a target that has this key
+  zcstore get backup.img --target storage:7420 --psk-file zcstore.key
+
   # Checksum the first 10 MiB of the volume db
   zcstore get - --volume db --length 10M | sha256sum";
 

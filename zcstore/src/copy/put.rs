@@ -19,6 +19,9 @@ Examples:
   # Copy a raw image, or the disk inside a qcow2 image, to the start of the volume
   zcstore put image.qcow2
 
+  # The same with no relay, to a target that has this key
+  zcstore put image.qcow2 --target storage:7420 --psk-file zcstore.key
+
   # Unpack an image into the volume db, starting 1 GiB in
   zcat image.raw.gz | zcstore put - --volume db --offset 1G";
 

@@ -1,4 +1,4 @@
-//! `zcstore doctor --test`: runs each check against a relay, and prints what came of it.
+//! `zcstore doctor --test`: runs each check against a volume, and prints what came of it.
 
 use std::io::Write;
 use std::sync::mpsc;

@@ -56,7 +56,7 @@ impl<'a> Trial<'a> {
         let losses = trial.disk.outages().reconnects.saturating_sub(trial.reconnects);
         let closed = trial.disk.close();
         let what = outcome?;
-        ensure!(losses == 0, "the connection was lost {losses} times; the relay's log says why");
+        ensure!(losses == 0, "the connection was lost {losses} times; the log says why");
         closed?;
         Ok(what)
     }

@@ -48,7 +48,8 @@ impl ExportFlags {
             (false, true) => Access::ReadWrite,
             (false, false) => Access::Exclusive,
         };
-        let mut options = self.disk.start(access)?;
+        self.disk.connect.log.start();
+        let mut options = self.disk.options(access)?;
         options.take_over = self.take_over;
         prepare_for_writeback();
         Ok(options)

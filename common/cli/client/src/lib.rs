@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod direct;
+mod given;
 
 use std::time::Duration;
 
@@ -14,11 +15,22 @@ use zcstore_cli::{ChannelFlag, TransportFlags, Usage, units};
 use zcstore_client::{Error, Options};
 
 use crate::direct::DirectFlags;
+pub use crate::direct::{DIRECT_HEADING, needs_target};
+use crate::given::GivenFlags;
 
-/// Which volume to use, through which relay.
+/// Which volume to use, and how to reach it.
 #[derive(Args, Debug)]
 pub struct ClientFlags {
-    #[command(flatten)]
+    /// The name of the volume to use (default: the tenant's only volume)
+    #[arg(long, value_name = "NAME")]
+    volume: Option<String>,
+
+    /// Treat the connection as lost if requests are in flight and the relay or the target sends
+    /// nothing for this long
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = units::positive_duration)]
+    io_timeout: Duration,
+
+    #[command(flatten, next_help_heading = "Through a relay")]
     channel: ChannelFlag,
 
     /// Also trust a relay that runs as this user
@@ -28,17 +40,12 @@ pub struct ClientFlags {
     #[arg(long, value_name = "USER")]
     relay_user: Option<String>,
 
-    /// The name of the volume to use (default: the only volume that the relay's channel offers)
-    #[arg(long, value_name = "NAME")]
-    volume: Option<String>,
-
-    /// Treat the connection as lost if requests are in flight and the relay or the target sends
-    /// nothing for this long
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = units::positive_duration)]
-    io_timeout: Duration,
-
     #[command(flatten)]
     direct: DirectFlags,
+
+    // Otherwise the last heading would go on to the flags that follow these.
+    #[command(flatten, next_help_heading = None::<&str>)]
+    given: GivenFlags,
 }
 
 impl ClientFlags {
@@ -49,14 +56,30 @@ impl ClientFlags {
         control_timeout: Duration,
     ) -> Result<Options, Usage> {
         let mut options = Options::default();
-        options.channel = self.channel.name.to_string();
-        options.relay_user.clone_from(&self.relay_user);
         options.volume.clone_from(&self.volume);
         options.io_timeout = self.io_timeout;
         options.control_timeout = control_timeout;
-        options.direct = self.direct.options(fabric)?;
-        options.device = fabric.device.clone().filter(|_| options.direct.is_none());
+        options.direct = self.direct.options(fabric, &self.given)?;
+        if options.direct.is_none() {
+            options.channel = self.channel.name.to_string();
+            options.relay_user.clone_from(&self.relay_user);
+            options.device.clone_from(&fabric.device);
+        } else if self.given.has("channel") {
+            return Err(Usage::new(
+                "--command-channel-name names a relay's channel, and --target uses no relay; leave \
+                 it out, and name a tenant with --tenant",
+            ));
+        } else if self.relay_user.is_some() {
+            return Err(Usage::new("--target uses no relay; leave out --relay-user"));
+        }
         Ok(options)
+    }
+}
+
+/// Tells a direct client's RDMA device where the queues will be polled.
+pub fn note_cpus(options: &mut Options, cpus: Vec<usize>) {
+    if let Some(direct) = &mut options.direct {
+        direct.cpus = cpus;
     }
 }
 

@@ -10,12 +10,16 @@ use zcstore_transport as transport;
 use crate::Error;
 use crate::request::Serial;
 
+const ASK_THE_RELAY: &str = "; it may be waiting for its target, so look in the relay's log";
+
 pub struct Health {
     pub serial: Serial,
     fault: OnceLock<Fault>,
     /// A queue has found itself closed. The relay says why on the channel before it closes one.
     unexplained: OnceLock<Fault>,
     connector: Waker,
+    /// The relay's work is done in this process.
+    is_direct: bool,
 }
 
 impl Health {
@@ -25,6 +29,29 @@ impl Health {
             fault: OnceLock::new(),
             unexplained: OnceLock::new(),
             connector,
+            is_direct: false,
+        }
+    }
+
+    pub fn direct(self, is_direct: bool) -> Self {
+        Self { is_direct, ..self }
+    }
+
+    /// A direct client has no relay to blame.
+    pub fn attribute(&self, mut fault: Fault) -> Fault {
+        if self.is_direct && fault.role == Role::Relay {
+            fault.role = Role::Initiator;
+        }
+        fault
+    }
+
+    /// The fault for an error on the channel or on a queue.
+    pub fn blame(&self, error: transport::Error) -> Fault {
+        match error {
+            transport::Error::TimedOut(what) if self.is_direct => {
+                Fault::new(Role::Target, Cause::TimedOut, what.trim_end_matches(ASK_THE_RELAY))
+            }
+            error => error.blame(Role::Initiator, Role::Relay),
         }
     }
 
@@ -41,7 +68,7 @@ impl Health {
     /// Records why the connection has ended, unless that is known already, and returns the error.
     pub fn end(&self, fault: Fault) -> Error {
         let was_up = self.is_up();
-        let error = Error::ended(self.fault.get_or_init(|| fault));
+        let error = Error::ended(self.fault.get_or_init(|| self.attribute(fault)));
         if was_up {
             self.wake_connector();
         }
@@ -57,8 +84,8 @@ impl Health {
     #[cold]
     pub fn fail(&self, error: transport::Error) {
         if !matches!(error, transport::Error::Closed) {
-            self.end(blame(error));
-        } else if self.unexplained.set(blame(error)).is_ok() {
+            self.end(self.blame(error));
+        } else if self.unexplained.set(self.blame(error)).is_ok() {
             self.wake_connector();
         }
     }
@@ -73,12 +100,6 @@ impl Health {
     }
 }
 
-pub fn blame(error: transport::Error) -> Fault {
-    error.blame(Role::Initiator, Role::Relay)
-}
-
 pub fn no_answer(timeout: Duration) -> transport::Error {
-    transport::Error::TimedOut(format!(
-        "did not answer within {timeout:?}; it may be waiting for its target, so look in the relay's log"
-    ))
+    transport::Error::TimedOut(format!("did not answer within {timeout:?}{ASK_THE_RELAY}"))
 }

@@ -27,9 +27,13 @@ pub fn is_final(error: &Error) -> bool {
 }
 
 /// Whether a call has failed only because its connection ended, so that it may work on the next.
-/// One that ran into a fault of this process would end the next connection too.
+/// One that ran into a fault of this process would end the next connection too. But a target also
+/// blames a direct client for a link that it has dropped.
 pub fn is_loss(error: &Error) -> bool {
-    matches!(*error, Error::Ended { peer, cause, .. } if peer != Peer::Initiator || cause == Cause::Closed)
+    use Cause::{Closed, Denied, Disconnected, Superseded, TimedOut};
+    let Error::Ended { peer, cause, .. } = *error else { return false };
+    peer != Peer::Initiator
+        || matches!(cause, Closed | Denied | Disconnected | Superseded | TimedOut)
 }
 
 /// Whether a client that was refused with `error` can never have its volume again.
@@ -123,6 +127,13 @@ mod tests {
         for cause in [Cause::NoSuchVolume, Cause::Unknown, Cause::Outdated, Cause::NoSpace] {
             assert_eq!(attempts(cause, false, true), Some((1, 0)), "{cause:?}");
         }
+    }
+
+    #[test]
+    fn a_dropped_link_is_a_loss_although_it_is_blamed_on_this_process() {
+        let ours = |cause| is_loss(&Error::ended(&Fault::new(Role::Initiator, cause, "fails")));
+        assert_eq!([Cause::TimedOut, Cause::Disconnected, Cause::Denied].map(ours), [true; 3]);
+        assert_eq!([Cause::Shortage, Cause::System, Cause::MemoryFault].map(ours), [false; 3]);
     }
 
     #[test]

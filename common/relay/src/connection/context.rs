@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use log::Level;
 use zcstore_control::{Background, Charge, FairShare, Footprint, Region, Throttle};
 use zcstore_metrics::Registry;
 use zcstore_protocol::ConnectionId;
@@ -81,6 +82,15 @@ pub struct Core {
 }
 
 impl Core {
+    pub fn is_direct(&self) -> bool {
+        self.direct_queues.is_some()
+    }
+
+    /// Logs a step of its life, which is no news to a direct client.
+    pub fn log(&self, level: Level, news: impl Display) {
+        log::log!(if self.is_direct() { Level::Debug } else { level }, "{}: {news}", self.id);
+    }
+
     /// Who the initiator is, for the log.
     pub fn peer(&self) -> String {
         self.channel.process().map_or("a process on the host".into(), |process| process.to_string())
@@ -133,7 +143,9 @@ impl Context<'_> {
             return Err(fault);
         }
         self.shared.count_refusal(&fault);
-        self.shared.warn(format_args!("{}: a call was refused: {fault}", self.core.id));
+        if !self.core.is_direct() {
+            self.shared.warn(format_args!("{}: a call was refused: {fault}", self.core.id));
+        }
         Ok(Answer::Refused(fault))
     }
 

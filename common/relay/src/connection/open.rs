@@ -65,7 +65,12 @@ impl Open {
         attachment: Arc<dyn RelayAttachment>,
         cx: &Context<'_>,
     ) -> Self {
-        log::info!("{}: opened by {}", cx.core.id, cx.core.peer());
+        if cx.core.is_direct() {
+            let way = cx.shared.uplinks[path.via].describe(grant.transport, &path.route);
+            log::info!("connected to {way}");
+        } else {
+            log::info!("{}: opened by {}", cx.core.id, cx.core.peer());
+        }
         let call = Answering(grant.answer(path.features));
         Self { path, resources: Resources::new(grant, attachment, cx), call }
     }

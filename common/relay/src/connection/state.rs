@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use log::Level;
 use zcstore_protocol::control::channel::{Answer, Call};
 use zcstore_protocol::control::{Cause, Fault, Role, link};
 use zcstore_worker::{TaskEvent, TaskId};
@@ -142,7 +143,7 @@ impl State {
     pub fn end(self, ending: Ending, cx: &mut Context<'_>) -> Self {
         let mut closing = match (ending, self) {
             (Ending::Close, state) => {
-                log::info!("{}: closed", cx.core.id);
+                cx.core.log(Level::Info, "closed");
                 state.close(cx)
             }
             (Ending::Drain(why), Self::Open(open)) if open.resources.is_forwarding() => {
@@ -178,7 +179,7 @@ impl State {
             Self::Accepted | Self::Greeted => {
                 cx.shared.warn(format_args!("{}: refused: {fault}", cx.core.peer()))
             }
-            _ => log::warn!("{}: ended: {fault}", cx.core.id),
+            _ => cx.core.log(Level::Warn, format_args!("ended: {fault}")),
         }
         match (&self, fault.cause()) {
             (Self::Open(_) | Self::Draining(..), _) | (_, Cause::Disconnected) => {}

@@ -28,7 +28,7 @@ pub use self::reloading::Reloaded;
 use crate::connection::{Connection, Done, Ending, Event, Shared, TenantId};
 use crate::queue::Report;
 use crate::settings::{Io, Settings};
-use crate::upstream::{LinkTerms, Rejection, UplinkId, Uplinks};
+use crate::upstream::{LinkLog, LinkTerms, Rejection, UplinkId, Uplinks};
 
 /// What the control thread waits on, in the order that it attends to them. Older connections come
 /// first, so that an initiator's close is seen before its next open.
@@ -94,8 +94,15 @@ impl Relay {
         for event in fabrics.iter().filter_map(|fabric| fabric.failure_event()) {
             reactor.watch(Source::Fabric, Some(event));
         }
-        let terms =
-            LinkTerms { relay, incarnation, site, secrecy, timeout: control_timeout, fabrics };
+        let terms = LinkTerms {
+            relay,
+            incarnation,
+            site,
+            secrecy,
+            timeout: control_timeout,
+            fabrics,
+            log: LinkLog::RELAY,
+        };
         let shared = Shared {
             now,
             // A little less than the initiator waits, so that it hears from us who was late.
@@ -163,6 +170,7 @@ impl Relay {
     /// Serves a direct client until stopped. A target's rejection is told to the connections.
     pub(crate) fn run_for_client(mut self, clock: &dyn Clock) {
         self.unwelcomed.clear();
+        self.shared.uplinks.log_for_client();
         let _ = self.run(clock, drop);
     }
 

@@ -17,5 +17,5 @@ mod uplink;
 mod uplinks;
 
 pub use search::{Path, Request, Search};
-pub use uplink::{LinkEvent, LinkTerms, Rejection};
+pub use uplink::{LinkEvent, LinkLog, LinkTerms, Rejection};
 pub use uplinks::{TargetDialers, UplinkId, Uplinks};

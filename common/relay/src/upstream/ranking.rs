@@ -146,11 +146,11 @@ pub fn absence(targets: &[Candidate<'_>]) -> Option<Fault> {
     let silent = silent.collect::<Vec<_>>().join(" or ");
     let so = match targets.iter().any(|target| target.location().is_some()) {
         true => {
-            "may be the one whose volume is meant; start it, or take it off the relay's targets"
+            "may be the one whose volume is meant; start it, or take it off the list of targets"
         }
         false => "no other has the volume",
     };
-    let reason = format!("at {silent} is not answering the relay, and {so}");
+    let reason = format!("at {silent} is not answering, and {so}");
     let fault = unfit(targets).unwrap_or(Fault::new(Role::Target, Cause::Unreachable, reason));
     (!silent.is_empty()).then_some(fault)
 }

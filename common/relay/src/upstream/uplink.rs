@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use log::Level;
 use zcstore_control::{ControlLink, Reactor};
 use zcstore_protocol::control::link::{Answer, Call, ToRelay, ToTarget};
 use zcstore_protocol::control::{
@@ -32,6 +33,28 @@ pub struct LinkTerms {
     pub timeout: Duration,
     /// In order of preference.
     pub fabrics: Vec<Arc<dyn RelayFabric>>,
+    pub log: LinkLog,
+}
+
+/// The levels at which a link's news is logged.
+#[derive(Clone, Copy)]
+pub struct LinkLog {
+    up: Level,
+    unreachable: Level,
+    /// It was lost or rejected.
+    ended: Level,
+}
+
+impl LinkLog {
+    pub const RELAY: Self = Self { up: Level::Info, unreachable: Level::Warn, ended: Level::Warn };
+
+    /// A direct client hears from its connection what becomes of the link that it uses.
+    pub fn of_client(targets: usize) -> Self {
+        match targets {
+            1 => Self { up: Level::Debug, unreachable: Level::Warn, ended: Level::Debug },
+            _ => Self { up: Level::Info, unreachable: Level::Info, ended: Level::Info },
+        }
+    }
 }
 
 /// The target answered, and will not do: waiting would not help.
@@ -136,6 +159,12 @@ impl Uplink {
         Fault::new(Role::Target, cause, format_args!("at {} {reason}", self.dialer))
     }
 
+    /// The target and the way to it, for the log.
+    pub fn describe(&self, transport: Transport, route: &Route) -> String {
+        let how = if is_encrypted(transport, route) { ", encrypted" } else { "" };
+        format!("the target at {}, transport {transport}{how}", self.dialer)
+    }
+
     /// What a connection is told at once, if the target will not do.
     pub fn refusal(&self) -> Option<Fault> {
         self.refusal.clone()
@@ -143,7 +172,10 @@ impl Uplink {
 
     /// Why a connection cannot be had now.
     pub fn absence(&self) -> Fault {
-        let reason = format!("is not answering the relay: {}", self.down_reason);
+        let reason = match self.down_reason.as_str() {
+            "" => "is not answering".into(),
+            why => format!("is not answering: {why}"),
+        };
         self.refusal().unwrap_or_else(|| self.fault(Cause::Unreachable, &reason))
     }
 
@@ -181,21 +213,25 @@ impl Uplink {
                 return event;
             }
             Err(Disconnect::Lost(error)) => {
-                self.note_down(format!("it {error}"));
+                self.note_down(format!("it {error}"), terms.log.ended);
                 (LinkEvent::Down(error.blame(Role::Relay, Role::Target)), REDIAL_INTERVAL)
             }
             Err(Disconnect::Dropped(fault)) => {
-                self.note_down(format!("it dropped the link: {fault}"));
+                let why = match fault.role {
+                    Role::Relay => format!("this end {}", fault.reason),
+                    _ => fault.to_string(),
+                };
+                self.note_down(format!("it dropped the link: {why}"), terms.log.ended);
                 (LinkEvent::Down(self.explain_drop(&fault, now)), REDIAL_INTERVAL)
             }
             Err(Disconnect::Rejected(reason)) => {
-                self.note_down(format!("it {reason}"));
+                self.note_down(format!("it {reason}"), terms.log.ended);
                 self.refusal = Some(self.fault(Cause::Denied, reason.as_str()));
                 let rejection = Rejection { address: self.dialer.to_string(), reason };
                 (LinkEvent::Rejected(rejection), REDIAL_AFTER_REJECTION)
             }
             Err(Disconnect::Outdated(fault)) => {
-                self.note_down(format!("it {}", fault.reason));
+                self.note_down(format!("it {}", fault.reason), terms.log.ended);
                 self.refusal = Some(self.fault(fault.cause(), fault.reason.as_str()));
                 (LinkEvent::Down(fault), REDIAL_AFTER_REJECTION)
             }
@@ -210,8 +246,9 @@ impl Uplink {
     fn explain_drop(&self, fault: &Fault, now: Instant) -> Fault {
         let (role, cause, reason) = (fault.role, fault.cause(), &fault.reason);
         if (role, cause) == (Role::Relay, Cause::TimedOut) && !self.pauses.was_paused(now) {
-            let reason =
-                format_args!("dropped the link of a running relay, saying that it {reason}");
+            let reason = format_args!(
+                "dropped the link, saying that this end {reason}, although this end was running"
+            );
             return Fault::new(Role::Target, cause, reason);
         }
         Fault::new(role, cause, format_args!("{reason}, and the link was dropped"))
@@ -222,7 +259,7 @@ impl Uplink {
         match self.dialer.poll_dial() {
             Poll::Pending => now + DIAL_POLL_INTERVAL,
             Poll::Ready(Err(error)) => {
-                self.note_down(error.to_string());
+                self.note_down(error.to_string(), terms.log.unreachable);
                 self.state = State::Down(now + REDIAL_INTERVAL);
                 now + REDIAL_INTERVAL
             }
@@ -257,8 +294,8 @@ impl Uplink {
                 }
                 let offer = Offer::new(link, terms, features, offers, site)?;
                 let transport = offer.fabric.transport();
-                let how = if offer.is_encrypted() { ", encrypted" } else { "" };
-                log::info!("linked to the target at {}, transport {transport}{how}", self.dialer);
+                let way = self.describe(transport, &offer.route);
+                log::log!(terms.log.up, "linked to {way}");
                 (self.down_reason, self.refusal) = (String::new(), None);
                 self.starting_until = None;
                 let is_relinked = std::mem::replace(&mut self.has_been_up, true);
@@ -286,10 +323,10 @@ impl Uplink {
     }
 
     /// Logs each new reason for waiting once.
-    fn note_down(&mut self, reason: String) {
+    fn note_down(&mut self, reason: String, level: Level) {
         self.starting_until = None;
         if reason != self.down_reason {
-            log::warn!("waiting for the target at {}: {reason}", self.dialer);
+            log::log!(level, "waiting for the target at {}: {reason}", self.dialer);
             (self.down_reason, self.refusal) = (reason, None);
         }
     }
@@ -320,8 +357,12 @@ impl Offer {
     }
 
     pub fn is_encrypted(&self) -> bool {
-        self.route.encrypts && self.fabric.transport() == Transport::Tcp
+        is_encrypted(self.fabric.transport(), &self.route)
     }
+}
+
+fn is_encrypted(transport: Transport, route: &Route) -> bool {
+    route.encrypts && transport == Transport::Tcp
 }
 
 /// The first of our fabrics that the target offers and that can work between us.
@@ -338,6 +379,6 @@ fn choose(
             true => "shm needs both on one machine, as one user",
             false => "give both the same --transport, and for verbs a --device",
         };
-        Disconnect::Rejected(format!("offers {offers} and this relay offers {ours}; {fix}").into())
+        Disconnect::Rejected(format!("offers {offers} and this end offers {ours}; {fix}").into())
     })
 }

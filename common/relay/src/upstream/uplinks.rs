@@ -13,7 +13,7 @@ use zcstore_transport::link::{Key, TcpDialer};
 
 use super::directory::Directory;
 use super::ranking::{Holding, TargetId};
-use super::uplink::{LinkEvent, LinkTerms, Offer, Uplink};
+use super::uplink::{LinkEvent, LinkLog, LinkTerms, Offer, Uplink};
 
 /// What a link's calls for its target's list go by. No connection has it.
 const LISTING: ConnectionId = ConnectionId(0);
@@ -66,6 +66,11 @@ impl Uplinks {
     pub fn new(terms: LinkTerms) -> Self {
         let (targets, target_ids, links, directories, retired, unpolled) = Default::default();
         Self { terms, targets, target_ids, links, directories, retired, unpolled }
+    }
+
+    /// Has the links log only what a direct client's user needs.
+    pub fn log_for_client(&mut self) {
+        self.terms.log = LinkLog::of_client(self.targets.len());
     }
 
     /// Keeps the links that are still wanted, adds the new ones, and retires the rest.

@@ -108,7 +108,14 @@ impl Events {
 }
 
 pub(crate) fn label(cause: Cause) -> String {
-    heck::AsSnakeCase(format!("{cause:?}")).to_string()
+    let mut label = String::new();
+    for letter in format!("{cause:?}").chars() {
+        if letter.is_uppercase() && !label.is_empty() {
+            label.push('_');
+        }
+        label.push(letter.to_ascii_lowercase());
+    }
+    label
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! The secret that a relay and its target share, and its text form.
+//! The secret that both ends of a link share, and its text form.
 
 use std::fmt;
 use std::io;
@@ -8,7 +8,9 @@ use blake2::{Blake2s256, Digest};
 use zcstore_os::host;
 use zcstore_protocol::KeyName;
 
-/// 256 random bits. It prints as its name; only [`Key::file_text`] gives it away.
+/// A pre-shared key of 256 random bits. Parse it from the text of a file that `zcstore keygen` wrote.
+///
+/// `Debug` prints only its fingerprint. Only [`Key::file_text`] gives the secret away.
 #[derive(Clone)]
 pub struct Key {
     pub(super) secret: [u8; 32],
@@ -31,9 +33,10 @@ pub enum KeyError {
 
 impl Key {
     /// Starts a key's line, and gives the version of its format.
+    #[doc(hidden)]
     pub const PREFIX: &str = "zcstore-key-1:";
 
-    /// A new one.
+    /// Makes a new random key.
     pub fn generate() -> io::Result<Self> {
         host::random().map(Self::new)
     }
@@ -45,6 +48,7 @@ impl Key {
     }
 
     /// What it is called on the wire and in messages.
+    #[doc(hidden)]
     pub fn name(&self) -> KeyName {
         self.name
     }

@@ -17,15 +17,16 @@ const MAX_CANDIDATES: usize = 128;
 /// How stale the address table may be. Reading it takes hundreds of system calls.
 const RESCAN_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A user's choices. What is left out is chosen from what the two ends have.
+/// Which RDMA device to use, and how. Start from the default and change fields. What is left out is
+/// chosen from what the two ends have.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
-    /// By name, network interface or PCI address.
+    /// The device, by name, network interface or PCI address.
     pub device: Option<String>,
-    /// From 1.
+    /// The device's port, counted from 1.
     pub port: Option<u8>,
-    /// The only address to use. It is followed if it moves to another index.
+    /// The index of the only local address (GID) to use. The address is followed if it moves to another index.
     pub gid_index: Option<u8>,
     /// The InfiniBand partition, if it is not the first in the port's table.
     pub pkey: Option<u16>,
@@ -108,7 +109,7 @@ impl Choice {
         if let (Some(node), false) = (entry.numa_node, far.is_empty()) {
             log::warn!(
                 "{} is on NUMA node {node}, but a worker can run on CPUs {far:?} of another, which \
-                 is slower; give --cpu the CPUs in /sys/devices/system/node/node{node}/cpulist",
+                 is slower; give --cpu or taskset the CPUs in /sys/devices/system/node/node{node}/cpulist",
                 entry.name
             );
         }
@@ -151,7 +152,7 @@ impl Nic {
         let offer = self
             .pkey_index()
             .and_then(|_| self.offer())
-            .map_err(|error| format!("this server {error}"))?;
+            .map_err(|error| format!("this end {error}"))?;
         if let Some(mtu) = self.options.mtu.filter(|mtu| mtu.bytes() > offer.mtu) {
             return Err(format!(
                 "--mtu {mtu} is more than the {} of {}; raise the interface's MTU first",

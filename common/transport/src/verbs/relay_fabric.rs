@@ -66,14 +66,14 @@ impl RelayFabric for VerbsRelay {
         let landing_bytes = theirs.landing_bytes / BUFFER_BYTES * BUFFER_BYTES;
         if self.mode == WriteMode::Push && landing_bytes == 0 {
             return Err(Error::peer(
-                "takes no pushed writes: its device has no type 2 memory windows, or its --landing-memory is 0; give the relay --write-mode auto",
+                "takes no pushed writes: its device has no type 2 memory windows, or its --landing-memory is 0; use --write-mode auto",
             ));
         }
         // Its own domain, so that no other connection's queue pair can use its regions' keys.
         let mut end = self.nic.with(|nic| End::new(nic, Domain::new(&nic.device)?, io_timeout))?;
         let pair = pairing::choose(&end.offer.candidates, &theirs.candidates, route).ok_or_else(|| {
             Error::Peer(format!(
-                "has no RDMA address of the same kind as the relay: it has {}, and the relay's {} \
+                "has no RDMA address of the same kind as this end: it has {}, and this end's {} \
                  has {}; give both interfaces an address in one network",
                 pairing::list(&theirs.candidates),
                 end.name,

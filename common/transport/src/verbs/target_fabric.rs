@@ -106,7 +106,7 @@ impl TargetAttachment for AtTarget {
             _ => return Err(Error::peer("chose an RDMA address that was not offered")),
         };
         if settings.path.reads_issued == 0 {
-            return Err(Error::local("and the relay have no RDMA READ depth in common"));
+            return Err(Error::local("and its peer have no RDMA READ depth in common"));
         }
         let max_message = self.end.offer.max_message.min(offer.max_message);
         let longest_chain = longest_chain(max_message)?;

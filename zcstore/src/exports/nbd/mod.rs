@@ -36,7 +36,7 @@ use super::users::{Lifetime, Users};
 const EXAMPLE: &str = "\
 Example:
   # Export the volume, then fill it from a qcow2 image once the export is ready
-  zcstore nbd --socket /tmp/disk.sock &
+  zcstore nbd --target 127.0.0.1:7420 --socket /tmp/disk.sock &
   qemu-img convert -n image.qcow2 'nbd+unix:///?socket=/tmp/disk.sock'";
 
 #[derive(Debug, Args)]

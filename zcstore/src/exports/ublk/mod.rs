@@ -19,6 +19,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use clap::{Args, value_parser};
 use zcstore_cli::{CpuList, say, stop_on_signal};
 use zcstore_client::{Cause, DiskOptions, Error};
+use zcstore_client_flags::note_cpus;
 use zcstore_ublk::{Device, DeviceId, Driver};
 
 use self::export::{Export, Settings};
@@ -86,6 +87,7 @@ pub struct Flags {
 
 pub fn run(flags: &Flags) -> anyhow::Result<()> {
     let mut options = flags.export.start_patient()?;
+    note_cpus(&mut options.connection, CpuList::concat(&flags.cpus));
     let mut driver = Driver::open()?;
     let name =
         flags.name.clone().unwrap_or_else(|| Name::of_volume(options.connection.volume.as_deref()));

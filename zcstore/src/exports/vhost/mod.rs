@@ -29,6 +29,7 @@ use std::sync::Arc;
 use clap::{Args, value_parser};
 use zcstore_cli::{CpuList, stop_on_signal};
 use zcstore_client::Options;
+use zcstore_client_flags::note_cpus;
 
 use self::absence::{Absence, Page};
 use self::balloon::BalloonGuard;
@@ -44,7 +45,7 @@ use super::users::{Lifetime, Users};
 const EXAMPLE: &str = "\
 Example:
   # Export the volume, then start a guest on it once the export is ready
-  zcstore vhost --socket /tmp/disk.sock &
+  zcstore vhost --target 127.0.0.1:7420 --socket /tmp/disk.sock &
   qemu-system-x86_64 -accel kvm -m 4G -machine q35,memory-backend=memory \\
     -object memory-backend-memfd,id=memory,size=4G,share=on \\
     -chardev socket,id=disk0,path=/tmp/disk.sock,reconnect=1 \\
@@ -81,7 +82,8 @@ pub struct Flags {
 }
 
 pub fn run(flags: &Flags) -> anyhow::Result<()> {
-    let options = flags.export.common.start_patient()?;
+    let mut options = flags.export.common.start_patient()?;
+    note_cpus(&mut options.connection, CpuList::concat(&flags.cpus));
     zcstore_os::host::raise_descriptor_limit();
     let page = Arc::new(Page::default());
     flags.export.common.metrics.serve_page(page.clone())?;

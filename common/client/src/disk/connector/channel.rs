@@ -11,7 +11,7 @@ use zcstore_transport::{self as transport, InitiatorChannel, Messages};
 
 use crate::Error;
 use crate::disk::command::QueuePlan;
-use crate::disk::health::{Health, blame, no_answer};
+use crate::disk::health::{Health, no_answer};
 use crate::disk::lent_file::Borrowed;
 use crate::disk::state::State;
 use crate::sync::Stopwatch;
@@ -122,10 +122,10 @@ impl Channel {
             .awaited
             .as_mut()
             .is_some_and(|(_, stopwatch)| stopwatch.waited(now) >= self.timeout);
-        let late = is_late.then(|| blame(no_answer(self.timeout)));
+        let late = is_late.then(|| self.health.blame(no_answer(self.timeout)));
         let verdict = self.health.unexplained().cloned().or(late);
         for look in 1..=MESSAGES_PER_LOOK {
-            match self.pipe.receive().map_err(|error| self.health.end(blame(error)))? {
+            match self.pipe.receive().map_err(|error| self.health.end(self.health.blame(error)))? {
                 None => break,
                 Some(Answer::Ended(fault)) => return Err(self.health.end(fault)),
                 Some(Answer::Notice(Notice::Grown(bytes))) => drop(self.capacity.grow(bytes)),
@@ -158,7 +158,7 @@ impl Channel {
             | (Call::Summarize(_), Answer::Summary(_))
             | (Call::SummarizeTarget(_), Answer::TargetSummary(_)) => {}
             (call, Answer::Refused(fault)) if call != Call::Close => {
-                return Ok(Err(Error::refused_call(fault)));
+                return Ok(Err(Error::refused_call(&self.health.attribute(fault.clone()))));
             }
             _ => return Err(self.violation("sent an answer that does not fit the call")),
         }
@@ -176,7 +176,7 @@ impl Channel {
             Answer::Ended(fault) => Some(fault),
             _ => None,
         });
-        let fault = reason.last().unwrap_or_else(|| blame(error));
+        let fault = reason.last().unwrap_or_else(|| self.health.blame(error));
         self.health.end(fault)
     }
 

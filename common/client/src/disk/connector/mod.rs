@@ -221,8 +221,9 @@ impl Connector {
             _ => Duration::ZERO,
         };
         let pipe = self.dialer.dial(waited, timeout)?;
-        let mut channel =
-            Channel::new(pipe, Health::new(self.core.connector_waker.clone()), timeout);
+        let is_direct = self.core.options.connection.direct.is_some();
+        let health = Health::new(self.core.connector_waker.clone()).direct(is_direct);
+        let mut channel = Channel::new(pipe, health, timeout);
         channel.call(self.applicant.next_attempt()?)?;
         Ok(Step::Opening(channel))
     }
