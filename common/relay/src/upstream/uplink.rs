@@ -247,7 +247,7 @@ impl Uplink {
         let (role, cause, reason) = (fault.role, fault.cause(), &fault.reason);
         if (role, cause) == (Role::Relay, Cause::TimedOut) && !self.pauses.was_paused(now) {
             let reason = format_args!(
-                "dropped the link, saying that this end {reason}, although this end was running"
+                "dropped the link, saying that this end {reason}"
             );
             return Fault::new(Role::Target, cause, reason);
         }
@@ -266,6 +266,10 @@ impl Uplink {
             Poll::Ready(Ok(link)) => {
                 let mut link = Link::new(link, terms.timeout, now);
                 let &LinkTerms { relay, incarnation, secrecy, .. } = terms;
+                // Two names may lead to one target, which would take either link for the successor
+                // of the other.
+                let name = format!("{} {}", u128::from_le_bytes(relay.0), self.dialer);
+                let relay = RelayId(zcstore_os::host::digest(&name));
                 link.send(&ToTarget::Hello { features: secrecy.features(), relay, incarnation });
                 self.state = State::Greeting(link);
                 now
