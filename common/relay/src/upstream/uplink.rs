@@ -246,9 +246,7 @@ impl Uplink {
     fn explain_drop(&self, fault: &Fault, now: Instant) -> Fault {
         let (role, cause, reason) = (fault.role, fault.cause(), &fault.reason);
         if (role, cause) == (Role::Relay, Cause::TimedOut) && !self.pauses.was_paused(now) {
-            let reason = format_args!(
-                "dropped the link, saying that this end {reason}"
-            );
+            let reason = format_args!("dropped the link, saying that this end {reason}");
             return Fault::new(Role::Target, cause, reason);
         }
         Fault::new(role, cause, format_args!("{reason}, and the link was dropped"))
