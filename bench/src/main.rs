@@ -3,11 +3,13 @@
 
 #![forbid(unsafe_code)]
 
+mod load;
 mod peers;
 mod plots;
 mod release;
 mod report;
 mod rig;
+mod servers;
 mod suites;
 
 use std::path::PathBuf;
@@ -16,6 +18,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::{Parser, Subcommand, ValueEnum};
+use rustix::process::{Pid, Signal, kill_process};
 use zcstore_cli::{exit_status, units};
 
 use crate::rig::Rig;
@@ -43,7 +46,7 @@ struct Flags {
     #[arg(long, global = true, default_value = "1s", value_parser = units::positive_duration)]
     duration: Duration,
 
-    /// Only the measures whose name, or whose peer's, contains this; repeat it for more
+    /// Only the rows whose "MEASURE, against PEER" contains this, where * is any text; repeatable
     #[arg(long, global = true)]
     only: Vec<String>,
 
@@ -51,7 +54,7 @@ struct Flags {
     #[arg(long, global = true, default_value = "/var/tmp")]
     folder: PathBuf,
 
-    /// A built SPDK source tree, to measure as a peer [default: $ZCSTORE_SPDK]
+    /// A built SPDK 26.05 source tree, to measure as a peer [default: $ZCSTORE_SPDK]
     #[arg(long, value_name = "FOLDER")]
     spdk: Option<PathBuf>,
 
@@ -80,8 +83,10 @@ enum Command {
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Suite {
+    Vm,
     Shm,
     Tcp,
+    Sweep,
     Verbs,
     Push,
     File,
@@ -99,14 +104,32 @@ fn main() -> ExitCode {
     exit_status(peers::parts::run_if_child().unwrap_or_else(|| run(Flags::parse())))
 }
 
+/// An optimised build aborts at a panic, and drops nothing. A server of SPDK's that outlived it would
+/// go on spinning, and spoil every later measurement.
+fn end_children_at_a_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        for thread in std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten() {
+            let children = std::fs::read_to_string(thread.path().join("children"));
+            for id in children.unwrap_or_default().split_whitespace() {
+                if let Some(child) = id.parse().ok().and_then(Pid::from_raw) {
+                    let _ = kill_process(child, Signal::KILL);
+                }
+            }
+        }
+    }));
+}
+
 fn run(flags: Flags) -> anyhow::Result<()> {
+    end_children_at_a_panic();
     ensure!(!cfg!(debug_assertions), "measure an optimised build: add --release");
     let rounds = flags.rounds.unwrap_or(if flags.command.is_some() { 9 } else { 7 });
     let mut rig = Rig::new(rounds, flags.duration, flags.only)?;
     if let Some(Command::Release { against }) = &flags.command {
         return release::run(&mut rig, against, &flags.folder, flags.json);
     }
-    let spdk = flags.spdk.or_else(|| std::env::var_os("ZCSTORE_SPDK").map(PathBuf::from));
+    rig.spdk = flags.spdk.or_else(|| std::env::var_os("ZCSTORE_SPDK").map(PathBuf::from));
     if let Some(folder) = &flags.plots {
         std::fs::create_dir_all(folder)
             .with_context(|| format!("cannot create --plots {}", folder.display()))?;
@@ -114,15 +137,17 @@ fn run(flags: Flags) -> anyhow::Result<()> {
     let suites = if flags.suites.is_empty() { Suite::value_variants() } else { &flags.suites };
     for suite in suites {
         match suite {
+            Suite::Vm => suites::vm::run(&mut rig)?,
+            Suite::Sweep => suites::sweep::run(&mut rig)?,
             Suite::Shm => suites::shm::run(&mut rig)?,
-            Suite::Tcp => suites::tcp::run(&mut rig, spdk.as_deref())?,
-            Suite::Verbs => suites::verbs::run(&mut rig, spdk.as_deref())?,
+            Suite::Tcp => suites::tcp::run(&mut rig)?,
+            Suite::Verbs => suites::verbs::run(&mut rig)?,
             Suite::Push => suites::push::run(&mut rig, flags.remote_target.as_deref())?,
             Suite::File => suites::file::run(&mut rig, &flags.folder)?,
             Suite::Tenants => suites::tenants::run(&mut rig, &flags.folder)?,
             Suite::Admin => suites::admin::run(&mut rig, &flags.folder)?,
-            Suite::Ceph => suites::ceph::run(&mut rig, spdk.as_deref(), &flags.folder)?,
-            Suite::Vhost => suites::vhost::run(&mut rig, spdk.as_deref(), &flags.folder)?,
+            Suite::Ceph => suites::ceph::run(&mut rig, &flags.folder)?,
+            Suite::Vhost => suites::vhost::run(&mut rig, &flags.folder)?,
             Suite::Pgbench => suites::pgbench::run(&mut rig, &flags.folder)?,
             Suite::Sparse => suites::sparse::run(&mut rig, &flags.folder)?,
             Suite::Ublk => suites::ublk::run(&mut rig)?,

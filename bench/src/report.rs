@@ -49,6 +49,9 @@ pub struct Row {
     peer: Option<Peer>,
     /// Which peer could not run, and why.
     missing: Option<String>,
+    /// Its line and its column, if only its ratio is printed, in a grid.
+    #[serde(skip)]
+    cell: Option<(String, String)>,
 }
 
 #[derive(Serialize)]
@@ -71,12 +74,16 @@ impl Row {
             ratio: zcstore.median() / samples.median(),
             samples,
         });
-        Self { measure: measure.into(), unit, zcstore, peer, missing: None }
+        Self { measure: measure.into(), unit, zcstore, peer, missing: None, cell: None }
     }
 
-    /// Both sides, if both ran.
+    pub fn in_grid(self, line: String, column: String) -> Self {
+        Self { cell: Some((line, column)), ..self }
+    }
+
+    /// Both sides, if both ran and the row is in no grid.
     pub fn chart(&self) -> Option<Bars> {
-        let Peer { name, samples, ratio } = self.peer.as_ref()?;
+        let Peer { name, samples, ratio } = self.peer.as_ref().filter(|_| self.cell.is_none())?;
         Some(Bars {
             title: format!("{}, against {name}", self.measure),
             unit: format!("{}: median and range; the ratio is {ratio:.2}", self.unit),
@@ -98,7 +105,23 @@ impl Row {
     }
 }
 
-/// A Markdown table.
+impl fmt::Display for Row {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { measure, unit, zcstore, peer, missing, .. } = self;
+        write!(f, "| {measure} | {unit} | {zcstore} |")?;
+        let Some(Peer { name, samples, ratio }) = peer else {
+            return writeln!(f, " {} | | |", missing.as_deref().unwrap_or_default());
+        };
+        write!(f, " {name} | {samples} | {ratio:.2}")?;
+        let rounds = zcstore.0.iter().zip(&samples.0).map(|(ours, theirs)| ours / theirs);
+        if let [least, .., most] = Samples(rounds.collect()).sorted()[..] {
+            write!(f, " ({least:.2} to {most:.2})")?;
+        }
+        writeln!(f, " |")
+    }
+}
+
+/// A Markdown table. Of the rows in a grid it has only the worst, and the grid follows it.
 pub struct Table<'a>(pub &'a [Row]);
 
 impl fmt::Display for Table<'_> {
@@ -107,17 +130,42 @@ impl fmt::Display for Table<'_> {
             f,
             "| Measure | Unit | zcstore | Peer | Peer's figure | Ratio |\n|---|---|---|---|---|---|"
         )?;
-        for Row { measure, unit, zcstore, peer, missing } in self.0 {
-            write!(f, "| {measure} | {unit} | {zcstore} |")?;
-            match peer {
-                Some(Peer { name, samples, ratio }) => {
-                    writeln!(f, " {name} | {samples} | {ratio:.2} |")?
-                }
-                None => writeln!(f, " {} | | |", missing.as_deref().unwrap_or_default())?,
+        self.0.iter().filter(|row| row.cell.is_none()).try_for_each(|row| row.fmt(f))?;
+        let cells = Vec::from_iter(self.0.iter().filter_map(|row| {
+            let (line, column) = row.cell.as_ref()?;
+            Some(Cell { line, column, ratio: row.peer.as_ref()?.ratio, row })
+        }));
+        match cells.iter().min_by(|one, other| one.ratio.total_cmp(&other.ratio)) {
+            Some(worst) => writeln!(f, "{}", worst.row).and_then(|()| grid(f, &cells, worst)),
+            None => Ok(()),
+        }
+    }
+}
+
+struct Cell<'a> {
+    line: &'a str,
+    column: &'a str,
+    ratio: f64,
+    row: &'a Row,
+}
+
+fn grid(f: &mut fmt::Formatter<'_>, cells: &[Cell], worst: &Cell) -> fmt::Result {
+    let mut columns = Vec::from_iter(cells.iter().map(|cell| cell.column));
+    // They differ only in a number.
+    columns.sort_by_key(|&column| (column.len(), column));
+    columns.dedup();
+    writeln!(f, "| Ratio | {} |\n|---|{}", columns.join(" | "), "---|".repeat(columns.len()))?;
+    for line in cells.chunk_by(|one, next| one.line == next.line) {
+        write!(f, "| {} |", line[0].line)?;
+        for &column in &columns {
+            match line.iter().find(|cell| cell.column == column) {
+                Some(cell) => write!(f, " {:.2} |", cell.ratio)?,
+                None => write!(f, " |")?,
             }
         }
-        Ok(())
+        writeln!(f)?;
     }
+    writeln!(f, "\nThe worst point is {}, at {:.2}.", worst.row.measure, worst.ratio)
 }
 
 #[cfg(test)]
@@ -125,10 +173,26 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_row_gives_medians_spreads_and_their_ratio() {
-        let peer = ("bare", Samples(vec![4.0, 1.0, 2.0, 9.0]));
+    fn a_row_gives_medians_spreads_and_the_range_of_its_rounds_ratios() {
+        let peer = ("bare", Samples(vec![3.0, 2.0, 4.0]));
         let row = Row::new("read", "us", Samples(vec![9.0, 1.0, 6.0]), Some(peer));
-        let line = "| read | us | 6.00 (1.00 to 9.00) | bare | 3.00 (1.00 to 9.00) | 2.00 |\n";
-        assert!(Table(&[row]).to_string().ends_with(line));
+        assert_eq!(
+            row.to_string(),
+            "| read | us | 6.00 (1.00 to 9.00) | bare | 3.00 (2.00 to 4.00) | 2.00 (0.50 to 3.00) |\n"
+        );
+    }
+
+    #[test]
+    fn a_grid_gives_every_ratio_and_only_its_worst_row() {
+        let rows =
+            [("a", "1", 3.0), ("a", "4", 1.0), ("b", "4", 4.0)].map(|(line, column, ours)| {
+                let peer = Some(("bare", Samples(vec![2.0])));
+                Row::new(&format!("{line}{column}"), "IOPS", Samples(vec![ours]), peer)
+                    .in_grid(line.into(), column.into())
+            });
+        let end = "---|\n| a4 | IOPS | 1.00 | bare | 2.00 | 0.50 |\n\n\
+                   | Ratio | 1 | 4 |\n|---|---|---|\n| a | 1.50 | 0.50 |\n| b | | 2.00 |\n\n\
+                   The worst point is a4, at 0.50.\n";
+        assert!(Table(&rows).to_string().ends_with(end), "{}", Table(&rows));
     }
 }

@@ -1,21 +1,17 @@
 //! Runs the two sides of a comparison in turn, on the same two cores.
 
-use std::fmt;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 use tempfile::NamedTempFile;
-use zcstore_cli::units::format_size;
 use zcstore_harness::{Deployment, Process, Programs, Wire};
 use zcstore_os::host;
 
+use crate::load::{Load, Mix};
 use crate::report::{Row, Samples};
-
-/// The size of every request, unless a measure says otherwise.
-pub const BLOCK_BYTES: usize = 4096;
 
 pub struct Rig {
     /// The target's core, and the one that relay and initiator share.
@@ -26,6 +22,8 @@ pub struct Rig {
     pub rounds: u32,
     /// Whose programs the next run starts.
     pub programs: Programs,
+    /// A built SPDK tree.
+    pub spdk: Option<PathBuf>,
     only: Vec<String>,
 }
 
@@ -34,48 +32,23 @@ pub struct Rig {
 #[error("{0}")]
 pub struct Missing(pub String);
 
-/// What a load does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Read,
-    Write,
-}
-
-impl Kind {
-    pub const BOTH: [Self; 2] = [Self::Read, Self::Write];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Read => "read",
-            Self::Write => "write",
-        }
-    }
-}
-
-/// Random requests on a memory volume, the same for both sides.
-#[derive(Clone, Copy, Debug)]
-pub struct Load {
-    pub kind: Kind,
-    pub depth: usize,
-    /// In each request.
-    pub bytes: usize,
-    pub capacity: usize,
-}
-
-impl fmt::Display for Load {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, depth {}", self.kind.name(), self.depth)?;
-        match self.bytes {
-            BLOCK_BYTES => Ok(()),
-            bytes => write!(f, ", {}", format_size(bytes as u64)),
-        }
-    }
-}
-
 /// What one side has achieved, and how much processor time its server took for that.
 pub struct Throughput {
     pub iops: f64,
     pub cores: f64,
+}
+
+impl Throughput {
+    pub fn microseconds_a_request(&self) -> f64 {
+        self.cores / self.iops * 1e6
+    }
+}
+
+/// The share of a core that all the threads of a process use while nothing is asked of it.
+pub fn idle_percent(rig: &Rig, process: &Process) -> f64 {
+    let (start, before) = (Instant::now(), process.cpu_seconds());
+    std::thread::sleep(5 * rig.duration);
+    100.0 * (process.cpu_seconds() - before) / start.elapsed().as_secs_f64()
 }
 
 /// Also returns how many cores `server` has kept busy meanwhile, on average.
@@ -94,12 +67,21 @@ impl Rig {
             bail!("the benchmark needs two CPUs");
         };
         let programs = Programs::Current;
-        Ok(Self { target_cpu, host_cpu, duration, rows: Vec::new(), rounds, programs, only })
+        Ok(Self {
+            target_cpu,
+            host_cpu,
+            duration,
+            rows: Vec::new(),
+            rounds,
+            programs,
+            spdk: None,
+            only,
+        })
     }
 
-    /// Whether `--only` lets a measure or a peer of this name run.
+    /// Whether `--only` lets a row of this name run.
     pub fn wants(&self, name: &str) -> bool {
-        self.only.is_empty() || self.only.iter().any(|part| name.contains(part))
+        self.only.is_empty() || self.only.iter().any(|pattern| contains(name, pattern))
     }
 
     /// How long each side runs before it measures.
@@ -115,10 +97,11 @@ impl Rig {
         ours: Run,
         (name, peer): (&str, Run),
     ) -> Result<()> {
-        if !self.wants(measure) && !self.wants(name) {
+        let title = format!("{measure}, against {name}");
+        if !self.wants(&title) {
             return Ok(());
         }
-        eprintln!("{measure}, against {name}");
+        eprintln!("{title}");
         let (mut zcstore, mut theirs) = (Samples::default(), Samples::default());
         for _ in 0..self.rounds {
             match peer(self) {
@@ -137,6 +120,26 @@ impl Rig {
         }
         self.rows.push(Row::new(measure, unit, zcstore, Some((name, theirs))));
         Ok(())
+    }
+
+    /// The same for two sides that give their IOPS. At depth 1 the row has the time for each request.
+    pub fn compare_rates(
+        &mut self,
+        subject: &str,
+        load: Load,
+        ours: impl Fn(&Rig) -> Result<f64>,
+        (name, peer): (&str, impl Fn(&Rig) -> Result<f64>),
+    ) -> Result<()> {
+        let (suffix, unit, convert): (_, _, fn(f64) -> f64) = match load.depth {
+            1 => (", mean latency", "us", |iops| 1e6 / iops),
+            _ => ("", "k IOPS", |iops| iops / 1e3),
+        };
+        self.compare(
+            &format!("{subject} {load}{suffix}"),
+            unit,
+            &mut |rig| ours(rig).map(convert),
+            (name, &mut |rig| peer(rig).map(convert)),
+        )
     }
 
     /// Fills several rows from the same runs. Each has a measure, a unit and perhaps a peer, and
@@ -173,53 +176,39 @@ impl Rig {
         Ok(())
     }
 
-    /// Fresh servers, so that each run gets its own luck with memory placement, as the peers do.
+    /// A fresh relay, and a fresh target with a volume in memory.
     pub fn deploy(&self, wire: Wire, capacity: usize, pinned: bool) -> Deployment {
-        self.deploy_with(wire, capacity, pinned, "")
-    }
-
-    /// The same with more flags for both.
-    fn deploy_with(&self, wire: Wire, capacity: usize, pinned: bool, both: &str) -> Deployment {
-        // Release 1f41fcf has no --memory, and lets an export write its default volume.
-        let volume = if self.programs == Programs::Current { "--memory" } else { "--capacity" };
-        let target = format!("{volume} {capacity} {} {both}", cpu_flag(pinned, self.target_cpu));
-        let relay = format!("{} {both}", cpu_flag(pinned, self.host_cpu));
+        let (target, relay) =
+            (self.target_flags(capacity, pinned), cpu_flag(pinned, self.host_cpu));
         Deployment::of(&self.programs, wire, &target, &relay)
     }
 
-    /// The initiator's JSON result.
-    pub fn benchmark(&self, servers: &Deployment, flags: &str) -> Value {
-        let flags =
-            format!("--command-channel-name {} --output-format json {flags}", servers.channel);
-        Process::spawn(&mut self.programs.command("initiator_comch", &flags))
-            .wait()
-            .exited(0)
-            .json()
-    }
-
-    /// zcstore's rate on fresh servers, with every worker pinned.
-    pub fn iops(&self, wire: Wire, load: Load) -> Result<f64> {
-        self.iops_with(wire, load, "")
-    }
-
-    /// The same with more flags for both servers.
-    pub fn iops_with(&self, wire: Wire, load: Load, both: &str) -> Result<f64> {
-        let Load { kind, depth, bytes, capacity } = load;
-        let flags = format!("{} --buffer-size {bytes}", self.load(kind, depth, true));
-        figure(&self.benchmark(&self.deploy_with(wire, capacity, true, both), &flags), "/iops")
+    /// A target's flags for a volume in memory.
+    pub fn target_flags(&self, capacity: usize, pinned: bool) -> String {
+        // Release 1f41fcf has no --memory, and lets an export write its default volume.
+        let volume = if self.programs == Programs::Current { "--memory" } else { "--capacity" };
+        format!("{volume} {capacity} {}", cpu_flag(pinned, self.target_cpu))
     }
 
     /// The initiator's flags for a random load.
-    pub fn load(&self, kind: Kind, depth: usize, pinned: bool) -> String {
+    pub fn load(&self, mix: impl Into<Mix>, depth: usize, pinned: bool) -> String {
+        let operation = match mix.into() {
+            Mix::Only(kind) => kind.name().into(),
+            Mix::Mixed => format!("mixed --read-percent {}", Mix::READ_PERCENT),
+        };
         format!(
-            "--operation {} --pattern random --queue-depth {depth} --duration {}us --warmup {}us \
-             --allow-overwrite {}",
-            kind.name(),
+            "--operation {operation} --pattern random --queue-depth {depth} --duration {}us \
+             --warmup {}us --allow-overwrite {}",
             self.duration.as_micros(),
             self.warmup().as_micros(),
             cpu_flag(pinned, self.host_cpu),
         )
     }
+}
+
+/// Whether `text` contains `pattern`, in which a `*` stands for any text.
+fn contains(text: &str, pattern: &str) -> bool {
+    pattern.split('*').try_fold(text, |rest, part| Some(rest.split_once(part)?.1)).is_some()
 }
 
 pub fn cpu_flag(pinned: bool, cpu: usize) -> String {
@@ -245,4 +234,16 @@ pub fn random_file(folder: &Path, bytes: usize) -> Result<NamedTempFile> {
 /// A number in a JSON result.
 pub fn figure(result: &Value, pointer: &str) -> Result<f64> {
     result.pointer(pointer).and_then(|it| it.as_f64()).with_context(|| format!("no {pointer}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_parts_of_a_pattern_must_come_in_order() {
+        let title = "vm direct read, depth 64, against SPDK";
+        assert!(contains(title, "direct read") && contains(title, "vm*depth 64*SPDK"));
+        assert!(!contains(title, "SPDK*vm") && !contains(title, "vm read"));
+    }
 }

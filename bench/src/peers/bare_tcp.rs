@@ -8,7 +8,8 @@ use anyhow::{Context, Result, ensure};
 use zcstore_harness::Process;
 use zcstore_os::{Memory, Span, receive_spans, send_spans};
 
-use crate::rig::{Kind, Load, Rig};
+use crate::load::{Kind, Load};
+use crate::rig::Rig;
 
 /// A batch opens with the number of each of its blocks.
 type BlockNumber = [u8; 4];

@@ -8,7 +8,8 @@ use serde_json::Value;
 use zcstore_harness::Process;
 
 use super::Missing;
-use crate::rig::{BLOCK_BYTES, Kind, Rig, figure};
+use crate::load::{BLOCK_BYTES, Kind};
+use crate::rig::{Rig, figure};
 
 /// What fio says of the one direction that it ran in.
 pub struct Outcome(Value);

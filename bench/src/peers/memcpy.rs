@@ -3,7 +3,8 @@
 
 use anyhow::{Context, Result};
 
-use crate::rig::{BLOCK_BYTES, Kind, Rig};
+use crate::load::{BLOCK_BYTES, Kind};
+use crate::rig::Rig;
 
 /// Copies a second between `depth` buffers and random blocks of a volume.
 pub fn iops(rig: &Rig, kind: Kind, depth: usize, capacity: usize) -> Result<f64> {

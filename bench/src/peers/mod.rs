@@ -12,10 +12,12 @@ pub mod spdk;
 pub mod storage_daemon;
 pub mod virtio;
 
+use std::net::TcpListener;
 use std::process::Command;
 use std::time::Instant;
 
 use anyhow::Result;
+use rustix::thread::{sched_getaffinity, sched_setaffinity};
 use zcstore_harness::Wire;
 use zcstore_os::Memory;
 use zcstore_verbs::inventory::Inventory;
@@ -46,13 +48,24 @@ fn child(part: &str, cpu: usize) -> Result<Command> {
     Ok(command)
 }
 
-/// Runs `work` on a thread that is pinned to `cpu`.
-pub fn on_cpu<T: Send>(cpu: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    let pinned = || {
-        zcstore_os::host::pin_thread(cpu)?;
-        work()
-    };
-    std::thread::scope(|scope| scope.spawn(pinned).join()).expect("a peer does not panic")
+/// A port of loopback, for a server that cannot choose one itself.
+fn free_port() -> Result<u16> {
+    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
+}
+
+/// As [`on_cpu`] if `pinned`, and otherwise on any core.
+pub fn on_cpu_if<T>(pinned: bool, cpu: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    if pinned { on_cpu(cpu, work) } else { work() }
+}
+
+/// Pins this thread to `cpu` during `work`. A process that it starts stays there.
+pub fn on_cpu<T>(cpu: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    // A thread of its own would not do, since nbdkit ends with the thread that started it.
+    let allowed = sched_getaffinity(None)?;
+    zcstore_os::host::pin_thread(cpu)?;
+    let result = work();
+    sched_setaffinity(None, &allowed)?;
+    result
 }
 
 /// Memory like the target's volume: on huge pages where possible, and faulted in.

@@ -5,7 +5,8 @@ use anyhow::{Result, ensure};
 use zcstore_harness::{in_guest, is_guest};
 
 use super::{Missing, fio};
-use crate::rig::{Kind, Rig};
+use crate::load::Kind;
+use crate::rig::Rig;
 
 const DISK: &str = "/dev/nvme0n1";
 

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::{CHILD_VARIABLE, bare_tcp, ring_chain};
-use crate::rig::Kind;
+use crate::load::Kind;
 
 /// Plays the part that this process was started for, if any.
 pub fn run_if_child() -> Option<Result<()>> {

@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 use zcstore_harness::{Process, Wire, wait_for};
 use zcstore_verbs::inventory::Inventory;
 
-use crate::rig::{BLOCK_BYTES, Kind, Rig};
+use crate::load::{BLOCK_BYTES, Kind};
+use crate::rig::Rig;
 
 /// Work requests in each post, as in our own chains.
 const POST_LIST: usize = 16;

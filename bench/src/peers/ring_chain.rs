@@ -8,7 +8,8 @@ use anyhow::{Context, Result, ensure};
 use zcstore_harness::Process;
 use zcstore_os::{Memory, MemoryFile};
 
-use crate::rig::{BLOCK_BYTES, Rig};
+use crate::load::BLOCK_BYTES;
+use crate::rig::Rig;
 
 /// The four hops' words, far enough apart not to share a cache line. The buffer follows them.
 const TO_RELAY: usize = 0;

@@ -1,4 +1,4 @@
-//! The headline figures, each measured just as its own suite measures it.
+//! The headline figures, each measured through a relay, just as its own suite measures it.
 
 use std::cell::OnceCell;
 use std::path::Path;
@@ -8,9 +8,11 @@ use tempfile::NamedTempFile;
 use zcstore_harness::Wire;
 
 use super::verdict::Unit;
-use crate::rig::{Kind, Rig, random_file};
+use crate::load::{Kind, READ, WRITE};
+use crate::rig::{Rig, random_file};
+use crate::servers::Setup;
 use crate::suites::tenants::{self, Site};
-use crate::suites::{file, nbd, shm, tcp, verbs};
+use crate::suites::{file, nbd, shm, verbs};
 
 const TENANTS: usize = 100;
 
@@ -42,14 +44,13 @@ impl<'a> Image<'a> {
 
 pub fn headlines<'a>(image: &'a Image) -> Vec<Figure<'a>> {
     let mut figures = Vec::new();
-    for kind in Kind::BOTH {
-        let name = format!("shm {}, depth {}, pinned", kind.name(), shm::DEPTH);
-        figures.push(rate(name, move |rig| shm::iops(rig, kind, true)));
+    for wire in [Wire::Shm, Wire::Tcp] {
+        for load in [READ, WRITE] {
+            let name = format!("{} {load}", wire.name());
+            figures.push(rate(name, move |rig| Setup::relayed(wire).iops(rig, load)));
+        }
     }
     figures.push(latency("shm read", shm::latency_us));
-    for load in [tcp::READ, tcp::WRITE] {
-        figures.push(rate(format!("tcp {load}"), move |rig| rig.iops(Wire::Tcp, load)));
-    }
     for kind in Kind::BOTH {
         let name = format!("verbs {}", verbs::load(kind));
         figures.push(rate(name, move |rig| verbs::iops(rig, kind)));

@@ -6,8 +6,10 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use zcstore_harness::{Deployment, Wire};
 
+use crate::load::{BLOCK_BYTES, Kind, Load};
 use crate::peers::fio;
-use crate::rig::{Kind, Rig, cpu_flag, figure, random_file};
+use crate::rig::{Rig, cpu_flag, figure, random_file};
+use crate::servers::Servers;
 
 pub const CAPACITY: usize = 1 << 30;
 pub const DEPTH: usize = 64;
@@ -55,11 +57,12 @@ pub fn latency_us(rig: &Rig, path: &str, kind: Kind) -> Result<f64> {
 }
 
 fn remote(rig: &Rig, path: &str, kind: Kind, depth: usize, pinned: bool) -> Result<Value> {
-    Ok(rig.benchmark(&deploy(rig, path, pinned)?, &rig.load(kind, depth, pinned)))
+    let load = Load { kind, depth, bytes: BLOCK_BYTES, capacity: CAPACITY };
+    Ok(deploy(rig, path, pinned)?.benchmark(rig, load, ""))
 }
 
 /// Fresh servers for the file.
-pub fn deploy(rig: &Rig, path: &str, pinned: bool) -> Result<Deployment> {
+pub fn deploy(rig: &Rig, path: &str, pinned: bool) -> Result<Servers> {
     let target = format!("--backing-file {path} {}", cpu_flag(pinned, rig.target_cpu));
     let relay = cpu_flag(pinned, rig.host_cpu);
     let servers = Deployment::of(&rig.programs, Wire::Shm, &target, &relay);
@@ -69,7 +72,7 @@ pub fn deploy(rig: &Rig, path: &str, pinned: bool) -> Result<Deployment> {
         "this suite needs io_uring, and a --folder with O_DIRECT:\n{}",
         servers.target.log()
     );
-    Ok(servers)
+    Ok(Servers::relayed(servers, pinned))
 }
 
 /// On the target's core, and like the target with registered buffers and many requests a call.

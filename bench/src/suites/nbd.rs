@@ -2,14 +2,15 @@
 //! so nothing is pinned.
 
 use std::path::Path;
-use std::process::Command;
 use std::time::Instant;
 
 use anyhow::Result;
-use zcstore_harness::{Process, Wire};
+use zcstore_harness::Wire;
 
-use crate::peers::{fio, nbdkit, require};
-use crate::rig::{Kind, Rig, random_file};
+use crate::load::Kind;
+use crate::peers::{fio, nbdkit};
+use crate::rig::{Rig, random_file};
+use crate::servers::{Export, Servers};
 
 pub const CAPACITY: usize = 1 << 30;
 pub const DEPTH: usize = 64;
@@ -57,27 +58,28 @@ fn fio_iops(rig: &Rig, uri: &str, kind: Kind) -> Result<f64> {
 
 /// A fresh server is filled first: nbdkit allocates at the first write, and lets clients skip holes.
 fn measure_on(rig: &Rig, server: Server, source: &str, client: Client) -> Result<f64> {
-    let folder = zcstore_harness::tempdir()?;
-    let socket = folder.path().join("socket");
-    let _running = match server {
-        Server::Nbdkit => (nbdkit::serve(&socket, CAPACITY)?, None),
-        Server::Zcstore => {
-            let servers = rig.deploy(Wire::Shm, CAPACITY, false);
-            let flags = format!("nbd --command-channel-name {} --socket", servers.channel);
-            let export = Process::spawn(rig.programs.command("zcstore", &flags).arg(&socket));
-            export.prints("ready");
-            (export, Some(servers))
-        }
+    let measure = |socket: &Path| {
+        let uri = format!("nbd+unix:///?socket={}", socket.display());
+        nbdkit::copy(source, &uri)?;
+        client(rig, &uri)
     };
-    let uri = format!("nbd+unix:///?socket={}", socket.display());
-    copy(source, &uri)?;
-    client(rig, &uri)
+    match server {
+        Server::Nbdkit => {
+            let folder = zcstore_harness::tempdir()?;
+            let socket = folder.path().join("socket");
+            let _server = nbdkit::serve(&socket, CAPACITY)?;
+            measure(&socket)
+        }
+        Server::Zcstore => {
+            let servers = Servers::relayed(rig.deploy(Wire::Shm, CAPACITY, false), false);
+            measure(&Export::start(rig, "nbd", servers)?.socket)
+        }
+    }
 }
 
-/// The rate of a whole copy, in MiB/s, with nbdcopy's own choice of connections and requests.
+/// The rate of a whole copy, in MiB/s.
 fn copy(from: &str, to: &str) -> Result<f64> {
-    require("nbdcopy")?;
     let start = Instant::now();
-    Process::spawn(Command::new("nbdcopy").args(["--", from, to])).wait().exited(0);
+    nbdkit::copy(from, to)?;
     Ok((CAPACITY >> 20) as f64 / start.elapsed().as_secs_f64())
 }

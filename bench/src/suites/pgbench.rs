@@ -9,9 +9,10 @@ use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
 
 use super::file;
-use super::vhost::Export;
-use crate::peers::{Missing, require, storage_daemon};
+use crate::peers::storage_daemon::{self, StorageDaemon};
+use crate::peers::{Missing, require};
 use crate::rig::{Rig, random_file};
+use crate::servers::Export;
 
 const CAPACITY: usize = 1 << 30;
 const MEASURE: &str = "pgbench in a virtual machine, 4 clients";
@@ -26,14 +27,15 @@ pub fn run(rig: &mut Rig, folder: &Path) -> Result<()> {
         MEASURE,
         "transactions/s",
         &mut |rig| {
-            let export = Export::start(rig, file::deploy(rig, file::plain(path)?, false)?, false)?;
+            let export =
+                Export::start(rig, "vhost", file::deploy(rig, file::plain(path)?, false)?)?;
             image.transactions_per_second(rig, &export.socket)
         },
-        ("qemu-storage-daemon", &mut |rig| {
-            let folder = zcstore_harness::tempdir()?;
-            let socket = folder.path().join("socket");
-            let _server = storage_daemon::serve(&socket, path, "cache.direct=on")?;
-            image.transactions_per_second(rig, &socket)
+        (storage_daemon::NAME, &mut |rig| {
+            image.transactions_per_second(
+                rig,
+                &StorageDaemon::on_file(path, "cache.direct=on")?.socket,
+            )
         }),
     )
 }

@@ -4,9 +4,10 @@
 use anyhow::Result;
 use zcstore_harness::{Deployment, Wire, unique_channel};
 
+use crate::load::{Kind, Load};
 use crate::peers::require_rdma;
 use crate::report::{Row, Samples};
-use crate::rig::{Kind, Load, Rig, figure};
+use crate::rig::{Rig, figure};
 
 const CAPACITY: usize = 64 << 20;
 

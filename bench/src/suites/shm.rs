@@ -1,83 +1,74 @@
 //! `shm`: speed against bare memory, and what the servers cost when idle.
 
 use std::thread::sleep;
-use std::time::Instant;
 
 use anyhow::{Context, Result};
-use serde_json::Value;
-use zcstore_harness::{BlockingIo, Deployment, Process, Wire};
+use zcstore_harness::{BlockingIo, Process, Wire};
 use zcstore_os::host;
 
+use crate::load::{BLOCK_BYTES, Load, READ, WRITE};
 use crate::peers::{memcpy, ring_chain};
-use crate::rig::{BLOCK_BYTES, Kind, Load, Rig, figure};
+use crate::rig::{Rig, figure, idle_percent};
+use crate::servers::{Servers, Setup};
 
-const CAPACITY: usize = 256 << 20;
-pub const DEPTH: usize = 64;
+const CAPACITY: usize = READ.capacity;
+const DEPTH: usize = READ.depth;
+const DIRECT: Setup = Setup::direct(Wire::Shm);
+const RELAYED: Setup = Setup::relayed(Wire::Shm);
 
 pub fn run(rig: &mut Rig) -> Result<()> {
-    for (pinned, placement) in [(true, "pinned"), (false, "no --cpu")] {
-        for kind in Kind::BOTH {
-            rig.compare(
-                &format!("shm {}, depth {DEPTH}, {placement}", kind.name()),
-                "k IOPS",
-                &mut |rig| Ok(iops(rig, kind, pinned)? / 1e3),
-                ("memcpy loop", &mut |rig| Ok(memcpy::iops(rig, kind, DEPTH, CAPACITY)? / 1e3)),
-            )?;
+    for setup in [
+        DIRECT,
+        Setup { is_pinned: false, ..DIRECT },
+        RELAYED,
+        Setup { is_pinned: false, ..RELAYED },
+    ] {
+        for load in [READ, WRITE] {
+            against_memcpy(rig, &format!("shm {}", setup.name()), setup, load)?;
         }
     }
+    // The ratio should hold when the volume or the depth is ten times as large.
+    for load in [READ, WRITE] {
+        let capacity = 10 * CAPACITY;
+        against_memcpy(
+            rig,
+            &format!("shm on {} MiB,", capacity >> 20),
+            DIRECT,
+            Load { capacity, ..load },
+        )?;
+        against_memcpy(rig, "shm deep", DIRECT, load.at_depth(10 * DEPTH))?;
+    }
     rig.compare(
-        "shm read, depth 1, mean latency",
+        "shm relayed read, depth 1, mean latency",
         "us",
         &mut latency_us,
         ("bare ring chain", &mut |rig| ring_chain::latency_us(rig, CAPACITY)),
     )?;
-    scaling(rig)?;
     footprint(rig)
 }
 
-pub fn iops(rig: &Rig, kind: Kind, pinned: bool) -> Result<f64> {
-    figure(&benchmark(rig, kind, DEPTH, pinned), "/iops")
+fn against_memcpy(rig: &mut Rig, subject: &str, setup: Setup, load: Load) -> Result<()> {
+    let peer = |rig: &Rig| memcpy::iops(rig, load.kind, load.depth, load.capacity);
+    rig.compare_rates(subject, load, |rig| setup.iops(rig, load), ("memcpy loop", peer))
 }
 
-/// The mean of reads at depth 1.
+/// The mean of reads at depth 1, through a relay.
 pub fn latency_us(rig: &Rig) -> Result<f64> {
-    Ok(figure(&benchmark(rig, Kind::Read, 1, true), "/latency_ns/mean")? / 1e3)
-}
-
-fn benchmark(rig: &Rig, kind: Kind, depth: usize, pinned: bool) -> Value {
-    rig.benchmark(&rig.deploy(Wire::Shm, CAPACITY, pinned), &rig.load(kind, depth, pinned))
-}
-
-/// The ratio to `memcpy` should hold when the volume or the depth is ten times as large.
-fn scaling(rig: &mut Rig) -> Result<()> {
-    for (depth, capacity) in [(DEPTH, 10 * CAPACITY), (10 * DEPTH, CAPACITY)] {
-        for kind in Kind::BOTH {
-            let load = Load { kind, depth, bytes: BLOCK_BYTES, capacity };
-            rig.compare(
-                &format!("shm {load}, on {} MiB", capacity >> 20),
-                "k IOPS",
-                &mut |rig| Ok(rig.iops(Wire::Shm, load)? / 1e3),
-                ("memcpy loop", &mut |rig| Ok(memcpy::iops(rig, kind, depth, capacity)? / 1e3)),
-            )?;
-        }
-    }
-    Ok(())
+    let load = READ.at_depth(1);
+    let result = Servers::start(rig, RELAYED, load)?.benchmark(rig, load, "");
+    Ok(figure(&result, "/latency_ns/mean")? / 1e3)
 }
 
 fn footprint(rig: &mut Rig) -> Result<()> {
     let deployment = rig.deploy(Wire::Shm, CAPACITY, false);
-    let Deployment { relay, target, .. } = &deployment;
+    let [relay, target]: [&Process; 2] = [&deployment.relay, &deployment.target];
     let mut idle = BlockingIo::new(deployment.connect(), BLOCK_BYTES);
     idle.read(0, BLOCK_BYTES)?;
     for (name, server) in [("relay", relay), ("target", target)] {
         rig.record(
             &format!("shm {name}, idle with an initiator connected"),
             "% of a core",
-            &mut |rig| {
-                let (start, before) = (Instant::now(), server.cpu_seconds());
-                sleep(rig.duration * 5);
-                Ok(100.0 * (server.cpu_seconds() - before) / start.elapsed().as_secs_f64())
-            },
+            &mut |rig| Ok(idle_percent(rig, server)),
         )?;
     }
 

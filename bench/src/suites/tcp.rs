@@ -1,55 +1,73 @@
-//! `tcp` on loopback, against the bare wire and SPDK. SPDK's stream is never encrypted.
-
-use std::path::Path;
+//! `tcp` on loopback, against SPDK and the bare wire. SPDK's stream is never encrypted.
 
 use anyhow::Result;
-use zcstore_harness::{Process, Wire};
+use zcstore_harness::Wire;
 
+use crate::load::{Load, READ, WRITE};
 use crate::peers::bare_tcp;
-use crate::peers::spdk::{self, Fabric};
-use crate::rig::{BLOCK_BYTES, Kind, Load, Rig};
+use crate::peers::spdk::nvmf::{self, Fabric};
+use crate::rig::{Rig, figure};
+use crate::servers::{Servers, Setup};
 
-pub const READ: Load =
-    Load { kind: Kind::Read, depth: 64, bytes: BLOCK_BYTES, capacity: 256 << 20 };
-pub const WRITE: Load = Load { kind: Kind::Write, ..READ };
-const SMALL_READ: Load = Load { bytes: 1 << 10, ..READ };
-const LARGE_READ: Load = Load { bytes: 128 << 10, ..READ };
+const DIRECT: Setup = Setup::direct(Wire::Tcp);
+const ENCRYPTED: Setup = Setup { is_encrypted: true, ..DIRECT };
 
-pub fn run(rig: &mut Rig, spdk: Option<&Path>) -> Result<()> {
-    for load in [READ, WRITE, SMALL_READ] {
-        compare(rig, load, "bare TCP exchange", |rig| bare_tcp::iops(rig, load))?;
+/// Far below what a target can do.
+const MODEST_IOPS: [usize; 2] = [1_000, 10_000];
+
+pub fn run(rig: &mut Rig) -> Result<()> {
+    let cases: [(Setup, &[Load]); 3] = [
+        (DIRECT, &[READ, WRITE, READ.at_depth(32), READ.at_depth(1), WRITE.at_depth(1)]),
+        (Setup::relayed(Wire::Tcp), &[READ, WRITE]),
+        (ENCRYPTED, &[READ, WRITE, Load { bytes: 128 << 10, ..READ }, READ.at_depth(1)]),
+    ];
+    for (setup, loads) in cases {
+        for &load in loads {
+            rig.compare_rates(
+                &format!("tcp {}", setup.name()),
+                load,
+                |rig| setup.iops(rig, load),
+                (&nvmf::name(Fabric::Tcp, load), |rig| {
+                    Ok(nvmf::measure(rig, Fabric::Tcp, load)?.iops)
+                }),
+            )?;
+        }
     }
-    for load in [READ, WRITE, LARGE_READ, Load { depth: 16, ..LARGE_READ }] {
-        let name = spdk::name(Fabric::Tcp, load);
-        compare(rig, load, &name, |rig| spdk::iops(rig, spdk, Fabric::Tcp, load))?;
+    for load in [READ, WRITE] {
+        let peer = |rig: &Rig| bare_tcp::iops(rig, load);
+        let ours = |rig: &Rig| DIRECT.iops(rig, load);
+        rig.compare_rates("tcp direct", load, ours, ("bare TCP exchange", peer))?;
     }
-    let folder = zcstore_harness::tempdir()?;
-    let key = format!("{}/key", folder.path().display());
-    Process::start("zcstore", ["keygen", &key]).wait().exited(0);
-    for load in [READ, WRITE, LARGE_READ, Load { depth: 1, ..READ }] {
-        let flags = format!("--psk-file {key}");
+    processor_time(rig)
+}
+
+fn processor_time(rig: &mut Rig) -> Result<()> {
+    const MEASURE: &str = "tcp target's processor time";
+    const UNIT: &str = "us a request";
+    for load in [READ, WRITE] {
         rig.compare(
-            &format!("encrypted tcp {load}"),
-            "k IOPS",
-            &mut |rig| Ok(rig.iops_with(Wire::Tcp, load, &flags)? / 1e3),
-            (&spdk::name(Fabric::Tcp, load), &mut |rig| {
-                Ok(spdk::iops(rig, spdk, Fabric::Tcp, load)? / 1e3)
+            &format!("{MEASURE}, {load}"),
+            UNIT,
+            &mut |rig| microseconds_a_request(rig, load, ""),
+            (&nvmf::name(Fabric::Tcp, load), &mut |rig| {
+                Ok(nvmf::measure(rig, Fabric::Tcp, load)?.microseconds_a_request())
             }),
         )?;
+    }
+    // These have no peer, since `spdk_nvme_perf` cannot keep to a rate.
+    for rate in MODEST_IOPS {
+        rig.record(&format!("{MEASURE}, read at {rate} IOPS"), UNIT, &mut |rig| {
+            microseconds_a_request(rig, READ, &format!("--rate {rate}"))
+        })?;
     }
     Ok(())
 }
 
-fn compare(
-    rig: &mut Rig,
-    load: Load,
-    name: &str,
-    peer: impl Fn(&Rig) -> Result<f64>,
-) -> Result<()> {
-    rig.compare(
-        &format!("tcp {load}"),
-        "k IOPS",
-        &mut |rig| Ok(rig.iops(Wire::Tcp, load)? / 1e3),
-        (name, &mut |rig| Ok(peer(rig)? / 1e3)),
-    )
+/// Over the whole connection, with its set-up and the warm-up.
+fn microseconds_a_request(rig: &Rig, load: Load, flags: &str) -> Result<f64> {
+    let servers = Servers::start(rig, DIRECT, load)?;
+    let before = servers.target.cpu_seconds();
+    let iops = figure(&servers.benchmark(rig, load, flags), "/iops")?;
+    let requests = iops * (rig.warmup() + rig.duration).as_secs_f64();
+    Ok((servers.target.cpu_seconds() - before) * 1e6 / requests)
 }

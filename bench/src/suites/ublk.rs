@@ -6,8 +6,9 @@ use std::process::Command;
 use anyhow::Result;
 use zcstore_harness::{Process, Wire, is_guest};
 
+use crate::load::Kind;
 use crate::peers::{Missing, fio, require};
-use crate::rig::{Kind, Rig};
+use crate::rig::Rig;
 
 const CAPACITY: usize = 64 << 20;
 const DEPTH: usize = 64;

@@ -1,13 +1,13 @@
 //! `verbs` with both ends on one device, against bare RDMA, two NVMe-oF targets and `tcp`.
 
-use std::path::Path;
-
 use anyhow::Result;
 use zcstore_harness::Wire;
 
-use crate::peers::spdk::{self, Fabric};
+use crate::load::{BLOCK_BYTES, Kind, Load};
+use crate::peers::spdk::nvmf::{self, Fabric};
 use crate::peers::{nvme_of, perftest, require_rdma};
-use crate::rig::{BLOCK_BYTES, Kind, Load, Rig, Run};
+use crate::rig::{Rig, Run};
+use crate::servers::Setup;
 
 /// Small, since an emulated guest is slow to fault it in.
 const CAPACITY: usize = 64 << 20;
@@ -18,17 +18,19 @@ pub fn load(kind: Kind) -> Load {
 }
 
 pub fn iops(rig: &Rig, kind: Kind) -> Result<f64> {
-    require_rdma().and_then(|()| rig.iops(Wire::Verbs, load(kind)))
+    require_rdma().and_then(|()| Setup::relayed(Wire::Verbs).iops(rig, load(kind)))
 }
 
-pub fn run(rig: &mut Rig, spdk: Option<&Path>) -> Result<()> {
+pub fn run(rig: &mut Rig) -> Result<()> {
     for kind in Kind::BOTH {
         let load = load(kind);
         let peers: [(&str, Run); 4] = [
             ("perftest", &mut |rig| perftest::iops(rig, kind, DEPTH)),
             ("kernel NVMe-oF with fio", &mut |rig| nvme_of::iops(rig, kind, DEPTH, CAPACITY)),
-            (&spdk::name(Fabric::Rdma, load), &mut |rig| spdk::iops(rig, spdk, Fabric::Rdma, load)),
-            ("zcstore on tcp", &mut |rig| rig.iops(Wire::Tcp, load)),
+            (&nvmf::name(Fabric::Rdma, load), &mut |rig| {
+                Ok(nvmf::measure(rig, Fabric::Rdma, load)?.iops)
+            }),
+            ("zcstore on tcp", &mut |rig| Setup::relayed(Wire::Tcp).iops(rig, load)),
         ];
         for (name, peer) in peers {
             rig.compare(

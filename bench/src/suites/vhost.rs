@@ -1,114 +1,53 @@
-//! The vhost-user-blk export, against SPDK's and QEMU's, and against zcstore's own initiator.
+//! The vhost-user-blk export on one machine, against SPDK's and QEMU's. The driver polls, and shares
+//! the host's core with our export. Our target, or the peer, has the other core.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Instant;
 
 use anyhow::Result;
-use tempfile::TempDir;
 use vhost::vhost_user::VhostUserFrontend;
+use zcstore_harness::Wire;
 use zcstore_harness::virtio::{Frontend, Queue, Ram};
-use zcstore_harness::{Deployment, Process, Wire};
 
-use super::{file, tcp};
+use super::file;
+use crate::load::{Kind, Load, READ, WRITE};
+use crate::peers::on_cpu;
+use crate::peers::spdk::{self, vhost::Vhost};
+use crate::peers::storage_daemon::{self, StorageDaemon};
 use crate::peers::virtio::{self, Guest};
-use crate::peers::{spdk, storage_daemon};
-use crate::rig::{Kind, Load, Rig, cpu_flag, random_file};
+use crate::rig::{Rig, idle_percent, random_file};
+use crate::servers::{Export, Setup};
 
 const LARGE: Load = Load { kind: Kind::Read, depth: 8, bytes: 1 << 20, capacity: file::CAPACITY };
 
-/// If it is pinned, the export runs on the host's core, with the driver and the relay.
-pub struct Export {
-    process: Process,
-    _servers: Deployment,
-    pub socket: PathBuf,
-    _folder: TempDir,
-}
-
-impl Export {
-    pub fn start(rig: &Rig, servers: Deployment, pinned: bool) -> Result<Self> {
-        let folder = zcstore_harness::tempdir()?;
-        let (socket, flags) = (
-            folder.path().join("socket"),
-            format!(
-                "vhost {} --command-channel-name {} --socket",
-                cpu_flag(pinned, rig.host_cpu),
-                servers.channel
-            ),
-        );
-        let process = Process::spawn(rig.programs.command("zcstore", &flags).arg(&socket));
-        process.prints("ready");
-        Ok(Self { process, _servers: servers, socket, _folder: folder })
-    }
-
-    fn of_memory(rig: &Rig, wire: Wire) -> Result<Self> {
-        Self::start(rig, rig.deploy(wire, tcp::READ.capacity, true), true)
-    }
-}
-
-pub fn run(rig: &mut Rig, spdk: Option<&Path>, folder: &Path) -> Result<()> {
-    against_other_back_ends(rig, spdk)?;
-    for load in [tcp::READ, tcp::WRITE] {
-        rig.compare(
-            &format!("vhost on tcp {load}"),
-            "k IOPS",
-            &mut |rig| {
-                Ok(virtio::iops(
-                    rig,
-                    &Export::of_memory(rig, Wire::Tcp)?.socket,
-                    load,
-                    Guest::default(),
-                )? / 1e3)
-            },
-            ("zcstore's initiator", &mut |rig| Ok(rig.iops(Wire::Tcp, load)? / 1e3)),
-        )?;
+pub fn run(rig: &mut Rig, folder: &Path) -> Result<()> {
+    for load in [READ, WRITE, READ.at_depth(1), WRITE.at_depth(1)] {
+        against_other_back_ends(rig, load)?;
     }
     scattered_pages(rig, folder)?;
-    rig.record("vhost, an idle device", "% of a core", &mut idle_percent)?;
     for wire in [Wire::Shm, Wire::Tcp] {
-        rig.record(&format!("vhost on {}, lending 64 GiB", wire.name()), "ms", &mut |rig| {
-            lending_ms(rig, wire)
+        let (subject, setup) = (format!("vhost on {}", wire.name()), Setup::direct(wire));
+        rig.record(&format!("{subject}, an idle device"), "% of a core", &mut |rig| {
+            idle(rig, setup)
         })?;
+        rig.record(&format!("{subject}, lending 64 GiB"), "ms", &mut |rig| lending_ms(rig, setup))?;
     }
     Ok(())
 }
 
-fn against_other_back_ends(rig: &mut Rig, spdk: Option<&Path>) -> Result<()> {
-    for load in
-        [tcp::READ, tcp::WRITE, Load { depth: 1, ..tcp::READ }, Load { depth: 1, ..tcp::WRITE }]
-    {
-        let guest = Guest { has_huge_pages: spdk::has_huge_pages(load), ..Guest::default() };
-        let (measure, unit) = match load.depth {
-            1 => (format!("vhost on shm {load}, mean latency"), "us"),
-            _ => (format!("vhost on shm {load}"), "k IOPS"),
-        };
-        let figure = |rig: &Rig, socket: &Path| {
-            virtio::iops(rig, socket, load, guest)
-                .map(|it| if load.depth == 1 { 1e6 / it } else { it / 1e3 })
-        };
-        let ours = &mut |rig: &Rig| figure(rig, &Export::of_memory(rig, Wire::Shm)?.socket);
-        rig.compare(
-            &measure,
-            unit,
-            ours,
-            ("SPDK vhost", &mut |rig| {
-                let folder = zcstore_harness::tempdir()?;
-                let (_server, socket) = spdk::serve_vhost(rig, spdk, folder.path(), load)?;
-                figure(rig, &socket)
-            }),
-        )?;
-        rig.compare(
-            &measure,
-            unit,
-            ours,
-            ("qemu-storage-daemon", &mut |rig| {
-                let folder = zcstore_harness::tempdir()?;
-                let socket = folder.path().join("socket");
-                let _server = storage_daemon::serve_memory(rig, &socket, load.capacity)?;
-                figure(rig, &socket)
-            }),
-        )?;
-    }
-    Ok(())
+fn against_other_back_ends(rig: &mut Rig, load: Load) -> Result<()> {
+    const SUBJECT: &str = "vhost on shm";
+    let guest = Guest { has_huge_pages: spdk::has_huge_pages(&load), ..Guest::default() };
+    let iops = |rig: &Rig, socket: &Path| virtio::iops(rig, socket, load, guest);
+    let ours = |rig: &Rig| iops(rig, &Export::vhost(rig, Setup::direct(Wire::Shm), load)?.socket);
+    let spdk = |rig: &Rig| iops(rig, &Vhost::local(rig, load)?.socket());
+    let qemu = |rig: &Rig| {
+        let file = random_file(Path::new("/dev/shm"), load.capacity)?;
+        let start = || StorageDaemon::on_file(file.path(), "cache.direct=off");
+        iops(rig, &on_cpu(rig.target_cpu, start)?.socket)
+    };
+    rig.compare_rates(SUBJECT, load, ours, ("SPDK vhost", spdk))?;
+    rig.compare_rates(SUBJECT, load, ours, (storage_daemon::NAME, qemu))
 }
 
 fn scattered_pages(rig: &mut Rig, folder: &Path) -> Result<()> {
@@ -120,7 +59,7 @@ fn scattered_pages(rig: &mut Rig, folder: &Path) -> Result<()> {
     let path = file::plain(image.path())?;
     for kind in Kind::BOTH {
         let rate = |rig: &Rig, is_scattered| {
-            let export = Export::start(rig, file::deploy(rig, path, true)?, true)?;
+            let export = Export::start(rig, "vhost", file::deploy(rig, path, true)?)?;
             virtio::iops(
                 rig,
                 &export.socket,
@@ -139,20 +78,18 @@ fn scattered_pages(rig: &mut Rig, folder: &Path) -> Result<()> {
 }
 
 /// The export's own use, with a guest on small pages that has a queue running.
-fn idle_percent(rig: &Rig) -> Result<f64> {
-    let (export, ram) = (Export::of_memory(rig, Wire::Shm)?, Ram::new(0, 2 * Queue::BYTES));
+fn idle(rig: &Rig, setup: Setup) -> Result<f64> {
+    let (export, ram) = (Export::vhost(rig, setup, READ)?, Ram::new(0, 2 * Queue::BYTES));
     let (mut frontend, mut queue) =
         (Frontend::connect(&export.socket, &[]), Queue::new(&ram, 0, 128));
     frontend.set_memory(&[&ram]);
     frontend.start(0, &mut queue);
     queue.run(virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN, 0, &[(Queue::BYTES, 4096)]);
-    let (start, before) = (Instant::now(), export.process.cpu_seconds());
-    std::thread::sleep(5 * rig.duration);
-    Ok(100.0 * (export.process.cpu_seconds() - before) / start.elapsed().as_secs_f64())
+    Ok(idle_percent(rig, &export.process))
 }
 
-fn lending_ms(rig: &Rig, wire: Wire) -> Result<f64> {
-    let (export, ram) = (Export::of_memory(rig, wire)?, Ram::new(0, 64 << 30));
+fn lending_ms(rig: &Rig, setup: Setup) -> Result<f64> {
+    let (export, ram) = (Export::vhost(rig, setup, READ)?, Ram::new(0, 64 << 30));
     let (mut frontend, start) = (Frontend::connect(&export.socket, &[]), Instant::now());
     frontend.socket.add_mem_region(&ram.description())?;
     Ok(start.elapsed().as_secs_f64() * 1e3)

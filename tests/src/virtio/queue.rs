@@ -231,7 +231,8 @@ impl Queue {
             true => (4 + 2 * u64::from(self.size), self.next_used.wrapping_sub((!wants).into())),
             false => (0, (!wants).into()),
         };
-        self.ram.half_word(self.start + AVAILABLE + offset).store(value, SeqCst);
+        self.ram.half_word(self.start + AVAILABLE + offset).store(value, Relaxed);
+        fence(SeqCst);
     }
 
     /// How many requests the device has ever answered.
@@ -240,10 +241,16 @@ impl Queue {
         self.ram.half_word(self.start + USED + 2).load(Acquire)
     }
 
+    /// Whether [`Self::reap`] has something to return.
+    #[inline]
+    pub fn has_answer(&self) -> bool {
+        self.used_index() != self.next_used
+    }
+
     /// The next answer. It must be to a request that is in flight.
     #[inline]
     pub fn reap(&mut self) -> Option<Used> {
-        if self.used_index() == self.next_used {
+        if !self.has_answer() {
             return None;
         }
         let entry: [u8; 8] =

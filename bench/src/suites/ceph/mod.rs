@@ -13,7 +13,7 @@ use crate::peers::require;
 use crate::report::{Row, Samples};
 use crate::rig::Rig;
 
-pub fn run(rig: &mut Rig, spdk: Option<&Path>, folder: &Path) -> Result<()> {
+pub fn run(rig: &mut Rig, folder: &Path) -> Result<()> {
     if let Err(error) = require("ceph-osd") {
         rig.rows.push(Row::missing("rbd", "", Samples::default(), "Ceph", error));
         return Ok(());
@@ -21,7 +21,7 @@ pub fn run(rig: &mut Rig, spdk: Option<&Path>, folder: &Path) -> Result<()> {
     let folder = tempfile::Builder::new().prefix("zcstore-bench-").tempdir_in(folder)?;
     // The peers then have no cache either.
     let mut cluster = Cluster::start(folder.path(), "127.0.0.1", "rbd_cache = false")?;
-    throughput::run(rig, spdk, &cluster)?;
+    throughput::run(rig, &cluster)?;
     faults::failovers(rig, &cluster)?;
     faults::rebuilds(rig, &mut cluster)
 }

@@ -1,41 +1,35 @@
 //! An image over `tcp`, against fio's `rbd` engine and SPDK's gateway on the same image.
 
-use std::path::Path;
-
 use anyhow::Result;
 use zcstore_harness::{Deployment, Wire};
 use zcstore_local_ceph::Cluster;
 
 use super::images::{create_image, target_flags};
-use crate::peers::spdk::{self, Fabric};
+use crate::load::{BLOCK_BYTES, Kind, Load};
+use crate::peers::spdk::nvmf::{self, Fabric};
 use crate::peers::{Missing, fio};
 use crate::report::{Row, Samples};
-use crate::rig::{BLOCK_BYTES, Kind, Load, Rig, Throughput, cores_used, figure};
+use crate::rig::{Rig, Throughput, cores_used};
+use crate::servers::Servers;
 
 const CAPACITY: usize = 256 << 20;
 /// Request sizes, each with its depth.
 const SIZES: [(usize, usize); 2] = [(BLOCK_BYTES, 32), (1 << 20, 8)];
 
-pub fn run(rig: &mut Rig, spdk: Option<&Path>, cluster: &Cluster) -> Result<()> {
+pub fn run(rig: &mut Rig, cluster: &Cluster) -> Result<()> {
     let image = create_image(cluster, CAPACITY, "")?;
     // So that no read is of a hole.
     cluster
         .rbd(&format!("bench --io-type write --io-size 1M --io-total {CAPACITY} rbd/{image}"))?;
     for (bytes, depth) in SIZES {
         for kind in Kind::BOTH {
-            compare(rig, spdk, cluster, &image, Load { kind, depth, bytes, capacity: CAPACITY })?;
+            compare(rig, cluster, &image, Load { kind, depth, bytes, capacity: CAPACITY })?;
         }
     }
     Ok(())
 }
 
-fn compare(
-    rig: &mut Rig,
-    spdk: Option<&Path>,
-    cluster: &Cluster,
-    image: &str,
-    load: Load,
-) -> Result<()> {
+fn compare(rig: &mut Rig, cluster: &Cluster, image: &str, load: Load) -> Result<()> {
     let measure = format!("rbd {load}");
     if !rig.wants(&measure) {
         return Ok(());
@@ -45,13 +39,14 @@ fn compare(
     for _ in 0..rig.rounds {
         ours.push(zcstore(rig, cluster, image, load)?);
         fios.push(fio(rig, cluster, image, load));
-        spdks.push(spdk::on_rbd(rig, spdk, load, &cluster.configuration(), image));
+        spdks.push(nvmf::on_rbd(rig, load, &cluster.configuration(), image));
     }
     let rates = |runs: &[Throughput]| Samples(runs.iter().map(|it| it.iops).collect());
-    let costs =
-        |runs: &[Throughput]| Samples(runs.iter().map(|it| it.cores / it.iops * 1e6).collect());
+    let costs = |runs: &[Throughput]| {
+        Samples(runs.iter().map(Throughput::microseconds_a_request).collect())
+    };
     let (gateway, cost) =
-        (spdk::name(Fabric::Tcp, load), format!("{measure}, the gateway's processor time"));
+        (nvmf::name(Fabric::Tcp, load), format!("{measure}, the gateway's processor time"));
     let spdks: Result<Vec<_>> = spdks.into_iter().collect();
     let spdk_costs = spdks.as_deref().ok().map(|it| (&*gateway, costs(it)));
     rig.rows.push(row(
@@ -74,11 +69,11 @@ fn row(measure: &str, ours: Samples, peer: &str, theirs: Result<Samples>) -> Res
 
 /// Nothing is pinned, since the OSDs need most of both cores.
 fn zcstore(rig: &Rig, cluster: &Cluster, image: &str, load: Load) -> Result<Throughput> {
-    let mut servers = Deployment::with_flags(Wire::Tcp, &target_flags(cluster, image), "");
-    let flags = format!("{} --buffer-size {}", rig.load(load.kind, load.depth, false), load.bytes);
-    let (result, cores) = cores_used(&servers.target, || rig.benchmark(&servers, &flags));
+    let servers = Deployment::with_flags(Wire::Tcp, &target_flags(cluster, image), "");
+    let mut servers = Servers::relayed(servers, false);
+    let (iops, cores) = cores_used(&servers.target, || servers.iops(rig, load));
     servers.target.stop();
-    Ok(Throughput { iops: figure(&result, "/iops")?, cores })
+    Ok(Throughput { iops: iops?, cores })
 }
 
 fn fio(rig: &Rig, cluster: &Cluster, image: &str, load: Load) -> Result<f64> {

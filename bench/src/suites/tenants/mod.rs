@@ -11,8 +11,9 @@ use zcstore_os::host;
 
 use self::crowd::{Reader, drive};
 pub use self::site::Site;
+use crate::load::{BLOCK_BYTES, Kind};
 use crate::peers::on_cpu;
-use crate::rig::{BLOCK_BYTES, Kind, Rig, figure};
+use crate::rig::{Rig, figure};
 
 const RESERVED_IOPS: u32 = 10_000;
 const OBJECTIVE_US: u32 = 1000;

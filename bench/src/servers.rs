@@ -1,0 +1,137 @@
+//! zcstore's side of a comparison: fresh servers, and the clients that reach them.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+use serde_json::Value;
+use tempfile::TempDir;
+use zcstore_harness::{Deployment, FREE_PORT, Process, Wire};
+
+use crate::load::{Load, Mix};
+use crate::rig::{Rig, cpu_flag, figure};
+
+/// How a client reaches a volume in memory.
+#[derive(Clone, Copy)]
+pub struct Setup {
+    pub wire: Wire,
+    pub is_relayed: bool,
+    /// The target has its core, and the client and any relay share the host's.
+    pub is_pinned: bool,
+    pub is_encrypted: bool,
+}
+
+impl Setup {
+    pub const fn direct(wire: Wire) -> Self {
+        Self { wire, is_relayed: false, is_pinned: true, is_encrypted: false }
+    }
+
+    pub const fn relayed(wire: Wire) -> Self {
+        Self { is_relayed: true, ..Self::direct(wire) }
+    }
+
+    /// What sets it apart in the name of a measure.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self { is_encrypted: true, .. } => "encrypted",
+            Self { is_relayed: true, is_pinned: true, .. } => "relayed",
+            Self { is_relayed: true, .. } => "relayed unpinned",
+            Self { is_pinned: false, .. } => "unpinned",
+            _ => "direct",
+        }
+    }
+
+    /// The initiator's rate. Each run starts its own servers, so that it gets its own luck with
+    /// memory placement, as the peers do.
+    pub fn iops(self, rig: &Rig, load: Load) -> Result<f64> {
+        Servers::start(rig, self, load)?.iops(rig, load)
+    }
+}
+
+/// A running target, with or without a relay.
+pub struct Servers {
+    _relay: Option<Box<dyn std::any::Any>>,
+    pub target: Process,
+    /// The flags with which a client finds them.
+    place: String,
+    is_pinned: bool,
+    _key: Option<TempDir>,
+}
+
+impl Servers {
+    /// With a volume in memory that suits `load`.
+    pub fn start<K>(rig: &Rig, setup: Setup, load: Load<K>) -> Result<Self> {
+        let Setup { wire, is_relayed, is_pinned, is_encrypted } = setup;
+        let _key = is_encrypted.then(zcstore_harness::tempdir).transpose()?;
+        let key = _key.as_ref().map(|folder| new_key(rig, folder.path())).unwrap_or_default();
+        let target = format!(
+            "{} --block-size {} {key}",
+            rig.target_flags(load.capacity, is_pinned),
+            load.block_bytes()
+        );
+        if is_relayed {
+            let relay = format!("{} {key}", cpu_flag(is_pinned, rig.host_cpu));
+            let servers = Deployment::of(&rig.programs, wire, &target, &relay);
+            return Ok(Self { _key, ..Self::relayed(servers, is_pinned) });
+        }
+        let flags = format!("{} {FREE_PORT} {target}", wire.flags());
+        let target = Process::spawn(&mut rig.programs.command("target_rdma", &flags));
+        let place = format!("--target {} {} {key}", target.address(), wire.flags());
+        Ok(Self { _relay: None, target, place, is_pinned, _key })
+    }
+
+    pub fn relayed(Deployment { relay, target, channel, .. }: Deployment, is_pinned: bool) -> Self {
+        let place = format!("--command-channel-name {channel}");
+        Self { _relay: Some(Box::new(relay)), target, place, is_pinned, _key: None }
+    }
+
+    /// The initiator's JSON result for a random load.
+    pub fn benchmark(&self, rig: &Rig, load: Load<impl Into<Mix>>, more: &str) -> Value {
+        let flags = format!(
+            "{} --buffer-size {} --output-format json {more}",
+            rig.load(load.kind, load.depth, self.is_pinned),
+            load.bytes
+        );
+        Process::spawn(&mut self.client(rig, "initiator_comch", &flags)).wait().exited(0).json()
+    }
+
+    pub fn iops(&self, rig: &Rig, load: Load<impl Into<Mix>>) -> Result<f64> {
+        figure(&self.benchmark(rig, load, ""), "/iops")
+    }
+
+    pub fn client(&self, rig: &Rig, program: &str, flags: &str) -> Command {
+        rig.programs.command(program, &format!("{flags} {}", self.place))
+    }
+}
+
+/// Makes a key, and returns the flag that names it.
+fn new_key(rig: &Rig, folder: &Path) -> String {
+    let key = folder.join("key");
+    Process::spawn(rig.programs.command("zcstore", "keygen").arg(&key)).wait().exited(0);
+    format!("--psk-file {}", key.display())
+}
+
+/// `zcstore vhost` or `zcstore nbd`, and the servers behind it.
+pub struct Export {
+    pub process: Process,
+    _servers: Servers,
+    pub socket: PathBuf,
+    _folder: TempDir,
+}
+
+impl Export {
+    pub fn start(rig: &Rig, command: &str, servers: Servers) -> Result<Self> {
+        let folder = zcstore_harness::tempdir()?;
+        let socket = folder.path().join("socket");
+        let flags = format!("{command} {}", cpu_flag(servers.is_pinned, rig.host_cpu));
+        let process =
+            Process::spawn(servers.client(rig, "zcstore", &flags).arg("--socket").arg(&socket));
+        process.prints("ready");
+        Ok(Self { process, _servers: servers, socket, _folder: folder })
+    }
+
+    /// A VM's disk in memory.
+    pub fn vhost(rig: &Rig, setup: Setup, load: Load) -> Result<Self> {
+        Self::start(rig, "vhost", Servers::start(rig, setup, load)?)
+    }
+}
