@@ -32,7 +32,8 @@ pub struct ConnectFlags {
     #[command(flatten)]
     client: ClientFlags,
 
-    #[command(flatten)]
+    // Otherwise the client's last heading would go on to all the flags that follow.
+    #[command(flatten, next_help_heading = None::<&str>)]
     pub fabric: TransportFlags,
 }
 

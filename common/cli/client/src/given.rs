@@ -3,7 +3,8 @@
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command, Error, FromArgMatches};
 
-/// It adds no flag, and knows of all that the command has.
+/// It adds no flag. It knows only of the fields that follow it, since each field takes its flag out
+/// of the matches.
 #[derive(Debug)]
 pub struct GivenFlags(Vec<String>);
 

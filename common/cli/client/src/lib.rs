@@ -21,6 +21,9 @@ use crate::given::GivenFlags;
 /// Which volume to use, and how to reach it.
 #[derive(Args, Debug)]
 pub struct ClientFlags {
+    #[command(flatten)]
+    given: GivenFlags,
+
     /// The name of the volume to use (default: the tenant's only volume)
     #[arg(long, value_name = "NAME")]
     volume: Option<String>,
@@ -42,10 +45,6 @@ pub struct ClientFlags {
 
     #[command(flatten)]
     direct: DirectFlags,
-
-    // Otherwise the last heading would go on to the flags that follow these.
-    #[command(flatten, next_help_heading = None::<&str>)]
-    given: GivenFlags,
 }
 
 impl ClientFlags {
