@@ -6,68 +6,14 @@ use rustix::process::Signal;
 use zcstore_client::{Connection, Options};
 use zcstore_os::host;
 
-use crate::{FREE_PORT, PATIENCE, Process, Programs, launched_by, unique_channel};
+use crate::{
+    FREE_PORT, PATIENCE, Process, Programs, RelayRole, Route, launched_by, unique_channel,
+};
 
-/// Which fabric a rig uses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Wire {
-    /// Shared memory.
-    Shm,
-    /// TCP on loopback.
-    Tcp,
-    /// The RDMA device that `ZCSTORE_TEST_DEVICE` names, or else the first active one.
-    Verbs,
-    /// Comch and RDMA on the devices of the SDK's test double.
-    #[cfg(feature = "doca")]
-    Doca,
-}
-
-impl Wire {
-    /// Its name in results.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Shm => "shm",
-            Self::Tcp => "tcp",
-            Self::Verbs => "verbs",
-            #[cfg(feature = "doca")]
-            Self::Doca => "doca",
-        }
-    }
-
-    /// The device that was asked for, if any.
-    pub fn device(self) -> Option<String> {
-        std::env::var("ZCSTORE_TEST_DEVICE").ok().filter(|_| self == Self::Verbs)
-    }
-
-    /// The flags that choose it on a relay whose target has been given its device.
-    pub fn relay_flags(self) -> String {
-        match self {
-            #[cfg(feature = "doca")]
-            Self::Doca => format!("-d {} -r {}", crate::doca::DPU, crate::doca::HOST),
-            _ => self.flags(),
-        }
-    }
-
-    /// The devices that a target and a client need for it, if they cannot find them by themselves.
-    pub fn target_and_client_devices(self) -> Option<[&'static str; 2]> {
-        match self {
-            #[cfg(feature = "doca")]
-            Self::Doca => Some([crate::doca::STORAGE, crate::doca::HOST]),
-            _ => None,
-        }
-    }
-
-    /// The flags that choose it on a server.
-    pub fn flags(self) -> String {
-        let device = self.device().map(|device| format!(" --device {device}"));
-        format!("--transport {}{}", self.name(), device.unwrap_or_default())
-    }
-}
-
-/// Two running servers. Flags are given as on a command line, without quoting.
+/// A running target, and its relay unless the route is direct. Flags are given as on a command line, without quoting.
 pub struct Deployment {
-    /// The relay's process.
-    pub relay: Process,
+    /// The relay's process, and how clients reach the target.
+    pub relay: RelayRole,
     /// The target's process.
     pub target: Process,
     /// Where the target listens.
@@ -78,7 +24,7 @@ pub struct Deployment {
 
 impl Deployment {
     /// Servers with a 16 MiB volume. SIGHUP stops them, even if the tests run under `nohup`.
-    pub fn new(wire: Wire) -> Self {
+    pub fn new(route: impl Into<Route>) -> Self {
         let command = |name: &str, flags: &str| {
             let plain = Programs::Current.command(name, flags);
             match host::is_ignored(Signal::HUP.as_raw()) {
@@ -86,33 +32,56 @@ impl Deployment {
                 false => plain,
             }
         };
-        Self::start(command, wire, "--capacity 16M", "")
+        Self::start(command, route, "--capacity 16M", "")
     }
 
-    /// Servers with more flags.
-    pub fn with_flags(wire: Wire, target_flags: &str, relay_flags: &str) -> Self {
-        Self::of(&Programs::Current, wire, target_flags, relay_flags)
+    /// Servers with more flags. Direct clients get the relay's.
+    pub fn with_flags(route: impl Into<Route>, target_flags: &str, relay_flags: &str) -> Self {
+        Self::of(&Programs::Current, route, target_flags, relay_flags)
     }
 
     /// The same from any build. The methods that start other programs still start today's.
-    pub fn of(programs: &Programs, wire: Wire, target_flags: &str, relay_flags: &str) -> Self {
-        Self::start(|name, flags| programs.command(name, flags), wire, target_flags, relay_flags)
+    pub fn of(
+        programs: &Programs,
+        route: impl Into<Route>,
+        target_flags: &str,
+        relay_flags: &str,
+    ) -> Self {
+        Self::start(|name, flags| programs.command(name, flags), route, target_flags, relay_flags)
     }
 
     fn start(
         command: impl Fn(&str, &str) -> Command,
-        wire: Wire,
+        route: impl Into<Route>,
         target_flags: &str,
         relay_flags: &str,
     ) -> Self {
+        let Route { wire, is_direct } = route.into();
         let start = |name, flags: String| {
             Process::spawn(&mut command(name, &format!("{} {flags}", wire.flags())))
         };
         let target = start("target_rdma", format!("{FREE_PORT} {target_flags}"));
         let (address, channel) = (target.address(), unique_channel());
         let place = format!("--storage-server {address} --command-channel-name {channel}");
-        let relay = start("comch_to_rdma", format!("{place} {relay_flags}"));
-        relay.prints("ready");
+        let relay = match is_direct {
+            true => RelayRole::start(wire.direct(), &[&address], &channel, relay_flags),
+            false => {
+                RelayRole::of(start("comch_to_rdma", format!("{place} {relay_flags}")), &channel)
+                    .ready()
+            }
+        };
+        Self { relay, target, address, channel }
+    }
+
+    /// Adds the route to a running target. `address` may be that of a proxy.
+    pub fn reaching(
+        route: impl Into<Route>,
+        target: Process,
+        address: String,
+        relay_flags: &str,
+    ) -> Self {
+        let channel = unique_channel();
+        let relay = RelayRole::start(route.into(), &[&address], &channel, relay_flags).ready();
         Self { relay, target, address, channel }
     }
 
@@ -135,15 +104,16 @@ impl Deployment {
         Process::start("initiator_comch", flags.split_whitespace())
     }
 
-    /// A benchmark on this relay.
+    /// A benchmark on this route.
     pub fn initiator(&self, flags: &str) -> Process {
-        Self::start_initiator(&self.channel, flags)
+        let flags = format!("{} {flags}", self.relay.client_flags());
+        Process::start("initiator_comch", flags.split_whitespace())
     }
 
     /// The JSON result of a benchmark that must succeed.
     #[track_caller]
     pub fn benchmark(&self, flags: &str) -> serde_json::Value {
-        Self::benchmark_on(&self.channel, flags)
+        self.initiator(&format!("--output-format json {flags}")).wait().exited(0).json()
     }
 
     /// The same on any channel.
@@ -165,6 +135,6 @@ impl Deployment {
 
     /// A connection through the client library.
     pub fn connect(&self) -> Connection {
-        Connection::open(&Self::options(&self.channel)).unwrap()
+        Connection::open(&self.relay.client_options()).unwrap()
     }
 }

@@ -18,6 +18,8 @@ mod late_volume;
 pub mod model;
 mod process;
 mod public;
+mod relay_role;
+mod route;
 mod stack;
 mod terminal;
 pub mod virtio;
@@ -25,7 +27,7 @@ pub mod virtio;
 use std::time::{Duration, Instant};
 
 pub use binaries::{Programs, binary, launched_by};
-pub use deployment::{Deployment, Wire};
+pub use deployment::Deployment;
 pub use file_system::FileSystem;
 pub use fixtures::{
     FREE_PORT, READ, any_cpu, file_flag, noise, private_host, tempdir, tempdir_in, unique_channel,
@@ -35,6 +37,8 @@ pub use io::{BlockingIo, complete, extents_of, round_trip};
 pub use late_volume::{InjectedFault, LateVolume};
 pub use process::{Ended, Process};
 pub use public::Public;
+pub use relay_role::RelayRole;
+pub use route::{Route, Wire};
 pub use stack::{Backend, Server, Stack, Store};
 pub use terminal::on_a_terminal;
 

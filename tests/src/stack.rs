@@ -5,7 +5,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
 use target_rdma::{Catalog, ServedVolume, Target};
-use zcstore_client::{Access, Connection, Disk, DiskOptions, Error, Options};
+use zcstore_client::{Access, Connection, Direct, Disk, DiskOptions, Error, Fabric, Options, Peer};
 use zcstore_control::Handle;
 use zcstore_os::{Clock, Event, SystemClock, host};
 use zcstore_protocol::{Incarnation, RelayId};
@@ -19,7 +19,7 @@ use zcstore_volume::{FileRequest, FileVolume, MemoryVolume, Tuning, Volume};
 use zcstore_worker::{Stop, Workers};
 
 use crate::awkward::{Awkward, AwkwardFabric};
-use crate::{Deployment, LateVolume, PATIENCE, Wire, unique_channel};
+use crate::{Deployment, LateVolume, PATIENCE, Route, Wire, unique_channel};
 
 /// Long enough that the control link is quiet during a test.
 const CONTROL_TIMEOUT: Duration = Duration::from_secs(600);
@@ -30,8 +30,8 @@ const LANDING_BYTES: u32 = 16 << 20;
 /// What a stack runs on.
 #[derive(Clone, Copy, Debug)]
 pub struct Backend {
-    /// The fabric.
-    pub wire: Wire,
+    /// The fabric, and who drives it.
+    pub route: Route,
     /// Wrap channel and fabric in the worst behaviour that the seams allow.
     pub awkward: bool,
     /// What is served where a test does not ask for a [`LateVolume`].
@@ -59,7 +59,7 @@ impl Backend {
     /// A fabric as it ships, with a memory volume.
     pub const fn plain(wire: Wire) -> Self {
         Self {
-            wire,
+            route: wire.relayed(),
             awkward: false,
             store: Store::Memory,
             write_mode: WriteMode::Auto,
@@ -70,7 +70,7 @@ impl Backend {
     /// The same with a late volume and pulled writes, wrapped in the awkward back end.
     pub const fn worst(wire: Wire) -> Self {
         Self {
-            wire,
+            route: wire.relayed(),
             awkward: true,
             store: Store::Late,
             write_mode: WriteMode::Pull,
@@ -88,11 +88,21 @@ impl Backend {
         Self { write_mode: WriteMode::Push, ..self }
     }
 
-    /// An awkward NIC allows one RDMA READ at a time.
+    /// The same with no relay. Only the target's end of the fabric can then be awkward.
+    pub const fn direct(self) -> Self {
+        Self { route: self.route.wire.direct(), ..self }
+    }
+
     fn nic(self) -> Nic {
+        Nic::open(self.rdma_options(), &[]).unwrap()
+    }
+
+    /// An awkward NIC allows one RDMA READ at a time.
+    fn rdma_options(self) -> verbs::Options {
         let mut options = verbs::Options::default();
-        (options.device, options.read_depth) = (self.wire.device(), self.awkward.then_some(1));
-        Nic::open(options, &[]).unwrap()
+        (options.device, options.read_depth) =
+            (self.route.wire.device(), self.awkward.then_some(1));
+        options
     }
 }
 
@@ -131,10 +141,10 @@ impl Drop for Server {
     }
 }
 
-/// Two running servers.
+/// A running target, and its relay unless the route is direct.
 pub struct Stack {
     /// The relay.
-    pub relay: Server,
+    pub relay: Option<Server>,
     /// The target.
     pub target: Server,
     /// The relay's channel.
@@ -199,6 +209,11 @@ impl Stack {
         Self { relay, target, channel, handle, volume, address, backend, _folder: None }
     }
 
+    /// The server that clients talk to, and which of their peers that is.
+    pub fn nearest(&self) -> (&Server, Peer) {
+        self.relay.as_ref().map_or((&self.target, Peer::Target), |relay| (relay, Peer::Relay))
+    }
+
     /// Has the target serve these volumes beside its first, unless it refuses.
     pub fn reload(&self, others: &[(&str, Arc<ServedVolume>)]) -> Result<(), String> {
         let catalog =
@@ -214,7 +229,7 @@ impl Stack {
 
     /// The initiator's end of a fresh channel.
     pub fn open_channel(&self) -> Box<dyn InitiatorChannel> {
-        let channel: Box<dyn InitiatorChannel> = match self.backend.wire {
+        let channel: Box<dyn InitiatorChannel> = match self.backend.route.wire {
             #[cfg(feature = "doca")]
             Wire::Doca => crate::doca::initiator_channel(&self.channel),
             _ => Box::new(SocketChannel::connect(&self.channel.parse().unwrap()).unwrap().unwrap()),
@@ -226,13 +241,27 @@ impl Stack {
     pub fn connect_with(&self, change: impl FnOnce(&mut Options)) -> Result<Connection, Error> {
         let mut options = self.options();
         change(&mut options);
+        if self.backend.route.is_direct {
+            return Connection::open(&options);
+        }
         Connection::open_on(self.open_channel(), &options)
     }
 
-    fn options(&self) -> Options {
+    /// What its clients connect with.
+    pub fn options(&self) -> Options {
         let mut options = Deployment::options(&self.channel);
         options.device =
-            self.backend.wire.target_and_client_devices().map(|[_, client]| client.into());
+            self.backend.route.wire.target_and_client_devices().map(|[_, client]| client.into());
+        options.direct = self.backend.route.is_direct.then(|| {
+            let mut direct = Direct::to([&self.address]);
+            direct.write_mode = self.backend.write_mode;
+            direct.fabric = match self.backend.route.wire {
+                Wire::Shm => Fabric::Shm,
+                Wire::Tcp => Fabric::Tcp,
+                _ => Fabric::Verbs(self.backend.rdma_options()),
+            };
+            direct
+        });
         options
     }
 
@@ -261,7 +290,7 @@ fn new_target(
     volume: Arc<dyn Volume>,
     stop: Stop,
 ) -> (Target, Arc<ServedVolume>) {
-    let mut fabric: Arc<dyn TargetFabric> = match backend.wire {
+    let mut fabric: Arc<dyn TargetFabric> = match backend.route.wire {
         Wire::Shm => Arc::new(Shm),
         Wire::Tcp => Arc::new(links.fabric()),
         Wire::Verbs => Arc::new(VerbsTarget::new(backend.nic(), LANDING_BYTES).unwrap()),
@@ -291,19 +320,22 @@ fn new_target(
     (Target::new(settings, io, stop, Instant::now()).unwrap(), volume)
 }
 
-/// A relay that is ready, and its channel.
-fn start_relay(backend: Backend, target: String) -> (Server, String) {
+/// A relay that is ready, if the route has one, and its channel.
+fn start_relay(backend: Backend, target: String) -> (Option<Server>, String) {
     let (channel, (tell_ready, ready)) = (unique_channel(), mpsc::channel());
+    if backend.route.is_direct {
+        return (None, channel);
+    }
     let name = channel.clone();
     let relay = Server::spawn(move |stop| run_relay(backend, &name, target, stop, tell_ready));
     ready.recv_timeout(PATIENCE).unwrap();
-    (relay, channel)
+    (Some(relay), channel)
 }
 
 fn run_relay(backend: Backend, name: &str, target: String, stop: Stop, ready: mpsc::Sender<()>) {
     let socket = || Box::new(SocketListener::bind(&name.parse().unwrap()).unwrap());
     let (mut channel, mut fabric): (Box<dyn ChannelListener>, Arc<dyn RelayFabric>) =
-        match backend.wire {
+        match backend.route.wire {
             Wire::Shm => (socket(), Arc::new(Shm)),
             Wire::Tcp => (socket(), Arc::new(TcpRelay(backend.write_mode))),
             Wire::Verbs => {

@@ -28,7 +28,7 @@ fn deploy(setting: Option<(&str, &str)>) -> Deployment {
         format!("-d {DPU} -r {HOST} --storage-server {address} --command-channel-name {channel}");
     let relay = start("comch_to_rdma", &flags, setting);
     relay.prints("transport doca");
-    Deployment { relay, target, address, channel }
+    Deployment { relay: zcstore_harness::RelayRole::of(relay, &channel), target, address, channel }
 }
 
 #[test]

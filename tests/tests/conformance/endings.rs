@@ -72,14 +72,14 @@ pub fn a_stopping_target_finishes_what_it_started(backend: Backend) {
 }
 
 pub fn a_stopping_relay_finishes_what_it_forwarded(backend: Backend) {
-    stopping_finishes_what_was_started(backend, Role::Relay, |stack| &stack.relay);
+    stopping_finishes_what_was_started(backend, Role::Relay, |stack| stack.nearest().0);
 }
 
 pub fn a_write_cut_off_has_an_unknown_outcome(backend: Backend) {
     let (stack, volume) = Stack::late(backend);
     let connection = stack.connect();
     let mut queue = stalled_writes(&connection, &volume, 8);
-    stack.relay.request_stop();
+    stack.nearest().0.request_stop();
     let completions = complete(&mut queue);
     volume.set_stalled(false);
     assert_eq!(completions.len(), 8);
@@ -94,7 +94,7 @@ pub fn a_close_that_was_never_acknowledged_is_an_error(backend: Backend) {
     let mut idle = crate::unruly::attach(&stack);
     let connection = stack.connect();
     let _queue = stalled_writes(&connection, &volume, 1);
-    stack.relay.request_stop();
+    stack.nearest().0.request_stop();
     wait_for("the shutdown", || idle.receive::<Answer>().unwrap());
     let closed = connection.close();
     volume.set_stalled(false);

@@ -6,7 +6,7 @@ use zcstore_protocol::limits::MAX_REGIONS;
 
 /// Ids are given out in the same way on every back end, so only the quickest goes past their limit.
 fn rounds(backend: Backend, limit: usize) -> usize {
-    if backend.wire == Wire::Shm && !backend.awkward { limit + 1 } else { 3 }
+    if backend.route.wire == Wire::Shm && !backend.awkward { limit + 1 } else { 3 }
 }
 
 pub fn regions_come_and_go_under_an_open_queue(backend: Backend) {

@@ -98,7 +98,7 @@ pub fn a_descriptor_signals_completions_and_the_end(backend: Backend) {
         }
     }
     assert_eq!(completions.iter().filter(|it| it.result.is_ok()).count(), 50);
-    stack.relay.request_stop();
+    stack.nearest().0.request_stop();
     while queue.status().is_ok() {
         wait(&mut queue);
     }

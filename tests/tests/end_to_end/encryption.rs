@@ -105,7 +105,7 @@ impl Rig {
         let flags = format!("--transport tcp {relay_flags}");
         let relay =
             Deployment::start_relay(&network.clone().start(address.clone()), &channel, &flags);
-        relay.prints("ready");
+        let relay = zcstore_harness::RelayRole::of(relay, &channel).ready();
         Self { network, servers: Deployment { relay, target, address, channel } }
     }
 

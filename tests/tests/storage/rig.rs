@@ -8,7 +8,9 @@ use std::process::Command;
 use rustix::process::Signal;
 use tempfile::TempDir;
 use zcstore_client::{Access, Connection, Volume};
-use zcstore_harness::{Deployment, Process, Wire, binary, private_host, unique_channel, wait_for};
+use zcstore_harness::{
+    Deployment, Process, RelayRole, Route, Wire, binary, private_host, wait_for,
+};
 
 pub const MIB: usize = 1 << 20;
 
@@ -87,7 +89,7 @@ impl Folder {
 pub struct Rig {
     pub servers: Deployment,
     pub folder: Folder,
-    wire: Wire,
+    pub route: Route,
 }
 
 impl Rig {
@@ -95,24 +97,21 @@ impl Rig {
         Self::with(Wire::Shm, Folder::new(), volume)
     }
 
-    pub fn with(wire: Wire, folder: Folder, volume: &str) -> Self {
-        Self::under(&[], wire, folder, volume)
+    pub fn with(route: impl Into<Route>, folder: Folder, volume: &str) -> Self {
+        Self::under(&[], route, folder, volume)
     }
 
     /// A rig whose target is started by the command `wrapper`.
-    pub fn under(wrapper: &[&str], wire: Wire, folder: Folder, volume: &str) -> Self {
+    pub fn under(wrapper: &[&str], route: impl Into<Route>, folder: Folder, volume: &str) -> Self {
         let flags = format!("--listen-address {} --listen-port 0 {volume}", private_host());
         let target = Process::spawn(&mut folder.command_under(wrapper, "target_rdma", &flags));
-        let address = target.address();
-        let channel = unique_channel();
-        let relay = Deployment::start_relay(&address, &channel, &wire.relay_flags());
-        relay.prints("ready");
-        Self { servers: Deployment { relay, target, address, channel }, folder, wire }
+        let (address, route) = (target.address(), route.into());
+        Self { servers: Deployment::reaching(route, target, address, ""), folder, route }
     }
 
     /// A rig of servers that are running already.
-    pub fn of(servers: Deployment, folder: Folder, wire: Wire) -> Self {
-        Self { servers, folder, wire }
+    pub fn of(servers: Deployment, folder: Folder, route: impl Into<Route>) -> Self {
+        Self { servers, folder, route: route.into() }
     }
 
     /// A rig whose file held `image` before the target started.
@@ -143,19 +142,13 @@ impl Rig {
     pub fn restart_relay_with(&mut self, flags: &str) {
         let Deployment { relay, address, channel, .. } = &mut self.servers;
         relay.signal(Signal::KILL);
-        let next = Deployment::start_relay(
-            address,
-            channel,
-            &format!("{} {flags}", self.wire.relay_flags()),
-        );
-        next.prints("ready");
-        *relay = next;
+        *relay = RelayRole::start(self.route, &[address], channel, flags).ready();
     }
 
     /// Waits until the relay has a target that grants `access`.
     #[track_caller]
     pub fn connect(&self, access: Access) -> Connection {
-        let mut options = Deployment::options(&self.servers.channel);
+        let mut options = self.servers.relay.client_options();
         options.access = access;
         wait_for("a connection", || Connection::open(&options).ok())
     }
@@ -175,8 +168,7 @@ impl Rig {
 
     /// One of the tool's clients.
     pub fn tool(&self, flags: &str) -> Command {
-        let channel = &self.servers.channel;
-        self.folder.command("zcstore", &format!("{flags} --command-channel-name {channel}"))
+        self.folder.command("zcstore", &format!("{flags} {}", self.servers.relay.client_flags()))
     }
 
     pub fn run(&self, flags: &str) -> zcstore_harness::Ended {

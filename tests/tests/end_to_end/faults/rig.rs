@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 use zcstore_client::{Connection, Error, Options, Peer};
-use zcstore_harness::{BlockingIo, Deployment, Process, Wire, private_host, unique_channel};
+use zcstore_harness::{
+    BlockingIo, Deployment, Process, RelayRole, Wire, private_host, unique_channel,
+};
 
 use super::traffic::BLOCK;
 
@@ -99,7 +101,7 @@ impl Rig {
     }
 
     /// A second relay to the same target, and a connection through it.
-    pub fn neighbour(&self) -> (Process, Connection) {
+    pub fn neighbour(&self) -> (RelayRole, Connection) {
         let channel = unique_channel();
         let relay = start_relay(&self.servers.address, &channel, self.wire, NEVER);
         (relay, Connection::open(&Deployment::options(&channel)).unwrap())
@@ -136,10 +138,9 @@ fn start_target(address: &str, wire: Wire, timeout: Duration) -> (Process, Strin
     Deployment::start_target(&format!("{} {place} --capacity 2M", flags(wire, timeout)))
 }
 
-fn start_relay(address: &str, channel: &str, wire: Wire, timeout: Duration) -> Process {
+fn start_relay(address: &str, channel: &str, wire: Wire, timeout: Duration) -> RelayRole {
     let relay = Deployment::start_relay(address, channel, &flags(wire, timeout));
-    relay.prints("ready");
-    relay
+    RelayRole::of(relay, channel).ready()
 }
 
 /// A connection that has no part in the fault, on a block that nothing else uses.

@@ -53,7 +53,7 @@ impl Site {
             "comch_to_rdma",
             format!("--storage-server {address} --command-channel-name {channel}"),
         );
-        relay.prints("ready");
+        let relay = zcstore_harness::RelayRole::of(relay, &channel).ready();
         let rig = Rig::of(Deployment { relay, target, address, channel }, folder, Wire::Verbs);
         let export = Export::new(&rig, "");
         let load = Load::start(&rig, &export);
