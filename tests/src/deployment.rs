@@ -98,6 +98,11 @@ impl Deployment {
         Process::start("comch_to_rdma", flags.split_whitespace())
     }
 
+    /// The relay, if there is one, and the target.
+    pub fn servers(&self) -> Vec<&Process> {
+        self.relay.process().into_iter().chain([&self.target]).collect()
+    }
+
     /// A benchmark on any channel.
     pub fn start_initiator(channel: &str, flags: &str) -> Process {
         let flags = format!("--command-channel-name {channel} {flags}");

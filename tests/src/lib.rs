@@ -37,7 +37,7 @@ pub use io::{BlockingIo, complete, extents_of, round_trip};
 pub use late_volume::{InjectedFault, LateVolume};
 pub use process::{Ended, Process};
 pub use public::Public;
-pub use relay_role::RelayRole;
+pub use relay_role::{RelayRole, client_options};
 pub use route::{Route, Wire};
 pub use stack::{Backend, Server, Stack, Store};
 pub use terminal::on_a_terminal;
@@ -83,7 +83,16 @@ macro_rules! suite {
         #[test]
         $(#[$attribute])*
         fn $test() {
-            super::$test($argument);
+            super::$test($argument.into());
         }
+    };
+}
+
+/// Runs tests of a [`Route`] through a relay on the first [`Wire`], and directly on the second.
+#[macro_export]
+macro_rules! both_ways {
+    ($relayed:ident, $direct:ident, $tests:tt) => {
+        $crate::suite!(relayed, $crate::Wire::$relayed, [], $tests);
+        $crate::suite!(direct, $crate::Wire::$direct.direct(), [], $tests);
     };
 }

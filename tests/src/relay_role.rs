@@ -24,6 +24,17 @@ struct CommandLine {
     fabric: TransportFlags,
 }
 
+/// The library's options for the flags that say how to reach a target, with timeouts that a busy
+/// machine does not trip.
+pub fn client_options(flags: &str) -> Options {
+    let words = ["client"].into_iter().chain(flags.split_whitespace());
+    let CommandLine { client, fabric } = CommandLine::try_parse_from(words).unwrap();
+    let parsed = client.options(&fabric, PATIENCE).unwrap();
+    let mut options = Deployment::options(&parsed.channel);
+    options.direct = parsed.direct;
+    options
+}
+
 impl RelayRole {
     /// A relay on `channel` that may not be ready yet, unless the route is direct. `flags` go to the
     /// relay or else to each client, so they can be those that both take, such as `--psk-file`.
@@ -66,14 +77,9 @@ impl RelayRole {
         &self.client_flags
     }
 
-    /// The same for the library, with timeouts that a busy machine does not trip.
+    /// The same for the library.
     pub fn client_options(&self) -> Options {
-        let words = ["client"].into_iter().chain(self.client_flags.split_whitespace());
-        let CommandLine { client, fabric } = CommandLine::try_parse_from(words).unwrap();
-        let parsed = client.options(&fabric, PATIENCE).unwrap();
-        let mut options = Deployment::options(&parsed.channel);
-        options.direct = parsed.direct;
-        options
+        client_options(&self.client_flags)
     }
 }
 

@@ -1,6 +1,6 @@
 //! A target and a relay as threads of this process, on any back end and any volume.
 
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, LazyLock, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -10,7 +10,7 @@ use zcstore_control::Handle;
 use zcstore_os::{Clock, Event, SystemClock, host};
 use zcstore_protocol::{Incarnation, RelayId};
 use zcstore_relay::Relay;
-use zcstore_transport::link::{TcpDialer, TcpLinks, our_site};
+use zcstore_transport::link::{Key, TcpDialer, TcpLinks, our_site};
 use zcstore_transport::shm::{Shm, SocketChannel, SocketListener};
 use zcstore_transport::tcp::TcpRelay;
 use zcstore_transport::verbs::{self, Nic, VerbsRelay, VerbsTarget};
@@ -40,6 +40,8 @@ pub struct Backend {
     pub write_mode: WriteMode,
     /// Whether time passes for the target's control thread, which has work to do once a second.
     pub has_timers: bool,
+    /// Whether the link has a key, so that `tcp` is encrypted.
+    pub has_key: bool,
 }
 
 /// A kind of volume.
@@ -57,13 +59,14 @@ pub enum Store {
 
 impl Backend {
     /// A fabric as it ships, with a memory volume.
-    pub const fn plain(wire: Wire) -> Self {
+    pub fn plain(route: impl Into<Route>) -> Self {
         Self {
-            route: wire.relayed(),
+            route: route.into(),
             awkward: false,
             store: Store::Memory,
             write_mode: WriteMode::Auto,
             has_timers: true,
+            has_key: false,
         }
     }
 
@@ -75,6 +78,7 @@ impl Backend {
             store: Store::Late,
             write_mode: WriteMode::Pull,
             has_timers: true,
+            has_key: false,
         }
     }
 
@@ -91,6 +95,11 @@ impl Backend {
     /// The same with no relay. Only the target's end of the fabric can then be awkward.
     pub const fn direct(self) -> Self {
         Self { route: self.route.wire.direct(), ..self }
+    }
+
+    fn key(self) -> Option<Key> {
+        static KEY: LazyLock<Key> = LazyLock::new(|| Key::generate().unwrap());
+        self.has_key.then(|| KEY.clone())
     }
 
     fn nic(self) -> Nic {
@@ -254,7 +263,7 @@ impl Stack {
             self.backend.route.wire.target_and_client_devices().map(|[_, client]| client.into());
         options.direct = self.backend.route.is_direct.then(|| {
             let mut direct = Direct::to([&self.address]);
-            direct.write_mode = self.backend.write_mode;
+            (direct.key, direct.write_mode) = (self.backend.key(), self.backend.write_mode);
             direct.fabric = match self.backend.route.wire {
                 Wire::Shm => Fabric::Shm,
                 Wire::Tcp => Fabric::Tcp,
@@ -301,10 +310,14 @@ fn new_target(
     if backend.awkward {
         fabric = Arc::new(AwkwardFabric(fabric));
     }
+    let mut catalog = Catalog::of([("", volume.clone())]);
+    if let Some(key) = backend.key() {
+        catalog.add_shared_key(key);
+    }
     let io = target_rdma::Io {
         listener: Box::new(links),
         fabrics: vec![fabric],
-        catalog: Catalog::of([("", volume.clone())]),
+        catalog,
         meters: Default::default(),
     };
     let settings = target_rdma::Settings {
@@ -347,7 +360,7 @@ fn run_relay(backend: Backend, name: &str, target: String, stop: Stop, ready: mp
     if backend.awkward {
         (channel, fabric) = (Box::new(Awkward(channel)), Arc::new(AwkwardFabric(fabric)));
     }
-    let dialer = Box::new(TcpDialer::new(target, PATIENCE));
+    let dialer = Box::new(TcpDialer::new(target, PATIENCE).with_key(backend.key()));
     let io = zcstore_relay::Io::single(channel, vec![dialer], fabric);
     let settings = zcstore_relay::Settings {
         secrecy: Default::default(),

@@ -74,30 +74,38 @@ fn allocations(backend: Backend, warm_up: u64) -> Counted {
     Counted { warming_up, under_load, longest_round }
 }
 
+fn both_ways(backend: Backend) -> [Backend; 2] {
+    [backend, backend.direct()]
+}
+
 #[test]
 fn shm_and_tcp_allocate_nothing() {
-    let count = |wire| allocations(Backend::plain(wire), 0).under_load;
-    assert_eq!([Wire::Shm, Wire::Tcp].map(count), [0, 0]);
+    let [shm, tcp] = [Wire::Shm, Wire::Tcp].map(Backend::plain);
+    for backend in [shm, tcp, Backend { has_key: true, ..tcp }].into_iter().flat_map(both_ways) {
+        assert_eq!(allocations(backend, 0).under_load, 0, "{backend:?}");
+    }
 }
 
 #[test]
 #[ignore = "needs an RDMA device: tests/scripts/verbs"]
 fn verbs_allocates_nothing_where_writes_are_pulled() {
     let backend = Backend { write_mode: WriteMode::Pull, ..Backend::plain(Wire::Verbs) };
-    assert_eq!(allocations(backend, 0).under_load, 0);
+    assert_eq!(both_ways(backend).map(|backend| allocations(backend, 0).under_load), [0, 0]);
 }
 
 #[test]
 #[ignore = "needs an RDMA device: tests/scripts/verbs"]
 fn verbs_allocates_nothing_once_it_has_landing_memory() {
     // Under `push` the first write waits for the grant. Under `auto` writes are pulled meanwhile.
-    for (write_mode, warm_up) in [(WriteMode::Push, 1), (WriteMode::Auto, ROUNDS)] {
-        let backend = Backend { write_mode, ..Backend::plain(Wire::Verbs) };
+    let cases = [Wire::Verbs.relayed(), Wire::Verbs.direct()]
+        .map(|route| [(route, WriteMode::Push, 1), (route, WriteMode::Auto, ROUNDS)]);
+    for (route, write_mode, warm_up) in cases.concat() {
+        let backend = Backend { write_mode, ..Backend::plain(route) };
         let is_strict = |it: &Counted| it.warming_up < 50 && it.under_load == 0;
         // A stall may have cost the queue its grant. That earns another try, and never a pass.
         let mut tries = (0..3).map(|_| allocations(backend, warm_up));
         let counted = tries.find(|it| is_strict(it) || it.longest_round < STALL);
         let counted = counted.expect("every try allocated, and stalled");
-        assert!(is_strict(&counted), "{write_mode:?}: {counted:?}");
+        assert!(is_strict(&counted), "{backend:?}: {counted:?}");
     }
 }

@@ -1,6 +1,8 @@
 //! A disk allocates nothing for its requests. The count is of the whole process, so this file has
 //! one test.
 
+#![expect(clippy::unwrap_used, reason = "this function is a test")]
+
 use std::alloc::System;
 use std::time::Duration;
 
@@ -8,7 +10,7 @@ use rustix::fs::MemfdFlags;
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 use zcstore_client::{Request, SegmentRequest};
 use zcstore_harness::virtio::Ram;
-use zcstore_harness::{Backend, PATIENCE, Stack, Wire, wait_for};
+use zcstore_harness::{Backend, PATIENCE, Route, Stack, Wire, wait_for};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
@@ -24,7 +26,13 @@ fn settle(counted: &mut Region<'_, System>) {
 
 #[test]
 fn requests_allocate_nothing_and_aligned_buffers_stay_in_place() {
-    let stack = Stack::new(Backend { has_timers: false, ..Backend::plain(Wire::Shm) });
+    for route in [Wire::Shm.relayed(), Wire::Shm.direct(), Wire::Tcp.direct()] {
+        assert_no_allocation(route);
+    }
+}
+
+fn assert_no_allocation(route: Route) {
+    let stack = Stack::new(Backend { has_timers: false, ..Backend::plain(route) });
     let disk = stack.open_disk();
     let (mut idle, mut queue) = (disk.lend(DEPTH, 4096).unwrap(), disk.open_queue(DEPTH).unwrap());
     let mut completions = Vec::with_capacity(DEPTH);
@@ -49,7 +57,7 @@ fn requests_allocate_nothing_and_aligned_buffers_stay_in_place() {
         }
     }
     let during = counted.change_and_reset();
-    assert_eq!(during.allocations + during.reallocations, 0);
+    assert_eq!(during.allocations + during.reallocations, 0, "{route:?}");
 
     // Each list of segments is allocated when it is first needed.
     let file = disk.lend_file(&*Ram::memfd(MemfdFlags::empty(), 1 << 20), 0, 1 << 20).unwrap();
@@ -72,7 +80,7 @@ fn requests_allocate_nothing_and_aligned_buffers_stay_in_place() {
     settle(&mut counted);
     (0..400).for_each(&mut round);
     let during = counted.change_and_reset();
-    assert_eq!(during.allocations + during.reallocations, 0);
+    assert_eq!(during.allocations + during.reallocations, 0, "{route:?}");
     drop(std::hint::black_box(Box::new(0u8)));
     assert_eq!(counted.change().allocations, 1, "the counter does not count");
 }

@@ -7,7 +7,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use zcstore_client::{Access, Cause};
-use zcstore_harness::{FileSystem, Process, Wire, wait_for};
+use zcstore_harness::{FileSystem, Process, Route, Wire, wait_for};
 
 use crate::rig::{CONFIG, MIB, Servers, assert_prints, host_name};
 
@@ -43,9 +43,8 @@ fn claim(servers: &Servers, volume: &str) -> Result<(), Cause> {
     disk.close().map_err(|error| error.cause())
 }
 
-#[test]
-fn a_claim_whose_client_is_away_is_shown_until_an_operator_releases_it() {
-    let (mut servers, export, host) = (Servers::new(), Export::new(), host_name());
+fn a_claim_whose_client_is_away_is_shown_until_an_operator_releases_it(route: Route) {
+    let (mut servers, export, host) = (Servers::on(route, CONFIG), Export::new(), host_name());
     export.run_and_crash(&servers, "");
     servers.restart_target();
     let listed = &away(&servers)[0];
@@ -80,9 +79,8 @@ fn a_claim_whose_client_is_away_is_shown_until_an_operator_releases_it() {
     assert_eq!((away(&servers), claim(&servers, "disk")), (json!([]), Ok(())));
 }
 
-#[test]
-fn a_claim_that_is_in_use_is_not_released() {
-    let (servers, export) = (Servers::new(), Export::new());
+fn a_claim_that_is_in_use_is_not_released(route: Route) {
+    let (servers, export) = (Servers::on(route, CONFIG), Export::new());
     let running = export.start(&servers, "");
     running.prints("ready");
     servers.admin("target", "release disk").exited(1).logged("has a connected writer");
@@ -171,3 +169,12 @@ fn as_root_no_writer_is_admitted_until_there_is_room_for_its_claim() {
     fs::remove_file(disk.path.join("filler")).unwrap();
     wait_for("the room to be free", || claim(&servers, "disk").ok());
 }
+
+zcstore_harness::both_ways!(
+    Shm,
+    Tcp,
+    [
+        a_claim_whose_client_is_away_is_shown_until_an_operator_releases_it,
+        a_claim_that_is_in_use_is_not_released,
+    ]
+);

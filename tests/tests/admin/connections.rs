@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 use zcstore_client::{Access, Cause, DiskFile, DiskStatus, Request};
-use zcstore_harness::{Wire, wait_for};
+use zcstore_harness::{Route, Wire, wait_for};
 
 use crate::nbd_client::{EIO, Request as NbdRequest};
 use crate::rig::{CONFIG, Servers, assert_prints, assert_works, end_of, host_name};
@@ -71,8 +71,8 @@ fn both_servers_list_what_each_connection_holds_and_the_target_logs_it() {
     }
 }
 
-fn an_evicted_disk_fails_with_that_cause_and_others_go_on(wire: Wire) {
-    let servers = Servers::on(wire, CONFIG);
+fn an_evicted_disk_fails_with_that_cause_and_others_go_on(route: Route) {
+    let servers = Servers::on(route, CONFIG);
     for access in [Access::Exclusive, Access::ReadWrite, Access::ReadOnly] {
         let disk = servers.open_disk("ann", "disk", access).unwrap();
         let (mut file, id) = (DiskFile::new(&disk).unwrap(), servers.only_connection());
@@ -92,7 +92,9 @@ fn an_evicted_disk_fails_with_that_cause_and_others_go_on(wire: Wire) {
     }
     let mut plain = servers.connect("ann", "disk");
     let id = servers.only_connection();
-    servers.admin("relay", &format!("evict {id}")).exited(2).logged("only a target");
+    if !route.is_direct {
+        servers.admin("relay", &format!("evict {id}")).exited(2).logged("only a target");
+    }
     assert!(
         servers
             .admin("target", &format!("evict {id}"))
@@ -108,9 +110,8 @@ fn an_evicted_disk_fails_with_that_cause_and_others_go_on(wire: Wire) {
     );
 }
 
-#[test]
-fn an_evicted_export_stays_out_when_it_is_restarted() {
-    let servers = Servers::new();
+fn an_evicted_export_stays_out_when_it_is_restarted(route: Route) {
+    let servers = Servers::on(route, CONFIG);
     let mut export = servers.export("");
     export.prints("ready");
     let client = servers.nbd_client();
@@ -126,10 +127,11 @@ fn an_evicted_export_stays_out_when_it_is_restarted() {
     servers.export("").prints("ready");
 }
 
-#[test]
-fn an_export_that_never_heard_of_its_eviction_stays_out_after_everything_has_restarted() {
+fn an_export_that_never_heard_of_its_eviction_stays_out_after_everything_has_restarted(
+    route: Route,
+) {
     for flags in ["", "--shared", "--read-only"] {
-        let mut servers = Servers::new();
+        let mut servers = Servers::on(route, CONFIG);
         let mut export = servers.export(flags);
         export.prints("ready");
         export.freeze();
@@ -143,4 +145,13 @@ fn an_export_that_never_heard_of_its_eviction_stays_out_after_everything_has_res
     }
 }
 
-crate::on_fabrics!(an_evicted_disk_fails_with_that_cause_and_others_go_on);
+crate::on_routes!(an_evicted_disk_fails_with_that_cause_and_others_go_on);
+
+zcstore_harness::both_ways!(
+    Shm,
+    Tcp,
+    [
+        an_evicted_export_stays_out_when_it_is_restarted,
+        an_export_that_never_heard_of_its_eviction_stays_out_after_everything_has_restarted,
+    ]
+);

@@ -3,7 +3,7 @@
 use std::fs::File;
 
 use zcstore_client::{Access, DiskFile};
-use zcstore_harness::{Deployment, Wire, wait_for};
+use zcstore_harness::{Deployment, Route, Wire, wait_for};
 
 use crate::rig::{CONFIG, MIB, Servers, admin, assert_prints};
 use crate::site::Site;
@@ -12,8 +12,8 @@ fn resize(site: &Site, bytes: u64) {
     File::options().write(true).open(site.path("disk.img")).unwrap().set_len(bytes).unwrap();
 }
 
-fn every_disk_learns_of_growth_without_reconnecting(wire: Wire) {
-    let mut servers = Servers::on(wire, CONFIG);
+fn every_disk_learns_of_growth_without_reconnecting(route: Route) {
+    let mut servers = Servers::on(route, CONFIG);
     let (disk, export) = (
         servers.open_disk("ann", "disk", Access::Exclusive).unwrap(),
         servers.export("--read-only"),
@@ -101,4 +101,4 @@ fn a_target_without_a_configuration_notices_growth_and_keeps_its_memory() {
     assert_eq!(servers.connect().geometry().capacity, 8192);
 }
 
-crate::on_fabrics!(every_disk_learns_of_growth_without_reconnecting);
+crate::on_routes!(every_disk_learns_of_growth_without_reconnecting);

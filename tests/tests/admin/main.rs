@@ -33,3 +33,13 @@ macro_rules! on_fabrics {
         zcstore_harness::suite!(verbs, Wire::Verbs, [ignore = "needs an RDMA device: tests/scripts/verbs"], [$($test),*]);
     };
 }
+
+/// The same, and directly on those that cross a network.
+#[macro_export]
+macro_rules! on_routes {
+    ($($test:ident),*) => {
+        $crate::on_fabrics!($($test),*);
+        zcstore_harness::suite!(tcp_direct, Wire::Tcp.direct(), [], [$($test),*]);
+        zcstore_harness::suite!(verbs_direct, Wire::Verbs.direct(), [ignore = "needs an RDMA device: tests/scripts/verbs"], [$($test),*]);
+    };
+}

@@ -19,7 +19,7 @@ fn an_outage_shows_at_every_role() {
     export.prints("ready");
     let downtime = |servers: &Servers| {
         [
-            (&servers.relay, "zcstore_relay_target_down_seconds_total"),
+            (&*servers.relay, "zcstore_relay_target_down_seconds_total"),
             (&export, "zcstore_export_disconnected_seconds_total"),
         ]
         .map(|(role, name)| role.metric(name).unwrap())

@@ -6,7 +6,9 @@ use std::path::Path;
 use rustix::process::Signal;
 use serde_json::Value;
 use zcstore_client::{Access, Disk, DiskOptions, Error};
-use zcstore_harness::{BlockingIo, Deployment, Ended, Process, Wire, private_host, wait_for};
+use zcstore_harness::{
+    BlockingIo, Deployment, Ended, Process, RelayRole, Route, Wire, private_host, wait_for,
+};
 
 use crate::nbd_client::{Client, FIXED_NEWSTYLE, NO_ZEROES, Negotiation};
 use crate::site::{CALIBRATION, Site};
@@ -33,7 +35,7 @@ volumes = ["db"]
 "#;
 
 pub struct Servers {
-    pub relay: Process,
+    pub relay: RelayRole,
     pub target: Process,
     pub site: Site,
     address: String,
@@ -45,17 +47,23 @@ impl Servers {
         Self::on(Wire::Shm, CONFIG)
     }
 
-    pub fn on(wire: Wire, config: &str) -> Self {
-        Self::start(wire, Site::calibrated(config), &["ann", "bob"], ["", ""])
+    pub fn on(route: impl Into<Route>, config: &str) -> Self {
+        Self::start(route, Site::calibrated(config), &["ann", "bob"], ["", ""])
     }
 
     /// Each of `tenants` is a line of the relay's file. The flags are the target's and the relay's.
-    pub fn start(wire: Wire, site: Site, tenants: &[&str], [target, relay]: [&str; 2]) -> Self {
+    pub fn start(
+        route: impl Into<Route>,
+        site: Site,
+        tenants: &[&str],
+        [target, relay]: [&str; 2],
+    ) -> Self {
+        let route = route.into();
         write_tenants(&site, tenants);
         let flags = |role, more| {
             format!(
                 "{} --admin-socket {} --metrics-port 0 --control-timeout 60s {more}",
-                wire.flags(),
+                route.wire.flags(),
                 site.path(role)
             )
         };
@@ -64,12 +72,13 @@ impl Servers {
             "--listen-address {} --listen-port 0 {target_flags}",
             private_host()
         ));
-        let relay = site.relay(
-            &address,
-            &[],
-            &format!("{} --tenant-file {}", flags("relay", relay), site.path("tenants.list")),
-        );
-        relay.prints("ready");
+        let relay = if route.is_direct {
+            site.reach(route, &address, tenants)
+        } else {
+            let flags =
+                format!("{} --tenant-file {}", flags("relay", relay), site.path("tenants.list"));
+            RelayRole::of(site.relay(&address, &[], &flags), &site.channel("")).ready()
+        };
         Self { relay, target, site, address, target_flags }
     }
 
@@ -125,15 +134,14 @@ impl Servers {
 
     pub fn open_disk(&self, tenant: &str, volume: &str, access: Access) -> Result<Disk, Error> {
         let mut options = DiskOptions::default();
-        options.connection = Deployment::options(&self.site.channel(tenant));
+        options.connection = self.site.options(tenant);
         (options.connection.volume, options.connection.access) = (Some(volume.into()), access);
         Disk::open(&options)
     }
 
     /// One of the tool's clients, as `ann`.
     pub fn tool(&self, flags: &str) -> Process {
-        let flags =
-            format!("{flags} --io-timeout 60s --command-channel-name {}", self.site.channel("ann"));
+        let flags = format!("{flags} --io-timeout 60s {}", self.site.client_flags("ann"));
         Process::start("zcstore", flags.split_whitespace())
     }
 

@@ -4,12 +4,14 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::mpsc::TryRecvError;
 
 use zcstore_client::{Access, Queue, Request};
-use zcstore_harness::{Backend, BlockingIo, FileSystem, PATIENCE, Stack, Wire, complete, wait_for};
+use zcstore_harness::{
+    Backend, BlockingIo, FileSystem, PATIENCE, Route, Stack, Wire, complete, wait_for,
+};
 
 use crate::rig::{Servers, assert_works};
 
-fn a_hold_waits_for_the_writes_in_the_volume_and_lets_no_other_in(wire: Wire) {
-    let (stack, volume) = Stack::late(Backend::plain(wire));
+fn a_hold_waits_for_the_writes_in_the_volume_and_lets_no_other_in(route: Route) {
+    let (stack, volume) = Stack::late(Backend::plain(route));
     let connection = stack.connect();
     let mut reader =
         BlockingIo::new(stack.connect_with(|it| it.access = Access::ReadOnly).unwrap(), 4096);
@@ -136,4 +138,4 @@ fn get_minds_only_a_writer_of_its_own_volume() {
     get("disk").exited(0);
 }
 
-crate::on_fabrics!(a_hold_waits_for_the_writes_in_the_volume_and_lets_no_other_in);
+crate::on_routes!(a_hold_waits_for_the_writes_in_the_volume_and_lets_no_other_in);

@@ -21,9 +21,9 @@ fn sighup_reloads_a_server_with_an_admin_socket_and_stops_one_without() {
     assert_works(&mut servers.connect("bob", "db"));
     let mut plain = Deployment::new(Wire::Shm);
     for (server, signal) in [
-        (&mut servers.relay, Signal::TERM),
+        (&mut *servers.relay, Signal::TERM),
         (&mut servers.target, Signal::TERM),
-        (&mut plain.relay, Signal::HUP),
+        (&mut *plain.relay, Signal::HUP),
         (&mut plain.target, Signal::HUP),
     ] {
         server.signal(signal);

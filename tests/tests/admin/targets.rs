@@ -1,26 +1,33 @@
-//! Several targets behind one relay, each with volumes of its own.
+//! Several targets behind one relay or direct client, each with volumes of its own.
+
+use std::cell::RefCell;
 
 use rustix::process::Signal;
 use serde_json::json;
 use zcstore_client::{Access, Cause, Connection, Disk, DiskFile, DiskOptions, Error, Options};
 use zcstore_harness::{
-    BlockingIo, Deployment, Process, Wire, private_host, unique_channel, wait_for,
+    BlockingIo, Deployment, Process, RelayRole, Route, Wire, client_options, private_host,
+    unique_channel, wait_for,
 };
 
 use crate::rig::{admin, assert_works, end_of};
 use crate::site::Site;
 
-crate::on_fabrics!(a_client_names_a_volume_and_the_relay_finds_it);
+crate::on_routes!(a_client_names_a_volume_and_the_relay_finds_it);
 
 struct Fleet {
     site: Site,
-    wire: Wire,
+    route: Route,
     channel: String,
+    /// How clients reach the targets.
+    client_flags: RefCell<String>,
 }
 
 impl Fleet {
-    fn new(wire: Wire) -> Self {
-        Self { site: Site::calibrated(""), wire, channel: unique_channel() }
+    fn new(route: impl Into<Route>) -> Self {
+        let channel = unique_channel();
+        let client_flags = format!("--command-channel-name {channel}").into();
+        Self { site: Site::calibrated(""), route: route.into(), channel, client_flags }
     }
 
     /// A target with one volume, on this address or else a free one.
@@ -32,7 +39,7 @@ impl Fleet {
         Deployment::start_target(&format!(
             "--listen-address {host} --listen-port {port} --config {} {}",
             self.site.path(&file),
-            self.wire.flags()
+            self.route.wire.flags()
         ))
     }
 
@@ -41,13 +48,20 @@ impl Fleet {
             "--command-channel-name {} --admin-socket {} {} {flags}",
             self.channel,
             self.site.path("relay"),
-            self.wire.flags()
+            self.route.wire.flags()
         );
         Process::start("comch_to_rdma", flags.split_whitespace())
     }
 
+    /// Sends clients to these targets from now on, by the fleet's route.
+    fn reach(&self, targets: &[&str]) -> RelayRole {
+        let role = RelayRole::start(self.route, targets, &self.channel, "");
+        self.client_flags.replace(role.client_flags().into());
+        role
+    }
+
     fn options(&self, volume: &str) -> Options {
-        let mut options = Deployment::options(&self.channel);
+        let mut options = client_options(&self.client_flags.borrow());
         options.volume = Some(volume.into());
         options
     }
@@ -57,19 +71,11 @@ impl Fleet {
     }
 
     fn status(&self, format: &str) -> zcstore_harness::Ended {
-        Process::start(
-            "zcstore",
-            [
-                "status",
-                "--interval=1ms",
-                "--output-format",
-                format,
-                "--command-channel-name",
-                &self.channel,
-            ],
-        )
-        .wait()
-        .exited(0)
+        let flags = format!(
+            "status --interval=1ms --output-format {format} {}",
+            self.client_flags.borrow()
+        );
+        Process::start("zcstore", flags.split_whitespace()).wait().exited(0)
     }
 
     /// A status takes more round trips on each link than these targets' lists do.
@@ -94,11 +100,10 @@ impl Fleet {
 const MEMORY: &str = "memory = '1MiB'";
 const FILE: &str = "file = 'disk.img'\ncapacity = '2MiB'";
 
-fn a_client_names_a_volume_and_the_relay_finds_it(wire: Wire) {
-    let fleet = Fleet::new(wire);
+fn a_client_names_a_volume_and_the_relay_finds_it(route: Route) {
+    let fleet = Fleet::new(route);
     let ((_a, a), (_b, b)) = (fleet.target("ram", MEMORY, None), fleet.target("disk", FILE, None));
-    let relay = fleet.relay(&format!("--target {a} --target {b}"));
-    relay.prints("ready");
+    let _relay = fleet.reach(&[&a, &b]).ready();
     let [mut ram, mut disk] = ["ram", "disk"].map(|it| fleet.connect(it).unwrap());
     assert_eq!([&ram, &disk].map(|it| it.connection.geometry().capacity >> 20), [1, 2]);
     assert_works(&mut ram);
@@ -121,7 +126,7 @@ fn a_target_that_is_down_holds_up_only_its_own_volumes() {
     let fleet = Fleet::new(Wire::Tcp);
     let ((mut first, a), (_b, b)) =
         (fleet.target("disk", FILE, None), fleet.target("ram", MEMORY, None));
-    let _relay = fleet.relay(&format!("--target {a} --target {b}"));
+    let _relay = fleet.reach(&[&a, &b]);
     fleet.wait_until_listed(2);
     first.freeze();
     let mut ram = fleet.connect("ram").unwrap();

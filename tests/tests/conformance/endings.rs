@@ -4,11 +4,8 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use zcstore_client::{Connection, Error, Peer, Queue, Request};
+use zcstore_client::{Cause, Connection, Error, Peer, Queue, Request};
 use zcstore_harness::{Backend, BlockingIo, LateVolume, Server, Stack, complete, wait_for};
-use zcstore_protocol::control::channel::Answer;
-use zcstore_protocol::control::{Cause, Fault, Role};
-use zcstore_transport::Messages;
 
 /// A queue with `count` writes of ones that the stalled volume has started.
 fn stalled_writes(connection: &Connection, volume: &LateVolume, count: usize) -> Queue {
@@ -53,26 +50,37 @@ pub fn a_new_connection_waits_for_an_old_write(backend: Backend) {
     assert_eq!(BlockingIo::new(opened.recv().unwrap(), 4096).read(0, 4096).unwrap(), [1; 4096]);
 }
 
-fn stopping_finishes_what_was_started(backend: Backend, who: Role, server: fn(&Stack) -> &Server) {
+/// Stops a server, and returns how that ends an idle connection. It has nothing to drain, so its
+/// end shows that the shutdown has begun.
+fn begin_shutdown(mut idle: Queue, server: &Server) -> Error {
+    server.request_stop();
+    wait_for("the shutdown", || {
+        idle.arm();
+        idle.status().err()
+    })
+}
+
+fn stopping_finishes_what_was_started(backend: Backend, server: fn(&Stack) -> (&Server, Peer)) {
     let (stack, volume) = Stack::late(backend);
-    let mut idle = crate::unruly::attach(&stack);
+    let idle = stack.connect().open_queue(1).unwrap();
     let connection = stack.connect();
     let mut queue = stalled_writes(&connection, &volume, 8);
-    server(&stack).request_stop();
-
-    // The idle connection has nothing to drain, so its end shows that the shutdown has begun.
-    let ended: Answer = wait_for("the shutdown", || idle.receive().unwrap());
+    let (server, who) = server(&stack);
+    let ended = begin_shutdown(idle, server);
     volume.set_stalled(false);
-    assert_eq!(ended, Answer::Ended(Fault::new(who, Cause::ShuttingDown, "is shutting down")));
+    assert_eq!(
+        (ended.cause(), ended.to_string()),
+        (Cause::ShuttingDown, format!("the {who} is shutting down"))
+    );
     assert_eq!(complete(&mut queue).iter().filter(|it| it.result.is_ok()).count(), 8);
 }
 
 pub fn a_stopping_target_finishes_what_it_started(backend: Backend) {
-    stopping_finishes_what_was_started(backend, Role::Target, |stack| &stack.target);
+    stopping_finishes_what_was_started(backend, |stack| (&stack.target, Peer::Target));
 }
 
 pub fn a_stopping_relay_finishes_what_it_forwarded(backend: Backend) {
-    stopping_finishes_what_was_started(backend, Role::Relay, |stack| stack.nearest().0);
+    stopping_finishes_what_was_started(backend, Stack::nearest);
 }
 
 pub fn a_write_cut_off_has_an_unknown_outcome(backend: Backend) {
@@ -91,11 +99,10 @@ pub fn a_write_cut_off_has_an_unknown_outcome(backend: Backend) {
 
 pub fn a_close_that_was_never_acknowledged_is_an_error(backend: Backend) {
     let (stack, volume) = Stack::late(backend);
-    let mut idle = crate::unruly::attach(&stack);
+    let idle = stack.connect().open_queue(1).unwrap();
     let connection = stack.connect();
     let _queue = stalled_writes(&connection, &volume, 1);
-    stack.nearest().0.request_stop();
-    wait_for("the shutdown", || idle.receive::<Answer>().unwrap());
+    begin_shutdown(idle, stack.nearest().0);
     let closed = connection.close();
     volume.set_stalled(false);
     assert!(matches!(closed, Err(Error::Ended { peer: Peer::Relay, .. })), "{closed:?}");

@@ -20,8 +20,20 @@ use unruly::*;
 use zcstore_harness::{Backend, Store, Wire, suite};
 
 macro_rules! conformance {
+    (direct $module:ident, $backend:expr $(, $attribute:meta)*) => {
+        conformance!(@with [] $module, $backend.direct(), [$($attribute),*]);
+    };
     ($module:ident, $backend:expr $(, $attribute:meta)*) => {
-        suite!($module, $backend, [$($attribute),*], [
+        conformance!(@with [
+            a_stopping_relay_finishes_what_it_forwarded,
+            a_write_cut_off_has_an_unknown_outcome,
+            a_close_that_was_never_acknowledged_is_an_error,
+            the_relay_refuses_a_bad_request,
+            reusing_a_slot_ends_only_that_connection
+        ] $module, $backend, [$($attribute),*]);
+    };
+    (@with [$($relayed:ident),*] $module:ident, $backend:expr, $attributes:tt) => {
+        suite!($module, $backend, $attributes, [
             every_size_comes_back_as_written,
             unwritten_blocks_read_as_zeros,
             a_random_load_matches_the_model,
@@ -44,13 +56,9 @@ macro_rules! conformance {
             a_slow_request_outlives_the_io_timeout,
             a_new_connection_waits_for_an_old_write,
             a_stopping_target_finishes_what_it_started,
-            a_stopping_relay_finishes_what_it_forwarded,
-            a_write_cut_off_has_an_unknown_outcome,
-            a_close_that_was_never_acknowledged_is_an_error,
             an_unknown_volume_is_named,
             the_library_refuses_a_bad_request,
-            the_relay_refuses_a_bad_request,
-            reusing_a_slot_ends_only_that_connection,
+            $($relayed),*
         ]);
     };
 }
@@ -74,23 +82,35 @@ macro_rules! on_a_file {
     };
 }
 
-suite!(
-    verbs_push,
-    Backend::plain(Wire::Verbs).pushing(),
-    [ignore = "needs an RDMA device: tests/scripts/verbs"],
-    [
-        every_size_comes_back_as_written,
-        a_random_load_matches_the_model,
-        a_full_queue_completes_each_request_once,
-        a_new_connection_waits_for_an_old_write,
-        a_stopping_relay_finishes_what_it_forwarded,
-        segments_are_used_in_place_and_in_order,
-    ]
+macro_rules! pushed_on_verbs {
+    ($module:ident, $route:expr, $stopping:ident) => {
+        suite!(
+            $module,
+            Backend::plain($route).pushing(),
+            [ignore = "needs an RDMA device: tests/scripts/verbs"],
+            [
+                every_size_comes_back_as_written,
+                a_random_load_matches_the_model,
+                a_full_queue_completes_each_request_once,
+                a_new_connection_waits_for_an_old_write,
+                $stopping,
+                segments_are_used_in_place_and_in_order,
+            ]
+        );
+    };
+}
+
+pushed_on_verbs!(verbs_push, Wire::Verbs, a_stopping_relay_finishes_what_it_forwarded);
+pushed_on_verbs!(
+    verbs_push_direct,
+    Wire::Verbs.direct(),
+    a_stopping_target_finishes_what_it_started
 );
 
 on_a_file!(shm_file, Wire::Shm, Store::File);
 on_a_file!(shm_file_threads, Wire::Shm, Store::FileByThreads);
 on_a_file!(tcp_file, Wire::Tcp, Store::File);
+on_a_file!(tcp_file_direct, Wire::Tcp.direct(), Store::File);
 on_a_file!(tcp_file_threads, Wire::Tcp, Store::FileByThreads);
 on_a_file!(
     verbs_file,
@@ -118,6 +138,10 @@ conformance!(
     Backend::worst(Wire::Verbs),
     ignore = "needs an RDMA device: tests/scripts/verbs"
 );
+conformance!(direct shm_direct, Backend::plain(Wire::Shm));
+conformance!(direct tcp_direct, Backend::plain(Wire::Tcp));
+conformance!(direct tcp_worst_direct, Backend::worst(Wire::Tcp));
+conformance!(direct verbs_direct, Backend::plain(Wire::Verbs), ignore = "needs an RDMA device: tests/scripts/verbs");
 #[cfg(feature = "doca")]
 conformance!(doca, Backend::plain(Wire::Doca));
 #[cfg(feature = "doca")]

@@ -41,7 +41,7 @@ fn call(channel: &mut dyn InitiatorChannel, call: Call) -> Answer {
 }
 
 /// A channel on which a connection has been opened, and nothing more.
-pub fn attach(stack: &Stack) -> Box<dyn InitiatorChannel> {
+fn attach(stack: &Stack) -> Box<dyn InitiatorChannel> {
     let mut channel = stack.open_channel();
     channel.send_bytes(&Preamble::clear(Purpose::Channel).encode()).unwrap();
     let open = Call::Open {

@@ -3,16 +3,15 @@
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 
 use zcstore_client::DiskFile;
-use zcstore_harness::noise;
+use zcstore_harness::{Route, noise};
 use zcstore_protocol::limits::MAX_REGIONS;
 
 use crate::open;
 use crate::rig::{CAPACITY, MEMORY, MIB, Rig};
 
-#[test]
-fn it_moves_between_threads_and_ends_with_the_volume() {
-    let (rig, data) = (Rig::new(MEMORY), noise(1, 3 * MIB + 1));
-    let disk = open(&rig.servers.channel);
+fn it_moves_between_threads_and_ends_with_the_volume(route: Route) {
+    let (rig, data) = (Rig::on(route, MEMORY), noise(1, 3 * MIB + 1));
+    let disk = open(rig.options());
     let mut file = DiskFile::new(&disk).unwrap();
     let start = file.seek(SeekFrom::End(-(data.len() as i64))).unwrap();
     assert_eq!(start as usize, CAPACITY - data.len());
@@ -33,12 +32,20 @@ fn it_moves_between_threads_and_ends_with_the_volume() {
     assert_eq!(file.read(&mut [0]).unwrap(), 0);
 }
 
-#[test]
-fn a_handle_that_is_dropped_gives_its_memory_back() {
-    let rig = Rig::new(MEMORY);
-    let disk = open(&rig.servers.channel);
+fn a_handle_that_is_dropped_gives_its_memory_back(route: Route) {
+    let rig = Rig::on(route, MEMORY);
+    let disk = open(rig.options());
     for round in 0..=MAX_REGIONS as u64 {
         DiskFile::new(&disk).unwrap().write_at(&[1], round).unwrap();
     }
     assert_eq!(rig.contents()[..=MAX_REGIONS], [1; MAX_REGIONS + 1]);
 }
+
+zcstore_harness::both_ways!(
+    Shm,
+    Tcp,
+    [
+        it_moves_between_threads_and_ends_with_the_volume,
+        a_handle_that_is_dropped_gives_its_memory_back,
+    ]
+);

@@ -14,20 +14,20 @@ mod requests;
 mod rig;
 mod stepped;
 
-use zcstore_client::{Completion, Disk, DiskOptions, DiskQueue, Request};
-use zcstore_harness::{Deployment, PATIENCE};
+use zcstore_client::{Completion, Disk, DiskOptions, DiskQueue, Options, Request};
+use zcstore_harness::PATIENCE;
 
 /// Options for a claim that a busy machine does not time out.
-fn options(channel: &str) -> DiskOptions {
+fn options(connection: Options) -> DiskOptions {
     let mut options = DiskOptions::default();
     let access = options.connection.access;
-    options.connection = Deployment::options(channel);
+    options.connection = connection;
     options.connection.access = access;
     options
 }
 
-fn open(channel: &str) -> Disk {
-    Disk::open(&options(channel)).unwrap()
+fn open(connection: Options) -> Disk {
+    Disk::open(&options(connection)).unwrap()
 }
 
 /// Waits for everything in flight.

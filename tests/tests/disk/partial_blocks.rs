@@ -8,7 +8,7 @@ use crate::{options, run};
 const BLOCKS: &str = "--backing-file disk.img --capacity 8M --block-size 4096";
 
 fn open_shared(rig: &Rig) -> Disk {
-    let mut options = options(&rig.servers.channel);
+    let mut options = options(rig.options());
     options.connection.access = Access::ReadWrite;
     Disk::open(&options).unwrap()
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 use zcstore_client::{Cause, Disk, DiskFile, DiskStatus, Error, Request, StateFile};
-use zcstore_harness::wait_for;
+use zcstore_harness::{Route, wait_for};
 
 use crate::rig::{CAPACITY, FILE, MEMORY, Rig};
 use crate::{complete, open, options, run};
@@ -17,10 +17,11 @@ fn resize(rig: &mut Rig, bytes: usize, flags: &str) {
     rig.restart_target(&format!("--backing-file disk.img {flags}"));
 }
 
-#[test]
-fn it_goes_on_with_a_volume_that_has_grown_or_changed_its_blocks_and_not_one_that_has_shrunk() {
-    let mut rig = Rig::new(&format!("{FILE} --block-size 512"));
-    let disk = open(&rig.servers.channel);
+fn it_goes_on_with_a_volume_that_has_grown_or_changed_its_blocks_and_not_one_that_has_shrunk(
+    route: Route,
+) {
+    let mut rig = Rig::on(route, &format!("{FILE} --block-size 512"));
+    let disk = open(rig.options());
     let mut file = DiskFile::new(&disk).unwrap();
     file.write_at(&[1; 512], 512).unwrap();
     assert_eq!(file.write_at(&[2], CAPACITY as u64).unwrap_err().cause(), Cause::Invalid);
@@ -36,10 +37,9 @@ fn it_goes_on_with_a_volume_that_has_grown_or_changed_its_blocks_and_not_one_tha
     assert_eq!(file.read_at(&mut [0], 0).unwrap_err().cause(), Cause::OtherVolume);
 }
 
-#[test]
-fn requests_that_are_held_too_long_fail_and_keep_their_buffers() {
-    let mut rig = Rig::new(FILE);
-    let mut options = options(&rig.servers.channel);
+fn requests_that_are_held_too_long_fail_and_keep_their_buffers(route: Route) {
+    let mut rig = Rig::on(route, FILE);
+    let mut options = options(rig.options());
     options.reconnect_timeout = Duration::from_millis(50);
     let disk = Disk::open(&options).unwrap();
     let (mut buffer, mut queue) =
@@ -61,10 +61,11 @@ fn requests_that_are_held_too_long_fail_and_keep_their_buffers() {
     assert_eq!(rig.folder.read("disk.img")[4096..8192], [7; 4096]);
 }
 
-#[test]
-fn a_disk_that_is_taken_over_fails_for_good() {
-    let mut rig = Rig::new(MEMORY);
-    let mut options = options(&rig.servers.channel);
+fn a_disk_that_is_taken_over_fails_for_good(route: Route) {
+    // Memory would not outlast a direct client's only server.
+    let volume = if route.is_direct { FILE } else { MEMORY };
+    let mut rig = Rig::on(route, volume);
+    let mut options = options(rig.options());
     let mut old = DiskFile::new(&Disk::open(&options).unwrap()).unwrap();
     assert_eq!(Disk::open(&options).unwrap_err().cause(), Cause::Claimed);
     options.take_over = true;
@@ -72,16 +73,15 @@ fn a_disk_that_is_taken_over_fails_for_good() {
     new.write_at(b"new", 0).unwrap();
     assert_eq!(old.write_at(b"old", 0).unwrap_err().cause(), Cause::TakenOver);
 
-    rig.restart_relay();
+    rig.restart_nearest(volume);
     new.write_at(b"er", 3).unwrap();
     assert_eq!(old.write_at(b"old", 0).unwrap_err().cause(), Cause::TakenOver);
     assert_eq!(&rig.contents()[..5], b"newer");
 }
 
-#[test]
-fn a_state_file_stays_until_all_is_flushed_and_refuses_another_volume() {
-    let mut rig = Rig::new(FILE);
-    let (options, path) = (options(&rig.servers.channel), rig.folder.path("state"));
+fn a_state_file_stays_until_all_is_flushed_and_refuses_another_volume(route: Route) {
+    let mut rig = Rig::on(route, FILE);
+    let (options, path) = (options(rig.options()), rig.folder.path("state"));
     let open = || Disk::open_with_state(&options, StateFile::open(&path).unwrap());
     let disk = open().unwrap();
     DiskFile::new(&disk).unwrap().write_at(b"unflushed", 0).unwrap();
@@ -103,3 +103,14 @@ fn a_state_file_stays_until_all_is_flushed_and_refuses_another_volume() {
     disk.close().unwrap();
     assert!(!path.exists());
 }
+
+zcstore_harness::both_ways!(
+    Shm,
+    Tcp,
+    [
+        it_goes_on_with_a_volume_that_has_grown_or_changed_its_blocks_and_not_one_that_has_shrunk,
+        requests_that_are_held_too_long_fail_and_keep_their_buffers,
+        a_disk_that_is_taken_over_fails_for_good,
+        a_state_file_stays_until_all_is_flushed_and_refuses_another_volume,
+    ]
+);

@@ -3,14 +3,14 @@
 use std::thread;
 
 use zcstore_client::{Access, Cause, Disk, Error, Failure, Request};
-use zcstore_harness::{Backend, Stack, Wire, noise, suite, wait_for};
+use zcstore_harness::{Backend, Route, Stack, Wire, noise, suite, wait_for};
 
-use crate::rig::{CAPACITY, FILE, Folder, MEMORY, MIB, Rig};
+use crate::rig::{CAPACITY, FILE, MEMORY, MIB, Rig};
 use crate::{complete, open, options, run};
 
-fn any_offset_and_length_works(wire: Wire) {
-    let rig = Rig::with(wire, Folder::new(), &FILE.replace("8M", "20M"));
-    let disk = open(&rig.servers.channel);
+fn any_offset_and_length_works(route: Route) {
+    let rig = Rig::on(route, &FILE.replace("8M", "20M"));
+    let disk = open(rig.options());
     let longest = 17 * MIB + 5;
     assert!(longest > disk.geometry().max_transfer);
     let (mut buffers, mut queue) = (disk.lend(1, longest).unwrap(), disk.open_queue(1).unwrap());
@@ -33,13 +33,14 @@ fn any_offset_and_length_works(wire: Wire) {
     }
 }
 
-/// Each thread counts up in its own byte of the same blocks, while the relay is killed.
-fn threads_that_share_blocks_lose_no_write(wire: Wire) {
+/// Each thread counts up in its own byte of the same blocks, while the nearest server is killed.
+fn threads_that_share_blocks_lose_no_write(route: Route) {
     const THREADS: usize = 3;
     const BLOCKS: usize = 4;
     const ROUNDS: u8 = 120;
-    let mut rig = Rig::with(wire, Folder::new(), MEMORY);
-    let disk = open(&rig.servers.channel);
+    let volume = if route.is_direct { FILE } else { MEMORY };
+    let mut rig = Rig::on(route, volume);
+    let disk = open(rig.options());
     let (progress, rounds) = std::sync::mpsc::channel();
     thread::scope(|scope| {
         for byte in 0..THREADS {
@@ -63,7 +64,7 @@ fn threads_that_share_blocks_lose_no_write(wire: Wire) {
             });
         }
         drop(progress);
-        rounds.iter().step_by(60).take(5).for_each(|()| rig.restart_relay());
+        rounds.iter().step_by(60).take(5).for_each(|()| rig.restart_nearest(volume));
     });
     let contents = rig.contents();
     assert!(contents.chunks(4096).take(BLOCKS).all(|it| it[..THREADS] == [ROUNDS; THREADS]));
@@ -71,11 +72,18 @@ fn threads_that_share_blocks_lose_no_write(wire: Wire) {
 
 suite!(shm, Wire::Shm, [], [any_offset_and_length_works, threads_that_share_blocks_lose_no_write]);
 suite!(tcp, Wire::Tcp, [], [any_offset_and_length_works, threads_that_share_blocks_lose_no_write]);
+suite!(shm_direct, Wire::Shm.direct(), [], [threads_that_share_blocks_lose_no_write]);
+suite!(
+    tcp_direct,
+    Wire::Tcp.direct(),
+    [],
+    [any_offset_and_length_works, threads_that_share_blocks_lose_no_write]
+);
 
 #[test]
 fn a_bad_request_is_rejected_with_its_buffer() {
     let rig = Rig::new(MEMORY);
-    let mut options = options(&rig.servers.channel);
+    let mut options = options(rig.options());
     options.connection.access = Access::ReadOnly;
     let [disk, other] = [(); 2].map(|()| Disk::open(&options).unwrap());
     let (mut queue, mut ours) = (disk.open_queue(1).unwrap(), disk.lend(5, 8).unwrap());
@@ -95,10 +103,9 @@ fn a_bad_request_is_rejected_with_its_buffer() {
     assert_eq!(complete(&mut queue)[0].result, Ok(()));
 }
 
-#[test]
-fn a_failure_of_one_part_fails_its_request_and_no_other() {
-    let (stack, volume) = Stack::late(Backend::plain(Wire::Shm));
-    let disk = open(&stack.channel);
+fn a_failure_of_one_part_fails_its_request_and_no_other(route: Route) {
+    let (stack, volume) = Stack::late(Backend::plain(route));
+    let disk = open(stack.options());
     let mut queue = disk.open_queue(2).unwrap();
     volume.inject_fault(MIB as u64, zcstore_harness::InjectedFault::Fail);
     let failed = run(&mut queue, Request::write_zeroes(0, 3 * MIB));
@@ -108,10 +115,9 @@ fn a_failure_of_one_part_fails_its_request_and_no_other() {
     assert!(disk.is_flushed());
 }
 
-#[test]
-fn dropping_a_busy_queue_costs_another_only_a_reconnect() {
-    let (stack, volume) = Stack::late(Backend::plain(Wire::Shm));
-    let disk = open(&stack.channel);
+fn dropping_a_busy_queue_costs_another_only_a_reconnect(route: Route) {
+    let (stack, volume) = Stack::late(Backend::plain(route));
+    let disk = open(stack.options());
     let (mut buffers, [mut dropped, mut kept]) =
         (disk.lend(2, 512).unwrap(), [(); 2].map(|()| disk.open_queue(1).unwrap()));
     buffers[0].fill(1);
@@ -127,3 +133,12 @@ fn dropping_a_busy_queue_costs_another_only_a_reconnect() {
     assert_eq!(*complete(&mut kept).remove(0).buffer.unwrap(), [1; 512]);
     assert_eq!(kept.connections(), 2);
 }
+
+zcstore_harness::both_ways!(
+    Shm,
+    Tcp,
+    [
+        a_failure_of_one_part_fails_its_request_and_no_other,
+        dropping_a_busy_queue_costs_another_only_a_reconnect,
+    ]
+);

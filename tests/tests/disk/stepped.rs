@@ -22,7 +22,7 @@ pub struct Rig {
 impl Rig {
     pub fn new() -> Self {
         let (stack, proxy) = (Stack::new(Backend::plain(Wire::Shm)), Proxy::default());
-        let (options, state) = (crate::options(&stack.channel), State::in_memory().unwrap());
+        let (options, state) = (crate::options(stack.options()), State::in_memory().unwrap());
         Self { stack, proxy, options, host: Host::default(), state }
     }
 

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use rustix::process::Signal;
-use zcstore_harness::{BlockingIo, Deployment, Holdings, Process, Wire, is_guest, wait_for};
+use zcstore_harness::{BlockingIo, Deployment, Holdings, Process, Route, Wire, is_guest, wait_for};
 
 use crate::faults::rig::Bystander;
 
@@ -78,11 +78,11 @@ pub fn churn_leaves_nothing_behind(wire: Wire) {
 }
 
 /// Freezes and then kills a short run at moments all through its life, set-up and teardown too.
-pub fn an_initiator_can_be_lost_at_any_moment(wire: Wire) {
-    let deployment = Deployment::new(wire);
+pub fn an_initiator_can_be_lost_at_any_moment(route: Route) {
+    let deployment = Deployment::new(route);
     let mut bystander = Bystander::new(deployment.connect());
-    let servers = [&deployment.relay, &deployment.target];
-    let before = servers.map(|server| Holdings::at_rest(server, wire));
+    let servers = deployment.servers();
+    let before = Vec::from_iter(servers.iter().map(|server| Holdings::at_rest(server, route.wire)));
     let start_run = || deployment.initiator("--size 1M --run-limit-operation-count 64");
     let start = Instant::now();
     start_run().wait().exited(0);

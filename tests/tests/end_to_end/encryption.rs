@@ -5,15 +5,17 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
-use zcstore_client::{Disk, DiskFile, DiskOptions};
-use zcstore_harness::{
-    Deployment, Ended, FREE_PORT, PATIENCE, Process, Wire, unique_channel, wait_for,
-};
+use zcstore_client::{Disk, DiskFile, DiskOptions, Monitor};
+use zcstore_harness::{Deployment, Ended, FREE_PORT, PATIENCE, Process, Route, wait_for};
 use zcstore_protocol::control::{Preamble, Purpose};
 use zcstore_validated_load::ValidatedLoad;
 
 use crate::keys::KeyFile;
+
+/// Bytes that are left out show only when more follow, and an idle link sends only probes.
+const CONTROL_TIMEOUT: Duration = Duration::from_secs(3);
 
 const PAYLOAD: &[u8; 8] = b"SECRET=1";
 
@@ -99,34 +101,30 @@ struct Rig {
 }
 
 impl Rig {
-    fn new(target_flags: &str, relay_flags: &str) -> Self {
+    fn new(route: Route, target_flags: &str, relay_flags: &str) -> Self {
         let (target, address) = Deployment::start_target(&format!("{FREE_PORT} {target_flags}"));
-        let (network, channel) = (Arc::<Network>::default(), unique_channel());
-        let flags = format!("--transport tcp {relay_flags}");
-        let relay =
-            Deployment::start_relay(&network.clone().start(address.clone()), &channel, &flags);
-        let relay = zcstore_harness::RelayRole::of(relay, &channel).ready();
-        Self { network, servers: Deployment { relay, target, address, channel } }
+        let network = Arc::<Network>::default();
+        let servers =
+            Deployment::reaching(route, target, network.clone().start(address), relay_flags);
+        Self { network, servers }
     }
 
     fn disk(&self) -> Disk {
         let mut options = DiskOptions::default();
-        options.connection.channel = self.servers.channel.clone();
+        let way = self.servers.relay.client_options();
+        (options.connection.channel, options.connection.direct) = (way.channel, way.direct);
+        options.connection.control_timeout = CONTROL_TIMEOUT;
         options.reconnect_timeout = PATIENCE;
         Disk::open(&options).unwrap()
     }
 
     fn status(&self, flags: &str) -> Ended {
-        let flags = format!(
-            "status --interval 1ms --command-channel-name {} {flags}",
-            self.servers.channel
-        );
+        let flags = format!("status --interval 1ms {} {flags}", self.servers.relay.client_flags());
         Process::start("zcstore", flags.split_whitespace()).wait().exited(0)
     }
 }
 
-#[test]
-fn payload_is_in_clear_only_without_a_key_or_if_both_ends_say_so() {
+fn payload_is_in_clear_only_without_a_key_or_if_both_ends_say_so(route: Route) {
     let file = KeyFile::new();
     let (key, plain) = (file.flag(), format!("{} --plaintext", file.flag()));
     for (at_target, at_relay, is_encrypted) in [
@@ -136,7 +134,7 @@ fn payload_is_in_clear_only_without_a_key_or_if_both_ends_say_so() {
         (&key, &plain, true),
         (&plain, &key, true),
     ] {
-        let rig = Rig::new(&format!("--memory 1M {at_target}"), at_relay);
+        let rig = Rig::new(route, &format!("--memory 1M {at_target}"), at_relay);
         let mut disk = DiskFile::new(&rig.disk()).unwrap();
         // A short write is pushed, and a long one pulled.
         for bytes in [4096, 1 << 20] {
@@ -156,12 +154,14 @@ fn payload_is_in_clear_only_without_a_key_or_if_both_ends_say_so() {
     }
 }
 
-#[test]
-fn a_load_sees_only_reconnects_whatever_the_network_does() {
+fn a_load_sees_only_reconnects_whatever_the_network_does(route: Route) {
     let key = KeyFile::new();
-    // Bytes that are left out show only when more follow, and an idle link sends only probes.
-    let flags = format!("{} --control-timeout 3s", key.flag());
-    let rig = Rig::new(&format!("--memory 1M {flags}"), &flags);
+    let flags = format!("{} --control-timeout {CONTROL_TIMEOUT:?}", key.flag());
+    let rig = Rig::new(
+        route,
+        &format!("--memory 1M {flags}"),
+        &if route.is_direct { key.flag() } else { flags },
+    );
     let (disk, mut rng) = (rig.disk(), fastrand::Rng::with_seed(1));
     let mut load = ValidatedLoad::start(disk.clone(), 1 << 20, 1).unwrap();
     for purpose in [Purpose::Data, Purpose::Data, Purpose::Link] {
@@ -180,22 +180,22 @@ fn a_load_sees_only_reconnects_whatever_the_network_does() {
         }
     }
     load.finish().unwrap();
-    for server in [&rig.servers.target, &rig.servers.relay] {
+    for server in rig.servers.servers() {
         server.logs("sent data that was changed on its way");
     }
 }
 
-#[test]
-fn encrypted_loads_of_every_shape_pass_in_memory_and_on_a_file() {
+fn encrypted_loads_of_every_shape_pass_in_memory_and_on_a_file(route: Route) {
     let (key, folder) = (KeyFile::new(), zcstore_harness::tempdir().unwrap());
     let file = format!("--backing-file {}/disk.img --state-dir {0}", folder.path().display());
     for (volume, mode) in [("", "push"), ("", "pull"), (&file, "auto")] {
         let servers = Deployment::with_flags(
-            Wire::Tcp,
+            route,
             &format!("--capacity 64M {volume} {}", key.flag()),
             &format!("--write-mode {mode} {}", key.flag()),
         );
-        servers.relay.logs("transport tcp, encrypted");
+        let monitor = Monitor::open(&servers.relay.client_options()).unwrap();
+        assert!(monitor.targets()[0].is_encrypted);
         for (size, depth, count) in [("4k", 256, 2000), ("68k", 7, 200), ("1M", 32, 64)] {
             servers.benchmark(&format!(
                 "--operation write --validate-writes --allow-overwrite --buffer-size {size} \
@@ -204,3 +204,13 @@ fn encrypted_loads_of_every_shape_pass_in_memory_and_on_a_file() {
         }
     }
 }
+
+zcstore_harness::both_ways!(
+    Tcp,
+    Tcp,
+    [
+        payload_is_in_clear_only_without_a_key_or_if_both_ends_say_so,
+        a_load_sees_only_reconnects_whatever_the_network_does,
+        encrypted_loads_of_every_shape_pass_in_memory_and_on_a_file,
+    ]
+);

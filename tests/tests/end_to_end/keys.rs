@@ -51,6 +51,12 @@ fn a_shared_key_serves_every_fabric_and_is_never_logged() {
     let key = KeyFile::new();
     let flags = format!("{} --log-level trace", key.flag());
     for wire in [Wire::Shm, Wire::Tcp] {
+        let direct =
+            Deployment::with_flags(wire.direct(), &format!("--capacity 1M {flags}"), &flags);
+        let client = direct.initiator("--run-limit-operation-count 500").wait().exited(0);
+        assert!(!(client.stdout + &client.stderr).contains(&key.digits()[..16]));
+        direct.target.logs("linked with key ");
+
         let deployment = Deployment::with_flags(wire, &format!("--capacity 1M {flags}"), &flags);
         deployment.benchmark("--operation write --validate-writes --run-limit-operation-count 500");
         deployment.target.logs("linked with key ");
@@ -68,12 +74,18 @@ fn a_refusal_tells_both_ends_which_flag_to_use() {
         (ours.flag(), other.flag(), "and the target another; give both the same --psk-file"),
         (String::new(), ours.flag(), "and the target has none; give both the same --psk-file"),
     ] {
-        let (target, address) = start_target(&at_target);
-        Deployment::start_relay(&address, &unique_channel(), &at_relay)
-            .wait()
-            .exited(1)
-            .logged(why);
-        target.logs(why);
+        for program in ["comch_to_rdma", "initiator_comch"] {
+            let (target, address) = start_target(&at_target);
+            let flags = match program {
+                "comch_to_rdma" => format!(
+                    "--target {address} {at_relay} --command-channel-name {}",
+                    unique_channel()
+                ),
+                _ => format!("--target {address} {at_relay}"),
+            };
+            Process::start(program, flags.split_whitespace()).wait().exited(1).logged(why);
+            target.logs(why);
+        }
     }
 }
 

@@ -5,7 +5,7 @@
 
 use rustix::process::Signal;
 use zcstore_harness::{
-    BlockingIo, Deployment, Ended, Process, Wire, private_host, unique_channel, wait_for,
+    BlockingIo, Deployment, Ended, Process, Route, Wire, private_host, unique_channel, wait_for,
 };
 
 /// An endless load, once its writes have begun to land.
@@ -35,8 +35,8 @@ fn assert_worker_stats(server: &Ended) {
     assert!(operation_count(server) > 0);
 }
 
-pub fn a_signal_ends_the_initiator_with_its_results(wire: Wire) {
-    let deployment = Deployment::new(wire);
+pub fn a_signal_ends_the_initiator_with_its_results(route: Route) {
+    let deployment = Deployment::new(route);
     for signal in [Signal::INT, Signal::TERM] {
         let mut initiator = load(&deployment, "");
         initiator.signal(signal);
@@ -57,8 +57,8 @@ pub fn a_signal_drains_the_relay(wire: Wire) {
     assert_measured_something(&initiator.wait().exited(1).logged("the relay is shutting down"));
 }
 
-pub fn a_signal_drains_the_target(wire: Wire) {
-    let mut deployment = Deployment::new(wire);
+pub fn a_signal_drains_the_target(route: Route) {
+    let mut deployment = Deployment::new(route);
     let mut initiator = load(&deployment, "");
     deployment.target.signal(Signal::TERM);
     assert_worker_stats(&deployment.target.wait().exited(0));

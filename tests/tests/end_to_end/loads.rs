@@ -1,9 +1,11 @@
 //! Loads that must come out right.
 
-use zcstore_harness::{BlockingIo, Deployment, Wire, any_cpu, model, unique_channel, wait_for};
+use zcstore_harness::{
+    BlockingIo, Deployment, Route, Wire, any_cpu, model, unique_channel, wait_for,
+};
 
-pub fn validated_loads_of_every_shape_pass(wire: Wire) {
-    let deployment = Deployment::new(wire);
+pub fn validated_loads_of_every_shape_pass(route: Route) {
+    let deployment = Deployment::new(route);
     let cpu = any_cpu();
     let shapes = [
         ("--operation write", 1000),
@@ -16,7 +18,7 @@ pub fn validated_loads_of_every_shape_pass(wire: Wire) {
     for (shape, count) in shapes {
         let flags = format!("--validate-writes --run-limit-operation-count {count} {shape}");
         let result = deployment.benchmark(&flags);
-        assert_eq!(result["transport"], wire.name());
+        assert_eq!(result["transport"], route.wire.name());
         assert_eq!(
             (&result["operations"], &result["errors"]),
             (&count.into(), &0.into()),
@@ -27,8 +29,8 @@ pub fn validated_loads_of_every_shape_pass(wire: Wire) {
     }
 }
 
-pub fn a_random_load_matches_the_model(wire: Wire) {
-    let deployment = Deployment::new(wire);
+pub fn a_random_load_matches_the_model(route: Route) {
+    let deployment = Deployment::new(route);
     model::run(&deployment.connect(), 0..4 << 20, 2, 3000);
 }
 
@@ -44,8 +46,8 @@ pub fn data_outlives_the_run_that_wrote_it(wire: Wire) {
     }
 }
 
-pub fn initiators_run_side_by_side(wire: Wire) {
-    let deployment = Deployment::new(wire);
+pub fn initiators_run_side_by_side(route: Route) {
+    let deployment = Deployment::new(route);
     let load =
         "--operation write --validate-writes --pattern random --size 1M --output-format json";
     let start = |index| {

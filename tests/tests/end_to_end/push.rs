@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 use zcstore_client::{Connection, Request};
-use zcstore_harness::{BlockingIo, Deployment, Wire, complete, wait_for};
+use zcstore_harness::{BlockingIo, Deployment, Route, Wire, complete, wait_for};
 
 /// Validated loads side by side, each on 2 MiB of its own.
 fn write_together(deployment: &Deployment, sizes: &[&str], count: u32) {
@@ -41,7 +41,9 @@ fn assert_travels(deployment: &Deployment, length: usize, is_pushed: bool) {
     deployment.target.freeze();
     queue.submit(Request::write(0, buffer)).unwrap();
     queue.send();
-    deployment.relay.comes_to_rest();
+    if let Some(relay) = deployment.relay.process() {
+        relay.comes_to_rest();
+    }
     // A request is far shorter than 4 KiB, and a long payload need not all fit in the socket.
     let (way, expected) = if is_pushed { ("with", 4096..usize::MAX) } else { ("without", 1..4096) };
     wait_for(&format!("a write of {length} bytes to arrive {way} its payload"), || {
@@ -51,11 +53,11 @@ fn assert_travels(deployment: &Deployment, length: usize, is_pushed: bool) {
     assert_eq!(complete(&mut queue)[0].result, Ok(()));
 }
 
-#[test]
-fn tcp_carries_writes_of_every_size_the_way_that_each_mode_says() {
+fn tcp_carries_writes_of_every_size_the_way_that_each_mode_says(route: Route) {
     for (mode, longest_pushed) in [("pull", 0), ("push", 1 << 20), ("auto", 32 << 10)] {
-        let relay = format!("--write-mode {mode} --control-timeout 10m");
-        let deployment = Deployment::with_flags(Wire::Tcp, "--capacity 8M", &relay);
+        let patience = if route.is_direct { "" } else { "--control-timeout 10m" };
+        let relay = format!("--write-mode {mode} {patience}");
+        let deployment = Deployment::with_flags(route, "--capacity 8M", &relay);
         for length in [4, 32, 36, 1024, 1028].map(|kib| kib << 10) {
             assert_travels(&deployment, length, length <= longest_pushed);
         }
@@ -63,21 +65,16 @@ fn tcp_carries_writes_of_every_size_the_way_that_each_mode_says() {
     }
 }
 
-#[test]
-#[ignore = "needs an RDMA device: tests/scripts/verbs"]
-fn on_verbs_queues_take_turns_at_scarce_landing_memory() {
+fn queues_take_turns_at_scarce_landing_memory(route: Route) {
     for mode in ["push", "auto"] {
         let target = "--capacity 8M --landing-memory 64k";
-        let deployment =
-            Deployment::with_flags(Wire::Verbs, target, &format!("--write-mode {mode}"));
+        let deployment = Deployment::with_flags(route, target, &format!("--write-mode {mode}"));
         write_together(&deployment, &["4k", "16k", "64k"], 200);
     }
 }
 
-#[test]
-#[ignore = "needs an RDMA device: tests/scripts/verbs"]
-fn on_verbs_landing_memory_is_pinned_only_while_it_is_used() {
-    let deployment = Deployment::with_flags(Wire::Verbs, "--capacity 8M", "--write-mode push");
+fn landing_memory_is_pinned_only_while_it_is_used(route: Route) {
+    let deployment = Deployment::with_flags(route, "--capacity 8M", "--write-mode push");
     let mut disk = BlockingIo::new(deployment.connect(), 1 << 20);
     let pinned_bytes = || deployment.target.memory("VmPin:");
     let idle = pinned_bytes();
@@ -91,10 +88,8 @@ fn on_verbs_landing_memory_is_pinned_only_while_it_is_used() {
     }
 }
 
-#[test]
-#[ignore = "needs an RDMA device: tests/scripts/verbs"]
-fn on_verbs_a_queue_that_was_dropped_still_returns_its_landing_memory() {
-    let deployment = Deployment::with_flags(Wire::Verbs, "--capacity 8M", "--write-mode push");
+fn a_queue_that_was_dropped_still_returns_its_landing_memory(route: Route) {
+    let deployment = Deployment::with_flags(route, "--capacity 8M", "--write-mode push");
     let connection = deployment.connect();
     let buffer = connection.lend(1, 1 << 20).unwrap().remove(0);
     let mut queue = connection.open_queue(1).unwrap();
@@ -107,12 +102,34 @@ fn on_verbs_a_queue_that_was_dropped_still_returns_its_landing_memory() {
     wait_for("its recall", || (deployment.target.memory("VmPin:") == idle).then_some(()));
 }
 
-#[test]
-#[ignore = "needs an RDMA device: tests/scripts/verbs"]
-fn on_verbs_without_landing_memory_auto_pulls_and_push_is_refused() {
-    let deploy =
-        |mode| Deployment::with_flags(Wire::Verbs, "--capacity 8M --landing-memory 0", mode);
+fn without_landing_memory_auto_pulls_and_push_is_refused(route: Route) {
+    let deploy = |mode| Deployment::with_flags(route, "--capacity 8M --landing-memory 0", mode);
     write_together(&deploy("--write-mode auto"), &["4k"], 20);
-    let refusal = Connection::open(&Deployment::options(&deploy("--write-mode push").channel));
+    let refusal = Connection::open(&deploy("--write-mode push").relay.client_options());
     assert!(refusal.unwrap_err().to_string().contains("the target takes no pushed writes"));
 }
+
+zcstore_harness::both_ways!(
+    Tcp,
+    Tcp,
+    [tcp_carries_writes_of_every_size_the_way_that_each_mode_says,]
+);
+
+macro_rules! on_verbs {
+    ($module:ident, $route:expr) => {
+        zcstore_harness::suite!(
+            $module,
+            $route,
+            [ignore = "needs an RDMA device: tests/scripts/verbs"],
+            [
+                queues_take_turns_at_scarce_landing_memory,
+                landing_memory_is_pinned_only_while_it_is_used,
+                a_queue_that_was_dropped_still_returns_its_landing_memory,
+                without_landing_memory_auto_pulls_and_push_is_refused,
+            ]
+        );
+    };
+}
+
+on_verbs!(verbs, Wire::Verbs);
+on_verbs!(verbs_direct, Wire::Verbs.direct());

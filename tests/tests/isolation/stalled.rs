@@ -9,7 +9,7 @@ use zcstore_client::{
     Access, Cause, Connection, Disk, DiskOptions, Monitor, Queue, Request, StateFile,
 };
 use zcstore_harness::{
-    Backend, BlockingIo, Deployment, LateVolume, Stack, Wire, complete, suite, wait_for,
+    Backend, BlockingIo, Deployment, LateVolume, Route, Stack, Wire, complete, suite, wait_for,
 };
 use zcstore_volume::MemoryVolume;
 
@@ -95,11 +95,9 @@ fn a_writer_waits_for_the_write_of_a_relay_with_another_id(wire: Wire) {
     }
 }
 
-#[test]
-fn a_stall_shows_while_it_lasts_and_ends_nobody() {
-    let (stack, volume) = Stack::late(Backend::plain(Wire::Tcp));
-    let (connection, monitor) =
-        (stack.connect(), Monitor::open(&Deployment::options(&stack.channel)).unwrap());
+fn a_stall_shows_while_it_lasts_and_ends_nobody(route: Route) {
+    let (stack, volume) = Stack::late(Backend::plain(route));
+    let (connection, monitor) = (stack.connect(), Monitor::open(&stack.options()).unwrap());
     let problem = || monitor.volumes().unwrap().remove(0).paths.remove(0).problem;
     let (mut queue, stall) = stalled_write(&connection, &volume);
     assert!(wait_for("the stall to show", problem).contains("has stalled"));
@@ -130,3 +128,5 @@ fn a_client_that_is_evicted_before_its_first_admission_remembers_that() {
     volume.set_stalled(false);
     assert_eq!(open().unwrap_err().cause(), Cause::Evicted);
 }
+
+zcstore_harness::both_ways!(Tcp, Tcp, [a_stall_shows_while_it_lasts_and_ends_nobody,]);

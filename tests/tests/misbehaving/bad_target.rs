@@ -7,12 +7,12 @@ use zcstore_harness::{Deployment, Process, Wire, unique_channel, wait_for};
 use zcstore_protocol::control::link::{Answer, Call, ToRelay, ToTarget};
 use zcstore_protocol::control::{
     Blob, BootId, Cause, Client, Epoch, Fault, Features, Location, Preamble, Role, Text, VolumeId,
-    channel, encode,
+    channel,
 };
-use zcstore_protocol::limits::{MAX_CONTROL_BYTES, MAX_TRANSFER};
+use zcstore_protocol::limits::MAX_TRANSFER;
 use zcstore_protocol::{ConnectionId, Geometry, Operation, Reply, Request, Status, Tag};
 
-use crate::mock::{BLOCK, CREDITS, Frame, Initiator, READ, Served, Stream, Target, greetings};
+use crate::mock::{BLOCK, Frame, Initiator, READ, Served, Stream, Target, greetings};
 use crate::rig::{PATIENT, assert_stops_cleanly};
 use crate::unsound;
 
@@ -115,10 +115,9 @@ fn an_answer_out_of_turn_ends_its_connection(wire: Wire) {
 
 fn a_reply_to_nothing_in_flight_ends_its_connection(wire: Wire) {
     let mut rig = Rig::new(wire);
-    let tags = [(0, 1), (1, 0), (CREDITS as u16, 0), (u16::MAX, 1), (u16::MAX, 0)];
-    for (slot, generation) in tags {
+    for tag in unsound::TAGS {
         let mut served = reading(&rig.target);
-        served.at_target.send(Reply::new(Tag { slot, generation }, Status::OK));
+        served.at_target.send(Reply::new(tag, Status::OK));
         rig.assert_ends(&served, 0, "which is not in flight");
     }
     let mut served = reading(&rig.target);
@@ -129,13 +128,7 @@ fn a_reply_to_nothing_in_flight_ends_its_connection(wire: Wire) {
 
 fn garbage_ends_the_link_and_the_relay_dials_again(wire: Wire) {
     let mut rig = Rig::new(wire);
-    let cases = [
-        (vec![], "malformed"),
-        (vec![0xFF; 100], "malformed"),
-        (vec![0; MAX_CONTROL_BYTES + 1], "the limit is 4080"),
-        (encode(&greetings::welcome(wire)).unwrap(), "out of turn"),
-    ];
-    for (message, why) in cases {
+    for (message, why) in unsound::link_messages(wire) {
         rig.target.link.write(&Stream::framed(&message));
         rig.bystander.initiator.assert_ended(Role::Target, why);
         assert_eq!(rig.bystander.initiator.answer(), channel::Answer::Closed);
@@ -185,17 +178,7 @@ fn an_unsound_frame_ends_its_connection_and_reaches_no_memory() {
     let mut rig = Rig::new(Wire::Tcp);
     let tag = Tag { slot: 1, generation: 0 };
     let write = Request { tag, opcode: Operation::Write.into(), ..READ };
-    let tags = |payloads, fetches| Frame::<Reply> { messages: &[], payloads, fetches }.bytes();
-    let (of_read, of_write) = ([READ.tag], [write.tag]);
-    let cases = [
-        (vec![0xFF; 256], "more entries than it has credits for"),
-        (tags(&[], &[Tag::PROBE; CREDITS + 1]), "more entries than it has credits for"),
-        (tags(&[Tag { slot: 2, generation: 0 }], &[]), "not in flight"),
-        (tags(&of_write, &[]), "wrong direction"),
-        (tags(&[], &of_read), "wrong direction"),
-        (Frame::of(&[Reply::new(READ.tag, Status::OK)]).bytes(), "before its payload had moved"),
-    ];
-    for (bytes, why) in cases {
+    for (bytes, why) in unsound::reply_frames(READ.tag, write.tag) {
         let mut served = reading(&rig.target);
         served.start(write);
         served.at_target.stream().write(&bytes);

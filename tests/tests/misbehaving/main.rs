@@ -9,6 +9,7 @@
 mod bad_initiator;
 mod bad_relay;
 mod bad_target;
+mod direct;
 mod fencing;
 mod limits;
 mod live;

@@ -1,4 +1,4 @@
-//! Bad input that relay and target must both refuse, each with a part of the reason to be given.
+//! Bad input that several programs must refuse, each with a part of the reason to be given.
 
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
@@ -6,11 +6,15 @@ use std::os::unix::net::{UnixDatagram, UnixStream};
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
-use zcstore_protocol::control::{Preamble, Purpose};
-use zcstore_protocol::{Operation, RegionId, RegionOffset, Reply, Request, Status, VolumeOffset};
+use zcstore_harness::Wire;
+use zcstore_protocol::control::{Preamble, Purpose, encode};
+use zcstore_protocol::limits::MAX_CONTROL_BYTES;
+use zcstore_protocol::{
+    Operation, RegionId, RegionOffset, Reply, Request, Status, Tag, VolumeOffset,
+};
 use zerocopy::transmute;
 
-use crate::mock::{BLOCK, CREDITS, Lent, Queue, READ, Rings, depth, greetings};
+use crate::mock::{BLOCK, CREDITS, Frame, Lent, Queue, READ, Rings, depth, greetings};
 use crate::rig::CAPACITY;
 
 /// Counts that cannot be on a ring of which `taken` messages have been consumed.
@@ -111,4 +115,37 @@ pub fn assert_refuses_requests(queue: &mut Queue<Request, Reply>, region: &Lent)
     assert!(region.is_untouched_from(0));
     assert_eq!(queue.status_of(READ), Status::OK);
     assert!(region.is_untouched_from(BLOCK));
+}
+
+/// Tags that a queue whose first request is in flight must not find in a reply.
+pub const TAGS: [Tag; 5] = [
+    Tag { slot: 0, generation: 1 },
+    Tag { slot: 1, generation: 0 },
+    Tag { slot: CREDITS as u16, generation: 0 },
+    Tag { slot: u16::MAX, generation: 1 },
+    Tag { slot: u16::MAX, generation: 0 },
+];
+
+/// What a target must not send on a link that it has welcomed, and why not.
+pub fn link_messages(wire: Wire) -> [(Vec<u8>, &'static str); 4] {
+    [
+        (vec![], "malformed"),
+        (vec![0xFF; 100], "malformed"),
+        (vec![0; MAX_CONTROL_BYTES + 1], "the limit is 4080"),
+        (encode(&greetings::welcome(wire)).unwrap(), "out of turn"),
+    ]
+}
+
+/// What a target must not send on `tcp` while this read and this write are in flight, and why not.
+pub fn reply_frames(read: Tag, write: Tag) -> [(Vec<u8>, &'static str); 6] {
+    let tags = |payloads, fetches| Frame::<Reply> { messages: &[], payloads, fetches }.bytes();
+    let (of_read, of_write) = ([read], [write]);
+    [
+        (vec![0xFF; 256], "more entries than it has credits for"),
+        (tags(&[], &[Tag::PROBE; CREDITS + 1]), "more entries than it has credits for"),
+        (tags(&[Tag { slot: 2, generation: 0 }], &[]), "not in flight"),
+        (tags(&of_write, &[]), "wrong direction"),
+        (tags(&[], &of_read), "wrong direction"),
+        (Frame::of(&[Reply::new(read, Status::OK)]).bytes(), "before its payload had moved"),
+    ]
 }

@@ -1,7 +1,7 @@
 //! No acknowledged write is lost when the target is killed.
 
 use zcstore_client::{Access, Completion, Error, Request};
-use zcstore_harness::{PATIENCE, Wire, complete};
+use zcstore_harness::{PATIENCE, Route, Wire, complete};
 
 use crate::rig::{Folder, MIB, Rig};
 
@@ -77,15 +77,15 @@ impl WriteHistory {
     }
 }
 
-fn kill_again_and_again(wire: Wire) {
-    let mut rig = Rig::with(wire, Folder::new(), VOLUME);
+fn kill_again_and_again(route: Route) {
+    let mut rig = Rig::with(route, Folder::new(), VOLUME);
     let mut history = WriteHistory { blocks: vec![Block::default(); MIB / BLOCK], writes: 0 };
     let (mut rng, mut cut_short) = (fastrand::Rng::with_seed(1), 0);
     for _ in 0..KILLS {
         cut_short += history.load_and_kill(&mut rig, &mut rng);
         history.audit(&rig.contents());
     }
-    println!("{wire:?}: {} writes, of which {cut_short} were cut short", history.writes);
+    println!("{route:?}: {} writes, of which {cut_short} were cut short", history.writes);
     assert!(cut_short > 0, "no kill met a write");
 }
 
@@ -93,7 +93,10 @@ fn kill_again_and_again(wire: Wire) {
 fn every_acknowledged_write_survives_100_kills() {
     // Side by side, since each mostly waits for its relay to dial again.
     std::thread::scope(|scope| {
-        scope.spawn(|| kill_again_and_again(Wire::Tcp));
-        kill_again_and_again(Wire::Shm);
+        for route in
+            [Wire::Shm, Wire::Tcp].into_iter().flat_map(|wire| [wire.relayed(), wire.direct()])
+        {
+            scope.spawn(move || kill_again_and_again(route));
+        }
     });
 }

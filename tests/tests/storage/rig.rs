@@ -7,7 +7,7 @@ use std::process::Command;
 
 use rustix::process::Signal;
 use tempfile::TempDir;
-use zcstore_client::{Access, Connection, Volume};
+use zcstore_client::{Access, Connection, Options, Volume};
 use zcstore_harness::{
     Deployment, Process, RelayRole, Route, Wire, binary, private_host, wait_for,
 };
@@ -94,7 +94,11 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(volume: &str) -> Self {
-        Self::with(Wire::Shm, Folder::new(), volume)
+        Self::on(Wire::Shm.relayed(), volume)
+    }
+
+    pub fn on(route: Route, volume: &str) -> Self {
+        Self::with(route, Folder::new(), volume)
     }
 
     pub fn with(route: impl Into<Route>, folder: Folder, volume: &str) -> Self {
@@ -135,6 +139,11 @@ impl Rig {
         self.servers.target = next;
     }
 
+    /// Ends every connection, by restarting the relay or else the target, which serves `volume`.
+    pub fn restart_nearest(&mut self, volume: &str) {
+        if self.route.is_direct { self.restart_target(volume) } else { self.restart_relay() }
+    }
+
     pub fn restart_relay(&mut self) {
         self.restart_relay_with("");
     }
@@ -145,10 +154,14 @@ impl Rig {
         *relay = RelayRole::start(self.route, &[address], channel, flags).ready();
     }
 
+    pub fn options(&self) -> Options {
+        self.servers.relay.client_options()
+    }
+
     /// Waits until the relay has a target that grants `access`.
     #[track_caller]
     pub fn connect(&self, access: Access) -> Connection {
-        let mut options = self.servers.relay.client_options();
+        let mut options = self.options();
         options.access = access;
         wait_for("a connection", || Connection::open(&options).ok())
     }

@@ -1,13 +1,13 @@
 //! Who reaches which volume.
 
-use zcstore_harness::{BlockingIo, Deployment, Public, Wire, unique_channel};
+use zcstore_harness::{BlockingIo, Deployment, Public, Route, Wire, unique_channel};
 
 use crate::rig::{BRIEF, NEIGHBOURS, Site};
 
-#[test]
-fn a_tenant_reaches_only_its_own_volumes_and_learns_of_no_others() {
+fn a_tenant_reaches_only_its_own_volumes_and_learns_of_no_others(route: Route) {
     let site = Site::calibrated(NEIGHBOURS);
-    let _servers = site.serve(&["ann", "bob"], "");
+    let (_target, address) = site.target("");
+    let _relay = site.reach(route, &address, &["ann", "bob"]).ready();
     for (tenant, volume, mebibytes) in [("ann", "db", 1), ("bob", "payroll", 2)] {
         assert_eq!(site.connect(tenant, volume).unwrap().geometry().capacity, mebibytes << 20);
     }
@@ -21,10 +21,10 @@ fn a_tenant_reaches_only_its_own_volumes_and_learns_of_no_others() {
     assert!(view.contains("library") && !view.contains("payroll") && !view.contains("bob"));
 }
 
-#[test]
-fn a_read_only_grant_sees_the_writers_data_and_cannot_change_it() {
+fn a_read_only_grant_sees_the_writers_data_and_cannot_change_it(route: Route) {
     let site = Site::calibrated(NEIGHBOURS);
-    let _servers = site.serve(&["ann", "bob"], "");
+    let (_target, address) = site.target("");
+    let _relay = site.reach(route, &address, &["ann", "bob"]).ready();
     let disk = |tenant, volume| BlockingIo::new(site.connect(tenant, volume).unwrap(), 4096);
     disk("ann", "library").write(0, &[7; 4096]).unwrap();
     let mut reader = disk("bob", "library");
@@ -79,3 +79,12 @@ fn as_root_one_tenants_user_is_refused_on_anothers_channel() {
     run(5002, 1, &bob).exited(1).logged("runs as user 5002, and this channel admits only");
     run(5003, 700, &ann).exited(1).logged("runs as user 5003, and this channel admits only");
 }
+
+zcstore_harness::both_ways!(
+    Shm,
+    Tcp,
+    [
+        a_tenant_reaches_only_its_own_volumes_and_learns_of_no_others,
+        a_read_only_grant_sees_the_writers_data_and_cannot_change_it,
+    ]
+);

@@ -1,6 +1,6 @@
 //! Tenants with keys of their own, each of which takes a link.
 
-use zcstore_harness::{Deployment, Process, private_host, wait_for};
+use zcstore_harness::{Deployment, Process, Route, private_host, wait_for};
 
 use crate::rig::{BRIEF, Site};
 
@@ -23,14 +23,13 @@ fn keyed_site() -> Site {
     site
 }
 
-#[test]
-fn a_tenant_with_a_key_is_served_only_to_a_relay_that_holds_it() {
+fn a_tenant_with_a_key_is_served_only_to_a_relay_that_holds_it(route: Route) {
     let site = keyed_site();
     let shared = format!("--psk-file {}", site.path("shared.key"));
     let [(_keyed, keyed), (_open, open)] = [&shared, ""].map(|flags| site.target(flags));
     let relay = |address: &str, tenant: &str, key: Option<&str>| {
         let key = key.map(|it| format!(",psk-file={}", site.path(it))).unwrap_or_default();
-        site.relay(address, &[&format!("{tenant}{key}")], "")
+        site.reach(route, address, &[&format!("{tenant}{key}")])
     };
     for (address, tenant, key, refusal) in [
         (&keyed, "ann", Some("ann.key"), None),
@@ -47,8 +46,12 @@ fn a_tenant_with_a_key_is_served_only_to_a_relay_that_holds_it() {
         let ended = site.initiator(tenant, BRIEF).wait();
         ended.exited(refusal.is_some().into()).logged(refusal.unwrap_or("connected"));
     }
-    relay(&keyed, "ann", Some("wrong.key")).wait().exited(1).logged("and the target another");
-    relay(&keyed, "ann", None).wait().exited(1).logged("has no key");
+    for (key, refusal) in [(Some("wrong.key"), "and the target another"), (None, "has no key")] {
+        let mut relay = relay(&keyed, "ann", key);
+        let ended =
+            if route.is_direct { site.initiator("ann", BRIEF).wait() } else { relay.wait() };
+        ended.exited(1).logged(refusal);
+    }
 }
 
 #[test]
@@ -91,3 +94,9 @@ fn several_links_come_back_after_either_server_is_killed() {
     let _relay = site.relay(&address, &[], &list);
     all_are_served();
 }
+
+zcstore_harness::both_ways!(
+    Shm,
+    Tcp,
+    [a_tenant_with_a_key_is_served_only_to_a_relay_that_holds_it,]
+);

@@ -1,11 +1,15 @@
 //! A folder with a configuration, and the servers that run on it.
 
+use std::collections::HashMap;
 use std::fs;
+use std::sync::Mutex;
 
 use serde_json::Value;
 use tempfile::TempDir;
-use zcstore_client::{Connection, Error};
-use zcstore_harness::{Deployment, Ended, FREE_PORT, Process, unique_channel};
+use zcstore_client::{Connection, Error, Options};
+use zcstore_harness::{
+    Deployment, Ended, FREE_PORT, Process, RelayRole, Route, client_options, unique_channel,
+};
 
 pub const BRIEF: &str = "--run-limit-operation-count 10";
 
@@ -38,11 +42,17 @@ curve = [
 pub struct Site {
     folder: TempDir,
     channels: String,
+    /// The flags of each tenant whose clients are direct.
+    direct: Mutex<HashMap<String, String>>,
 }
 
 impl Site {
     pub fn new(config: &str) -> Self {
-        let site = Self { folder: zcstore_harness::tempdir().unwrap(), channels: unique_channel() };
+        let site = Self {
+            folder: zcstore_harness::tempdir().unwrap(),
+            channels: unique_channel(),
+            direct: Mutex::default(),
+        };
         site.write("tenants.toml", config);
         site
     }
@@ -93,6 +103,32 @@ impl Site {
         Process::start("comch_to_rdma", flags.split_whitespace())
     }
 
+    /// The same, unless the route is direct. The tenants' clients then go to `address` from now on.
+    pub fn reach(&self, route: Route, address: &str, tenants: &[&str]) -> RelayRole {
+        let flags = route.wire.flags();
+        if !route.is_direct {
+            return RelayRole::of(self.relay(address, tenants, &flags), &self.channel(""));
+        }
+        let role = RelayRole::direct(&[address], &flags);
+        for tenant in tenants {
+            let (name, key) = tenant.split_once(',').unwrap_or((tenant, ""));
+            let key = key.replace("psk-file=", "--psk-file ");
+            let flags = format!("{} --tenant {name} {key}", role.client_flags());
+            self.direct.lock().unwrap().insert(name.into(), flags);
+        }
+        role
+    }
+
+    /// The flags that make a client one of this tenant's.
+    pub fn client_flags(&self, tenant: &str) -> String {
+        let direct = self.direct.lock().unwrap().get(tenant).cloned();
+        direct.unwrap_or_else(|| format!("--command-channel-name {}", self.channel(tenant)))
+    }
+
+    pub fn options(&self, tenant: &str) -> Options {
+        client_options(&self.client_flags(tenant))
+    }
+
     /// A target that is ready, and its address.
     pub fn target(&self, flags: &str) -> (Process, String) {
         Deployment::start_target(&format!("{FREE_PORT} {} {flags}", self.config_flag()))
@@ -107,17 +143,18 @@ impl Site {
     }
 
     pub fn initiator(&self, tenant: &str, flags: &str) -> Process {
-        Deployment::start_initiator(&self.channel(tenant), flags)
+        let flags = format!("{} {flags}", self.client_flags(tenant));
+        Process::start("initiator_comch", flags.split_whitespace())
     }
 
     pub fn connect(&self, tenant: &str, volume: &str) -> Result<Connection, Error> {
-        let mut options = Deployment::options(&self.channel(tenant));
+        let mut options = self.options(tenant);
         options.volume = Some(volume.into());
         Connection::open(&options)
     }
 
     pub fn status(&self, tenant: &str, flags: &str) -> Ended {
-        let flags = format!("status --command-channel-name {} {flags}", self.channel(tenant));
+        let flags = format!("status {} {flags}", self.client_flags(tenant));
         Process::start("zcstore", flags.split_whitespace()).wait().exited(0)
     }
 

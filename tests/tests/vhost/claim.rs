@@ -5,7 +5,7 @@ use std::path::Path;
 
 use rustix::process::Signal;
 use zcstore_harness::virtio::Frontend;
-use zcstore_harness::{PATIENCE, Process, Wire, wait_for};
+use zcstore_harness::{PATIENCE, Process, Route, Wire, wait_for};
 
 use crate::rig::{FILE, MEMORY, REBOOTED};
 use crate::vm::{Export, Vm};
@@ -26,10 +26,9 @@ fn assert_volume_is_free(export: &Export) {
     export.rig.run("put image").exited(0);
 }
 
-#[test]
-fn the_successor_of_an_export_that_had_no_guest_stops_cleanly() {
+fn the_successor_of_an_export_that_had_no_guest_stops_cleanly(route: Route) {
     for has_had_guest in [false, true] {
-        let mut export = Export::new(Wire::Shm, FILE, "");
+        let mut export = Export::new(route, FILE, "");
         if has_had_guest {
             Vm::boot(&export).assert_works();
             export.process.logs("the front end has left");
@@ -157,3 +156,9 @@ fn a_state_file_beside_the_socket_is_moved_once_nothing_can_reach_the_guests_mem
     vm.reconnect(&export);
     assert_eq!(vm.read(0, 4096), [1; 4096]);
 }
+
+zcstore_harness::both_ways!(
+    Shm,
+    Tcp,
+    [the_successor_of_an_export_that_had_no_guest_stops_cleanly,]
+);

@@ -11,7 +11,7 @@ use virtio_bindings::virtio_blk::{
 };
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use zcstore_harness::virtio::{Descriptor, Frontend, Queue, Ram};
-use zcstore_harness::{Backend, Process, Stack, Store, Wire, any_cpu, wait_for};
+use zcstore_harness::{Backend, Process, Route, Stack, Store, Wire, any_cpu, wait_for};
 use zcstore_volume::Tuning;
 use zerocopy::IntoBytes;
 
@@ -308,9 +308,9 @@ fn the_guest_is_told_when_the_volume_has_grown() {
     vm.frontend.await_announcement();
 }
 
-fn a_load_matches_its_model(wire: Wire) {
+fn a_load_matches_its_model(route: Route) {
     for volume in [MEMORY, FILE] {
-        let export = Export::new(wire, volume, "");
+        let export = Export::new(route, volume, "");
         let (mut vm, mut load) = (Vm::boot(&export), Load::new(1));
         load.run(&mut vm, 300);
         load.finish(&mut vm);

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use rustix::process::Signal;
-use zcstore_harness::{Process, Wire, in_guest, wait_for};
+use zcstore_harness::{Process, Route, Wire, in_guest, wait_for};
 
 use crate::rig::{FILE, MEMORY};
 use crate::vm::{DATA, Export, IO_ERROR, OK, READ, Vm};
@@ -31,10 +31,10 @@ fn assert_nothing_lands_after_the_answer(vm: &mut Vm, wake: impl FnOnce()) {
     assert_eq!([DATA, DATA + 4096].map(|it| vm.ram.read(it, 4096)), [[0xAA; 4096], [1; 4096]]);
 }
 
-fn a_request_waits_for_a_frozen_peer_that_has_its_memory(wire: Wire) {
-    let export = Export::new(wire, MEMORY, IMPATIENT);
+fn a_request_waits_for_a_frozen_peer_that_has_its_memory(route: Route) {
+    let export = Export::new(route, MEMORY, IMPATIENT);
     let servers = &export.rig.servers;
-    waits_for(&export, if wire == Wire::Shm { &servers.target } else { &servers.relay });
+    waits_for(&export, if route.wire == Wire::Shm { &servers.target } else { &servers.relay });
 }
 
 fn waits_for(export: &Export, holder: &Process) {
@@ -48,12 +48,16 @@ fn waits_for(export: &Export, holder: &Process) {
     assert_nothing_lands_after_the_answer(&mut vm, || ());
 }
 
-fn a_successor_waits_for_the_frozen_peer_of_its_predecessor(wire: Wire) {
-    let mut export = Export::new(wire, MEMORY, "--reconnect-timeout 10ms");
+fn a_successor_waits_for_the_frozen_peer_of_its_predecessor(route: Route) {
+    let mut export = Export::new(route, MEMORY, "--reconnect-timeout 10ms");
     let mut vm = Vm::boot(&export);
     vm.write(0, &[1; 4096]);
     let holder = |export: &Export, act: fn(&Process)| {
-        act(if wire == Wire::Shm { &export.rig.servers.target } else { &export.rig.servers.relay })
+        act(if route.wire == Wire::Shm {
+            &export.rig.servers.target
+        } else {
+            &export.rig.servers.relay
+        })
     };
     holder(&export, Process::freeze);
     start_read(&mut vm);
@@ -68,13 +72,14 @@ fn a_successor_waits_for_the_frozen_peer_of_its_predecessor(wire: Wire) {
 
 crate::on_fabrics!(shm [a_request_waits_for_a_frozen_peer_that_has_its_memory, a_successor_waits_for_the_frozen_peer_of_its_predecessor]);
 crate::on_fabrics!(tcp [a_request_waits_for_a_frozen_peer_that_has_its_memory, a_successor_waits_for_the_frozen_peer_of_its_predecessor]);
+crate::on_fabrics!(shm_direct [a_request_waits_for_a_frozen_peer_that_has_its_memory, a_successor_waits_for_the_frozen_peer_of_its_predecessor]);
 crate::on_fabrics!(verbs[a_request_waits_for_a_frozen_peer_that_has_its_memory]);
 
 mod frozen_target {
     use super::*;
 
-    fn loses_its_access_to_the_relay(wire: Wire) {
-        let export = Export::new(wire, FILE, IMPATIENT);
+    fn loses_its_access(route: Route) {
+        let export = Export::new(route, FILE, IMPATIENT);
         let (mut vm, target) = (Vm::boot(&export), &export.rig.servers.target);
         vm.write(0, &[1; 4096]);
         target.freeze();
@@ -82,8 +87,10 @@ mod frozen_target {
         assert_nothing_lands_after_the_answer(&mut vm, || target.signal(Signal::CONT));
     }
 
-    crate::on_fabrics!(tcp[loses_its_access_to_the_relay]);
-    crate::on_fabrics!(verbs[loses_its_access_to_the_relay]);
+    crate::on_fabrics!(tcp[loses_its_access]);
+    crate::on_fabrics!(tcp_direct[loses_its_access]);
+    crate::on_fabrics!(verbs_direct[loses_its_access]);
+    crate::on_fabrics!(verbs[loses_its_access]);
 }
 
 /// A device-mapper device, which holds all I/O while it is suspended.

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use blkio::{Blkio, Blkioq, MemoryRegion, ReqFlags};
 use rustix::fs::MemfdFlags;
-use zcstore_harness::{PATIENCE, Wire};
+use zcstore_harness::{PATIENCE, Route, Wire};
 use zcstore_os::{Memory, MemoryFile};
 
 use crate::rig::{CAPACITY, FILE, MEMORY};
@@ -80,9 +80,9 @@ struct Transfer {
     _vectors: Vec<libc::iovec>,
 }
 
-fn scattered_sectors_match_a_model(wire: Wire) {
+fn scattered_sectors_match_a_model(route: Route) {
     for (seed, volume) in (0..).zip([MEMORY, FILE, &format!("{FILE} --block-size 512")]) {
-        let export = Export::new(wire, volume, "");
+        let export = Export::new(route, volume, "");
         let (mut client, mut rng) = (Client::connect(&export), fastrand::Rng::with_seed(seed));
         let (mut model, mut places) =
             (vec![0; DEPTH * STRIPE_BYTES], Vec::from_iter(0..MEMORY_BYTES / SECTOR));

@@ -8,7 +8,7 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals};
 use vhost::VhostUserMemoryRegionInfo;
 use vhost::vhost_user::VhostUserFrontend;
 use zcstore_harness::virtio::Ram;
-use zcstore_harness::{Wire, in_guest, noise, wait_for};
+use zcstore_harness::{Route, Wire, in_guest, noise, wait_for};
 
 use crate::load::Load;
 use crate::rig::{FILE, MEMORY};
@@ -16,8 +16,8 @@ use crate::vm::{DATA, Export, IO_ERROR, OK, RAM_BYTES, READ, Vm, WRITE};
 
 const MIB: u64 = 1 << 20;
 
-fn memory_of_every_kind_works_and_a_buffer_may_span_regions(wire: Wire) {
-    let export = Export::new(wire, FILE, "");
+fn memory_of_every_kind_works_and_a_buffer_may_span_regions(route: Route) {
+    let export = Export::new(route, FILE, "");
     let mut vm = Vm::boot(&export);
     let sealed = Ram::memfd(MemfdFlags::ALLOW_SEALING, MIB);
     fcntl_add_seals(&sealed, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL).unwrap();
@@ -38,8 +38,8 @@ fn memory_of_every_kind_works_and_a_buffer_may_span_regions(wire: Wire) {
     assert_eq!(export.counter("copied_requests"), 0);
 }
 
-fn memory_comes_and_goes_under_load(wire: Wire) {
-    let export = Export::new(wire, FILE, "");
+fn memory_comes_and_goes_under_load(route: Route) {
+    let export = Export::new(route, FILE, "");
     let (mut vm, mut load) = (Vm::boot(&export), Load::new(2));
     // More than a disk can have at a time.
     for round in 0..80 {
@@ -63,9 +63,9 @@ fn memory_comes_and_goes_under_load(wire: Wire) {
         (vm.queue.run(READ, 0, &[(new.start, 512)]) == IO_ERROR).then_some(())
     });
     let inode = format!(" {} ", new.file.metadata().unwrap().ino());
-    let programs = [&export.process, &export.rig.servers.relay, &export.rig.servers.target];
+    let programs = [vec![&export.process], export.rig.servers.servers()].concat();
     wait_for("every program to unmap it", || {
-        let maps = programs.map(|it| it.proc_file("maps")).concat();
+        let maps = String::from_iter(programs.iter().map(|program| program.proc_file("maps")));
         (!maps.lines().any(|it| it.contains(&inode) && it.contains("memfd:guest"))).then_some(())
     });
 }

@@ -3,20 +3,20 @@
 use std::os::unix::net::UnixStream;
 
 use rustix::process::Signal;
-use zcstore_harness::{Wire, wait_for};
+use zcstore_harness::{Route, Wire, wait_for};
 
 use crate::load::Load;
 use crate::rig::{FILE, MEMORY};
 use crate::vm::{DATA, Export, IO_ERROR, OK, READ, Vm, WRITE};
 
-fn a_load_notices_no_kill_of_any_program(wire: Wire) {
-    let mut export = Export::new(wire, FILE, "");
+fn a_load_notices_no_kill_of_any_program(route: Route) {
+    let mut export = Export::new(route, FILE, "");
     let (mut vm, mut load) = (Vm::boot(&export), Load::new(3));
     for round in 0..if zcstore_harness::is_guest() { 4 } else { 16 } {
         load.run(&mut vm, 40);
         match round % 4 {
-            0 => export.rig.restart_relay(),
-            1 => export.restart_target(),
+            0 if !route.is_direct => export.rig.restart_relay(),
+            0 | 1 => export.restart_target(),
             2 => {
                 export.replace(Signal::KILL);
                 vm.reconnect(&export);
@@ -51,9 +51,8 @@ fn assert_both_writes_land(vm: &mut Vm) {
 }
 
 /// The used index alone would have the successor skip the first write, and answer the third twice.
-#[test]
-fn a_successor_sends_exactly_the_requests_that_were_in_flight() {
-    let mut export = Export::new(Wire::Shm, FILE, "");
+fn a_successor_sends_exactly_the_requests_that_were_in_flight(route: Route) {
+    let mut export = Export::new(route, FILE, "");
     let mut vm = Vm::boot(&export);
     write_to_a_frozen_target(&export, &mut vm);
     export.replace(Signal::KILL);
@@ -65,10 +64,12 @@ fn a_successor_sends_exactly_the_requests_that_were_in_flight() {
 mod absent_target {
     use super::*;
 
-    fn a_queue_stops_at_once_and_keeps_its_requests_in_flight(wire: Wire) {
+    fn a_queue_stops_at_once_and_keeps_its_requests_in_flight(route: Route) {
         // No timeout comes to the rescue.
-        let mut export = Export::new(wire, FILE, "--io-timeout 1h");
-        export.rig.restart_relay_with("--control-timeout 1h");
+        let mut export = Export::new(route, FILE, "--io-timeout 1h --control-timeout 1h");
+        if !route.is_direct {
+            export.rig.restart_relay_with("--control-timeout 1h");
+        }
         let mut vm = Vm::boot(&export);
         write_to_a_frozen_target(&export, &mut vm);
         let stop = std::thread::spawn(move || (vm.stop(), vm));
@@ -81,6 +82,8 @@ mod absent_target {
     }
 
     crate::on_fabrics!(tcp[a_queue_stops_at_once_and_keeps_its_requests_in_flight]);
+    crate::on_fabrics!(tcp_direct[a_queue_stops_at_once_and_keeps_its_requests_in_flight]);
+    crate::on_fabrics!(verbs_direct[a_queue_stops_at_once_and_keeps_its_requests_in_flight]);
     crate::on_fabrics!(verbs[a_queue_stops_at_once_and_keeps_its_requests_in_flight]);
 }
 
@@ -117,9 +120,8 @@ fn a_second_guest_is_served_only_after_the_first_has_gone() {
     assert!(!export.has_state_file() && !export.socket().exists());
 }
 
-#[test]
-fn a_successor_keeps_the_claim_and_refuses_a_volume_that_has_been_taken_over() {
-    let mut export = Export::new(Wire::Shm, FILE, "");
+fn a_successor_keeps_the_claim_and_refuses_a_volume_that_has_been_taken_over(route: Route) {
+    let mut export = Export::new(route, FILE, "");
     let mut vm = Vm::boot(&export);
     vm.assert_works();
     // The guest has not come back to the first successor when that is stopped too.
@@ -138,9 +140,8 @@ fn a_successor_keeps_the_claim_and_refuses_a_volume_that_has_been_taken_over() {
     export.process.wait().exited(1).logged("cannot resume").logged(".state");
 }
 
-#[test]
-fn requests_fail_once_the_volume_has_been_replaced() {
-    let mut export = Export::new(Wire::Shm, MEMORY, "");
+fn requests_fail_once_the_volume_has_been_replaced(route: Route) {
+    let mut export = Export::new(route, MEMORY, "");
     let mut vm = Vm::boot(&export);
     vm.assert_works();
     export.restart_target();
@@ -158,3 +159,13 @@ fn a_successor_does_not_run_without_its_predecessors_state_file() {
     export.start_successor();
     export.process.wait().exited(1).logged("it is not a state file");
 }
+
+zcstore_harness::both_ways!(
+    Shm,
+    Shm,
+    [
+        a_successor_sends_exactly_the_requests_that_were_in_flight,
+        a_successor_keeps_the_claim_and_refuses_a_volume_that_has_been_taken_over,
+        requests_fail_once_the_volume_has_been_replaced,
+    ]
+);

@@ -8,7 +8,7 @@ pub use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_T_OUT as WRITE,
 };
 use zcstore_harness::virtio::{Frontend, Inflight, Queue, Ram};
-use zcstore_harness::{Process, Wire};
+use zcstore_harness::{Process, Route};
 
 use crate::rig::{Folder, Rig};
 
@@ -29,12 +29,14 @@ pub struct Export {
 }
 
 impl Export {
-    pub fn new(wire: Wire, volume: &str, flags: &str) -> Self {
+    pub fn new(route: impl Into<Route>, volume: &str, flags: &str) -> Self {
+        let route = route.into();
+        let wire = route.wire;
         let [target, client] = wire
             .target_and_client_devices()
             .map_or([wire.flags(), String::new()], |it| it.map(|it| format!("-d {it}")));
         let (volume, folder) = (format!("{volume} {target}"), Folder::under("/tmp"));
-        let rig = Rig::with(wire, Folder::new(), &volume);
+        let rig = Rig::with(route, Folder::new(), &volume);
         // An emulated guest is slow, so only a test that asks for a timeout meets one.
         let timeout = if flags.contains("--io-timeout") { "" } else { "--io-timeout 60s" };
         let flags = format!(

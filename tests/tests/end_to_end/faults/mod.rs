@@ -7,7 +7,7 @@ use std::thread;
 
 use rustix::process::Signal;
 use zcstore_client::{Connection, Error, Peer};
-use zcstore_harness::{BlockingIo, Deployment, Holdings, PATIENCE, Wire};
+use zcstore_harness::{BlockingIo, Holdings, PATIENCE, Process, Route, Wire};
 
 use self::rig::{Bystander, Disruption, NEVER, Rig, SHORT, Timeouts, each_case};
 use self::traffic::{BLOCK, DEPTH, Kind, MIXED, Traffic};
@@ -16,18 +16,26 @@ use crate::lifecycle::load;
 /// Keeps a benchmark off the bystander's block.
 const BELOW_THE_BYSTANDER: &str = "--size 1M";
 
-pub fn a_lost_target_fails_each_request_once(wire: Wire) {
-    each_case(wire, Disruption::BOTH, |disruption| {
-        let mut rig = Rig::new(wire, Timeouts::NONE);
-        let before = Holdings::at_rest(&rig.servers.relay, wire);
+fn exists(server: Peer, route: Route) -> bool {
+    server == Peer::Target || !route.is_direct
+}
+
+pub fn a_lost_target_fails_each_request_once(route: Route) {
+    each_case(route.wire, Disruption::BOTH, |disruption| {
+        let mut rig = Rig::new(route, Timeouts::NONE);
+        let before = rig.servers.relay.process().map(|relay| Holdings::at_rest(relay, route.wire));
         let mut traffic = Traffic::under_way(&rig.connect(disruption.timeout()));
         rig.strike(Peer::Target, disruption);
         traffic.fails_naming(Peer::Target, MIXED);
-        rig.servers.relay.comes_to_rest();
+        if let Some(relay) = rig.servers.relay.process() {
+            relay.comes_to_rest();
+        }
 
         rig.revive(Peer::Target, disruption);
         Traffic::new(&rig.servers.connect()).runs_at_full_depth();
-        before.are_regained_by(&rig.servers.relay);
+        if let Some(before) = before {
+            before.are_regained_by(&rig.servers.relay);
+        }
         traffic.stays_quiet();
     });
 }
@@ -52,10 +60,11 @@ pub fn a_lost_relay_fails_each_request_once(wire: Wire) {
     });
 }
 
-pub fn a_killed_initiator_leaves_nothing_behind(wire: Wire) {
-    let Rig { servers, .. } = Rig::new(wire, Timeouts::NONE);
+pub fn a_killed_initiator_leaves_nothing_behind(route: Route) {
+    let Rig { servers, .. } = Rig::new(route, Timeouts::NONE);
     let mut bystander = Bystander::new(servers.connect());
-    let before = [&servers.relay, &servers.target].map(|it| (Holdings::at_rest(it, wire), it));
+    let measure = |server| (Holdings::at_rest(server, route.wire), server);
+    let before = Vec::from_iter(servers.servers().into_iter().map(measure));
     let initiator = load(&servers, BELOW_THE_BYSTANDER);
     before.iter().for_each(|(holdings, server)| holdings.are_exceeded_by(server));
 
@@ -69,8 +78,8 @@ pub fn a_killed_initiator_leaves_nothing_behind(wire: Wire) {
 }
 
 /// Nobody waits for an initiator, so it keeps its connection, and blames no one when it thaws.
-pub fn a_frozen_initiator_holds_nobody_up(wire: Wire) {
-    let Rig { servers, .. } = Rig::new(wire, Timeouts::NONE);
+pub fn a_frozen_initiator_holds_nobody_up(route: Route) {
+    let Rig { servers, .. } = Rig::new(route, Timeouts::NONE);
     let mut bystander = Bystander::new(servers.connect());
     let flags = format!("{BELOW_THE_BYSTANDER} --io-timeout {SHORT:?}");
     let mut initiator = load(&servers, &flags);
@@ -78,23 +87,23 @@ pub fn a_frozen_initiator_holds_nobody_up(wire: Wire) {
     thread::sleep(SHORT);
     Bystander::new(servers.connect());
     bystander.is_served();
-    servers.relay.comes_to_rest();
-    servers.target.comes_to_rest();
+    servers.servers().into_iter().for_each(Process::comes_to_rest);
 
     initiator.signal(Signal::CONT);
     initiator.signal(Signal::INT);
     assert_eq!(initiator.wait().exited(0).json()["errors"], 0);
 }
 
-pub fn the_benchmark_names_the_server_that_it_lost(wire: Wire) {
+pub fn the_benchmark_names_the_server_that_it_lost(route: Route) {
     let cases = [
         (Peer::Relay, Disruption::Kill, "the relay closed the connection or died"),
         (Peer::Relay, Disruption::Freeze, "the relay fell silent"),
         (Peer::Target, Disruption::Kill, ": the target "),
         (Peer::Target, Disruption::Freeze, "the target fell silent"),
     ];
-    each_case(wire, cases, |(victim, disruption, message)| {
-        let mut rig = Rig::new(wire, Timeouts::NONE);
+    let cases = cases.into_iter().filter(|&(victim, ..)| exists(victim, route));
+    each_case(route.wire, cases, |(victim, disruption, message)| {
+        let mut rig = Rig::new(route, Timeouts::NONE);
         let mut initiator = load(&rig.servers, &format!("--io-timeout {:?}", disruption.timeout()));
         rig.strike(victim, disruption);
         initiator.wait().exited(1).logged(message);
@@ -139,9 +148,9 @@ pub fn a_lost_server_fails_each_step_of_set_up_and_teardown(wire: Wire) {
     });
 }
 
-pub fn an_idle_connection_outlives_many_timeouts(wire: Wire) {
+pub fn an_idle_connection_outlives_many_timeouts(route: Route) {
     let timeout = SHORT / 2;
-    let rig = Rig::new(wire, Timeouts { relay: timeout, target: timeout });
+    let rig = Rig::new(route, Timeouts { relay: timeout, target: timeout });
     let mut bystander = Bystander::new(rig.connect(timeout));
     thread::sleep(4 * timeout);
     bystander.is_served();
@@ -170,22 +179,22 @@ fn new_data_survives(connection: Connection, meanwhile: impl FnOnce()) {
     assert!(disk.read(0, new.len()).unwrap() == new, "an old write landed over a newer one");
 }
 
-pub fn a_thawed_server_lands_no_old_write_over_a_new_one(wire: Wire) {
+pub fn a_thawed_server_lands_no_old_write_over_a_new_one(route: Route) {
     // In the last case the relay gives up the control link too, and the next link is the fence.
     let cases = [(Peer::Relay, NEVER), (Peer::Target, NEVER), (Peer::Target, SHORT)];
-    each_case(wire, cases, |(victim, relay)| {
-        let mut rig = Rig::new(wire, Timeouts { relay, ..Timeouts::NONE });
+    let cases = cases.into_iter().filter(|&(victim, _)| exists(victim, route));
+    each_case(route.wire, cases, |(victim, relay)| {
+        let mut rig = Rig::new(route, Timeouts { relay, ..Timeouts::NONE });
         let mut old = Traffic::new(&rig.connect(if relay == NEVER { SHORT } else { NEVER }));
         rig.strike(victim, Disruption::Freeze);
         old.fails_naming(victim, &[Kind::Write]);
 
         // The new connection is asked for at once, to race whatever the server does on waking.
-        let options = Deployment::options(&rig.servers.channel);
+        let options = rig.servers.relay.client_options();
         let new = thread::spawn(move || Connection::open(&options).unwrap());
         rig.revive(victim, Disruption::Freeze);
         new_data_survives(new.join().unwrap(), || {
-            rig.servers.relay.comes_to_rest();
-            rig.servers.target.comes_to_rest();
+            rig.servers.servers().into_iter().for_each(Process::comes_to_rest);
         });
     });
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 use zcstore_client::{Connection, Error, Options, Peer};
 use zcstore_harness::{
-    BlockingIo, Deployment, Process, RelayRole, Wire, private_host, unique_channel,
+    BlockingIo, Deployment, Process, RelayRole, Route, Wire, private_host, unique_channel,
 };
 
 use super::traffic::BLOCK;
@@ -63,7 +63,7 @@ pub fn each_case<T: Debug + Send>(
     });
 }
 
-/// The servers' `--control-timeout`s.
+/// The servers' `--control-timeout`s. A direct client of the library has the relay's.
 #[derive(Clone, Copy)]
 pub struct Timeouts {
     pub relay: Duration,
@@ -81,17 +81,24 @@ pub struct Rig {
 }
 
 impl Rig {
-    pub fn new(wire: Wire, timeouts: Timeouts) -> Self {
+    pub fn new(route: impl Into<Route>, timeouts: Timeouts) -> Self {
+        let Route { wire, is_direct } = route.into();
         let any_port = format!("{}:0", private_host());
         let (target, address) = start_target(&any_port, wire, timeouts.target);
         let channel = unique_channel();
-        let relay = start_relay(&address, &channel, wire, timeouts.relay);
+        let relay = match is_direct {
+            true => RelayRole::direct(&[&address], &wire.flags()),
+            false => start_relay(&address, &channel, wire, timeouts.relay),
+        };
         Self { servers: Deployment { relay, target, address, channel }, wire, timeouts }
     }
 
     /// A connection whose options have been changed from the patient ones.
     pub fn open(&self, change: impl FnOnce(&mut Options)) -> Result<Connection, Error> {
-        let mut options = Deployment::options(&self.servers.channel);
+        let mut options = self.servers.relay.client_options();
+        if options.direct.is_some() {
+            options.control_timeout = self.timeouts.relay.min(options.control_timeout);
+        }
         change(&mut options);
         Connection::open(&options)
     }

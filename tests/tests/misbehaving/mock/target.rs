@@ -80,14 +80,58 @@ impl Target {
     /// The same with its `Open` answered, and the connection's socket on `shm`.
     pub fn opened(&self) -> (ConnectionId, Initiator, Option<Packets>) {
         let (id, initiator) = self.opening();
+        let socket = self.answer_open(id);
+        initiator.assert_opened();
+        (id, initiator, socket)
+    }
+
+    fn answer_open(&self, id: ConnectionId) -> Option<Packets> {
         let invitation = Blob(host::random::<32>().unwrap().into());
         let (name, token) = Packets::invited_by(&invitation);
         let listener = PacketListener::bind(name).unwrap();
         self.answer(id, greetings::opened_on_link(Self::GEOMETRY, invitation.clone()));
-        initiator.assert_opened();
-        let socket = listener.accept().unwrap().map(Packets);
-        socket.iter().for_each(|socket| assert_eq!(socket.packet().0, token));
-        (id, initiator, socket)
+        (self.wire == Wire::Shm).then(|| {
+            let socket = Packets(wait_for("the relay", || listener.accept().unwrap()));
+            assert_eq!(socket.packet().0, token);
+            socket
+        })
+    }
+
+    fn answer_lend(&self, id: ConnectionId, socket: Option<&Packets>) {
+        assert!(matches!(self.next_call(), (_, Call::Lend { .. })));
+        drop(socket.map(Packets::packet));
+        self.answer(id, Answer::Lent);
+    }
+
+    /// Answers the `OpenQueue` that has reached us, and then the queue's first probe.
+    fn answer_open_queue(
+        &self,
+        id: ConnectionId,
+        socket: Option<&Packets>,
+        meanwhile: impl FnOnce(),
+    ) -> Queue<Reply, Request> {
+        self.answer(id, Answer::QueueOpened { address: Blob(TOKEN.into()) });
+        meanwhile();
+        let mut queue = match socket {
+            Some(socket) => Queue::Shm(Rings::accept(depth(), socket.packet().1)),
+            None => {
+                let stream = accept(&self.listener);
+                assert_eq!(stream.read(TOKEN.len()), TOKEN);
+                Queue::Tcp(stream)
+            }
+        };
+        assert_eq!(queue.receive(), Request::probe());
+        queue.send(Reply::new(Tag::PROBE, Status::OK));
+        queue
+    }
+
+    /// Our ends of a direct client that connects, lends a region and opens a queue.
+    pub fn serve_direct(&self) -> (Queue<Reply, Request>, Option<Packets>) {
+        let id = self.next_open();
+        let socket = self.answer_open(id);
+        self.answer_lend(id, socket.as_ref());
+        assert!(matches!(self.next_call(), (_, Call::OpenQueue { .. })));
+        (self.answer_open_queue(id, socket.as_ref(), || ()), socket)
     }
 
     /// Has the initiator ask for a queue, and waits until that has reached us.
@@ -101,28 +145,14 @@ impl Target {
     /// A connection with a region and a queue.
     pub fn serve(&self) -> Served {
         let (id, initiator, socket) = self.opened();
-        let descriptors = || socket.as_ref().map(|socket| socket.packet().1);
-
         let region = Lent::new();
         initiator.ask_to_lend(&[&region.file], Lent::BYTES as u64);
-        assert!(matches!(self.next_call(), (_, Call::Lend { .. })));
-        drop(descriptors());
-        self.answer(id, Answer::Lent);
+        self.answer_lend(id, socket.as_ref());
         assert_eq!(initiator.answer(), channel::Answer::Lent);
 
         let at_initiator = self.opening_queue(&initiator);
-        self.answer(id, Answer::QueueOpened { address: Blob(TOKEN.into()) });
-        initiator.assert_queue_opened();
-        let mut at_target = match descriptors() {
-            Some(descriptors) => Queue::Shm(Rings::accept(depth(), descriptors)),
-            None => {
-                let stream = accept(&self.listener);
-                assert_eq!(stream.read(TOKEN.len()), TOKEN);
-                Queue::Tcp(stream)
-            }
-        };
-        assert_eq!(at_target.receive(), Request::probe());
-        at_target.send(Reply::new(Tag::PROBE, Status::OK));
+        let at_target =
+            self.answer_open_queue(id, socket.as_ref(), || initiator.assert_queue_opened());
         Served { id, initiator, region, at_initiator, at_target, _socket: socket }
     }
 

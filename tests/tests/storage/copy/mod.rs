@@ -10,7 +10,7 @@ use std::process::Stdio;
 use std::thread;
 
 use rustix::process::Signal;
-use zcstore_harness::{Ended, Process, noise, on_a_terminal};
+use zcstore_harness::{Ended, Process, Route, noise, on_a_terminal};
 
 use crate::rig::{CAPACITY, FILE, MEMORY, MIB, Rig};
 
@@ -53,9 +53,8 @@ fn any_length_goes_in_and_comes_out_and_its_neighbours_are_kept() {
     }
 }
 
-#[test]
-fn pipes_go_in_and_come_out() {
-    let (rig, data) = (Rig::new(MEMORY), noise(1, 5 * MIB + 1));
+fn pipes_go_in_and_come_out(route: Route) {
+    let (rig, data) = (Rig::on(route, MEMORY), noise(1, 5 * MIB + 1));
     let offset = CAPACITY - data.len();
     put_from_pipe(&rig, &format!("--offset {offset}"), &data)
         .exited(0)
@@ -64,9 +63,8 @@ fn pipes_go_in_and_come_out() {
     assert!(got.status.success() && got.stdout == data);
 }
 
-#[test]
-fn both_go_on_through_a_restart_and_put_gives_up_after_the_reconnect_timeout() {
-    let (mut rig, data) = (Rig::new(FILE), noise(1, CAPACITY));
+fn both_go_on_through_a_restart_and_put_gives_up_after_the_reconnect_timeout(route: Route) {
+    let (mut rig, data) = (Rig::on(route, FILE), noise(1, CAPACITY));
     let (first, rest) = data.split_at(3 * MIB);
     let (mut put, mut writer) = unfinished_put(&rig, "", first);
     rig.restart_target(FILE);
@@ -77,12 +75,12 @@ fn both_go_on_through_a_restart_and_put_gives_up_after_the_reconnect_timeout() {
     let mut get = rig.tool("get -").stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     let (mut output, mut found) = (get.stdout.take().unwrap(), vec![0]);
     output.read_exact(&mut found).unwrap();
-    rig.restart_relay();
+    rig.restart_nearest(FILE);
     output.read_to_end(&mut found).unwrap();
     assert!(get.wait().unwrap().success() && found == data);
 
     let (mut put, writer) = unfinished_put(&rig, "--reconnect-timeout 10ms", first);
-    rig.servers.relay.signal(Signal::KILL);
+    rig.servers.servers()[0].signal(Signal::KILL);
     put.logs("holding requests");
     drop(writer);
     put.wait().exited(1).logged("no connection after 10ms");
@@ -96,9 +94,8 @@ pub fn unfinished_put(rig: &Rig, flags: &str, first: &[u8]) -> (Process, io::Pip
     (put, writer)
 }
 
-#[test]
-fn a_put_keeps_other_writers_out_until_it_ends_or_dies() {
-    let (rig, data) = (Rig::new(FILE), noise(1, MIB));
+fn a_put_keeps_other_writers_out_until_it_ends_or_dies(route: Route) {
+    let (rig, data) = (Rig::on(route, FILE), noise(1, MIB));
     rig.folder.write("other", &[7; 4096]);
     let (mut put, writer) = unfinished_put(&rig, "", &data);
     for rival in ["put other", "put other --shared", "nbd --socket rival --shared"] {
@@ -226,3 +223,13 @@ fn the_progress_bar_shows_on_a_terminal_only() {
         assert!(on_a_terminal(rig.tool(flags)).contains(" of 8.00 MiB"), "{flags}");
     }
 }
+
+zcstore_harness::both_ways!(
+    Shm,
+    Tcp,
+    [
+        pipes_go_in_and_come_out,
+        both_go_on_through_a_restart_and_put_gives_up_after_the_reconnect_timeout,
+        a_put_keeps_other_writers_out_until_it_ends_or_dies,
+    ]
+);

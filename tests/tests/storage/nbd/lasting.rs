@@ -59,7 +59,7 @@ fn an_export_that_stops_without_its_target_says_that_its_claim_stays() {
     restart_servers(&mut rig);
     put(&rig).exited(1).logged("claimed");
 
-    export.process = Export::start(&export.folder, &rig.servers.channel, "");
+    export.process = Export::start(&export.folder, rig.servers.relay.client_flags(), "");
     export.process.prints("ready");
     export.process.stop().exited(0);
     put(&rig).exited(0);
@@ -80,7 +80,7 @@ fn a_killed_exports_claim_goes_when_an_operator_or_its_successor_releases_it() {
     put(&rig).exited(0);
 
     let mut export = killed();
-    export.process = Export::start(&export.folder, &rig.servers.channel, "--read-only");
+    export.process = Export::start(&export.folder, rig.servers.relay.client_flags(), "--read-only");
     export.process.prints("ready");
     put(&rig).exited(0);
 }

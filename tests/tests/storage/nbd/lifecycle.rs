@@ -139,7 +139,7 @@ fn a_killed_export_is_replaced_at_once() {
     for round in 0..10 {
         export.client().write(round, b"x");
         export.process.signal(Signal::KILL);
-        let next = Export::start(&export.folder, &rig.servers.channel, "");
+        let next = Export::start(&export.folder, rig.servers.relay.client_flags(), "");
         next.prints("ready");
         export.process = next;
     }
@@ -149,8 +149,9 @@ fn a_killed_export_is_replaced_at_once() {
 #[test]
 fn a_live_socket_and_a_file_are_left_alone() {
     let rig = Rig::new(MEMORY);
-    let refusal =
-        |folder| Export::start(folder, &rig.servers.channel, "--read-only").wait().exited(1);
+    let refusal = |folder| {
+        Export::start(folder, rig.servers.relay.client_flags(), "--read-only").wait().exited(1)
+    };
     let (export, folder) = (Export::new(&rig, ""), Folder::new());
     refusal(&export.folder).logged("is in use");
     assert_eq!(export.client().read(0, 1), Ok(vec![0]));

@@ -31,20 +31,25 @@ struct Export {
 
 impl Export {
     fn new(rig: &Rig, flags: &str) -> Self {
-        Self::on(&rig.servers.channel, flags)
+        Self::by(rig.servers.relay.client_flags(), flags)
     }
 
     fn on(channel: &str, flags: &str) -> Self {
+        Self::by(&format!("--command-channel-name {channel}"), flags)
+    }
+
+    /// `way` are the flags that say how to reach the target.
+    fn by(way: &str, flags: &str) -> Self {
         // The path of a socket must be short.
         let folder = Folder::under(std::env::temp_dir());
-        let process = Self::start(&folder, channel, flags);
+        let process = Self::start(&folder, way, flags);
         process.prints("ready");
         Self { process, folder }
     }
 
     /// One that may not be ready yet.
-    fn start(folder: &Folder, channel: &str, flags: &str) -> Process {
-        let flags = format!("nbd --socket socket --command-channel-name {channel} {flags}");
+    fn start(folder: &Folder, way: &str, flags: &str) -> Process {
+        let flags = format!("nbd --socket socket {way} {flags}");
         Process::spawn(&mut folder.command("zcstore", &flags))
     }
 

@@ -1,7 +1,7 @@
 //! An export whose relay or target is lost.
 
 use rustix::process::Signal;
-use zcstore_harness::{Wire, suite, wait_for};
+use zcstore_harness::{Route, Wire, suite, wait_for};
 
 use super::Export;
 use super::client::{Client, EIO, FLUSH, OPT_GO, READ, Request};
@@ -10,8 +10,8 @@ use crate::rig::{CAPACITY, FILE, Folder, MEMORY, Rig};
 
 const HOLDING: &str = "holding requests";
 
-fn a_load_on_a_file_notices_no_kill(wire: Wire) {
-    let mut rig = Rig::with(wire, Folder::new(), FILE);
+fn a_load_on_a_file_notices_no_kill(route: Route) {
+    let mut rig = Rig::with(route, Folder::new(), FILE);
     let export = Export::new(&rig, "");
     let load = Load::start(&rig, &export);
     for round in 0..9 {
@@ -20,7 +20,7 @@ fn a_load_on_a_file_notices_no_kill(wire: Wire) {
             rig.restart_target(FILE);
         }
         if round % 3 != 1 {
-            rig.restart_relay();
+            rig.restart_nearest(FILE);
         }
     }
     load.advance(2);
@@ -51,6 +51,8 @@ suite!(
     [],
     [a_load_on_a_file_notices_no_kill, a_load_on_memory_notices_no_kill_of_the_relay]
 );
+suite!(shm_direct, Wire::Shm.direct(), [], [a_load_on_a_file_notices_no_kill]);
+suite!(tcp_direct, Wire::Tcp.direct(), [], [a_load_on_a_file_notices_no_kill]);
 
 #[track_caller]
 fn assert_all_fail(client: &Client) {
@@ -60,8 +62,8 @@ fn assert_all_fail(client: &Client) {
 }
 
 /// After `upset`, old and new clients get only errors, and the volume is left alone.
-fn gives_up(volume: &str, why: &str, upset: impl FnOnce(&mut Rig)) {
-    let mut rig = Rig::new(volume);
+fn gives_up(route: Route, volume: &str, why: &str, upset: impl FnOnce(&mut Rig)) {
+    let mut rig = Rig::on(route, volume);
     let mut export = Export::new(&rig, "--io-timeout 1h");
     let client = export.client();
     client.write(0, b"ours");
@@ -79,21 +81,21 @@ fn gives_up(volume: &str, why: &str, upset: impl FnOnce(&mut Rig)) {
     export.process.wait().exited(1).logged("the volume was given up");
 }
 
-#[test]
-fn restarted_memory_gives_errors_and_never_zeros() {
-    gives_up(MEMORY, "started empty", |rig| rig.restart_target(MEMORY));
+fn restarted_memory_gives_errors_and_never_zeros(route: Route) {
+    gives_up(route, MEMORY, "started empty", |rig| rig.restart_target(MEMORY));
 }
 
-#[test]
-fn another_file_gives_errors() {
-    gives_up(FILE, "another volume", |rig| rig.restart_target(&FILE.replace("disk", "other")));
+fn another_file_gives_errors(route: Route) {
+    gives_up(route, FILE, "another volume", |rig| {
+        rig.restart_target(&FILE.replace("disk", "other"))
+    });
 }
 
-#[test]
-fn another_writer_gives_errors() {
-    let restarts: [fn(&mut Rig); 2] = [Rig::restart_relay, |rig| rig.restart_target(FILE)];
+fn another_writer_gives_errors(route: Route) {
+    let restarts: [fn(&mut Rig); 2] =
+        [|rig| rig.restart_nearest(FILE), |rig| rig.restart_target(FILE)];
     for restart in restarts {
-        gives_up(FILE, "another writer", |rig| {
+        gives_up(route, FILE, "another writer", |rig| {
             restart(rig);
             rig.folder.write("theirs", b"theirs");
             rig.run("put theirs --take-over").exited(0);
@@ -101,9 +103,8 @@ fn another_writer_gives_errors() {
     }
 }
 
-#[test]
-fn it_goes_on_with_other_blocks_or_a_grown_file_whose_size_a_new_client_sees() {
-    let mut rig = Rig::new(FILE);
+fn it_goes_on_with_other_blocks_or_a_grown_file_whose_size_a_new_client_sees(route: Route) {
+    let mut rig = Rig::on(route, FILE);
     let export = Export::new(&rig, "");
     let client = export.client();
     client.write(0, b"kept");
@@ -121,14 +122,13 @@ fn it_goes_on_with_other_blocks_or_a_grown_file_whose_size_a_new_client_sees() {
     assert!(rig.folder.read("disk.img").ends_with(b"end"));
 }
 
-#[test]
-fn the_memory_of_lost_connections_is_freed() {
-    let mut rig = Rig::new(MEMORY);
+fn the_memory_of_lost_connections_is_freed(route: Route) {
+    let mut rig = Rig::on(route, FILE);
     let export = Export::new(&rig, "");
     let regions = || export.process.proc_file("maps").matches("zcstore-region").count();
     let (client, before) = (export.client(), regions());
     for _ in 0..3 {
-        rig.restart_relay();
+        rig.restart_nearest(FILE);
         client.write(0, b"again");
     }
     wait_for("the old regions to go", || (regions() == before).then_some(()));
@@ -146,9 +146,8 @@ fn a_shared_export_goes_on_after_another_writer() {
     assert_eq!(export.client().read(0, 4096).unwrap(), [7; 4096]);
 }
 
-#[test]
-fn after_the_reconnect_timeout_requests_fail_until_the_target_is_back() {
-    let mut rig = Rig::new(FILE);
+fn after_the_reconnect_timeout_requests_fail_until_the_target_is_back(route: Route) {
+    let mut rig = Rig::on(route, FILE);
     let export = Export::new(&rig, "--reconnect-timeout 300ms");
     let client = export.client();
     client.write(0, b"kept");
@@ -163,9 +162,8 @@ fn after_the_reconnect_timeout_requests_fail_until_the_target_is_back() {
     assert_eq!(wait_for("the export to resume", || client.read(0, 4).ok()), b"kept");
 }
 
-#[test]
-fn an_export_that_holds_requests_sleeps_and_admits_clients() {
-    let mut rig = Rig::new(FILE);
+fn an_export_that_holds_requests_sleeps_and_admits_clients(route: Route) {
+    let mut rig = Rig::on(route, FILE);
     let export = Export::new(&rig, "");
     rig.servers.target.signal(Signal::KILL);
     export.process.logs(HOLDING);
@@ -178,9 +176,8 @@ fn an_export_that_holds_requests_sleeps_and_admits_clients() {
     assert_eq!(&rig.folder.read("disk.img")[..6], b"\0held\0");
 }
 
-#[test]
-fn the_held_write_of_a_client_that_has_died_never_lands() {
-    let mut rig = Rig::new(FILE);
+fn the_held_write_of_a_client_that_has_died_never_lands(route: Route) {
+    let mut rig = Rig::on(route, FILE);
     let export = Export::new(&rig, "");
     rig.servers.target.signal(Signal::KILL);
     export.process.logs(HOLDING);
@@ -207,9 +204,8 @@ fn nor_do_those_of_a_client_that_dies_at_its_limit_of_requests() {
     assert_eq!(successor.read(0, 2), Ok(vec![2, 0]));
 }
 
-#[test]
-fn a_write_that_was_in_flight_is_not_reissued_for_a_client_that_has_died() {
-    let mut rig = Rig::new(FILE);
+fn a_write_that_was_in_flight_is_not_reissued_for_a_client_that_has_died(route: Route) {
+    let mut rig = Rig::on(route, FILE);
     let export = Export::new(&rig, "--io-timeout 1h");
     rig.servers.target.freeze();
     let client = export.client();
@@ -222,3 +218,19 @@ fn a_write_that_was_in_flight_is_not_reissued_for_a_client_that_has_died() {
     successor.write(0, &[2]);
     assert_eq!(successor.read(0, 2), Ok(vec![2, 0]));
 }
+
+zcstore_harness::both_ways!(
+    Shm,
+    Tcp,
+    [
+        restarted_memory_gives_errors_and_never_zeros,
+        another_file_gives_errors,
+        another_writer_gives_errors,
+        it_goes_on_with_other_blocks_or_a_grown_file_whose_size_a_new_client_sees,
+        the_memory_of_lost_connections_is_freed,
+        after_the_reconnect_timeout_requests_fail_until_the_target_is_back,
+        an_export_that_holds_requests_sleeps_and_admits_clients,
+        the_held_write_of_a_client_that_has_died_never_lands,
+        a_write_that_was_in_flight_is_not_reissued_for_a_client_that_has_died,
+    ]
+);

@@ -1,7 +1,7 @@
 //! A client that reconnects to a restarted export gets the volume as it left it, or none.
 
 use rustix::process::Signal;
-use zcstore_harness::{Process, Wire};
+use zcstore_harness::{Process, Route, Wire};
 
 use super::Export;
 use super::client::{EIO, Request};
@@ -23,7 +23,7 @@ fn cut_off(rig: &Rig, flags: &str, signal: Signal) -> Export {
 impl Export {
     /// Starts the next, which may not be ready yet.
     fn succeed(&mut self, rig: &Rig, flags: &str) -> &mut Process {
-        self.process = Self::start(&self.folder, &rig.servers.channel, flags);
+        self.process = Self::start(&self.folder, rig.servers.relay.client_flags(), flags);
         &mut self.process
     }
 
@@ -42,10 +42,9 @@ fn replace_target(rig: &mut Rig, volume: &str) {
     rig.contents();
 }
 
-#[test]
-fn the_same_volume_is_served_again_and_let_go_once_the_client_has_left() {
+fn the_same_volume_is_served_again_and_let_go_once_the_client_has_left(route: Route) {
     for (signal, flags) in ENDS.into_iter().flat_map(|end| [(end, ""), (end, "--shared")]) {
-        let mut rig = Rig::new(FILE);
+        let mut rig = Rig::on(route, FILE);
         let mut export = cut_off(&rig, flags, signal);
         replace_target(&mut rig, FILE);
         export.succeed(&rig, flags).prints("ready");
@@ -71,11 +70,10 @@ fn another_volume_is_refused() {
     }
 }
 
-#[test]
-fn a_volume_that_has_had_another_writer_is_refused() {
+fn a_volume_that_has_had_another_writer_is_refused(route: Route) {
     // A clean stop releases the claim.
     for (signal, put) in ENDS.into_iter().zip(["put theirs --take-over", "put theirs"]) {
-        let rig = Rig::new(FILE);
+        let rig = Rig::on(route, FILE);
         let mut export = cut_off(&rig, "", signal);
         rig.folder.write("theirs", b"theirs");
         rig.run(put).exited(0);
@@ -177,3 +175,12 @@ fn as_root_a_volume_that_has_lost_unflushed_writes_is_refused() {
     rig.contents();
     export.assert_needs_flag(&rig, "", "had not been flushed");
 }
+
+zcstore_harness::both_ways!(
+    Shm,
+    Tcp,
+    [
+        the_same_volume_is_served_again_and_let_go_once_the_client_has_left,
+        a_volume_that_has_had_another_writer_is_refused,
+    ]
+);

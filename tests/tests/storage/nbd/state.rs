@@ -13,7 +13,7 @@ const AFRESH: &str = "starting as a new client";
 
 fn restart(export: &mut Export, rig: &Rig, flags: &str) {
     export.process.signal(Signal::KILL);
-    let next = Export::start(&export.folder, &rig.servers.channel, flags);
+    let next = Export::start(&export.folder, rig.servers.relay.client_flags(), flags);
     next.prints("ready");
     export.process = next;
 }
@@ -32,7 +32,7 @@ fn a_successor_knows_what_was_unflushed_and_a_clean_stop_removes_the_file() {
         export.process.wait().exited(1).logged("not been flushed");
 
         rig.restart_relay();
-        export.process = Export::start(&export.folder, &rig.servers.channel, flags);
+        export.process = Export::start(&export.folder, rig.servers.relay.client_flags(), flags);
         export.process.prints("ready");
         assert!(export.folder.path(name).exists());
         export.process.signal(Signal::TERM);
@@ -95,7 +95,7 @@ fn as_root_an_export_outlives_a_full_disk_under_its_state_file_and_its_successor
             rig.restart_target_under(REBOOTED, FILE);
             rig.contents();
         }
-        let mut next = Export::start(&export.folder, &rig.servers.channel, &flags);
+        let mut next = Export::start(&export.folder, rig.servers.relay.client_flags(), &flags);
         next.logs("could not be written while it was last in use");
         if has_lost_writes {
             next.wait().exited(1).logged("had not been flushed");
@@ -200,7 +200,7 @@ fn a_frozen_export_can_be_taken_over_and_then_changes_nothing() {
 fn a_take_over_that_cannot_succeed_leaves_the_writer_alone() {
     let rig = Rig::new(MEMORY);
     let export = Export::new(&rig, "");
-    Export::start(&export.folder, &rig.servers.channel, "--take-over")
+    Export::start(&export.folder, rig.servers.relay.client_flags(), "--take-over")
         .wait()
         .exited(1)
         .logged("is in use");
