@@ -48,7 +48,10 @@ pub fn noise(seed: u64, length: usize) -> Vec<u8> {
 
 /// A temporary folder, whose files have the same modes whatever umask the tests were started with.
 pub fn tempdir() -> io::Result<TempDir> {
-    tempdir_in(std::env::temp_dir())
+    let usual = std::env::temp_dir();
+    // A target refuses to keep a volume in memory unless it is told to.
+    let is_volatile = zcstore_os::disk::is_in_memory(&rustix::fs::statfs(&usual)?);
+    tempdir_in(if is_volatile { "/var/tmp".into() } else { usual })
 }
 
 /// The same under `parent`.

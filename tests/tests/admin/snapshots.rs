@@ -74,7 +74,7 @@ fn a_file_system_without_reflinks_is_told_of_those_that_have_them() {
     let (site, memory) =
         (crate::site::Site::new(""), zcstore_harness::tempdir_in("/dev/shm").unwrap());
     let flags = format!(
-        "--backing-file {}/disk.img --capacity 1M --admin-socket {}",
+        "--backing-file {}/disk.img --capacity 1M --volatile --admin-socket {}",
         memory.path().display(),
         site.path("admin")
     );

@@ -97,10 +97,10 @@ fn it_holds_up_no_close(route: Route) {
 fn it_holds_up_no_shutdown_of_the_target(route: Route) {
     let mut rig = Rig::new(route);
     rig.use_other_queue();
-    rig.servers.target.stop().exited(0);
-    // The target had taken them all, so it has finished them all.
-    let completions = complete(&mut rig.unpolled);
-    assert_eq!(completions.iter().filter(|done| done.result.is_ok()).count(), 2 * WRITES);
+    let stats = rig.servers.target.stop().exited(0).stdout;
+    // It had taken them all, so it has finished them all.
+    let counts = stats.lines().filter_map(|line| line.strip_prefix("| Operation count: "));
+    assert_eq!(counts.map(|count| count.parse::<usize>().unwrap()).sum::<usize>(), 2 * WRITES + 1);
 }
 
 macro_rules! unpolled {

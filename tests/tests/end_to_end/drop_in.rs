@@ -167,6 +167,18 @@ fn a_3_3_run_is_a_million_operations_and_keeps_its_layout() {
 }
 
 #[test]
+fn a_check_with_nothing_to_check_is_refused() {
+    let (_file, plain) = file_flag("--storage-plain-content", [1; 4096]);
+    for (names, flags) in [
+        (DOCA_2, "--operation read --validate-writes".into()),
+        (DOCA_3, format!("--execution-strategy read_throughput_test {plain}")),
+    ] {
+        let flags = format!("--command-channel-name {} {flags}", unique_channel());
+        start(names, 2, &flags).wait().exited(2).logged("leave it out");
+    }
+}
+
+#[test]
 fn a_failed_3_3_run_prints_a_verdict_and_no_stats() {
     let (_file, plain) = file_flag("--storage-plain-content", vec![1; 128 * 4096]);
     let flags = format!("--execution-strategy read_only_data_validity_test {plain}");

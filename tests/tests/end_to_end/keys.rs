@@ -55,11 +55,11 @@ fn a_shared_key_serves_every_fabric_and_is_never_logged() {
             Deployment::with_flags(wire.direct(), &format!("--capacity 1M {flags}"), &flags);
         let client = direct.initiator("--run-limit-operation-count 500").wait().exited(0);
         assert!(!(client.stdout + &client.stderr).contains(&key.digits()[..16]));
-        direct.target.logs("linked with key ");
+        direct.target.logs(", with key ");
 
         let deployment = Deployment::with_flags(wire, &format!("--capacity 1M {flags}"), &flags);
         deployment.benchmark("--operation write --validate-writes --run-limit-operation-count 500");
-        deployment.target.logs("linked with key ");
+        deployment.target.logs(", with key ");
         for server in [&deployment.relay, &deployment.target] {
             assert!(!(server.log() + &server.proc_file("cmdline")).contains(&key.digits()[..16]));
         }

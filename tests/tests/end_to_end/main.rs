@@ -6,6 +6,7 @@ mod choosing;
 mod churn;
 mod content;
 mod demo;
+mod direct_usage;
 mod drop_in;
 mod encryption;
 mod faults;

@@ -61,8 +61,8 @@ fn as_root_servers_without_a_key_trust_only_their_own_user_and_root() {
         for (target_user, flags, relay_user, refused) in [
             (5001, "", 5001, None),
             (0, "--no-auth", 5002, None),
-            (0, "", 5002, Some("the relay runs as user 5002")),
-            (5001, "", 5002, Some("the relay runs as user 5002")),
+            (0, "", 5002, Some("this end runs as user 5002")),
+            (5001, "", 5002, Some("this end runs as user 5002")),
             (5001, "", 0, Some("runs as user 5001, and without a key only user 0")),
             (5001, "--no-auth", 5002, Some("runs as user 5001, and without a key only user 5002")),
         ] {

@@ -17,6 +17,7 @@ pub const MIB: usize = 1 << 20;
 /// A target's flags for each kind of volume.
 pub const MEMORY: &str = "--memory 8M";
 pub const FILE: &str = "--capacity 8M --backing-file disk.img";
+pub const VOLATILE_FILE: &str = "--capacity 8M --backing-file disk.img --volatile";
 pub const CAPACITY: usize = 8 * MIB;
 
 /// A wrapper under which a program sees the boot of [`Folder::choose_boot_id`]. The mount is in a

@@ -8,8 +8,12 @@ use zcstore_harness::{BlockingIo, Wire, model, noise};
 use crate::rig::{CAPACITY, FILE, Folder, MIB, Rig};
 
 #[test]
-fn a_file_on_tmpfs_works_and_says_so() {
-    let rig = Rig::with(Wire::Shm, Folder::under("/dev/shm"), FILE);
+fn a_file_on_tmpfs_has_to_be_asked_for_and_then_works() {
+    let folder = Folder::under("/dev/shm");
+    folder.target(FILE).wait().exited(2).logged("on tmpfs").logged("--volatile");
+    assert!(!folder.path("disk.img").exists());
+
+    let rig = Rig::with(Wire::Shm, Folder::under("/dev/shm"), crate::rig::VOLATILE_FILE);
     rig.servers.target.logs("using the page cache in place of O_DIRECT: it is on tmpfs");
     model::run(&rig.connect(Access::ReadWrite), 0..CAPACITY, 1, 1000);
 }

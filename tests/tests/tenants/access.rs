@@ -42,7 +42,7 @@ fn an_unknown_or_default_tenant_is_refused_and_the_others_are_served() {
     let _relay = site.relay(&address, &["ann", "eve"], &default);
     let stranger = site.initiator("eve", BRIEF).wait().exited(1).logged("has no tenant 'eve'");
     assert!(!stranger.stderr.contains("bob"));
-    site.initiator("", BRIEF).wait().exited(1).logged("give the relay a --tenant");
+    site.initiator("", BRIEF).wait().exited(1).logged("name one with --tenant");
     site.connect("ann", "db").unwrap();
 }
 

@@ -117,7 +117,7 @@ impl Relay {
     #[track_caller]
     pub fn assert_blamed(&self, why: &str) {
         let answer = self.answer();
-        let fits = |reason: &str| reason.contains("the relay") && reason.contains(why);
+        let fits = |reason: &str| reason.contains("its peer") && reason.contains(why);
         assert!(
             matches!(&answer, Answer::Failed(it, _) if fits(it.as_str())),
             "{answer:?}, not {why}"

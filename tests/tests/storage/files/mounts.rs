@@ -103,7 +103,7 @@ fn on_xfs_a_snapshot_raises_no_alarm_and_restoring_it_in_place_does() {
 
 #[test]
 #[ignore = "needs root and loop devices: .ci/run"]
-fn tmpfs_has_to_be_asked_for_where_the_path_does_not_show_it() {
+fn tmpfs_in_place_of_a_disk_has_to_be_asked_for() {
     let folder = Folder::under("/var/tmp");
     shell(&folder, "mkdir disk");
     let start = |flags: &str| {

@@ -142,7 +142,7 @@ fn an_idle_file_is_watched_too_and_a_reload_serves_it_anew() {
 fn a_short_run_of_writes_in_place_is_noticed_at_its_end_and_a_long_one_before() {
     for is_short in [true, false] {
         // This file system can be watched wherever the tests run, and has no dirty page to show.
-        let rig = Rig::with(Wire::Shm, Folder::under("/dev/shm"), FILE);
+        let rig = Rig::with(Wire::Shm, Folder::under("/dev/shm"), crate::rig::VOLATILE_FILE);
         let mut volume = rig.volume();
         let file = File::options().write(true).open(rig.folder.path("disk.img")).unwrap();
         let mut write = || {
@@ -199,7 +199,7 @@ fn what_leaves_the_data_alone_raises_no_alarm() {
     for folder in [Folder::new(), Folder::under("/dev/shm")] {
         // Its pages are still dirty when the target starts.
         folder.write("disk.img", &vec![1; CAPACITY]);
-        let rig = Rig::with(Wire::Shm, folder, FILE);
+        let rig = Rig::with(Wire::Shm, folder, crate::rig::VOLATILE_FILE);
         for change in [
             "touch disk.img",
             "for _ in 1 2 3 4; do touch -m disk.img; done",

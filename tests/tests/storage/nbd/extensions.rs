@@ -143,7 +143,8 @@ fn a_range_that_is_being_written_is_not_called_a_hole() {
 /// tmpfs can punch a hole, and cannot zero a range in place.
 #[test]
 fn a_fast_zero_that_would_be_slow_fails_and_changes_nothing() {
-    let rig = Rig::with(zcstore_harness::Wire::Shm, Folder::under("/dev/shm"), FILE);
+    let rig =
+        Rig::with(zcstore_harness::Wire::Shm, Folder::under("/dev/shm"), crate::rig::VOLATILE_FILE);
     let export = Export::new(&rig, "");
     let (client, zero) = (export.client(), Request::new(WRITE_ZEROES, 0, 4096));
     client.write(0, &[1; 4096]);
