@@ -271,6 +271,9 @@ impl Stack {
             };
             direct
         });
+        if options.direct.is_some() {
+            options.channel = Options::default().channel;
+        }
         options
     }
 

@@ -67,7 +67,9 @@ fn a_claim_whose_client_is_away_is_shown_until_an_operator_releases_it(route: Ro
     assert!(status("").stdout.contains(&format!("{host}  ")));
     assert_eq!(claim(&servers, "disk"), Err(Cause::Claimed));
 
-    servers.admin("relay", "release disk").exited(2).logged("only a target");
+    if !route.is_direct {
+        servers.admin("relay", "release disk").exited(2).logged("only a target");
+    }
     servers.admin("target", "release nothing").exited(2).logged("there is no volume 'nothing'");
     let released = servers.admin("target", "release disk --output-format json").exited(0).json();
     assert_eq!(released["released"], *listed);

@@ -76,7 +76,7 @@ fn only_old_records_of_temporary_folders_that_have_gone_are_dropped() {
     let [present, recent, gone] = [(); 3].map(|()| Folder::under(std::env::temp_dir()));
     let serve = |folder: &Folder| {
         let path = folder.path("disk.img");
-        serve_once(&state, &format!("--capacity 1M --backing-file {}", path.display()));
+        serve_once(&state, &format!("--capacity 1M --volatile --backing-file {}", path.display()));
     };
     serve(&present);
     serve(&gone);
