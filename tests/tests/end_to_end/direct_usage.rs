@@ -111,7 +111,11 @@ fn a_short_command_is_quiet_and_says_once_why_it_fails() {
 
     target.freeze();
     let late = status(&format!("{} --control-timeout 300ms", key.flag())).wait().exited(1);
-    assert!(late.stderr.contains("the target") && !late.stderr.contains("relay"), "{}", late.stderr);
+    assert!(
+        late.stderr.contains("the target") && !late.stderr.contains("relay"),
+        "{}",
+        late.stderr
+    );
     target.signal(Signal::KILL);
     target.wait();
 }
@@ -134,6 +138,7 @@ fn what_a_relay_would_be_blamed_for_is_the_clients_own() {
     let mut options = Options::default();
     options.direct = Some(Direct::to([first, second]));
     let error = Connection::open(&options).unwrap_err();
-    let is_ours = matches!(error, Error::Ended { peer: Peer::Initiator, cause: Cause::Invalid, .. });
+    let is_ours =
+        matches!(error, Error::Ended { peer: Peer::Initiator, cause: Cause::Invalid, .. });
     assert!(is_ours, "{error}");
 }
