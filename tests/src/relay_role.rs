@@ -35,6 +35,10 @@ pub fn client_options(flags: &str) -> Options {
     options
 }
 
+fn target_flags(targets: &[&str]) -> String {
+    format!("--target {}", targets.join(" --target "))
+}
+
 impl RelayRole {
     /// A relay on `channel` that may not be ready yet, unless the route is direct. `flags` go to the
     /// relay or else to each client, so they can be those that both take, such as `--psk-file`.
@@ -43,8 +47,8 @@ impl RelayRole {
         if route.is_direct {
             return Self::direct(targets, &flags);
         }
-        let targets = targets.join(" --storage-server ");
-        Self::of(Deployment::start_relay(&targets, channel, &flags), channel)
+        let flags = format!("{} --command-channel-name {channel} {flags}", target_flags(targets));
+        Self::of(Process::start("comch_to_rdma", flags.split_whitespace()), channel)
     }
 
     /// A relay that has been started on `channel`.
@@ -54,7 +58,7 @@ impl RelayRole {
 
     /// Clients that connect to `targets` with these flags.
     pub fn direct(targets: &[&str], flags: &str) -> Self {
-        let client_flags = format!("--target {} {flags}", targets.join(" --target "));
+        let client_flags = format!("{} {flags}", target_flags(targets));
         Self { process: None, client_flags }
     }
 

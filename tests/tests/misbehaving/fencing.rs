@@ -112,7 +112,7 @@ fn a_writer_that_was_taken_over_stays_out_after_a_restart(wire: Wire) {
 
     let refusal = servers.refusal(1, B, 1, Intent::New);
     let process = format!("process {} of user", std::process::id());
-    for part in ["tenant 'default'", &process, "relay at 127.0.0.1:", "since 20", "--take-over"] {
+    for part in ["tenant 'default'", &process, "from 127.0.0.1:", "since 20", "--take-over"] {
         assert!(
             refusal.cause() == Cause::Claimed && refusal.reason.as_str().contains(part),
             "{refusal}"

@@ -204,7 +204,7 @@ pub fn a_relay_that_was_given_up_lands_no_write(wire: Wire) {
     let mut old = Traffic::new(&rig.connect(SHORT));
     rig.strike(Peer::Relay, Disruption::Freeze);
     old.fails_naming(Peer::Relay, &[Kind::Write]);
-    rig.servers.target.logs("the relay fell silent");
+    rig.servers.target.logs("dropped: it fell silent");
 
     let (_neighbour, new) = rig.neighbour();
     new_data_survives(new, || {

@@ -152,6 +152,6 @@ fn a_fast_zero_that_would_be_slow_fails_and_changes_nothing() {
     assert_eq!(client.read(0, 4096), Ok(vec![1; 4096]));
     client.run(zero.with(NO_HOLE)).unwrap();
     assert_eq!(client.read(0, 4096), Ok(vec![0; 4096]));
-    rig.servers.target.logs("lost when the machine restarts");
+    rig.servers.target.logs("it is on tmpfs");
     assert!(!rig.servers.target.log().contains("failed"));
 }
