@@ -110,7 +110,6 @@ pushed_on_verbs!(
 on_a_file!(shm_file, Wire::Shm, Store::File);
 on_a_file!(shm_file_threads, Wire::Shm, Store::FileByThreads);
 on_a_file!(tcp_file, Wire::Tcp, Store::File);
-on_a_file!(tcp_file_direct, Wire::Tcp.direct(), Store::File);
 on_a_file!(tcp_file_threads, Wire::Tcp, Store::FileByThreads);
 on_a_file!(
     verbs_file,

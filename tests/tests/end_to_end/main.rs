@@ -75,6 +75,17 @@ macro_rules! end_to_end {
 end_to_end!(shm, Wire::Shm);
 end_to_end!(tcp, Wire::Tcp);
 end_to_end!(verbs, Wire::Verbs, ignore = "needs an RDMA device: tests/scripts/verbs");
-end_to_end!(direct shm_direct, Wire::Shm);
+// Only those in which a direct client on `shm` does what one on `tcp` does not.
+suite!(
+    shm_direct,
+    Wire::Shm.direct(),
+    [],
+    [
+        validated_loads_of_every_shape_pass,
+        a_signal_drains_the_target,
+        a_lost_target_fails_each_request_once,
+        a_killed_initiator_leaves_nothing_behind,
+    ]
+);
 end_to_end!(direct tcp_direct, Wire::Tcp);
 end_to_end!(direct verbs_direct, Wire::Verbs, ignore = "needs an RDMA device: tests/scripts/verbs");

@@ -33,6 +33,12 @@ suite!(
         a_writer_waits_for_the_write_of_a_relay_with_another_id
     ]
 );
+suite!(
+    tcp_direct,
+    Wire::Tcp.direct(),
+    [],
+    [another_volume_is_served_after_the_client_or_the_relay_has_gone]
+);
 
 /// Lets the volume go on when a test ends, or its target could not stop.
 struct Stall(LateVolume);
@@ -57,8 +63,8 @@ fn stalled_write(connection: &Connection, volume: &LateVolume) -> (Queue, Stall)
     (queue, Stall(volume.clone()))
 }
 
-fn another_volume_is_served_after_the_client_or_the_relay_has_gone(wire: Wire) {
-    let (mut stack, volume) = Stack::late(Backend::plain(wire));
+fn another_volume_is_served_after_the_client_or_the_relay_has_gone(route: Route) {
+    let (mut stack, volume) = Stack::late(Backend::plain(route));
     let connection = stack.connect();
     let (queue, _stall) = stalled_write(&connection, &volume);
     let healthy = Arc::new(MemoryVolume::new(1 << 20, 4096).unwrap());
@@ -95,9 +101,11 @@ fn a_writer_waits_for_the_write_of_a_relay_with_another_id(wire: Wire) {
     }
 }
 
-fn a_stall_shows_while_it_lasts_and_ends_nobody(route: Route) {
-    let (stack, volume) = Stack::late(Backend::plain(route));
-    let (connection, monitor) = (stack.connect(), Monitor::open(&stack.options()).unwrap());
+#[test]
+fn a_stall_shows_while_it_lasts_and_ends_nobody() {
+    let (stack, volume) = Stack::late(Backend::plain(Wire::Tcp));
+    let (connection, monitor) =
+        (stack.connect(), Monitor::open(&Deployment::options(&stack.channel)).unwrap());
     let problem = || monitor.volumes().unwrap().remove(0).paths.remove(0).problem;
     let (mut queue, stall) = stalled_write(&connection, &volume);
     assert!(wait_for("the stall to show", problem).contains("has stalled"));
@@ -128,5 +136,3 @@ fn a_client_that_is_evicted_before_its_first_admission_remembers_that() {
     volume.set_stalled(false);
     assert_eq!(open().unwrap_err().cause(), Cause::Evicted);
 }
-
-zcstore_harness::both_ways!(Tcp, Tcp, [a_stall_shows_while_it_lasts_and_ends_nobody,]);

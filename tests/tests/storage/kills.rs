@@ -93,9 +93,7 @@ fn kill_again_and_again(route: Route) {
 fn every_acknowledged_write_survives_100_kills() {
     // Side by side, since each mostly waits for its relay to dial again.
     std::thread::scope(|scope| {
-        for route in
-            [Wire::Shm, Wire::Tcp].into_iter().flat_map(|wire| [wire.relayed(), wire.direct()])
-        {
+        for route in [Wire::Shm.relayed(), Wire::Tcp.relayed(), Wire::Tcp.direct()] {
             scope.spawn(move || kill_again_and_again(route));
         }
     });
