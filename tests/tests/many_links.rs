@@ -59,7 +59,8 @@ impl Site {
     }
 
     fn options(&self, tenant: &str) -> Options {
-        let (mut options, mut direct) = (Deployment::options(""), Direct::to([&self.address]));
+        let mut options = Deployment::options(&Options::default().channel);
+        let mut direct = Direct::to([&self.address]);
         (direct.tenant, direct.key) = (Some(tenant.into()), Some(self.shared_key.clone()));
         options.direct = Some(direct);
         options
@@ -226,24 +227,26 @@ fn a_thousand_direct_clients_come_back_together_and_leave_nothing_behind() {
         let opening = Vec::from_iter((0..1000).map(|_| scope.spawn(|| Disk::open(&options))));
         Vec::from_iter(opening.into_iter().map(|client| client.join().unwrap().unwrap()))
     });
-    let flush = |disk: &Disk| {
-        let (mut queue, mut completions) = (disk.open_queue(1).unwrap(), Vec::new());
-        queue.submit(Request::flush()).unwrap();
-        queue.wait(&mut completions, PATIENCE);
-        completions.pop().unwrap().result.unwrap();
-    };
+    // This process has too few descriptors for every client to have a queue at once.
     let flush_all = || {
-        thread::scope(|scope| {
-            for disk in &clients {
-                scope.spawn(move || flush(disk));
-            }
-        })
+        for some in clients.chunks(50) {
+            let mut queues = Vec::from_iter(some.iter().map(|disk| disk.open_queue(1).unwrap()));
+            let mut completions = Vec::new();
+            queues.iter_mut().for_each(|queue| queue.submit(Request::flush()).unwrap());
+            wait_for("every flush", || {
+                queues.iter_mut().for_each(|queue| _ = queue.poll(&mut completions));
+                (completions.len() == some.len()).then_some(())
+            });
+            completions.into_iter().for_each(|completion| completion.result.unwrap());
+        }
     };
-    flush_all();
 
     site.target.stop();
     let port = site.address.rsplit_once(':').unwrap().1;
     site.target = Deployment::start_target(&format!("{} --listen-port {port}", site.flags)).0;
+    wait_for("every client to be back", || {
+        (site.target.log().matches("opened volume").count() >= clients.len()).then_some(())
+    });
     flush_all();
     drop(clients);
     wait_for("every link to go", || {
