@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# A target, a relay and an NBD export, for the checks that use real block clients.
+# A target, a relay if wanted, and an NBD export, for the checks that use real block clients.
 # shellcheck source=tests/scripts/lib/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
@@ -10,6 +10,8 @@ tracer=()
 
 binaries=${ZCSTORE_TEST_BINARIES-}
 declare -A pid_of
+# The flags with which a client reaches the target.
+route=(--command-channel-name "$channel")
 
 # With the examples come the tests' features, so the tests' libraries are not built a second time.
 build_as_for_tests() {
@@ -34,11 +36,17 @@ start_target() {
 start_relay() {
   start_role relay "$binaries/comch_to_rdma" --transport "$transport" \
     --storage-server "127.0.0.1:$port" --command-channel-name "$channel"
+  route=(--command-channel-name "$channel")
+}
+
+# Until the next start_relay there is no relay, and new clients connect directly.
+go_direct() {
+  [[ ! -v pid_of[relay] ]] || crash relay
+  route=(--target "127.0.0.1:$port" --transport "$transport")
 }
 
 start_export() {
-  start_role export "$binaries/zcstore" nbd --socket "$socket" --command-channel-name "$channel" \
-    --io-timeout 60s
+  start_role export "$binaries/zcstore" nbd --socket "$socket" "${route[@]}" --io-timeout 60s
 }
 
 # start_stack TARGET-FLAG...: serves a volume at $uri.
