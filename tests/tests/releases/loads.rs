@@ -18,13 +18,23 @@ const VALIDATED: &str = "--operation write --pattern random --validate-writes --
 
 #[track_caller]
 fn validate(rig: &Rig, initiator: Release, wire: Wire, count: u64) {
+    validate_with(|flags| rig.client(initiator, "initiator_comch", flags), wire, count);
+}
+
+#[track_caller]
+fn validate_directly(rig: &Rig, wire: Wire, count: u64) {
+    validate_with(|flags| rig.direct_client("initiator_comch", flags), wire, count);
+}
+
+#[track_caller]
+fn validate_with(start: impl Fn(&str) -> Process, wire: Wire, count: u64) {
     // Small writes are pushed, and large ones pulled.
     for size in ["4k", "128k"] {
         let flags = format!(
             "{VALIDATED} --buffer-size {size} --queue-depth 16 --run-limit-operation-count {count} \
              --output-format json"
         );
-        let result = rig.client(initiator, "initiator_comch", &flags).wait().exited(0).json();
+        let result = start(&flags).wait().exited(0).json();
         assert!(result["transport"] == wire.name() && result["errors"] == 0, "{result}");
         assert!(result["blocks_checked"].as_u64().unwrap() >= count / 2, "{result}");
     }
@@ -46,6 +56,7 @@ fn every_mix_carries_a_validated_load(wire: Wire) {
             validate(&rig, initiator, wire, 1000);
         }
         end(&mut rig.relay, Signal::TERM);
+        validate_directly(&rig, wire, 200);
         end(&mut rig.target, Signal::TERM);
     }
 }
@@ -57,6 +68,7 @@ fn every_mix_carries_a_validated_load_over_rdma() {
     for mix in Mix::all() {
         let rig = Rig::new(mix, Wire::Verbs, MEMORY);
         validate(&rig, New, Wire::Verbs, 100);
+        validate_directly(&rig, Wire::Verbs, 100);
     }
 }
 

@@ -131,6 +131,8 @@ pub struct Rig {
     pub relay: Process,
     pub target: Process,
     pub channel: String,
+    /// The flags of a client that passes the relay by.
+    direct_flags: String,
     relay_flags: String,
     target_flags: String,
     pub folder: Folder,
@@ -152,7 +154,8 @@ impl Rig {
         );
         let relay = folder.start(mix.relay, "comch_to_rdma", &relay_flags);
         relay.prints("ready");
-        Self { relay, target, channel, relay_flags, target_flags, folder }
+        let direct_flags = format!("{both} --target {address}");
+        Self { relay, target, channel, direct_flags, relay_flags, target_flags, folder }
     }
 
     /// Ends a server with `signal`, and starts one of `release` with the same flags.
@@ -175,9 +178,17 @@ impl Rig {
     }
 
     pub fn client(&self, release: Release, program: &str, flags: &str) -> Process {
-        let flags =
-            format!("{flags} {PATIENT} --io-timeout 1m --command-channel-name {}", self.channel);
-        self.folder.start(release, program, &flags)
+        let flags = format!("{flags} --command-channel-name {}", self.channel);
+        self.patient_client(release, program, &flags)
+    }
+
+    /// One of today's clients, which connects to the target itself.
+    pub fn direct_client(&self, program: &str, flags: &str) -> Process {
+        self.patient_client(New, program, &format!("{flags} {}", self.direct_flags))
+    }
+
+    fn patient_client(&self, release: Release, program: &str, flags: &str) -> Process {
+        self.folder.start(release, program, &format!("{flags} {PATIENT} --io-timeout 1m"))
     }
 
     /// Runs a subcommand of `zcstore` that must succeed.

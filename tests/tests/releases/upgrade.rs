@@ -1,4 +1,5 @@
-//! A virtual machine runs on while its export, its relay and its target are upgraded.
+//! A virtual machine runs on while its export, its relay and its target are upgraded, and while its
+//! export changes between a relay and a direct connection.
 
 use rustix::process::Signal;
 use virtio_bindings::virtio_blk::VIRTIO_BLK_S_UNSUPP;
@@ -11,8 +12,11 @@ use crate::vm::{DATA, OK, Vm, WRITE};
 
 crate::on_shm_and_tcp![
     a_guests_load_outlives_an_upgrade_in_each_order,
+    a_guests_load_outlives_a_move_to_a_direct_export_and_back,
     a_new_export_sends_exactly_the_requests_that_the_old_one_had_in_flight,
 ];
+
+const EXPORT: &str = "vhost --socket socket";
 
 #[derive(Clone, Copy)]
 enum Program {
@@ -21,7 +25,7 @@ enum Program {
 }
 
 fn start_export(rig: &Rig, release: Release) -> Process {
-    let export = rig.client(release, "zcstore", "vhost --socket socket");
+    let export = rig.client(release, "zcstore", EXPORT);
     export.prints("ready");
     export
 }
@@ -60,6 +64,31 @@ fn upgrade(wire: Wire, order: [Program; 3], signal: Signal) {
     }
     load.run(&mut vm, 100);
     load.finish(&mut vm);
+}
+
+/// Every export has the same state file. The target is upgraded under a direct one.
+fn a_guests_load_outlives_a_move_to_a_direct_export_and_back(wire: Wire) {
+    for signal in [Signal::TERM, Signal::KILL] {
+        let mut rig = Rig::new(Mix::only(Old), wire, FILE);
+        let (mut export, socket) = (start_export(&rig, Old), rig.folder.path("socket"));
+        let (mut vm, mut load) = (Vm::boot(&socket), Load::new(2));
+        load.run(&mut vm, 100);
+        for (is_direct, next_target) in
+            [(true, Old), (false, Old), (true, New), (false, New), (true, New)]
+        {
+            end(&mut export, signal);
+            export = match is_direct {
+                true => rig.direct_client("zcstore", EXPORT),
+                false => rig.client(New, "zcstore", EXPORT),
+            };
+            export.prints("ready");
+            vm.reconnect(&socket);
+            load.run(&mut vm, 100);
+            rig.replace(Role::Target, signal, next_target);
+            load.run(&mut vm, 100);
+        }
+        load.finish(&mut vm);
+    }
 }
 
 /// The used index alone would have the successor skip the first write, and answer the third request
