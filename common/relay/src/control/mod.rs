@@ -169,6 +169,8 @@ impl Relay {
 
     /// Serves a direct client until stopped. A target's rejection is told to the connections.
     pub(crate) fn run_for_client(mut self, clock: &dyn Clock) {
+        // The client has done its own waiting by the time it stops this, and may have to exit.
+        self.shutdown.set_timeout(std::time::Duration::from_millis(100));
         self.unwelcomed.clear();
         self.shared.uplinks.log_for_client();
         let _ = self.run(clock, drop);

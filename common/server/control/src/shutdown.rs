@@ -12,6 +12,7 @@ const TIMEOUT: Duration = Duration::from_millis(1200);
 #[derive(Debug)]
 pub struct Shutdown {
     stop: Stop,
+    timeout: Duration,
     deadline: Option<Instant>,
 }
 
@@ -27,7 +28,12 @@ pub enum ShutdownStep {
 impl Shutdown {
     /// One that begins when `stop` is requested.
     pub fn new(stop: Stop) -> Self {
-        Self { stop, deadline: None }
+        Self { stop, timeout: TIMEOUT, deadline: None }
+    }
+
+    /// Changes how long it will wait for the peers.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
     }
 
     /// Requests it.
@@ -54,7 +60,7 @@ impl Shutdown {
     pub fn poll(&mut self, now: Instant) -> Option<ShutdownStep> {
         match self.deadline {
             None if self.stop.is_requested() => {
-                Some(ShutdownStep::Begin(*self.deadline.insert(now + TIMEOUT)))
+                Some(ShutdownStep::Begin(*self.deadline.insert(now + self.timeout)))
             }
             Some(deadline) if now >= deadline => Some(ShutdownStep::Overdue),
             _ => None,
