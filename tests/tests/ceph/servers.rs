@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::Value;
-use zcstore_client::{Access, Disk, DiskOptions, Error};
+use zcstore_client::{Access, Direct, Disk, DiskOptions, Error};
 use zcstore_harness::{Ended, PATIENCE, Process, unique_channel, wait_for};
 
 use crate::machine::Machine;
@@ -51,6 +51,20 @@ impl Target {
     }
 }
 
+/// The timeouts are the defaults, which are what finds a frozen target.
+fn disk_options(access: Access) -> DiskOptions {
+    let mut options = DiskOptions::default();
+    (options.connection.access, options.reconnect_timeout) = (access, PATIENCE);
+    options
+}
+
+/// The options of a writer that has no relay.
+pub fn direct_options(targets: &[Target]) -> DiskOptions {
+    let mut options = disk_options(Access::Exclusive);
+    options.connection.direct = Some(Direct::to(targets.iter().map(|target| &target.address)));
+    options
+}
+
 pub struct Relay {
     pub process: Process,
     pub channel: String,
@@ -75,11 +89,9 @@ impl Relay {
         Self { process, channel }
     }
 
-    /// The timeouts are the defaults, which are what finds a frozen target.
     pub fn options(&self, access: Access) -> DiskOptions {
-        let mut options = DiskOptions::default();
-        (options.connection.channel, options.connection.access) = (self.channel.clone(), access);
-        options.reconnect_timeout = PATIENCE;
+        let mut options = disk_options(access);
+        options.connection.channel = self.channel.clone();
         options
     }
 
