@@ -221,7 +221,7 @@ shut_down() {
 
 start_export() {
   start_role export "$binaries/zcstore" vhost --socket "$socket" --serial $SERIAL \
-    --command-channel-name "$channel" --io-timeout "${io_timeout-60s}" --metrics-port 0
+    "${route[@]}" --io-timeout "${io_timeout-60s}" --metrics-port 0
 }
 
 # counter NAME
