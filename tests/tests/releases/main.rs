@@ -16,6 +16,8 @@ mod rig;
 mod stored;
 mod tools;
 mod upgrade;
+#[path = "../vhost/vm/guest.rs"]
+#[allow(dead_code, unused_imports, reason = "the vhost tests use the rest")]
 mod vm;
 
 /// Makes a test on `shm` and one on `tcp` of each function.
