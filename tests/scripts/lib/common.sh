@@ -3,7 +3,8 @@
 # shellcheck source=packaging/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../../../packaging/common.sh"
 
-scratch=$(mktemp -d)
+# A volume's file must be on a disk, and /tmp may be in memory.
+scratch=$(mktemp -d -p "${TMPDIR:-/var/tmp}")
 servers=()
 channel=check-${scratch##*.}
 # Otherwise exports and targets would leave their state in this machine's own folders.
