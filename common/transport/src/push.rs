@@ -2,7 +2,7 @@
 //! that the target has set aside for that queue. This is what `tcp` and `verbs` share of that.
 
 use zcstore_os::{Memory, Span, Streamer};
-use zcstore_protocol::{Checked, Depth, Operation, Reply, Request};
+use zcstore_protocol::{Checked, Depth, Operation, Reply, Request, Tag};
 
 use crate::{Error, FirstFit, Result, Transfer};
 
@@ -64,6 +64,12 @@ impl LandingAllocator {
         *slot = Some((offset, write.length));
         self.count += 1;
         Some(offset)
+    }
+
+    /// Where the write with this tag has its place, if it has one.
+    #[inline]
+    pub fn offset_of(&self, tag: Tag) -> Option<u64> {
+        self.taken.get(usize::from(tag.slot))?.map(|(offset, _)| offset.into())
     }
 
     #[inline]

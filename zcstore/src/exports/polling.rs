@@ -35,6 +35,9 @@ pub fn run(path: &mut impl DataPath) -> anyhow::Result<()> {
         if has_worked {
             last_work = now;
             pacer.worked();
+            if completed == 0 && in_flight > 0 {
+                pacer.expect_answer(now);
+            }
         } else if may_linger && pacer.may_poll() && now < last_work + linger.time(now, in_flight) {
             pacer.idle();
         } else {

@@ -10,6 +10,11 @@ const SPINS: u32 = 32;
 /// A yield that takes longer than this ran another thread.
 const SWITCHED: Duration = Duration::from_nanos(1200);
 
+/// An answer that comes within this time is quicker than handing the core over and getting it back.
+const QUICK_ANSWER: Duration = Duration::from_micros(4);
+/// An answer that is not may be waiting for this very core, so the next ones get no such time.
+const ANSWERS_AFTER_A_LATE_ONE: u32 = 32;
+
 /// How often a busy thread makes way, and how long a yield takes if it ran one that never does.
 const YIELD_INTERVAL: Duration = Duration::from_micros(20);
 const HOGGED: Duration = Duration::from_millis(1);
@@ -33,6 +38,10 @@ pub struct Pacer {
     next_yield: Option<Instant>,
     /// Polls with work until this thread may wait by yielding again.
     until_polling: u32,
+    /// Until then it spins even on a shared core, for an answer from another.
+    answer_due: Option<Instant>,
+    /// Answers that it does not spin for, since the last one was late.
+    unawaited_answers: u32,
 }
 
 impl Pacer {
@@ -44,8 +53,17 @@ impl Pacer {
     /// The last poll found work.
     #[inline]
     pub fn worked(&mut self) {
-        self.spun = 0;
+        (self.spun, self.answer_due) = (0, None);
         self.until_polling = self.until_polling.saturating_sub(1);
+    }
+
+    /// The last poll has only sent requests, so their sender has no use for the core yet.
+    #[inline]
+    pub fn expect_answer(&mut self, now: Instant) {
+        match self.unawaited_answers.checked_sub(1) {
+            Some(fewer) => self.unawaited_answers = fewer,
+            None => self.answer_due = self.core_is_shared.then(|| now + QUICK_ANSWER),
+        }
     }
 
     /// Whether to wait by polling at all. Beside a thread that never yields, such as a virtual CPU,
@@ -84,7 +102,10 @@ impl Pacer {
     /// The last poll found none.
     #[inline]
     pub fn idle(&mut self) {
-        if !self.core_is_shared && self.spun < SPINS {
+        if self.answer_due.take_if(|due| Instant::now() >= *due).is_some() {
+            self.unawaited_answers = ANSWERS_AFTER_A_LATE_ONE;
+        }
+        if self.answer_due.is_some() || (!self.core_is_shared && self.spun < SPINS) {
             self.spun += 1;
             std::hint::spin_loop();
             return;
@@ -120,5 +141,27 @@ mod tests {
         pacer.note_yield(Duration::from_millis(30));
         let sleeps = std::iter::from_fn(|| (!pacer.may_poll()).then(|| pacer.worked()));
         assert_eq!(sleeps.take(1000).count(), 256);
+    }
+
+    #[test]
+    fn a_shared_core_is_kept_for_an_answer_unless_a_recent_one_was_late() {
+        let (now, far) = (Instant::now(), Duration::from_secs(3600));
+        let mut pacer = Pacer { core_is_shared: true, ..Pacer::default() };
+        pacer.expect_answer(now + far);
+        pacer.idle();
+        assert_eq!(pacer.spun, 1);
+
+        pacer.worked();
+        pacer.expect_answer(now - QUICK_ANSWER);
+        pacer.idle();
+        assert_eq!(pacer.spun, 0);
+
+        pacer.core_is_shared = true;
+        for _ in 0..ANSWERS_AFTER_A_LATE_ONE {
+            pacer.expect_answer(now + far);
+            assert_eq!(pacer.answer_due, None);
+        }
+        pacer.expect_answer(now + far);
+        assert!(pacer.answer_due.is_some());
     }
 }

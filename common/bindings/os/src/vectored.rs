@@ -65,11 +65,46 @@ pub(crate) fn with_vectors<'a>(
         (bytes > 0).then_some(libc::iovec { iov_base: start.cast(), iov_len: bytes })
     });
     let mut vectors = [MaybeUninit::uninit(); MAX_SPANS];
-    let count = vectors.iter_mut().zip(remaining).map(|(place, it)| place.write(it)).count();
+    let count =
+        vectors.iter_mut().zip(joined(remaining)).map(|(place, next)| place.write(next)).count();
     // SAFETY: this many have just been written.
     let moved = system_call(unsafe { vectors[..count].assume_init_mut() });
     match usize::try_from(moved).map_err(|_| io::Error::last_os_error()) {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
         moved => moved.map(Some),
+    }
+}
+
+/// Makes one vector of neighbours. The kernel then pins or copies them in one go.
+fn joined(vectors: impl Iterator<Item = libc::iovec>) -> impl Iterator<Item = libc::iovec> {
+    let mut vectors = vectors.peekable();
+    std::iter::from_fn(move || {
+        let mut first = vectors.next()?;
+        while let Some(next) =
+            vectors.next_if(|next| next.iov_base.addr() == first.iov_base.addr() + first.iov_len)
+        {
+            first.iov_len += next.iov_len;
+        }
+        Some(first)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_spans_that_follow_each_other_become_one_vector() {
+        let mut bytes = [0; 64];
+        let whole = Span::from(&mut bytes[..]);
+        let spans = [0..8, 8..16, 24..32, 16..24, 24..40].map(|range| whole.part(range));
+        let mut found = Vec::new();
+        let note = |vectors: &mut [libc::iovec]| {
+            let start = whole.as_ptr().addr();
+            found.extend(vectors.iter().map(|next| (next.iov_base.addr() - start, next.iov_len)));
+            0
+        };
+        with_vectors(spans.into_iter(), 3, note).unwrap();
+        assert_eq!(found, [(3, 13), (24, 8), (16, 24)]);
     }
 }

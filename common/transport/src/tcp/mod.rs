@@ -10,6 +10,7 @@
 //!
 //! With a key, the same frames travel in encrypted records, and are copied once more at each end.
 
+mod bounce;
 mod fabric;
 mod frame;
 #[cfg(fuzzing)]
@@ -18,6 +19,7 @@ mod record;
 mod relay_queue;
 mod rendezvous;
 mod socket;
+mod spans;
 mod stream;
 mod target_queue;
 

@@ -12,6 +12,7 @@ use ring::hkdf::{HKDF_SHA256, Prk};
 use zcstore_os::Span;
 use zcstore_protocol::control::Role;
 
+use super::spans::{parts, scatter};
 use crate::{Error, Result};
 
 /// All of one stream's keys come from it. It is random, and travels only on the control link.
@@ -55,20 +56,6 @@ impl Sequence {
 fn derive_key(secret: &Prk, sender: Role, number: u64) -> LessSafeKey {
     let label = [&[sender as u8][..], &number.to_le_bytes()];
     LessSafeKey::new(secret.expand(&label, &AES_128_GCM).expect("a key is short").into())
-}
-
-/// What is left of `spans` without their first `skip` bytes, up to `most` bytes.
-fn parts<'a>(
-    spans: impl Iterator<Item = Span<'a>>,
-    mut skip: usize,
-    mut most: usize,
-) -> impl Iterator<Item = Span<'a>> {
-    spans.map_while(move |span| {
-        let start = skip.min(span.bytes());
-        let (bytes, has_room) = (most.min(span.bytes() - start), most > 0);
-        (skip, most) = (skip - start, most - bytes);
-        has_room.then(|| span.part(start..start + bytes))
-    })
 }
 
 /// Makes one record at a time.
@@ -151,14 +138,16 @@ impl Opener {
         Ok(!self.opened.is_empty())
     }
 
+    /// Whether it holds any content, or any part of a record.
+    pub fn has_unread(&self) -> bool {
+        !self.opened.is_empty() || !self.sealed.is_empty()
+    }
+
     /// Copies content to `spans` after `skip`, and returns how much.
     pub fn scatter<'a>(&mut self, spans: impl Iterator<Item = Span<'a>>, skip: usize) -> usize {
-        let start = self.opened.start;
-        for part in parts(spans, skip, self.opened.len()) {
-            part.write(&self.buffer[self.opened.start..][..part.bytes()]);
-            self.opened.start += part.bytes();
-        }
-        self.opened.start - start
+        let bytes = scatter(&self.buffer[self.opened.clone()], spans, skip);
+        self.opened.start += bytes;
+        bytes
     }
 
     /// Where the stream's next bytes go, when there is no content.

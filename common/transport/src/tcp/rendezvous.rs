@@ -9,11 +9,21 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::{DupFlags, dup3};
 use zcstore_os::{Doing, host};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::record::Secret;
 use crate::{Error, Result};
 
 /// Names a waiting queue. It is random, is given only to that queue's relay, and works once.
 pub type Token = [u8; 16];
+
+/// The target's address for a queue whose stream is encrypted. Otherwise it is only the token.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Invitation {
+    pub token: Token,
+    pub secret: Secret,
+}
 
 /// A stream must come from the address that its queue's control link came from.
 type Place = (Token, IpAddr);

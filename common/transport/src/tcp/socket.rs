@@ -2,24 +2,34 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
+use std::ops::Range;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zcstore_os::{Event, Span, receive_spans};
 use zcstore_protocol::control::Role;
 
+use super::frame::MIN_HEAD_BYTES;
 use super::record::{Opener, Sealer, Secret};
+use super::spans::scatter;
 use crate::{Error, Result};
+
+/// With this much, a frame with a page of payload takes one system call, and so does a long head.
+const READ_AHEAD_BYTES: usize = 2 * MIN_HEAD_BYTES + 4096;
 
 /// A connected, non-blocking stream.
 pub struct Socket {
     pub stream: TcpStream,
     sealer: Option<Box<Sealer>>,
     opener: Option<Box<Opener>>,
+    /// What a clear stream has brought along with a head, and the part of it that is left.
+    ahead: Box<[u8]>,
+    unread: Range<usize>,
 }
 
 impl Socket {
     pub fn new(stream: TcpStream) -> Self {
-        Self { stream, sealer: None, opener: None }
+        let ahead = vec![0; READ_AHEAD_BYTES].into();
+        Self { stream, sealer: None, opener: None, ahead, unread: 0..0 }
     }
 
     /// From now on, frames travel in records.
@@ -44,14 +54,23 @@ impl Socket {
     }
 
     /// Receives into `spans`, less their first `skip` bytes. Returns how many bytes came; `None` if
-    /// there are none yet.
+    /// there are none yet. If they are only a head, more may be read and kept for the next call.
     pub fn receive<'a>(
         &mut self,
         spans: impl Iterator<Item = Span<'a>>,
         skip: usize,
+        is_head: bool,
     ) -> Result<Option<usize>> {
         let Some(opener) = &mut self.opener else {
-            return unless_ended(receive_spans(&self.stream, spans, skip)?);
+            if self.unread.is_empty() && !is_head {
+                return unless_ended(receive_spans(&self.stream, spans, skip)?);
+            } else if self.unread.is_empty() {
+                let read = unless_ended(unless_blocked(self.stream.read(&mut self.ahead))?)?;
+                self.unread = 0..read.unwrap_or(0);
+            }
+            let bytes = scatter(&self.ahead[self.unread.clone()], spans, skip);
+            self.unread.start += bytes;
+            return Ok(Some(bytes).filter(|&bytes| bytes > 0));
         };
         while !opener.open()? {
             match unless_ended(unless_blocked(self.stream.read(opener.room()?))?)? {
@@ -60,6 +79,11 @@ impl Socket {
             }
         }
         Ok(Some(opener.scatter(spans, skip)))
+    }
+
+    /// Whether more is known to have come than has been received.
+    pub fn has_unread(&self) -> bool {
+        !self.unread.is_empty() || self.opener.as_ref().is_some_and(|opener| opener.has_unread())
     }
 
     pub fn event(&self) -> Event<'_> {

@@ -17,9 +17,12 @@ use crate::{Error, Message, Result};
 const FRAME_PAYLOADS: usize = 32;
 const FRAME_BYTES: usize = 256 << 10;
 
+/// Fewer requests than this do not pay for a system call at each end.
+pub const WORTH_A_FRAME: usize = 8;
+
 /// The least that a frame's payloads must come to, in all and on average, for references to their
 /// pages to cost less than a copy.
-const WORTH_SPLICING: usize = 16 << 10;
+const WORTH_SPLICING: usize = 32 << 10;
 const WORTH_SPLICING_EACH: usize = 4 << 10;
 
 /// Where a payload lies, with what its queue wants back when it has been moved.
@@ -55,14 +58,17 @@ impl<T: Copy> Payloads<T> {
         })
     }
 
+    fn are_long(&self) -> bool {
+        self.bytes >= WORTH_SPLICING.max(self.placements.len() * WORTH_SPLICING_EACH)
+    }
+
     /// Borrowed pages are never spliced: a socket could still be reading them after they have been
     /// given back.
     fn are_worth_splicing(&self, memories: &IdTable<Memory>) -> bool {
-        self.bytes >= WORTH_SPLICING.max(self.placements.len() * WORTH_SPLICING_EACH)
-            && !self
-                .placements
-                .iter()
-                .any(|placement| memories.get(placement.memory).is_some_and(Memory::is_borrowed))
+        let is_borrowed = |placement: &Placement<T>| {
+            memories.get(placement.memory).is_some_and(Memory::is_borrowed)
+        };
+        self.are_long() && !self.placements.iter().any(is_borrowed)
     }
 
     /// A copy that we have made ourselves finds zeros where a page has vanished, and goes on.
@@ -115,6 +121,11 @@ impl<M: Message, T: Copy> Writer<M, T> {
     pub fn add_payload(&mut self, tag: Tag, placement: Placement<T>) {
         self.head.payloads.push(tag);
         self.filling.push(placement);
+    }
+
+    /// The next frame's payloads, if they are long enough to be spliced.
+    pub fn payloads_to_splice(&mut self) -> Option<&mut [Placement<T>]> {
+        (self.splicer.is_some() && self.filling.are_long()).then_some(&mut self.filling.placements)
     }
 
     /// Whether there is nothing to do until the socket's event signals.
@@ -215,6 +226,9 @@ pub struct Reader<M, T> {
     coming: Payloads<T>,
     payload_received: usize,
     is_drained: bool,
+    /// What the present call has delivered.
+    delivered_entries: usize,
+    delivered_bytes: usize,
 }
 
 impl<M: Message, T: Copy> Reader<M, T> {
@@ -228,6 +242,8 @@ impl<M: Message, T: Copy> Reader<M, T> {
             coming: Payloads::new(depth.credits()),
             payload_received: 0,
             is_drained: false,
+            delivered_entries: 0,
+            delivered_bytes: 0,
         }
     }
 
@@ -236,8 +252,31 @@ impl<M: Message, T: Copy> Reader<M, T> {
         self.is_drained
     }
 
-    /// Reads up to the end of one frame. Returns whether anything came.
+    /// Reads up to the end of one frame, or of several short ones that have piled up. Returns whether
+    /// anything came.
+    ///
+    /// Each short frame would otherwise get a short one in answer, and batches would only ever shrink.
     pub fn receive(
+        &mut self,
+        socket: &mut Socket,
+        memories: &IdTable<Memory>,
+        recipient: &mut impl Recipient<M, T>,
+    ) -> Result<bool> {
+        (self.delivered_entries, self.delivered_bytes) = (0, 0);
+        let mut heard = false;
+        loop {
+            let before = self.delivered_entries;
+            heard |= self.receive_frame(socket, memories, recipient)?;
+            let is_enough =
+                self.delivered_entries >= WORTH_A_FRAME || self.delivered_bytes >= FRAME_BYTES;
+            let has_more = self.head_received > 0 || socket.has_unread();
+            if self.delivered_entries == before || is_enough || !has_more {
+                return Ok(heard);
+            }
+        }
+    }
+
+    fn receive_frame(
         &mut self,
         socket: &mut Socket,
         memories: &IdTable<Memory>,
@@ -254,7 +293,8 @@ impl<M: Message, T: Copy> Reader<M, T> {
             // Payloads are read together with the start of the next head.
             let head = Span::from(&mut self.wire_head[..self.head_expected]);
             let spans = self.coming.spans(memories).chain(once(head));
-            let count = socket.receive(spans, self.payload_received + self.head_received)?;
+            let skip = self.payload_received + self.head_received;
+            let count = socket.receive(spans, skip, self.coming.bytes == 0)?;
             self.is_drained = count.is_none();
             let Some(count) = count else { return Ok(heard) };
             heard = true;
@@ -285,7 +325,8 @@ impl<M: Message, T: Copy> Reader<M, T> {
     }
 
     fn deliver(&mut self, recipient: &mut impl Recipient<M, T>) -> Result<bool> {
-        self.payload_received = 0;
+        self.delivered_entries += (self.head.messages.len() + self.head.fetches.len()).max(1);
+        self.delivered_bytes += std::mem::take(&mut self.payload_received);
         recipient.deliver(&self.head, self.coming.finish()).map(|()| true)
     }
 }

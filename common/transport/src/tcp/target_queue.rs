@@ -6,10 +6,11 @@ use std::task::Poll;
 use zcstore_os::{Event, Memory, Splicer};
 use zcstore_protocol::control::{Blob, Role};
 use zcstore_protocol::{Depth, IdTable, Operation, Reply, Request, Tag};
+use zerocopy::IntoBytes;
 
 use super::frame::{Head, LANDING_BYTES};
 use super::record::Secret;
-use super::rendezvous::ExpectedStream;
+use super::rendezvous::{ExpectedStream, Invitation};
 use super::socket::Socket;
 use super::stream::{Placement, Reader, Recipient, Writer};
 use crate::push::{self, LandingCopier};
@@ -109,9 +110,11 @@ impl Responder for TargetStream {
 
 impl Endpoint for TargetStream {
     fn poll_address(&mut self) -> Poll<Result<Blob>> {
-        Poll::Ready(Ok(Blob(
-            self.expected.token().into_iter().chain(self.secret.into_iter().flatten()).collect(),
-        )))
+        let token = self.expected.token();
+        Poll::Ready(Ok(Blob(match self.secret {
+            Some(secret) => Invitation { token, secret }.as_bytes().into(),
+            None => token.into(),
+        })))
     }
 
     fn poll_open(&mut self) -> Poll<Result<()>> {

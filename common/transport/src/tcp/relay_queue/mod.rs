@@ -14,24 +14,16 @@ use zcstore_protocol::{
     Checked, Depth, IdTable, Operation, RegionId, Reply, Request, SlotTable, Status, Tag,
 };
 
+use super::bounce;
 use super::frame::{Head, LANDING_BYTES};
-use super::record::Secret;
-use super::rendezvous::Token;
+use super::rendezvous::{Invitation, Token};
 use super::socket::Socket;
-use super::stream::{Placement, Reader, Recipient, Writer};
+use super::stream::{Placement, Reader, Recipient, WORTH_A_FRAME, Writer};
 use crate::push::{LandingAllocator, forwarded};
 use crate::{Armed, Backlog, Endpoint, Error, FabricRegion, Requester, Result, Route, WriteMode};
 
 /// The longest write for which a round trip costs more than a copy at the target.
 const WORTH_PUSHING: u32 = 32 << 10;
-
-/// The target's address for a queue whose stream is encrypted.
-#[derive(zerocopy::FromBytes)]
-#[repr(C)]
-struct Invitation {
-    _token: Token,
-    secret: Secret,
-}
 
 pub struct RelayStream {
     socket: Socket,
@@ -44,6 +36,8 @@ pub struct RelayStream {
     requests: Requests,
     mode: WriteMode,
     allocator: LandingAllocator,
+    /// The most requests that have lately been in flight.
+    recent_depth: usize,
     /// The target has taken payload since the last call to `progress`.
     payload_taken: bool,
 }
@@ -94,6 +88,7 @@ impl RelayStream {
             requests,
             mode,
             allocator: LandingAllocator::new(LANDING_BYTES, depth),
+            recent_depth: 0,
             payload_taken: false,
         })
     }
@@ -113,9 +108,14 @@ impl Requester<Checked> for RelayStream {
     }
 
     fn submit(&mut self, requests: &[Checked]) -> Result<usize> {
+        // The target answers a frame as a whole. With two under way, each end has one to work on.
+        let in_flight = self.requests.slots.in_flight() + requests.len();
+        self.recent_depth = in_flight.max(self.recent_depth.saturating_sub(1));
+        let most = self.recent_depth.div_ceil(2).next_multiple_of(WORTH_A_FRAME);
         for (index, request) in requests.iter().enumerate() {
             let may_push = self.mode.favours(request, WORTH_PUSHING);
-            if !self.writer.head.has_room_for_message()
+            if index == most
+                || !self.writer.head.has_room_for_message()
                 || (may_push && !self.writer.has_room_for_payload())
             {
                 return Ok(index);
@@ -152,6 +152,9 @@ impl Requester<Checked> for RelayStream {
 impl Endpoint for RelayStream {
     fn set_region(&mut self, id: RegionId, region: Option<&FabricRegion>) -> Result<()> {
         self.regions.set(id.index(), region.and_then(FabricRegion::memory));
+        if region.is_some_and(FabricRegion::is_borrowed) && !self.route.encrypts {
+            bounce::provide(&mut self.regions)?;
+        }
         Ok(())
     }
 
@@ -179,6 +182,9 @@ impl Endpoint for RelayStream {
             && let Some(placement) = fetched.pop_front()
         {
             self.writer.add_payload(placement.token, placement);
+        }
+        if let Some(payloads) = self.writer.payloads_to_splice() {
+            bounce::copy_borrowed(payloads, &self.regions, &self.allocator)?;
         }
         self.payload_taken |=
             self.writer.send(&mut self.socket, &self.regions, |tag| moved(slots, tag))?;
@@ -249,105 +255,4 @@ impl Recipient<Reply, Tag> for Requests {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::net::{TcpListener, TcpStream};
-    use std::time::Duration;
-
-    use zcstore_protocol::{Bounds, Geometry, RegionOffset, VolumeOffset};
-
-    use super::*;
-
-    const READ: Tag = Tag { slot: 0, generation: 0 };
-    const WRITE: Tag = Tag { slot: 1, generation: 0 };
-
-    /// With a read and a write of 64 bytes in flight, what comes of a target sending this frame:
-    /// the error if any, and the region afterwards.
-    fn outcome(payloads: &[Tag], fetches: &[Tag], replies: &[Tag]) -> (Option<String>, [u8; 192]) {
-        let (mut relay, mut target, region) = submitted(WriteMode::Pull);
-
-        let (mut head, mut wire) = (Head::new(Depth::new(2).unwrap()), Vec::new());
-        head.payloads.extend(payloads);
-        head.fetches.extend(fetches);
-        head.add_messages(replies.iter().map(|&tag| Reply::new(tag, Status::OK)));
-        head.encode(&mut wire);
-        wire.resize(wire.len() + 64 * payloads.len(), 7);
-        target.write_all(&wire).unwrap();
-
-        relay.socket.event().wait(Some(Duration::from_secs(60)));
-        let error = relay.progress().err().map(|error| error.to_string());
-        let mut bytes = [0; 192];
-        region.span(0, 192).unwrap().read(&mut bytes);
-        (error, bytes)
-    }
-
-    fn submitted(mode: WriteMode) -> (RelayStream, TcpStream, Memory) {
-        let (listener, depth) = (TcpListener::bind("127.0.0.1:0").unwrap(), Depth::new(2).unwrap());
-        let region = Memory::private(192).unwrap();
-        let address = listener.local_addr().unwrap();
-        let mut relay = RelayStream::new(depth, Route::new(address, address), mode, None).unwrap();
-        relay.set_region(RegionId(0), Some(&FabricRegion::Mapped(region.clone()))).unwrap();
-        relay.connect(&Blob(vec![0; 16])).unwrap();
-        let (target, _) = listener.accept().unwrap();
-
-        let geometry = Geometry {
-            capacity: 64,
-            block_size: 64,
-            io_alignment: 64,
-            buffer_alignment: 64,
-            max_transfer: 64,
-            max_discard: 64,
-            read_only: false,
-        };
-        let bounds = Bounds::new(geometry, [192]);
-        let requests =
-            [(READ, Operation::Read), (WRITE, Operation::Write)].map(|(tag, operation)| {
-                let request = Request {
-                    tag,
-                    length: 64,
-                    opcode: operation.into(),
-                    region: RegionId(0),
-                    region_offset: RegionOffset(64 * u64::from(tag.slot)),
-                    volume_offset: VolumeOffset(0),
-                    ..Request::probe()
-                };
-                bounds.check(request).unwrap()
-            });
-        assert_eq!(relay.submit(&requests).unwrap(), 2);
-        (relay, target, region)
-    }
-
-    #[test]
-    fn a_push_that_only_our_own_socket_has_taken_is_no_sign_of_the_target() {
-        let (mut relay, _target, _) = submitted(WriteMode::Push);
-        relay.flush().unwrap();
-        assert!(relay.writer.can_sleep() && !relay.progress().unwrap());
-    }
-
-    #[test]
-    fn a_read_lands_in_its_buffer_and_nowhere_else() {
-        let (error, region) = outcome(&[READ], &[WRITE], &[READ]);
-        assert_eq!((error, &region[..64], &region[64..]), (None, &[7; 64][..], &[0; 128][..]));
-    }
-
-    #[test]
-    fn a_target_gets_at_no_buffer_but_as_its_request_says() {
-        let stale = Tag { generation: 1, ..READ };
-        let cases = [
-            (&[WRITE][..], &[][..], &[][..], "wrong direction"),
-            (&[], &[READ], &[], "wrong direction"),
-            (&[READ, READ], &[], &[], "twice"),
-            (&[], &[WRITE, WRITE], &[], "twice"),
-            (&[stale], &[], &[], "not in flight"),
-            (&[], &[], &[READ], "before its payload had moved"),
-            (&[], &[WRITE], &[WRITE], "before its payload had moved"),
-        ];
-        for (payloads, fetches, replies, why) in cases {
-            let (error, region) = outcome(payloads, fetches, replies);
-            assert!(
-                error.as_ref().is_some_and(|error| error.contains(why)),
-                "{error:?}, not {why}"
-            );
-            assert_eq!(region, [0; 192]);
-        }
-    }
-}
+mod tests;
