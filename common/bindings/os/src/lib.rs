@@ -32,6 +32,8 @@ cfg_if::cfg_if! { if #[cfg(not(target_os = "linux"))] {
     mod poller;
     mod predecessor;
     #[allow(unsafe_code)]
+    mod receive_buffer;
+    #[allow(unsafe_code)]
     mod region;
     mod rlimit;
     #[allow(unsafe_code)]
@@ -66,6 +68,7 @@ cfg_if::cfg_if! { if #[cfg(not(target_os = "linux"))] {
     pub use packet::{Packet, PacketListener, PacketSocket, SocketName};
     pub use poller::{Event, OwnedEvent, Poller, Waker, wait_for_any};
     pub use predecessor::outwait_predecessor;
+    pub use receive_buffer::widen_receive_buffer;
     pub use region::{RegionAddress, Piece, Region};
     pub use rlimit::Headroom;
     pub use scatter::ScatterList;

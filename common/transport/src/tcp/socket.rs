@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpStream};
 use std::ops::Range;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use zcstore_os::{Event, Span, receive_spans};
+use zcstore_os::{Event, Span, receive_spans, widen_receive_buffer};
 use zcstore_protocol::control::Role;
 
 use super::frame::MIN_HEAD_BYTES;
@@ -15,6 +15,9 @@ use crate::{Error, Result};
 
 /// With this much, a frame with a page of payload takes one system call, and so does a long head.
 const READ_AHEAD_BYTES: usize = 2 * MIN_HEAD_BYTES + 4096;
+
+/// The sender of a deep queue's payload should not have to wait for the window to open.
+const RECEIVE_BUFFER_BYTES: i32 = 2 << 20;
 
 /// A connected, non-blocking stream.
 pub struct Socket {
@@ -28,6 +31,8 @@ pub struct Socket {
 
 impl Socket {
     pub fn new(stream: TcpStream) -> Self {
+        // Without it, a deep queue is only slower.
+        let _ = widen_receive_buffer(&stream, RECEIVE_BUFFER_BYTES);
         let ahead = vec![0; READ_AHEAD_BYTES].into();
         Self { stream, sealer: None, opener: None, ahead, unread: 0..0 }
     }

@@ -226,6 +226,8 @@ pub struct Reader<M, T> {
     coming: Payloads<T>,
     payload_received: usize,
     is_drained: bool,
+    /// Frames that have piled up are read until they have brought this many messages.
+    pub batch: usize,
     /// What the present call has delivered.
     delivered_entries: usize,
     delivered_bytes: usize,
@@ -242,6 +244,7 @@ impl<M: Message, T: Copy> Reader<M, T> {
             coming: Payloads::new(depth.credits()),
             payload_received: 0,
             is_drained: false,
+            batch: WORTH_A_FRAME,
             delivered_entries: 0,
             delivered_bytes: 0,
         }
@@ -268,7 +271,7 @@ impl<M: Message, T: Copy> Reader<M, T> {
             let before = self.delivered_entries;
             heard |= self.receive_frame(socket, memories, recipient)?;
             let is_enough =
-                self.delivered_entries >= WORTH_A_FRAME || self.delivered_bytes >= FRAME_BYTES;
+                self.delivered_entries >= self.batch || self.delivered_bytes >= FRAME_BYTES;
             let has_more = self.head_received > 0 || socket.has_unread();
             if self.delivered_entries == before || is_enough || !has_more {
                 return Ok(heard);

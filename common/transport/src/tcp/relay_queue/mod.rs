@@ -112,6 +112,7 @@ impl Requester<Checked> for RelayStream {
         let in_flight = self.requests.slots.in_flight() + requests.len();
         self.recent_depth = in_flight.max(self.recent_depth.saturating_sub(1));
         let most = self.recent_depth.div_ceil(2).next_multiple_of(WORTH_A_FRAME);
+        self.reader.batch = (most / 2).max(WORTH_A_FRAME);
         for (index, request) in requests.iter().enumerate() {
             let may_push = self.mode.favours(request, WORTH_PUSHING);
             if index == most

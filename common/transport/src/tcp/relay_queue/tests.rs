@@ -1,4 +1,3 @@
-
 use std::fs::File;
 use std::io::Read;
 use std::net::{TcpListener, TcpStream};
