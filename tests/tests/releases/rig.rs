@@ -68,7 +68,6 @@ impl Mix {
 
 /// Where programs run, so that their flags can name files without a path.
 pub struct Folder {
-    /// It is in `/tmp`, which is no place for a state file.
     root: TempDir,
     /// The programs' state folder. It is on the build's disk, since `/tmp` may be in memory.
     pub state: TempDir,
@@ -77,8 +76,8 @@ pub struct Folder {
 
 impl Folder {
     pub fn new() -> Self {
-        let [root, state] = ["/tmp", env!("CARGO_TARGET_TMPDIR")]
-            .map(|parent| zcstore_harness::tempdir_in(parent).unwrap());
+        let root = zcstore_harness::tempdir().unwrap();
+        let state = zcstore_harness::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         Self { root, state, has_attributes: true }
     }
 

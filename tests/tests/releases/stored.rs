@@ -150,19 +150,22 @@ fn a_state_file_that_records_an_eviction_keeps_its_client_out() {
 fn a_state_file_is_rewritten_with_the_same_client_where_it_outlasts_a_reboot() {
     for is_named in [false, true] {
         let mut rig = old_servers(Store::Attributes);
+        // This is no place for a state file.
+        let sockets = zcstore_harness::tempdir_in("/tmp").unwrap();
+        let socket = sockets.path().join("socket").display().to_string();
         let named = rig.folder.state.path().join("named.state");
         let (old, flags) = match is_named {
             true => (named.clone(), format!("--state {}", named.display())),
-            false => (rig.folder.path("socket.state"), String::new()),
+            false => (sockets.path().join("socket.state"), String::new()),
         };
-        let (mut export, client) = rig.export(Old, "socket", &flags);
+        let (mut export, client) = rig.export(Old, &socket, &flags);
         client.write(0, b"ours");
         end(&mut export, Signal::KILL);
         assert_eq!(fs::read(&old).unwrap()[VERSION_OFFSET], 1);
         let old_client = claim(&rig).split(' ').nth(3).unwrap().to_owned();
         upgrade_servers(&mut rig, Store::Attributes);
 
-        let (_export, client) = rig.export(New, "socket", &flags);
+        let (_export, client) = rig.export(New, &socket, &flags);
         assert_eq!(client.read(0, 4).unwrap(), b"ours");
         assert!(claim(&rig).starts_with("zcstore-claim-2 ") && claim(&rig).contains(&old_client));
         let new = fs::read_dir(&rig.folder.state).unwrap().next().unwrap().unwrap().path();
