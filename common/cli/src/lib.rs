@@ -33,8 +33,8 @@ pub use invocation::{Invocation, run_program};
 pub use key_file::read_key;
 pub use metrics::MetricsFlags;
 pub use process::{
-    Usage, exit_at_once, exit_status, notify_ready_after, prepare_for_writeback, say, say_ready,
-    stop_on_signal, stop_on_termination,
+    Usage, exit_at_once, exit_status, notify_ready_after, prepare_for_writeback, refuse_suspension,
+    say, say_ready, stop_on_signal, stop_on_signal_with, stop_on_termination,
 };
 pub use rdma::{NO_DOCA, RdmaFlags};
 pub use release::Release;

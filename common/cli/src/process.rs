@@ -2,21 +2,24 @@
 
 use std::ffi::c_int;
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::process::{self, ExitCode};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::Context;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use anyhow::{Context, anyhow};
+use rustix::process::{Signal, kill_current_process_group};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGTSTP};
 use signal_hook::iterator::Signals;
 use zcstore_os::{host, spawn_thread};
 use zcstore_worker::Stop;
 
 /// A program ends within two seconds of a signal, whatever its peers or its devices do.
 const LAST_RESORT: Duration = Duration::from_millis(1800);
+
+const GAVE_UP: &str = "gave up on an orderly teardown";
 
 /// A mistake in the command line. The program exits with status 2.
 #[derive(Debug, thiserror::Error)]
@@ -94,19 +97,32 @@ pub fn prepare_for_writeback() {
 
 /// A stop that Ctrl-C or SIGTERM requests, and so does SIGHUP unless this runs under `nohup`.
 pub fn stop_on_signal() -> anyhow::Result<Stop> {
-    if host::is_ignored(SIGHUP) {
-        stop_on_termination()
-    } else {
-        stop_on(&[SIGINT, SIGTERM, SIGHUP])
-    }
+    stop_on(ending_signals(), || Err(anyhow!(GAVE_UP)))
 }
 
-/// The same for a server to which SIGHUP means something else.
+/// The same for a program that may have nothing to lose. If its teardown takes too long, it exits
+/// as `check_loss` says.
+pub fn stop_on_signal_with(
+    check_loss: impl FnOnce() -> anyhow::Result<()> + Send + 'static,
+) -> anyhow::Result<Stop> {
+    stop_on(ending_signals(), || {
+        check_loss().context(GAVE_UP).inspect(|()| log::warn!("{GAVE_UP}, with nothing to lose"))
+    })
+}
+
+/// The same as [`stop_on_signal`] for a server to which SIGHUP means something else.
 pub fn stop_on_termination() -> anyhow::Result<Stop> {
-    stop_on(&[SIGINT, SIGTERM])
+    stop_on(&[SIGINT, SIGTERM], || Err(anyhow!(GAVE_UP)))
 }
 
-fn stop_on(signals: &[c_int]) -> anyhow::Result<Stop> {
+fn ending_signals() -> &'static [c_int] {
+    if host::is_ignored(SIGHUP) { &[SIGINT, SIGTERM] } else { &[SIGINT, SIGTERM, SIGHUP] }
+}
+
+fn stop_on(
+    signals: &[c_int],
+    last_resort: impl FnOnce() -> anyhow::Result<()> + Send + 'static,
+) -> anyhow::Result<Stop> {
     let (stop, mut signals) =
         (Stop::new()?, Signals::new(signals).context("cannot handle signals")?);
     let requester = stop.clone();
@@ -114,9 +130,31 @@ fn stop_on(signals: &[c_int]) -> anyhow::Result<Stop> {
         signals.forever().next();
         requester.request();
         thread::sleep(LAST_RESORT);
-        let _ = writeln!(io::stderr(), "error: gave up on an orderly teardown");
-        process::exit(1);
+        process::exit((exit_status(last_resort()) != ExitCode::SUCCESS).into());
     };
     spawn_thread("signals", wait).context("cannot handle signals")?;
     Ok(stop)
+}
+
+/// Has Ctrl-Z log `why` it does nothing.
+pub fn refuse_suspension(why: &'static str) -> anyhow::Result<()> {
+    let mut signals = Signals::new([SIGTSTP]).context("cannot handle signals")?;
+    let refuse = move || {
+        for _ in signals.forever() {
+            log::warn!("not suspending: {why}");
+            // The rest of a pipeline has stopped, and a shell continues only a wholly stopped job.
+            if is_in_foreground() {
+                let _ = kill_current_process_group(Signal::CONT);
+            }
+        }
+    };
+    spawn_thread("suspension", refuse).map(drop).context("cannot handle signals")
+}
+
+/// Whether this process logs to a terminal, and its group is the one that gets Ctrl-Z.
+fn is_in_foreground() -> bool {
+    let stat = std::fs::read_to_string("/proc/self/stat").unwrap_or_default();
+    let fields = Vec::from_iter(stat.rsplit(')').next().unwrap_or_default().split_whitespace());
+    let [_, _, group, _, _, foreground, ..] = fields[..] else { return false };
+    io::stderr().is_terminal() && group == foreground
 }

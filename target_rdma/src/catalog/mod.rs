@@ -200,7 +200,8 @@ impl Catalog {
             [] if key.is_none_or(|key| self.shared_keys.contains(&key)) => Ok(tenant),
             [] => Err(format!("does not serve tenant '{name}' with another tenant's key")),
             _ => Err(format!(
-                "serves tenant '{name}' only with its own key; give that key as its psk-file"
+                "serves tenant '{name}' only with its own key; give that key as a direct client's \
+                 --psk-file, or as psk-file in a relay's --tenant"
             )),
         }
     }

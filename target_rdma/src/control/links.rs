@@ -237,10 +237,12 @@ pub(super) fn withdrawn_key() -> Fault {
 fn check_keyless(link: &Link, keyless: Keyless) -> Result<(), Error> {
     let why = match keyless {
         _ if link.pipe.key().is_some() => return Ok(()),
-        Keyless::Nobody => "has no key; give it the target's with --psk-file",
+        Keyless::Nobody => {
+            "has no key; give it its tenant's own key if there is one, or else the target's --psk-file"
+        }
         Keyless::ThisMachine if !link.route.is_local() => {
-            "is on another machine and has no key; give both ends the same --psk-file (see \
-             `zcstore keygen`), or have the target started with --no-auth"
+            "is on another machine and has no key; give both ends a key (see `zcstore keygen`), as a \
+             tenant's own or as --psk-file, or have the target started with --no-auth"
         }
         Keyless::ThisMachine => return link.pipe.check_user(),
         Keyless::Anybody => return Ok(()),

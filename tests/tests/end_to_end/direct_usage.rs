@@ -1,10 +1,11 @@
 //! What a client that has no relay refuses, and what it tells its user.
 
 use std::fs;
+use std::process::Command;
 
 use rustix::process::Signal;
 use zcstore_client::{Cause, Connection, Direct, Error, Key, Options, Peer};
-use zcstore_harness::{Deployment, Ended, FREE_PORT, Process, unique_channel};
+use zcstore_harness::{Deployment, Ended, FREE_PORT, Process, binary, unique_channel};
 
 use crate::keys::KeyFile;
 
@@ -49,6 +50,8 @@ fn a_flag_that_would_be_ignored_is_refused_with_its_fix() {
         (NOWHERE, "--relay-user root", "leave out --relay-user"),
         (NOWHERE, "--transport doca", "needs a relay on the BlueField"),
         (NOWHERE, "--rdma-device mlx5_0", "give --device"),
+        (NOWHERE, "--tenant a,psk-file=key", "give --tenant a, and its key as --psk-file"),
+        ("--storage-server 127.0.0.1:1", "--relay-user root", "--target uses no relay"),
         (NOWHERE, "--tenant=", "the tenant's name is empty"),
         (NOWHERE, &too_long, "the tenant's name is too long"),
     ];
@@ -141,4 +144,35 @@ fn what_a_relay_would_be_blamed_for_is_the_clients_own() {
     let is_ours =
         matches!(error, Error::Ended { peer: Peer::Initiator, cause: Cause::Invalid, .. });
     assert!(is_ours, "{error}");
+}
+
+#[test]
+fn a_client_that_is_short_of_descriptors_does_not_blame_its_target() {
+    let (_target, address) = start_target("");
+    let status = |limit| {
+        let mut command = Command::new("prlimit");
+        command.arg(format!("--nofile={limit}")).arg(binary("zcstore"));
+        let flags = format!("status --target {address} --control-timeout 1s --interval 1ms");
+        Process::spawn(command.args(flags.split(' ')))
+    };
+    let mut clients = Vec::from_iter((8..32).map(status));
+    let logs = String::from_iter(clients.iter_mut().map(|client| client.wait().stderr));
+    let is_unfair = |line: &str| line.contains("is not answering") && line.contains("open files");
+    assert!(logs.contains("cannot link to the target") && !logs.lines().any(is_unfair), "{logs}");
+}
+
+#[test]
+fn an_export_whose_key_is_withdrawn_says_that_it_needs_a_restart() {
+    let (old, new, folder) = (KeyFile::new(), KeyFile::new(), zcstore_harness::tempdir().unwrap());
+    let target =
+        format!("target_rdma --listen-address {} --memory 1M", zcstore_harness::private_host());
+    let mut first = start(&format!("{target} --listen-port 0 {}", old.flag()));
+    let (address, folder) = (first.address(), folder.path().display());
+    let files = format!("--socket {folder}/socket --state {folder}/state");
+    let export = start(&format!("zcstore nbd {files} --target {address} {}", old.flag()));
+    export.prints("ready");
+    first.stop();
+    let (_, port) = address.split_once(':').unwrap();
+    let _second = start(&format!("{target} --listen-port {port} {}", new.flag()));
+    export.logs("restart it with the new one");
 }

@@ -70,9 +70,21 @@ fn a_shared_key_serves_every_fabric_and_is_never_logged() {
 fn a_refusal_tells_both_ends_which_flag_to_use() {
     let [ours, other] = [KeyFile::new(), KeyFile::new()];
     for (at_target, at_relay, why) in [
-        (ours.flag(), String::new(), "has no key; give it the target's with --psk-file"),
-        (ours.flag(), other.flag(), "and the target another; give both the same --psk-file"),
-        (String::new(), ours.flag(), "and the target has none; give both the same --psk-file"),
+        (
+            ours.flag(),
+            String::new(),
+            "has no key; give it its tenant's own key if there is one, or else the target's --psk-file",
+        ),
+        (
+            ours.flag(),
+            other.flag(),
+            "and the target another; give it its tenant's own key if there is one, or else the target's --psk-file",
+        ),
+        (
+            String::new(),
+            ours.flag(),
+            "and the target has none; give the target that key too, as a tenant's psk_file or as --psk-file",
+        ),
     ] {
         for program in ["comch_to_rdma", "initiator_comch"] {
             let (target, address) = start_target(&at_target);

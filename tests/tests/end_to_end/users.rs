@@ -63,8 +63,20 @@ fn as_root_servers_without_a_key_trust_only_their_own_user_and_root() {
             (0, "--no-auth", 5002, None),
             (0, "", 5002, Some("this end runs as user 5002")),
             (5001, "", 5002, Some("this end runs as user 5002")),
-            (5001, "", 0, Some("runs as user 5001, and without a key only user 0")),
-            (5001, "--no-auth", 5002, Some("runs as user 5001, and without a key only user 5002")),
+            (
+                5001,
+                "",
+                0,
+                Some(
+                    "runs as user 5001, and without a key its peer trusts only root and 'zcstore'",
+                ),
+            ),
+            (
+                5001,
+                "--no-auth",
+                5002,
+                Some("runs as user 5001, and without a key its peer trusts only user 5002, root"),
+            ),
         ] {
             let flags = format!("--listen-address {host} --listen-port 0 --capacity 1M {flags}");
             let target = public.start(target_user, 1, "target_rdma", &flags);

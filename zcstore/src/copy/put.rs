@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
 use clap::Args;
-use zcstore_cli::{Usage, units};
+use zcstore_cli::{Usage, refuse_suspension, units};
 use zcstore_client::{Access, Disk, Geometry};
 use zcstore_client_flags::blame_flags;
 use zcstore_os::disk::is_zero;
@@ -71,6 +71,9 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
     );
     let access = if flags.shared { Access::ReadWrite } else { Access::Exclusive };
     let mut options = flags.disk.start(access)?;
+    if options.connection.direct.is_some() && !flags.shared {
+        refuse_suspension("the target would give this copy up, and its claim; Ctrl-C ends it")?;
+    }
     if flags.take_over {
         // A copy that will be refused must not cost the present writer its volume.
         let mut reader = options.clone();

@@ -3,6 +3,8 @@
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
@@ -12,10 +14,13 @@ use zcstore_client_flags::blame_flags;
 
 use super::health::HealthPage;
 use super::state::State;
-use super::users::Users;
 
 /// How long an export that is stopping waits for its last flush.
 const FLUSH_TIME: Duration = Duration::from_millis(700);
+
+const CHECK_FLAGS: &str = "Check --target, --tenant and --volume, or the relay's. ";
+
+const NOT_FLUSHED: &str = "some changes have not been flushed";
 
 pub const MAY_STAY_CLAIMED: &str = "the volume may stay claimed until this export is started and \
      stopped again, or until `zcstore admin --socket SOCKET release VOLUME` is run at the target";
@@ -25,6 +30,8 @@ pub const MAY_STAY_CLAIMED: &str = "the volume may stay claimed until this expor
 #[must_use]
 pub struct ExportedDisk {
     disk: Arc<Disk>,
+    /// As it was when it was dropped, which can wait for a peer too.
+    was_flushed: Arc<AtomicBool>,
     access: Access,
     state_path: PathBuf,
 }
@@ -40,24 +47,50 @@ impl ExportedDisk {
             );
         }
         health.show(&disk);
-        Ok(Self { disk, access: options.connection.access, state_path: state.path })
+        let (was_flushed, access) = (Arc::default(), options.connection.access);
+        Ok(Self { disk, was_flushed, access, state_path: state.path })
     }
 
-    /// It starts afresh only if none of the last export's `users` can come back.
+    /// It starts afresh only if the last export has no users that can come back.
     pub fn open_for(
-        users: &Users,
+        has_users: bool,
         mut options: DiskOptions,
         state: State,
         health: &HealthPage,
     ) -> anyhow::Result<Self> {
-        options.start_afresh = !users.exist();
-        Self::open(&options, state, health).map_err(|error| match error.downcast_ref() {
-            Some(Error::State { cause, .. }) if users.exist() && is_cured_afresh(*cause) => anyhow!(
-                "{error}. The last export's guest or client may reconnect, and must not be given other \
-                 data: stop it, and then start this export once with --start-afresh"
-            ),
-            _ => error,
+        options.start_afresh = !has_users;
+        Self::open(&options, state, health).map_err(|error| {
+            let Some(&Error::State { cause, .. }) = error.downcast_ref() else { return error };
+            let may_be_mistake = matches!(cause, Cause::OtherVolume | Cause::Invalid);
+            let check = if may_be_mistake { CHECK_FLAGS } else { "" };
+            if has_users && is_cured_afresh(cause) {
+                anyhow!(
+                    "{error}. {check}The last export's guest or client may reconnect, and must not be \
+                     given other data. To go on without it, stop it, and then start this export once \
+                     with --start-afresh"
+                )
+            } else if cause == Cause::OtherVolume {
+                anyhow!("{error}. {check}If they are right, start this export once with --start-afresh")
+            } else {
+                error
+            }
         })
+    }
+
+    /// What fails if the export has to exit without its peers' answers, and so loses something.
+    pub fn loss_check(&self) -> impl FnOnce() -> anyhow::Result<()> + Send + use<> {
+        let (disk, was_flushed) = (Arc::downgrade(&self.disk), self.was_flushed.clone());
+        let has_claim = self.is_only_writer();
+        move || {
+            let is_flushed =
+                disk.upgrade().map_or(was_flushed.load(Acquire), |disk| disk.is_flushed());
+            match (is_flushed, has_claim) {
+                (true, false) => Ok(()),
+                (true, true) => bail!("{MAY_STAY_CLAIMED}"),
+                (false, false) => bail!("{NOT_FLUSHED}"),
+                (false, true) => bail!("{NOT_FLUSHED}, and {MAY_STAY_CLAIMED}"),
+            }
+        }
     }
 
     /// Whether it has the volume's claim.
@@ -103,7 +136,7 @@ impl ExportedDisk {
         let had_claim = self.is_only_writer();
         if !self.is_flushed() {
             let claim = if had_claim { ", so the export keeps its claim" } else { "" };
-            self.flush().with_context(|| format!("some changes have not been flushed{claim}"))?;
+            self.flush().with_context(|| format!("{NOT_FLUSHED}{claim}"))?;
         } else if had_claim && self.status() != DiskStatus::Connected {
             // This waits a moment for the connection that a release takes.
             let _ = self.flush();
@@ -135,6 +168,12 @@ impl ExportedDisk {
 /// Whether the state's client cannot be resumed for this cause, and a new one could start.
 fn is_cured_afresh(cause: Cause) -> bool {
     !matches!(cause, Cause::Evicted | Cause::TimedOut | Cause::System | Cause::Denied)
+}
+
+impl Drop for ExportedDisk {
+    fn drop(&mut self) {
+        self.was_flushed.store(self.is_flushed(), Release);
+    }
 }
 
 impl Deref for ExportedDisk {

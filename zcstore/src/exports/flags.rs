@@ -30,6 +30,15 @@ pub struct ExportFlags {
     #[arg(long, conflicts_with_all = ["read_only", "shared"])]
     take_over: bool,
 
+    /// Start even if the volume is not as the last export left it, or is another one
+    ///
+    /// This flag gives up a claim that the last export has left on another volume. It also says that
+    /// no guest or client which was connected to that export's socket is still running. One that is
+    /// would reconnect, and get data that does not match its cache. Do not leave the flag in a
+    /// service's configuration.
+    #[arg(long)]
+    start_afresh: bool,
+
     #[command(flatten)]
     pub state: StateFlag,
 
@@ -51,6 +60,7 @@ impl ExportFlags {
         self.disk.connect.log.start();
         let mut options = self.disk.options(access)?;
         options.take_over = self.take_over;
+        options.guard_claim = !self.start_afresh;
         prepare_for_writeback();
         Ok(options)
     }
@@ -71,14 +81,6 @@ pub struct SocketFlags {
     #[arg(long, value_name = "PATH")]
     pub socket: PathBuf,
 
-    /// Start even if the volume is not as the last export on this socket left it
-    ///
-    /// This flag says that no guest or client which was connected to the last export is still
-    /// running. One that is would reconnect, and get data that does not match its cache. Do not leave
-    /// the flag in a service's configuration.
-    #[arg(long)]
-    start_afresh: bool,
-
     #[command(flatten)]
     pub common: ExportFlags,
 }
@@ -92,7 +94,7 @@ impl SocketFlags {
         // Otherwise a volume could be claimed or taken over for nothing.
         ListeningSocket::check_free(&self.socket, "--socket")?;
         let state = State::open(self.common.state.for_socket(&self.socket, options)?)?;
-        let users = Users::inherit(&state, lifetime, self.start_afresh);
+        let users = Users::inherit(&state, lifetime, self.common.start_afresh);
         Ok((state, users))
     }
 

@@ -37,7 +37,7 @@ const NEED_TARGET: [&str; 10] = [
 pub struct DirectFlags {
     /// Connect directly to the target at this address; repeat it for several targets, in order of
     /// preference
-    #[arg(long, value_name = "HOST:PORT", value_parser = target_address)]
+    #[arg(long, alias = "storage-server", value_name = "HOST:PORT", value_parser = target_address)]
     target: Vec<String>,
 
     /// Connect as this tenant of the target's configuration
@@ -83,6 +83,14 @@ impl DirectFlags {
                 "--transport doca needs a relay on the BlueField; leave out --target, or give \
                  --transport verbs",
             ));
+        }
+        if let Some((name, settings)) = self.tenant.as_ref().and_then(|text| text.split_once(','))
+            && settings.contains('=')
+        {
+            return Err(Usage::new(format!(
+                "only a relay's --tenant takes settings; give --tenant {name}, and its key as \
+                 --psk-file FILE"
+            )));
         }
         let mut direct = Direct::to(&self.target);
         direct.tenant.clone_from(&self.tenant);

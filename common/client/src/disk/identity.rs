@@ -41,6 +41,13 @@ pub struct KnownVolume {
     pub was_read_only: bool,
 }
 
+impl KnownVolume {
+    /// Only a volume that outlives its target has a cache to name.
+    pub fn is_durable(&self) -> bool {
+        self.cache != [0; 16]
+    }
+}
+
 impl Identity {
     pub fn new(client: ClientId, access: Access, boot: BootId) -> Self {
         let (epoch, may_hold_claim, has_rebooted) = Default::default();

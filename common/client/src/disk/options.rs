@@ -23,6 +23,9 @@ pub struct DiskOptions {
     /// than fail. Set it only if nothing still relies on what that client has read or written. An evicted client fails
     /// either way.
     pub start_afresh: bool,
+    /// Fail rather than start afresh if that would leave a lasting claim behind on a durable volume,
+    /// because the options no longer lead to that volume.
+    pub guard_claim: bool,
     pub(crate) purpose: Purpose,
 }
 
@@ -43,6 +46,7 @@ impl Default for DiskOptions {
             reconnect_timeout: Duration::from_secs(60),
             take_over: false,
             start_afresh: false,
+            guard_claim: false,
             purpose: Purpose::Disk,
         }
     }

@@ -134,7 +134,7 @@ fn check_name_is_unique(targets: &[Candidate<'_>]) -> Result<(), Fault> {
     };
     let Some((second, _)) = holders().find(is_other) else { return Ok(()) };
     let reason = format_args!(
-        "finds two different volumes under this name, at {} and at {}; rename one, or give --volume",
+        "finds two different volumes, at {} and at {}; give --volume, or rename one if they have the same name",
         first.address, second.address
     );
     Err(Fault::new(Role::Relay, Cause::Invalid, reason))

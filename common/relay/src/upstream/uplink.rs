@@ -1,11 +1,13 @@
 //! One control link: dialing, greeting, choosing the fabric, and dialing again.
 
+use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use log::Level;
 use zcstore_control::{ControlLink, Reactor};
+use zcstore_os::Doing;
 use zcstore_protocol::control::link::{Answer, Call, ToRelay, ToTarget};
 use zcstore_protocol::control::{
     Cause, Fault, Features, Role, Secrecy, Site, Text, Transport, Transports,
@@ -120,6 +122,8 @@ pub struct Uplink {
     state: State,
     /// Why there is no link, as last logged.
     down_reason: String,
+    /// Whether that is a failure of this process, and not of the target or the network.
+    is_down_here: bool,
     /// That reason, if waiting will not cure it: the target has to be upgraded, or has other flags.
     refusal: Option<Fault>,
     /// Its first attempt is under way, and is worth waiting for until then.
@@ -136,6 +140,7 @@ impl Uplink {
             dialer,
             state: State::Down(now),
             down_reason: String::new(),
+            is_down_here: false,
             refusal: None,
             starting_until: Some(now + START_TIME),
             pauses: PauseDetector::new(now),
@@ -172,6 +177,11 @@ impl Uplink {
 
     /// Why a connection cannot be had now.
     pub fn absence(&self) -> Fault {
+        if self.is_down_here {
+            let (target, why) = (&self.dialer, &self.down_reason);
+            let reason = format_args!("cannot link to the target at {target}: {why}");
+            return Fault::new(Role::Relay, Cause::Unreachable, reason);
+        }
         let reason = match self.down_reason.as_str() {
             "" => "is not answering".into(),
             why => format!("is not answering: {why}"),
@@ -213,7 +223,10 @@ impl Uplink {
                 return event;
             }
             Err(Disconnect::Lost(error)) => {
-                self.note_down(format!("it {error}"), terms.log.ended);
+                let is_ours = matches!(error, Error::Local(_));
+                let who = if is_ours { "this end" } else { "it" };
+                self.note_down(format!("{who} {error}"), terms.log.ended);
+                self.is_down_here = is_ours;
                 (LinkEvent::Down(error.blame(Role::Relay, Role::Target)), REDIAL_INTERVAL)
             }
             Err(Disconnect::Dropped(fault)) => {
@@ -258,6 +271,7 @@ impl Uplink {
             Poll::Pending => now + DIAL_POLL_INTERVAL,
             Poll::Ready(Err(error)) => {
                 self.note_down(error.to_string(), terms.log.unreachable);
+                self.is_down_here = is_shortage(error);
                 self.state = State::Down(now + REDIAL_INTERVAL);
                 now + REDIAL_INTERVAL
             }
@@ -299,7 +313,7 @@ impl Uplink {
                 let way = self.describe(transport, &offer.route);
                 log::log!(terms.log.up, "linked to {way}");
                 (self.down_reason, self.refusal) = (String::new(), None);
-                self.starting_until = None;
+                (self.starting_until, self.is_down_here) = (None, false);
                 let is_relinked = std::mem::replace(&mut self.has_been_up, true);
                 self.enter(|link| State::Up(link, offer), now);
                 LinkEvent::Up { transport, is_relinked }
@@ -326,7 +340,7 @@ impl Uplink {
 
     /// Logs each new reason for waiting once.
     fn note_down(&mut self, reason: String, level: Level) {
-        self.starting_until = None;
+        (self.starting_until, self.is_down_here) = (None, false);
         if reason != self.down_reason {
             log::log!(level, "waiting for the target at {}: {reason}", self.dialer);
             (self.down_reason, self.refusal) = (reason, None);
@@ -361,6 +375,10 @@ impl Offer {
     pub fn is_encrypted(&self) -> bool {
         is_encrypted(self.fabric.transport(), &self.route)
     }
+}
+
+fn is_shortage(error: io::Error) -> bool {
+    Err::<(), _>(error).doing("dial").is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
 }
 
 fn is_encrypted(transport: Transport, route: &Route) -> bool {

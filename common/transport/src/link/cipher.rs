@@ -48,8 +48,12 @@ impl Cipher {
     pub fn accept(name: KeyName, keys: &[Key], preamble: &[u8]) -> Result<Self> {
         let Some(key) = keys.iter().find(|key| key.name() == name) else {
             return Err(Error::Denied(match keys {
-                [] => format!("has {name}, and the target has none; give both the same --psk-file"),
-                _ => format!("has {name}, and the target another; give both the same --psk-file"),
+                [] => format!(
+                    "has {name}, and the target has none; give the target that key too, as a tenant's psk_file or as --psk-file"
+                ),
+                _ => format!(
+                    "has {name}, and the target another; give it its tenant's own key if there is one, or else the target's --psk-file"
+                ),
             }));
         };
         let noise = builder(key, preamble).and_then(Builder::build_responder).map_err(broken)?;
@@ -106,7 +110,7 @@ impl Cipher {
                     Ok(Some(frame))
                 }
                 _ => Err(Error::Denied(
-                    "did not prove that it holds the key; give both ends the same --psk-file"
+                    "did not prove that it holds the key; give both ends the same key, as a tenant's own or as --psk-file"
                         .into(),
                 )),
             },

@@ -146,10 +146,13 @@ impl Pipe for TcpPipe {
             Ok(None) => "runs as a user that cannot be found out".into(),
             Err(error) => return Err(Error::Local(error)),
         };
+        let ours = match UserId::ours() {
+            UserId::ROOT => String::new(),
+            user => format!("{user}, "),
+        };
         Err(Error::Denied(format!(
-            "{who}, and without a key only {}, root and '{}' are trusted; run both as one user, or \
-             give both the same --psk-file (see `zcstore keygen`)",
-            UserId::ours(),
+            "{who}, and without a key its peer trusts only {ours}root and '{}'; run both as one user, \
+             or give both a key (see `zcstore keygen`), as a tenant's own or as --psk-file",
             UserId::SERVICE_NAME
         )))
     }

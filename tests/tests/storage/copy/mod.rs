@@ -112,6 +112,17 @@ fn a_put_keeps_other_writers_out_until_it_ends_or_dies(route: Route) {
 }
 
 #[test]
+fn a_direct_put_refuses_to_be_suspended() {
+    let (rig, data) = (Rig::on(zcstore_harness::Wire::Shm.direct(), FILE), noise(1, MIB));
+    let (mut put, writer) = unfinished_put(&rig, "", &data);
+    put.signal(Signal::TSTP);
+    put.logs("not suspending");
+    drop(writer);
+    put.wait().exited(0);
+    assert!(rig.contents()[..MIB] == data);
+}
+
+#[test]
 fn a_shared_put_runs_beside_other_writers_and_writes_only_whole_blocks() {
     const BLOCK: usize = 64 << 10;
     let mut image = noise(1, MIB);

@@ -160,3 +160,30 @@ fn a_live_socket_and_a_file_are_left_alone() {
     refusal(&folder).logged("is no socket");
     assert_eq!(folder.read("socket"), b"precious");
 }
+
+#[test]
+fn an_export_that_stops_while_its_target_is_frozen_fails_only_if_it_loses_something() {
+    let cases = [
+        ("--read-only", false, 0, ""),
+        ("--shared", false, 0, ""),
+        ("--shared", true, 1, "not been flushed"),
+        ("", false, 1, "may stay claimed"),
+    ];
+    let mut stopping = Vec::new();
+    for route in [zcstore_harness::Wire::Shm.relayed(), zcstore_harness::Wire::Tcp.direct()] {
+        for (flags, writes, status, why) in cases {
+            let rig = Rig::on(route, crate::rig::FILE);
+            let export = Export::new(&rig, flags);
+            if writes {
+                export.client().write(0, &[1; 4096]);
+            }
+            export.process.comes_to_rest();
+            rig.servers.target.freeze();
+            export.process.signal(Signal::TERM);
+            stopping.push((export, rig, status, why));
+        }
+    }
+    for (mut export, _rig, status, why) in stopping {
+        export.process.wait().exited(status).logged(why);
+    }
+}

@@ -115,7 +115,7 @@ fn a_client_is_awaited_through_further_restarts_and_through_other_clients() {
 }
 
 #[test]
-fn once_the_clients_have_left_any_volume_is_served() {
+fn once_the_clients_have_left_and_the_claim_is_released_any_volume_is_served() {
     for signal in ENDS {
         let mut rig = Rig::new(FILE);
         let mut export = Export::new(&rig, "");
@@ -124,8 +124,29 @@ fn once_the_clients_have_left_any_volume_is_served() {
         export.process.signal(signal);
         export.process.wait();
         replace_target(&mut rig, MEMORY);
-        export.succeed(&rig, "").prints("ready");
+        match signal {
+            Signal::KILL => export.assert_needs_flag(&rig, "", "cannot release its claim"),
+            _ => drop(export.succeed(&rig, "").prints("ready")),
+        }
         assert_eq!(export.client().read(0, 3), Ok(vec![0; 3]));
+    }
+}
+
+#[test]
+fn a_start_with_the_wrong_target_is_refused_and_forgets_no_claim() {
+    let (rig, wrong) = (Rig::new(FILE), Rig::on(Wire::Shm.direct(), FILE));
+    for has_client in [false, true] {
+        let mut export = Export::new(&rig, "");
+        let client = has_client.then(|| export.client());
+        client.iter().for_each(|client| client.write(0, b"ours"));
+        export.process.signal(Signal::KILL);
+        export.process.wait();
+        // The second would first release the claim.
+        for flags in ["", "--read-only"] {
+            export.succeed(&wrong, flags).wait().exited(1).logged(". Check --target, --tenant");
+        }
+        export.succeed(&rig, "").prints("ready");
+        export.process.stop().exited(0);
     }
 }
 
@@ -139,7 +160,7 @@ fn an_export_that_has_served_another_volume_has_its_old_claim_again_while_it_kee
             export.process.signal(end);
             export.process.wait();
             replace_target(&mut rig, volume);
-            export.succeed(&rig, "");
+            export.succeed(&rig, "--start-afresh");
         }
         // A clean stop has removed the state file, and so the id.
         if signal == Signal::TERM {

@@ -21,7 +21,7 @@ mod worker;
 use std::sync::Arc;
 
 use clap::Args;
-use zcstore_cli::stop_on_signal;
+use zcstore_cli::stop_on_signal_with;
 use zcstore_client::Options;
 use zcstore_os::Waker;
 
@@ -51,7 +51,7 @@ pub fn run(Flags { export: flags }: &Flags) -> anyhow::Result<()> {
     let health = Arc::new(HealthPage::default());
     flags.common.metrics.serve_page(health.clone())?;
     let (state, mut users) = flags.open_state(&options, Lifetime::Unknown)?;
-    let disk = ExportedDisk::open_for(&users, options.clone(), state, &health)?;
+    let disk = ExportedDisk::open_for(users.exist(), options.clone(), state, &health)?;
     let served = serve(flags, &options.connection, &disk, &mut users);
     if users.exist() {
         log::info!("{} stays, since a client may reconnect", disk.state_path().display());
@@ -66,7 +66,7 @@ fn serve(
     disk: &ExportedDisk,
     users: &mut Users,
 ) -> anyhow::Result<()> {
-    let (stop, waker) = (stop_on_signal()?, Waker::new()?);
+    let (stop, waker) = (stop_on_signal_with(disk.loss_check())?, Waker::new()?);
     let name = options.volume.as_deref().unwrap_or_default();
     let listener = Listener::new(flags.listen()?, name, options.control_timeout, waker.clone());
     let mut export = Export::new(disk, users, options.io_timeout, listener, waker, stop)?;

@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use clap::{Args, value_parser};
-use zcstore_cli::{CpuList, say, stop_on_signal};
+use zcstore_cli::{CpuList, say, stop_on_signal_with};
 use zcstore_client::{Cause, DiskOptions, Error};
 use zcstore_client_flags::note_cpus;
 use zcstore_ublk::{Device, DeviceId, Driver};
@@ -131,16 +131,16 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
         Some(device) if !holds_state(&state) => {
             bail!("{}: its state file {} has gone", advise(device), state.display())
         }
-        Some(_) => {}
-        None => options.start_afresh = true,
+        _ => {}
     }
     let counters = Arc::new(Counters::default());
     flags.export.metrics.serve_page(counters.clone())?;
-    let opened =
-        State::open(state).and_then(|state| ExportedDisk::open(&options, state, &counters.health));
+    let (state, health) = (State::open(state), &counters.health);
     let disk = match &left_behind {
-        Some(device) => opened.with_context(|| advise(device))?,
-        None => opened?,
+        Some(device) => state
+            .and_then(|state| ExportedDisk::open(&options, state, health))
+            .with_context(|| advise(device))?,
+        None => ExportedDisk::open_for(false, options, state?, health)?,
     };
     let served = serve(flags, &name, &disk, &mut driver, left_behind, &counters);
     served.and(if device::has_live_device(&mut driver, &name) {
@@ -158,7 +158,11 @@ fn serve(
     left_behind: Option<Device>,
     counters: &Arc<Counters>,
 ) -> anyhow::Result<()> {
-    let stop = stop_on_signal()?;
+    let check_loss = disk.loss_check();
+    let stop = stop_on_signal_with(|| {
+        check_loss()?;
+        bail!("the device may be left behind; remove it with --remove")
+    })?;
     let logical_block_size = match left_behind {
         Some(device) => {
             let size = driver.limits(device.id)?.logical_block_size;

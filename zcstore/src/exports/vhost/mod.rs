@@ -27,7 +27,7 @@ mod workers;
 use std::sync::Arc;
 
 use clap::{Args, value_parser};
-use zcstore_cli::{CpuList, stop_on_signal};
+use zcstore_cli::{CpuList, stop_on_signal_with};
 use zcstore_client::Options;
 use zcstore_client_flags::note_cpus;
 
@@ -94,7 +94,8 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
         namesake::refuse(&options.connection, "--serial", Serial::shorten)
             .inspect_err(|_| state.remove_if_new())?;
     }
-    let disk = ExportedDisk::open_for(&users, options.clone(), state, &page.counters.health)?;
+    let disk =
+        ExportedDisk::open_for(users.exist(), options.clone(), state, &page.counters.health)?;
     let served = serve(flags, &options.connection, &disk, &mut users, page);
     if users.exist() {
         log::info!("{} stays, for the guest's next export", disk.state_path().display());
@@ -110,7 +111,7 @@ fn serve(
     users: &mut Users,
     page: Arc<Page>,
 ) -> anyhow::Result<()> {
-    let stop = stop_on_signal()?;
+    let stop = stop_on_signal_with(disk.loss_check())?;
     let volume = options.volume.as_deref().unwrap_or_default();
     let config = DeviceConfig {
         queues: flags.queues,

@@ -199,6 +199,7 @@ impl Applicant {
                 if (self.is_releasing || self.identity.volume.is_none()) && self.change_id() => {}
             Cause::TakenOver | Cause::OtherWriter | Cause::Claimed if self.is_releasing => {}
             Cause::OtherVolume | Cause::NoSuchVolume | Cause::Denied if self.is_releasing => {
+                self.check_claim_may_be_left(&error)?;
                 log::warn!(
                     "cannot release the claim on this client's last volume: {error}. If that volume \
                      still exists, its next writer has to take it over"
@@ -277,15 +278,28 @@ impl Applicant {
                 Cause::Evicted => format!(
                     "cannot resume the client in {name}: {why}; to start as a new client, remove {name}"
                 ),
-                _ => format!(
-                    "cannot resume the client in {name}, which can only start afresh: {why}"
-                ),
+                _ => format!("cannot resume the client in {name}, and may not start afresh: {why}"),
             };
             return Err(Error::State { reason, cause });
+        }
+        if cause == Cause::OtherVolume {
+            self.check_claim_may_be_left(&why)?;
         }
         log::warn!("starting as a new client, since the last one cannot be resumed: {why}");
         self.start_afresh();
         Ok(())
+    }
+
+    /// Its last volume is out of reach because of `why`, which may be a mere mistake in the options.
+    fn check_claim_may_be_left(&self, why: impl Display) -> Result<(), Error> {
+        let is_durable = self.identity.volume.is_some_and(|volume| volume.is_durable());
+        if !(self.options.guard_claim && self.identity.may_hold_claim && is_durable) {
+            return Ok(());
+        }
+        let name = self.state.name();
+        let reason =
+            format!("the client in {name} cannot release its claim on its last volume: {why}");
+        Err(Error::State { reason, cause: Cause::OtherVolume })
     }
 
     fn start_afresh(&mut self) {

@@ -9,6 +9,9 @@ use crate::Error;
 use crate::disk::core::Phase;
 use crate::disk::retry;
 
+const NEW_KEY: &str = ". A direct client reads its key only when it starts, so if the key has \
+     changed, restart it with the new one";
+
 impl Connector {
     /// An attempt has failed.
     pub(super) fn on_failure(&mut self, error: Error) -> Step {
@@ -71,7 +74,9 @@ impl Connector {
                 self.obstacle = Some(error);
             }
         } else if is_news {
-            log::warn!("cannot reconnect yet: {error}");
+            let is_direct = self.core.options.connection.direct.is_some();
+            let advice = if is_direct && error.cause() == Cause::Denied { NEW_KEY } else { "" };
+            log::warn!("cannot reconnect yet: {error}{advice}");
             self.core.set_phase(match self.outage {
                 Some(Outage::Overdue) => Phase::Unavailable(self.core.unavailable(&error)),
                 _ => Phase::Connecting(Some(error.clone())),
