@@ -1,11 +1,10 @@
 //! What a client that has no relay refuses, and what it tells its user.
 
 use std::fs;
-use std::process::Command;
 
-use rustix::process::Signal;
+use rustix::process::{Resource, Signal};
 use zcstore_client::{Cause, Connection, Direct, Error, Key, Options, Peer};
-use zcstore_harness::{Deployment, Ended, FREE_PORT, Process, binary, unique_channel};
+use zcstore_harness::{Deployment, Ended, FREE_PORT, Process, unique_channel};
 
 use crate::keys::KeyFile;
 
@@ -148,17 +147,13 @@ fn what_a_relay_would_be_blamed_for_is_the_clients_own() {
 
 #[test]
 fn a_client_that_is_short_of_descriptors_does_not_blame_its_target() {
-    let (_target, address) = start_target("");
-    let status = |limit| {
-        let mut command = Command::new("prlimit");
-        command.arg(format!("--nofile={limit}")).arg(binary("zcstore"));
-        let flags = format!("status --target {address} --control-timeout 1s --interval 1ms");
-        Process::spawn(command.args(flags.split(' ')))
-    };
-    let mut clients = Vec::from_iter((8..32).map(status));
-    let logs = String::from_iter(clients.iter_mut().map(|client| client.wait().stderr));
-    let is_unfair = |line: &str| line.contains("is not answering") && line.contains("open files");
-    assert!(logs.contains("cannot link to the target") && !logs.lines().any(is_unfair), "{logs}");
+    let (target, address) = start_target("");
+    target.freeze();
+    let mut status = start(&format!("zcstore status --target {address} --control-timeout 5s"));
+    status.comes_to_rest();
+    status.limit(Resource::Nofile, 8);
+    target.signal(Signal::CONT);
+    status.wait().exited(1).logged("the initiator cannot link to the target").logged("open files");
 }
 
 #[test]
