@@ -135,3 +135,10 @@ impl Export {
         Self::start(rig, "vhost", Servers::start(rig, setup, load)?)
     }
 }
+
+/// A killed export would keep its claim, and so keep the next run's out of a file.
+impl Drop for Export {
+    fn drop(&mut self) {
+        self.process.stop();
+    }
+}

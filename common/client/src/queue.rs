@@ -9,7 +9,9 @@ use zcstore_protocol::{Operation, Refusal};
 use crate::disk::{DiskQueue, Session};
 use crate::{Completion, Error, Rejected, Request};
 
-/// One thread's path to the volume. Nothing that it does for a request allocates or takes a lock.
+/// One thread's path to the volume. Nothing that it does for a request allocates or takes a lock,
+/// except that a direct client takes the queue's own lock once for each batch.
+///
 /// It is not `Send`: open it on the thread that uses it.
 ///
 /// Dropping an idle queue closes it, without waiting for the relay. Dropping a queue with requests

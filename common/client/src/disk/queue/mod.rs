@@ -27,8 +27,9 @@ const MIN_PARTS: usize = 8;
 
 /// One thread's path to a [`Disk`](crate::Disk). It is not `Send`: open it on the thread that uses it.
 ///
-/// For an aligned request on a connection that is up, it allocates nothing, takes no lock and
-/// copies nothing. Requests in flight are unordered, and every one completes exactly once.
+/// For an aligned request on a connection that is up, it allocates nothing and copies nothing. It
+/// takes no lock either, except that a direct client takes the queue's own once for each batch.
+/// Requests in flight are unordered, and every one completes exactly once.
 ///
 /// Keep polling a queue that has requests in flight, since a write to part of a block on another
 /// queue may be waiting for them. Dropping such a queue makes the disk connect again, so that they
