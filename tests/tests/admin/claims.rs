@@ -109,7 +109,9 @@ fn a_copy_of_a_file_inherits_neither_its_claim_nor_its_evictions() {
     servers.configure(&CONFIG.replace("disk.img", "copy.img"));
     servers.admin("target", "reload --force").exited(0);
     assert_eq!((away(&servers), claim(&servers, "disk")), (json!([]), Ok(())));
-    evicted.start(&servers, "").prints("ready");
+    // It never heard of its eviction, and so takes itself to have a claim on the original.
+    evicted.start(&servers, "").wait().exited(1).logged("--start-afresh");
+    evicted.start(&servers, "--start-afresh").prints("ready");
 }
 
 #[test]
