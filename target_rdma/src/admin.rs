@@ -4,7 +4,7 @@ use std::io;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Error, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use zcstore_admin::{
     Administration, AwayClaim, ConnectionInfo, ConnectionNumber, Consequences, Eviction, Rehearsal,
     SnapshotInfo,
@@ -13,12 +13,15 @@ use zcstore_cli::Usage;
 use zcstore_control::Handle;
 use zcstore_protocol::control::ClaimSummary;
 use zcstore_transport::TargetFabric;
+use zcstore_volume::Progress;
 
 use crate::Target;
 use crate::admission::CommandResult;
 use crate::catalog::ServedVolume;
 use crate::control::{Evicting, away_claim};
 use crate::load::{Loader, Occasion, Planned, Supplier};
+use crate::pool_commands::Pin;
+use crate::snapshot;
 
 const FENCE_POLL: Duration = Duration::from_millis(2);
 
@@ -63,11 +66,16 @@ impl Administration for TargetAdmin {
     }
 
     fn release(&self, volume: &str) -> anyhow::Result<Option<AwayClaim>> {
-        self.available_volume(volume)?;
-        let wanted = volume.to_owned();
-        let result = self.target.call(move |target| target.release_claim(&wanted))?;
-        let released = self
-            .wait_for_record(&result.ok_or_else(|| no_such_volume(volume))?)
+        let key = volume.to_owned();
+        let pinned = self
+            .target
+            .call(move |target| target.pooled_key(&key))?
+            .map(|key| Pin::new(&self.target, key, "an operator"));
+        let pinned = pinned.transpose().map_err(|problem| anyhow!(problem.why))?;
+        let served = pinned
+            .as_ref()
+            .map_or_else(|| self.available_volume(volume), |pin| Ok(pin.served.clone()))?;
+        let released = release_claim(&self.target, served, self.timeout)
             .with_context(|| format!("the claim of volume '{volume}' has not been released"))?;
         log::warn!("volume '{volume}': an operator has released its claim");
         Ok(released.and_then(|claim| away_claim(volume, claim)))
@@ -78,7 +86,7 @@ impl Administration for TargetAdmin {
         let Evicting { connections, keeps_id, result } = evicting.with_context(|| {
             format!("there is no {id}; `connections` lists those that there are")
         })?;
-        self.wait_for_record(&result).context("the client has not been evicted")?;
+        wait_for_record(&result, self.timeout).context("the client has not been evicted")?;
         let start = Instant::now();
         loop {
             let numbers = connections.clone();
@@ -97,8 +105,10 @@ impl Administration for TargetAdmin {
 
     fn snapshot(&self, volume: &str, name: &str) -> anyhow::Result<SnapshotInfo> {
         let served = self.available_volume(volume)?;
-        let made = self
-            .make_snapshot(served, name)
+        let made = (served.volume.prepare_snapshot(name))
+            .and_then(|draft| {
+                snapshot::make(&self.target, served, draft, self.timeout, &Progress::default())
+            })
             .with_context(|| format!("cannot make a snapshot of volume '{volume}'"))?;
         log::info!("volume '{volume}': made the snapshot {}", made.snapshot);
         Ok(made)
@@ -106,7 +116,12 @@ impl Administration for TargetAdmin {
 }
 
 fn no_such_volume(name: &str) -> Usage {
-    let name = name.escape_debug();
+    let name = name.escape_debug().to_string();
+    if name.contains('/') {
+        return Usage::new(format!(
+            "there is no configured volume '{name}'; for a pool's, use `zcstore volume` or `zcstore snapshot`"
+        ));
+    }
     Usage::new(format!("there is no volume '{name}'; without --config, the only one is 'default'"))
 }
 
@@ -137,36 +152,26 @@ impl TargetAdmin {
             None => Ok(served),
         }
     }
+}
 
-    fn wait_for_record(
-        &self,
-        result: &mpsc::Receiver<CommandResult>,
-    ) -> anyhow::Result<Option<ClaimSummary>> {
-        let silent = || {
-            format!(
-                "the volume's storage has not answered within {:?}; the command takes effect when it does",
-                self.timeout
-            )
-        };
-        Ok(result.recv_timeout(self.timeout).ok().with_context(silent)??)
-    }
+/// Frees the claim of a client that is gone, and returns that claim.
+pub fn release_claim(
+    target: &Handle<Target>,
+    served: Arc<ServedVolume>,
+    timeout: Duration,
+) -> anyhow::Result<Option<ClaimSummary>> {
+    let result = target.call(move |target| target.release_claim(&served))?;
+    wait_for_record(&result.context("it has been removed")?, timeout)
+}
 
-    fn make_snapshot(&self, served: Arc<ServedVolume>, name: &str) -> anyhow::Result<SnapshotInfo> {
-        let mut snapshot = served.volume.prepare_snapshot(name)?;
-        let (volume, start) = (served.clone(), Instant::now());
-        if !snapshot.needs_hold() {
-            snapshot.capture()?;
-            let held_seconds = start.elapsed().as_secs_f64();
-            return Ok(SnapshotInfo { snapshot: snapshot.finish()?, held_seconds });
-        }
-        let held = self.target.call(move |it| it.hold_writes(&volume))?.map_err(Error::msg)?;
-        let idle = held.recv_timeout(self.timeout).ok();
-        let captured = idle
-            .with_context(|| format!("its requests have not ended within {:?}", self.timeout))
-            .and_then(|()| snapshot.capture());
-        self.target.call(move |it| it.resume_writes(&served))?;
-        let held_seconds = start.elapsed().as_secs_f64();
-        captured?;
-        Ok(SnapshotInfo { snapshot: snapshot.finish()?, held_seconds })
-    }
+fn wait_for_record(
+    result: &mpsc::Receiver<CommandResult>,
+    timeout: Duration,
+) -> anyhow::Result<Option<ClaimSummary>> {
+    let silent = || {
+        format!(
+            "the volume's storage has not answered within {timeout:?}; the command takes effect when it does"
+        )
+    };
+    Ok(result.recv_timeout(timeout).ok().with_context(silent)??)
 }

@@ -33,6 +33,9 @@ Examples:
   # Serve a 10 GiB file to clients on this machine, creating it if needed
   target_rdma --backing-file disk.img --capacity 10G
 
+  # Let clients create, clone and remove volumes in a folder, with `zcstore volume`
+  target_rdma --pool vms=/srv/vms
+
   # Serve a disk over RDMA to clients that hold a key from `zcstore keygen`
   target_rdma --backing-file /dev/nvme1n1 --device eth0 --psk-file zcstore.key
 
@@ -81,11 +84,11 @@ struct Flags {
 
     #[command(flatten)]
     ceph: CephFlags,
-    /// Serve the volumes that this TOML file lists, in place of the flags for a single volume
+    /// Serve the volumes and pools that this TOML file lists, in place of the flags for a single volume
     ///
     /// The file can also list tenants, which are groups of clients with their own volumes, limits
     /// and latency SLOs.
-    #[arg(long, value_name = "FILE", conflicts_with = "volume")]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["volume", "files"])]
     config: Option<PathBuf>,
 
     /// Measure the speed of the disks behind the volumes of --config, print the results, and exit
@@ -227,7 +230,7 @@ impl Flags {
     fn load_settings(&self, release: Release) -> anyhow::Result<LoadSettings> {
         let source = match &self.config {
             Some(path) => Source::File(path.clone()),
-            None => Source::Flags(self.volume.check(release)?, self.volume.read_only),
+            None => Source::Flags(self.volume.check(release)?),
         };
         Ok(LoadSettings {
             source,

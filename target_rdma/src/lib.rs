@@ -2,7 +2,7 @@
 //!
 //! `queue/serve.rs` is the whole data path. `control/` sets it up and takes it down, and
 //! `admission/` decides who may write a volume. `load/` turns the configuration into the `catalog/`
-//! that is served.
+//! that is served. `pool_commands/` creates and removes the volumes of pools.
 //!
 //! Internal to zcstore: this crate's interface may change in any release.
 
@@ -20,9 +20,12 @@ mod devices;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod load;
+mod pool_commands;
+mod pool_spec;
 mod qos;
 mod queue;
 mod settings;
+mod snapshot;
 mod volume_flags;
 mod volume_size;
 mod volume_spec;

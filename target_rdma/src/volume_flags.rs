@@ -2,12 +2,15 @@
 
 use std::path::PathBuf;
 
-use clap::Args;
+use anyhow::bail;
+use clap::{ArgGroup, Args};
 use zcstore_cli::{Release, Usage, units};
 use zcstore_rbd::{ImageName, Login};
-use zcstore_volume::{FileRequest, RbdRequest};
+use zcstore_volume::{FileRequest, FolderRequest, RbdRequest};
 
+use crate::config::CheckedVolume;
 use crate::content::Content;
+use crate::pool_spec::{self, PoolPlace, PoolSpec};
 use crate::volume_size::{DEFAULT_BLOCK_SIZE, VolumeSize, check_block_size, check_rbd_block_size};
 use crate::volume_spec::{Filling, Format, VolumeSpec};
 
@@ -19,12 +22,13 @@ const DOCA_3_BLOCK_COUNT: u64 = 128;
 
 #[derive(Args, Debug)]
 #[group(id = "volume", multiple = true)]
+#[command(group = ArgGroup::new("files").multiple(true))]
 pub struct VolumeFlags {
     /// Keep the volume in this raw image file or block device
     ///
     /// If the file does not exist and has never been served, the target creates it with the size
     /// that --capacity gives.
-    #[arg(long, value_name = "PATH", conflicts_with = "binary_content")]
+    #[arg(long, value_name = "PATH", conflicts_with = "binary_content", group = "files")]
     backing_file: Option<PathBuf>,
 
     /// Serve this Ceph RBD image, or a snapshot of it
@@ -42,13 +46,20 @@ pub struct VolumeFlags {
     #[arg(long, value_name = "FORMAT")]
     format: Option<Format>,
 
-    /// Serve the file even if it is on tmpfs, where a restart of the machine loses it
-    #[arg(long, requires = "backing_file")]
+    /// Serve the files in this folder as the volumes NAME/FILE, and let clients create and remove them
+    /// with `zcstore volume`; repeatable
+    ///
+    /// The folder must exist. With only pools, the target has no default volume.
+    #[arg(long, value_name = "NAME=FOLDER", value_parser = pool_spec::parse_flag, group = "files")]
+    pool: Vec<(String, PathBuf)>,
+
+    /// Serve the file or the pools even on tmpfs, where a restart of the machine loses them
+    #[arg(long, requires = "files")]
     volatile: bool,
 
     /// Serve the volume read-only
     #[arg(long)]
-    pub read_only: bool,
+    read_only: bool,
 
     /// The size of a scratch volume or a backing file, a multiple of the block size (default:
     /// 256MiB, or the file's own size)
@@ -84,10 +95,38 @@ impl VolumeFlags {
 
     /// Whether the volume can never hold anybody's data.
     pub fn is_blank_scratch(&self) -> bool {
-        self.is_scratch() && self.binary_content.is_none()
+        self.is_scratch() && self.binary_content.is_none() && self.pool.is_empty()
     }
 
-    pub fn check(&self, release: Release) -> anyhow::Result<VolumeSpec> {
+    /// The default volume, if there is one, and the pools.
+    pub fn check(&self, release: Release) -> anyhow::Result<Vec<CheckedVolume>> {
+        let mut volumes = Vec::new();
+        if self.pool.is_empty() || !self.is_scratch() || self.binary_content.is_some() {
+            volumes.push(CheckedVolume::unnamed(self.default_volume(release)?, self.read_only));
+        } else if self.capacity.or(self.block_count).or(self.block_size).is_some()
+            || self.format.is_some()
+        {
+            bail!(Usage::new(
+                "sizes and --format are not for a --pool; give each volume its size with `zcstore volume create`"
+            ));
+        }
+        for (name, path) in &self.pool {
+            let place =
+                PoolPlace::Folder(FolderRequest { path: path.clone(), is_volatile: self.volatile });
+            let mut pool =
+                CheckedVolume::pool(name, PoolSpec { place, max_bytes: None }, Vec::new());
+            if volumes.iter().any(|other| other.name == pool.name) {
+                bail!(Usage::new(format!(
+                    "--pool {name} is given twice; give each pool a name of its own"
+                )));
+            }
+            pool.read_only = self.read_only;
+            volumes.push(pool);
+        }
+        Ok(volumes)
+    }
+
+    fn default_volume(&self, release: Release) -> anyhow::Result<VolumeSpec> {
         let (is_raw, is_scratch) = (self.format.is_some(), self.is_scratch());
         if let Some(name) = self.rbd.clone() {
             let block_size = check_rbd_block_size(self.block_size).map_err(Usage::new)?;

@@ -12,6 +12,7 @@ use zcstore_volume::{
 };
 
 use crate::content::Content;
+use crate::pool_spec::PoolSpec;
 use crate::volume_size::VolumeSize;
 
 /// A volume that has been checked, but not allocated or opened.
@@ -19,6 +20,8 @@ pub enum VolumeSpec {
     Memory(VolumeSize, Filling),
     File(FileRequest),
     Rbd(RbdRequest),
+    /// It is loaded as a volume is, under the name `POOL/`.
+    Pool(PoolSpec),
 }
 
 /// What a volume in memory holds.
@@ -44,6 +47,7 @@ impl VolumeSpec {
             Self::Memory(size, _) => Self::Memory(*size, Filling::default()),
             Self::File(request) => Self::File(request.clone()),
             Self::Rbd(request) => Self::Rbd(request.clone()),
+            Self::Pool(spec) => Self::Pool(spec.clone()),
         }
     }
 

@@ -95,8 +95,8 @@ enum Command {
     },
     /// Make a crash-consistent snapshot of one of a target's volumes
     ///
-    /// The volume must be a Ceph image, or a file on a file system with reflinks, such as XFS.
-    /// Clients can go on using the volume.
+    /// The volume must be a file or a Ceph image. Clients can go on using the volume. For a pool's
+    /// volume, use `zcstore snapshot`.
     #[command(after_help = "Example:\n  zcstore admin --socket target.sock snapshot db copy.img")]
     Snapshot {
         /// The volume's name, which is `default` on a target without --config

@@ -7,7 +7,7 @@ use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 use zcstore_cli::exit_status;
 
 use crate::exports::{nbd, ublk, vhost};
-use crate::{admin, child, copy, demo, doctor, keygen, status};
+use crate::{admin, child, copy, demo, doctor, keygen, pools, status};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -27,8 +27,8 @@ Run `zcstore help COMMAND` for a command's flags and examples.";
 /// Use and manage zcstore, a zero-copy remote block store
 ///
 /// A target (`target_rdma`) is the storage server, and holds virtual disks called volumes. The
-/// commands status, put, get, nbd, ublk and vhost are its clients. A client connects directly if it
-/// is given --target, and otherwise through the relay (`comch_to_rdma`) of its machine.
+/// commands status, volume, snapshot, put, get, nbd, ublk and vhost are its clients. A client connects
+/// directly if it is given --target, and otherwise through the relay (`comch_to_rdma`) of its machine.
 #[derive(Debug, Parser)]
 #[command(name = "zcstore", version = zcstore_cli::VERSION_LINE, disable_version_flag = true)]
 #[command(after_help = EXAMPLES)]
@@ -69,6 +69,21 @@ enum Command {
     /// A tenant is a group of clients: those that use one channel of a relay, or that give the same
     /// --tenant with --target. The command lists all of its volumes, unless --volume names one.
     Status(status::Flags),
+    /// Create, list, grow, limit and remove the volumes of a pool
+    ///
+    /// A pool is a folder or a Ceph pool that a target has been given, as with `target_rdma --pool
+    /// NAME=FOLDER`. The commands need --target or a running relay (`comch_to_rdma`). Each happens whole or
+    /// not at all, and is safe to repeat.
+    #[command(subcommand)]
+    Volume(pools::volume::Command),
+
+    /// Make, list, roll back to and remove the snapshots of a pool's volume
+    ///
+    /// Any client can read a snapshot, as --volume POOL/NAME@SNAPSHOT, and `zcstore volume create --from`
+    /// clones one.
+    #[command(subcommand)]
+    Snapshot(pools::snapshot::Command),
+
     /// Manage a running target or relay: reload it, list or evict clients, or make a snapshot
     ///
     /// The server must have been started with --admin-socket. Only the server's user and root can
@@ -136,6 +151,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Doctor(flags) => exit_status(doctor::run(&flags)),
         Command::Keygen(flags) => exit_status(keygen::run(&flags)),
         Command::Status(flags) => exit_status(status::run(&flags)),
+        Command::Volume(command) => exit_status(pools::volume::run(&command)),
+        Command::Snapshot(command) => exit_status(pools::snapshot::run(&command)),
         Command::Admin(flags) => exit_status(admin::run(flags)),
         Command::Put(flags) => exit_status(copy::put::run(&flags)),
         Command::Get(flags) => exit_status(copy::get::run(&flags)),

@@ -1,6 +1,7 @@
 //! `zcstore demo`: the whole system on this machine, on a port and a channel of its own.
 
 mod ceph;
+mod pool;
 
 use std::io::{self, Write};
 
@@ -22,6 +23,9 @@ Examples:
   # Over shared memory
   zcstore demo
 
+  # From an empty folder to a cloned disk
+  zcstore demo --pool
+
   # Over RDMA, on the first active device
   zcstore demo --transport verbs";
 
@@ -35,6 +39,10 @@ pub struct Flags {
     /// and an OSD under load; needs Ceph installed
     #[arg(long)]
     ceph: bool,
+
+    /// Show volumes by command instead: import an image into an empty folder, make a snapshot, and clone it
+    #[arg(long, conflicts_with_all = ["ceph", "output_format"])]
+    pool: bool,
 
     /// How to print the results
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t = OutputFormat::Text)]
@@ -51,6 +59,9 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
 
     let as_json = flags.output_format == OutputFormat::Json;
     let target_flags = [&servers[..], &["--listen-port=0", "--listen-address=127.0.0.1"]].concat();
+    if flags.pool {
+        return pool::run(&target_flags, &servers, &|| !interrupt.is_requested());
+    }
     if flags.ceph {
         if transport == "shm" {
             bail!(Usage::new("--ceph cannot use --transport shm; give tcp, or leave it out"));

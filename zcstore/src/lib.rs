@@ -15,6 +15,7 @@ mod doctor;
 mod exports;
 mod keygen;
 
+mod pools;
 mod status;
 mod table;
 

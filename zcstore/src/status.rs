@@ -7,7 +7,7 @@ use clap::Args;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use zcstore_cli::{OutputFormat, units};
-use zcstore_client::{ClaimStatus, Monitor, TargetStatus, VolumePath, VolumeStatus};
+use zcstore_client::{ClaimStatus, Monitor, Pools, TargetStatus, VolumePath, VolumeStatus};
 use zcstore_client_flags::blame_flags;
 use zcstore_protocol::control::shown_name;
 
@@ -64,8 +64,12 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
         .filter(|it| options.volume.iter().all(|name| name.is_empty() || *name == it.name));
     let earlier = |now| before.iter().find(|it| it.is_same_as(now)).unwrap_or(now);
     let volumes: Vec<_> = chosen.map(|now| describe(earlier(now), now, seconds)).collect();
-    let (tenant, transport) =
-        (shown_name(after.first().map_or("", |it| &it.tenant)), monitor.transport());
+    // A tenant that has only pools may have no volume open.
+    let tenant = match after.first() {
+        Some(volume) => volume.tenant.clone(),
+        None => Pools::open(&options)?.pools()?.0.pop().map(|pool| pool.tenant).unwrap_or_default(),
+    };
+    let (tenant, transport) = (shown_name(&tenant), monitor.transport());
     let text = match flags.output_format {
         OutputFormat::Text => {
             format!(
@@ -153,7 +157,7 @@ fn describe(before: &VolumeStatus, now: &VolumeStatus, seconds: f64) -> Value {
     })
 }
 
-fn describe_claim(ClaimStatus { tenant, host, away_since, .. }: &ClaimStatus) -> Value {
+pub fn describe_claim(ClaimStatus { tenant, host, away_since, .. }: &ClaimStatus) -> Value {
     let date = |time| Timestamp::try_from(time).unwrap_or_default().to_string();
     json!({ "tenant": tenant, "host": Some(host).filter(|name| !name.is_empty()), "away_since": away_since.map(date) })
 }

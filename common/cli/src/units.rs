@@ -68,6 +68,13 @@ pub fn format_size(bytes: u64) -> String {
     format!("{} {}", bytes >> (10 * power), SIZE_UNITS[power])
 }
 
+/// Writes a size for people to compare: in the largest unit that it has one of, to a tenth of that.
+pub fn approximate_size(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog2() as usize / 10).min(SIZE_UNITS.len() - 1);
+    let number = format!("{:.1}", bytes as f64 / (1_u64 << (10 * power)) as f64);
+    format!("{} {}", number.trim_end_matches(".0"), SIZE_UNITS[power])
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

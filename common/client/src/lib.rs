@@ -26,7 +26,8 @@
 //! ```
 //!
 //! A queue can also [join an event loop](Queue::descriptor). For simple programs, a [`Volume`] has
-//! blocking calls on plain slices. `examples/` shows both. A [`Monitor`] lists a tenant's volumes.
+//! blocking calls on plain slices. `examples/` shows both. A [`Monitor`] lists a tenant's volumes,
+//! and [`Pools`] creates, clones and removes them.
 //!
 //! A [`Disk`] takes the same requests and outlives its connections: it holds requests while a relay
 //! or target is away, and takes any offset and length. A [`DiskFile`] gives it `Read`, `Write` and
@@ -56,6 +57,7 @@ mod geometry;
 mod host;
 mod monitor;
 mod options;
+mod pools;
 mod queue;
 mod request;
 #[doc(hidden)]
@@ -75,6 +77,7 @@ pub use error::{Error, Failure, Peer};
 pub use geometry::{Extent, Geometry};
 pub use monitor::{ClaimStatus, Monitor, TargetStatus, VolumePath, VolumeStatus};
 pub use options::{Access, Options};
+pub use pools::{Import, NewVolume, PoolSpace, PoolStatus, PoolVolume, Pools};
 pub use queue::Queue;
 pub use request::{Buffer, Completion, Rejected, Request};
 pub use volume::Volume;
@@ -93,7 +96,7 @@ pub const MAX_QUEUES: usize = zcstore_protocol::limits::MAX_QUEUES;
 // Which types may cross threads is part of the interface, and a new field could change it unseen.
 const _: () = {
     const fn crosses_threads<T: Send + Sync>() {}
-    crosses_threads::<(Connection, Monitor, Options, VolumeStatus)>();
+    crosses_threads::<(Connection, Monitor, Options, Pools, VolumeStatus)>();
     crosses_threads::<(Disk, DiskFile, DiskOptions, DiskStatus, StateFile)>();
     crosses_threads::<(LentFile, Segment)>();
     crosses_threads::<(Buffer, Request, Completion, Rejected, Error)>();

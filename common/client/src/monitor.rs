@@ -1,10 +1,12 @@
 //! A tenant's view of its volumes.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use zcstore_protocol::control::channel::{Answer, Call};
 use zcstore_protocol::control::{Access, ClaimSummary, Summary, Transport, VolumeId};
 use zcstore_protocol::limits::{MAX_TARGETS, MAX_TENANTS};
+use zcstore_relay::PrivateRelay;
 
 use crate::dial::Dialer;
 use crate::disk::Purpose;
@@ -115,7 +117,13 @@ pub struct VolumeStatus {
 impl Monitor {
     /// Connects. [`Options::access`] is ignored.
     pub fn open(options: &Options) -> Result<Self, Error> {
-        let mut relay = None;
+        Self::sharing(options, None)
+    }
+
+    pub(crate) fn sharing(
+        options: &Options,
+        mut relay: Option<Arc<PrivateRelay>>,
+    ) -> Result<Self, Error> {
         let mut observe = |options: &Options, access| {
             let dialer = Dialer::sharing(options, &mut relay)?;
             Connection::start(options, Purpose::Monitor(access), dialer)
@@ -162,8 +170,15 @@ impl Monitor {
         &self.targets
     }
 
+    /// A connection to each target that serves the tenant.
+    pub(crate) fn connections(&self) -> impl Iterator<Item = &Connection> {
+        let only = self.observers.is_empty().then_some(&self.first);
+        only.into_iter().chain(self.observers.iter().map(|(_, observer)| observer))
+    }
+
     /// Every volume that the tenant may use, as it is now. The counts of one that several targets have
-    /// are added up, and a target that has stopped answering is left out.
+    /// are added up, and a target that has stopped answering is left out. Of a pool's volumes, it has
+    /// those that are open.
     pub fn volumes(&self) -> Result<Vec<VolumeStatus>, Error> {
         if self.observers.is_empty() {
             let only = self.targets.first().filter(|_| self.targets.len() == 1);

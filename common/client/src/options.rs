@@ -46,7 +46,8 @@ pub struct Options {
     /// A user, by name or number, whose relay may be lent memory. One that runs as this user, as
     /// root or as the package's `zcstore` always may.
     pub relay_user: Option<String>,
-    /// Which volume; `None` for the tenant's only one.
+    /// Which volume; `None` for the tenant's only one. A pool's is `POOL/NAME`, and a snapshot of
+    /// that is `POOL/NAME@SNAPSHOT`.
     pub volume: Option<String>,
     /// Whether to write, and whether alone.
     pub access: Access,

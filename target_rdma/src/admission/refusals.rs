@@ -9,7 +9,7 @@ use zcstore_volume::{Claimant, LockOwner, Problem};
 
 use super::events::Applicant;
 
-const RELEASE: &str = "`zcstore admin --socket SOCKET release VOLUME` at the target";
+const RELEASE: &str = "`zcstore volume release VOLUME`";
 
 fn refusal(cause: Cause, reason: impl Display) -> Fault {
     Fault::new(Role::Target, cause, reason)

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use zcstore_admin::Claim;
 use zcstore_protocol::control::{
-    Admission, ClaimSummary, Client, ClientId, Epoch, Fault, Generation, Intent, Text, VolumeId,
+    Admission, ClaimSummary, Client, Epoch, Fault, Generation, Intent, VolumeId,
 };
 use zcstore_volume::{ClaimRecord, Claimant, Holder, Records, StoredClaim, Tenure};
 
@@ -41,20 +41,11 @@ impl<K: Copy + Ord> Standing<K> {
 
     /// The client that keeps other writers out even while it is away.
     pub fn lasting_claimant(&self) -> Option<&Claimant> {
-        self.claimant().filter(|it| it.tenure != Tenure::Transient && !self.is_evicted(it.id))
+        self.records.lasting_claimant()
     }
 
-    /// When a claim's client was last connected. If nobody saw it leave, this errs on the late side, so
-    /// that a client which was there a moment ago never looks long gone.
-    fn away_since(&self, claimant: &Claimant) -> u64 {
-        match claimant.tenure {
-            Tenure::Connected => claimant.since.max(self.maybe_used_at.as_second() as u64),
-            _ => claimant.since,
-        }
-    }
-
-    fn is_evicted(&self, client: ClientId) -> bool {
-        self.records.evictions.as_ref().is_ok_and(|evicted| evicted.contains(&client))
+    fn maybe_used_at(&self) -> u64 {
+        self.maybe_used_at.as_second() as u64
     }
 
     /// The writers of other clients that cannot write beside `applicant`.
@@ -81,9 +72,9 @@ impl<K: Copy + Ord> Standing<K> {
             Intent::TakeOver => Ok(()),
             Intent::New => match (rival, self.lasting_claimant()) {
                 (Some(rival), _) => Err(refusals::claimed(rival)),
-                (None, Some(absent)) if absent.id != applicant.client.id => {
-                    Err(refusals::claimed_by_absent(absent, self.away_since(absent)))
-                }
+                (None, Some(absent)) if absent.id != applicant.client.id => Err(
+                    refusals::claimed_by_absent(absent, absent.away_since(self.maybe_used_at())),
+                ),
                 _ if self.records.claim == StoredClaim::Unreadable => {
                     Err(refusals::cannot_tell_holder())
                 }
@@ -198,11 +189,6 @@ impl<K: Copy + Ord> Standing<K> {
     /// The claim that keeps other writers out, if any does. Its client may be at another target.
     pub fn claim_summary(&self, is_used_elsewhere: bool) -> Option<ClaimSummary> {
         let is_connected = is_used_elsewhere || self.members.writers().next().is_some();
-        let claimant = if is_connected { self.claimant() } else { self.lasting_claimant() }?;
-        Some(ClaimSummary {
-            tenant: Text::of(&claimant.tenant),
-            host: Text::of(&claimant.host),
-            away_since: (!is_connected).then(|| self.away_since(claimant)),
-        })
+        self.records.claim_summary(is_connected, self.maybe_used_at())
     }
 }

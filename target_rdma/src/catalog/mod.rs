@@ -1,7 +1,10 @@
 //! A target's volumes, tenants and keys, and who may use which. A reload replaces it whole.
+//!
+//! A pool stands among the volumes under the name `POOL/`. Its own volumes are not in the catalog.
 
-mod absent;
 mod comparing;
+mod grant;
+mod stand_in;
 mod volume;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,17 +12,19 @@ use std::sync::Arc;
 
 use zcstore_control::Quota;
 use zcstore_metrics::Registry;
-use zcstore_protocol::control::{Access, Cause, Fault, Role, Text, shown_name};
-use zcstore_protocol::{Geometry, KeyName};
+use zcstore_protocol::KeyName;
+use zcstore_protocol::control::{Access, Cause, Fault, Role, Text, pool_prefix, shown_name};
 use zcstore_transport::link::Key;
 
-pub use self::volume::{ServedVolume, VolumeKey};
-use crate::qos::Share;
+pub use self::grant::{Grant, PoolRights};
+pub use self::volume::{ServedPool, ServedVolume, VolumeKey};
 
 /// What a target serves, and to whom.
 #[derive(Default)]
 pub struct Catalog {
     volumes: BTreeMap<Arc<str>, Arc<ServedVolume>>,
+    /// The names among those that stand for pools.
+    pools: BTreeSet<Arc<str>>,
     tenants: BTreeMap<String, Tenant>,
     keys: BTreeMap<KeyName, Key>,
     /// A link with one of these speaks for any tenant that has no key of its own.
@@ -33,7 +38,7 @@ pub struct Tenant {
     pub keys: Vec<Key>,
     /// Whether one of its key files could not be read. No other key takes the place of that one.
     pub lacks_key: bool,
-    /// Its volumes.
+    /// Its volumes, and then its pools.
     pub grants: Vec<Grant>,
     /// The most that it may hold.
     pub quota: Quota,
@@ -49,26 +54,6 @@ impl Tenant {
 #[derive(Default)]
 pub struct Bookmark(String, usize);
 
-/// A tenant's right to use one volume.
-#[derive(Clone)]
-pub struct Grant {
-    pub(crate) name: Arc<str>,
-    pub(crate) served: Arc<ServedVolume>,
-    pub(crate) read_only: bool,
-    pub(crate) share: Option<Share>,
-}
-
-impl Grant {
-    pub(crate) fn geometry(&self) -> Geometry {
-        let geometry = self.served.volume.geometry();
-        Geometry {
-            capacity: self.served.capacity.get(),
-            read_only: geometry.read_only || self.read_only,
-            ..geometry
-        }
-    }
-}
-
 impl Catalog {
     /// These volumes for the default tenant, with no scheduler.
     pub fn of<'a>(volumes: impl IntoIterator<Item = (&'a str, Arc<ServedVolume>)>) -> Self {
@@ -82,7 +67,19 @@ impl Catalog {
     pub(crate) fn add_volume(&mut self, name: &str, served: Arc<ServedVolume>) -> Grant {
         let name: Arc<str> = name.into();
         self.volumes.insert(name.clone(), served.clone());
-        Grant { name, served, read_only: false, share: None }
+        Grant { name, served, read_only: false, share: None, pool: None }
+    }
+
+    /// The same for a pool. The grant has no rights in it yet.
+    pub(crate) fn add_pool(
+        &mut self,
+        name: &str,
+        served: Arc<ServedVolume>,
+        max_bytes: Option<u64>,
+    ) -> Grant {
+        let rights = PoolRights { key: served.key, max_bytes, may_use: false, may_manage: false };
+        self.pools.insert(name.into());
+        Grant { pool: Some(rights), ..self.add_volume(name, served) }
     }
 
     pub(crate) fn add_tenant(&mut self, name: &str, tenant: Tenant) {
@@ -100,18 +97,36 @@ impl Catalog {
         self.volumes.values()
     }
 
+    /// Without the pools.
     pub(crate) fn named_volumes(&self) -> impl Iterator<Item = (&str, &Arc<ServedVolume>)> {
-        self.volumes.iter().map(|(name, served)| (&**name, served))
+        let volumes = self.volumes.iter().filter(|(name, _)| !self.pools.contains(*name));
+        volumes.map(|(name, served)| (&**name, served))
+    }
+
+    /// Each pool's name, without its slash, and what stands for it.
+    pub(crate) fn pools(&self) -> impl Iterator<Item = (&str, &Arc<ServedVolume>)> {
+        self.pools.iter().map(|name| (name.trim_end_matches('/'), &self.volumes[name]))
+    }
+
+    /// What stands for the pool that a name is in.
+    pub(crate) fn pool_of(&self, name: &str) -> Option<&Arc<ServedVolume>> {
+        self.volumes.get(self.pools.get(pool_prefix(name)?)?)
     }
 
     /// A volume by the name that people are shown.
     pub(crate) fn volume(&self, name: &str) -> Option<&Arc<ServedVolume>> {
-        self.volumes.get(name).or_else(|| self.volumes.get("").filter(|_| name == shown_name("")))
+        let found = self.volumes.get(name).filter(|_| !self.pools.contains(name));
+        found.or_else(|| self.volumes.get("").filter(|_| name == shown_name("")))
     }
 
-    /// Whether the grant's name still leads to its volume.
+    /// Whether the grant's name still leads to its volume, or to its pool.
     pub(crate) fn has_volume_of(&self, grant: &Grant) -> bool {
-        self.volumes.get(&grant.name).is_some_and(|it| it.key == grant.served.key)
+        match grant.pool {
+            Some(rights) => self.pool_of(&grant.name).is_some_and(|pool| pool.key == rights.key),
+            None => {
+                self.volumes.get(&grant.name).is_some_and(|served| served.key == grant.served.key)
+            }
+        }
     }
 
     pub(crate) fn keys(&self) -> Arc<[Key]> {
@@ -135,15 +150,22 @@ impl Catalog {
         let mut granted = BTreeSet::new();
         for (name, tenant) in &self.tenants {
             for grant in &tenant.grants {
-                meters.meter(name, &grant.name);
+                if grant.pool.is_none() {
+                    meters.meter(name, &grant.name);
+                }
                 granted.insert((shown_name(name), shown_name(&grant.name)));
             }
         }
-        meters.events().retain_volumes(|name| self.volume(name).is_some());
-        meters.retain(|tenant, volume| granted.contains(&(tenant, volume)));
+        meters.events().retain_volumes(|name| self.volume(name).or(self.pool_of(name)).is_some());
+        meters.retain(|tenant, volume| {
+            [Some(volume), pool_prefix(volume)]
+                .iter()
+                .flatten()
+                .any(|name| granted.contains(&(tenant, name)))
+        });
     }
 
-    /// Finds the grant for a connection whose link has proved `key`.
+    /// Finds the grant for a connection whose link has proved `key`. For a pool's volume, that is the pool's.
     pub(crate) fn grant(
         &self,
         tenant: &Text,
@@ -154,8 +176,7 @@ impl Catalog {
         let tenant = self
             .authenticate(tenant.as_str(), key)
             .map_err(|why| Fault::new(Role::Target, Cause::Denied, why))?;
-        find_grant(&tenant.grants, volume, access)
-            .map_err(|why| Fault::new(Role::Target, Cause::NoSuchVolume, why))
+        grant::find(&tenant.grants, volume, access)
     }
 
     /// The next tenant and name that a link with `key` can ask for. The first name of each is empty.
@@ -205,23 +226,4 @@ impl Catalog {
             )),
         }
     }
-}
-
-fn find_grant<'a>(grants: &'a [Grant], volume: &Text, access: Access) -> Result<&'a Grant, String> {
-    let may_guess = volume.as_str().is_empty() && (grants.len() == 1 || access.is_observer());
-    let named = grants.iter().find(|grant| &*grant.name == volume.as_str());
-    let named =
-        named.or_else(|| grants.iter().find(|grant| shown_name(&grant.name) == volume.as_str()));
-    let found = named.or(grants.first().filter(|_| may_guess));
-    found.ok_or_else(|| {
-        let names: Vec<_> = grants.iter().map(|it| format!("'{}'", it.name)).collect();
-        match (volume.as_str(), names.join(", ").as_str()) {
-            (_, "") => "has no volume for this tenant".into(),
-            (_, "''") => format!("has no volume '{volume}', only its default one"),
-            ("", names) => {
-                format!("has several volumes for this tenant; give --volume one of {names}")
-            }
-            (_, names) => format!("has no volume '{volume}' for this tenant, only {names}"),
-        }
-    })
 }

@@ -1,15 +1,15 @@
 //! A volume that is open. It stays the same one through any number of catalogs and names.
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use zcstore_control::{Footprint, JobGroup};
 use zcstore_protocol::Capacity;
 use zcstore_transport::{TargetFabric, VolumeRegistration};
-use zcstore_volume::Volume;
+use zcstore_volume::{Pool, Volume};
 
-use super::absent::StandIn;
+use super::stand_in::StandIn;
 
 /// Names a volume among all that this process has opened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,7 +35,15 @@ pub struct ServedVolume {
     pub(crate) capacity: Capacity,
     /// Whether it only stands in for a volume that could not be opened.
     pub(crate) is_absent: bool,
+    /// The pool that it stands for. Only observers connect to it then.
+    pub(crate) pool: Option<Arc<ServedPool>>,
     _registrations: Vec<Option<VolumeRegistration>>,
+}
+
+pub struct ServedPool {
+    pub storage: Box<dyn Pool>,
+    /// Held from the check of a new size to its effect.
+    pub sizing: Mutex<()>,
 }
 
 impl ServedVolume {
@@ -52,19 +60,36 @@ impl ServedVolume {
             _registrations: registrations.collect::<io::Result<_>>()?,
             key: VolumeKey::next(),
             is_absent: false,
+            pool: None,
             capacity: Capacity::new(volume.geometry().capacity),
             volume,
         }))
     }
 
     pub(crate) fn absent(why: String, is_durable: bool) -> Arc<Self> {
+        Self::stand_in(StandIn { why: Some(why), is_durable }, None)
+    }
+
+    pub(crate) fn of_pool(storage: Box<dyn Pool>) -> Arc<Self> {
+        let pool = Arc::new(ServedPool { storage, sizing: Mutex::default() });
+        Self::stand_in(StandIn { why: None, is_durable: true }, Some(pool))
+    }
+
+    fn stand_in(volume: StandIn, pool: Option<Arc<ServedPool>>) -> Arc<Self> {
         Arc::new(Self {
             key: VolumeKey::next(),
-            volume: Arc::new(StandIn { why, is_durable }),
+            is_absent: volume.why.is_some(),
+            volume: Arc::new(volume),
             capacity: Capacity::new(0),
-            is_absent: true,
+            pool,
             _registrations: Vec::new(),
         })
+    }
+
+    /// Whether other targets can serve it, or its volumes, too.
+    pub(crate) fn is_multi_target(&self) -> bool {
+        self.volume.multi_target().is_some()
+            || self.pool.as_ref().is_some_and(|pool| pool.storage.is_multi_target())
     }
 
     /// Why it could not be opened, if so.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::names::{find, index_names};
+use super::pool;
 use super::syntax::{self, Mistake};
 use super::tenant::{self, CheckedTenant};
 use super::volume::{self, CheckedVolume};
@@ -18,23 +19,29 @@ pub struct CheckedFile {
 
 /// Paths are relative to `folder`.
 pub fn check(file: syntax::File, folder: &Path) -> Result<CheckedFile, Mistake> {
-    if file.volume.is_empty() {
+    if file.volume.is_empty() && file.pool.is_empty() {
         return Err(Mistake {
             place: 0..0,
             key: "volume".into(),
-            why: "there is no [[volume]]".into(),
+            why: "there is no [[volume]], and no [[pool]]".into(),
         });
     }
-    let places = index_names(file.volume.iter().map(|it| &it.name), "volume")?;
+    let mut places = index_names(file.volume.iter().map(|it| &it.name), "volume")?;
+    let mut pools = index_names(file.pool.iter().map(|pool| &pool.name), "pool")?;
+    pools.values_mut().for_each(|place| *place += places.len());
     index_names(file.tenant.iter().map(|it| &it.name), "tenant")?;
     let mut taken = BTreeSet::new();
     let volumes = file.volume.into_iter().map(|it| volume::check(it, folder, &mut taken));
-    let volumes: Vec<_> = volumes.collect::<Result<_, _>>()?;
-    let tenants = file.tenant.into_iter().map(|it| tenant::check(it, &places, folder));
+    let mut volumes: Vec<_> = volumes.collect::<Result<_, _>>()?;
+    for written in file.pool {
+        volumes.push(pool::check(written, folder, &volumes)?);
+    }
+    let tenants = file.tenant.into_iter().map(|it| tenant::check(it, &places, &pools, folder));
     let mut tenants: Vec<_> = tenants.collect::<Result<_, _>>()?;
     if tenants.is_empty() {
         tenants.push(CheckedTenant::default_of(volumes.len()));
     }
+    places.extend(pools.into_iter().map(|(name, place)| (format!("{name}/"), place)));
     let models =
         file.calibration.into_iter().map(|syntax::Calibration { volume, read, write, curve }| {
             let model = Model { read, write, curve: curve.get_ref().clone() };

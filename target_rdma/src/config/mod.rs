@@ -4,6 +4,7 @@
 mod check;
 mod limits;
 mod names;
+mod pool;
 mod syntax;
 mod tenant;
 mod volume;
@@ -16,8 +17,9 @@ use zcstore_volume::RbdRequest;
 
 use self::check::CheckedFile;
 pub use self::syntax::Mistake;
-pub use self::tenant::{CheckedTenant, Terms};
+pub use self::tenant::{CheckedTenant, Rights, Terms};
 pub use self::volume::CheckedVolume;
+use crate::pool_spec::{PoolPlace, PoolSpec};
 use crate::qos::Model;
 use crate::volume_spec::VolumeSpec;
 
@@ -27,6 +29,7 @@ const MAX_BYTES: u64 = 16 << 20;
 pub struct Config {
     /// The file's path and text, unless it comes from flags.
     file: Option<(PathBuf, String)>,
+    /// The pools follow the volumes.
     pub volumes: Vec<CheckedVolume>,
     pub tenants: Vec<CheckedTenant>,
     /// Each with the place of a volume on its device.
@@ -44,25 +47,30 @@ impl Config {
         Ok(Self { file: Some((path.into(), text)), volumes, tenants, models })
     }
 
-    /// One volume for the default tenant.
-    pub fn single(spec: VolumeSpec, read_only: bool) -> Self {
-        Self {
-            file: None,
-            volumes: vec![CheckedVolume::unnamed(spec, read_only)],
-            tenants: vec![CheckedTenant::default_of(1)],
-            models: Vec::new(),
-        }
+    /// What flags describe. All of it is the default tenant's.
+    pub fn of_flags(volumes: Vec<CheckedVolume>) -> Self {
+        let tenants = vec![CheckedTenant::default_of(volumes.len())];
+        Self { file: None, volumes, tenants, models: Vec::new() }
     }
 
     /// Fills in what its volumes on Ceph leave out.
     pub fn with_login(mut self, usual: &Login) -> Self {
         for volume in &mut self.volumes {
-            if let VolumeSpec::Rbd(RbdRequest { login, .. }) = &mut volume.spec {
+            if let VolumeSpec::Rbd(RbdRequest { login, .. })
+            | VolumeSpec::Pool(PoolSpec {
+                place: PoolPlace::Rbd(RbdRequest { login, .. }),
+                ..
+            }) = &mut volume.spec
+            {
                 login.configuration = login.configuration.take().or(usual.configuration.clone());
                 login.user = login.user.take().or(usual.user.clone());
             }
         }
         self
+    }
+
+    pub fn path(&self) -> Option<&Path> {
+        self.file.as_ref().map(|(path, _)| path.as_path())
     }
 
     pub fn is_file(&self) -> bool {
@@ -79,7 +87,7 @@ impl Config {
     pub fn blame(&self, volume: &CheckedVolume, error: anyhow::Error) -> anyhow::Error {
         let Some((path, text)) = &self.file else { return error };
         let line = volume.mistake("", "").line(text);
-        error.context(format!("{}, line {line}: volume '{}'", path.display(), volume.name))
+        error.context(format!("{}, line {line}: {}", path.display(), volume.title()))
     }
 }
 

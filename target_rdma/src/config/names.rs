@@ -36,11 +36,12 @@ pub fn find(
     name: &Spanned<String>,
     key: &str,
 ) -> Result<usize, Mistake> {
+    let table = if key.ends_with("pools") { "pool" } else { "volume" };
     let unknown = || {
         Mistake::new(
             name,
             key,
-            format_args!("there is no [[volume]] named '{}'", name.get_ref().escape_debug()),
+            format_args!("there is no [[{table}]] named '{}'", name.get_ref().escape_debug()),
         )
     };
     places.get(name.get_ref()).copied().ok_or_else(unknown)

@@ -15,6 +15,8 @@ pub struct File {
     #[serde(default)]
     pub volume: Vec<Volume>,
     #[serde(default)]
+    pub pool: Vec<Pool>,
+    #[serde(default)]
     pub tenant: Vec<Tenant>,
     #[serde(default)]
     pub calibration: Vec<Calibration>,
@@ -37,6 +39,18 @@ pub struct Volume {
 }
 
 #[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[pool]] table")]
+pub struct Pool {
+    pub name: Spanned<String>,
+    pub folder: Option<Spanned<String>>,
+    pub rbd: Option<Spanned<String>>,
+    pub ceph_conf: Option<Spanned<String>>,
+    pub ceph_user: Option<Spanned<String>>,
+    pub max_size: Option<Spanned<Size>>,
+    pub volatile: Option<Spanned<bool>>,
+}
+
+#[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [[tenant]] table")]
 pub struct Tenant {
     pub name: Spanned<String>,
@@ -44,6 +58,12 @@ pub struct Tenant {
     pub volumes: Vec<Spanned<String>>,
     #[serde(default)]
     pub read_only_volumes: Vec<Spanned<String>>,
+    #[serde(default)]
+    pub pools: Vec<Spanned<String>>,
+    #[serde(default)]
+    pub read_only_pools: Vec<Spanned<String>>,
+    #[serde(default)]
+    pub managed_pools: Vec<Spanned<String>>,
     pub slo: Option<Slo>,
     pub weight: Option<Spanned<i64>>,
     pub max_iops: Option<Spanned<i64>>,
@@ -154,7 +174,7 @@ fn in_plain_words(message: &str, key: &str) -> String {
         ("expected a boolean", "expected true or false, without quotes"),
         ("expected a sequence", "expected a list in square brackets"),
     ];
-    let is_table = ["volume", "tenant", "calibration"].contains(&key);
+    let is_table = ["volume", "pool", "tenant", "calibration"].contains(&key);
     if is_table && (message.ends_with("expected a sequence") || message == "duplicate key") {
         return format!("start each {key} with the line [[{key}]], in double brackets");
     }

@@ -18,12 +18,20 @@ const MAX_KEYS: usize = 16;
 
 pub struct CheckedTenant {
     pub name: String,
-    /// Each volume's place in the file, and whether the tenant may only read it.
-    pub grants: Vec<(usize, bool)>,
+    /// By the place of each volume or pool in the configuration.
+    pub grants: Vec<(usize, Rights)>,
     pub terms: Terms,
     pub slo_as_written: Option<syntax::Slo>,
     pub quota: Quota,
     pub key_files: Vec<Spanned<PathBuf>>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Rights {
+    pub may_read: bool,
+    pub may_write: bool,
+    /// It means nothing for a volume.
+    pub may_manage: bool,
 }
 
 /// What a tenant asks of the scheduler.
@@ -39,7 +47,11 @@ impl CheckedTenant {
     pub fn default_of(volumes: usize) -> Self {
         Self {
             name: String::new(),
-            grants: (0..volumes).map(|volume| (volume, false)).collect(),
+            grants: (0..volumes)
+                .map(|volume| {
+                    (volume, Rights { may_read: true, may_write: true, may_manage: true })
+                })
+                .collect(),
             terms: Terms { slo: None, weight: 1, max_iops: None },
             slo_as_written: None,
             quota: Quota::default(),
@@ -51,12 +63,16 @@ impl CheckedTenant {
 pub fn check(
     written: syntax::Tenant,
     places: &BTreeMap<String, usize>,
+    pool_places: &BTreeMap<String, usize>,
     folder: &Path,
 ) -> Result<CheckedTenant, Mistake> {
     let syntax::Tenant {
         name,
         volumes,
         read_only_volumes,
+        pools,
+        read_only_pools,
+        managed_pools,
         slo,
         weight,
         max_iops,
@@ -66,22 +82,35 @@ pub fn check(
         psk_file,
     } = written;
     let mut grants = BTreeMap::new();
-    for (key, list, read_only) in
-        [("volumes", volumes, false), ("read_only_volumes", read_only_volumes, true)]
-    {
-        for volume in list {
-            if grants.insert(find(places, &volume, key)?, read_only).is_some() {
-                return Err(Mistake::new(&volume, key, "the tenant has this volume already"));
+    for (key, list, places, may_write) in [
+        ("volumes", volumes, places, true),
+        ("read_only_volumes", read_only_volumes, places, false),
+        ("pools", pools, pool_places, true),
+        ("read_only_pools", read_only_pools, pool_places, false),
+    ] {
+        for name in list {
+            let rights = Rights { may_read: true, may_write, may_manage: false };
+            if grants.insert(find(places, &name, key)?, rights).is_some() {
+                let kind = if key.ends_with("pools") { "pool" } else { "volume" };
+                return Err(Mistake::new(
+                    &name,
+                    key,
+                    format_args!("the tenant has this {kind} already"),
+                ));
             }
         }
+    }
+    for pool in managed_pools {
+        grants.entry(find(pool_places, &pool, "managed_pools")?).or_default().may_manage = true;
     }
     if grants.is_empty() {
         return Err(Mistake::new(
             &name,
             "name",
-            "this tenant needs `volumes` or `read_only_volumes`",
+            "this tenant needs `volumes` or `read_only_volumes`, or a list of pools",
         ));
     }
+
     for (key, value) in [("weight", &weight), ("max_iops", &max_iops)] {
         if let (Some(value), Some(_)) = (value, &slo) {
             return Err(Mistake::new(

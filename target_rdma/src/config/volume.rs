@@ -6,13 +6,16 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use toml::Spanned;
+use zcstore_protocol::control::shown_name;
 use zcstore_rbd::{ImageName, Login};
 use zcstore_volume::{FileRequest, RbdRequest};
 
 use super::syntax::{self, Mistake, Size};
+use crate::pool_spec::PoolSpec;
 use crate::volume_size::{DEFAULT_BLOCK_SIZE, VolumeSize, check_block_size, check_rbd_block_size};
 use crate::volume_spec::{Filling, VolumeSpec};
 
+/// Or a pool.
 pub struct CheckedVolume {
     pub name: String,
     pub spec: VolumeSpec,
@@ -25,6 +28,32 @@ impl CheckedVolume {
     /// The one that flags describe.
     pub fn unnamed(spec: VolumeSpec, read_only: bool) -> Self {
         Self { name: String::new(), spec, read_only, places: Vec::new() }
+    }
+
+    pub fn pool(name: &str, spec: PoolSpec, places: Vec<(&'static str, Range<usize>)>) -> Self {
+        Self { name: format!("{name}/"), spec: VolumeSpec::Pool(spec), read_only: false, places }
+    }
+
+    /// The same once it is being served, when its first content no longer matters.
+    pub fn without_content(&self) -> Self {
+        Self {
+            name: self.name.clone(),
+            spec: self.spec.without_content(),
+            places: self.places.clone(),
+            ..*self
+        }
+    }
+
+    pub fn is_pool(&self) -> bool {
+        matches!(self.spec, VolumeSpec::Pool(_))
+    }
+
+    /// As messages name it.
+    pub fn title(&self) -> String {
+        match self.is_pool() {
+            true => format!("pool '{}'", self.name.trim_end_matches('/')),
+            false => format!("volume '{}'", shown_name(&self.name)),
+        }
     }
 
     /// A mistake at `key`, or at the first of them if it has no such key.

@@ -4,12 +4,13 @@ use zcstore_control::{Charge, Footprint, Region, RegionChange};
 use zcstore_metrics::Recorder;
 use zcstore_protocol::Depth;
 use zcstore_protocol::control::link::{Answer, Call};
-use zcstore_protocol::control::{Blob, Cause, Fault, Role, Summary, Text};
+use zcstore_protocol::control::{Blob, Cause, Fault, Role};
 use zcstore_worker::{TaskEvent, TaskId};
 
 use super::Target;
 use super::connection::Progress::{self, Answered, Waits};
 use super::connection::{Connection, Event, Initiator, Open, Outcome, Pending, blame};
+use super::volumes::VolumeState;
 use crate::admission;
 use crate::qos::Gate;
 use crate::queue::{Order, QueueSpec, Report};
@@ -39,6 +40,7 @@ impl Target {
             }
             Event::Task(task, news) => self.on_task_event(open, task, news)?.map(Ok),
             Event::Mapped(found) => self.on_mapped(connection, open, found).map(Ok),
+            Event::Reported(news) => self.on_reported(connection, open, news).map(Ok),
             Event::Released(Ok(())) => Some(Ok(Answered(Answer::Released))),
             Event::Released(Err(fault)) => Some(Ok(Answered(Answer::Refused(fault)))),
             _ => None,
@@ -83,9 +85,10 @@ impl Target {
     ) -> Result<Progress, Fault> {
         Ok(match call {
             Call::Summarize(index) => {
-                Answered(Answer::Summary(self.summarize(&connection.initiator.tenant, index)))
+                Answered(Answer::Summary(self.summarize(connection, index as usize)))
             }
             Call::Map { offset, length } => self.start_map(connection, offset, length)?,
+            Call::Command(command) => self.on_command(connection, open, command)?,
             Call::Lend { bytes, handle } => {
                 open.tables.check_region(bytes, Role::Relay)?;
                 let cost = Footprint::region(bytes, Role::Target, connection.transport);
@@ -140,6 +143,7 @@ impl Target {
             regions: open.tables.all_regions(),
             recorder: Recorder::new(presence, depth, self.now),
             gate: None,
+            rates: None,
             is_held: false,
             open_timeout: self.settings.control_timeout,
         };
@@ -177,7 +181,8 @@ impl Target {
             }
             Outcome::Planned(planned) => {
                 let (mut plan, charge) = planned.map_err(blame)?;
-                let admissions = &self.volumes[&connection.volume()].admissions;
+                let VolumeState { admissions, rates, .. } = &self.volumes[&connection.volume()];
+                plan.spec.rates = rates.clone();
                 plan.spec.gate = connection.grant.share.clone().map(Gate::new);
                 plan.spec.is_held = connection.is_writer() && admissions.is_holding_writes();
                 let task = self.workers.place(connection.key, *plan);
@@ -207,7 +212,7 @@ impl Target {
                 }
             }
             TaskEvent::Report(_) if is_dropped => None,
-            TaskEvent::Report(Report::Held(_) | Report::Stalled(_)) => None,
+            TaskEvent::Report(Report::Held(_) | Report::Aged(_)) => None,
             TaskEvent::Report(Report::RegionChanged) => {
                 open.tables.confirm(task);
                 None
@@ -241,24 +246,5 @@ impl Target {
         let quota = self.catalog.tenant(tenant).map(|tenant| tenant.quota).unwrap_or_default();
         quota.check(holder, self.fair_share.holdings(holder), cost.holdings())?;
         self.fair_share.charge(holder, cost, self.catalog.tenant_count())
-    }
-
-    /// One of a tenant's volumes, by number.
-    fn summarize(&self, tenant: &Text, index: u32) -> Option<Summary> {
-        let grant = self.catalog.tenant(tenant)?.grants.get(index as usize)?;
-        let volume = &self.volumes[&grant.served.key];
-        Some(Summary {
-            tenant: tenant.clone(),
-            volume: Text::of(&grant.name),
-            geometry: grant.geometry(),
-            is_durable: grant.served.volume.identity().lineage.is_durable,
-            activity: self.meters.meter(tenant.as_str(), &grant.name).activity(),
-            has_writer: volume.admissions.has_writer(),
-            location: volume.location(),
-            problem: volume.problem().map(|problem| problem.why.into()),
-            claim: volume.admissions.claim_summary(),
-            is_scratch: grant.served.volume.is_scratch(),
-            writers: volume.admissions.writers_summary(),
-        })
     }
 }

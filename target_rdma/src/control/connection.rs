@@ -18,9 +18,11 @@ use zcstore_protocol::{Bounds, ConnectionId, KeyName, RegionId};
 use zcstore_transport::{Error, TargetAttachment};
 use zcstore_worker::{TaskEvent, TaskId};
 
+use super::commanding::{CommandId, Running};
 use super::relay_link::LinkId;
 use crate::admission::Applicant;
 use crate::catalog::{Grant, VolumeKey};
+use crate::pool_commands;
 use crate::queue::{HoldId, QueuePlan, Report};
 
 /// Names a connection among those of all links.
@@ -33,6 +35,8 @@ pub struct Connection {
     pub since: Instant,
     pub initiator: Initiator,
     pub grant: Grant,
+    /// The name in its `Open`, which its commands are about.
+    pub asked_for: Text,
     pub claim: Claim,
     /// With no regions.
     pub bounds: Bounds,
@@ -75,6 +79,7 @@ pub struct Open {
     pub tables: ConnectionTables,
     /// The relay makes its next call only when this is `None`.
     pub call: Option<Pending>,
+    pub command: Option<Running>,
 }
 
 /// Where a call has got to.
@@ -99,6 +104,8 @@ pub enum Pending {
     QueueGone(TaskId, Box<Answer>),
     /// Its volume's record.
     Release,
+    /// Its command's result, for a moment.
+    Report,
 }
 
 pub struct Closing {
@@ -128,6 +135,8 @@ pub enum Event {
     Task(TaskId, TaskEvent<Report>),
     /// With no map if the volume is too slow.
     Mapped(Option<(MapId, Allocation)>),
+    /// With no result if the command goes on.
+    Reported(Option<(CommandId, pool_commands::Outcome)>),
     Admitted {
         admission: Admission,
         has_lasting_claim: bool,
@@ -174,6 +183,11 @@ impl fmt::Display for Connection {
 }
 
 impl Initiator {
+    /// For those who know nothing of this target's connections.
+    pub fn in_brief(&self) -> String {
+        format!("{} on host '{}'", self.holder, self.host.name)
+    }
+
     pub fn whereabouts(&self) -> String {
         let process = self.process.map(|process| format!("{process}, ")).unwrap_or_default();
         let host = if self.host.name.as_str().is_empty() {
@@ -216,7 +230,7 @@ impl From<State> for Closing {
         match state {
             State::Attaching(_) => Self { has_job: true, ..Self::with(None) },
             State::Applying(attachment, _) => Self::with(Some(attachment)),
-            State::Open(Open { attachment, tables, call }) => {
+            State::Open(Open { attachment, tables, call, .. }) => {
                 let has_job = matches!(call, Some(Pending::Job));
                 Self { tables, has_job, ..Self::with(Some(attachment)) }
             }

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use zcstore_admin::Consequences;
-use zcstore_protocol::control::{Access, Cause, ClaimSummary, Fault, Role, Text, shown_name};
+use zcstore_protocol::control::{Access, Cause, ClaimSummary, Fault, Name, Role, Text, shown_name};
 
 use super::Target;
 use super::connection::Connection;
@@ -90,13 +90,13 @@ pub fn present_grant<'a>(
     if initiator.key.is_some_and(|key| !catalog.has_key(key)) {
         return refusal(Cause::Denied, "has withdrawn the key of this connection's link".into());
     }
-    let present = catalog.grant(
-        &initiator.tenant,
-        &Text::of(&grant.name),
-        Access::ReadOnly,
-        initiator.key,
-    )?;
-    if connection.is_writer() && present.read_only {
+    let is_for_pool = grant.pool.is_some() && connection.presence.is_none();
+    let access = if is_for_pool { Access::Observe } else { Access::ReadOnly };
+    let present =
+        catalog.grant(&initiator.tenant, &Text::of(&grant.name), access, initiator.key)?;
+    let read_only = Name::parse_any(&grant.name)
+        .map_or(present.read_only, |name| present.is_read_only_for(&name));
+    if connection.is_writer() && read_only {
         return refusal(Cause::Denied, format!("now lets this tenant only read volume '{name}'"));
     }
     Ok(present)

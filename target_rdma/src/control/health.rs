@@ -1,6 +1,6 @@
 //! Once a second, finds out which volumes are unavailable or stalled, and makes that known.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use zcstore_protocol::control::{Cause, shown_name};
@@ -13,12 +13,13 @@ use crate::queue::{Order, Report};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// For how many intervals something may wait at the storage before that is a stall.
-const PATIENCE: u8 = 5;
+const PATIENCE: u16 = 5;
 
 /// What a volume's storage has been slow to finish. A stall refuses nobody and ends nothing.
 #[derive(Default)]
 pub struct Stalls {
-    queues: BTreeSet<TaskId>,
+    /// For how many intervals the oldest request of each queue has waited, if for any.
+    queues: BTreeMap<TaskId, u16>,
     /// When the step began that reads or writes its records.
     step_since: Option<Instant>,
     has_late_step: bool,
@@ -27,10 +28,8 @@ pub struct Stalls {
 impl Stalls {
     pub fn on_task_event(&mut self, task: TaskId, news: &TaskEvent<Report>) {
         match news {
-            TaskEvent::Report(Report::Stalled(true)) => _ = self.queues.insert(task),
-            TaskEvent::Report(Report::Stalled(false)) | TaskEvent::Gone => {
-                _ = self.queues.remove(&task)
-            }
+            TaskEvent::Report(Report::Aged(0)) | TaskEvent::Gone => _ = self.queues.remove(&task),
+            TaskEvent::Report(Report::Aged(age)) => _ = self.queues.insert(task, *age),
             TaskEvent::Report(_) => {}
         }
     }
@@ -45,8 +44,12 @@ impl Stalls {
         (self.step_since, self.has_late_step) = (None, false);
     }
 
+    fn oldest_request(&self) -> Duration {
+        INTERVAL * self.queues.values().copied().max().unwrap_or(0).into()
+    }
+
     pub fn problem(&self) -> Option<Problem> {
-        (self.has_late_step || !self.queues.is_empty()).then(|| Problem {
+        (self.has_late_step || self.oldest_request() >= INTERVAL * PATIENCE.into()).then(|| Problem {
             cause: Cause::TimedOut,
             why: format!(
                 "its storage has stalled: a request has waited there for over {:?}; check its disk, \
@@ -72,7 +75,7 @@ impl Target {
             let volume = &self.volumes[&connection.volume()];
             // Idle queues are left asleep.
             if presence.in_flight() > 0 || !volume.stalls.queues.is_empty() {
-                state.tasks().for_each(|task| self.workers.order(task, Order::FindStall(PATIENCE)));
+                state.tasks().for_each(|task| self.workers.order(task, Order::Age));
             }
             // Its client can wait for this to pass only once it has no connection.
             if let Some(fault) = volume.unavailability()
@@ -85,14 +88,18 @@ impl Target {
         if is_relocated {
             self.restart_listings();
         }
+        self.survey_pools();
         self.report_health();
     }
 
     /// Brings the metrics up to date, and logs each change once.
     pub(super) fn report_health(&self) {
         let mut events = self.meters.events();
-        for (name, served) in self.catalog.named_volumes() {
-            let (name, problem) = (shown_name(name), self.volumes[&served.key].problem());
+        events.set_pools(self.pool_spaces());
+        for (name, served) in self.open_volumes() {
+            let (name, volume) = (shown_name(name), &self.volumes[&served.key]);
+            events.set_oldest_request(name, volume.stalls.oldest_request());
+            let problem = volume.problem();
             let shown = problem.as_ref().map(|problem| (problem.cause, problem.why.as_str()));
             match (events.set_volume_problem(name, shown, self.now), shown) {
                 (false, _) => {}

@@ -86,7 +86,12 @@ impl Target {
                     return self.fail(connection, state, fault);
                 }
                 self.admit(connection, invitation, admission, has_lasting_claim);
-                State::Open(Open { attachment, tables: ConnectionTables::default(), call: None })
+                State::Open(Open {
+                    attachment,
+                    tables: ConnectionTables::default(),
+                    call: None,
+                    command: None,
+                })
             }
             (state @ State::Applying(..), Event::Refused(fault)) => {
                 self.turn_away(connection, state.into(), &fault)

@@ -7,6 +7,9 @@
 //! | `life.rs` | anything happens to a connection (`connection.rs` has its states) |
 //! | `calls.rs` | regions and queues come and go |
 //! | `mapping.rs` | a connection asks where its volume has holes |
+//! | `commanding.rs` | a connection gives a command for a pool |
+//! | `pooled.rs` | a pool's volume is wanted, or no longer is |
+//! | `surveying.rs` | a pool's storage has been looked at |
 //! | `volumes.rs` | a volume's admission machine, or its storage, has news |
 //! | `health.rs` | a second has passed, and a volume may have stalled or become unavailable |
 //! | `listing.rs` | a relay asks which volume a name leads to |
@@ -14,6 +17,7 @@
 //! | `operating.rs` | an operator lists, evicts, releases, or holds writes for a snapshot |
 
 mod calls;
+mod commanding;
 mod connection;
 mod consequences;
 mod health;
@@ -23,8 +27,10 @@ mod listing;
 mod mapping;
 mod opening;
 mod operating;
+mod pooled;
 mod relay_link;
 mod reloading;
+mod surveying;
 mod volumes;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -42,14 +48,18 @@ use zcstore_control::{
 use zcstore_metrics::Registry;
 use zcstore_os::Clock;
 use zcstore_protocol::KeyName;
-use zcstore_protocol::control::{Allocation, Role};
+use zcstore_protocol::control::link::Call;
+use zcstore_protocol::control::{Allocation, Role, Text};
 use zcstore_transport::{LinkListener, TargetFabric};
 use zcstore_volume::{StepOutcome, StorageEvent};
 use zcstore_worker::{Stop, WorkerPool, WorkerStats};
 
+use self::commanding::CommandId;
 use self::connection::{Connection, ConnectionKey, Event, MapId, Open, Outcome, State, blame};
 use self::listing::Listing;
 pub use self::operating::{Evicting, away_claim};
+use self::pooled::Pooled;
+pub use self::pooled::{Opened, PooledKey, Waiter};
 use self::relay_link::{Handshake, LinkId, Links};
 pub use self::reloading::Reloaded;
 use self::volumes::VolumeState;
@@ -70,6 +80,8 @@ enum Source {
     Link(LinkId),
     /// The deadline of a connection's map.
     Map(ConnectionKey),
+    /// That of a report on its command.
+    Command(ConnectionKey),
     Listener,
     Health,
 }
@@ -80,6 +92,9 @@ enum Message {
     StepEnded(VolumeKey, StepOutcome),
     Storage(VolumeKey, StorageEvent),
     Mapped(VolumeKey, ConnectionKey, MapId, Allocation),
+    Reported(ConnectionKey, CommandId, crate::pool_commands::Outcome),
+    Pooled(PooledKey, pooled::News),
+    Surveyed(VolumeKey, surveying::Finding),
     Command(Command<Target>),
 }
 
@@ -109,6 +124,14 @@ pub struct Target {
     fabrics: Vec<Arc<dyn TargetFabric>>,
     catalog: Catalog,
     volumes: BTreeMap<VolumeKey, VolumeState>,
+    pooled: BTreeMap<PooledKey, Pooled>,
+    /// The `Open` of each connection that waits for a pool's volume.
+    parked: BTreeMap<ConnectionKey, Call>,
+    /// The drafts that are being imported, and by which tenant.
+    drafts: BTreeMap<PooledKey, Text>,
+    latest_command: CommandId,
+    /// By tenant. Each command's thread has a clone.
+    running_commands: BTreeMap<Arc<str>, Arc<()>>,
     next_number: ConnectionNumber,
     meters: Registry,
     fair_share: FairShare,
@@ -148,6 +171,11 @@ impl Target {
             fabrics,
             catalog: Catalog::default(),
             volumes: BTreeMap::new(),
+            pooled: BTreeMap::new(),
+            parked: BTreeMap::new(),
+            drafts: BTreeMap::new(),
+            latest_command: CommandId::default(),
+            running_commands: BTreeMap::new(),
             next_number: ConnectionNumber(1),
             meters,
             fair_share: FairShare::new(Role::Target),
@@ -231,6 +259,7 @@ impl Target {
                 }
                 Source::Link(id) => self.read_link(id),
                 Source::Map(key) => self.events.push_back((key, Event::Mapped(None))),
+                Source::Command(key) => self.events.push_back((key, Event::Reported(None))),
                 Source::Listener => self.accept(),
                 Source::Health => self.check_health(),
             }
@@ -257,6 +286,11 @@ impl Target {
                     }
                 }
             }
+            Message::Reported(key, id, outcome) => {
+                self.events.push_back((key, Event::Reported(Some((id, outcome)))))
+            }
+            Message::Pooled(key, news) => self.on_pooled_news(&key, news),
+            Message::Surveyed(pool, finding) => self.on_surveyed(pool, finding),
             Message::Command(command) => command(self),
         }
     }

@@ -6,20 +6,23 @@ use std::sync::Arc;
 
 use zcstore_admin::Claim;
 use zcstore_control::{Footprint, JobGroup};
-use zcstore_metrics::OpenConnection;
+use zcstore_metrics::{Meter, OpenConnection};
 use zcstore_os::host;
 use zcstore_protocol::Bounds;
 use zcstore_protocol::control::link::{Answer, Call};
 use zcstore_protocol::control::{
-    Access, Admission, Blob, Cause, Fault, Features, Intent, Role, Text, Transport, shown_name,
+    Access, Admission, Blob, Cause, Fault, Features, Intent, Name, Role, Text, Transport,
+    shown_name,
 };
 use zcstore_protocol::limits::MAX_CONNECTIONS;
 
 use super::Target;
 use super::connection::{Connection, ConnectionKey, Event, Initiator, Outcome, State};
 use super::links::with_key;
+use super::pooled::{PooledKey, Waiter};
 use super::volumes::VolumeState;
 use crate::admission::{self, Applicant, unavailable};
+use crate::catalog::Grant;
 use crate::qos::Share;
 
 const ONLY_SCRATCH: &str = "has only a scratch volume, which is for benchmarks and keeps no data; \
@@ -37,22 +40,28 @@ impl Target {
             call if self.connections.contains_key(&key) => {
                 self.events.push_back((key, Event::Call(call)))
             }
-            Call::Close => self.answer(key, Answer::Closed),
+            Call::Close => {
+                self.parked.remove(&key);
+                self.answer(key, Answer::Closed)
+            }
             Call::Open { .. } if relay.connections >= MAX_CONNECTIONS => {
                 let excess = format_args!("opened more than {MAX_CONNECTIONS} connections");
                 self.end_link(key.0, Some(Fault::new(Role::Relay, Cause::Protocol, excess)));
             }
             call => {
-                let address = relay.link.route().peer;
                 if let Err(fault) = self.open(key, call) {
-                    if fault.cause() != Cause::OtherFabric {
-                        self.meters.events().note_refusal(fault.cause());
-                    }
-                    let name = format_args!("a new connection from {address}");
-                    self.report_failure(key, name, &fault);
+                    self.refuse_open(key, &fault);
                 }
             }
         }
+    }
+
+    pub(super) fn refuse_open(&mut self, key: ConnectionKey, fault: &Fault) {
+        if fault.cause() != Cause::OtherFabric {
+            self.meters.events().note_refusal(fault.cause());
+        }
+        let address = self.links[&key.0].link.route().peer;
+        self.report_failure(key, format_args!("a new connection from {address}"), fault);
     }
 
     fn open(&mut self, key: ConnectionKey, call: Call) -> Result<(), Fault> {
@@ -67,7 +76,7 @@ impl Target {
             process,
             host,
             allows_scratch,
-        } = call
+        } = call.clone()
         else {
             return Err(Fault::out_of_turn(Role::Relay));
         };
@@ -76,12 +85,28 @@ impl Target {
         if link_key.is_some() && transport == Transport::Tcp {
             self.links[&key.0].features.require(self.settings.secrecy.needs(), Role::Relay)?;
         }
-        let grant = self.catalog.grant(&tenant, &volume, access, link_key)?.clone();
+        let mut grant = self.catalog.grant(&tenant, &volume, access, link_key)?.clone();
         let fabric = self.fabrics.iter().find(|fabric| fabric.transport() == transport).cloned();
         let fabric = fabric.ok_or_else(|| {
             let reason = format_args!("asked for {transport}, which is not offered");
             Fault::new(Role::Relay, Cause::Unsupported, reason)
         })?;
+        if grant.pool.is_some() && !access.is_observer() {
+            let name = Name::parse_any(volume.as_str())
+                .map_err(|rule| Fault::new(Role::Initiator, Cause::Invalid, rule))?;
+            let (pool, pooled) = (&self.volumes[&grant.served.key], (grant.served.key, name));
+            self.check_draft(&pooled, &tenant)?;
+            let Some(served) = self.pooled_volume(&pooled) else {
+                check_usable(pool, transport)?;
+                let user =
+                    format!("tenant '{}' on host '{}'", shown_name(tenant.as_str()), host.name);
+                self.parked.insert(key, call);
+                self.wait_for_pooled(pooled, Waiter::Connection(key), user);
+                return Ok(());
+            };
+            grant = grant.for_volume(&pooled.1, served.clone());
+        }
+
         let mut geometry = grant.geometry();
         let claim = match access {
             Access::ReadWrite if !geometry.read_only => Claim::Shared,
@@ -111,11 +136,11 @@ impl Target {
         let applicant =
             Applicant { client, right: claim, tenant: tenant_name, host, since, description };
 
+        let asked_for = volume;
         let (volume, is_counted) = (&self.volumes[&grant.served.key], !access.is_observer());
         let mut cost = Footprint::attachment(transport);
         if is_counted {
-            volume.unavailability().map_or(Ok(()), Err)?;
-            check_multi_target(volume, transport)?;
+            check_usable(volume, transport)?;
             cost = cost.with_connection();
         }
         let charge = match volume.admissions.would_replace(&applicant) {
@@ -127,15 +152,17 @@ impl Target {
             let tenants = self.catalog.tenant_count();
             self.fair_share.charge(&initiator.holder, Footprint::peer(), tenants)
         })?;
-        let meter = self.meters.meter(initiator.tenant.as_str(), &grant.name);
+
         let connection = Connection {
             key,
             number: self.next_number,
             since: self.now,
             bounds: Bounds { capacity: grant.served.capacity.clone(), ..Bounds::new(geometry, []) },
-            presence: is_counted.then(|| OpenConnection::new(meter)),
+            presence: is_counted
+                .then(|| OpenConnection::new(self.meter(&initiator.tenant, &grant))),
             initiator,
             grant,
+            asked_for,
             claim,
             transport,
             unheld: BTreeSet::new(),
@@ -148,6 +175,21 @@ impl Target {
         self.start_job(&connection, move || Outcome::Attached(fabric.attach(&route, io_timeout)));
         self.connections.insert(key, (connection, State::Attaching(applicant)));
         Ok(())
+    }
+
+    /// Only the tenant that is importing a draft knows of it, and only at that target.
+    pub(super) fn check_draft(&self, key: &PooledKey, tenant: &Text) -> Result<(), Fault> {
+        if key.1.is_draft() && self.drafts.get(key) != Some(tenant) {
+            return Err(Fault::new(Role::Target, Cause::NoSuchVolume, "has given this import up"));
+        }
+        Ok(())
+    }
+
+    pub(super) fn meter(&self, tenant: &Text, grant: &Grant) -> Arc<Meter> {
+        match grant.pool {
+            Some(_) => self.meters.transient_meter(tenant.as_str(), &grant.name),
+            None => self.meters.meter(tenant.as_str(), &grant.name),
+        }
     }
 
     /// It applies only once it is attached, so that a take-over that cannot be served fences nobody.
@@ -195,9 +237,11 @@ impl Target {
     }
 }
 
-fn check_multi_target(volume: &VolumeState, transport: Transport) -> Result<(), Fault> {
+/// It takes a volume, or what stands for a pool.
+fn check_usable(volume: &VolumeState, transport: Transport) -> Result<(), Fault> {
+    volume.unavailability().map_or(Ok(()), Err)?;
     // The relay could not take a client's memory away from us if we froze.
-    if volume.served.volume.multi_target().is_some() && transport == Transport::Shm {
+    if volume.served.is_multi_target() && transport == Transport::Shm {
         let reason = "does not serve a volume on Ceph over shm; use --transport tcp";
         return Err(Fault::new(Role::Target, Cause::OtherFabric, reason));
     }

@@ -6,8 +6,8 @@ use zcstore_admin::{AwayClaim, ConnectionInfo, ConnectionNumber};
 use zcstore_control::ConnectionTables;
 use zcstore_protocol::control::{ClaimSummary, Text, shown_name};
 
-use super::Target;
 use super::connection::{Connection, Initiator, State};
+use super::{PooledKey, Target};
 use crate::admission::{Command, CommandResult, Event};
 use crate::catalog::{ServedVolume, VolumeKey};
 
@@ -55,7 +55,7 @@ impl Target {
         let describe = |(name, served): (&str, &Arc<ServedVolume>)| {
             away_claim(name, self.volumes[&served.key].admissions.claim_summary()?)
         };
-        self.catalog.named_volumes().filter_map(describe).collect()
+        self.open_volumes().filter_map(describe).collect()
     }
 
     /// Keeps a connection's client out of its volume, and fences its connections to that.
@@ -75,8 +75,13 @@ impl Target {
     }
 
     /// Frees the claim of a client that is gone.
-    pub fn release_claim(&mut self, volume: &str) -> Option<mpsc::Receiver<CommandResult>> {
-        Some(self.command(self.catalog.volume(volume)?.key, Command::Release(self.date())))
+    pub fn release_claim(
+        &mut self,
+        served: &ServedVolume,
+    ) -> Option<mpsc::Receiver<CommandResult>> {
+        self.volumes
+            .contains_key(&served.key)
+            .then(|| self.command(served.key, Command::Release(self.date())))
     }
 
     fn command(&mut self, volume: VolumeKey, command: Command) -> mpsc::Receiver<CommandResult> {
@@ -94,6 +99,11 @@ impl Target {
 
     pub(crate) fn volume(&self, name: &str) -> Option<Arc<ServedVolume>> {
         self.catalog.volume(name).cloned()
+    }
+
+    /// The key of a pool's volume.
+    pub(crate) fn pooled_key(&self, name: &str) -> Option<PooledKey> {
+        Some((self.catalog.pool_of(name)?.key, name.parse().ok()?))
     }
 
     /// Holds a volume's writes. The result gets a message once the volume has no change under way.

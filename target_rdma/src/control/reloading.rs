@@ -4,11 +4,10 @@ use zcstore_control::JobGroup;
 use zcstore_protocol::control::Notice;
 use zcstore_protocol::control::link::Answer;
 
+use super::Target;
 use super::connection::{Closing, Connection, ConnectionKey, Event, Stage, State};
 use super::consequences::present_grant;
 use super::links::withdrawn_key;
-use super::volumes::VolumeState;
-use super::{Message, Target};
 use crate::catalog::{Catalog, ServedVolume, VolumeKey};
 use crate::qos::Share;
 use crate::queue::Order;
@@ -58,20 +57,8 @@ impl Target {
     /// Returns the former catalog.
     pub(super) fn install(&mut self, catalog: Catalog) -> Catalog {
         self.volumes.values_mut().for_each(|it| it.is_in_catalog = false);
-        let now = self.date();
         for served in catalog.volumes() {
-            let new = || {
-                self.fair_share.add_own(served.footprint());
-                if let Some(storage) = served.volume.multi_target() {
-                    let (mailbox, key) = (self.mailbox.sender(), served.key);
-                    storage.subscribe(Box::new(move |event| {
-                        mailbox.send(Message::Storage(key, event))
-                    }));
-                    served.capacity.reset(served.volume.geometry().capacity);
-                }
-                VolumeState::new(served.clone(), now)
-            };
-            self.volumes.entry(served.key).or_insert_with(new).is_in_catalog = true;
+            self.add_volume(served).is_in_catalog = true;
         }
         if let Some(listener) = &mut self.listener {
             listener.set_keys(catalog.keys());
@@ -79,20 +66,33 @@ impl Target {
         catalog.update_meters(&self.meters);
         let former = std::mem::replace(&mut self.catalog, catalog);
         former.volumes().for_each(|it| self.close_if_unused(it.key));
+        for key in Vec::from_iter(self.pooled.keys().cloned()) {
+            self.advance_pooled(&key, true);
+        }
+        for (name, served) in self.catalog.pools() {
+            if let Some(why) =
+                served.absence().filter(|_| former.volumes().all(|other| other.key != served.key))
+            {
+                log::error!("pool '{name}' is unavailable: {why}");
+            }
+        }
         self.report_health();
         self.restart_listings();
         former
     }
 
-    /// Lets go of a volume that has left the catalog, once nothing needs it.
+    /// Lets go of a volume that is not in the catalog, once nothing needs it.
     pub(super) fn close_if_unused(&mut self, key: VolumeKey) {
-        let is_unused = |it: &VolumeState| !it.is_in_catalog && it.is_at_rest();
-        if self.volumes.get(&key).is_some_and(is_unused)
-            && let Some(volume) = self.volumes.remove(&key)
-        {
-            self.fair_share.remove_own(volume.served.footprint());
-            self.background.discard(CATALOG_JOBS, volume);
+        let Some(volume) =
+            self.volumes.get(&key).filter(|volume| !volume.is_in_catalog && volume.is_at_rest())
+        else {
+            return;
+        };
+        if let Some(pooled) = volume.pooled.clone() {
+            return self.advance_pooled(&pooled, false);
         }
+        let closed = self.remove_volume(key);
+        self.background.discard(CATALOG_JOBS, closed);
     }
 
     fn change_share(&mut self, key: ConnectionKey, share: Option<Share>) {

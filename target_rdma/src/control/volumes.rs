@@ -10,15 +10,23 @@ use zcstore_volume::{Problem, StepOutcome, StorageEvent, StorageStep};
 
 use super::connection::{ConnectionKey, Event, MapId, State};
 use super::health::Stalls;
+use super::pooled::PooledKey;
+use super::surveying::Survey;
 use super::{Message, Target};
 use crate::admission::{self, Action, Admissions, CommandResult, unavailable};
 use crate::catalog::{ServedVolume, VolumeKey};
+use crate::qos::VolumeRates;
 use crate::queue::HoldId;
 
-/// A volume that is in the catalog, or has left it and is still being used.
+/// A volume that is in the catalog, or is being used.
 pub struct VolumeState {
     pub served: Arc<ServedVolume>,
     pub is_in_catalog: bool,
+    /// If it is a pool's volume.
+    pub pooled: Option<PooledKey>,
+    pub rates: Option<Arc<VolumeRates>>,
+    /// If it stands for a pool.
+    pub survey: Survey,
     pub admissions: Admissions<ConnectionKey>,
     pub connections: BTreeSet<ConnectionKey>,
     /// Writers whose `Closed` waits for the lock's release. Their clients can then move to another
@@ -49,7 +57,10 @@ impl VolumeState {
                 now,
             ),
             served,
-            is_in_catalog: true,
+            is_in_catalog: false,
+            pooled: None,
+            rates: None,
+            survey: Survey::default(),
             connections: BTreeSet::new(),
             closed: Vec::new(),
             commands: VecDeque::new(),
@@ -68,8 +79,11 @@ impl VolumeState {
         let (volume, multi_target) = (&self.served.volume, self.served.volume.multi_target());
         let is_known = multi_target.map_or(!self.served.is_absent, |storage| storage.is_known());
         Location {
-            id: is_known.then(|| volume.identity().id),
-            is_shared: multi_target.is_some(),
+            id: match self.served.pool {
+                Some(_) => self.survey.space.map(|space| space.id),
+                None => is_known.then(|| volume.identity().id),
+            },
+            is_shared: self.served.is_multi_target(),
             has_lock: self.admissions.has_lock(),
         }
     }
@@ -80,7 +94,12 @@ impl VolumeState {
             why: "its claim cannot be read, so it takes no writer until a take-over or a release"
                 .into(),
         };
-        let of_storage = self.served.volume.problem().or_else(|| self.stalls.problem());
+        let of_storage = self
+            .served
+            .volume
+            .problem()
+            .or_else(|| self.stalls.problem())
+            .or(self.survey.problem.clone());
         of_storage.or_else(|| self.admissions.is_claim_unreadable().then(unreadable))
     }
 
@@ -91,6 +110,12 @@ impl VolumeState {
         volume.problem().filter(|_| volume.multi_target().is_none()).as_ref().map(unavailable)
     }
 
+    /// Whether it has been written, and its file has been deleted or replaced since.
+    pub fn is_astray(&self) -> bool {
+        self.has_had_writer
+            && self.unavailability().is_some_and(|fault| fault.cause() == Cause::Unavailable)
+    }
+
     /// Whether it has no connection, and nothing left to do for one.
     pub fn is_at_rest(&self) -> bool {
         self.connections.is_empty() && self.admissions.is_at_rest()
@@ -98,6 +123,28 @@ impl VolumeState {
 }
 
 impl Target {
+    /// Starts to serve a volume, unless that is being served.
+    pub(super) fn add_volume(&mut self, served: &Arc<ServedVolume>) -> &mut VolumeState {
+        let now = self.date();
+        self.volumes.entry(served.key).or_insert_with(|| {
+            self.fair_share.add_own(served.footprint());
+            if let Some(storage) = served.volume.multi_target() {
+                let (mailbox, key) = (self.mailbox.sender(), served.key);
+                storage
+                    .subscribe(Box::new(move |event| mailbox.send(Message::Storage(key, event))));
+                served.capacity.reset(served.volume.geometry().capacity);
+            }
+            VolumeState::new(served.clone(), now)
+        })
+    }
+
+    /// Dropping the result may block.
+    pub(super) fn remove_volume(&mut self, key: VolumeKey) -> Option<VolumeState> {
+        self.volumes
+            .remove(&key)
+            .inspect(|volume| self.fair_share.remove_own(volume.served.footprint()))
+    }
+
     /// Gives a volume's admission machine an event, and does what it says.
     pub(super) fn tell_admissions(
         &mut self,
@@ -164,7 +211,12 @@ impl Target {
             StorageEvent::Observed(seen) => {
                 self.tell_admissions(id, admission::Event::Observed(seen, self.date()))
             }
-            StorageEvent::Resized => self.follow_size(id),
+            StorageEvent::Resized => {
+                self.follow_size(id);
+                if let Some(key) = self.volumes.get(&id).and_then(|volume| volume.pooled.clone()) {
+                    self.follow_limits(&key);
+                }
+            }
         }
     }
 

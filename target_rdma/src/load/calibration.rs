@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
+use zcstore_volume::{CephPool, FileRequest};
 
 use super::errands::{Errands, PATIENCE};
 use super::look::{DeviceId, Lookout};
 use super::occasion::Occasion;
 use crate::config::{CheckedVolume, Config};
+use crate::pool_spec::{PoolPlace, PoolSpec};
 use crate::qos::{Model, calibrate};
 use crate::volume_spec::VolumeSpec;
 
@@ -50,7 +52,7 @@ pub fn measure(
     step: Duration,
     errands: &mut Errands,
 ) -> anyhow::Result<Model> {
-    log::info!("measuring the device of volume '{}'", volume.name);
+    log::info!("measuring the device of {}", volume.title());
     let model = match &volume.spec {
         VolumeSpec::Memory(..) => calibrate::memory(step),
         VolumeSpec::File(request) => {
@@ -58,6 +60,25 @@ pub fn measure(
             errands.run_one(request.path.clone(), move || calibrate::disk(&request, step), patience)
         }
         VolumeSpec::Rbd(request) => calibrate::pool(request, step),
+        VolumeSpec::Pool(PoolSpec { place: PoolPlace::Folder(folder), .. }) => {
+            // The scratch file goes beside this one, which need not exist.
+            let request =
+                FileRequest { path: folder.path.join(".zcstore"), ..FileRequest::default() };
+            errands.run_one(
+                folder.path.clone(),
+                move || calibrate::disk(&request, step),
+                PATIENCE + step * PATIENT_STEPS,
+            )
+        }
+        VolumeSpec::Pool(PoolSpec { place: PoolPlace::Rbd(request), .. }) => {
+            let image = CephPool::new(request.clone())
+                .any_volume()
+                .map_err(|problem| anyhow!(problem.why))?;
+            calibrate::pool(
+                &image.context("it has no volume to read; create one, and fill it")?,
+                step,
+            )
+        }
     };
-    model.with_context(|| format!("cannot measure the device of volume '{}'", volume.name))
+    model.with_context(|| format!("cannot measure the device of {}", volume.title()))
 }

@@ -66,7 +66,14 @@ impl Loader {
             plan.config.volumes.iter().zip(&mut plan.courses).enumerate()
         {
             let Course::Open(device, file) = course else { continue };
-            match opening::serve(&volume.spec, device.clone(), &mut files, fabrics, timeout) {
+            match opening::serve(
+                &volume.spec,
+                device.clone(),
+                &mut files,
+                fabrics,
+                self.settings.state_folder.as_deref(),
+                timeout,
+            ) {
                 Ok(open) => new.push((index, open)),
                 Err(error) => *course = Course::Miss(plan.config.blame(volume, error), *file),
             }

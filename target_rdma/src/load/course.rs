@@ -90,7 +90,9 @@ pub fn choose_again(
                 Course::Wait(AbsentVolume { file: Some(file), ..absent })
             }
             // Somebody may be about to put the right one there.
-            Ok(Look { device: DeviceId::Disk(_), file: None, obstacle: None }) => {
+            Ok(Look { device: DeviceId::Disk(_), file: None, obstacle: None })
+                if !volume.is_pool() =>
+            {
                 let why = "its file does not exist; put it in place, or reload to create it";
                 Course::Miss(config.report(&volume.mistake("file", why)).into(), None)
             }

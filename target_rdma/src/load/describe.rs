@@ -5,22 +5,31 @@ use zcstore_cli::units::format_size;
 use zcstore_protocol::control::shown_name;
 
 use super::keys::Keys;
-use crate::config::{CheckedTenant, Config};
+use crate::config::{CheckedTenant, Config, Rights};
 use crate::qos::Slo;
 use crate::volume_spec::VolumeSpec;
 
 /// `size` gives that of the file volume at a place in the file, if it is known.
 pub fn describe(config: &Config, keys: &Keys, size: impl Fn(usize) -> Option<u64>) -> Description {
     let mut description = Description::default();
-    let item_of = |volume: usize| format!("volume '{}'", shown_name(&config.volumes[volume].name));
+    let item_of = |volume: usize| config.volumes[volume].title();
     for (index, volume) in config.volumes.iter().enumerate() {
         let item = item_of(index);
-        description.set(&item, "access", access(volume.read_only));
+        if !volume.is_pool() {
+            description.set(&item, "access", access(volume.read_only));
+        }
         match &volume.spec {
             VolumeSpec::Memory(size, _) => {
                 description.set(&item, "memory", format_size(size.capacity))
             }
             VolumeSpec::Rbd(request) => description.set(&item, "rbd", &request.name),
+            VolumeSpec::Pool(spec) => {
+                let (key, value) = spec.place.as_written();
+                description.set(&item, key, value);
+                if let Some(bytes) = spec.max_bytes {
+                    description.set(&item, "max_size", format_size(bytes));
+                }
+            }
             VolumeSpec::File(request) => {
                 description.set(&item, "file", request.path.display());
                 if let Some(bytes) = size(index) {
@@ -51,9 +60,17 @@ fn describe_tenant(
 ) {
     let CheckedTenant { name, grants, terms, quota, .. } = tenant;
     let item = format!("tenant '{}'", shown_name(name));
-    for &(volume, read_only) in grants {
-        let name = shown_name(&config.volumes[volume].name);
-        description.set(&item, format_args!("volume '{name}'"), access(read_only));
+    for &(volume, Rights { may_read, may_write, may_manage }) in grants {
+        let volume = &config.volumes[volume];
+        let rights = [
+            may_read.then_some(access(!may_write)),
+            (may_manage && volume.is_pool()).then_some("managed"),
+        ];
+        description.set(
+            &item,
+            volume.title(),
+            Vec::from_iter(rights.into_iter().flatten()).join(", "),
+        );
     }
     for (path, key) in keys.of(tenant) {
         description.set(&item, key.name(), path.display());

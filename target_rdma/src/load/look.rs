@@ -9,7 +9,9 @@ use zcstore_volume::{FileKey, FileRequest};
 
 use super::errands::{Errands, PATIENCE};
 use super::occasion::Occasion;
+use super::pools;
 use crate::config::CheckedVolume;
+use crate::pool_spec::{PoolPlace, PoolSpec};
 use crate::volume_spec::VolumeSpec;
 
 /// What volumes compete for.
@@ -51,19 +53,36 @@ impl Lookout<'_> {
     ) -> Vec<anyhow::Result<Look>> {
         let (occasion, state_folder) = (self.occasion, self.state_folder);
         let errand = |volume: &CheckedVolume| {
-            let VolumeSpec::File(request) = &volume.spec else { return None };
-            let (request, folder) = (request.clone(), state_folder.map(Path::to_owned));
-            Some((request.path.clone(), move || {
-                look_at_file(&request, folder.as_deref(), occasion)
-            }))
+            let folder = state_folder.map(Path::to_owned);
+            let (path, look): (_, Box<dyn FnOnce() -> _ + Send>) =
+                match (&volume.spec, pools::folder_of(volume).cloned()) {
+                    (VolumeSpec::File(request), _) => {
+                        let request = request.clone();
+                        (
+                            request.path.clone(),
+                            Box::new(move || look_at_file(&request, folder.as_deref(), occasion)),
+                        )
+                    }
+                    (_, Some(request)) => (
+                        request.path.clone(),
+                        Box::new(move || Ok(pools::look_at_folder(&request, folder.as_deref()))),
+                    ),
+                    _ => return None,
+                };
+            Some((path, look))
         };
         let errands = volumes.clone().filter_map(errand).collect();
         let mut files = self.errands.run(errands, PATIENCE).into_iter();
         let on = |device| Ok(Look { device, file: None, obstacle: None });
         let look = |volume: &CheckedVolume| match &volume.spec {
             VolumeSpec::Memory(..) => on(DeviceId::Memory),
-            VolumeSpec::Rbd(request) => on(DeviceId::Pool(request.name.pool.clone())),
-            VolumeSpec::File(_) => files.next().expect("each file has had an errand"),
+            VolumeSpec::Rbd(request)
+            | VolumeSpec::Pool(PoolSpec { place: PoolPlace::Rbd(request), .. }) => {
+                on(DeviceId::Pool(request.name.pool.clone()))
+            }
+            VolumeSpec::File(_) | VolumeSpec::Pool(_) => {
+                files.next().expect("each path has had an errand")
+            }
         };
         volumes.map(look).collect()
     }

@@ -30,14 +30,16 @@ pub fn match_volumes<'a>(
             (Store::Memory, _) => matches!(volume.spec, VolumeSpec::Memory(..)),
             (Store::File(file), Some(key)) => file.key() == *key,
             // A file that cannot be found now has not been replaced either.
-            (Store::File(_), None) | (Store::Rbd, _) => *place == Place::of(&volume.spec),
+            (Store::File(_), None) | (Store::Rbd | Store::Pool, _) => {
+                *place == Place::of(&volume.spec)
+            }
         };
         is_same.then(|| unmatched.remove(&volume.name))?
     };
     let named: Vec<_> = config.volumes.iter().zip(keys).map(by_name).collect();
     let with_key = |former: (&'a Place, &'a OpenVolume)| match &former.1.store {
         Store::File(file) => Some((file.key(), former)),
-        Store::Memory | Store::Rbd => None,
+        Store::Memory | Store::Rbd | Store::Pool => None,
     };
     let mut by_key: BTreeMap<_, _> = unmatched.into_values().filter_map(with_key).collect();
     named.into_iter().zip(keys).map(|(open, &key)| open.or_else(|| by_key.remove(&key?))).collect()

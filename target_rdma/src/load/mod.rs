@@ -21,6 +21,7 @@ mod occasion;
 mod open_volume;
 mod opening;
 mod plan;
+mod pools;
 mod schedule;
 mod supplier;
 
@@ -35,7 +36,7 @@ use zcstore_protocol::control::shown_name;
 use zcstore_rbd::Login;
 
 use self::course::{Course, LoadedVolumes};
-use self::errands::{Errands, PATIENCE};
+pub use self::errands::{Errands, PATIENCE};
 use self::keys::Keys;
 use self::look::Lookout;
 pub use self::occasion::Occasion;
@@ -44,13 +45,12 @@ pub use self::plan::Planned;
 use self::schedule::{Demand, Schedule, Undivided};
 pub use self::supplier::Supplier;
 use crate::config::{CheckedVolume, Config};
-use crate::volume_spec::VolumeSpec;
 
 /// Where the configuration comes from.
 pub enum Source {
     File(PathBuf),
-    /// The flags' volume, and whether it is read-only.
-    Flags(VolumeSpec, bool),
+    /// The flags' volume and pools.
+    Flags(Vec<CheckedVolume>),
 }
 
 /// What the flags say about loading.
@@ -97,11 +97,13 @@ impl Loader {
     pub fn plan_for(&mut self, occasion: Occasion) -> anyhow::Result<Planned> {
         let config = match &mut self.settings.source {
             Source::File(path) => Config::read(path)?,
-            Source::Flags(spec, read_only) => {
-                Config::single(std::mem::replace(spec, spec.without_content()), *read_only)
+            Source::Flags(volumes) => {
+                let next = volumes.iter().map(CheckedVolume::without_content).collect();
+                Config::of_flags(std::mem::replace(volumes, next))
             }
         };
         let config = Arc::new(config.with_login(&self.settings.login));
+        pools::check_folders(&config, &mut self.errands)?;
         self.inspect_files();
         let state_folder = self.settings.state_folder.as_deref();
         let lookout = Lookout { occasion, state_folder, errands: &mut self.errands };
@@ -193,7 +195,7 @@ impl Loader {
                     || former.served().volume.problem().is_none()
             })
         };
-        // Flags name only one volume, and whoever starts the target expects that to be served.
+        // Whoever starts a target with flags expects all that they name to be served.
         let is_needed = *occasion == Occasion::Start && !config.is_file();
         for (volume, course) in config.volumes.iter().zip(courses) {
             if let Course::Miss(error, _) = course

@@ -7,6 +7,7 @@ use zcstore_volume::{FileVolume, RbdRequest};
 
 use super::look::{DeviceId, FoundFile};
 use crate::catalog::ServedVolume;
+use crate::pool_spec::PoolPlace;
 use crate::volume_size::VolumeSize;
 use crate::volume_spec::VolumeSpec;
 
@@ -22,6 +23,7 @@ pub enum Store {
     Memory,
     File(Arc<FileVolume>),
     Rbd,
+    Pool,
 }
 
 /// A volume that could not be opened.
@@ -52,6 +54,7 @@ pub enum Place {
     Memory(VolumeSize),
     File(PathBuf),
     Rbd(RbdRequest),
+    Pool(PoolPlace),
 }
 
 impl Place {
@@ -60,6 +63,7 @@ impl Place {
             VolumeSpec::Memory(size, _) => Self::Memory(*size),
             VolumeSpec::File(request) => Self::File(request.path.clone()),
             VolumeSpec::Rbd(request) => Self::Rbd(request.clone()),
+            VolumeSpec::Pool(spec) => Self::Pool(spec.place.clone()),
         }
     }
 }

@@ -12,7 +12,9 @@ use zcstore_volume::{FileRequest, FileVolume, RbdVolume, Volume};
 
 use super::look::DeviceId;
 use super::open_volume::{OpenVolume, Store};
+use super::pools;
 use crate::catalog::ServedVolume;
+use crate::pool_spec::PoolSpec;
 use crate::volume_spec::VolumeSpec;
 
 /// Takes its step back when it is dropped. No client has seen the step by then.
@@ -49,6 +51,7 @@ pub fn serve(
     device: DeviceId,
     mut files: impl Iterator<Item = anyhow::Result<Arc<FileVolume>>>,
     fabrics: &[Arc<dyn TargetFabric>],
+    state_folder: Option<&Path>,
     timeout: Option<Duration>,
 ) -> anyhow::Result<OpenVolume> {
     let (volume, store): (Arc<dyn Volume>, _) = match spec {
@@ -63,6 +66,11 @@ pub fn serve(
         VolumeSpec::File(_) => {
             let file = files.next().expect("each file has had an errand")?;
             (file.clone(), Store::File(file))
+        }
+        VolumeSpec::Pool(PoolSpec { place, .. }) => {
+            timeout.map_or(Ok(()), |timeout| pools::check_ceph(place, timeout))?;
+            let served = ServedVolume::of_pool(place.pool(state_folder));
+            return Ok(OpenVolume { served, store: Store::Pool, device });
         }
     };
     let served = ServedVolume::new(volume, fabrics)

@@ -8,12 +8,14 @@ use zcstore_protocol::control::shown_name;
 
 use super::course::{Course, LoadedVolumes};
 use super::describe::describe;
+use super::errands::PATIENCE;
 use super::keys::Keys;
 use super::occasion::Occasion;
 use super::open_volume::{AbsentVolume, LoadedVolume, Place};
+use super::pools;
 use super::schedule::Schedule;
-use crate::catalog::{Catalog, Grant, ServedVolume, Tenant};
-use crate::config::{CheckedVolume, Config};
+use crate::catalog::{Catalog, Grant, PoolRights, ServedVolume, Tenant};
+use crate::config::{CheckedVolume, Config, Rights};
 use crate::volume_spec::VolumeSpec;
 
 /// A configuration that can be served, as far as can be told without opening anything.
@@ -35,6 +37,10 @@ impl Planned {
     /// Asks Ceph for the images that it would open.
     pub(super) fn check_images(&self) -> anyhow::Result<()> {
         for (volume, course) in self.config.volumes.iter().zip(&self.courses) {
+            if let (VolumeSpec::Pool(spec), Course::Open(..)) = (&volume.spec, course) {
+                pools::check_ceph(&spec.place, PATIENCE)
+                    .map_err(|error| self.config.blame(volume, error))?;
+            }
             let (VolumeSpec::Rbd(request), Course::Open(..)) = (&volume.spec, course) else {
                 continue;
             };
@@ -82,13 +88,21 @@ impl Planned {
     pub(super) fn catalog(&self, volumes: &[LoadedVolume]) -> Catalog {
         let Self { config, keys, schedule, courses, .. } = self;
         let mut catalog = Catalog::default();
-        let add = |(volume, loaded): (&CheckedVolume, &LoadedVolume)| {
-            catalog.add_volume(&volume.name, loaded.served().clone())
+        let add = |(volume, loaded): (&CheckedVolume, &LoadedVolume)| match &volume.spec {
+            VolumeSpec::Pool(spec) => {
+                catalog.add_pool(&volume.name, loaded.served().clone(), spec.max_bytes)
+            }
+            _ => catalog.add_volume(&volume.name, loaded.served().clone()),
         };
         let grants: Vec<_> = config.volumes.iter().zip(volumes).map(add).collect();
         for tenant in &config.tenants {
-            let grant = |&(volume, read_only): &(usize, bool)| Grant {
-                read_only: read_only || config.volumes[volume].read_only,
+            let grant = |&(volume, rights): &(usize, Rights)| Grant {
+                read_only: !rights.may_write || config.volumes[volume].read_only,
+                pool: grants[volume].pool.map(|pool| PoolRights {
+                    may_use: rights.may_read,
+                    may_manage: rights.may_manage && !config.volumes[volume].read_only,
+                    ..pool
+                }),
                 share: courses[volume]
                     .device()
                     .and_then(|device| schedule.share(&tenant.name, &device)),
@@ -146,7 +160,7 @@ impl Planned {
                 Course::Leave(_, why) => format!("left as it is: {why}"),
                 Course::Keep(..) | Course::Miss(..) | Course::Wait(_) => return None,
             };
-            Some(format!("volume '{}': {what}", shown_name(&volume.name)))
+            Some(format!("{}: {what}", volume.title()))
         };
         let creation = |(volume, course): (&CheckedVolume, &Course)| {
             let path = new_file(volume, course)?.display();

@@ -19,7 +19,7 @@ const RESERVABLE: f64 = 0.9;
 const DEVICE_SHARE_OF_LATENCY: f64 = 0.5;
 
 /// What a tenant with `max_iops` can save up: enough for a worker that wakes late.
-const CAP_BURST: Nanos = 20_000_000;
+pub const CAP_BURST: Nanos = 20_000_000;
 
 /// What one tenant asks for.
 #[derive(Clone, Debug)]

@@ -11,7 +11,7 @@ use zcstore_protocol::{Bounds, Depth};
 use zcstore_transport::{Error, Plan, TargetAttachment, TargetQueue};
 use zcstore_volume::{Buffers, QueueBuilder, Volume};
 
-use crate::qos::Gate;
+use crate::qos::{Gate, VolumeRates};
 
 /// How payload gets between a region and the volume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,8 +33,9 @@ pub struct QueueSpec {
     pub bounds: Bounds,
     pub regions: Vec<RegionChange>,
     pub recorder: Recorder,
-    /// These two can change while it is being planned, so they are set afterwards.
+    /// These three can change while it is being planned, so they are set afterwards.
     pub gate: Option<Gate>,
+    pub rates: Option<Arc<VolumeRates>>,
     pub is_held: bool,
     /// How long the relay may take to open its end.
     pub open_timeout: Duration,

@@ -30,7 +30,7 @@ use zcstore_worker::Polled;
 
 use super::plan::{PayloadPath, QueuePlan, QueueSpec};
 use super::slots::{Slot, Slots, Stage};
-use crate::qos::{Flow, Gate, Share, Wake};
+use crate::qos::{Flow, Gate, Limiter, Share, Wake};
 
 /// The fewest requests that any fabric hands over at a time when it has more.
 const FULL_BATCH: usize = 16;
@@ -50,6 +50,9 @@ pub struct Server {
     /// When the latest segment came.
     last_segment: Option<Instant>,
     received: VecDeque<Ticket>,
+    /// The volume's own limits, and how many of `received` have passed them.
+    pub limiter: Option<Limiter>,
+    cleared: usize,
     /// The tenant's way through the scheduler, and how many of `received` have passed it.
     pub gate: Option<Gate>,
     passed: usize,
@@ -71,7 +74,7 @@ impl Server {
     pub fn new(
         QueuePlan { spec, path, fabric, volume, headroom: _headroom }: QueuePlan,
     ) -> Result<Self> {
-        let QueueSpec { depth, mut bounds, regions, recorder, gate, is_held, .. } = spec;
+        let QueueSpec { depth, mut bounds, regions, recorder, gate, rates, is_held, .. } = spec;
         let mut fabric = fabric()?;
         for (id, region) in regions.iter().filter_map(|it| it.apply(&mut bounds, |_| false)) {
             fabric.set_region(id, region)?;
@@ -89,6 +92,8 @@ impl Server {
             fabric_moves_payload: path != PayloadPath::Direct,
             is_in_place: path == PayloadPath::InPlace,
             slots,
+            limiter: rates.map(Limiter::new),
+            cleared: 0,
             gate,
             passed: 0,
             is_held,
@@ -134,10 +139,10 @@ impl Server {
         self.in_volume == 0
     }
 
-    /// Whether one request has been in the volume at more than `patience` of these calls. Counting
+    /// How many of these calls the oldest request in the volume has seen before this one. Counting
     /// calls spares each request a reading of the clock.
-    pub fn find_stall(&mut self, patience: u8) -> bool {
-        self.in_volume > 0 && self.slots.count_sighting() > patience
+    pub fn age_requests(&mut self) -> u16 {
+        if self.in_volume == 0 { 0 } else { self.slots.count_sighting().saturating_sub(1) }
     }
 
     pub fn in_flight(&self) -> usize {
@@ -213,17 +218,23 @@ impl Server {
 
     fn schedule(&mut self, now: Instant, has_moved: bool) {
         self.settle(now);
-        let Some(gate) = &mut self.gate else { return self.passed = self.received.len() };
+        let request = |index: usize| {
+            let Slot { transfer, bytes, .. } = self.slots.get(self.received[index]);
+            (transfer.request.operation(), *bytes)
+        };
+        let waiting = self.cleared..self.received.len();
+        self.cleared += match &mut self.limiter {
+            Some(limiter) => limiter.pass(now, waiting.map(request)),
+            None => waiting.len(),
+        };
+        let Some(gate) = &mut self.gate else { return self.passed = self.cleared };
         let flow = match (self.passed + self.for_fabric.len(), has_moved) {
             (0, _) => Flow::Clear,
             (_, true) => Flow::Busy,
             (_, false) => Flow::Blocked,
         };
-        let request = |index: usize| {
-            let Slot { transfer, bytes, .. } = self.slots.get(self.received[self.passed + index]);
-            (transfer.request.operation(), *bytes)
-        };
-        let outcome = gate.pass(now, self.received.len() - self.passed, request, flow);
+        let outcome =
+            gate.pass(now, self.cleared - self.passed, |index| request(self.passed + index), flow);
         self.recorder.note_scheduling(outcome.throttled, outcome.waited, outcome.cost);
         self.passed += outcome.passed;
     }
@@ -240,7 +251,7 @@ impl Server {
         while self.passed > 0
             && let Some(first) = self.received.pop_front_if(|it| self.slots.admit(*it))
         {
-            self.passed -= 1;
+            (self.passed, self.cleared) = (self.passed - 1, self.cleared - 1);
             let (request, segments) = (self.slots.get(first), self.slots.segments(first));
             match request.transfer.request.operation() {
                 Operation::Write if self.fabric_moves_payload => {
@@ -345,7 +356,8 @@ impl Server {
         let wake = self.gate.as_ref().map_or(Wake::Never, Gate::wake);
         let must_poll = told_again || volume_is_polled || wake == Wake::Soon;
         let deadline = if let Wake::At(deadline) = wake { Some(deadline) } else { None };
-        let deadline = deadline.into_iter().chain(self.segment_deadline()).min();
+        let booked = self.limiter.as_ref().and_then(|limiter| limiter.booked);
+        let deadline = deadline.into_iter().chain(self.segment_deadline()).chain(booked).min();
         Ok((armed.min(if must_poll { Armed::NoEvent } else { Armed::Yes }), deadline))
     }
 

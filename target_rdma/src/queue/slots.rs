@@ -34,7 +34,7 @@ pub struct Slot {
     /// In the first: how many segments the fabric has yet to finish with.
     unmoved: u16,
     /// How often it has been found waiting for the volume.
-    sightings: u8,
+    sightings: u16,
 }
 
 /// The segments in flight, by ticket.
@@ -159,7 +159,7 @@ impl Slots {
     }
 
     /// Notes which requests are waiting for the volume, and returns the most that one has been.
-    pub fn count_sighting(&mut self) -> u8 {
+    pub fn count_sighting(&mut self) -> u16 {
         let waiting = self.held.iter_mut().flatten().filter(|slot| slot.stage == Stage::VolumeIo);
         let count = |slot: &mut Slot| {
             slot.sightings = slot.sightings.saturating_add(1);

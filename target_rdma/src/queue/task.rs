@@ -1,5 +1,6 @@
 //! The life of one queue on a target's worker.
 
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
@@ -11,7 +12,7 @@ use zcstore_worker::{Park, Polled, Task};
 
 use super::plan::QueuePlan;
 use super::serve::Server;
-use crate::qos::{Gate, Share};
+use crate::qos::{Gate, Limiter, Share, VolumeRates};
 
 /// Tells one hold of a volume's writes from the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,9 +25,10 @@ pub enum Order {
     /// Give the volume nothing more, and report when it has finished the rest.
     Hold(HoldId),
     Resume,
-    /// Report if it has become or ceased to be so that a request waits through more than this many
-    /// of these orders.
-    FindStall(u8),
+    /// The volume has these limits from now on.
+    ChangeRates(Option<Arc<VolumeRates>>),
+    /// Report, if that has changed, how many of these orders its oldest request has waited through.
+    Age,
     /// Stop, and be gone once nothing more can land.
     Fence,
 }
@@ -35,7 +37,7 @@ pub enum Report {
     Address(Blob),
     RegionChanged,
     Held(HoldId),
-    Stalled(bool),
+    Aged(u16),
     Failed(Error),
 }
 
@@ -52,8 +54,8 @@ pub struct TargetTask {
     server: Server,
     region_change: Option<RegionChange>,
     unreported_hold: Option<HoldId>,
-    is_stalled: bool,
-    has_unreported_stall: bool,
+    age: u16,
+    has_unreported_age: bool,
     open_by: Instant,
     is_urgent: bool,
 }
@@ -69,9 +71,8 @@ impl TargetTask {
         if let Some(hold) = self.unreported_hold.take_if(|_| self.server.is_volume_idle()) {
             report(Report::Held(hold));
         }
-        if self.has_unreported_stall {
-            self.has_unreported_stall = false;
-            report(Report::Stalled(self.is_stalled));
+        if std::mem::take(&mut self.has_unreported_age) {
+            report(Report::Aged(self.age));
         }
         match self.state {
             State::Serving => return self.server.poll(now),
@@ -122,8 +123,8 @@ impl Task for TargetTask {
             server,
             region_change: None,
             unreported_hold: None,
-            is_stalled: false,
-            has_unreported_stall: false,
+            age: 0,
+            has_unreported_age: false,
             open_by,
             is_urgent,
         })
@@ -139,10 +140,10 @@ impl Task for TargetTask {
             }
             Order::Hold(id) => (self.server.is_held, self.unreported_hold) = (true, Some(id)),
             Order::Resume => (self.server.is_held, self.unreported_hold) = (false, None),
-            Order::FindStall(patience) => {
-                let is_stalled = self.server.find_stall(patience);
-                self.has_unreported_stall |= is_stalled != self.is_stalled;
-                self.is_stalled = is_stalled;
+            Order::ChangeRates(rates) => self.server.limiter = rates.map(Limiter::new),
+            Order::Age => {
+                let age = self.server.age_requests();
+                self.has_unreported_age |= std::mem::replace(&mut self.age, age) != age;
             }
             Order::Fence => self.leave(State::Fencing),
         }

@@ -1,5 +1,6 @@
-//! Snapshots, and copies of a volume that is being written. `tests/scripts/kernel-nbd` has them on XFS.
+//! Snapshots, and copies of a volume that is being written.
 
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::mpsc::TryRecvError;
 
@@ -70,35 +71,29 @@ fn a_snapshot_that_cannot_be_made_says_why_and_leaves_nothing() {
 }
 
 #[test]
-fn a_file_system_without_reflinks_is_told_of_those_that_have_them() {
-    let (site, memory) =
-        (crate::site::Site::new(""), zcstore_harness::tempdir_in("/dev/shm").unwrap());
-    let flags = format!(
-        "--backing-file {}/disk.img --capacity 1M --volatile --admin-socket {}",
-        memory.path().display(),
-        site.path("admin")
-    );
-    let servers = zcstore_harness::Deployment::with_flags(Wire::Shm, &flags, "");
-    let mut user = BlockingIo::new(servers.connect(), 4096);
-    crate::rig::admin(&site.path("admin"), "snapshot default copy.img")
-        .exited(1)
-        .logged("cannot make reflink copies. XFS, Btrfs");
-    assert_eq!(std::fs::read_dir(&memory).unwrap().count(), 1);
-    assert_works(&mut user);
+fn a_snapshot_by_copying_is_of_one_moment() {
+    let memory = zcstore_harness::tempdir_in("/dev/shm").unwrap();
+    snapshots_are_of_one_moment_although_writes_go_on(memory.path());
+}
+
+#[test]
+#[ignore = "needs root, loop devices, ext4 and XFS"]
+fn as_root_a_snapshot_is_of_one_moment_with_and_without_reflinks() {
+    for kind in ["ext4", "xfs"] {
+        snapshots_are_of_one_moment_although_writes_go_on(&FileSystem::new(kind, 400 << 20).path);
+    }
 }
 
 /// The load writes 1, 2, 3 and so on, one at a time and all over the volume. So whatever one moment
 /// has held is told by its highest number.
-#[test]
-#[ignore = "needs root, loop devices and XFS: tests/scripts/verbs"]
-fn as_root_a_snapshot_is_of_one_moment_although_writes_go_on_while_it_is_copied() {
+fn snapshots_are_of_one_moment_although_writes_go_on(folder: &Path) {
     const BYTES: usize = (16 << 20) + 512;
     const PLACES: u64 = 129;
     let offset_of = |number: u64| (number * 50 % PLACES) << 17;
-    let (xfs, site) = (FileSystem::new("xfs", 400 << 20), crate::site::Site::new(""));
+    let site = crate::site::Site::new("");
     let flags = format!(
-        "--backing-file {}/disk.img --capacity {BYTES} --admin-socket {}",
-        xfs.path.display(),
+        "--backing-file {}/disk.img --capacity {BYTES} --volatile --admin-socket {}",
+        folder.display(),
         site.path("admin")
     );
     let servers = zcstore_harness::Deployment::with_flags(Wire::Shm, &flags, "");
@@ -108,7 +103,7 @@ fn as_root_a_snapshot_is_of_one_moment_although_writes_go_on_while_it_is_copied(
             Some(acknowledged.load(SeqCst)).filter(|&it| it > PLACES)
         });
         crate::rig::admin(&site.path("admin"), &format!("snapshot default {round}.img")).exited(0);
-        let copy = std::fs::read(xfs.path.join(format!("{round}.img"))).unwrap();
+        let copy = std::fs::read(folder.join(format!("{round}.img"))).unwrap();
         let number_at =
             |place| u64::from_le_bytes(*copy[offset_of(place) as usize..].first_chunk().unwrap());
         let mut numbers: Vec<_> = (0..PLACES).map(number_at).collect();

@@ -3,6 +3,7 @@
 mod destination;
 mod draft;
 pub mod get;
+pub mod import;
 pub mod put;
 mod reader;
 mod reservation;
@@ -18,6 +19,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 use zcstore_cli::Usage;
 use zcstore_client::Disk;
 use zcstore_os::host;
+
+pub use self::source::Format;
 
 /// A copy keeps this many requests of this size in flight.
 const DEPTH: usize = 16;
@@ -46,7 +49,7 @@ fn check_range(offset: u64, length: u64, capacity: u64) -> Result<(), Usage> {
 }
 
 /// It shows only on a terminal.
-fn progress(length: Option<u64>) -> ProgressBar {
+pub fn progress(length: Option<u64>) -> ProgressBar {
     let (bar, template) = match length {
         Some(length) => (
             ProgressBar::new(length),

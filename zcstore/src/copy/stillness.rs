@@ -13,7 +13,7 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 /// The connection of a writer that has just ended may last for a moment.
 const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
 
-const FIX: &str = "copy a snapshot that `zcstore admin snapshot` has made, or give --allow-mixed if \
+const FIX: &str = "copy a snapshot that `zcstore snapshot create` or `zcstore admin snapshot` has made, or give --allow-mixed if \
                    a mix of old and new data will do";
 
 pub struct Stillness<'a> {

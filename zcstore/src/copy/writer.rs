@@ -48,6 +48,10 @@ impl Writer {
         Ok(())
     }
 
+    pub fn skip(&mut self, unused: Buffer) {
+        self.idle.push(unused);
+    }
+
     fn send_zeros(&mut self) -> anyhow::Result<()> {
         let Range { start, end } = std::mem::take(&mut self.zeros);
         self.submit(start, Request::write_zeroes(start, (end - start) as usize))

@@ -23,7 +23,7 @@ const CHECK_FLAGS: &str = "Check --target, --tenant and --volume, or the relay's
 const NOT_FLUSHED: &str = "some changes have not been flushed";
 
 pub const MAY_STAY_CLAIMED: &str = "the volume may stay claimed until this export is started and \
-     stopped again, or until `zcstore admin --socket SOCKET release VOLUME` is run at the target";
+     stopped again, or until `zcstore volume release VOLUME` is run";
 
 /// Its claim outlasts the process. So even an export that fails must end by calling
 /// [`close`](Self::close), or [`leave`](Self::leave) if its user is still there.

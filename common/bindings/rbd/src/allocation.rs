@@ -29,10 +29,7 @@ impl Image {
         // SAFETY: it only writes the number.
         let result = unsafe { (api.rbd_get_overlap)(self.handle, &mut inherited) };
         self.client.check(result, "tell whether the image is a clone")?;
-        if range.start < inherited
-            || self.has(feature::STRIPING)?
-            || self.has(feature::MIGRATING)?
-        {
+        if range.start < inherited || self.is_striped()? || self.has(feature::MIGRATING)? {
             return Ok(vec![range]);
         }
         let (length, argument) = (range.end - range.start, ptr::from_mut(&mut found).cast());

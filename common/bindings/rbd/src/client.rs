@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::ptr;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use serde_json::Value;
 
@@ -59,6 +59,8 @@ pub struct Client {
     pub(crate) name: ImageName,
     /// Where the monitors were at the last ping.
     pub(crate) monitors: Mutex<Vec<SocketAddr>>,
+    /// The client whose login it shares.
+    owner: Option<Arc<Self>>,
 }
 
 // SAFETY: librados lets any threads use a cluster and a pool at the same time.
@@ -75,26 +77,40 @@ impl Client {
         // SAFETY: the name is a C string, and the handle is only written.
         let created = unsafe { (api.rados_create)(&mut cluster, id.as_ptr()) };
         check(created).map_err(|it| Error::of(it, user, "make a client"))?;
-        let mut client = Self {
+        let client = Self {
             api,
             cluster,
             pool: ptr::null_mut(),
             user: user.into(),
             name: name.clone(),
             monitors: Mutex::default(),
+            owner: None,
         };
         client.configure(login)?;
         // SAFETY: the cluster is ours, and is not connected yet.
         check(unsafe { (api.rados_connect)(cluster) }).map_err(|it| client.explain_connect(it))?;
 
-        let (pool, namespace) =
-            (c_text(&name.pool)?, c_text(name.namespace.as_deref().unwrap_or_default())?);
+        client.with_pool()
+    }
+
+    /// The same login, for another image.
+    pub fn sibling(self: &Arc<Self>, name: ImageName) -> Result<Arc<Self>, Error> {
+        let (user, owner, monitors) = (self.user.clone(), Some(self.clone()), Mutex::default());
+        Self { pool: ptr::null_mut(), user, name, monitors, owner, ..**self }
+            .with_pool()
+            .map(Arc::new)
+    }
+
+    fn with_pool(mut self) -> Result<Self, Error> {
+        let ImageName { pool, namespace, .. } = self.name.clone();
+        let (name, namespace) = (c_text(&pool)?, c_text(namespace.unwrap_or_default())?);
         // SAFETY: the cluster is connected, the name is a C string, and the handle is only written.
-        let opened = unsafe { (api.rados_ioctx_create)(cluster, pool.as_ptr(), &mut client.pool) };
-        client.check_found(opened, "open the pool")?.ok_or(Error::NoPool(name.pool.clone()))?;
+        let opened =
+            unsafe { (self.api.rados_ioctx_create)(self.cluster, name.as_ptr(), &mut self.pool) };
+        self.check_found(opened, "open the pool")?.ok_or(Error::NoPool(pool))?;
         // SAFETY: the pool is open and not shared yet. It copies the name.
-        unsafe { (api.rados_ioctx_set_namespace)(client.pool, namespace.as_ptr()) };
-        Ok(client)
+        unsafe { (self.api.rados_ioctx_set_namespace)(self.pool, namespace.as_ptr()) };
+        Ok(self)
     }
 
     /// The image that it is for.
@@ -274,12 +290,14 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        // SAFETY: every image and pool holds its client, so none is open, and nothing uses the handles again.
+        // SAFETY: every image, pool and sibling holds its client, so nothing uses the handles again.
         unsafe {
             if !self.pool.is_null() {
                 (self.api.rados_ioctx_destroy)(self.pool);
             }
-            (self.api.rados_shutdown)(self.cluster);
+            if self.owner.is_none() {
+                (self.api.rados_shutdown)(self.cluster);
+            }
         }
     }
 }

@@ -32,4 +32,8 @@ impl<'a> Decoder<'a> {
         let bytes = self.number()?;
         self.take(bytes as usize)
     }
+
+    pub fn text(&mut self) -> Option<String> {
+        Some(String::from_utf8_lossy(self.counted()?).into())
+    }
 }

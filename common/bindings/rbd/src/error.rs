@@ -93,7 +93,7 @@ impl Error {
     }
 
     /// Whether a call failed with this kind of error.
-    pub(crate) fn is(&self, kind: io::ErrorKind) -> bool {
+    pub fn is(&self, kind: io::ErrorKind) -> bool {
         matches!(self, Self::Failed(_, error) if error.kind() == kind)
     }
 

@@ -1,12 +1,13 @@
 //! One open handle on an image.
 
 use std::ffi::{CStr, c_int, c_void};
-use std::io::ErrorKind;
+
 use std::ptr;
 use std::sync::Arc;
 
 use crate::client::Client;
 use crate::error::Error;
+use crate::header::Header;
 use crate::library::{Handle, c_text, read_text};
 
 /// The bits of an image's features.
@@ -20,10 +21,6 @@ pub(crate) mod feature {
 
 /// In place of a snapshot's id, for the image itself.
 pub(crate) const NO_SNAPSHOT: u64 = u64::MAX - 1;
-/// Do not ask the watchers to freeze their file systems. No target has any, and one that has died
-/// would hold the snapshot up for half a minute.
-const SKIP_QUIESCE: u32 = 1;
-
 type OnUpdate = Box<dyn Fn() + Send + Sync>;
 
 /// Closing it waits for its requests, and then releases its lock.
@@ -104,7 +101,12 @@ impl Image {
         Err(Error::Unfit("another image has its name now; stop the old one's clients".into()))
     }
 
-    pub(crate) fn header(&self) -> Result<String, Error> {
+    /// Its header, as the cluster has it.
+    pub fn header(&self) -> Result<Header, Error> {
+        Ok(Header { client: self.client.clone(), id: self.id()?, snapshot: self.snapshot_id()? })
+    }
+
+    pub(crate) fn header_object(&self) -> Result<String, Error> {
         Ok(header_of(&self.id()?))
     }
 
@@ -119,10 +121,7 @@ impl Image {
 
     /// The same for this image or snapshot through any client, and for no other.
     pub fn identity(&self) -> Result<String, Error> {
-        // Stored records name an image by this number.
-        let snapshot =
-            Some(self.snapshot_id()?).filter(|&id| id != NO_SNAPSHOT).unwrap_or(u64::MAX);
-        Ok(format!("{}/{}/{snapshot}", self.client.scope()?, self.id()?))
+        self.header()?.identity()
     }
 
     pub(crate) fn snapshot_id(&self) -> Result<u64, Error> {
@@ -148,6 +147,11 @@ impl Image {
     /// Whether it has the feature `exclusive-lock`. A snapshot has no lock.
     pub fn has_lock(&self) -> Result<bool, Error> {
         Ok(self.client.name.snapshot.is_none() && self.has(feature::EXCLUSIVE_LOCK)?)
+    }
+
+    /// Whether its objects take turns in pieces smaller than themselves.
+    pub fn is_striped(&self) -> Result<bool, Error> {
+        self.has(feature::STRIPING)
     }
 
     pub(crate) fn has(&self, feature: u64) -> Result<bool, Error> {
@@ -182,22 +186,6 @@ impl Image {
         self.client.check(result, "watch the image")?;
         self.watch = Some((id, on_update));
         Ok(self)
-    }
-
-    /// Makes a snapshot. Whoever has the lock holds the image's writes meanwhile.
-    pub fn create_snapshot(&self, name: &str) -> Result<(), Error> {
-        extern "C" fn go_on(_done: u64, _total: u64, _argument: *mut c_void) -> c_int {
-            0
-        }
-        let (api, name) = (self.client.api, c_text(name)?);
-        // SAFETY: the name is a C string, and `go_on` needs no argument.
-        let result = unsafe {
-            (api.rbd_snap_create2)(self.handle, name.as_ptr(), SKIP_QUIESCE, go_on, ptr::null_mut())
-        };
-        match self.client.check(result, "make the snapshot") {
-            Err(error) if error.is(ErrorKind::ReadOnlyFilesystem) => Err(Error::Locked),
-            made => made.map(drop),
-        }
     }
 }
 

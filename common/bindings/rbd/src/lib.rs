@@ -13,10 +13,12 @@ mod allocation;
 mod blocklist;
 #[allow(unsafe_code)]
 mod client;
+mod directory;
 mod encoding;
 mod error;
 #[allow(unsafe_code)]
 mod fitness;
+mod header;
 #[allow(unsafe_code)]
 mod image;
 #[allow(unsafe_code)]
@@ -25,6 +27,8 @@ mod library;
 mod lock;
 #[allow(unsafe_code)]
 mod lock_watch;
+#[allow(unsafe_code)]
+mod managing;
 mod metadata;
 mod monitors;
 mod name;
@@ -36,6 +40,7 @@ pub use aio::{AsyncImage, ImageIo};
 pub use blocklist::Blocklist;
 pub use client::{Client, Login};
 pub use error::Error;
+pub use header::{Header, SnapshotInfo};
 pub use image::Image;
 pub use library::{is_loaded, version};
 pub use lock::{LockAnswer, Locker};

@@ -107,6 +107,7 @@ functions! {
     rados_exec(Handle, Text, Text, Text, *const u8, usize, *mut u8, usize) -> c_int;
     rados_stat(Handle, Text, *mut u64, *mut c_void) -> c_int;
     rados_remove(Handle, Text) -> c_int;
+    rados_write_full(Handle, Text, *const u8, usize) -> c_int;
     rados_watch2(Handle, Text, *mut u64, WatchCallback, *const c_void, *mut c_void) -> c_int;
     rados_watch_check(Handle, u64) -> c_int;
     rados_watch_flush(Handle) -> c_int;
@@ -122,6 +123,15 @@ functions! {
     rbd_open(Handle, Text, *mut Handle, Text) -> c_int;
     rbd_open_read_only(Handle, Text, *mut Handle, Text) -> c_int;
     rbd_close(Handle) -> c_int;
+    rbd_image_options_create(*mut Handle);
+    rbd_image_options_set_uint64(Handle, c_int, u64) -> c_int;
+    rbd_image_options_destroy(Handle);
+    rbd_create4(Handle, Text, u64, Handle) -> c_int;
+    rbd_clone3(Handle, Text, Text, Handle, Text, Handle) -> c_int;
+    rbd_remove(Handle, Text) -> c_int;
+    rbd_resize2(Handle, u64, bool, ProgressCallback, *mut c_void) -> c_int;
+    rbd_snap_remove(Handle, Text) -> c_int;
+    rbd_snap_rollback(Handle, Text) -> c_int;
     rbd_get_id(Handle, *mut c_char, usize) -> c_int;
     rbd_get_size(Handle, *mut u64) -> c_int;
     rbd_get_features(Handle, *mut u64) -> c_int;

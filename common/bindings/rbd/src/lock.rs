@@ -19,6 +19,7 @@ const LOCK: &CStr = c"rbd_lock";
 const MANAGED: &CStr = c"internal";
 const LOCK_MODE_EXCLUSIVE: c_int = 0;
 const NOTIFY_REQUEST_LOCK: u32 = 2;
+const NOTIFY_HEADER_UPDATE: u32 = 3;
 /// More than an image has.
 const MAX_WATCHERS: usize = 1024;
 
@@ -47,7 +48,7 @@ pub enum LockAnswer {
 impl Image {
     /// Who has the lock, if anybody has.
     pub fn locker(&self) -> Result<Option<Locker>, Error> {
-        let (client, header) = (&self.client, c_text(self.header()?)?);
+        let (client, header) = (&self.client, c_text(self.header_object()?)?);
         let mut fields = [[0; 1024]; 4];
         let [tag, name, cookie, address] = &mut fields;
         // Each keeps a zero at its end.
@@ -106,9 +107,24 @@ impl Image {
     pub fn ask_for_lock(&self, timeout: Duration) -> Result<LockAnswer, Error> {
         // The asker's id, which may be empty, and then that the request is not forced.
         let request = [&NOTIFY_REQUEST_LOCK.to_le_bytes()[..], &[0; 16], &[0]].concat();
+        Ok(match holders_result(&self.notify(&request, timeout, "ask for the image's lock")?) {
+            Some(0) => LockAnswer::Yields,
+            Some(_) => LockAnswer::Refuses,
+            None => LockAnswer::Silent,
+        })
+    }
+
+    /// Tells the image's watchers that its header has changed. One that is silent is not waited for
+    /// longer than `timeout`.
+    pub fn announce_change(&self, timeout: Duration) -> Result<(), Error> {
+        self.notify(&NOTIFY_HEADER_UPDATE.to_le_bytes(), timeout, "announce a change").map(drop)
+    }
+
+    /// Returns the watchers' answers.
+    fn notify(&self, request: &[u8], timeout: Duration, action: &str) -> Result<Vec<u8>, Error> {
         // The encoding's version, and the oldest that can read it.
         let message = [vec![2, 1], counted(request)].concat();
-        let (client, header) = (&self.client, c_text(self.header()?)?);
+        let (client, header) = (&self.client, c_text(self.header_object()?)?);
         let (mut reply, mut bytes) = (ptr::null_mut(), 0);
         // SAFETY: the name is a C string, the message has the length that is given, and the reply is
         // null or a buffer of librados with its length.
@@ -124,14 +140,10 @@ impl Image {
             );
             (result, client.api.take_buffer(reply, bytes))
         };
-        match client.check(result, "ask for the image's lock") {
-            // The reply still has the answers of the other watchers.
+        match client.check(result, action) {
             Err(error) if !error.is(ErrorKind::TimedOut) => Err(error),
-            _ => Ok(match holders_result(&reply) {
-                Some(0) => LockAnswer::Yields,
-                Some(_) => LockAnswer::Refuses,
-                None => LockAnswer::Silent,
-            }),
+            // The reply still has the answers of the other watchers.
+            _ => Ok(reply),
         }
     }
 
@@ -156,7 +168,7 @@ impl Image {
 
     /// Frees the lock, unless another has it by now. This does nothing to keep `locker` from writing.
     pub fn break_lock(&self, locker: &Locker) -> Result<(), Error> {
-        let (client, header) = (&self.client, c_text(self.header()?)?);
+        let (client, header) = (&self.client, c_text(self.header_object()?)?);
         // SAFETY: all four are C strings.
         let result = unsafe {
             (client.api.rados_break_lock)(

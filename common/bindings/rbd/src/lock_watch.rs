@@ -28,7 +28,7 @@ struct Listener {
 impl LockWatch {
     /// Has librados call `on_taken` on a thread of its own.
     pub fn new(image: &Image, on_taken: impl Fn() + Send + Sync + 'static) -> Result<Self, Error> {
-        let (client, header, mut cookie) = (&image.client, c_text(image.header()?)?, 0);
+        let (client, header, mut cookie) = (&image.client, c_text(image.header_object()?)?, 0);
         let listener =
             Arc::new(Listener { client: client.clone(), header, on_taken: Box::new(on_taken) });
         // SAFETY: the name is a C string. The listener is only read, and is kept until the watch has

@@ -7,17 +7,17 @@ use std::io::ErrorKind;
 
 use crate::encoding::{Decoder, counted};
 use crate::error::Error;
-use crate::image::Image;
+use crate::header::Header;
 
 const READ: &str = "read the image's metadata";
 const WRITE: &str = "write the image's metadata";
 /// How many keys one call lists.
 const PAGE: u64 = 64;
 
-impl Image {
+impl Header {
     /// The value of a key, if the image has it.
     pub fn metadata(&self, key: &str) -> Result<Option<Vec<u8>>, Error> {
-        match self.client.call(&self.header()?, c"metadata_get", &counted(key), READ) {
+        match self.call(c"metadata_get", &counted(key), READ) {
             Err(error) if error.is(ErrorKind::NotFound) => Ok(None),
             value => Ok(Some(Decoder(&value?).counted().ok_or(Error::garbled(READ))?.into())),
         }
@@ -28,7 +28,7 @@ impl Image {
         let (mut found, mut last) = (Vec::new(), prefix.as_bytes().to_vec());
         loop {
             let input = [counted(&last), PAGE.to_le_bytes().into()].concat();
-            let page = self.client.call(&self.header()?, c"metadata_list", &input, READ)?;
+            let page = self.call(c"metadata_list", &input, READ)?;
             let mut page = Decoder(&page);
             let count = page.number().ok_or(Error::garbled(READ))?;
             for _ in 0..count {
@@ -47,12 +47,12 @@ impl Image {
     /// Sets a key.
     pub fn set_metadata(&self, key: &str, value: &str) -> Result<(), Error> {
         let one_pair = [1_u32.to_le_bytes().into(), counted(key), counted(value)].concat();
-        self.client.call(&self.header()?, c"metadata_set", &one_pair, WRITE).map(drop)
+        self.call(c"metadata_set", &one_pair, WRITE).map(drop)
     }
 
     /// Removes a key, if the image has it.
     pub fn remove_metadata(&self, key: &str) -> Result<(), Error> {
-        match self.client.call(&self.header()?, c"metadata_remove", &counted(key), WRITE) {
+        match self.call(c"metadata_remove", &counted(key), WRITE) {
             Err(error) if error.is(ErrorKind::NotFound) => Ok(()),
             removed => removed.map(drop),
         }

@@ -168,7 +168,7 @@ impl Image {
         Ok(Place {
             pool: self.client.pool_id(),
             namespace: self.client.name.namespace.clone().unwrap_or_default().into(),
-            header: self.header()?,
+            header: self.header_object()?,
             snapshot: self.snapshot_id()?,
         })
     }

@@ -13,8 +13,6 @@ use crate::error::Error;
 use crate::image::{Image, NO_SNAPSHOT};
 
 const FIND: &str = "tell whether the image is still there";
-/// The kind of a snapshot that is not in the trash.
-const USERS_SNAPSHOT: u32 = 0;
 
 impl Image {
     /// Fails if it has been deleted or moved to the trash. It may have another name by now.
@@ -35,23 +33,14 @@ impl Image {
 
     /// Its size as the cluster has it, even if this handle is not watched.
     pub fn present_bytes(&self) -> Result<u64, Error> {
-        let snapshot = self.snapshot_id()?.to_le_bytes();
-        let answer = self.client.call(&self.header()?, c"get_size", &snapshot, FIND)?;
-        let mut answer = Decoder(&answer);
-        answer.take(1).and_then(|_object_order| answer.long()).ok_or(Error::garbled(FIND))
+        self.header()?.bytes()
     }
 
     fn present_snapshot_name(&self, id: u64) -> Result<String, Error> {
-        let decode = |snapshot: Vec<u8>| {
-            let mut fields = Decoder(&snapshot).versioned()?;
-            let (_id, kind) = (fields.long()?, fields.versioned()?.number()?);
-            Some((kind, String::from_utf8_lossy(fields.counted()?).into()))
-        };
-        match self.client.find(&self.header()?, c"snapshot_get", &id.to_le_bytes())?.map(decode) {
-            Some(None) => Err(Error::garbled(FIND)),
-            Some(Some((USERS_SNAPSHOT, name))) => Ok(name),
-            _ => Err(Error::Changed("the snapshot has been deleted".into())),
-        }
+        let snapshot = self.header()?.snapshot(id)?.filter(|snapshot| snapshot.is_users);
+        snapshot
+            .map(|snapshot| snapshot.name)
+            .ok_or(Error::Changed("the snapshot has been deleted".into()))
     }
 }
 
@@ -65,7 +54,7 @@ impl Client {
     /// Why librbd has not found the image.
     pub(crate) fn explain_absence(&self) -> Error {
         let name = self.name.to_string();
-        match self.find(&format!("rbd_id.{}", self.name.image), c"get_id", &[]) {
+        match self.linked_id(&self.name.image) {
             Ok(Some(_)) if self.name.snapshot.is_some() => Error::NoSnapshot(name),
             Ok(Some(_)) => Error::Unfit(format!(
                 "Ceph lists the image {name}, but lacks its header or its parent; see `rbd info {name}`"
@@ -88,7 +77,12 @@ impl Client {
         }))
     }
 
-    fn find(&self, object: &str, method: &CStr, input: &[u8]) -> Result<Option<Vec<u8>>, Error> {
+    pub(crate) fn find(
+        &self,
+        object: &str,
+        method: &CStr,
+        input: &[u8],
+    ) -> Result<Option<Vec<u8>>, Error> {
         match self.call(object, method, input, FIND) {
             Err(error) if error.is(ErrorKind::NotFound) => Ok(None),
             found => found.map(Some),

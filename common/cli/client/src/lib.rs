@@ -24,7 +24,7 @@ pub struct ClientFlags {
     #[command(flatten)]
     given: GivenFlags,
 
-    /// The name of the volume to use (default: the tenant's only volume)
+    /// The volume to use: NAME, POOL/NAME or POOL/NAME@SNAPSHOT (default: the tenant's only volume)
     #[arg(long, value_name = "NAME")]
     volume: Option<String>,
 

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::trailer;
 use super::{
     Access, Admission, Allocation, Blob, Client, Fault, Features, Host, Lineage, Notice, Summary,
     Text, Transport,
 };
+use super::{pool, trailer};
 use crate::{Depth, Geometry, QueueId, RegionId, VolumeOffset};
 
 /// From the initiator.
@@ -68,6 +68,8 @@ pub enum Call {
     },
     /// Let a lasting claim end with this connection. It needs [`Features::LASTING_CLAIMS`].
     Release,
+    /// Give a command. It needs [`Features::POOLS`].
+    Command(pool::Command),
 }
 
 /// From the relay.
@@ -123,6 +125,8 @@ pub enum Answer {
     Allocation(Allocation),
     /// Answers [`Call::Release`], once the target has recorded it.
     Released,
+    /// Answers [`Call::Command`].
+    Report(pool::Report),
 }
 
 /// One of a relay's targets.

@@ -115,6 +115,8 @@ causes! {
     OtherBoot = 29,
     /// The volume's storage is missing, has been replaced, or cannot be used for now.
     Unavailable = 30,
+    /// The name is taken, by a volume or a snapshot with other contents.
+    Exists = 31,
 }
 
 impl Cause {

@@ -25,8 +25,10 @@ impl Features {
     pub const ENCRYPTION: Self = Self(1 << 9);
     /// A target tells a relay the names of its volumes.
     pub const LISTING: Self = Self(1 << 10);
+    /// A client can give commands for pools.
+    pub const POOLS: Self = Self(1 << 11);
     /// The ones that this build has.
-    pub const OURS: Self = Self((1 << 11) - 1);
+    pub const OURS: Self = Self((1 << 12) - 1);
 
     /// Refuses `peer`, whose features these are, unless it has all that are `needed`. No program has
     /// another way to deal with an older one.

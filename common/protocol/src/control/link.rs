@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::trailer;
 use super::{
     Access, Admission, Allocation, Blob, Cause, Client, Fault, Features, Host, Lineage, Location,
     Notice, Process, Site, Summary, Text, Transport, Transports,
 };
+use super::{pool, trailer};
 use crate::{ConnectionId, Depth, Geometry, Incarnation, QueueId, RegionId, RelayId, VolumeOffset};
 
 /// From the relay.
@@ -131,6 +131,8 @@ pub enum Call {
     Release,
     /// Send the next [`Listed`]. It opens nothing, and needs [`Features::LISTING`].
     List,
+    /// Give a command. It needs [`Features::POOLS`].
+    Command(pool::Command),
 }
 
 /// What a target says about a connection.
@@ -189,6 +191,8 @@ pub enum Answer {
     Released,
     /// Answers [`Call::List`]. [`Listed::Start`] also comes unasked, whenever the list has changed.
     Listed(Listed),
+    /// Answers [`Call::Command`].
+    Report(pool::Report),
 }
 
 /// One step of the list of what [`Call::Locate`] would find on this link.

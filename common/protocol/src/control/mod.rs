@@ -11,6 +11,8 @@ mod fault;
 mod features;
 mod framing;
 pub mod link;
+mod name;
+pub mod pool;
 mod preamble;
 mod trailer;
 mod values;
@@ -25,6 +27,7 @@ pub use client::{Admission, BootId, Client, ClientId, Epoch, Generation, Host, I
 pub use fault::{Cause, Fault, Role};
 pub use features::{Features, Secrecy};
 pub use framing::{Deframer, frame};
+pub use name::{Name, check_part, pool_prefix};
 pub use preamble::{Preamble, Purpose};
 pub use values::{Blob, Site, Text, Transport, Transports, VolumeId};
 pub use volume::{

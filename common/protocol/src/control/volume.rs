@@ -25,12 +25,15 @@ pub enum Access {
     Observe,
     /// The same at the relay's target with this number. It never reaches a target.
     ObserveTarget(u16),
+    /// The same at the target that has the name, for [commands](super::pool). It never reaches a
+    /// target either, and needs a relay with [`Features::POOLS`](super::Features::POOLS).
+    Manage,
 }
 
 impl Access {
-    /// Whether the connection only asks for summaries.
+    /// Whether the connection uses no volume.
     pub fn is_observer(self) -> bool {
-        matches!(self, Self::Observe | Self::ObserveTarget(_))
+        matches!(self, Self::Observe | Self::ObserveTarget(_) | Self::Manage)
     }
 }
 

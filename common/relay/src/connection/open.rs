@@ -32,6 +32,8 @@ enum CallState {
     /// The target, to record that the claim no longer lasts.
     ReleasingClaim,
 
+    /// The target's report on a command.
+    Commanding,
     /// A new region, in the background.
     Exporting,
     /// The target, to take that region. The queues get this order next.
@@ -95,13 +97,12 @@ impl Open {
                 cx.call(path, link::Call::Map { offset, length });
                 Mapping
             }
-            Call::Release => match path.features.require(Features::LASTING_CLAIMS, Role::Target) {
-                Ok(()) => {
-                    cx.call(path, link::Call::Release);
-                    ReleasingClaim
-                }
-                Err(outdated) => Answering(Answer::Refused(outdated)),
-            },
+            Call::Release => {
+                pass_on(link::Call::Release, Features::LASTING_CLAIMS, ReleasingClaim, path, cx)
+            }
+            Call::Command(command) => {
+                pass_on(link::Call::Command(command), Features::POOLS, Commanding, path, cx)
+            }
             Call::SummarizeTarget(index) => {
                 Answering(Answer::TargetSummary(cx.shared.uplinks.summarize(path.via.key, index)))
             }
@@ -145,7 +146,10 @@ impl Open {
             (Target::Summary(summary), Summarizing) => Answering(Answer::Summary(summary)),
             (Target::Allocation(map), Mapping) => Answering(Answer::Allocation(map)),
             (Target::Released, ReleasingClaim) => Answering(Answer::Released),
-            (Target::Refused(fault), ReleasingClaim) => Answering(Answer::Refused(fault)),
+            (Target::Report(report), Commanding) => Answering(Answer::Report(report)),
+            (Target::Refused(fault), ReleasingClaim | Commanding) => {
+                Answering(Answer::Refused(fault))
+            }
 
             (Target::Lent, Lending(addition)) => {
                 resources.change_region(addition, cx);
@@ -251,6 +255,21 @@ impl Open {
             _ => cx.late(Role::Target, "did not answer"),
         }
     }
+}
+
+/// Makes a call that the target can take only if it has the `needed` feature.
+fn pass_on(
+    call: link::Call,
+    needed: Features,
+    next: CallState,
+    path: &Path,
+    cx: &mut Context<'_>,
+) -> CallState {
+    if let Err(outdated) = path.features.require(needed, Role::Target) {
+        return Answering(Answer::Refused(outdated));
+    }
+    cx.call(path, call);
+    next
 }
 
 fn drop_queue(task: TaskId, answer: Answer, cx: &Context<'_>) -> CallState {

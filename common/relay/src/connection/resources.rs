@@ -12,7 +12,8 @@ use zcstore_metrics::{OpenConnection, Recorder};
 use zcstore_os::{Doing, Headroom};
 use zcstore_protocol::control::channel::Answer;
 use zcstore_protocol::control::{
-    Access, Admission, Blob, Cause, Fault, Features, Lineage, Role, Text, Transport, shown_name,
+    Access, Admission, Blob, Cause, Fault, Features, Lineage, Name, Role, Text, Transport,
+    shown_name,
 };
 use zcstore_protocol::{Bounds, ConnectionId, Depth, QueueId};
 use zcstore_transport::RelayAttachment;
@@ -76,8 +77,13 @@ pub struct Resources {
 
 impl Resources {
     pub fn new(grant: Grant, attachment: Arc<dyn RelayAttachment>, cx: &Context<'_>) -> Self {
-        let presence = cx.shared.meters.as_ref().map(|meters| {
-            OpenConnection::new(meters.meter(grant.request.tenant.as_str(), grant.volume.as_str()))
+        let meters = cx.shared.meters.as_ref().filter(|_| grant.request.access != Access::Manage);
+        let presence = meters.map(|meters| {
+            let (tenant, volume) = (grant.request.tenant.as_str(), grant.volume.as_str());
+            OpenConnection::new(match Name::parse_any(volume) {
+                Ok(_) => meters.transient_meter(tenant, volume),
+                Err(_) => meters.meter(tenant, volume),
+            })
         });
         let (tables, forwarding) = Default::default();
         Self { grant, tables, attachment, forwarding, presence }

@@ -76,7 +76,7 @@ impl Relay {
     pub(super) fn on_links_changed(&mut self) {
         self.must_poll_waiting = true;
         if let Some(meters) = &self.shared.meters {
-            meters.events().set_linked(self.shared.uplinks.are_all_up(), self.shared.now);
+            meters.events().set_targets(self.shared.uplinks.states(), self.shared.now);
         }
     }
 }

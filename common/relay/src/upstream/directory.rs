@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use zcstore_protocol::control::link::Listed;
-use zcstore_protocol::control::{Location, Text};
+use zcstore_protocol::control::{Location, Text, pool_prefix};
 
 use super::ranking::Holding;
 
@@ -33,10 +33,10 @@ impl Directory {
     }
 
     pub fn look_up(&self, tenant: &Text, name: &Text) -> Holding {
-        match self.volumes.get(&[tenant.to_string(), name.to_string()]) {
-            Some(&location) => Holding::Volume(location),
-            None if self.is_complete => Holding::Nothing,
-            None => Holding::Unknown,
-        }
+        let listed = |name: &str| self.volumes.get(&[tenant.to_string(), name.into()]).copied();
+        let name = name.to_string();
+        let pool = pool_prefix(&name).and_then(listed).map(Holding::Pool);
+        let otherwise = if self.is_complete { Holding::Nothing } else { Holding::Unknown };
+        pool.or(listed(&name).map(Holding::Volume)).unwrap_or(otherwise)
     }
 }

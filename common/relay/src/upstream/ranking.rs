@@ -32,6 +32,8 @@ pub enum Holding {
     Unknown,
     Nothing,
     Volume(Location),
+    /// The pool that the name is in. A target does not list a pool's volumes.
+    Pool(Location),
 }
 
 /// One of the targets, as it is now.
@@ -53,8 +55,13 @@ impl Candidate<'_> {
         match (self.finding, self.listed) {
             (Finding::Missing(_), _) => None,
             (&Finding::Found(location), _) | (_, Holding::Volume(location)) => Some(location),
+            (_, Holding::Pool(pool)) => Some(Location { id: None, ..pool }),
             (_, Holding::Unknown | Holding::Nothing) => None,
         }
+    }
+
+    fn pool(&self) -> Option<VolumeId> {
+        if let Holding::Pool(pool) = self.listed { pool.id } else { None }
     }
 
     fn may_have_anything(&self) -> bool {
@@ -127,10 +134,14 @@ fn check_name_is_unique(targets: &[Candidate<'_>]) -> Result<(), Fault> {
     let Some((first, volume)) = holders().min_by_key(|(_, volume)| volume.id.is_none()) else {
         return Ok(());
     };
-    let is_other = |(target, other): &(&Candidate<'_>, Location)| match volume.id.zip(other.id) {
-        Some((ours, theirs)) => ours != theirs,
-        // A target that has not reached its image is taken for a standby.
-        None => target.id != first.id && !(volume.is_shared && other.is_shared),
+    let is_other = |(target, other): &(&Candidate<'_>, Location)| {
+        match volume.id.zip(other.id).or(first.pool().zip(target.pool())) {
+            Some((ours, theirs)) if ours != theirs => true,
+            // Two targets of one folder cannot both serve its volumes.
+            _ if volume.id.is_some() && other.id.is_some() => false,
+            // A target that has not reached its image is taken for a standby.
+            _ => target.id != first.id && !(volume.is_shared && other.is_shared),
+        }
     };
     let Some((second, _)) = holders().find(is_other) else { return Ok(()) };
     let reason = format_args!(

@@ -32,6 +32,12 @@ pub struct Request {
     pub allows_scratch: bool,
 }
 
+impl Request {
+    fn access_at_target(&self) -> Access {
+        if self.access.is_observer() { Access::Observe } else { self.access }
+    }
+}
+
 /// A connection's way to its target.
 #[derive(Clone)]
 pub struct Path {
@@ -132,7 +138,8 @@ impl Search {
             let finding = self.findings.entry(via.target).or_insert(Finding::Down);
             match (uplinks.is_up(via), &*finding) {
                 (true, Finding::Down | Finding::Unfit(_)) => {
-                    let Request { tenant, volume, access, .. } = self.request.clone();
+                    let Request { tenant, volume, .. } = self.request.clone();
+                    let access = self.request.access_at_target();
                     uplinks.call(via, self.id, Call::Locate { tenant, volume, access });
                     *finding = Finding::Asked;
                     self.patient_until.get_or_insert(now + LOCATE_TIME);
@@ -170,19 +177,19 @@ impl Search {
             tenant,
             volume,
             io_timeout,
-            access,
             features,
             client,
             process,
             host,
             allows_scratch,
+            ..
         } = self.request.clone();
         let open = Call::Open {
             tenant,
             volume,
             transport: path.fabric.transport(),
             io_timeout,
-            access: if access.is_observer() { Access::Observe } else { access },
+            access: self.request.access_at_target(),
             features: features & path.features,
             client,
             process,

@@ -120,8 +120,16 @@ impl Uplinks {
         self.links.get(&via).is_some_and(|uplink| uplink.offer().is_some())
     }
 
-    pub fn are_all_up(&self) -> bool {
-        self.links.keys().all(|&via| self.is_up(via) || self.is_retired(via))
+    /// Each target's address, and whether all the links to it are up.
+    pub fn states(&self) -> Vec<(String, bool)> {
+        let state = |(target, address): &(TargetId, _)| {
+            let mut links = self.links.keys().filter(|via| via.target == *target);
+            (
+                ToString::to_string(address),
+                links.all(|&via| self.is_up(via) || self.is_retired(via)),
+            )
+        };
+        self.targets.iter().map(state).collect()
     }
 
     pub fn is_retired(&self, via: UplinkId) -> bool {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use zcstore_protocol::control::Cause;
+use zcstore_protocol::control::pool::Space;
 
 /// These are on the page from the start. An alert on a rise would miss a series' first count.
 const USUAL_CAUSES: [Cause; 5] =
@@ -20,6 +21,10 @@ pub struct Events {
     pub(crate) relinks: u64,
     /// A relay's time without one of its targets.
     pub(crate) link_downtime: Downtime,
+    /// A relay's targets, and whether each is up.
+    pub(crate) targets: Vec<(String, bool)>,
+    /// A target's, by name. One that is unavailable has no figures.
+    pub(crate) pools: BTreeMap<String, Option<Space>>,
     /// A target's, by the names that they are shown with.
     pub(crate) volumes: BTreeMap<String, VolumeHealth>,
 }
@@ -28,6 +33,7 @@ pub struct Events {
 pub(crate) struct VolumeHealth {
     pub problem: Option<(Cause, String)>,
     pub downtime: Downtime,
+    pub oldest_request: Duration,
 }
 
 /// Adds up outages.
@@ -60,6 +66,8 @@ impl Default for Events {
             has_last_reload_failed: false,
             relinks: 0,
             link_downtime: Downtime::default(),
+            targets: Vec::new(),
+            pools: BTreeMap::new(),
             volumes: BTreeMap::new(),
         }
     }
@@ -83,9 +91,20 @@ impl Events {
         self.relinks += 1;
     }
 
-    /// Says whether a relay has all its links to the target.
-    pub fn set_linked(&mut self, is_linked: bool, now: Instant) {
-        self.link_downtime.set_up(is_linked, now);
+    /// Says which of a relay's targets have all their links.
+    pub fn set_targets(&mut self, targets: Vec<(String, bool)>, now: Instant) {
+        self.link_downtime.set_up(targets.iter().all(|(_, is_up)| *is_up), now);
+        self.targets = targets;
+    }
+
+    /// Says which pools a target has.
+    pub fn set_pools(&mut self, pools: BTreeMap<String, Option<Space>>) {
+        self.pools = pools;
+    }
+
+    /// Says for how long a request has been waiting for a volume's storage.
+    pub fn set_oldest_request(&mut self, volume: &str, age: Duration) {
+        self.volumes.entry(volume.into()).or_default().oldest_request = age;
     }
 
     /// Says what is wrong with a volume now. Returns whether that is news.
@@ -127,7 +146,7 @@ mod tests {
         let (mut events, start) = (Events::default(), Instant::now());
         let at = |seconds| start + Duration::from_secs(seconds);
         for (seconds, is_linked) in [(0, false), (1, false), (3, true), (10, true), (20, false)] {
-            events.set_linked(is_linked, at(seconds));
+            events.set_targets(vec![("a".into(), true), ("b".into(), is_linked)], at(seconds));
         }
         assert_eq!(events.link_downtime.total(at(25)), Duration::from_secs(8));
     }

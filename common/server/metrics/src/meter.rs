@@ -1,6 +1,6 @@
 //! The shared counters.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -14,6 +14,9 @@ pub(crate) const BOUNDS_US: [u64; 18] = [
     10, 20, 50, 100, 200, 500, 1_000, 2_000, 5_000, 10_000, 20_000, 50_000, 100_000, 200_000,
     500_000, 1_000_000, 2_000_000, 5_000_000,
 ];
+
+/// So many transient meters are kept although nothing uses them.
+const TRANSIENT_METERS: usize = 256;
 
 /// A number that any thread may change. A gauge goes down by wrapping round.
 #[derive(Debug, Default)]
@@ -117,6 +120,8 @@ type Meters = BTreeMap<[String; 2], Arc<Meter>>;
 #[derive(Clone, Debug, Default)]
 pub struct Registry {
     meters: Arc<Mutex<Meters>>,
+    /// The names of the transient ones, oldest first.
+    transient: Arc<Mutex<VecDeque<[String; 2]>>>,
     events: Arc<Mutex<Events>>,
     is_timed: bool,
 }
@@ -133,6 +138,23 @@ impl Registry {
         let new = || Arc::new(Meter { is_timed: self.is_timed, ..Meter::default() });
         let mut meters = self.meters.lock().unwrap_or_else(PoisonError::into_inner);
         meters.entry(names).or_insert_with(new).clone()
+    }
+
+    /// The same for a pool's volume. Those come and go, so the oldest unused meters give way.
+    pub fn transient_meter(&self, tenant: &str, volume: &str) -> Arc<Meter> {
+        let (meter, own) = (self.meter(tenant, volume), [shown_name(tenant).into(), volume.into()]);
+        let mut transient = self.transient.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut meters = self.meters.lock().unwrap_or_else(PoisonError::into_inner);
+        transient.retain(|names| *names != own && meters.contains_key(names));
+        let is_unused = |names: &[String; 2]| Arc::strong_count(&meters[names]) == 1;
+        if transient.iter().filter(|names| is_unused(names)).count() > TRANSIENT_METERS
+            && let Some(oldest) = transient.iter().position(is_unused)
+            && let Some(names) = transient.remove(oldest)
+        {
+            meters.remove(&names);
+        }
+        transient.push_back(own);
+        meter
     }
 
     /// Keeps only the meters that are wanted, by the names that they are shown with.

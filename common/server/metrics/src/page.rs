@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use zcstore_protocol::Operation;
 use zcstore_protocol::control::Role;
+use zcstore_protocol::control::pool::Space;
 
 use crate::events::{self, VolumeHealth};
 use crate::meter::{BOUNDS_US, ByOperation};
@@ -69,12 +70,24 @@ const RELAY_ONLY: [Family<Events>; 3] = [
     }),
 ];
 
-const BY_VOLUME: [Family<VolumeHealth>; 2] = [
+const BY_VOLUME: [Family<VolumeHealth>; 3] = [
     ("volume_up", "gauge", "1 unless the volume is unavailable or stalled.", |health| {
         health.downtime.is_up().into()
     }),
     ("volume_down_seconds_total", "counter", "How long it has been either.", |health| {
         health.downtime.total(Instant::now()).as_secs_f64()
+    }),
+    ("volume_oldest_request_seconds", "gauge", "The longest wait at its storage now.", |health| {
+        health.oldest_request.as_secs_f64()
+    }),
+];
+
+const BY_POOL: [Family<Space>; 2] = [
+    ("pool_free_bytes", "gauge", "How much more its storage can take.", |space| {
+        space.free_bytes as f64
+    }),
+    ("pool_total_bytes", "gauge", "How much its storage can hold.", |space| {
+        space.total_bytes as f64
     }),
 ];
 
@@ -116,10 +129,7 @@ impl Display for Page {
                     (format!("{labels},operation=\"{}\"", it.name()), counts)
                 })
         };
-        let open = |f: &mut Formatter<'_>, name, kind, help| {
-            let name = format!("zcstore_{role}_{name}");
-            writeln!(f, "# HELP {name} {help}\n# TYPE {name} {kind}").map(|()| name)
-        };
+        let open = |f: &mut Formatter<'_>, name, kind, help| heading(f, *role, name, kind, help);
 
         for (name, kind, help, value) in BY_OPERATION {
             let name = open(f, name, kind, help)?;
@@ -138,19 +148,13 @@ impl Display for Page {
         for (name, kind, help, value) in RELOADS.into_iter().chain(relay_only) {
             write_metric(f, &format!("zcstore_{role}_{name}"), kind, help, value(&events))?;
         }
-        if *role == Role::Target {
-            let volumes = || events.volumes.iter().map(|(volume, health)| (escape(volume), health));
-            for (name, kind, help, value) in BY_VOLUME {
-                let name = open(f, name, kind, help)?;
-                for (volume, health) in volumes() {
-                    writeln!(f, "{name}{{volume=\"{volume}\"}} {}", value(health))?;
+        match role {
+            Role::Target => write_storage(f, &events)?,
+            _ => {
+                let name = open(f, "link_up", "gauge", "1 while every link to this target is up.")?;
+                for (target, is_up) in &events.targets {
+                    writeln!(f, "{name}{{target=\"{}\"}} {}", escape(target), u8::from(*is_up))?;
                 }
-            }
-            let name = open(f, "volume_problem", "gauge", "1 for what is wrong with a volume.")?;
-            for (volume, health) in volumes() {
-                let Some((cause, why)) = &health.problem else { continue };
-                let (cause, why) = (events::label(*cause), escape(why));
-                writeln!(f, "{name}{{volume=\"{volume}\",cause=\"{cause}\",reason=\"{why}\"}} 1")?;
             }
         }
         let name = open(
@@ -166,6 +170,49 @@ impl Display for Page {
             open(f, "latency_seconds", "histogram", "From taking a request to answering it.")?;
         operations().try_for_each(|(labels, counts)| histogram(f, &name, &labels, counts))
     }
+}
+
+/// Starts a family, and returns its whole name.
+fn heading(
+    f: &mut Formatter<'_>,
+    role: Role,
+    name: &str,
+    kind: &str,
+    help: &str,
+) -> Result<String, fmt::Error> {
+    let name = format!("zcstore_{role}_{name}");
+    writeln!(f, "# HELP {name} {help}\n# TYPE {name} {kind}").map(|()| name)
+}
+
+/// The state of a target's volumes and pools.
+fn write_storage(f: &mut Formatter<'_>, events: &Events) -> fmt::Result {
+    let open = |f: &mut Formatter<'_>, name, kind, help| heading(f, Role::Target, name, kind, help);
+    let volumes = || events.volumes.iter().map(|(volume, health)| (escape(volume), health));
+    for (name, kind, help, value) in BY_VOLUME {
+        let name = open(f, name, kind, help)?;
+        for (volume, health) in volumes() {
+            writeln!(f, "{name}{{volume=\"{volume}\"}} {}", value(health))?;
+        }
+    }
+    let name = open(f, "volume_problem", "gauge", "1 for what is wrong with a volume.")?;
+    for (volume, health) in volumes() {
+        let Some((cause, why)) = &health.problem else { continue };
+        let (cause, why) = (events::label(*cause), escape(why));
+        writeln!(f, "{name}{{volume=\"{volume}\",cause=\"{cause}\",reason=\"{why}\"}} 1")?;
+    }
+
+    let pools = || events.pools.iter().map(|(pool, space)| (escape(pool), space.as_ref()));
+    let name = open(f, "pool_up", "gauge", "1 unless the pool is unavailable.")?;
+    for (pool, space) in pools() {
+        writeln!(f, "{name}{{pool=\"{pool}\"}} {}", u8::from(space.is_some()))?;
+    }
+    for (name, kind, help, value) in BY_POOL {
+        let name = open(f, name, kind, help)?;
+        for (pool, space) in pools().filter_map(|(pool, space)| Some((pool, space?))) {
+            writeln!(f, "{name}{{pool=\"{pool}\"}} {}", value(space))?;
+        }
+    }
+    Ok(())
 }
 
 fn histogram(f: &mut Formatter<'_>, name: &str, labels: &str, counts: &ByOperation) -> fmt::Result {

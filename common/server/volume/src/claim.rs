@@ -83,6 +83,13 @@ pub enum StoredClaim {
     Unreadable,
 }
 
+impl Claimant {
+    /// When it was last connected, given the latest time at which it could have been unnoticed.
+    pub fn away_since(&self, maybe_used_at: u64) -> u64 {
+        if self.tenure == Tenure::Connected { self.since.max(maybe_used_at) } else { self.since }
+    }
+}
+
 impl ClaimRecord {
     /// No record's line is longer.
     pub const MAX_BYTES: usize = 448;

@@ -5,10 +5,14 @@
 //! on Ceph and in the simulator.
 
 use std::collections::BTreeSet;
+use std::time::SystemTime;
+use std::{fmt, io};
 
-use zcstore_protocol::control::{Cause, ClientId, VolumeId};
+use zcstore_protocol::Status;
+use zcstore_protocol::control::{Cause, ClaimSummary, ClientId, Text, VolumeId};
 
-use crate::claim::{ClaimRecord, StoredClaim};
+use crate::claim::{ClaimRecord, Claimant, StoredClaim, Tenure};
+use crate::error_log::status_of;
 
 /// What a target has its volume's storage do. Only a [`MultiTarget`] volume gets more than the
 /// first two, except that any gets [`Self::Unlock`] when its target stops.
@@ -58,6 +62,49 @@ impl Default for Records {
     }
 }
 
+impl Records {
+    /// The client that keeps other writers out even while it is away.
+    pub fn lasting_claimant(&self) -> Option<&Claimant> {
+        let is_evicted = |id| self.evictions.as_ref().is_ok_and(|evicted| evicted.contains(id));
+        let claimant = self.claim.record()?.claimant();
+        claimant
+            .filter(|claimant| claimant.tenure != Tenure::Transient && !is_evicted(&claimant.id))
+    }
+
+    /// The claim that keeps other writers out, if any does. If nobody saw its client leave, that is
+    /// taken to have been there until `maybe_used_at`, so that it never looks long gone.
+    pub fn claim_summary(&self, is_connected: bool, maybe_used_at: u64) -> Option<ClaimSummary> {
+        let claimant =
+            if is_connected { self.claim.record()?.claimant() } else { self.lasting_claimant() }?;
+        Some(ClaimSummary {
+            tenant: Text::of(&claimant.tenant),
+            host: Text::of(&claimant.host),
+            away_since: (!is_connected).then(|| claimant.away_since(maybe_used_at)),
+        })
+    }
+
+    /// The same for a volume that this target does not have open.
+    pub(crate) fn claim_at_rest(&self, is_connected: bool) -> Option<ClaimSummary> {
+        self.claim_summary(
+            is_connected,
+            SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+        )
+    }
+
+    /// Fails if a client may come back for the volume.
+    pub(crate) fn check_unclaimed(&self) -> Result<(), Problem> {
+        let who = match self.lasting_claimant() {
+            Some(Claimant { tenant, host, .. }) => format!("tenant '{tenant}' on host '{host}'"),
+            None if self.claim == StoredClaim::Unreadable => "a client that cannot be told".into(),
+            None => return Ok(()),
+        };
+        let why = format!(
+            "it is claimed by {who}; stop that client, or if it is gone for good, run `zcstore volume release`"
+        );
+        Err(Problem::new(Cause::Claimed, why))
+    }
+}
+
 /// A volume that several targets can serve. No method waits for the storage.
 pub trait MultiTarget {
     /// Says where its events go, from any thread. It is called before any step.
@@ -75,7 +122,7 @@ pub trait MultiTarget {
 pub enum StorageEvent {
     /// It no longer has the lock, and none of its queues works any more. A later step uses a new login.
     Lost(Problem),
-    /// Its size may have changed.
+    /// Its size may have changed, or the limits of a pool's volume.
     Resized,
     /// What other targets have made of it lately.
     Observed(Inspection),
@@ -88,6 +135,30 @@ pub struct Problem {
     pub cause: Cause,
     /// A sentence, with the fix.
     pub why: String,
+}
+
+impl Problem {
+    /// See the fields.
+    pub fn new(cause: Cause, why: impl fmt::Display) -> Self {
+        Self { cause, why: why.to_string() }
+    }
+}
+
+impl From<io::Error> for Problem {
+    fn from(error: io::Error) -> Self {
+        anyhow::Error::from(error).into()
+    }
+}
+
+impl From<anyhow::Error> for Problem {
+    fn from(error: anyhow::Error) -> Self {
+        match error.root_cause().downcast_ref().map(status_of) {
+            Some(Status::NO_SPACE) => {
+                Self::new(Cause::NoSpace, format!("{error:#}; make room in the pool's storage"))
+            }
+            _ => Self::new(Cause::Unavailable, format!("{error:#}")),
+        }
+    }
 }
 
 /// What the storage says of a multi-target volume.

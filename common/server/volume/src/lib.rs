@@ -10,6 +10,8 @@ mod error_log;
 mod evictions;
 mod file;
 mod memory;
+mod pool;
+mod progress;
 mod rbd;
 mod seam;
 mod words;
@@ -20,9 +22,11 @@ pub use custody::{
     StorageEvent, StorageStep,
 };
 pub use file::{
-    BackingFile, FileKey, FileRequest, FileVolume, ForeignFormat, InUse, ServedPath, Tuning,
-    UnfitFile, is_among_devices, keep_out_others,
+    BackingFile, FileKey, FileRequest, FileVolume, FolderPool, FolderRequest, ForeignFormat, InUse,
+    ServedPath, Tuning, UnfitFile, is_among_devices, keep_out_others,
 };
 pub use memory::MemoryVolume;
-pub use rbd::{RbdRequest, RbdVolume};
+pub use pool::{Draft, Pool, PoolVolume};
+pub use progress::Progress;
+pub use rbd::{CephPool, RbdRequest, RbdVolume};
 pub use seam::{Buffers, Identity, QueueBuilder, Snapshot, Volume, VolumeIo, VolumeQueue};

@@ -10,6 +10,7 @@ use zcstore_protocol::{
 };
 
 use crate::custody::{MultiTarget, Problem, Records, StepDone, StorageStep};
+use crate::progress::Progress;
 
 /// A queue's staging memory: this much for each request, between one longest request and a limit.
 const STAGING_PER_REQUEST: usize = 128 << 10;
@@ -92,7 +93,7 @@ pub trait Snapshot {
     fn capture(&mut self) -> anyhow::Result<()>;
 
     /// Completes it while the volume is in use again, and returns where it is.
-    fn finish(self: Box<Self>) -> anyhow::Result<String>;
+    fn finish(self: Box<Self>, progress: &Progress) -> anyhow::Result<String>;
 }
 
 /// Which volume it is.

@@ -46,7 +46,11 @@ pub enum Chunk {
 }
 
 trait Content {
-    fn check(&mut self, _capacity: u64) -> anyhow::Result<()> {
+    fn check_structure(&mut self, _capacity: u64) -> anyhow::Result<()> {
+        Ok(())
+    }
+
+    fn check_data(&mut self) -> anyhow::Result<()> {
         Ok(())
     }
 
@@ -85,7 +89,13 @@ impl Source {
 
     /// Makes the checks that can take long, for a volume of `capacity` bytes.
     pub fn check(&mut self, capacity: u64) -> anyhow::Result<()> {
-        self.content.check(capacity)
+        self.check_structure(capacity)?;
+        self.content.check_data()
+    }
+
+    /// Only those that a read would not make, for a copy that can be discarded.
+    pub fn check_structure(&mut self, capacity: u64) -> anyhow::Result<()> {
+        self.content.check_structure(capacity)
     }
 
     /// Every chunk but the last is a multiple of `unit`, if the buffer's length is.

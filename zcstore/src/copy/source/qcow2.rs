@@ -56,9 +56,12 @@ impl Qcow2Image {
 }
 
 impl Content for Qcow2Image {
-    fn check(&mut self, capacity: u64) -> anyhow::Result<()> {
+    fn check_structure(&mut self, capacity: u64) -> anyhow::Result<()> {
         ensure!(!(self.is_guessed && self.header.file_bytes == capacity), AMBIGUOUS);
-        self.header.check_tables()?;
+        self.header.check_tables()
+    }
+
+    fn check_data(&mut self) -> anyhow::Result<()> {
         self.try_clusters().context(DAMAGED)
     }
 

@@ -14,6 +14,7 @@ use crate::exports::counters::Counters;
 pub struct Page {
     pub counters: Arc<Counters>,
     is_guest_missing: AtomicBool,
+    has_guest: AtomicBool,
 }
 
 pub struct Absence {
@@ -26,6 +27,11 @@ pub struct Absence {
 impl Absence {
     pub fn new(page: Arc<Page>, patience: Duration) -> Self {
         Self { page, patience, due: None }
+    }
+
+    /// Says whether a front end is connected.
+    pub fn set_guest(&self, has_guest: bool) {
+        self.page.has_guest.store(has_guest, Relaxed);
     }
 
     /// Call often while the guest `is_missing`.
@@ -48,6 +54,8 @@ impl Absence {
 impl Display for Page {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         self.counters.fmt(f)?;
+        let (help, value) = ("1 while a guest is connected.", self.has_guest.load(Relaxed).into());
+        write_metric(f, "zcstore_export_guest_connected", "gauge", help, value)?;
         let help = "1 while a guest that was cut off is running and has not reconnected.";
         let value = self.is_guest_missing.load(Relaxed).into();
         write_metric(f, "zcstore_export_guest_missing", "gauge", help, value)

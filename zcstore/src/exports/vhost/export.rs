@@ -83,6 +83,7 @@ impl Export<'_> {
                 // A mere connection may be another export's look at whether the socket is free.
                 [_, true, _] if !has_spoken => {
                     self.users.arrive(CONNECTION, &frontend);
+                    self.absence.set_guest(true);
                     has_spoken = true;
                 }
                 [_, true, _] if !has_run && frontend.device().is_running() => {
@@ -99,6 +100,7 @@ impl Export<'_> {
                 }
             }
         };
+        self.absence.set_guest(false);
         // This fails only when the export is stopping, and leaves the wait to its successor.
         frontend.device().reset().unwrap_or_else(|error| log::warn!("{error}"));
         match ended_by {

@@ -155,6 +155,7 @@ impl Channel {
             (Call::Lend { .. }, Answer::Lent)
             | (Call::Release, Answer::Released)
             | (Call::Close, Answer::Closed)
+            | (Call::Command(_), Answer::Report(_))
             | (Call::Summarize(_), Answer::Summary(_))
             | (Call::SummarizeTarget(_), Answer::TargetSummary(_)) => {}
             (call, Answer::Refused(fault)) if call != Call::Close => {

@@ -1,8 +1,8 @@
 //! Lets a volume be written while a snapshot of it is still being copied.
 //!
-//! A reflink of a whole file stops its writes for a time that grows with the number of its extents,
-//! which can be minutes. So the copy is made in chunks, and a write to a chunk that has not been
-//! copied yet copies that chunk first.
+//! Even a reflink of a whole file stops its writes for a time that grows with the number of its
+//! extents, which can be minutes. So the copy is made in chunks, and a write to a chunk that has not
+//! been copied yet copies that chunk first.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -11,7 +11,10 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use zcstore_os::disk;
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
+
+use super::copy::copy_range;
 
 const CHUNK_BYTES: u64 = 256 << 10;
 /// The most chunks that are copied in one call, which any write may have to wait for.
@@ -20,11 +23,14 @@ const CHUNKS_PER_STEP: u64 = 16;
 #[derive(Default)]
 pub struct CopyBeforeWrite {
     is_active: AtomicBool,
+    /// Whether a write has wanted the copy since that was last asked.
+    has_had_write: AtomicBool,
     copy: Mutex<Option<PendingCopy>>,
 }
 
 struct PendingCopy {
     file: File,
+    bytes: u64,
     /// The chunks that have yet to be copied, but for those that writes have had copied early.
     remaining: Range<u64>,
     copied_early: BTreeSet<u64>,
@@ -42,14 +48,9 @@ impl CopyBeforeWrite {
     /// Starts a copy of the first `bytes` as they are now, unless one is being made already.
     pub fn start(&self, file: File, bytes: u64) -> bool {
         let mut copy = self.copy();
-        let is_free = copy.is_none();
-        let remaining = 0..bytes.div_ceil(CHUNK_BYTES);
-        copy.get_or_insert(PendingCopy {
-            file,
-            remaining,
-            copied_early: BTreeSet::new(),
-            failure: None,
-        });
+        let (is_free, remaining) = (copy.is_none(), 0..bytes.div_ceil(CHUNK_BYTES));
+        let (copied_early, failure) = Default::default();
+        copy.get_or_insert(PendingCopy { file, bytes, remaining, copied_early, failure });
         self.is_active.store(true, Ordering::Release);
         is_free
     }
@@ -62,30 +63,43 @@ impl CopyBeforeWrite {
 
     /// Copies whatever a change of this range would destroy.
     pub fn preserve(&self, original: &File, offset: u64, bytes: u64) {
-        if self.is_active()
-            && let Some(copy) = &mut *self.copy()
-        {
-            for chunk in offset / CHUNK_BYTES..(offset + bytes).div_ceil(CHUNK_BYTES) {
-                if copy.remaining.contains(&chunk) && copy.copied_early.insert(chunk) {
-                    copy.clone_chunks(original, chunk..chunk + 1);
-                }
+        if !self.is_active() {
+            return;
+        }
+        self.has_had_write.store(true, Ordering::Relaxed);
+        let Some(copy) = &mut *self.copy() else { return };
+        for chunk in offset / CHUNK_BYTES..(offset + bytes).div_ceil(CHUNK_BYTES) {
+            if copy.remaining.contains(&chunk)
+                && copy.copied_early.insert(chunk)
+                && next_with_data(original, chunk) == chunk
+            {
+                copy.copy_chunks(original, chunk..chunk + 1);
             }
         }
     }
 
-    /// Copies a few more chunks, and returns whether any are left.
-    pub fn step(&self, original: &File) -> io::Result<bool> {
-        let Some(copy) = &mut *self.copy() else { return Ok(false) };
-        while copy.copied_early.remove(&copy.remaining.start) {
-            copy.remaining.start += 1;
+    pub fn has_had_write(&self) -> bool {
+        self.has_had_write.swap(false, Ordering::Relaxed)
+    }
+
+    /// Copies a few more chunks. Returns the offset that it has come to, unless none are left.
+    pub fn step(&self, original: &File) -> io::Result<Option<u64>> {
+        let Some(copy) = &mut *self.copy() else { return Ok(None) };
+        // A hole that no write has copied early was a hole at the start too.
+        let mut start = next_with_data(original, copy.remaining.start).min(copy.remaining.end);
+        while let Some(early) = copy.copied_early.first().copied().filter(|&early| early <= start) {
+            copy.copied_early.pop_first();
+            start += u64::from(early == start);
         }
-        let Range { start, end } = copy.remaining;
-        let end = copy.copied_early.first().map_or(end, |&it| it).min(start + CHUNKS_PER_STEP);
-        if start < end {
-            copy.clone_chunks(original, start..end);
+        let limit = copy.copied_early.first().map_or(copy.remaining.end, |&early| early);
+        let is_data = |&chunk: &u64| next_with_data(original, chunk) == chunk;
+        let count = (start..limit.min(start + CHUNKS_PER_STEP)).take_while(is_data).count() as u64;
+        if count > 0 {
+            copy.copy_chunks(original, start..start + count);
         }
-        copy.remaining.start = end;
-        copy.failure.take().map_or(Ok(!copy.remaining.is_empty()), Err)
+        copy.remaining.start = start + count;
+        let reached = (!copy.remaining.is_empty()).then_some(copy.remaining.start * CHUNK_BYTES);
+        copy.failure.take().map_or(Ok(reached), Err)
     }
 
     fn copy(&self) -> MutexGuard<'_, Option<PendingCopy>> {
@@ -93,18 +107,20 @@ impl CopyBeforeWrite {
     }
 }
 
+/// The first chunk from this one on that is not all hole.
+fn next_with_data(file: &File, chunk: u64) -> u64 {
+    match seek(file, SeekFrom::Data(chunk * CHUNK_BYTES)) {
+        Ok(offset) => offset / CHUNK_BYTES,
+        Err(Errno::NXIO) => u64::MAX,
+        Err(_) => chunk,
+    }
+}
+
 impl PendingCopy {
-    fn clone_chunks(&mut self, original: &File, chunks: Range<u64>) {
-        // The last chunk may be short.
-        let count = if chunks.end == self.remaining.end { 0 } else { chunks.end - chunks.start };
+    fn copy_chunks(&mut self, original: &File, chunks: Range<u64>) {
         if self.failure.is_none() {
-            self.failure = disk::clone_range(
-                original,
-                &self.file,
-                chunks.start * CHUNK_BYTES,
-                count * CHUNK_BYTES,
-            )
-            .err();
+            let range = chunks.start * CHUNK_BYTES..self.bytes.min(chunks.end * CHUNK_BYTES);
+            self.failure = copy_range(original, &self.file, range).err();
         }
     }
 }

@@ -57,6 +57,12 @@ impl Marks {
         leave(&self.overwritten, "zcstore-overwritten-1", file)
     }
 
+    /// Gives a new file an id that no earlier one has had, even with the same inode.
+    pub fn renew(places: Places<'_>, file: &File) -> io::Result<()> {
+        let line = random_mark("zcstore-overwritten-1")?;
+        RecordStore::new(places, "overwritten", 0).write(file, line.as_bytes())
+    }
+
     /// Without the mark, the worst that can happen is a refusal that says what to do.
     pub fn note_raw(&self, file: &File, bytes: u64) {
         let line = format!("{RAW_VERSION} {} {bytes}\n", hex::encode(self.volume.0));
@@ -83,8 +89,12 @@ fn mix(name: [u8; 16], mark: Vec<u8>) -> [u8; 16] {
     host::digest(&hex::encode([&name, &mark[..]].concat()))
 }
 
+fn random_mark(version: &str) -> io::Result<String> {
+    Ok(format!("{version} {}\n", hex::encode(host::random::<16>()?)))
+}
+
 fn leave(stores: &[RecordStore; 2], version: &str, file: &File) -> io::Result<()> {
-    let line = format!("{version} {}\n", hex::encode(host::random::<16>()?));
+    let line = random_mark(version)?;
     let [usual, spare] = stores.each_ref().map(|store| store.write(file, line.as_bytes()));
     usual.or(spare)
 }

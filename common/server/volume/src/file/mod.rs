@@ -2,14 +2,18 @@
 
 mod backing;
 mod blocking_pool;
+mod copy;
 mod copy_before_write;
+mod draft;
 mod fallbacks;
+mod folder;
 mod guard;
 mod handoff;
 mod image_format;
 mod marks;
 mod operation;
 mod other_users;
+mod pooled;
 mod probe;
 mod queue;
 mod record_keeper;
@@ -30,18 +34,21 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 pub use backing::{BackingFile, FileKey};
+pub use folder::{FolderPool, FolderRequest};
 pub use image_format::ForeignFormat;
 pub use other_users::{InUse, keep_out_others};
 pub use probe::is_among_devices;
 pub use request::{FileRequest, UnfitFile};
 pub use served_path::ServedPath;
 use zcstore_os::{DiskRing, Doing};
+use zcstore_protocol::control::pool::Limits;
 use zcstore_protocol::control::{Allocation, Lineage};
 use zcstore_protocol::{Depth, Geometry};
 
 use self::blocking_pool::BlockingPool;
+use self::draft::DraftFile;
 use self::fallbacks::Fallbacks;
 use self::marks::Marks;
 use self::queue::{FileQueue, Threads};
@@ -92,6 +99,9 @@ pub struct FileVolume {
     threads: Mutex<Option<Arc<Threads>>>,
     records: Records,
     steps: Steps,
+    state_folder: Option<PathBuf>,
+    /// Those of its label, if it is in a pool.
+    limits: Mutex<Limits>,
     fallbacks: Arc<Fallbacks>,
 }
 
@@ -120,7 +130,8 @@ impl FileVolume {
         let cache = marks.name_cache(&data, probe::cache_of_boot()?);
         let identity = Identity { id: marks.volume, lineage: Lineage::new(cache, true) };
         let storage = Arc::new(Storage::new(file, tuning.sync.clone(), marks)?);
-        let (keeper, records) = RecordKeeper::open(&storage, places);
+        let (keeper, records) = RecordKeeper::open(&data, identity.id, places);
+        keeper.report_unreadable(&records, &storage.name);
         let metadata = data.metadata()?;
         if !read_only {
             storage.marks.note_raw(&data, capacity);
@@ -145,6 +156,8 @@ impl FileVolume {
             threads: Mutex::default(),
             records,
             steps: keeper.start(&storage)?,
+            state_folder: tuning.state_folder,
+            limits: Mutex::default(),
             storage,
             fallbacks,
         })
@@ -264,7 +277,10 @@ impl Volume for FileVolume {
             "it is a block device; use the snapshots of whatever provides it, such as LVM",
         )?;
         let path = std::path::absolute(whereabouts.path().with_file_name("").join(name))?;
-        Ok(Box::new(FileSnapshot::prepare(self.storage.clone(), path)?))
+        ensure!(path.symlink_metadata().is_err(), "{} exists; choose another name", path.display());
+        let draft = DraftFile::beside(&path)
+            .with_context(|| format!("cannot create {}", path.display()))?;
+        Ok(Box::new(FileSnapshot::prepare(self.storage.clone(), draft, path)?))
     }
 }
 

@@ -20,7 +20,11 @@ fn entry_of(device: u64) -> PathBuf {
 
 /// The device that it is, or that it is on.
 fn device_of(metadata: &Metadata) -> u64 {
-    if metadata.is_file() { metadata.dev() } else { metadata.rdev() }
+    if is_device(metadata) { metadata.rdev() } else { metadata.dev() }
+}
+
+fn is_device(metadata: &Metadata) -> bool {
+    !metadata.is_file() && !metadata.is_dir()
 }
 
 /// A line of a block device's entry, or for a partition, of its disk's.
@@ -113,13 +117,13 @@ pub fn check_direct(file: &File, metadata: &Metadata, block_size: u32) -> Result
 pub fn volume_id(file: &File) -> io::Result<VolumeId> {
     let metadata = file.metadata()?;
     let device = device_of(&metadata);
-    let name = lasting_name(&metadata).unwrap_or_else(|| match metadata.is_file() {
+    let name = lasting_name(&metadata).unwrap_or_else(|| match !is_device(&metadata) {
         true => device.to_string(),
         // A device without a name may be in memory, and be new after a reboot.
         false => attribute(&entry_of(device), "loop/backing_file")
             .unwrap_or_else(|| format!("{device} {}", host::boot().unwrap_or_default())),
     });
-    Ok(VolumeId(host::digest(&match metadata.is_file() {
+    Ok(VolumeId(host::digest(&match !is_device(&metadata) {
         true => format!("file {} {name}", metadata.ino()),
         false => {
             format!("device {name} {}", attribute(&entry_of(device), "start").unwrap_or_default())
@@ -134,7 +138,7 @@ pub fn lasting_id(file: &File) -> io::Result<Option<VolumeId>> {
 
 /// A file's time of birth, or a device's own name.
 fn lasting_name(metadata: &Metadata) -> Option<String> {
-    if metadata.is_file() {
+    if !is_device(metadata) {
         let born = metadata.created().ok()?.duration_since(std::time::UNIX_EPOCH).ok()?;
         return Some(born.as_nanos().to_string());
     }

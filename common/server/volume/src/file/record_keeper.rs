@@ -51,17 +51,14 @@ impl Steps {
 
 impl RecordKeeper {
     /// Finds a volume's stores, and reads them.
-    pub fn open(storage: &Storage, places: Places<'_>) -> (Self, Records) {
-        let (file, volume) = (&*storage.data, storage.marks.volume);
+    pub fn open(file: &File, volume: VolumeId, places: Places<'_>) -> (Self, Records) {
         let claim_store = RecordStore::new(places, "claim", ClaimRecord::MAX_BYTES);
         let claim = match claim_store.read(file) {
             Ok(None) => StoredClaim::None,
             Ok(Some(bytes)) => StoredClaim::parse(&bytes, volume),
             Err(_) => StoredClaim::Unreadable,
         };
-        if claim == StoredClaim::Unreadable {
-            log::error!("{}: cannot read its claim from {claim_store}", storage.name);
-        }
+
         let eviction_stores = [
             RecordStore::new(places, "evicted", EVICTIONS_ROOM),
             RecordStore::new(Places { file: None, ..places }, "evicted-earlier", 0),
@@ -83,6 +80,12 @@ impl RecordKeeper {
         let evictions = evicted.clone().map(|lists| lists.into_iter().flatten().collect());
         let evicted = evicted.unwrap_or_default();
         (Self { volume, claim_store, eviction_stores, evicted }, Records { claim, evictions })
+    }
+
+    pub fn report_unreadable(&self, records: &Records, name: &str) {
+        if records.claim == StoredClaim::Unreadable {
+            log::error!("{name}: cannot read its claim from {}", self.claim_store);
+        }
     }
 
     /// Whether it has ever admitted a writer.

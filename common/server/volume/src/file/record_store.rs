@@ -26,6 +26,27 @@ pub struct Places<'a> {
     pub volume: VolumeId,
 }
 
+/// Every kind of record that a volume can have.
+const KINDS: [&str; 7] =
+    ["claim", "evicted", "evicted-earlier", "lost", "overwritten", "raw", "label"];
+
+impl<'a> Places<'a> {
+    /// Those of a regular file.
+    pub fn of(file: &'a File, folder: Option<&'a Path>) -> io::Result<Self> {
+        Ok(Self { file: Some(file), folder, volume: super::probe::volume_id(file)? })
+    }
+
+    /// The volume is gone, and so are its attributes.
+    pub fn forget(self) {
+        for kind in KINDS {
+            if let Place::File(path) = RecordStore::new(Self { file: None, ..self }, kind, 0).place
+            {
+                let _ = fs::remove_file(path);
+            }
+        }
+    }
+}
+
 pub struct RecordStore {
     place: Place,
     room: usize,

@@ -23,7 +23,7 @@ const PREFIX: &str = "served-";
 /// How long the record of a temporary file is kept in any case.
 const KEPT_FOR: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// The path of a volume's file or device, and its record.
+/// The path of a volume's file or device, or of a pool's folder, and its record.
 pub struct ServedPath {
     path: PathBuf,
     record: PathBuf,
@@ -53,6 +53,10 @@ impl ServedPath {
             ),
             Ok(found) if found.file_type().is_block_device() && self.is_another() => (
                 "it is not the device that was served by this name; use its link in /dev/disk/by-id",
+                "this one is meant",
+            ),
+            Ok(found) if found.is_dir() && is_older(&found, &record) && self.is_another() => (
+                "it is not the folder that was served by this path, but an older one; mount its disk",
                 "this one is meant",
             ),
             Ok(found) if found.is_file() && is_older(&found, &record) && self.is_another() => (

@@ -25,6 +25,9 @@ use zcstore_os::{Event, UserId, disk, spawn_thread};
 
 use super::probe;
 
+/// What the name that is gone at once starts with.
+pub const UNSEEN_NAME: &str = ".zcstore-open-";
+
 /// So many changes are writes, if the file is then closed by a program that could write it.
 const SHORT_RUN: u64 = 3;
 /// So many are writes before that, if they come faster than one a second.
@@ -70,7 +73,7 @@ pub fn open_unseen(path: &Path) -> io::Result<File> {
         return Err(ErrorKind::PermissionDenied.into());
     }
     let link = |name: &Path| fs::hard_link(&path, name);
-    let name = tempfile::Builder::new().prefix(".zcstore-open-").make_in(folder, link)?;
+    let name = tempfile::Builder::new().prefix(UNSEEN_NAME).make_in(folder, link)?;
     File::options().read(true).write(true).open(name.path())
 }
 

@@ -51,7 +51,8 @@ pub fn check_turn(image: &Image, inspected: Option<Generation>) -> Result<(), Er
     let (takers, watchers) =
         (records::other_takers(image, &image.client().addresses()?)?, image.watchers()?);
     if takers.iter().any(|taker| watchers.contains(taker))
-        || records::read_claim(image)?.record().map(|claim| claim.generation) != inspected
+        || records::read(&image.header()?)?.claim.record().map(|claim| claim.generation)
+            != inspected
     {
         return Err(Error::LockMoving);
     }
@@ -84,6 +85,38 @@ pub fn break_lock(image: &Image, LockOwner(owner): &LockOwner) -> Result<(), Err
     records::enlist(image, owner, Stage::Holding)?;
     client.wait_for_latest_map()?;
     image.break_lock(&locker)
+}
+
+/// Makes a change that needs the lock, as `rbd` commands do. librbd of Ceph 16 cannot break a dead
+/// holder's lock with an entry that lasts, and fails.
+pub fn past_dead_holder(
+    image: &Image,
+    change: impl Fn() -> Result<(), Error>,
+) -> Result<(), Error> {
+    let attempt = || {
+        if let LockState::Abandoned(owner) = lock_state(image)? {
+            break_lock(image, &owner)?;
+        }
+        change()
+    };
+    match attempt() {
+        // It has waited for a silent holder, which Ceph takes to be dead by now.
+        Err(Error::Locked) => attempt(),
+        outcome => outcome,
+    }
+}
+
+/// Takes the lock for a login that is no target's, unless a live client has it, and shuts every
+/// earlier holder out.
+pub fn take_free_lock(image: &Image) -> Result<(), Error> {
+    image.check_writable()?;
+    match lock_state(image)? {
+        LockState::Free => {}
+        LockState::Abandoned(owner) => break_lock(image, &owner)?,
+        _ => return Err(Error::Locked),
+    }
+    take_lock(image)?;
+    shut_out_others(image)
 }
 
 /// Blocklists every other login on the list for good. Only the lock's holder may do this, since

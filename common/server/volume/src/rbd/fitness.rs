@@ -2,6 +2,7 @@
 
 use zcstore_rbd::{Error, Image, Pool};
 
+use super::rollback::Rollbacks;
 use super::{SECTOR_BYTES, records};
 use crate::file::ForeignFormat;
 
@@ -12,6 +13,7 @@ const ENCRYPTION_HEADERS: [&[u8]; 2] = [b"LUKS\xBA\xBE", b"RBDL\xBA\xBE"];
 pub fn check_header(image: &Image) -> Result<(), Error> {
     image.check_name()?;
     image.check_settings()?;
+    Rollbacks::read(&image.header()?)?.check_finished(image.client().name())?;
     let (name, bytes) = (image.client().name(), image.bytes()?);
     let whole = bytes.next_multiple_of(SECTOR_BYTES.into());
     if bytes != whole {

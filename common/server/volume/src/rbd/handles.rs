@@ -19,6 +19,7 @@ use zcstore_protocol::{Operation, Status, Ticket};
 use zcstore_rbd::{AsyncImage, Client, Error, Image};
 
 use super::guard::Guard;
+use super::users::Presence;
 use crate::error_log::ErrorLog;
 
 /// How long requests may make no progress before the monitors are asked whether they are there.
@@ -73,11 +74,13 @@ struct Images {
     /// Opened for the first writer.
     writer: OnceLock<AsyncImage<ReturnAddress>>,
     guard: Guard,
+    _presence: Option<Presence>,
 }
 
 impl Handles {
     pub fn open(
         client: &Arc<Client>,
+        user: Option<&str>,
         notify: impl Fn(Notice) + Clone + Send + Sync + 'static,
     ) -> Result<Arc<Self>, Error> {
         let short = |error| Error::Failed("be used by this target".into(), error);
@@ -85,11 +88,12 @@ impl Handles {
         let on_update = move || on_update(Notice::HeaderChanged);
         let reader = Image::open_for_reading(client)?.watch(on_update.clone())?;
         let (guard, (unconfirmed, reads)) = (Guard::new(&reader, on_update)?, mpsc::channel());
+        let _presence = user.map(|user| Presence::announce(client, user)).transpose()?.flatten();
         let reader = AsyncImage::new(reader, event.clone())?;
         let (started, completed, is_listed, took_lock, is_lost, errors) = Default::default();
         let handles = Arc::new(Self {
             addresses: client.addresses()?,
-            images: Some(Images { reader, writer: OnceLock::new(), guard }),
+            images: Some(Images { reader, writer: OnceLock::new(), guard, _presence }),
             event,
             started,
             completed,

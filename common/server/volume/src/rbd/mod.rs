@@ -10,25 +10,31 @@ mod fencing;
 mod fitness;
 mod guard;
 mod handles;
+mod pool;
+mod pooled;
 mod queue;
 mod records;
 mod request;
+mod rollback;
 mod session;
 mod sleepers;
 mod snapshot;
 mod status;
 mod steps;
+mod users;
 
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
+use std::time::Duration;
 
 use zcstore_os::spawn_thread;
 use zcstore_protocol::control::{Allocation, Lineage};
 use zcstore_protocol::{Depth, Geometry};
 
 use self::handles::Handles;
+pub use self::pool::CephPool;
 use self::queue::RbdQueue;
 pub use self::request::RbdRequest;
 use self::session::{Command, Session};
@@ -57,19 +63,28 @@ pub struct RbdVolume {
 impl RbdVolume {
     /// Starts to look for the image, and keeps doing so until it is found. This does not wait.
     pub fn start(request: RbdRequest) -> io::Result<Self> {
+        Self::start_for(request, None)
+    }
+
+    /// The same for a pool's volume, if it has a `user`.
+    fn start_for(request: RbdRequest, user: Option<String>) -> io::Result<Self> {
         let (status, (commands, waiting)) = (Arc::new(Status::new(&request.name)), mpsc::channel());
-        let session = Session::new(request.clone(), status.clone(), commands.clone());
+        let session = Session::new(request.clone(), user, status.clone(), commands.clone());
         spawn_thread("rbd", move || session.run(&waiting))?;
         Ok(Self { request, status, commands })
     }
 
     /// Waits until it has been found, or the first look has failed. It is then ready for queues that
     /// read if `with_queues`.
-    pub fn wait(&self, with_queues: bool, timeout: std::time::Duration) -> anyhow::Result<()> {
+    pub fn wait(&self, with_queues: bool, timeout: Duration) -> anyhow::Result<()> {
+        self.prepare(with_queues, timeout).map_err(|problem| anyhow::anyhow!(problem.why))
+    }
+
+    fn prepare(&self, with_queues: bool, timeout: Duration) -> Result<(), Problem> {
         let (tell, told) = mpsc::channel();
         self.send(Command::Prepare(with_queues, tell));
         let problem = told.recv_timeout(timeout).or(Err(zcstore_rbd::Error::NoAnswer(timeout)))?;
-        problem.map_or(Ok(()), |problem| Err(anyhow::anyhow!(problem.why)))
+        problem.map_or(Ok(()), Err)
     }
 
     fn send(&self, command: Command) {

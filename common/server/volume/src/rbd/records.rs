@@ -5,16 +5,20 @@
 
 use zcstore_os::host;
 use zcstore_protocol::control::{ClientId, VolumeId};
-use zcstore_rbd::{Error, Image};
+use zcstore_rbd::{Error, Header, Image};
+
+use super::rollback::Rollbacks;
 
 use crate::claim::{ClaimRecord, StoredClaim};
 use crate::custody::Records;
 use crate::evictions;
+use crate::pool::Label;
 
 const CLAIM: &str = "zcstore.claim";
+const LABEL: &str = "zcstore.label";
 /// The client's id follows.
 const EVICTED: &str = "zcstore.evicted.";
-/// The volume's id and the login's address follow. They are in the key, so that a holder of any later
+/// The image's id and the login's address follow. They are in the key, so that a holder of any later
 /// version is still shut out.
 const HOLDER: &str = "zcstore.holder.";
 /// It is there while no target has had the lock since one left a plain disk in the image.
@@ -38,58 +42,73 @@ impl Stage {
     }
 }
 
-pub fn volume_id(image: &Image) -> Result<VolumeId, Error> {
-    Ok(VolumeId(host::digest(&format!("rbd {}", image.identity()?))))
+/// It changes at each rollback.
+pub fn volume_id(header: &Header) -> Result<VolumeId, Error> {
+    Ok(Rollbacks::read(header)?.volume_id())
 }
 
-pub fn read(image: &Image) -> Result<Records, Error> {
-    let volume = volume_id(image)?;
-    let claim = read_claim(image)?;
+/// It stays the same for as long as the image does.
+pub fn image_id(header: &Header) -> Result<VolumeId, Error> {
+    Ok(VolumeId(host::digest(&format!("rbd {}", header.identity()?))))
+}
+
+pub fn read(header: &Header) -> Result<Records, Error> {
+    let volume = volume_id(header)?;
+    let claim =
+        header.metadata(CLAIM)?.map(|line| StoredClaim::parse(&line, volume)).unwrap_or_default();
     // A value that cannot be read keeps out the client in its key.
-    let evicted = image.metadata_under(EVICTED)?.into_iter().flat_map(|(client, line)| {
+    let evicted = header.metadata_under(EVICTED)?.into_iter().flat_map(|(client, line)| {
         evictions::parse(&line, volume)
             .unwrap_or_else(|| Vec::from_iter(hex::FromHex::from_hex(client).map(ClientId)))
     });
     Ok(Records { claim, evictions: Ok(evicted.collect()) })
 }
 
-pub fn read_claim(image: &Image) -> Result<StoredClaim, Error> {
-    let volume = volume_id(image)?;
-    Ok(image.metadata(CLAIM)?.map(|line| StoredClaim::parse(&line, volume)).unwrap_or_default())
+pub fn read_label(header: &Header) -> Result<Label, Error> {
+    Ok(header.metadata(LABEL)?.and_then(|line| Label::parse(&line)).unwrap_or_default())
+}
+
+pub fn store_label(header: &Header, label: &Label) -> Result<(), Error> {
+    header.set_metadata(LABEL, &label.to_string())
 }
 
 pub fn store_claim(image: &Image, claim: &ClaimRecord) -> Result<(), Error> {
-    image.set_metadata(CLAIM, &claim.to_string())
+    image.header()?.set_metadata(CLAIM, &claim.to_string())
 }
 
 /// Whether zcstore's clients may have written whatever the image starts with. A clone or a copy
 /// inherits the answer with the data.
 pub fn may_be_clients_format(image: &Image) -> Result<bool, Error> {
-    Ok(image.metadata(CLAIM)?.is_some() && image.metadata(PLAIN)?.is_none())
+    Ok(image.header()?.metadata(CLAIM)?.is_some() && image.header()?.metadata(PLAIN)?.is_none())
 }
 
 pub fn mark_plain(image: &Image) -> Result<(), Error> {
-    image.set_metadata(PLAIN, "zcstore-plain-1\n")
+    image.header()?.set_metadata(PLAIN, "zcstore-plain-1\n")
 }
 
 pub fn unmark_plain(image: &Image) -> Result<(), Error> {
-    image.remove_metadata(PLAIN)
+    image.header()?.remove_metadata(PLAIN)
 }
 
 pub fn store_eviction(image: &Image, client: ClientId) -> Result<(), Error> {
-    let line = evictions::line(&[client], volume_id(image)?);
-    image.set_metadata(&format!("{EVICTED}{}", hex::encode(client.0)), &line)
+    let line = evictions::line(&[client], volume_id(&image.header()?)?);
+    image.header()?.set_metadata(&format!("{EVICTED}{}", hex::encode(client.0)), &line)
 }
 
 /// The addresses of the logins that may have had the lock and not let go, other than `own`.
 pub fn other_holders(image: &Image, own: &[String]) -> Result<Vec<String>, Error> {
-    let listed = image.metadata_under(&holder_key(image, "")?)?.into_iter();
+    let listed = image.header()?.metadata_under(&holder_key(image, "")?)?.into_iter();
     Ok(listed.map(|(address, _)| address).filter(|address| !own.contains(address)).collect())
+}
+
+/// Whether any login may have the lock.
+pub fn has_holders(header: &Header) -> Result<bool, Error> {
+    Ok(!header.metadata_under(HOLDER)?.is_empty())
 }
 
 /// Those that are at [`Stage::Taking`].
 pub fn other_takers(image: &Image, own: &[String]) -> Result<Vec<String>, Error> {
-    let mut listed = image.metadata_under(&holder_key(image, "")?)?;
+    let mut listed = image.header()?.metadata_under(&holder_key(image, "")?)?;
     listed.retain(|(address, line)| {
         !own.contains(address) && line == Stage::Taking.line().as_bytes()
     });
@@ -97,13 +116,13 @@ pub fn other_takers(image: &Image, own: &[String]) -> Result<Vec<String>, Error>
 }
 
 pub fn enlist(image: &Image, address: &str, stage: Stage) -> Result<(), Error> {
-    image.set_metadata(&holder_key(image, address)?, stage.line())
+    image.header()?.set_metadata(&holder_key(image, address)?, stage.line())
 }
 
 pub fn unlist(image: &Image, address: &str) -> Result<(), Error> {
-    image.remove_metadata(&holder_key(image, address)?)
+    image.header()?.remove_metadata(&holder_key(image, address)?)
 }
 
 fn holder_key(image: &Image, address: &str) -> Result<String, Error> {
-    Ok(format!("{HOLDER}{}.{address}", hex::encode(volume_id(image)?.0)))
+    Ok(format!("{HOLDER}{}.{address}", hex::encode(image_id(&image.header()?)?.0)))
 }

@@ -36,6 +36,8 @@ pub enum Command {
 pub struct Session {
     pub(super) request: RbdRequest,
     pub(super) status: Arc<Status>,
+    /// For a pool's volume: for whom it has been opened.
+    user: Option<String>,
     commands: Sender<Command>,
     /// The addresses that have yet to be forgotten.
     closed_logins: Vec<String>,
@@ -45,9 +47,14 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(request: RbdRequest, status: Arc<Status>, commands: Sender<Command>) -> Self {
+    pub fn new(
+        request: RbdRequest,
+        user: Option<String>,
+        status: Arc<Status>,
+        commands: Sender<Command>,
+    ) -> Self {
         let (closed_logins, inspected, sleepers) = Default::default();
-        Self { request, status, commands, closed_logins, inspected, sleepers }
+        Self { request, status, user, commands, closed_logins, inspected, sleepers }
     }
 
     pub fn run(mut self, commands: &Receiver<Command>) {
@@ -95,6 +102,12 @@ impl Session {
             fencing::forget(image, address)?;
             self.closed_logins.pop();
         }
+        if self.user.is_some() && self.request.name.snapshot.is_none() {
+            let limits = records::read_label(&image.header()?)?.limits;
+            let mut state = self.status.state();
+            state.limits = limits;
+            state.tell(StorageEvent::Resized);
+        }
         let inspection = match &handles {
             Some(handles) => self.inspect_open(handles)?,
             None => inspect(image, false)?,
@@ -119,6 +132,9 @@ impl Session {
         }
         self.note_size(image.bytes()?)?;
         let inspection = inspect(image, handles.took_lock.load(Relaxed))?;
+        if self.status.state().image.as_ref().is_some_and(|known| known.id != inspection.volume) {
+            return Err(Error::Changed("the image has been rolled back".into()));
+        }
         if guard.has_seen_stranger(image)? && inspection.lock != LockState::Ours {
             let lock = LockState::Stranger(LockOwner("an unknown address".into()));
             self.status
@@ -171,7 +187,7 @@ impl Session {
                 }
             }
         };
-        let handles = self.open(|client| Handles::open(client, notify))?;
+        let handles = self.open(|client| Handles::open(client, self.user.as_deref(), notify))?;
         self.note_image(handles.image())?;
         self.status.state().handles = Some(handles.clone());
         Ok(handles)
@@ -180,7 +196,7 @@ impl Session {
     /// Returns whether it is one that was not known.
     fn note_image(&self, image: &Image) -> Result<bool, Error> {
         let found = FoundImage {
-            id: records::volume_id(image)?,
+            id: records::volume_id(&image.header()?)?,
             identity: image.identity()?,
             id_in_pool: image.id()?,
             bytes: image.bytes()?,
@@ -246,9 +262,9 @@ fn inspect(image: &Image, took_lock: bool) -> Result<Inspection, Error> {
             Err(Error::LockLost("it has been broken"))
         }
         lock => Ok(Inspection {
-            volume: records::volume_id(image)?,
+            volume: records::volume_id(&image.header()?)?,
             lock,
-            records: records::read(image)?,
+            records: records::read(&image.header()?)?,
         }),
     }
 }

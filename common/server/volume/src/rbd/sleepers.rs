@@ -56,13 +56,5 @@ fn are_there_any(image: &Image, lock: &LockState) -> Result<bool, Error> {
 /// It takes a login of its own, which every target treats as an `rbd` command. Closing the image
 /// releases the lock.
 fn shut_out(request: &RbdRequest) -> Result<(), Error> {
-    let image = Image::open_for_reading(&request.log_in()?)?;
-    image.check_writable()?;
-    match fencing::lock_state(&image)? {
-        LockState::Free => {}
-        LockState::Abandoned(owner) => fencing::break_lock(&image, &owner)?,
-        _ => return Err(Error::Locked),
-    }
-    fencing::take_lock(&image)?;
-    fencing::shut_out_others(&image)
+    fencing::take_free_lock(&Image::open_for_reading(&request.log_in()?)?)
 }

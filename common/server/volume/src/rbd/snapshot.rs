@@ -5,11 +5,11 @@
 //! target sees one more `rbd` command in it.
 
 use anyhow::{Context, ensure};
-use zcstore_rbd::{Error, Image, ImageName};
+use zcstore_rbd::{Image, ImageName};
 
 use super::fencing;
 use super::request::RbdRequest;
-use crate::custody::LockState;
+use crate::progress::Progress;
 use crate::seam::Snapshot;
 
 pub struct RbdSnapshot {
@@ -33,14 +33,6 @@ impl RbdSnapshot {
         }
         Ok(Self { image, name })
     }
-
-    /// librbd of Ceph 16 cannot break a dead holder's lock with an entry that lasts, and fails.
-    fn try_capture(&self) -> Result<(), Error> {
-        if let LockState::Abandoned(owner) = fencing::lock_state(&self.image)? {
-            fencing::break_lock(&self.image, &owner)?;
-        }
-        self.image.create_snapshot(self.name.snapshot.as_deref().unwrap_or_default())
-    }
 }
 
 impl Snapshot for RbdSnapshot {
@@ -49,14 +41,11 @@ impl Snapshot for RbdSnapshot {
     }
 
     fn capture(&mut self) -> anyhow::Result<()> {
-        match self.try_capture() {
-            // It has waited for a silent holder, which Ceph takes to be dead by now.
-            Err(Error::Locked) => Ok(self.try_capture()?),
-            made => Ok(made?),
-        }
+        let name = self.name.snapshot.as_deref().unwrap_or_default();
+        Ok(fencing::past_dead_holder(&self.image, || self.image.create_snapshot(name))?)
     }
 
-    fn finish(self: Box<Self>) -> anyhow::Result<String> {
+    fn finish(self: Box<Self>, _: &Progress) -> anyhow::Result<String> {
         Ok(self.name.to_string())
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use zcstore_protocol::control::pool::Limits;
 use zcstore_protocol::control::{Cause, VolumeId};
 use zcstore_rbd::{Client, Error, ImageName};
 
@@ -19,6 +20,7 @@ pub struct State {
     pub image: Option<FoundImage>,
     pub handles: Option<Arc<Handles>>,
     pub problem: Option<Problem>,
+    pub limits: Limits,
     pub on_event: Option<Box<dyn Fn(StorageEvent) + Send + Sync>>,
 }
 
@@ -86,4 +88,10 @@ pub fn problem_of(error: &Error) -> Problem {
         _ => Cause::System,
     };
     Problem { cause, why: error.to_string() }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        problem_of(&error)
+    }
 }

@@ -1,4 +1,4 @@
-//! What stands in the catalog for a volume that could not be opened.
+//! What stands in the catalog for a pool, or for a volume that could not be opened.
 
 use std::io;
 
@@ -10,7 +10,8 @@ const BLOCK_SIZE: u32 = 4096;
 
 /// It has no bytes, and admits nobody.
 pub struct StandIn {
-    pub why: String,
+    /// Why it could not be opened, if so.
+    pub why: Option<String>,
     pub is_durable: bool,
 }
 
@@ -33,10 +34,10 @@ impl Volume for StandIn {
     }
 
     fn problem(&self) -> Option<Problem> {
-        Some(Problem { cause: Cause::Unavailable, why: self.why.clone() })
+        self.why.as_ref().map(|why| Problem::new(Cause::Unavailable, why))
     }
 
     fn plan_queue(&self, _: Depth, _: Buffers) -> io::Result<QueueBuilder> {
-        Err(io::Error::other(self.why.clone()))
+        Err(io::ErrorKind::Unsupported.into())
     }
 }
