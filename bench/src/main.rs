@@ -97,6 +97,7 @@ enum Suite {
     Pgbench,
     Tenants,
     Admin,
+    Pools,
     Ceph,
 }
 
@@ -146,6 +147,7 @@ fn run(flags: Flags) -> anyhow::Result<()> {
             Suite::File => suites::file::run(&mut rig, &flags.folder)?,
             Suite::Tenants => suites::tenants::run(&mut rig, &flags.folder)?,
             Suite::Admin => suites::admin::run(&mut rig, &flags.folder)?,
+            Suite::Pools => suites::pools::run(&mut rig, &flags.folder)?,
             Suite::Ceph => suites::ceph::run(&mut rig, &flags.folder)?,
             Suite::Vhost => suites::vhost::run(&mut rig, &flags.folder)?,
             Suite::Pgbench => suites::pgbench::run(&mut rig, &flags.folder)?,

@@ -127,11 +127,16 @@ impl Process {
         self.logs("metrics at").split('/').nth(2).unwrap().to_owned()
     }
 
-    /// The value of a series on its metrics page, such as `name{label="value"}`, if it has that.
-    pub fn metric(&self, series: &str) -> Option<f64> {
+    /// Its metrics page.
+    pub fn metrics(&self) -> String {
         let mut stream = TcpStream::connect(self.metrics_address()).unwrap();
         stream.write_all(b"GET /metrics HTTP/1.1\r\n\r\n").unwrap();
-        let page = std::io::read_to_string(stream).unwrap();
+        std::io::read_to_string(stream).unwrap()
+    }
+
+    /// The value of a series on that page, such as `name{label="value"}`, if it has that.
+    pub fn metric(&self, series: &str) -> Option<f64> {
+        let page = self.metrics();
         page.lines().find_map(|it| it.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
     }
 
@@ -250,7 +255,7 @@ fn keep_state_apart(command: &mut Command) -> Option<TempDir> {
         command.env(VARIABLE, std::path::absolute(socket.with_file_name(".")).unwrap());
         return None;
     }
-    let flags = ["--backing-file", "--config", "--json", "-j"].map(OsStr::new);
+    let flags = ["--backing-file", "--pool", "--config", "--json", "-j"].map(OsStr::new);
     let may_serve_a_file = command.get_args().any(|word| flags.contains(&word));
     let folder = may_serve_a_file.then(|| tempdir().unwrap())?;
     command.env(VARIABLE, folder.path());

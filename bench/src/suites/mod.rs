@@ -5,6 +5,7 @@ pub mod ceph;
 pub mod file;
 pub mod nbd;
 pub mod pgbench;
+pub mod pools;
 pub mod push;
 pub mod shm;
 pub mod sparse;

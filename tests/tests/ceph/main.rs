@@ -12,6 +12,7 @@ mod fitness;
 mod frozen;
 mod machine;
 mod osds;
+mod pools;
 mod rig;
 mod servers;
 mod snapshots;
