@@ -97,7 +97,8 @@ impl Target {
         self.connections.values().any(|(connection, _)| numbers.contains(&connection.number))
     }
 
-    pub(crate) fn volume(&self, name: &str) -> Option<Arc<ServedVolume>> {
+    /// A configured volume, by the name that people are shown.
+    pub fn volume(&self, name: &str) -> Option<Arc<ServedVolume>> {
         self.catalog.volume(name).cloned()
     }
 

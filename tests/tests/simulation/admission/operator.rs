@@ -62,7 +62,8 @@ impl Operator {
         let (command, result) = world::with_target(fastrand::usize(..self.targets), |target| {
             if !must_evict {
                 rights::with(|rights| rights.is_release_asked = true);
-                return Some((Command::Release, target.release_claim("0")?));
+                let served = target.volume("0")?;
+                return Some((Command::Release, target.release_claim(&served)?));
             }
             let chosen =
                 fastrand::choice(target.connections()).filter(|info| info.state == "open")?;

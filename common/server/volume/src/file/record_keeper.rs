@@ -189,7 +189,7 @@ mod tests {
                 .unwrap();
         let marks = Marks::read(places, &file.data);
         let storage = Storage::new(file, Arc::new(File::sync_data), marks).unwrap();
-        let (keeper, records) = RecordKeeper::open(&storage, places);
+        let (keeper, records) = RecordKeeper::open(&storage.data, storage.marks.volume, places);
         keeper.reserve(&storage);
         (storage, keeper, records)
     }
