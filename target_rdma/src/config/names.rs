@@ -37,11 +37,12 @@ pub fn find(
     key: &str,
 ) -> Result<usize, Mistake> {
     let table = if key.ends_with("pools") { "pool" } else { "volume" };
+    let hint = if key.ends_with("volumes") { "; a pool goes in `pools`" } else { "" };
     let unknown = || {
         Mistake::new(
             name,
             key,
-            format_args!("there is no [[{table}]] named '{}'", name.get_ref().escape_debug()),
+            format_args!("there is no [[{table}]] named '{}'{hint}", name.get_ref().escape_debug()),
         )
     };
     places.get(name.get_ref()).copied().ok_or_else(unknown)

@@ -35,6 +35,16 @@ pub struct Running {
     publish: mpsc::Sender<()>,
     /// What has yet to be reported of its result.
     result: Option<Result<VecDeque<Blob>, Fault>>,
+    /// It asks whether its client still waits. Only a call that follows a later report shows that,
+    /// since an earlier one may have lain in a socket while this target was frozen.
+    doubt: Option<mpsc::Sender<()>>,
+    reported_doubt: Option<mpsc::Sender<()>>,
+}
+
+/// What a command's thread has to say.
+pub enum CommandNews {
+    Result(Outcome),
+    Doubt(mpsc::Sender<()>),
 }
 
 /// Tells a command from the earlier ones of a connection with the same id.
@@ -48,8 +58,17 @@ impl Drop for Running {
 }
 
 impl Running {
-    /// Unless it has no result now.
+    fn working(&self) -> Answer {
+        let (done, total) = self.copied.get();
+        Answer::Report(Report::Working(done, total))
+    }
+
+    /// Unless it has nothing to say now.
     fn report(&mut self) -> Option<Answer> {
+        if self.doubt.is_some() {
+            self.reported_doubt = self.doubt.take();
+            return Some(self.working());
+        }
         let mut left = match self.result.take()? {
             Ok(left) => left,
             Err(fault) => return Some(Answer::Refused(fault)),
@@ -73,8 +92,10 @@ impl Target {
         open: &mut Open,
         command: Command,
     ) -> Result<Progress, Fault> {
-        match (command, &open.command) {
-            (Command::Continue, Some(_)) => {}
+        match (command, &mut open.command) {
+            (Command::Continue, Some(running)) => {
+                _ = running.reported_doubt.take().map(|job| job.send(()))
+            }
             (Command::Publish, Some(running)) => {
                 let Connection { initiator, asked_for, .. } = connection;
                 let grant = self.catalog.grant(
@@ -127,7 +148,12 @@ impl Target {
 
         self.latest_command.0 += 1;
         let (id, key, mailbox) = (self.latest_command, *key, self.mailbox.sender());
-        let ((publish, published), copied) = (mpsc::channel(), Arc::<Copied>::default());
+        let ((publish, published), asker) = (mpsc::channel(), self.mailbox.sender());
+        let copied = Arc::new(Copied::asking(move || {
+            let (doubt, confirmation) = mpsc::channel();
+            asker.send(Message::Reported(key, id, CommandNews::Doubt(doubt)));
+            confirmation.recv().is_ok()
+        }));
         let job = Job {
             target: self.handle(),
             tenant: initiator.tenant.clone(),
@@ -141,12 +167,14 @@ impl Target {
             user: initiator.in_brief(),
             timeout: self.settings.control_timeout,
             progress: copied.clone(),
-            report: Box::new(move |outcome| mailbox.send(Message::Reported(key, id, outcome))),
+            report: Box::new(move |outcome| {
+                mailbox.send(Message::Reported(key, id, CommandNews::Result(outcome)))
+            }),
             published,
         };
         spawn_thread("command", move || (job.run(command), counted).0)
             .map_err(|error| shortage(&error))?;
-        Ok(Running { id, copied, publish, result: None })
+        Ok(Running { id, copied, publish, result: None, doubt: None, reported_doubt: None })
     }
 
     /// A command has a result, or else a call has waited long enough for one.
@@ -154,22 +182,19 @@ impl Target {
         &mut self,
         connection: &Connection,
         open: &mut Open,
-        news: Option<(CommandId, Outcome)>,
+        news: Option<(CommandId, CommandNews)>,
     ) -> Option<Progress> {
         let running = open.command.as_mut()?;
-        if let Some((id, outcome)) = news {
-            if id != running.id {
-                return None;
-            }
-            let encoded = |entries: Vec<Entry>| entries.iter().flat_map(encode).map(Blob).collect();
-            running.result = Some(outcome.map(encoded));
+        let encoded = |entries: Vec<Entry>| entries.iter().flat_map(encode).map(Blob).collect();
+        match news {
+            Some((id, _)) if id != running.id => return None,
+            Some((_, CommandNews::Result(outcome))) => running.result = Some(outcome.map(encoded)),
+            Some((_, CommandNews::Doubt(doubt))) => running.doubt = Some(doubt),
+            None => {}
         }
         let Some(Pending::Report) = open.call else { return None };
         self.reactor.set_deadline(Source::Command(connection.key), None);
-        let (done, total) = running.copied.get();
-        Some(Progress::Answered(
-            running.report().unwrap_or(Answer::Report(Report::Working(done, total))),
-        ))
+        Some(Progress::Answered(running.report().unwrap_or_else(|| running.working())))
     }
 
     /// Lets a tenant open a draft, or with `None`, nobody any more.

@@ -18,11 +18,10 @@ use zcstore_protocol::{Bounds, ConnectionId, KeyName, RegionId};
 use zcstore_transport::{Error, TargetAttachment};
 use zcstore_worker::{TaskEvent, TaskId};
 
-use super::commanding::{CommandId, Running};
+use super::commanding::{CommandId, CommandNews, Running};
 use super::relay_link::LinkId;
 use crate::admission::Applicant;
 use crate::catalog::{Grant, VolumeKey};
-use crate::pool_commands;
 use crate::queue::{HoldId, QueuePlan, Report};
 
 /// Names a connection among those of all links.
@@ -136,7 +135,7 @@ pub enum Event {
     /// With no map if the volume is too slow.
     Mapped(Option<(MapId, Allocation)>),
     /// With no result if the command goes on.
-    Reported(Option<(CommandId, pool_commands::Outcome)>),
+    Reported(Option<(CommandId, CommandNews)>),
     Admitted {
         admission: Admission,
         has_lasting_claim: bool,

@@ -92,7 +92,7 @@ enum Message {
     StepEnded(VolumeKey, StepOutcome),
     Storage(VolumeKey, StorageEvent),
     Mapped(VolumeKey, ConnectionKey, MapId, Allocation),
-    Reported(ConnectionKey, CommandId, crate::pool_commands::Outcome),
+    Reported(ConnectionKey, CommandId, commanding::CommandNews),
     Pooled(PooledKey, pooled::News),
     Surveyed(VolumeKey, surveying::Finding),
     Command(Command<Target>),

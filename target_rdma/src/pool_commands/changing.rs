@@ -31,6 +31,7 @@ impl Job {
         }
         check_size(bytes, geometry.io_alignment.into())?;
         granted.check_room(bytes, former, allows_oversize)?;
+        self.progress.confirm()?;
         pin.volume.grow_to(bytes)?;
         let served = pin.served.clone();
         self.call(move |target| target.update_capacity(&served))?;
@@ -52,9 +53,14 @@ impl Job {
         }
         let pin = self.pin(&name, &granted)?;
         let _one_at_a_time = granted.pool.sizing.lock().unwrap_or_else(PoisonError::into_inner);
+        let former = pin.volume.limits();
+        self.progress.confirm()?;
         pin.volume.change_limits(change)?;
         let (key, limits) = ((granted.rights.key, name.clone()), pin.volume.limits());
         self.call(move |target| target.follow_limits(&key))?;
+        if limits == former {
+            return Ok(vec![Entry::Unchanged]);
+        }
         let [iops, bandwidth] = [limits.iops, limits.bandwidth]
             .map(|rate| if rate == 0 { "any".into() } else { rate.to_string() });
         self.changed(format_args!(
@@ -64,7 +70,9 @@ impl Job {
 
     pub(super) fn remove(&self) -> Done {
         let (name, granted) = self.managed(None)?;
-        match self.while_closed(&name, &granted, || granted.pool.storage.remove(&name))? {
+        match self
+            .while_closed(&name, &granted, || granted.pool.storage.remove(&name, &self.progress))?
+        {
             true => self.changed(format_args!("removed {} '{name}'", name.kind())),
             false => Ok(vec![Entry::Unchanged]),
         }
@@ -81,6 +89,7 @@ impl Job {
                 .then(|| vec![Entry::Unchanged])
                 .ok_or(Problem::new(Cause::Exists, why));
         }
+        self.progress.confirm()?;
         let draft = pin.volume.start_snapshot(&name)?;
         snapshot::make(&self.target, pin.served.clone(), draft, self.timeout, &self.progress)?;
         self.changed(format_args!("made snapshot '{name}'"))
@@ -114,6 +123,7 @@ impl Job {
             }
         };
         served.absence().map_or(Ok(()), |why| Err(Problem::new(Cause::Unavailable, why)))?;
+        self.progress.confirm()?;
         let released = release_claim(&self.target, served, self.timeout).map_err(|error| {
             match error.downcast::<Fault>() {
                 Ok(fault) => Problem::new(fault.cause(), format_args!("it {}", fault.reason)),

@@ -77,6 +77,7 @@ impl Job {
             self.await_import(&hidden, &granted)?;
         }
 
+        self.progress.confirm()?;
         if existing.is_none() && draft.publish(&name)? {
             self.changed(format_args!("created volume '{name}' of {}{source}", format_size(bytes)))
         } else if draft.is_same_as(&name, &self.progress)? {

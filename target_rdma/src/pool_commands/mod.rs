@@ -111,7 +111,7 @@ impl Job {
     fn managed(&self, is_snapshot: Option<bool>) -> Result<(Name, Granted<'_>), Problem> {
         let granted = self.pool_of(self.subject.as_str())?;
         if !granted.rights.may_manage {
-            let why = "this tenant may not manage the pool; add that to its `managed_pools`";
+            let why = "this tenant may not manage the pool; add that to its `managed_pools`, or if the target has --read-only, take that away";
             return Err(Problem::new(Cause::Denied, why));
         }
         Ok((parse(&self.subject, is_snapshot)?, granted))

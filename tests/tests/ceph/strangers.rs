@@ -18,7 +18,7 @@ crate::on_ceph!(
 /// A clone with so many objects that no test sees the end of its flattening.
 fn vast_clone(ceph: &Ceph) -> String {
     let parent = ceph.new_image("--object-size 4K");
-    ceph.rbd(&format!("resize --size 4G {parent}")).unwrap();
+    ceph.rbd(&format!("resize --size 16G {parent}")).unwrap();
     ceph.clone_of(&parent)
 }
 

@@ -135,6 +135,64 @@ fn another_target_or_program_that_has_a_file_keeps_it() {
     assert_eq!(site.pools().remove("vms/a"), Ok(true));
 }
 
+/// The command waits for a reader, and its target freezes until that has gone.
+#[test]
+fn a_target_that_wakes_does_not_carry_out_a_command_that_was_given_up() {
+    for command in ["snapshot rollback vms/a@s", "snapshot remove vms/a@s"] {
+        let site = Folder::new(Wire::Tcp.direct());
+        site.create("vms/a", &[1; 512]);
+        site.run("snapshot create vms/a@s").exited(0);
+        site.write("vms/a", &[2; 512]);
+        let paths = ["a", "a@s"].map(|name| site.pool.join(name));
+        let readers = paths.each_ref().map(|path| File::open(path).unwrap());
+        readers.iter().for_each(|reader| wait_for("a lock", || reader.try_lock_shared().ok()));
+        let is_running = || {
+            let threads =
+                fs::read_dir(format!("/proc/{}/task", site.target().id())).unwrap().flatten();
+            threads
+                .flat_map(|thread| fs::read_to_string(thread.path().join("comm")))
+                .any(|name| name == "command\n")
+        };
+        wait_for("the earlier commands' end", || (!is_running()).then_some(()));
+        let client = site.start(command);
+        wait_for("the command", || is_running().then_some(()));
+        site.target().freeze();
+        client.freeze();
+        drop(readers);
+
+        site.target().signal(rustix::process::Signal::CONT);
+        // A client that is silent stands for one whose end the target has yet to learn of.
+        site.run("volume create vms/b --size 1M").exited(0);
+        site.target().comes_to_rest();
+        drop(client);
+        wait_for("the command's end", || (!is_running()).then_some(()));
+        assert_eq!(site.stored(), ["a", "a@s", "b"]);
+        assert_eq!(site.read("vms/a")[..512], [2; 512]);
+    }
+}
+
+#[test]
+fn the_draft_of_another_target_that_was_killed_takes_none_of_the_limit() {
+    let site = Folder::configured("[[pool]]\nname = 'vms'\nfolder = 'vms'\nmax_size = '2MiB'");
+    site.create("vms/a", &[1; 512]);
+    let name: zcstore_protocol::control::Name = "vms/b".parse().unwrap();
+    File::create(site.pool.join(name.draft(1, 2).volume())).unwrap().set_len(MIB as u64).unwrap();
+    site.run("volume create vms/b --size 1M").exited(0);
+    assert_eq!(site.stored(), ["a", "b"]);
+}
+
+#[test]
+fn a_volume_is_not_taken_for_its_file_and_a_repeated_limit_changes_nothing() {
+    let site = Folder::new(Wire::Tcp.direct());
+    site.create("vms/a", &[1; 512]);
+    let words = format!("volume create vms/b --from vms/a {}", site.flags());
+    let mut beside = Command::new(binary("zcstore"));
+    beside.args(words.split_whitespace()).current_dir(site.pool.parent().unwrap());
+    Process::spawn(&mut beside).wait().exited(2).logged("vms/a@v1").logged("./vms/a");
+    let set = || site.pools().set_limits("vms/a", Some(5), None);
+    assert_eq!([set(), set()], [Ok(true), Ok(false)]);
+}
+
 #[test]
 fn a_pipe_is_imported_only_if_it_has_the_size_that_was_given() {
     let site = Folder::new(Wire::Tcp.direct());

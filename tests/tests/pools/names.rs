@@ -60,7 +60,7 @@ fn what_is_planted_in_the_folder_is_never_followed() {
             site.open(&name, Access::Exclusive).map(drop),
             pools.create(&name, &NewVolume::empty(MIB as u64)).map(drop),
             pools.resize(&name, 2 * MIB as u64, false).map(drop),
-            pools.set_limits(&name, Some(1), None),
+            pools.set_limits(&name, Some(1), None).map(drop),
             pools.create_snapshot(&format!("{name}@s")).map(drop),
             pools.remove(&name).map(drop),
         ];

@@ -63,6 +63,7 @@ impl<'a> Image<'a> {
 
     fn copy(&mut self, mut writer: Writer, size: u64) -> anyhow::Result<()> {
         let length = self.source.length.unwrap_or(size);
+        let advice = self.source.length.map_or("; --size must be its exact size", |_| "");
         let (bar, mut at) = (progress(Some(length)), 0);
         loop {
             let (mut buffer, wanted) =
@@ -76,7 +77,7 @@ impl<'a> Image<'a> {
                 Chunk::Data(bytes) => (bytes as u64, is_zero(&buffer[..bytes])),
                 Chunk::Hole(bytes) => (bytes, true),
             };
-            ensure!(bytes <= length - at, "the input is longer than {length} bytes");
+            ensure!(bytes <= length - at, "the input is longer than {length} bytes{advice}");
             match is_hole {
                 // A new volume reads as zeros already.
                 true => writer.skip(buffer),
@@ -85,7 +86,7 @@ impl<'a> Image<'a> {
             at += bytes;
             bar.set_position(at);
         }
-        ensure!(at == length, "the input has ended after {at} of {length} bytes");
+        ensure!(at == length, "the input has ended after {at} of {length} bytes{advice}");
         writer.finish()?;
         bar.finish_and_clear();
         Ok(())

@@ -7,6 +7,7 @@ use clap::{ArgGroup, Args, Subcommand};
 use serde_json::json;
 use zcstore_cli::{Usage, units};
 use zcstore_client::{Cause, NewVolume};
+use zcstore_protocol::control::pool_prefix;
 
 use super::{Flags, Printout, listing, snapshot_name, volume_name};
 use crate::copy::Format;
@@ -87,7 +88,7 @@ pub enum Command {
     /// Remove a volume, and its data, for good
     ///
     /// The command refuses a volume that is open, is claimed, or has snapshots. Clones keep their data.
-    #[command(after_help = "Example:\n  zcstore volume remove vms/web")]
+    #[command(after_help = "Example:\n  zcstore volume remove vms/web", aliases = ["delete", "rm"])]
     Remove {
         /// The volume
         #[arg(value_name = "POOL/NAME", value_parser = volume_name)]
@@ -176,8 +177,8 @@ pub fn run(command: &Command) -> anyhow::Result<()> {
             ))
         }),
         Command::Set { name, max_iops, max_bandwidth, flags } => flags.run(|pools| {
-            pools.set_limits(name, *max_iops, *max_bandwidth)?;
-            Ok(Printout::of_change(name, true, "set the limits of", ""))
+            let is_changed = pools.set_limits(name, *max_iops, *max_bandwidth)?;
+            Ok(Printout::of_change(name, is_changed, "set the limits of", "has those limits"))
         }),
         Command::Remove { name, flags } => flags.run(|pools| {
             Ok(Printout::of_change(name, pools.remove(name)?, "removed", "does not exist"))
@@ -202,19 +203,35 @@ pub fn run(command: &Command) -> anyhow::Result<()> {
     }
 }
 
+/// Beside a pool's folder, a volume's name is also the path of its file.
+fn may_mean_volume(source: &Path, new_volume: &str) -> bool {
+    let Some(source_name) = source.to_str().filter(|text| volume_name(text).is_ok()) else {
+        return false;
+    };
+    !source.exists() || pool_prefix(source_name) == pool_prefix(new_volume)
+}
+
 fn create(
     CreateFlags { name, size, from, format, allow_mixed, allow_oversize, flags }: &CreateFlags,
 ) -> anyhow::Result<()> {
     let snapshot = from.as_deref().and_then(Path::to_str).and_then(|text| snapshot_name(text).ok());
     let file = match (from, &snapshot) {
-        (Some(path), None)
-            if !path.exists() && path.to_str().is_some_and(|text| volume_name(text).is_ok()) =>
-        {
+        (Some(path), None) if may_mean_volume(path, name) => {
+            let other = if path.exists() {
+                format!("for the file, write ./{}", path.display())
+            } else {
+                "there is no such file".into()
+            };
             let why = format!(
-                "--from {0}: there is no such file; to clone a volume, name one of its snapshots, as in {0}@v1",
+                "--from {0}: to clone a volume, name one of its snapshots, as in {0}@v1; {other}",
                 path.display()
             );
             bail!(Usage::new(why))
+        }
+        (_, Some(_)) if format.is_some() || *allow_mixed => {
+            bail!(Usage::new(
+                "--format and --allow-mixed are for a file, and --from names a snapshot; for a file of that name, write ./ before it"
+            ))
         }
         (Some(path), None) => Some(Image::open(path, *format, *allow_mixed)?),
         _ => None,

@@ -184,8 +184,8 @@ impl Pools {
         volume: &str,
         iops: Option<u64>,
         bandwidth: Option<u64>,
-    ) -> Result<(), Error> {
-        self.change(volume, false, Command::Limit(LimitChange { iops, bandwidth })).map(drop)
+    ) -> Result<bool, Error> {
+        self.change(volume, false, Command::Limit(LimitChange { iops, bandwidth }))
     }
 
     /// Removes a volume. It fails with [`Cause::Claimed`] if that is open or claimed, and with

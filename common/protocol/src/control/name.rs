@@ -103,7 +103,7 @@ impl FromStr for Name {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (pool, rest) =
-            text.split_once('/').ok_or("expected the pool's name first, as in vms/web")?;
+            text.split_once('/').ok_or("expected a pool and a volume, as in vms/web")?;
         let (volume, snapshot) =
             rest.split_once('@').map_or((rest, None), |(volume, rest)| (volume, Some(rest)));
         check_part("pool", pool)?;

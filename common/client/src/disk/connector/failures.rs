@@ -55,6 +55,8 @@ impl Connector {
         }
         match self.core.options.reconnect_timeout {
             Duration::MAX => log::warn!("{error}; holding requests while reconnecting"),
+            // Nothing is held, and each request that fails says why.
+            Duration::ZERO => log::info!("{error}; reconnecting"),
             timeout => {
                 log::warn!("{error}; holding requests for up to {timeout:?} while reconnecting")
             }
@@ -96,7 +98,9 @@ impl Connector {
             && let Some(obstacle) = &self.obstacle
         {
             let timeout = self.core.options.reconnect_timeout;
-            log::error!("no connection after {timeout:?}; requests fail until there is one");
+            if !timeout.is_zero() {
+                log::error!("no connection after {timeout:?}; requests fail until there is one");
+            }
             self.outage = Some(Outage::Overdue);
             self.core.set_phase(Phase::Unavailable(self.core.unavailable(obstacle)));
         }

@@ -3,10 +3,11 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use rustix::fs::fstatvfs;
+use rustix::fs::{Advice, fadvise, fstatvfs};
 use rustix::io::Errno;
 use zcstore_os::disk;
 
@@ -36,6 +37,8 @@ pub fn copy_range(original: &File, copy: &File, range: Range<u64>) -> io::Result
             }
             at = end;
         }
+        // This starts the write-back, so that the sync at the end has little left to wait for.
+        let _ = fadvise(copy, offset, NonZeroU64::new(buffer.len() as u64), Advice::DontNeed);
     }
     Ok(())
 }

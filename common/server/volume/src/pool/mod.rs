@@ -62,7 +62,7 @@ pub trait Pool: Any + Send + Sync {
 
     /// Removes a volume or a snapshot, unless it is in use, and returns whether there was one. This
     /// target must not have it open.
-    fn remove(&self, name: &Name) -> Result<bool, Problem>;
+    fn remove(&self, name: &Name, progress: &Progress) -> Result<bool, Problem>;
 
     /// Gives a snapshot's contents back to its volume, on the same terms. That makes it another
     /// volume to every client, and leaves its size as it is.

@@ -13,6 +13,7 @@ use super::fencing;
 use super::records::{self, Stage};
 use super::users::{Among, check_unused};
 use crate::custody::Problem;
+use crate::progress::Progress;
 use crate::words::Words;
 
 const KEY: &str = "zcstore.rollbacks";
@@ -92,7 +93,7 @@ impl Rollbacks {
 
 /// Finishes a rollback that was cut short, and then makes the one that is `wanted`, if any. The handle
 /// must have a login of its own.
-pub fn roll_back(image: &Image, wanted: Option<&str>) -> Result<(), Problem> {
+pub fn roll_back(image: &Image, wanted: Option<(&str, &Progress)>) -> Result<(), Problem> {
     let (header, own) = (image.header()?, image.client().addresses()?);
     fencing::take_free_lock(image).map_err(|error| match error {
         Error::Locked => Problem::new(Cause::Claimed, "another client of Ceph has its lock, as during a rollback; wait for that, or half a minute if it has died"),
@@ -105,14 +106,19 @@ pub fn roll_back(image: &Image, wanted: Option<&str>) -> Result<(), Problem> {
     outcome
 }
 
-fn with_lock(image: &Image, header: &Header, wanted: Option<&str>) -> Result<(), Problem> {
+fn with_lock(
+    image: &Image,
+    header: &Header,
+    wanted: Option<(&str, &Progress)>,
+) -> Result<(), Problem> {
     let mut record = Rollbacks::read(header)?;
     finish(image, header, &mut record)?;
-    let Some(snapshot) = wanted else { return Ok(()) };
+    let Some((snapshot, progress)) = wanted else { return Ok(()) };
 
     record.enter(Phase::Asking, header)?;
     let is_free = check_unused(image, None, Among::Anybody)
-        .and_then(|()| records::read(header)?.check_unclaimed());
+        .and_then(|()| records::read(header)?.check_unclaimed())
+        .and_then(|()| Ok(progress.confirm()?));
     if is_free.is_ok() {
         record.count += 1;
         record.enter(Phase::Decided(snapshot.into(), header.bytes()?), header)?;

@@ -156,6 +156,9 @@ impl Pool for FolderPool {
     }
 
     fn provisioned_bytes(&self) -> Result<u64, Problem> {
+        // Another target may have been killed with a draft.
+        self.is_swept.store(false, Relaxed);
+        self.sweep()?;
         let counts = |name: &String| {
             check_part("volume", name).is_ok() || Name::time_of_draft(name).is_some()
         };
@@ -212,12 +215,13 @@ impl Pool for FolderPool {
         have_same_bytes([&open(snapshot)?, &open(&snapshot.without_snapshot())?], progress)
     }
 
-    fn remove(&self, name: &Name) -> Result<bool, Problem> {
+    fn remove(&self, name: &Name, progress: &Progress) -> Result<bool, Problem> {
         let Some(file) = self.seize(name)? else { return Ok(false) };
         let snapshots = if name.snapshot().is_none() { self.snapshots(name)?.len() } else { 0 };
         if snapshots > 0 {
             return Err(Problem::has_snapshots(snapshots));
         }
+        progress.confirm()?;
         draft::remove(&self.path_of(name), self.places(&file)?)?;
         Ok(true)
     }
@@ -233,6 +237,8 @@ impl Pool for FolderPool {
         copy_all(&source, draft.file(), progress)?;
         // Only root can keep another user's file that user's.
         let _ = std::os::unix::fs::fchown(draft.file(), Some(metadata.uid()), Some(metadata.gid()));
+        draft.file().sync_all()?;
+        progress.confirm()?;
         draft.replace(&path)?;
         places.forget();
         Ok(())

@@ -217,10 +217,10 @@ impl Pool for CephPool {
         have_same_bytes([&past, &Image::open_unwatched(&client)?], progress)
     }
 
-    fn remove(&self, name: &Name) -> Result<bool, Problem> {
+    fn remove(&self, name: &Name, progress: &Progress) -> Result<bool, Problem> {
         let Some(snapshot) = name.snapshot() else {
             let (client, Some(_)) = self.find(name)? else { return Ok(false) };
-            return removal::remove(&client).map(|()| true);
+            return removal::remove(&client, progress).map(|()| true);
         };
         if self.size_of(name)?.is_none() {
             return Ok(false);
@@ -228,17 +228,18 @@ impl Pool for CephPool {
         let (client, _) = self.require(name)?;
         let image = Image::open(&client)?;
         check_unused(&image, Some(snapshot), Among::Targets)?;
+        progress.confirm()?;
         fencing::past_dead_holder(&image, || image.remove_snapshot(snapshot))?;
         Ok(true)
     }
 
-    fn roll_back(&self, snapshot: &Name, _: &Progress) -> Result<(), Problem> {
+    fn roll_back(&self, snapshot: &Name, progress: &Progress) -> Result<(), Problem> {
         let (client, header) = self.require(snapshot)?;
         let found = snapshot_of(&header, snapshot)?.ok_or(Problem::missing(snapshot))?;
         // A refusal should not cost a dead target's client its lock, or hold up a live one.
         let image = Image::open_for_reading(&client)?;
         check_unused(&image, None, Among::Anybody)?;
         records::read(&header)?.check_unclaimed()?;
-        roll_back(&image, Some(&found.name))
+        roll_back(&image, Some((&found.name, progress)))
     }
 }

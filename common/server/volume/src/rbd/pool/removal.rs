@@ -12,6 +12,7 @@ use zcstore_rbd::{Client, Error, Header, Image};
 
 use super::sibling;
 use crate::custody::Problem;
+use crate::progress::Progress;
 use crate::rbd::users::{Among, check_unused};
 use crate::rbd::{fencing, records};
 
@@ -22,10 +23,12 @@ const REMOVED: &str = ".zcstore-removed-";
 const MAKING_SECONDS: u64 = 10;
 
 /// Removes the client's image, unless it is in use.
-pub fn remove(client: &Arc<Client>) -> Result<(), Problem> {
+pub fn remove(client: &Arc<Client>, progress: &Progress) -> Result<(), Problem> {
     let (name, image) = (&client.name().image, Image::open_unwatched(client)?);
     check_removable(&image, Among::Anybody)?;
-    hide(client, &image.id()?, name, name)?;
+    let id = image.id()?;
+    progress.confirm()?;
+    hide(client, &id, name, name)?;
     // It may have been the last clone of one that has been removed.
     if let Err(problem) = sweep(client) {
         log::debug!("{}: {}", client.name(), problem.why);
