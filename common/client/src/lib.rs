@@ -69,8 +69,8 @@ mod writers;
 pub use connection::Connection;
 pub use direct::Direct;
 pub use disk::{
-    Disk, DiskOptions, DiskOutages, DiskQueue, DiskStatus, LentFile, Memo, Segment, SegmentRequest,
-    StateFile,
+    Disk, DiskOptions, DiskOutages, DiskQueue, DiskStatus, HandOver, LentFile, Memo, Segment,
+    SegmentRequest, StateFile,
 };
 pub use disk_file::DiskFile;
 pub use error::{Error, Failure, Peer};

@@ -17,7 +17,8 @@ pub use crate::disk::State;
 use crate::disk::{Command, Outcome, Parting, Purpose, Runner, poll_outcome};
 use crate::request::PoolSize;
 use crate::{
-    Buffer, Connection, Disk, DiskOptions, DiskQueue, DiskStatus, Error, Geometry, Options,
+    Buffer, Connection, Disk, DiskOptions, DiskQueue, DiskStatus, Error, Geometry, HandOver,
+    Options,
 };
 
 /// A connection that starts no thread. Its blocking calls let time pass on `clock`.
@@ -84,6 +85,11 @@ impl SteppedDisk {
     /// As [`Disk::is_flushed`].
     pub fn is_flushed(&self) -> bool {
         self.disk.is_flushed()
+    }
+
+    /// As [`Disk::hand_over`].
+    pub fn hand_over(&self, step: HandOver) {
+        self.disk.hand_over(step);
     }
 
     /// As [`Disk::lend`].

@@ -17,8 +17,8 @@ pub const MAX_SEGMENTS: usize = 256;
 /// Queues of one connection.
 pub const MAX_QUEUES: usize = 256;
 
-/// Regions of one connection.
-pub const MAX_REGIONS: usize = 64;
+/// Regions of one connection: enough for the 509 memory slots of a virtual machine.
+pub const MAX_REGIONS: usize = 576;
 
 /// Bytes in one region.
 pub const MAX_REGION_BYTES: u64 = 256 << 30;

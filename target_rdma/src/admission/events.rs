@@ -26,6 +26,10 @@ impl Applicant {
         matches!(self.client.intent, Intent::Resume(_))
     }
 
+    pub fn stands_by(&self) -> bool {
+        matches!(self.client.intent, Intent::StandBy { .. })
+    }
+
     pub fn takes_over(&self) -> bool {
         self.is_writer() && self.client.intent == Intent::TakeOver
     }

@@ -63,13 +63,16 @@ pub struct Acquisition {
 }
 
 impl Acquisition {
-    /// For a writer that the records allow, or else for an operator.
+    /// For a client that the records allow to write or to amend them, or else for an operator.
     pub fn plan(
         state: LockState,
         writer: Option<&Applicant>,
         claimant: Option<&Claimant>,
     ) -> Result<Self, Fault> {
-        let own = writer.zip(claimant).filter(|(writer, claimant)| writer.client.id == claimant.id);
+        // While a claim is on offer, the lock's holder may be handing it to another client.
+        let own = writer.zip(claimant).filter(|(writer, claimant)| {
+            writer.client.id == claimant.id && claimant.offer().is_none()
+        });
         let may_break = writer.is_some_and(Applicant::takes_over)
             || own
                 .is_some_and(|(writer, own)| writer.is_resuming() || writer.host.boot == own.boot);

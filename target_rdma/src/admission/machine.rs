@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use jiff::Timestamp;
 use zcstore_admin::Claim;
 use zcstore_os::host;
-use zcstore_protocol::control::{Cause, ClaimSummary, Fault, VolumeId, WritersSummary};
+use zcstore_protocol::control::{Cause, ClaimSummary, Fault, Features, VolumeId, WritersSummary};
 use zcstore_volume::{
     ClaimRecord, Holder, Inspection, LockState, Problem, Records, StepOutcome, StorageStep,
     StoredClaim, Tenure,
@@ -74,7 +74,8 @@ impl<K: Copy + Ord> Admissions<K> {
         match event {
             Event::Apply(key, applicant) => {
                 // A reader of a file needs nothing of a disk that may be stuck.
-                let needs_storage = applicant.is_writer() || self.lock.is_some();
+                let needs_storage =
+                    applicant.is_writer() || applicant.stands_by() || self.lock.is_some();
                 self.applicants.insert(key, applicant);
                 match needs_storage {
                     true => self.tasks.push_back(Task::Apply(key)),
@@ -273,7 +274,9 @@ impl<K: Copy + Ord> Admissions<K> {
     fn on_inspected(&mut self, task: Task<K>, inspection: Inspection) {
         let lock = self.learn(inspection);
         let writer = match task {
-            Task::Apply(key) => self.applicants.get(&key).filter(|applicant| applicant.is_writer()),
+            Task::Apply(key) => self.applicants.get(&key).filter(|applicant| {
+                applicant.is_writer() || self.standing.amended_by(applicant).is_some()
+            }),
             _ => None,
         };
         if self.owns_claim() || (writer.is_none() && matches!(task, Task::Apply(_))) {
@@ -295,7 +298,10 @@ impl<K: Copy + Ord> Admissions<K> {
                 match standing.check(applicant) {
                     Err(fault) => return self.refuse(task, fault),
                     Ok(()) if applicant.is_writer() => standing.record_for(applicant),
-                    Ok(()) => return self.accept(key, false),
+                    Ok(()) => match standing.amended_by(applicant) {
+                        Some(amended) => amended,
+                        None => return self.accept(key, false),
+                    },
                 }
             }
             Task::Release(key) => {
@@ -333,7 +339,12 @@ impl<K: Copy + Ord> Admissions<K> {
             == record.claimant().map(|claimant| claimant.id);
         self.standing.records.claim = StoredClaim::Some(record);
         match task {
-            Task::Apply(key) => self.accept(key, !had_claim),
+            // A guest's export goes on asking, and releases whatever it may have been given.
+            Task::Apply(key) => {
+                let is_for_guest =
+                    |applicant: &Applicant| applicant.client.intent.needs() == Features::HAND_OVER;
+                self.accept(key, !had_claim && !self.applicants.get(&key).is_some_and(is_for_guest))
+            }
             Task::Release(key) => self.actions.push(Action::Released(key, Ok(()))),
             Task::Command(_) => self.actions.push(Action::CommandEnded(Ok(former))),
         }
@@ -342,7 +353,11 @@ impl<K: Copy + Ord> Admissions<K> {
     fn on_not_stored(&mut self, task: Task<K>, record: &ClaimRecord, problem: &Problem) {
         let Task::Apply(key) = task else { return self.refuse(task, unavailable(problem)) };
         // Its right is on record already. Only another target would need to know its epoch.
-        if self.lock.is_none() && self.standing.admission().generation == record.generation {
+        let stands_by = self.applicants.get(&key).is_some_and(Applicant::stands_by);
+        if self.lock.is_none()
+            && self.standing.admission().generation == record.generation
+            && !stands_by
+        {
             self.unrecorded_writers += 1;
             self.accept(key, false);
         } else if self.applicants.remove(&key).is_some() {

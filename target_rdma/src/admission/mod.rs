@@ -10,6 +10,9 @@
 //! 3. A new writer waits until no writer that is being fenced has anything in flight (`members.rs`).
 //! 4. Where several targets can serve the volume, every earlier holder of its lock is shut out for
 //!    good before the record is read (`lock.rs`).
+//!
+//! A guest that moves takes its claim along. Its export stores an offer, and the one client that
+//! presents the offer's ticket gets the claim, in a new generation (`rules.rs`).
 
 mod events;
 mod lock;

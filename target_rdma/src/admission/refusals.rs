@@ -102,6 +102,33 @@ pub fn claimed_by_absent(Claimant { tenant, host, .. }: &Claimant, since: u64) -
     refusal(Cause::Claimed, reason)
 }
 
+pub fn not_for_guest(writer: &Applicant) -> Fault {
+    let reason =
+        format_args!("has another writer, which has to stop first: {}", writer.description);
+    refusal(Cause::Claimed, reason)
+}
+
+pub fn on_offer(Claimant { tenant, host, .. }: &Claimant) -> Fault {
+    let reason = format_args!(
+        "keeps the volume for a paused or migrating guest of tenant '{tenant}' on host '{}'; end that \
+         guest's QEMU, or if it no longer has the disk or its host is lost, run {RELEASE}",
+        Text::of(host)
+    );
+    refusal(Cause::Claimed, reason)
+}
+
+pub fn no_offer(holder: Option<&Claimant>) -> Fault {
+    let holder =
+        holder.map_or("nobody has the claim".into(), |Claimant { tenant, host, .. }| {
+            format!("tenant '{tenant}' on host '{}' has the claim", Text::of(host))
+        });
+    let reason = format_args!(
+        "has no offer for this guest, whose cache may be older than the volume ({holder}); if its \
+         last export does not come back with one, and it runs nowhere else, reset the guest"
+    );
+    refusal(Cause::Claimed, reason)
+}
+
 pub fn in_use(writer: &Applicant) -> Fault {
     let reason = format_args!(
         "has a connected writer: {}; stop that, or end its connection with `evict`",

@@ -3,9 +3,9 @@
 use jiff::Timestamp;
 use zcstore_admin::Claim;
 use zcstore_protocol::control::{
-    Admission, ClaimSummary, Client, Epoch, Fault, Generation, Intent, VolumeId,
+    Admission, ClaimSummary, Client, Epoch, Fault, Generation, Intent, Ticket, VolumeId,
 };
-use zcstore_volume::{ClaimRecord, Claimant, Holder, Records, StoredClaim, Tenure};
+use zcstore_volume::{ClaimRecord, Claimant, HandOver, Holder, Records, StoredClaim, Tenure};
 
 use super::events::Applicant;
 use super::members::Members;
@@ -70,17 +70,88 @@ impl<K: Copy + Ord> Standing<K> {
             _ if !applicant.is_writer() => Ok(()),
             Intent::Resume(admission) => self.check_resume(applicant, admission, rival),
             Intent::TakeOver => Ok(()),
-            Intent::New => match (rival, self.lasting_claimant()) {
-                (Some(rival), _) => Err(refusals::claimed(rival)),
-                (None, Some(absent)) if absent.id != applicant.client.id => Err(
-                    refusals::claimed_by_absent(absent, absent.away_since(self.maybe_used_at())),
-                ),
-                _ if self.records.claim == StoredClaim::Unreadable => {
-                    Err(refusals::cannot_tell_holder())
-                }
-                _ => Ok(()),
-            },
+            Intent::Accept { ticket: Some(ticket), .. } if self.honours(ticket, applicant) => {
+                Ok(())
+            }
+            Intent::Accept { is_booting: false, .. } => {
+                Err(refusals::no_offer(self.lasting_claimant()))
+            }
+            _ => self.check_free(applicant, rival),
         }
+    }
+
+    fn check_free(&self, applicant: &Applicant, rival: Option<&Applicant>) -> Result<(), Fault> {
+        let is_for_guest = matches!(applicant.client.intent, Intent::Accept { .. });
+        match (rival, self.lasting_claimant()) {
+            (Some(rival), _) if is_for_guest => Err(refusals::not_for_guest(rival)),
+            (Some(rival), _) => Err(refusals::claimed(rival)),
+            // An offer is for a guest, and not for the next one that its export serves.
+            (None, Some(absent))
+                if absent.offer().is_some()
+                    && (is_for_guest || absent.id != applicant.client.id) =>
+            {
+                Err(refusals::on_offer(absent))
+            }
+            (None, Some(absent)) if absent.id != applicant.client.id => {
+                Err(refusals::claimed_by_absent(absent, absent.away_since(self.maybe_used_at())))
+            }
+            _ if self.records.claim == StoredClaim::Unreadable => {
+                Err(refusals::cannot_tell_holder())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn honours(&self, ticket: Ticket, applicant: &Applicant) -> bool {
+        self.claimant().is_some_and(|claimant| {
+            // After a reboot, a client no longer knows that it was admitted and has written.
+            let is_repeat = (claimant.id, claimant.boot)
+                == (applicant.client.id, applicant.host.boot)
+                && claimant.hand_over == Some(HandOver::Accepted(ticket));
+            is_repeat || claimant.offer() == Some(ticket)
+        })
+    }
+
+    /// What a client that stands by makes of the claim, unless that stays as it is.
+    pub fn amended_by(&self, applicant: &Applicant) -> Option<ClaimRecord> {
+        let Client { id, epoch, intent: Intent::StandBy { offer, is_vacant, adopts } } =
+            applicant.client
+        else {
+            return None;
+        };
+        let (record, own) = self.record().zip(self.claimant())?;
+        if adopts.is_some() && adopts == own.offer() && (own.id != id || own.tenure != Tenure::Away)
+        {
+            let adopter = Claimant {
+                tenure: Tenure::Away,
+                hand_over: own.hand_over,
+                ..claimant_of(applicant)
+            };
+            return Some(ClaimRecord {
+                holder: Holder::Client(adopter),
+                former: (own.id, own.epoch),
+                ..record.clone()
+            });
+        } else if own.id != id {
+            return None;
+        }
+        let mut amended = own.clone();
+        if let Some((ticket, admission)) = offer
+            && (admission.volume, admission.generation)
+                == (self.volume, self.admission().generation)
+            && admission.epoch <= own.epoch
+            && own.offer().is_none()
+        {
+            (amended.hand_over, amended.tenure) = (Some(HandOver::Offered(ticket)), Tenure::Away);
+        }
+        if is_vacant {
+            (amended.hand_over, amended.tenure) =
+                (amended.offer().map(HandOver::Offered), Tenure::Transient);
+        }
+        let since = applicant.since.as_second() as u64;
+        let holder =
+            (amended != *own).then_some(Holder::Client(Claimant { epoch, since, ..amended }))?;
+        Some(ClaimRecord { holder, ..record.clone() })
     }
 
     /// Checks an attempt against what else is known of its client.
@@ -130,18 +201,10 @@ impl<K: Copy + Ord> Standing<K> {
 
     /// The record that admits a writer which has been checked.
     pub fn record_for(&self, applicant: &Applicant) -> ClaimRecord {
-        let Applicant { client, right, tenant, host, since, .. } = applicant;
+        let Applicant { right, since, .. } = applicant;
         let (shared, is_alone) = (self.shared_count(), self.members.writers().next().is_none());
         let holder = match right {
-            Claim::Exclusive => Holder::Client(Claimant {
-                id: client.id,
-                epoch: client.epoch,
-                boot: host.boot,
-                tenure: if host.keeps_id { Tenure::Connected } else { Tenure::Transient },
-                since: since.as_second() as u64,
-                tenant: tenant.clone(),
-                host: host.name.as_str().into(),
-            }),
+            Claim::Exclusive => Holder::Client(claimant_of(applicant)),
             // While one is connected, readers know of a writer, and another need not be recorded.
             _ => Holder::Shared(shared.map_or(0, |count| count.wrapping_add(is_alone.into()))),
         };
@@ -190,5 +253,21 @@ impl<K: Copy + Ord> Standing<K> {
     pub fn claim_summary(&self, is_used_elsewhere: bool) -> Option<ClaimSummary> {
         let is_connected = is_used_elsewhere || self.members.writers().next().is_some();
         self.records.claim_summary(is_connected, self.maybe_used_at())
+    }
+}
+
+fn claimant_of(Applicant { client, tenant, host, since, .. }: &Applicant) -> Claimant {
+    Claimant {
+        id: client.id,
+        epoch: client.epoch,
+        boot: host.boot,
+        tenure: if host.keeps_id { Tenure::Connected } else { Tenure::Transient },
+        since: since.as_second() as u64,
+        tenant: tenant.clone(),
+        host: host.name.as_str().into(),
+        hand_over: match client.intent {
+            Intent::Accept { ticket, is_booting: false } => ticket.map(HandOver::Accepted),
+            _ => None,
+        },
     }
 }

@@ -37,6 +37,8 @@ pub struct Connection {
     /// The name in its `Open`, which its commands are about.
     pub asked_for: Text,
     pub claim: Claim,
+    /// It writes, or stands by and is told that it could.
+    pub could_write: bool,
     /// With no regions.
     pub bounds: Bounds,
     /// An observer is not counted, and opens no queue.

@@ -8,13 +8,13 @@ use zcstore_admin::Claim;
 use zcstore_control::{Footprint, JobGroup};
 use zcstore_metrics::{Meter, OpenConnection};
 use zcstore_os::host;
-use zcstore_protocol::Bounds;
 use zcstore_protocol::control::link::{Answer, Call};
 use zcstore_protocol::control::{
     Access, Admission, Blob, Cause, Fault, Features, Intent, Name, Role, Text, Transport,
     shown_name,
 };
 use zcstore_protocol::limits::MAX_CONNECTIONS;
+use zcstore_protocol::{Bounds, Geometry};
 
 use super::Target;
 use super::connection::{Connection, ConnectionKey, Event, Initiator, Outcome, State};
@@ -72,7 +72,7 @@ impl Target {
             io_timeout,
             access,
             features,
-            client,
+            mut client,
             process,
             host,
             allows_scratch,
@@ -108,6 +108,7 @@ impl Target {
         }
 
         let mut geometry = grant.geometry();
+        let stands_by = matches!(client.intent, Intent::StandBy { .. });
         let claim = match access {
             Access::ReadWrite if !geometry.read_only => Claim::Shared,
             Access::Exclusive(_) if !geometry.read_only => Claim::Exclusive,
@@ -117,6 +118,14 @@ impl Target {
         if !geometry.read_only && grant.served.volume.is_scratch() && !allows_scratch {
             self.links[&key.0].features.require(Features::SCRATCH, Role::Relay)?;
             return Err(Fault::new(Role::Target, Cause::Denied, ONLY_SCRATCH));
+        }
+
+        let could_write =
+            !std::mem::replace(&mut geometry.read_only, stands_by || claim == Claim::ReadOnly);
+        let claim = if stands_by { Claim::ReadOnly } else { claim };
+        if let Intent::StandBy { adopts, .. } = &mut client.intent {
+            // A reader must not be able to keep writers out.
+            adopts.take_if(|_| !could_write);
         }
 
         let (tenant_name, since) = (shown_name(tenant.as_str()).to_owned(), self.date());
@@ -164,6 +173,7 @@ impl Target {
             grant,
             asked_for,
             claim,
+            could_write,
             transport,
             unheld: BTreeSet::new(),
             was_admitted: false,
@@ -224,7 +234,7 @@ impl Target {
             }
         }
         let opened = Answer::Opened {
-            geometry: bounds.present_geometry(),
+            geometry: Geometry { read_only: !connection.could_write, ..bounds.present_geometry() },
             invitation,
             lineage: grant.served.volume.identity().lineage,
             volume: Text::of(&grant.name),

@@ -15,6 +15,7 @@ mod disks;
 mod fabric;
 mod faults;
 mod gateway;
+mod hand_over;
 mod idle_buffer;
 mod queue;
 mod resources;

@@ -7,6 +7,7 @@ use zcstore_protocol::control::channel::{Answer, Call};
 use zcstore_protocol::{Depth, QueueId, Request};
 use zcstore_transport::{Plan, Requester};
 
+use super::applicant::HandOver;
 use super::lent_file::Borrowed;
 use crate::request::{PoolId, PoolSize};
 use crate::{Buffer, Error};
@@ -43,6 +44,7 @@ pub enum Command {
     },
     /// Waits for the peers' verdict on a file that has been added to the disk's.
     AwaitFile(Arc<Borrowed>, Reply<()>),
+    HandOver(HandOver, Reply<()>),
     Close {
         parting: Parting,
         reply: Reply<()>,
@@ -78,6 +80,7 @@ impl Command {
             Self::AwaitConnection(reply)
             | Self::Reclaim { reply, .. }
             | Self::AwaitFile(_, reply)
+            | Self::HandOver(_, reply)
             | Self::Close { reply, .. } => reply.send(Err(error)),
         }
     }

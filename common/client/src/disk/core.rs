@@ -6,13 +6,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use zcstore_os::{Clock, Waker};
+use zcstore_protocol::Capacity;
 use zcstore_protocol::control::{Cause, Fault, Role};
 use zcstore_protocol::limits::MAX_REGIONS;
 
 use super::lent_file::{Borrowed, LentFile};
 use super::options::DiskOptions;
 use super::outages::{DiskOutages, OutageLog};
-use super::session::Session;
+use super::session::{Negotiated, Session};
 use super::state::State;
 use crate::request::{PoolId, PoolSize};
 use crate::sync::lock;
@@ -37,6 +38,8 @@ pub enum Phase {
     Connecting(Option<Error>),
     /// Requests go to this connection, or are held if it has just ended.
     Connected(Arc<Session>),
+    /// Requests are held, and the connection is only for news of the volume.
+    StandingBy(Negotiated, Capacity),
     /// Requests fail, and the connector goes on trying.
     Unavailable(Error),
     /// Requests fail for good.
@@ -111,8 +114,14 @@ impl Core {
         self.update_geometry(&mut table);
         let before = std::mem::replace(&mut table.phase, phase);
         match (&before, &table.phase) {
-            (_, Phase::Connected(_)) => table.outages.note_connection(self.clock.now()),
-            (Phase::Connected(_), _) => table.outages.note_loss(self.clock.now()),
+            (_, Phase::Connected(_) | Phase::StandingBy(..)) => {
+                table.outages.note_connection(self.clock.now())
+            }
+            // It changes its connection for a hand-over.
+            (_, Phase::Connecting(None)) => {}
+            (Phase::Connected(_) | Phase::StandingBy(..), _) => {
+                table.outages.note_loss(self.clock.now())
+            }
             _ => {}
         }
         self.update_geometry(&mut table);
@@ -132,6 +141,8 @@ impl Core {
             let geometry = session.geometry();
             self.state.note_capacity(geometry.capacity);
             table.geometry = Some(geometry);
+        } else if let Phase::StandingBy(negotiated, capacity) = &table.phase {
+            table.geometry = Some(negotiated.geometry_at(capacity));
         }
     }
 

@@ -2,7 +2,7 @@
 //! Nothing here does I/O or reads a clock.
 
 use zcstore_protocol::control::{
-    Admission, BootId, Cause, Client, ClientId, Epoch, Fault, Intent, Role,
+    Admission, BootId, Cause, Client, ClientId, Epoch, Fault, Intent, Role, Ticket,
 };
 
 use crate::disk::session::Negotiated;
@@ -28,6 +28,17 @@ pub struct Identity {
     pub may_hold_claim: bool,
     /// Its id is from an earlier boot, and has not been admitted in this one.
     pub has_rebooted: bool,
+    /// It has stopped writing, or never started. If it still knows a volume, its offer is unconfirmed.
+    pub standby: Option<Standby>,
+}
+
+/// What a client that does not write has to do with the claim.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Standby {
+    /// That of its own offer.
+    pub ticket: Option<Ticket>,
+    /// It has no guest for which the claim has to be kept.
+    pub is_vacant: bool,
 }
 
 /// The volume as the latest admission described it.
@@ -60,6 +71,7 @@ impl Identity {
             fault: None,
             may_hold_claim,
             has_rebooted,
+            standby: None,
         }
     }
 
@@ -87,6 +99,10 @@ impl Identity {
     }
 
     pub fn intent(&self, take_over: bool) -> Intent {
+        if let Some(Standby { ticket, is_vacant }) = self.standby {
+            let offer = ticket.zip(self.volume.and_then(|volume| volume.admission));
+            return Intent::StandBy { offer, is_vacant, adopts: None };
+        }
         match self.volume {
             Some(KnownVolume { admission: Some(admission), .. }) => Intent::Resume(admission),
             None if take_over => Intent::TakeOver,
@@ -133,7 +149,7 @@ impl Identity {
                 let was_read_only = self.volume.map_or(is_denied_writing, |was| was.was_read_only);
                 self.volume =
                     Some(KnownVolume { cache, admission: Some(admission), was_read_only });
-                self.has_rebooted = false;
+                (self.has_rebooted, self.standby) = (false, None);
                 Ok(())
             }
         }

@@ -34,6 +34,7 @@ use zcstore_protocol::control::channel::{Answer, Call};
 use zcstore_protocol::control::{Allocation, ClientId, Host, Run, Transport};
 
 use self::applicant::Applicant;
+pub use self::applicant::HandOver;
 pub(crate) use self::command::{Command, Outcome, Parting};
 use self::core::{Core, Phase};
 pub use self::lent_file::{LentFile, Segment};
@@ -86,6 +87,9 @@ pub enum DiskStatus {
     Connected,
     /// They are held until there is a connection.
     Connecting,
+    /// They are held, since the disk has been told to do without the claim.
+    #[doc(hidden)]
+    StandingBy,
     /// The reconnect timeout has passed. They fail until there is a connection.
     Unavailable(Error),
     /// The disk has given its volume up, or has been closed. They fail for good.
@@ -172,6 +176,7 @@ impl Disk {
         match self.runner.core.phase() {
             Phase::Connecting(_) => DiskStatus::Connecting,
             Phase::Connected(_) => DiskStatus::Connected,
+            Phase::StandingBy(..) => DiskStatus::StandingBy,
             Phase::Unavailable(error) => DiskStatus::Unavailable(error),
             Phase::Ended(error) => DiskStatus::Ended(error),
         }
@@ -212,7 +217,7 @@ impl Disk {
     }
 
     /// Returns `count` zeroed buffers of `size` bytes, which any of this disk's queues can use for
-    /// as long as it lasts. It waits for a connection as a request would. A disk can have 63 such
+    /// as long as it lasts. It waits for a connection as a request would. A disk can have 575 such
     /// sets.
     ///
     /// After a reconnect a buffer is copied to new memory when it is next submitted, so its address
@@ -234,7 +239,7 @@ impl Disk {
 
     /// Lends the `bytes` at `offset` of a memfd, or of a file on tmpfs or hugetlbfs, so that
     /// [requests](DiskQueue::submit_segments) can use them in place. The file need not be sealed.
-    /// Only RDMA allocates and pins it. It counts as one of the disk's 63 sets of buffers.
+    /// Only RDMA allocates and pins it. It counts as one of the disk's 575 sets of buffers.
     ///
     /// It returns once the relay and the target have taken the memory, or at once if there is no
     /// connection.
@@ -246,8 +251,12 @@ impl Disk {
     /// Whether it has a connection that pins [lent files](Self::lend_file). A page that is then punched
     /// out of one is no longer the page that requests use.
     pub fn pins_lent_files(&self) -> bool {
-        let Phase::Connected(session) = self.runner.core.phase() else { return false };
-        !matches!(session.negotiated.transport, Transport::Shm | Transport::Tcp)
+        let negotiated = match self.runner.core.phase() {
+            Phase::Connected(session) => session.negotiated,
+            Phase::StandingBy(negotiated, _) => negotiated,
+            _ => return false,
+        };
+        !matches!(negotiated.transport, Transport::Shm | Transport::Tcp)
     }
 
     /// Ends the present connection, and makes a new one. Requests that have been
@@ -258,6 +267,23 @@ impl Disk {
             session.health.give_up("ended the connection to get its memory back");
             self.runner.core.queue_waker.wake();
         }
+    }
+
+    /// Starts a step of a hand-over, whose progress shows in the [status](Self::status). No request
+    /// may be in flight. For zcstore's own exports; not a stable interface.
+    #[doc(hidden)]
+    pub fn hand_over(&self, step: HandOver) {
+        // The status also says if the disk has ended.
+        let _ = self.runner.ask(|reply| Command::HandOver(step, reply));
+    }
+
+    /// Whether it has a connection, or is changing that for a hand-over and has met no obstacle.
+    #[doc(hidden)]
+    pub fn is_unhindered(&self) -> bool {
+        matches!(
+            self.runner.core.phase(),
+            Phase::Connected(_) | Phase::StandingBy(..) | Phase::Connecting(None)
+        )
     }
 
     /// Moves a buffer to the present connection's memory now, rather than when it is next

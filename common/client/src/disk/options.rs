@@ -26,6 +26,9 @@ pub struct DiskOptions {
     /// Fail rather than start afresh if that would leave a lasting claim behind on a durable volume,
     /// because the options no longer lead to that volume.
     pub guard_claim: bool,
+    /// Have the claim only when [told to](crate::Disk::hand_over). Not a stable interface.
+    #[doc(hidden)]
+    pub stands_by: bool,
     pub(crate) purpose: Purpose,
 }
 
@@ -47,6 +50,7 @@ impl Default for DiskOptions {
             take_over: false,
             start_afresh: false,
             guard_claim: false,
+            stands_by: false,
             purpose: Purpose::Disk,
         }
     }

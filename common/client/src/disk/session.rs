@@ -41,11 +41,17 @@ pub struct Session {
     pub queue_commands: mpsc::Sender<QueueCommand>,
 }
 
+impl Negotiated {
+    pub fn geometry_at(&self, capacity: &Capacity) -> Geometry {
+        let Self { geometry, lineage, is_scratch, .. } = *self;
+        let capacity = capacity.get() & !u64::from(geometry.io_alignment - 1);
+        Geometry::new(protocol::Geometry { capacity, ..geometry }, lineage.is_durable, is_scratch)
+    }
+}
+
 impl Session {
     pub fn geometry(&self) -> Geometry {
-        let Negotiated { geometry, lineage, is_scratch, .. } = self.negotiated;
-        let capacity = self.capacity.get() & !u64::from(geometry.io_alignment - 1);
-        Geometry::new(protocol::Geometry { capacity, ..geometry }, lineage.is_durable, is_scratch)
+        self.negotiated.geometry_at(&self.capacity)
     }
 
     pub fn send<T>(&self, command: impl FnOnce(Reply<T>) -> QueueCommand) -> Outcome<T> {

@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::features::Features;
 use super::values::{Text, VolumeId};
 
 /// Names a client across its connections. It is random, and no message reveals it to another.
@@ -54,7 +55,37 @@ pub enum Intent {
     Resume(Admission),
     /// Its present writers are to be fenced.
     TakeOver,
+    /// It wants no claim for now, and is admitted as a reader. If it has the claim, that changes first.
+    StandBy {
+        /// The claim of this admission is to go to whoever presents this ticket.
+        offer: Option<(Ticket, Admission)>,
+        /// Its guest is gone, so its claim or offer is to keep nobody out.
+        is_vacant: bool,
+        /// A guest with this ticket has arrived. An offer for it is to be this client's from now on.
+        adopts: Option<Ticket>,
+    },
+    /// It asks for the claim on behalf of a guest.
+    Accept {
+        /// It may have a claim that is on offer for this.
+        ticket: Option<Ticket>,
+        /// The guest has no cache of the volume, and so may also have a claim that is free.
+        is_booting: bool,
+    },
 }
+
+impl Intent {
+    /// What relay and target need to understand it.
+    pub fn needs(self) -> Features {
+        match self {
+            Self::StandBy { .. } | Self::Accept { .. } => Features::HAND_OVER,
+            _ => Features::default(),
+        }
+    }
+}
+
+/// Stands for the state of a guest that has stopped. Only a guest in that state can present it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ticket(pub u64);
 
 /// What a target tells a client that it has admitted, for the client to resume with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -27,8 +27,10 @@ impl Features {
     pub const LISTING: Self = Self(1 << 10);
     /// A client can give commands for pools.
     pub const POOLS: Self = Self(1 << 11);
+    /// A claim can be offered and accepted.
+    pub const HAND_OVER: Self = Self(1 << 12);
     /// The ones that this build has.
-    pub const OURS: Self = Self((1 << 12) - 1);
+    pub const OURS: Self = Self((1 << 13) - 1);
 
     /// Refuses `peer`, whose features these are, unless it has all that are `needed`. No program has
     /// another way to deal with an older one.

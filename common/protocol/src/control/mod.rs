@@ -23,7 +23,9 @@ use serde::de::DeserializeOwned;
 
 pub use allocation::{Allocation, Run};
 pub use channel::TargetSummary;
-pub use client::{Admission, BootId, Client, ClientId, Epoch, Generation, Host, Intent, Process};
+pub use client::{
+    Admission, BootId, Client, ClientId, Epoch, Generation, Host, Intent, Process, Ticket,
+};
 pub use fault::{Cause, Fault, Role};
 pub use features::{Features, Secrecy};
 pub use framing::{Deframer, frame};

@@ -166,7 +166,7 @@ fn the_wire_format_is_the_documented_one() {
     assert_eq!(
         encode(&open).unwrap(),
         [
-            &[0, 255, 31, 2, b'd', b'b', 5, 0, 1, 1][..],
+            &[0, 255, 63, 2, b'd', b'b', 5, 0, 1, 1][..],
             &[9; 16],
             &[3, 0, 1, 1, b'h'],
             &[8; 16],

@@ -69,6 +69,7 @@ impl Opening {
             if let Some(path) = self.search.choose(&mut cx.shared.uplinks, cx.shared.now)?
                 && !cx.shared.clients.has_predecessor(cx.core.id)
             {
+                path.features.require(self.search.request.client.intent.needs(), Role::Target)?;
                 cx.core.charges.push(cx.charge(Footprint::attachment(path.fabric.transport()))?);
                 self.search.open(&path, &mut cx.shared.uplinks);
                 self.step = Step::Asking(path);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use zcstore_protocol::control::{BootId, ClientId, Epoch, Generation, VolumeId};
+use zcstore_protocol::control::{BootId, ClientId, Epoch, Generation, Ticket, VolumeId};
 
 use crate::words::Words;
 
@@ -54,6 +54,17 @@ pub struct Claimant {
     pub tenant: String,
     /// The same.
     pub host: String,
+    /// Its part in a hand-over.
+    pub hand_over: Option<HandOver>,
+}
+
+/// How far a claim has come on its way from one client to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HandOver {
+    /// The client writes no more, and whoever presents the ticket may have the claim.
+    Offered(Ticket),
+    /// The client has presented the ticket, and may do so again if it has not had the answer.
+    Accepted(Ticket),
 }
 
 /// Whether a claim keeps others out while its client has no connection.
@@ -84,6 +95,11 @@ pub enum StoredClaim {
 }
 
 impl Claimant {
+    /// The ticket for which the claim is on offer, if it is.
+    pub fn offer(&self) -> Option<Ticket> {
+        if let Some(HandOver::Offered(ticket)) = self.hand_over { Some(ticket) } else { None }
+    }
+
     /// When it was last connected, given the latest time at which it could have been unnoticed.
     pub fn away_since(&self, maybe_used_at: u64) -> u64 {
         if self.tenure == Tenure::Connected { self.since.max(maybe_used_at) } else { self.since }
@@ -141,6 +157,12 @@ fn parse_version_2(words: &mut Words<'_>) -> Option<ClaimRecord> {
                 since: words.number()?,
                 tenant: words.next()?.strip_prefix("tenant=")?.into(),
                 host: words.next()?.strip_prefix("host=")?.into(),
+                hand_over: match words.next() {
+                    None => None,
+                    Some("offered") => Some(HandOver::Offered(Ticket(words.number()?))),
+                    Some("accepted") => Some(HandOver::Accepted(Ticket(words.number()?))),
+                    Some(_) => return None,
+                },
             }),
             _ => return None,
         },
@@ -176,15 +198,29 @@ impl fmt::Display for ClaimRecord {
         match holder {
             Holder::Nobody => writeln!(f, "nobody"),
             Holder::Shared(count) => writeln!(f, "shared {count}"),
-            Holder::Client(Claimant { id, epoch, boot, tenure, since, tenant, host }) => {
+            Holder::Client(Claimant {
+                id,
+                epoch,
+                boot,
+                tenure,
+                since,
+                tenant,
+                host,
+                hand_over,
+            }) => {
                 let (id, boot, tenure) =
                     (hex::encode(id.0), hex::encode(boot.0), TENURES[*tenure as usize].1);
                 let (tenant, host) = (as_word(tenant), as_word(host));
-                writeln!(
+                write!(
                     f,
                     "client {id} {} {boot} {tenure} {since} tenant={tenant} host={host}",
                     epoch.0
-                )
+                )?;
+                match hand_over {
+                    None => writeln!(f),
+                    Some(HandOver::Offered(ticket)) => writeln!(f, " offered {}", ticket.0),
+                    Some(HandOver::Accepted(ticket)) => writeln!(f, " accepted {}", ticket.0),
+                }
             }
         }
     }
@@ -229,14 +265,16 @@ mod tests {
             since: 99,
             tenant: "db".into(),
             host: "h1".into(),
+            hand_over: None,
         };
+        let with = |hand_over| Holder::Client(Claimant { hand_over, ..claimant.clone() });
+        let end = format!("client {client} 17 {boot} away 99 tenant=db host=h1");
         for (holder, end) in [
             (Holder::Nobody, "nobody".into()),
             (Holder::Shared(5), "shared 5".into()),
-            (
-                Holder::Client(claimant),
-                format!("client {client} 17 {boot} away 99 tenant=db host=h1"),
-            ),
+            (with(None), end.clone()),
+            (with(Some(HandOver::Offered(Ticket(7)))), format!("{end} offered 7")),
+            (with(Some(HandOver::Accepted(Ticket(7)))), format!("{end} accepted 7")),
         ] {
             let line = format!("zcstore-claim-2 {volume} 23 23 {nobody} 0 {end}\n");
             assert_eq!(record(holder.clone()).to_string(), line);
@@ -273,6 +311,7 @@ mod tests {
             since: most,
             tenant: name.clone(),
             host: name,
+            hand_over: Some(HandOver::Accepted(Ticket(most))),
             ..Claimant::default()
         };
         let line = ClaimRecord {

@@ -16,7 +16,7 @@ mod rbd;
 mod seam;
 mod words;
 
-pub use claim::{ClaimRecord, Claimant, Holder, StoredClaim, Tenure};
+pub use claim::{ClaimRecord, Claimant, HandOver, Holder, StoredClaim, Tenure};
 pub use custody::{
     Inspection, LockOwner, LockState, MultiTarget, Problem, Records, StepDone, StepOutcome,
     StorageEvent, StorageStep,

@@ -3,19 +3,24 @@
 //! Only its own id can come back for a lasting claim. So the id is durable before it is sent, and it
 //! is given up only once the target has refused the id itself.
 
+mod hand_over;
+
 use std::fmt::Display;
 
 use zcstore_protocol::control::channel::Call;
 use zcstore_protocol::control::{
-    Cause, ClientId, Fault, Features, Host, Intent, Role, Text, shown_name,
+    Cause, ClientId, Fault, Features, Host, Intent, Role, Text, Ticket, shown_name,
 };
 
-use super::identity::Identity;
+pub use self::hand_over::HandOver;
+use super::identity::{Identity, Standby};
 use super::options::{DiskOptions, Purpose};
 use super::retry;
 use super::session::Negotiated;
 use super::state::State;
 use crate::{Access, Error};
+
+const VACANT: Standby = Standby { ticket: None, is_vacant: true };
 
 pub struct Applicant {
     state: State,
@@ -34,6 +39,11 @@ pub struct Applicant {
     has_new_claim: bool,
     /// Whether a power cut would leave all that the next attempt relies on.
     is_synced: bool,
+    /// The target has recorded the identity's `standby`.
+    has_stood_by: bool,
+    is_adopting: bool,
+    /// A guest wants the claim, and has this ticket.
+    wanted: Option<Option<Ticket>>,
 }
 
 impl Applicant {
@@ -44,6 +54,16 @@ impl Applicant {
         new_id: ClientId,
         host: Host,
     ) -> Result<Self, Error> {
+        if options.stands_by
+            && options.connection.access == Access::Exclusive
+            && !state.is_persistent()
+        {
+            let reason = format!(
+                "{} is in memory, where no claim can last; choose a path on a disk",
+                state.name()
+            );
+            return Err(Error::State { reason, cause: Cause::System });
+        }
         let saved = state.identity().ok().flatten();
         let access = options.connection.access;
         let mut identity = saved.unwrap_or_else(|| Identity::new(new_id, access, host.boot));
@@ -60,6 +80,9 @@ impl Applicant {
             has_new_claim: false,
             // A predecessor may have been killed between saving and syncing.
             is_synced: false,
+            has_stood_by: false,
+            is_adopting: false,
+            wanted: None,
             state,
         };
         match identity.fault {
@@ -69,6 +92,11 @@ impl Applicant {
             Some(cause) => {
                 applicant.abandon(format_args!("it had given its volume up ({cause:?})"), cause)?
             }
+            None if identity.standby.is_some() && !options.stands_by => applicant
+                .abandon("it served a guest that may migrate, with --migratable", Cause::Invalid)?,
+            None if identity.standby.is_some()
+                && identity.access == access
+                && applicant.state.volume_name() == applicant.volume_name() => {}
             None if identity.volume.is_none() => applicant.start_afresh(),
             None if identity.access != access => applicant.abandon(
                 format_args!(
@@ -99,7 +127,8 @@ impl Applicant {
     }
 
     pub fn intent(&self) -> Intent {
-        self.identity.intent(self.options.take_over && !self.is_releasing)
+        self.request()
+            .unwrap_or_else(|| self.identity.intent(self.options.take_over && !self.is_releasing))
     }
 
     /// Starts an attempt to connect, and returns its `Open`.
@@ -109,7 +138,11 @@ impl Applicant {
             self.state.set_volume_name(&self.volume_name());
             (self.identity.may_hold_claim, self.is_synced) = (true, false);
         }
-        let client = self.identity.next_attempt(self.intent());
+        let intent = self.intent();
+        if matches!(intent, Intent::Accept { .. }) {
+            self.before_acceptance();
+        }
+        let client = self.identity.next_attempt(intent);
         self.state.save(&self.identity);
         if !self.is_synced {
             self.state.sync(&self.identity)?;
@@ -141,6 +174,9 @@ impl Applicant {
         }
         if self.is_releasing {
             return Ok(());
+        } else if matches!(self.intent(), Intent::StandBy { .. }) {
+            self.on_standing_by();
+            return Ok(());
         }
         if self.intent() == Intent::TakeOver && negotiated.geometry.read_only {
             let reason = "lets this client only read the volume, so it has taken nothing over";
@@ -155,7 +191,7 @@ impl Applicant {
         // Starting afresh now could take the volume over a second time.
         self.may_start_afresh &= was_resuming;
         self.has_new_claim = negotiated.has_lasting_claim && !was_resuming;
-        self.is_claim_ruled_out = false;
+        (self.is_claim_ruled_out, self.has_stood_by, self.wanted) = (false, false, None);
         self.state.save(&self.identity);
         // The old name may no longer lead to the claim.
         if self.identity.may_hold_claim && self.state.volume_name() != name {
@@ -310,6 +346,9 @@ impl Applicant {
         let keeps_claim = self.options.connection.access == Access::Exclusive
             && self.state.volume_name() == self.volume_name();
         self.is_releasing = self.identity.may_hold_claim && !keeps_claim;
+        // A release by standing by leaves a saved guest's offer as it is.
+        let has_stood_by = self.is_releasing && self.identity.standby.is_some();
+        self.identity.standby = has_stood_by.then_some(VACANT);
         if self.is_releasing {
             let name = self.state.volume_name();
             log::warn!(
@@ -332,6 +371,7 @@ impl Applicant {
     fn forget_volume(&mut self) {
         self.identity.access = self.options.connection.access;
         (self.identity.volume, self.identity.fault) = (None, None);
+        self.identity.standby = self.options.stands_by.then_some(VACANT);
         self.state.save(&self.identity);
         self.state.forget_volume();
         self.is_claim_ruled_out = !self.identity.may_hold_claim;

@@ -182,7 +182,9 @@ impl Attachment {
                 Err(error) => reply.send(Err(error)),
             },
             Command::AwaitFile(file, reply) => reply.send(file.promise()),
-            Command::AwaitConnection(reply) | Command::Close { reply, .. } => reply.send(Ok(())),
+            Command::AwaitConnection(reply)
+            | Command::HandOver(_, reply)
+            | Command::Close { reply, .. } => reply.send(Ok(())),
         }
         Ok(())
     }

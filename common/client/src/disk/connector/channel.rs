@@ -29,6 +29,7 @@ pub struct Channel {
     awaited: Option<(Call, Stopwatch)>,
     timeout: Duration,
     has_sent_close: bool,
+    is_leaving: bool,
     pub capacity: Capacity,
     pub health: Arc<Health>,
 }
@@ -45,6 +46,7 @@ impl Channel {
             awaited,
             timeout,
             has_sent_close,
+            is_leaving: false,
             capacity,
             health,
         }
@@ -69,6 +71,13 @@ impl Channel {
         self.pipe.send(&call).map_err(|error| self.fail(error))?;
         self.awaited = Some((call, Stopwatch::default()));
         Ok(())
+    }
+
+    /// Takes the connection from the queues at once, and calls `Close`. Its answer is still awaited.
+    pub fn leave(&mut self) -> Result<(), Error> {
+        self.health.give_up("closed the connection");
+        self.is_leaving = true;
+        self.call(Call::Close)
     }
 
     /// The id that a region of this size would get, if it is allowed.
@@ -116,14 +125,16 @@ impl Channel {
 
     /// The outcome of the call that is under way, once it has one. It fails if the connection is over.
     pub fn receive(&mut self, now: Instant) -> Result<Option<Result<Answer, Error>>, Error> {
-        self.health.status()?;
+        if !self.is_leaving {
+            self.health.status()?;
+        }
         // These are read first, so an answer or an explanation that came in time is never missed.
         let is_late = self
             .awaited
             .as_mut()
             .is_some_and(|(_, stopwatch)| stopwatch.waited(now) >= self.timeout);
         let late = is_late.then(|| self.health.blame(no_answer(self.timeout)));
-        let verdict = self.health.unexplained().cloned().or(late);
+        let verdict = self.health.unexplained().filter(|_| !self.is_leaving).cloned().or(late);
         for look in 1..=MESSAGES_PER_LOOK {
             match self.pipe.receive().map_err(|error| self.health.end(self.health.blame(error)))? {
                 None => break,

@@ -2,19 +2,26 @@
 
 use std::time::{Duration, Instant};
 
-use zcstore_protocol::control::Cause;
+use zcstore_protocol::control::{Cause, Features, Intent, Role};
 
 use super::{Connector, Outage, Step};
-use crate::Error;
 use crate::disk::core::Phase;
 use crate::disk::retry;
+use crate::{Error, Peer};
 
 const NEW_KEY: &str = ". A direct client reads its key only when it starts, so if the key has \
      changed, restart it with the new one";
 
 impl Connector {
     /// An attempt has failed.
-    pub(super) fn on_failure(&mut self, error: Error) -> Step {
+    pub(super) fn on_failure(&mut self, mut error: Error) -> Step {
+        // A relay that lacks an intent cannot even read the `Open`.
+        if let Error::Ended { peer: Peer::Initiator, cause: Cause::Protocol, .. } = error
+            && let Err(outdated) =
+                Features::default().require(self.applicant.intent().needs(), Role::Relay)
+        {
+            error = Error::ended(&outdated);
+        }
         let (cause, now) = (error.cause(), self.core.clock.now());
         if cause == Cause::MemoryFault {
             self.core.note_memory_fault();
@@ -78,7 +85,10 @@ impl Connector {
         } else if is_news {
             let is_direct = self.core.options.connection.direct.is_some();
             let advice = if is_direct && error.cause() == Cause::Denied { NEW_KEY } else { "" };
-            log::warn!("cannot reconnect yet: {error}{advice}");
+            let is_for_guest = matches!(self.applicant.intent(), Intent::Accept { .. });
+            let what =
+                if is_for_guest { "the guest's requests wait" } else { "cannot reconnect yet" };
+            log::warn!("{what}: {error}{advice}");
             self.core.set_phase(match self.outage {
                 Some(Outage::Overdue) => Phase::Unavailable(self.core.unavailable(&error)),
                 _ => Phase::Connecting(Some(error.clone())),
@@ -90,7 +100,9 @@ impl Connector {
     /// When requests stop being held, if they are.
     pub(super) fn deadline(&self) -> Option<Instant> {
         let Some(Outage::Holding(since)) = self.outage else { return None };
-        since.checked_add(self.core.options.reconnect_timeout)
+        since
+            .checked_add(self.core.options.reconnect_timeout)
+            .filter(|_| !self.applicant.stands_by())
     }
 
     pub(super) fn check_timeout(&mut self, now: Instant) {

@@ -3,6 +3,7 @@
 mod attachment;
 mod channel;
 mod failures;
+mod hand_over;
 
 use std::collections::VecDeque;
 use std::ops::ControlFlow::{self, Break, Continue};
@@ -40,6 +41,8 @@ enum Step {
     Opening(Channel),
     /// The volume has been accepted. The queues get the connection once the memory has been lent.
     Attached(Box<Attachment>),
+    /// The client has been admitted without the claim. The queues do not get this connection.
+    StandingBy(Channel),
     /// `Close` has been sent, or the `Release` that comes before it.
     Closing(Channel, Closure),
     /// The disk has been closed or given up.
@@ -52,6 +55,8 @@ enum Closure {
     Asked { parting: Parting, reply: Reply<()> },
     /// It was opened only to release its claim.
     OldClaim,
+    /// The client has something else to ask for.
+    HandOver,
     /// The disk must not use it.
     Unfit(Error),
 }
@@ -84,6 +89,8 @@ pub struct Connector {
     obstacle: Option<Error>,
     /// Since when attempts have failed for the same cause.
     failing_since: Option<(Cause, Instant)>,
+    /// A hand-over has changed what the client asks for, since it last asked.
+    is_outdated: bool,
 }
 
 impl Connector {
@@ -105,14 +112,19 @@ impl Connector {
             reachable_since: None,
             obstacle: None,
             failing_since: None,
+            is_outdated: false,
             core,
         }
     }
 
     /// Does all that can be done now.
     pub fn step(&mut self) {
-        for command in self.commands.try_iter() {
+        while let Ok(command) = self.commands.try_recv() {
             match command {
+                Command::HandOver(step, reply) => {
+                    self.hand_over(step);
+                    reply.send(Ok(()))
+                }
                 Command::Close { .. } => self.backlog.push_front(command),
                 _ => self.backlog.push_back(command),
             }
@@ -141,7 +153,9 @@ impl Connector {
 
     fn channel(&self) -> Option<&Channel> {
         match &self.step {
-            Step::Opening(channel) | Step::Closing(channel, _) => Some(channel),
+            Step::Opening(channel) | Step::StandingBy(channel) | Step::Closing(channel, _) => {
+                Some(channel)
+            }
             Step::Attached(attachment) => Some(&attachment.channel),
             Step::Waiting(_) | Step::Stopped => None,
         }
@@ -167,10 +181,12 @@ impl Connector {
 
     fn advance(&mut self, step: Step, now: Instant) -> ControlFlow<Step, Step> {
         Continue(match step {
-            Step::Waiting(until) if now >= until => {
+            Step::Waiting(until) if now >= until || self.is_outdated => {
+                self.is_outdated = false;
                 self.open(now).unwrap_or_else(|error| self.on_failure(error))
             }
             Step::Waiting(_) | Step::Stopped => return Break(step),
+            Step::Opening(_) if self.is_outdated => Step::Waiting(now),
             Step::Opening(mut channel) => match channel.receive(now).and_then(Option::transpose) {
                 Ok(None) => return Break(Step::Opening(channel)),
                 Ok(Some(answer)) => self.admit(channel, answer),
@@ -180,7 +196,16 @@ impl Connector {
                     self.on_failure(error)
                 }
             },
+            Step::StandingBy(channel) => return self.stand_by(channel, now),
+            Step::Attached(attachment) if self.is_outdated && !attachment.channel.is_awaiting() => {
+                self.leave(attachment.channel)
+            }
             Step::Attached(mut attachment) => match attachment.poll(&mut self.backlog, now) {
+                Ok(Progress::Waiting | Progress::Ready)
+                    if self.is_outdated && !attachment.channel.is_awaiting() =>
+                {
+                    Step::Attached(attachment)
+                }
                 Ok(Progress::Waiting) => return Break(Step::Attached(attachment)),
                 Ok(Progress::Ready) => self.publish(attachment),
                 Ok(Progress::Close { parting, reply }) => {
@@ -269,6 +294,10 @@ impl Connector {
             Ok(()) if self.applicant.is_releasing() => {
                 self.close(channel, has_lasting_claim, Closure::OldClaim)
             }
+            Ok(()) if self.applicant.stands_by() => {
+                self.note_connection(Phase::StandingBy(negotiated, channel.capacity.clone()));
+                Step::StandingBy(channel)
+            }
             Ok(()) => {
                 Step::Attached(Box::new(Attachment::new(self.core.clone(), channel, negotiated)))
             }
@@ -276,13 +305,17 @@ impl Connector {
     }
 
     fn publish(&mut self, mut attachment: Box<Attachment>) -> Step {
-        if !self.is_opening() {
+        attachment.is_published = true;
+        self.note_connection(Phase::Connected(attachment.session.clone()));
+        Step::Attached(attachment)
+    }
+
+    fn note_connection(&mut self, phase: Phase) {
+        if !self.is_opening() && self.obstacle.is_some() {
             log::info!("reconnected");
         }
         (self.outage, self.failing_since, self.obstacle) = (None, None, None);
-        attachment.is_published = true;
-        self.core.set_phase(Phase::Connected(attachment.session.clone()));
-        Step::Attached(attachment)
+        self.core.set_phase(phase);
     }
 
     fn close(&mut self, mut channel: Channel, releases_claim: bool, closure: Closure) -> Step {
@@ -312,6 +345,7 @@ impl Connector {
                 reply.send(outcome);
                 step
             }
+            (Closure::HandOver, _) => Step::Waiting(self.core.clock.now()),
             (Closure::Unfit(error), _) | (Closure::OldClaim, Err(error)) => self.on_failure(error),
             (Closure::OldClaim, Ok(())) => {
                 self.applicant.on_released();
@@ -337,7 +371,7 @@ impl Connector {
                     reply.send(self.core.remove_pool(pool, held))
                 }
                 (Command::AwaitFile(file, reply), _) => reply.send(file.promise()),
-                (command, Phase::Connecting(_) | Phase::Connected(_)) => {
+                (command, Phase::Connecting(_) | Phase::Connected(_) | Phase::StandingBy(..)) => {
                     self.backlog.push_back(command)
                 }
                 (command, Phase::Unavailable(error) | Phase::Ended(error)) => command.refuse(error),

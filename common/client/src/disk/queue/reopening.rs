@@ -102,7 +102,7 @@ impl DiskQueue {
             }
             (Phase::Connected(session), _) => return self.plan(session, now),
             (Phase::Connecting(Some(obstacle)), _) => self.hold(&obstacle, now),
-            (Phase::Connecting(None), _) => {}
+            (Phase::Connecting(None) | Phase::StandingBy(..), _) => {}
             (Phase::Unavailable(error) | Phase::Ended(error), _) => {
                 self.dispatcher.fail(&error, None, |_| true);
             }

@@ -1,11 +1,13 @@
 //! The bytes of a state file. `docs/library.md` gives the same format in prose.
 
 use blake2::{Blake2s256, Digest};
-use zcstore_protocol::control::{Admission, BootId, Cause, ClientId, Epoch, Generation, VolumeId};
+use zcstore_protocol::control::{
+    Admission, BootId, Cause, ClientId, Epoch, Generation, Ticket, VolumeId,
+};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
 use crate::Access;
-use crate::disk::identity::{Identity, KnownVolume};
+use crate::disk::identity::{Identity, KnownVolume, Standby};
 
 pub const FILE_BYTES: usize = 4096;
 pub const MAGIC: [u8; 16] = *b"zcstore state\n\0\0";
@@ -44,6 +46,10 @@ const MAY_HOLD_CLAIM: u8 = 16;
 const HAS_REBOOTED: u8 = 32;
 const WAS_READ_ONLY: u8 = 64;
 
+const STANDS_BY: u8 = 1;
+const HAS_TICKET: u8 = 2;
+const IS_VACANT: u8 = 4;
+
 const ACCESSES: [Access; 3] = [Access::ReadWrite, Access::ReadOnly, Access::Exclusive];
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -55,7 +61,9 @@ struct Record {
     access: u8,
     flags: u8,
     fault: u8,
-    unused: [u8; 21],
+    standby: u8,
+    unused: [u8; 12],
+    ticket: u64,
     cache: [u8; 16],
     more_unused: [u8; 24],
     volume: [u8; 16],
@@ -96,6 +104,11 @@ pub fn encode(identity: &Identity) -> RecordWords {
     }
     record.flags |= if identity.may_hold_claim { MAY_HOLD_CLAIM } else { 0 };
     record.flags |= if identity.has_rebooted { HAS_REBOOTED } else { 0 };
+    if let Some(Standby { ticket, is_vacant }) = identity.standby {
+        record.standby =
+            STANDS_BY | ticket.map_or(0, |_| HAS_TICKET) | if is_vacant { IS_VACANT } else { 0 };
+        record.ticket = ticket.map_or(0, |ticket| ticket.0);
+    }
     record.checksum = record.digest();
     transmute!(record)
 }
@@ -122,5 +135,9 @@ pub fn decode(words: RecordWords) -> Option<Identity> {
         fault: has(HAS_FAULT).then_some(Cause::from(record.fault)),
         may_hold_claim: has(MAY_HOLD_CLAIM),
         has_rebooted: has(HAS_REBOOTED),
+        standby: (record.standby & STANDS_BY != 0).then_some(Standby {
+            ticket: (record.standby & HAS_TICKET != 0).then_some(Ticket(record.ticket)),
+            is_vacant: record.standby & IS_VACANT != 0,
+        }),
     })
 }
