@@ -70,9 +70,22 @@ groups:
         annotations:
           summary: A running guest has not reconnected to its export, so its disk hangs.
 
+      - alert: ZcstoreGuestWaitsForClaim
+        expr: zcstore_export_waiting_for_claim == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: A guest cannot have its volume, so its disk hangs. The export's log says why.
+
+      - alert: ZcstoreGuestWaitsForSpace
+        expr: zcstore_export_waiting_for_space == 1
+        labels: { severity: critical }
+        annotations:
+          summary: A guest's writes wait until its volume's storage has room.
+
       - alert: ZcstoreExportWithoutGuest
         expr: zcstore_export_guest_connected == 0
         for: 1h
         labels: { severity: info }
         annotations:
-          summary: The export holds its volume's claim, and has had no guest for an hour.
+          summary: The export keeps its volume in use, and has had no guest for an hour.

@@ -68,4 +68,4 @@ tests:
         exp_alerts:
           - exp_labels: { severity: info, job: "web" }
             exp_annotations:
-              summary: The export holds its volume's claim, and has had no guest for an hour.
+              summary: The export keeps its volume in use, and has had no guest for an hour.

@@ -3,14 +3,14 @@
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 
 use anyhow::{Context, bail};
 use rustix::fs::{Mode, fchmod};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use zcstore_os::{Doing, SocketFile, SocketName, outwait_predecessor};
+use zcstore_os::{Doing, GroupId, SocketFile, SocketName, outwait_predecessor};
 
 use crate::check_place;
 
@@ -41,6 +41,16 @@ impl ListeningSocket {
     /// The same for this user alone.
     pub fn open_private(path: &Path, flag: &str) -> anyhow::Result<Self> {
         Self::open_to(Mode::RUSR | Mode::WUSR, path, flag)
+    }
+
+    /// The same for this user and `group`.
+    pub fn open_to_group(group: GroupId, path: &Path, flag: &str) -> anyhow::Result<Self> {
+        let socket = Self::open_private(path, flag)?;
+        std::os::unix::fs::lchown(path, None, Some(group.0)).with_context(|| {
+            format!("cannot give {} to {group}; this user must be a member of it", path.display())
+        })?;
+        fs::set_permissions(path, fs::Permissions::from_mode(0o660))?;
+        Ok(socket)
     }
 
     fn open_to(mode: Mode, path: &Path, flag: &str) -> anyhow::Result<Self> {

@@ -6,16 +6,18 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use vhost::VhostBackend;
 use vhost::vhost_user::message::{
     BackendReq, VhostUserConfigFlags, VhostUserHeaderFlag, VhostUserInflight,
 };
 use vhost::vhost_user::{self, VhostUserFrontend, VhostUserProtocolFeatures as Protocol};
+use vhost::{VhostBackend, VhostUserDirtyLogRegion};
 use virtio_bindings::virtio_config::VIRTIO_F_RING_PACKED;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 
 use super::{Queue, Ram};
 use crate::PATIENCE;
+
+const LOG_ALL: u32 = 26;
 
 /// A connection to a back end.
 pub struct Frontend {
@@ -35,11 +37,11 @@ pub struct Inflight(VhostUserInflight, File);
 impl Frontend {
     /// Connects, and accepts the features that are offered, but for the bits in `declined`.
     pub fn connect(path: &Path, declined: &[u32]) -> Self {
-        const LOG_ALL: u32 = 26;
         let mut socket = vhost_user::Frontend::connect(path, 256).unwrap();
         socket.set_owner().unwrap();
         let offered = socket.get_features().unwrap();
         let wanted = Protocol::MQ
+            | Protocol::LOG_SHMFD
             | Protocol::REPLY_ACK
             | Protocol::BACKEND_REQ
             | Protocol::CONFIG
@@ -87,15 +89,35 @@ impl Frontend {
 
     /// Starts a queue from its used index, as QEMU does when it has lost a back end.
     pub fn start(&mut self, index: usize, queue: &mut Queue) {
+        self.start_at(index, queue, queue.used_index());
+    }
+
+    /// Starts a queue from where a back end has stopped it.
+    pub fn start_at(&mut self, index: usize, queue: &mut Queue, base: u16) {
         queue.has_event_index = self.accepted & 1 << VIRTIO_RING_F_EVENT_IDX != 0;
         let (socket, description) = (&mut self.socket, queue.description());
         socket.set_vring_num(index, description.queue_size).unwrap();
-        socket.set_vring_base(index, queue.used_index()).unwrap();
+        socket.set_vring_base(index, base).unwrap();
         socket.set_vring_addr(index, &description).unwrap();
         socket.set_vring_err(index, &queue.error).unwrap();
         socket.set_vring_call(index, &queue.call).unwrap();
         socket.set_vring_kick(index, &queue.kick).unwrap();
         socket.set_vring_enable(index, true).unwrap();
+    }
+
+    /// Says whether the back end has to log the pages that it writes.
+    pub fn want_log(&self, wants_log: bool) {
+        self.socket.set_features(self.accepted | u64::from(wants_log) << LOG_ALL).unwrap();
+    }
+
+    /// Has the back end log there.
+    pub fn set_log(&self, log: &Ram) {
+        let region = VhostUserDirtyLogRegion {
+            mmap_size: log.bytes,
+            mmap_offset: 0,
+            mmap_handle: log.file.as_raw_fd(),
+        };
+        self.socket.set_log_base(0, Some(region)).unwrap();
     }
 
     /// The little-endian number in `bytes` at `offset` of the configuration space.

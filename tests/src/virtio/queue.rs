@@ -110,6 +110,14 @@ impl Queue {
         queue
     }
 
+    /// The same queue in a copy of its memory, with new eventfds.
+    pub fn copy_to(&self, ram: &Ram) -> Self {
+        let [kick, call, error] =
+            [(); 3].map(|()| EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC).unwrap());
+        let (ram, free, is_in_flight) = (ram.clone(), self.free.clone(), self.is_in_flight.clone());
+        Self { kick, call, error, ram, free, is_in_flight, ..*self }
+    }
+
     pub(super) fn description(&self) -> VringConfigData {
         let start = FRONTEND_BASE + self.start;
         VringConfigData {

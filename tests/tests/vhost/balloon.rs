@@ -53,6 +53,12 @@ fn is_refused_on_rdma_unless_it_is_allowed_or_already_running(wire: Wire) {
     export.process.logs("a running guest is at risk");
 }
 
+fn is_refused_by_an_export_that_stands_by(wire: Wire) {
+    let export = Export::new(wire, MEMORY, "--migratable");
+    assert!(!start_guest(&export).wait().stdout.contains("attached"));
+    export.process.logs("a guest was refused");
+}
+
 crate::on_fabrics!(shm[is_served_where_nothing_is_pinned]);
 crate::on_fabrics!(tcp[is_served_where_nothing_is_pinned]);
-crate::on_fabrics!(verbs[is_refused_on_rdma_unless_it_is_allowed_or_already_running]);
+crate::on_fabrics!(verbs[is_refused_on_rdma_unless_it_is_allowed_or_already_running, is_refused_by_an_export_that_stands_by]);

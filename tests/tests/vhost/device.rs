@@ -26,13 +26,13 @@ fn the_configuration_follows_the_volume_and_the_flags() {
     // Capacity, logical block, physical block's exponent, smallest good request, queues, discard unit.
     let fields = [(0, 8), (20, 4), (24, 1), (26, 2), (34, 2), (44, 4)];
     for (flags, expected, serial) in [
-        ("", [SECTORS, 512, 3, 8, 64, 8], ""),
+        ("", [SECTORS, 512, 3, 8, 256, 8], ""),
         (
             "--logical-block-size 4K --queues 3 --serial disk-7",
             [SECTORS, 4096, 0, 1, 3, 8],
             "disk-7",
         ),
-        ("--shared", [SECTORS, 4096, 0, 1, 64, 8], ""),
+        ("--shared", [SECTORS, 4096, 0, 1, 256, 8], ""),
     ] {
         let export = Export::new(Wire::Shm, FILE, flags);
         let mut vm = Vm::boot(&export);
@@ -318,3 +318,28 @@ fn a_load_matches_its_model(route: Route) {
 }
 
 crate::on_fabrics!([a_load_matches_its_model]);
+
+#[test]
+fn a_discard_may_be_longer_than_was_advertised() {
+    let export = Export::new(Wire::Shm, "--capacity 9G --backing-file disk.img", "");
+    let (mut vm, last) = (Vm::boot(&export), (8 << 30) - 4096);
+    vm.write(last, &[1; 8192]);
+    vm.ram.write(DATA, [0, (8u64 << 30) / 512].as_bytes());
+    assert_eq!(vm.queue.run(VIRTIO_BLK_T_DISCARD, 0, &[(DATA, 16)]), OK);
+    assert!(vm.read(last, 8192) == [[0; 4096], [1; 4096]].concat());
+}
+
+#[test]
+fn a_group_can_be_given_the_socket_whatever_the_umask() {
+    use std::os::unix::fs::MetadataExt;
+    let is_root = rustix::process::geteuid().is_root();
+    let group = if is_root { 4242 } else { rustix::process::getegid().as_raw() };
+    let export = Export::new(Wire::Shm, MEMORY, &format!("--socket-group {group}"));
+    let socket = export.socket().metadata().unwrap();
+    assert_eq!((socket.gid(), socket.mode() & 0o777), (group, 0o660));
+    export
+        .rig
+        .run("nbd --socket other --socket-group no-such-group")
+        .exited(2)
+        .logged("there is no group");
+}

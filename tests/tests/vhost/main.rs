@@ -5,6 +5,10 @@
 mod balloon;
 mod claim;
 mod device;
+mod dirty_log;
+mod full_disk;
+mod hand_over;
+mod host;
 mod hostile;
 mod late_transfers;
 mod libblkio;

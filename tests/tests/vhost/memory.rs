@@ -38,6 +38,41 @@ fn memory_of_every_kind_works_and_a_buffer_may_span_regions(route: Route) {
     assert_eq!(export.counter("copied_requests"), 0);
 }
 
+#[test]
+fn a_guest_can_have_509_regions() {
+    for route in [Wire::Shm.relayed(), Wire::Tcp.direct()] {
+        let mut export = Export::new(route, FILE, "");
+        let (mut vm, file) = (Vm::boot(&export), Ram::memfd(MemfdFlags::empty(), 509 * MIB));
+        assert_eq!(vm.frontend.socket.get_max_mem_slots().unwrap(), 509);
+        // They come in no order.
+        let slot = |number: u64| {
+            Ram::in_file(file.clone(), number * MIB, (16 + number * 100 % 509 * 2) * MIB, MIB)
+        };
+        for number in 0..508 {
+            vm.frontend.socket.add_mem_region(&slot(number).description()).unwrap();
+        }
+        assert!(vm.frontend.socket.add_mem_region(&slot(508).description()).is_err());
+        export.restart_target();
+        for [from, to] in (0..507).step_by(23).map(|number| [number, number + 1].map(slot)) {
+            vm.round_trip((&from, from.start), (&to, to.start + MIB - 4096));
+        }
+    }
+}
+
+#[test]
+fn memory_in_an_ordinary_file_fails_only_the_requests_that_use_it() {
+    let export = Export::new(Wire::Shm, MEMORY, "");
+    let (mut vm, other) = (Vm::boot(&export), Ram::new(16 * MIB, MIB));
+    let file = tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    file.set_len(MIB).unwrap();
+    let region = VhostUserMemoryRegionInfo { mmap_handle: file.as_raw_fd(), ..other.description() };
+    vm.frontend.socket.add_mem_region(&region).unwrap();
+    export.process.logs("in an ordinary file");
+    assert_eq!(vm.queue.run(READ, 0, &[(other.start, 4096)]), IO_ERROR);
+    vm.assert_works();
+    vm.frontend.socket.remove_mem_region(&region).unwrap();
+}
+
 fn memory_comes_and_goes_under_load(route: Route) {
     let export = Export::new(route, FILE, "");
     let (mut vm, mut load) = (Vm::boot(&export), Load::new(2));

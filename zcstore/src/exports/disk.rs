@@ -137,7 +137,9 @@ impl ExportedDisk {
         if !self.is_flushed() {
             let claim = if had_claim { ", so the export keeps its claim" } else { "" };
             self.flush().with_context(|| format!("{NOT_FLUSHED}{claim}"))?;
-        } else if had_claim && self.status() != DiskStatus::Connected {
+        } else if had_claim
+            && !matches!(self.status(), DiskStatus::Connected | DiskStatus::StandingBy)
+        {
             // This waits a moment for the connection that a release takes.
             let _ = self.flush();
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::Args;
 use zcstore_cli::{ListeningSocket, MetricsFlags, Usage, prepare_for_writeback};
 use zcstore_client::{Access, DiskOptions};
+use zcstore_os::GroupId;
 
 use super::state::{State, StateFlag};
 use super::users::{Lifetime, Users};
@@ -81,6 +82,10 @@ pub struct SocketFlags {
     #[arg(long, value_name = "PATH")]
     pub socket: PathBuf,
 
+    /// Let this group connect to the socket, whatever the umask; a name or a number
+    #[arg(long, value_name = "GROUP")]
+    socket_group: Option<GroupId>,
+
     #[command(flatten)]
     pub common: ExportFlags,
 }
@@ -99,6 +104,9 @@ impl SocketFlags {
     }
 
     pub fn listen(&self) -> anyhow::Result<ListeningSocket> {
-        ListeningSocket::open(&self.socket, "--socket")
+        match self.socket_group {
+            Some(group) => ListeningSocket::open_to_group(group, &self.socket, "--socket"),
+            None => ListeningSocket::open(&self.socket, "--socket"),
+        }
     }
 }

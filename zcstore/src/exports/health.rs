@@ -20,7 +20,9 @@ impl HealthPage {
 impl Display for HealthPage {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let disk = self.0.get().and_then(Weak::upgrade);
-        let is_connected = disk.as_ref().is_some_and(|disk| disk.status() == DiskStatus::Connected);
+        let is_connected = disk.as_ref().is_some_and(|disk| {
+            matches!(disk.status(), DiskStatus::Connected | DiskStatus::StandingBy)
+        });
         let DiskOutages { reconnects, time, .. } =
             disk.map(|disk| disk.outages()).unwrap_or_default();
         for (name, kind, help, value) in [

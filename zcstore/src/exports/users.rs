@@ -67,6 +67,17 @@ impl Users {
         !self.connected.is_empty() || self.are_awaited()
     }
 
+    pub fn is_connected(&self, connection: u64) -> bool {
+        self.connected.contains_key(&connection)
+    }
+
+    /// What to call one that has been cut off, in a message.
+    pub fn describe_awaited(&self) -> String {
+        let process =
+            self.awaited.iter().filter(|process| may_be_running(process)).flatten().next();
+        process.map_or("another process".into(), |id| format!("process {id}"))
+    }
+
     /// Whether any has been cut off, and may yet come back.
     pub fn are_awaited(&self) -> bool {
         self.awaited.iter().any(may_be_running)

@@ -33,6 +33,37 @@ pub struct Vm {
     inflight: Inflight,
 }
 
+/// All of a guest that migrates, or goes into a file.
+pub struct Saved {
+    pub memory: Vec<u8>,
+    queue: Queue,
+    pub base: u16,
+}
+
+impl Saved {
+    /// One from another process, which has made one request.
+    pub fn after_one_write(memory: Vec<u8>) -> Self {
+        let ram = Ram::new(0, RAM_BYTES);
+        let mut queue = Queue::new(&ram, 0, QUEUE_SIZE);
+        queue.submit(WRITE, 0, &[]);
+        queue.publish();
+        ram.write(0, &memory);
+        queue.reap().unwrap();
+        Self { memory, queue, base: 1 }
+    }
+
+    /// Starts it under a new front end.
+    pub fn restore(&self, export: &impl Backend) -> Vm {
+        let (ram, mut frontend) =
+            (Ram::new(0, RAM_BYTES), Frontend::connect(&export.ready_socket(), &[]));
+        ram.write(0, &self.memory);
+        let inflight = frontend.new_inflight(2, QUEUE_SIZE);
+        let mut vm = Vm { frontend, queue: self.queue.copy_to(&ram), ram, inflight };
+        vm.resume(self.base);
+        vm
+    }
+}
+
 impl Vm {
     pub fn boot(export: &impl Backend) -> Self {
         Self::boot_with(export, Ram::new(0, RAM_BYTES), &[])
@@ -49,9 +80,7 @@ impl Vm {
     }
 
     pub fn start(&mut self) {
-        self.frontend.set_inflight(&self.inflight);
-        self.frontend.set_memory(&[&self.ram]);
-        self.frontend.start(0, &mut self.queue);
+        self.resume(self.queue.used_index());
     }
 
     /// QEMU refuses a back end that lacks a feature of its predecessor.
@@ -65,6 +94,26 @@ impl Vm {
     /// Returns how many requests the device has ever taken.
     pub fn stop(&mut self) -> u16 {
         vhost::VhostBackend::get_vring_base(&self.frontend.socket, 0).unwrap() as u16
+    }
+
+    pub fn resume(&mut self, base: u16) {
+        self.frontend.set_inflight(&self.inflight);
+        self.frontend.set_memory(&[&self.ram]);
+        self.frontend.start_at(0, &mut self.queue, base);
+    }
+
+    /// Stops the device, and copies the guest.
+    pub fn save(&mut self) -> Saved {
+        let base = self.stop();
+        self.copy(base)
+    }
+
+    pub fn copy(&self, base: u16) -> Saved {
+        Saved {
+            memory: self.ram.read(0, RAM_BYTES as usize),
+            queue: self.queue.copy_to(&self.ram),
+            base,
+        }
     }
 
     /// Stops the device, and starts it with an empty queue.

@@ -1,12 +1,12 @@
 //! The export's main thread. It serves one front end at a time.
 
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use zcstore_cli::ListeningSocket;
 use zcstore_client::Disk;
-use zcstore_os::{Event, wait_for_any};
+use zcstore_os::{Event, Pacer, wait_for_any};
 use zcstore_worker::Stop;
 
 use super::absence::Absence;
@@ -14,6 +14,10 @@ use super::balloon::BalloonGuard;
 use super::config::DeviceConfig;
 use super::device::Device;
 use super::frontend::{EndedBy, Frontend};
+use super::full_disk::FullDisk;
+use super::hand_over::{CONNECTION, HandOver};
+use super::lock;
+use super::page::Page;
 use super::workers::Workers;
 use crate::exports::counters::Counters;
 use crate::exports::users::Users;
@@ -25,74 +29,106 @@ const QUIET_TIME: Duration = Duration::from_millis(200);
 /// How long a second front end waits for the first, which may just have been killed.
 const SUCCESSOR_TIME: Duration = Duration::from_millis(1500);
 
-/// There is only one at a time.
-const CONNECTION: u64 = 0;
+/// How soon a guest that has left is seen to exit, at first. Its successor may be waiting for that.
+const EXIT_POLL: Duration = Duration::from_millis(10);
+
+/// How long an export that is stopping waits for its offer or release.
+const PARTING_TIME: Duration = Duration::from_millis(700);
 
 pub struct Export<'a> {
     pub disk: &'a Disk,
     pub socket: ListeningSocket,
     pub config: DeviceConfig,
     pub workers: Arc<Workers>,
-    pub counters: Arc<Counters>,
+    pub page: Arc<Page>,
     pub stop: Stop,
     pub users: &'a mut Users,
     pub absence: Absence,
     pub balloons: BalloonGuard,
+    pub hand_over: Option<Arc<Mutex<HandOver>>>,
+    /// When the user ended its connection, if it has. It is then not expected back.
+    pub left_at: Option<Instant>,
 }
 
 impl Export<'_> {
     /// Serves until stopped.
     pub fn run(mut self) -> anyhow::Result<()> {
         while !self.stop.is_requested() {
-            let is_missing = self.users.are_awaited();
-            self.absence.note(is_missing);
-            wait_for_any(
-                [self.stop.event(), Event::input(&self.socket)],
-                is_missing.then_some(QUIET_TIME),
-            );
+            self.tend(None, true);
+            let is_busy = self.users.are_awaited() || !self.is_at_rest();
+            let pause = self
+                .left_at
+                .map_or(QUIET_TIME, |time| (time.elapsed() / 8).clamp(EXIT_POLL, QUIET_TIME));
+            wait_for_any([self.stop.event(), Event::input(&self.socket)], is_busy.then_some(pause));
             if let Some(socket) = self.socket.accept()?
                 && self.balloons.admits(self.disk, &socket, self.users.awaits(&socket))
             {
                 self.serve(socket)?;
             }
         }
+        let start = Instant::now();
+        while !self.users.exist() && !self.is_at_rest() && start.elapsed() < PARTING_TIME {
+            self.tend(None, true);
+            std::thread::sleep(Pacer::back_off(start.elapsed()));
+        }
         Ok(())
     }
 
+    fn is_at_rest(&self) -> bool {
+        self.hand_over.as_ref().is_none_or(|hand_over| lock(hand_over).is_at_rest())
+    }
+
+    /// Does what needs no message. Returns how soon to call again, if that is urgent.
+    fn tend(&mut self, frontend: Option<&Frontend>, is_quiet: bool) -> Option<Duration> {
+        self.absence.note(self.left_at.is_none() && self.users.are_awaited(), &self.page);
+        let mut hand_over = lock(self.hand_over.as_ref()?);
+        let due = hand_over.step(self.users, frontend, is_quiet);
+        self.page.is_waiting_for_claim.set(hand_over.is_waiting());
+        due
+    }
+
     fn serve(&mut self, socket: UnixStream) -> anyhow::Result<()> {
-        let mut frontend = Frontend::new(
-            socket,
-            Device::new(self.disk.clone(), self.config, self.workers.clone()),
-        )?;
+        let device = Device::new(
+            self.disk.clone(),
+            self.config,
+            self.workers.clone(),
+            self.hand_over.clone(),
+        );
+        let (mut frontend, mut full_disk) = (Frontend::new(socket, device)?, FullDisk::default());
         let (mut has_spoken, mut has_run, mut second_since) = (false, false, None);
+        let mut quiet_since = Instant::now();
         let ended_by = loop {
-            self.absence.note(self.users.are_awaited());
+            let due = self.tend(Some(&frontend), quiet_since.elapsed() >= QUIET_TIME);
+            full_disk.tend(&self.workers, &self.page);
             let listener =
                 if second_since.is_none() { Event::input(&self.socket) } else { self.stop.event() };
-            let events = wait_for_any(
-                [self.stop.event(), Event::input(&frontend), listener],
-                Some(QUIET_TIME),
+            let [_, has_message, has_second, has_news] = wait_for_any(
+                [self.stop.event(), Event::input(&frontend), listener, self.workers.attention()],
+                Some(due.unwrap_or(QUIET_TIME)),
             );
-            let has_message = events[1] && !self.stop.is_requested();
-            let ended_by = has_message.then(|| frontend.handle_message()).flatten();
+            let ended_by = (has_message && !self.stop.is_requested())
+                .then(|| frontend.handle_message())
+                .flatten();
             // A connection that ends during a stop may have been ended by that.
             if let Some(side) = self.stop.is_requested().then_some(EndedBy::Export).or(ended_by) {
                 break side;
             }
-            match events {
+            if has_news {
+                self.workers.acknowledge();
+            }
+            if has_message {
+                quiet_since = Instant::now();
                 // A mere connection may be another export's look at whether the socket is free.
-                [_, true, _] if !has_spoken => {
-                    self.users.arrive(CONNECTION, &frontend);
-                    self.absence.set_guest(true);
-                    has_spoken = true;
-                }
-                [_, true, _] if !has_run && frontend.device().is_running() => {
+                if !std::mem::replace(&mut has_spoken, true) {
+                    self.welcome(&frontend);
+                } else if !has_run && frontend.device().is_running() {
                     log::info!("a front end has started the device");
                     has_run = true;
                 }
-                [_, true, _] => {}
-                [_, _, true] => second_since = Some(Instant::now()),
-                _ => frontend.on_quiet(),
+            } else if has_second {
+                second_since = Some(Instant::now());
+            } else if quiet_since.elapsed() >= QUIET_TIME {
+                frontend.on_quiet();
             }
             if second_since.take_if(|since| since.elapsed() >= SUCCESSOR_TIME).is_some() {
                 while self.socket.accept()?.is_some() {
@@ -100,15 +136,21 @@ impl Export<'_> {
                 }
             }
         };
-        self.absence.set_guest(false);
+        self.page.has_guest.set(false);
+        self.page.is_waiting_for_space.set(false);
         // This fails only when the export is stopping, and leaves the wait to its successor.
         frontend.device().reset().unwrap_or_else(|error| log::warn!("{error}"));
         match ended_by {
-            EndedBy::Frontend => self.users.leave(CONNECTION),
-            EndedBy::Export => self.users.cut_off(CONNECTION),
+            EndedBy::Frontend if self.hand_over.is_none() => self.users.leave(CONNECTION),
+            _ if !self.users.is_connected(CONNECTION) => {}
+            // A guest that may migrate is gone only with its process.
+            _ => {
+                self.left_at = (ended_by == EndedBy::Frontend).then(Instant::now);
+                self.users.cut_off(CONNECTION);
+            }
         }
         if has_run && !self.stop.is_requested() {
-            let Counters { requests, copied, failed, .. } = &*self.counters;
+            let Counters { requests, copied, failed, .. } = &*self.page.counters;
             log::info!(
                 "the front end has left; {} requests so far, {} of them copied and {} failed",
                 requests.get(),
@@ -117,5 +159,13 @@ impl Export<'_> {
             );
         }
         Ok(())
+    }
+
+    /// A new guest that may migrate becomes the user only when it asks for the claim.
+    fn welcome(&mut self, frontend: &Frontend) {
+        if self.hand_over.is_none() || self.users.awaits(frontend) {
+            self.users.arrive(CONNECTION, frontend);
+        }
+        self.page.has_guest.set(true);
     }
 }

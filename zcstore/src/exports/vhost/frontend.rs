@@ -4,7 +4,7 @@ use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags};
 use vhost::vhost_user::message::{BackendReq, FrontendReq};
@@ -12,9 +12,15 @@ use vhost::vhost_user::{BackendReqHandler, Error};
 use zerocopy::IntoBytes;
 
 use super::device::Device;
+use super::lock;
 
 /// A message's flags: version 1, and no reply wanted.
 const VERSION: u32 = 1;
+
+const NOT_NEGOTIATED: &str = "the front end was dropped for using a feature that it has not negotiated, \
+    so its guest's requests hang. QEMU before 9.1 does that for good once an export has been restarted \
+    while the guest was paused, arriving or booting. Give the guest a new QEMU: with --migratable, \
+    migrate it or save and restore it, and otherwise shut it down and start it again";
 
 /// Who has ended a connection.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,7 +45,7 @@ impl Frontend {
     }
 
     pub fn device(&self) -> MutexGuard<'_, Device> {
-        self.device.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.device)
     }
 
     /// Acts on the next message. Returns `None` if the connection goes on.
@@ -52,6 +58,10 @@ impl Frontend {
                 None
             }
             Err(Error::Disconnected | Error::SocketBroken(_)) => Some(EndedBy::Frontend),
+            Err(Error::InactiveOperation(_)) => {
+                log::error!("{NOT_NEGOTIATED}");
+                Some(EndedBy::Export)
+            }
             Err(why) => {
                 log::error!("the front end was dropped: {why}");
                 Some(EndedBy::Export)
@@ -83,7 +93,7 @@ impl Frontend {
     /// it waits for a reply, and then mix up the two replies.
     pub fn on_quiet(&self) {
         let mut device = self.device();
-        device.forget_removed_memory();
+        device.on_quiet();
         // A front end that has reconnected does not read the size again by itself.
         let capacity = Some(device.disk.geometry().capacity);
         let is_news = device.known_capacity != capacity && device.announced_capacity != capacity;

@@ -18,9 +18,21 @@ pub struct GuestRegion {
     pub file: LentFile,
 }
 
-/// Where regions overlap, the first counts.
 #[derive(Clone, Default)]
-pub struct GuestMemory(pub Vec<GuestRegion>);
+pub struct GuestMemory {
+    /// In the order of their guest addresses.
+    pub present: Vec<GuestRegion>,
+    /// These count only where no present one does, and the first of them before the others.
+    pub removed: Vec<GuestRegion>,
+}
+
+impl GuestRegion {
+    #[inline]
+    fn locate(&self, address: u64) -> Option<(&LentFile, u64)> {
+        let offset = address.checked_sub(self.guest.0)?;
+        (offset < self.file.size()).then_some((&self.file, offset))
+    }
+}
 
 impl GuestMemory {
     /// Adds the segments of a range, which may span regions. `None` if not all of it is memory.
@@ -48,12 +60,27 @@ impl GuestMemory {
         })
     }
 
-    /// The mapping that holds all `bytes` at `address`, and their offset in it.
-    pub fn find(&self, address: FrontendAddress, bytes: u64) -> Option<(Memory, u64)> {
-        self.0.iter().find_map(|GuestRegion { frontend, file, .. }| {
-            let (offset, (memory, start)) = (address.0.checked_sub(frontend.0)?, file.mapping());
-            (offset.checked_add(bytes)? <= file.size()).then(|| (memory.clone(), start + offset))
-        })
+    /// The mapping that holds all `bytes` at `address`, their offset in it, and their guest address.
+    pub fn find(
+        &self,
+        address: FrontendAddress,
+        bytes: u64,
+    ) -> Option<(Memory, u64, GuestAddress)> {
+        self.present.iter().chain(&self.removed).find_map(
+            |GuestRegion { guest, frontend, file }| {
+                let (offset, (memory, start)) =
+                    (address.0.checked_sub(frontend.0)?, file.mapping());
+                (offset.checked_add(bytes)? <= file.size())
+                    .then(|| (memory.clone(), start + offset, GuestAddress(guest.0 + offset)))
+            },
+        )
+    }
+
+    #[inline]
+    fn locate(&self, address: u64) -> Option<(&LentFile, u64)> {
+        let above = self.present.partition_point(|region| region.guest.0 <= address);
+        let present = self.present[..above].last().and_then(|region| region.locate(address));
+        present.or_else(|| self.removed.iter().find_map(|region| region.locate(address)))
     }
 
     /// Calls `act` for each region that a range lies in, with the offset there and the part of the
@@ -67,14 +94,7 @@ impl GuestMemory {
     ) -> Option<()> {
         let mut done = 0;
         while done < length {
-            let address = address.0.checked_add(done as u64)?;
-            let (file, offset) =
-                self.0.iter().find_map(|GuestRegion { guest, file, .. }| {
-                    address
-                        .checked_sub(guest.0)
-                        .filter(|&offset| offset < file.size())
-                        .map(|offset| (file, offset))
-                })?;
+            let (file, offset) = self.locate(address.0.checked_add(done as u64)?)?;
             let end = length.min(done + (file.size() - offset) as usize);
             act(file, offset, done..end)?;
             done = end;

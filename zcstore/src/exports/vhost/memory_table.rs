@@ -10,9 +10,9 @@ use zcstore_client::Disk;
 use super::chain::GuestAddress;
 use super::memory::{FrontendAddress, GuestMemory, GuestRegion};
 
-/// The most regions at a time. A disk takes almost twice as many files, which leaves room for those
-/// that have been removed, and for those that are lent in several pieces.
-pub const MAX_REGIONS: usize = 32;
+/// The most regions at a time, as QEMU needs for virtio-mem. A disk takes more files, which leaves
+/// room for those that have been removed, and for those that are lent in several pieces.
+pub const MAX_REGIONS: usize = 509;
 const MAX_REMOVED: usize = 8;
 
 /// A longer region is lent in pieces.
@@ -73,9 +73,10 @@ impl MemoryTable {
             })
             .next();
         let entry = same.map_or_else(|| Entry::lend(disk, key, file), Ok);
-        self.present.push(entry.with_context(|| {
+        let entry = entry.with_context(|| {
             format!("cannot use the {bytes} bytes of guest memory at {guest:#x}")
-        })?);
+        })?;
+        self.present.insert(self.present.partition_point(|other| other.key.guest < guest), entry);
         Ok(())
     }
 
@@ -110,13 +111,27 @@ impl MemoryTable {
     }
 
     pub fn memory(&self) -> GuestMemory {
-        let entries = self.present.iter().chain(self.removed.iter().rev());
-        GuestMemory(entries.flat_map(|it| it.pieces.clone()).collect())
+        GuestMemory {
+            present: self.present.iter().flat_map(|entry| entry.pieces.clone()).collect(),
+            removed: self.removed.iter().rev().flat_map(|entry| entry.pieces.clone()).collect(),
+        }
     }
 }
 
 impl Entry {
     fn lend(disk: &Disk, key: RegionKey, file: &File) -> Result<Self, zcstore_client::Error> {
+        // Its page faults could stall a relay or target. The guest need not use it for this disk.
+        if rustix::fs::fcntl_get_seals(file).is_err()
+            && file.metadata().is_ok_and(|found| found.is_file())
+        {
+            log::warn!(
+                "requests cannot use the {} bytes of guest memory at {:#x}, which are in an ordinary file; if \
+         they must, use a memfd, /dev/shm or huge pages",
+                key.bytes,
+                key.guest
+            );
+            return Ok(Self { key, pieces: Vec::new() });
+        }
         let piece = |start| {
             let file =
                 disk.lend_file(file, key.offset + start, PIECE_BYTES.min(key.bytes - start))?;

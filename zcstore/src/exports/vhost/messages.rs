@@ -20,12 +20,13 @@ use vhost::vhost_user::{
 use super::chain::MAX_QUEUE_SIZE;
 use super::config::Features;
 use super::device::Device;
+use super::dirty_log::DirtyLog;
 use super::inflight::InflightArea;
 use super::memory::FrontendAddress;
 use super::memory_table::MAX_REGIONS;
 use super::vring::Addresses;
 
-const NO_MIGRATION: Error = Error::InvalidOperation("live migration is not offered");
+const NO_DEVICE_STATE: Error = Error::InvalidOperation("the device has no state to transfer");
 const NOT_A_DISKS: Error = Error::InvalidOperation("the message is for another kind of device");
 
 /// A message that has failed, and whose sender has been told if it asked to be.
@@ -57,17 +58,20 @@ impl VhostUserBackendReqHandlerMut for Device {
     }
 
     fn get_features(&mut self) -> Result<u64> {
-        Ok(Features::offered(&self.disk.geometry()).0
-            | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits())
+        let mut features = VhostUserVirtioFeatures::PROTOCOL_FEATURES;
+        features.set(VhostUserVirtioFeatures::LOG_ALL, self.hand_over.is_some());
+        Ok(Features::offered(&self.disk.geometry()).0 | features.bits())
     }
 
     fn set_features(&mut self, features: u64) -> Result<()> {
-        self.features = Features(features);
+        Device::set_features(self, Features(features));
         Ok(())
     }
 
     fn get_protocol_features(&mut self) -> Result<Protocol> {
-        Ok(Protocol::MQ
+        let log = if self.hand_over.is_some() { Protocol::LOG_SHMFD } else { Protocol::empty() };
+        Ok(log
+            | Protocol::MQ
             | Protocol::REPLY_ACK
             | Protocol::BACKEND_REQ
             | Protocol::CONFIG
@@ -172,8 +176,8 @@ impl VhostUserBackendReqHandlerMut for Device {
         let kick =
             kick.ok_or_else(|| refused(anyhow!("a queue needs an eventfd to be kicked through")))?;
         // A queue that is running starts anew, with this one.
-        self.stop_queue(index.into())
-            .and_then(|_| self.change_queue(index.into(), |it| it.kick = Some(kick.into())))
+        self.drop_queue(index.into())
+            .and_then(|()| self.change_queue(index.into(), |it| it.kick = Some(kick.into())))
             .map_err(refused)
     }
 
@@ -187,11 +191,16 @@ impl VhostUserBackendReqHandlerMut for Device {
     }
 
     fn set_vring_enable(&mut self, index: u32, is_enabled: bool) -> Result<()> {
-        self.change_queue(index, |it| it.is_disabled = !is_enabled).map_err(refused)
+        self.change_queue(index, |setup| setup.is_disabled = !is_enabled).map_err(refused)?;
+        self.on_all_started();
+        Ok(())
     }
 
-    fn set_log_base(&mut self, _: &VhostUserLog, _: File) -> Result<()> {
-        Err(NO_MIGRATION)
+    fn set_log_base(&mut self, layout: &VhostUserLog, file: File) -> Result<()> {
+        let log = DirtyLog::open(layout, file)
+            .map_err(|why| unanswered(anyhow!("cannot use the dirty log: {why}")))?;
+        self.set_log(Some(log));
+        Ok(())
     }
 
     fn set_device_state_fd(
@@ -200,11 +209,11 @@ impl VhostUserBackendReqHandlerMut for Device {
         _: VhostTransferStatePhase,
         _: File,
     ) -> Result<Option<File>> {
-        Err(NO_MIGRATION)
+        Err(NO_DEVICE_STATE)
     }
 
     fn check_device_state(&mut self) -> Result<()> {
-        Err(NO_MIGRATION)
+        Err(NO_DEVICE_STATE)
     }
 
     fn set_gpu_socket(&mut self, _: GpuBackend) -> Result<()> {

@@ -4,37 +4,49 @@
 //! The main thread (`export`) answers the front end's messages (`device`). Each `worker` polls some
 //! of the virtqueues: `virtqueue` takes a request off its `vring` and notes it in `inflight`,
 //! `chain` and `request` parse it, and `memory` turns its addresses into segments.
+//!
+//! For a guest that may migrate, `hand_over` moves the claim, `bookmark` says where each queue has
+//! stopped, and `dirty_log` reports the pages that have changed.
 
 mod absence;
 mod balloon;
+mod bookmark;
 mod chain;
 mod config;
 mod device;
+mod dirty_log;
 mod export;
 mod frontend;
+mod full_disk;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod hand_over;
 mod inflight;
 mod memory;
 mod memory_table;
 mod messages;
+mod page;
 mod request;
 mod virtqueue;
 mod vring;
 mod worker;
 mod workers;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use clap::{Args, value_parser};
+use clap::{Args, ValueEnum, value_parser};
 use zcstore_cli::{CpuList, stop_on_signal_with};
-use zcstore_client::Options;
+use zcstore_client::{Disk, Options};
 use zcstore_client_flags::note_cpus;
+use zcstore_os::Waker;
 
-use self::absence::{Absence, Page};
+use self::absence::Absence;
 use self::balloon::BalloonGuard;
 use self::config::{DeviceConfig, Serial};
 use self::export::Export;
+use self::hand_over::HandOver;
+use self::page::Page;
+use self::worker::Shared;
 use self::workers::Workers;
 use super::disk::ExportedDisk;
 use super::flags::SocketFlags;
@@ -60,7 +72,7 @@ pub struct Flags {
     export: SocketFlags,
     /// The most virtqueues that the guest may use, up to 256; QEMU asks for one for each vCPU by
     /// default
-    #[arg(long, value_name = "N", default_value_t = 64, value_parser = value_parser!(u16).range(1..=256))]
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u16).range(1..=256))]
     queues: u16,
     /// Run a worker thread pinned to each of these CPUs, as in 0,2-3; may be repeated (default: one
     /// unpinned worker)
@@ -77,12 +89,36 @@ pub struct Flags {
     #[arg(long)]
     allow_balloon: bool,
 
+    /// Let the guest be migrated, saved and restored; give this flag on every host
+    ///
+    /// The export then starts without the claim. It has that only from a request of its guest until
+    /// the guest is paused, reset or moved.
+    #[arg(long, conflicts_with_all = ["shared", "take_over"])]
+    migratable: bool,
+
+    /// What becomes of a write that finds the volume's storage full
+    #[arg(long, value_name = "WHAT", default_value = "wait")]
+    when_full: WhenFull,
+
     #[command(flatten)]
     sector: SectorFlag,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum WhenFull {
+    /// It waits until there is room
+    Wait,
+    /// The guest gets an I/O error
+    Fail,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 pub fn run(flags: &Flags) -> anyhow::Result<()> {
     let mut options = flags.export.common.start_patient()?;
+    options.stands_by = flags.migratable;
     note_cpus(&mut options.connection, CpuList::concat(&flags.cpus));
     zcstore_os::host::raise_descriptor_limit();
     let page = Arc::new(Page::default());
@@ -118,21 +154,33 @@ fn serve(
         logical_block_size: flags.sector.choose(disk.smallest_write())?,
         serial: flags.serial.unwrap_or_else(|| Serial::of_volume(volume)),
     };
-    let (socket, counters) = (flags.export.listen()?, page.counters.clone());
-    let workers = Workers::start(disk, &CpuList::concat(&flags.cpus), &counters, stop.clone())?;
-    let absence = Absence::new(page, options.control_timeout);
+    let socket = flags.export.listen()?;
+    let shared = Shared {
+        counters: page.counters.clone(),
+        attention: Waker::new()?,
+        waits_for_space: flags.when_full == WhenFull::Wait,
+        has_postponed: false.into(),
+    };
+    let workers =
+        Arc::new(Workers::start(disk, &CpuList::concat(&flags.cpus), shared.into(), stop.clone())?);
+    let hand_over = flags.migratable.then(|| {
+        Arc::new(HandOver::new(Disk::clone(disk), workers.clone(), options.control_timeout).into())
+    });
+    let absence = Absence::new(options.control_timeout);
     let balloons = BalloonGuard::new(disk, flags.allow_balloon);
     disk.say_ready(&flags.export.socket);
     Export {
         disk,
         socket,
         config,
-        workers: workers.into(),
-        counters,
+        workers,
+        page,
         stop,
         users,
         absence,
         balloons,
+        hand_over,
+        left_at: None,
     }
     .run()
 }

@@ -13,7 +13,7 @@ use super::chain::{Chain, GuestAddress, GuestRange, QueueFault, ReadGuest};
 /// Virtio counts in these, whatever the logical block size.
 pub const SECTOR_BYTES: u64 = 512;
 
-/// The longest discard or write of zeroes: 1 GiB.
+/// The longest discard or write of zeroes that is advertised: 1 GiB. Windows sends longer ones.
 pub const MAX_DISCARD_SECTORS: u32 = 1 << 21;
 
 /// Offsets and lengths are in bytes. A read's or a write's data is what is left in its chain.
@@ -109,7 +109,6 @@ fn range_command(
 ) -> Result<Command, Failure> {
     let (offset, length) = (offset_of(sector)?, sectors as usize * SECTOR_BYTES as usize);
     match (kind, flags) {
-        _ if sectors > MAX_DISCARD_SECTORS => Err(Failure::BadData),
         (VIRTIO_BLK_T_DISCARD, 0) => Ok(Command::Discard { offset, length }),
         (VIRTIO_BLK_T_WRITE_ZEROES, 0 | VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP) => {
             Ok(Command::WriteZeroes { offset, length, may_unmap: flags != 0 })

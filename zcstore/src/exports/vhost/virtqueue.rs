@@ -8,11 +8,13 @@ use std::sync::Arc;
 
 use zcstore_os::Event;
 
-use super::chain::{Chain, GuestAddress, Head, QueueFault, ReadGuest};
+use super::bookmark;
+use super::chain::{Chain, GuestAddress, GuestRange, Head, QueueFault, ReadGuest};
+use super::dirty_log::DirtyLog;
 use super::inflight::Inflight;
 use super::memory::GuestMemory;
 use super::request::{Failure, status_byte, take_status};
-use super::vring::{RingIndex, Vring};
+use super::vring::{RingIndex, UsedEntry, Vring};
 
 /// A queue's number in its device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,11 +35,17 @@ pub struct Virtqueue {
     /// Whether the front end lets it take requests.
     pub is_enabled: bool,
     is_broken: bool,
+    /// It takes only the requests that it knows of.
+    is_finishing: bool,
+    has_arrived: bool,
+    log: Option<DirtyLog>,
     kick: Arc<File>,
     signals: Signals,
     inflight: Option<Inflight>,
     /// What an earlier run has taken and not answered.
     recovered: VecDeque<Head>,
+    /// What this run has taken, and neither answered nor left with the disk.
+    set_aside: Vec<Head>,
     next_available: RingIndex,
     /// The available index as it was last read.
     known_available: RingIndex,
@@ -58,11 +66,22 @@ impl Virtqueue {
         kick: Arc<File>,
     ) -> Self {
         let used = vring.used_index();
-        let recovered = inflight.as_mut().and_then(|it| it.recover(used));
+        let mut recovered = inflight.as_mut().and_then(|inflight| inflight.recover(used));
+        let is_first_run = inflight.is_some() && recovered.is_none();
+        if recovered.is_none() {
+            recovered = bookmark::unanswered(&vring, base);
+            if let Some(inflight) = &mut inflight {
+                recovered.iter().flatten().for_each(|&head| inflight.note_taken(head));
+            }
+        }
         // Requests are taken in order, and each has either been answered or is in flight.
         let next = recovered.as_ref().map_or(base, |it| used + Wrapping(it.len() as u16));
-        Self {
+        let mut virtqueue = Self {
             index,
+            is_finishing: false,
+            has_arrived: false,
+            log: None,
+            set_aside: Vec::new(),
             taken: vec![None; vring.size().into()].into(),
             vring,
             is_enabled: true,
@@ -76,7 +95,64 @@ impl Virtqueue {
             next_used: used,
             published_used: used,
             in_flight: 0,
+        };
+        virtqueue.has_arrived = is_first_run && !virtqueue.is_new();
+        virtqueue
+    }
+
+    /// Whether its driver has only just set it up.
+    pub fn is_new(&self) -> bool {
+        (self.next_available.0, self.next_used.0) == (0, 0) && !bookmark::exists(&self.vring)
+    }
+
+    /// Whether it has run before, and not with this front end: its guest has been moved or restored.
+    pub fn has_arrived(&self) -> bool {
+        self.has_arrived
+    }
+
+    pub fn digest(&self) -> u64 {
+        bookmark::digest(self.index.0, &self.vring, self.next_available)
+    }
+
+    /// For a queue that has stopped.
+    pub fn leave_bookmark(&self) -> std::io::Result<()> {
+        let unanswered = Vec::from_iter(self.recovered.iter().chain(&self.set_aside).copied());
+        bookmark::leave(&self.vring, &unanswered)
+    }
+
+    pub fn set_log(&mut self, log: Option<DirtyLog>) {
+        self.log = log;
+        // A predecessor may have died between a store and its mark.
+        self.log_used_ring();
+    }
+
+    pub fn log_used_ring(&self) {
+        if let Some(log) = &self.log {
+            log.mark(self.vring.used_range());
         }
+    }
+
+    /// Marks what a request that has ended may have written. It follows the chain again, so that a
+    /// request costs nothing while there is no log, even one that ends after a log has come.
+    #[inline]
+    pub fn log_buffers(&self, head: Head, chain: &mut Chain, memory: &GuestMemory) {
+        if let Some(log) = &self.log {
+            // A guest that has changed the chain meanwhile harms only itself.
+            let _ = chain.follow(head, |index| self.vring.descriptor(index), memory);
+            chain.writable.iter().for_each(|&range| log.mark(range));
+        }
+    }
+
+    /// Takes the requests that are in the ring now, and no later ones.
+    pub fn finish(&mut self) {
+        (self.is_enabled, self.is_finishing) = (true, true);
+        self.known_available = self.vring.available_index();
+    }
+
+    pub fn has_request(&self) -> bool {
+        let available =
+            if self.is_finishing { self.known_available } else { self.vring.available_index() };
+        self.is_running() && !(self.recovered.is_empty() && available == self.next_available)
     }
 
     pub fn kick(&self) -> Event<'_> {
@@ -147,7 +223,7 @@ impl Virtqueue {
 
     #[inline]
     fn has_available(&mut self) -> Result<bool, QueueFault> {
-        if self.known_available == self.next_available {
+        if self.known_available == self.next_available && !self.is_finishing {
             self.known_available = self.vring.available_index();
         }
         match (self.known_available - self.next_available).0 {
@@ -170,19 +246,36 @@ impl Virtqueue {
     #[inline]
     pub fn answer(&mut self, head: Head, outcome: &Result<u32, Failure>, memory: &GuestMemory) {
         // The guest would take an old status for this request's.
-        if memory.write_status(self.abandon(head), status_byte(outcome)).is_none() {
+        let address = self.end(head);
+        if memory.write_status(address, status_byte(outcome)).is_none() {
             return self.stop_over(QueueFault::NoStatus);
         }
-        self.vring.put_used(self.next_used, head, outcome.as_ref().map_or(0, |&bytes| bytes) + 1);
+        if let Some(log) = &self.log {
+            log.mark(GuestRange { address, length: 1 });
+        }
+        let length = outcome.as_ref().map_or(0, |&bytes| bytes) + 1;
+        self.vring.put_used(self.next_used, UsedEntry { id: head.0.into(), length });
         if let Some(inflight) = &self.inflight {
             inflight.note_used(head);
         }
         self.next_used += 1;
     }
 
-    /// Forgets a request, which stays marked as in flight. Returns where its status goes.
+    /// Leaves a request marked as in flight, for [`Self::retry`] or for a later run.
+    pub fn set_aside(&mut self, head: Head) {
+        self.end(head);
+        self.set_aside.push(head);
+    }
+
+    /// Has those requests taken again. Returns whether there were any.
+    pub fn retry(&mut self) -> bool {
+        self.recovered.extend(&self.set_aside);
+        self.set_aside.drain(..).count() > 0
+    }
+
+    /// Returns where the request's status goes.
     #[inline]
-    pub fn abandon(&mut self, head: Head) -> GuestAddress {
+    fn end(&mut self, head: Head) -> GuestAddress {
         self.in_flight -= 1;
         self.taken[usize::from(head.0)].take().expect("each request that was taken ends once")
     }
@@ -192,6 +285,7 @@ impl Virtqueue {
         let old = std::mem::replace(&mut self.published_used, self.next_used);
         if old != self.next_used {
             let wants_interrupt = self.vring.publish_used(old, self.next_used);
+            self.log_used_ring();
             if let Some(inflight) = &self.inflight {
                 inflight.note_published(self.next_used);
             }
@@ -204,8 +298,7 @@ impl Virtqueue {
     /// Asks to be kicked for the next request. Returns whether there is none yet.
     pub fn arm(&self) -> bool {
         self.vring.ask_for_kick(self.next_available);
-        !self.is_running()
-            || (self.recovered.is_empty() && self.vring.available_index() == self.next_available)
+        !self.has_request()
     }
 
     #[inline]

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU16, fence};
 
 use virtio_bindings::virtio_ring::{VRING_AVAIL_F_NO_INTERRUPT, VRING_USED_F_NO_NOTIFY};
 use zcstore_os::Memory;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
-use super::chain::{DESCRIPTOR_BYTES, Head};
+use super::chain::{DESCRIPTOR_BYTES, GuestAddress, GuestRange, Head};
 use super::memory::{FrontendAddress, GuestMemory};
 
 /// Both rings have their flags, their index, their entries, and then the other side's event.
@@ -29,6 +29,14 @@ pub struct Addresses {
     pub used: FrontendAddress,
 }
 
+/// A request's head, and how many bytes have been put into its buffers.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct UsedEntry {
+    pub id: u32,
+    pub length: u32,
+}
+
 pub struct Vring {
     /// A power of two.
     size: u16,
@@ -42,12 +50,14 @@ pub struct Vring {
 struct Area {
     memory: Memory,
     offset: u64,
+    range: GuestRange,
 }
 
 impl Area {
     fn new(memory: &GuestMemory, address: FrontendAddress, bytes: u64) -> Option<Self> {
-        let (memory, offset) = memory.find(address, bytes)?;
-        offset.is_multiple_of(2).then_some(Self { memory, offset })
+        let (memory, offset, address) = memory.find(address, bytes)?;
+        let range = GuestRange { address, length: bytes as u32 };
+        offset.is_multiple_of(2).then_some(Self { memory, offset, range })
     }
 
     #[inline]
@@ -100,7 +110,7 @@ impl Vring {
 
     #[inline]
     pub fn descriptor(&self, index: u16) -> Option<[u8; DESCRIPTOR_BYTES]> {
-        let Area { memory, offset } = Some(&self.descriptors).filter(|_| index < self.size)?;
+        let Area { memory, offset, .. } = Some(&self.descriptors).filter(|_| index < self.size)?;
         memory.read_once(offset + u64::from(index) * DESCRIPTOR_BYTES as u64)
     }
 
@@ -118,14 +128,27 @@ impl Vring {
         Wrapping(self.used.field(INDEX).load(Acquire))
     }
 
+    pub fn guest_addresses(&self) -> [GuestAddress; 3] {
+        [&self.descriptors, &self.available, &self.used].map(|area| area.range.address)
+    }
+
+    /// All of the queue that the device writes.
+    pub fn used_range(&self) -> GuestRange {
+        self.used.range
+    }
+
+    pub fn used_entry(&self, index: RingIndex) -> UsedEntry {
+        let offset = self.used.offset + self.entry(index, USED_ENTRY_BYTES);
+        let bytes = self.used.memory.read_once::<{ USED_ENTRY_BYTES as usize }>(offset);
+        transmute!(bytes.expect("an area is large enough for its ring"))
+    }
+
     /// Fills an entry that the guest sees after [`Self::publish_used`].
     #[inline]
-    pub fn put_used(&self, index: RingIndex, head: Head, written: u32) {
+    pub fn put_used(&self, index: RingIndex, entry: UsedEntry) {
         let offset = self.used.offset + self.entry(index, USED_ENTRY_BYTES);
-        let entry = self.used.memory.span(offset, USED_ENTRY_BYTES as usize);
-        entry
-            .expect("an area is large enough for its ring")
-            .write([head.0.into(), written].as_bytes());
+        let place = self.used.memory.span(offset, USED_ENTRY_BYTES as usize);
+        place.expect("an area is large enough for its ring").write(entry.as_bytes());
     }
 
     /// Moves the used index from `old` to `new`. Returns whether the guest wants an interrupt.
