@@ -98,6 +98,8 @@ enum Suite {
     Tenants,
     Admin,
     Pools,
+    /// A VM's disk that migrates: its pause, and the cost of logging
+    Migration,
     Ceph,
 }
 
@@ -147,6 +149,7 @@ fn run(flags: Flags) -> anyhow::Result<()> {
             Suite::File => suites::file::run(&mut rig, &flags.folder)?,
             Suite::Tenants => suites::tenants::run(&mut rig, &flags.folder)?,
             Suite::Admin => suites::admin::run(&mut rig, &flags.folder)?,
+            Suite::Migration => suites::migration::run(&mut rig, &flags.folder)?,
             Suite::Pools => suites::pools::run(&mut rig, &flags.folder)?,
             Suite::Ceph => suites::ceph::run(&mut rig, &flags.folder)?,
             Suite::Vhost => suites::vhost::run(&mut rig, &flags.folder)?,

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::rc::Rc;
 
 use anyhow::Result;
 use serde_json::Value;
@@ -74,10 +75,17 @@ impl Servers {
             let servers = Deployment::of(&rig.programs, wire, &target, &relay);
             return Ok(Self { _key, ..Self::relayed(servers, is_pinned) });
         }
-        let flags = format!("{} {FREE_PORT} {target}", wire.flags());
+        let mut servers = Self::direct(rig, wire, &target, is_pinned);
+        servers.place += &format!(" {key}");
+        Ok(Self { _key, ..servers })
+    }
+
+    /// A target with these flags.
+    pub fn direct(rig: &Rig, wire: Wire, flags: &str, is_pinned: bool) -> Self {
+        let flags = format!("{} {FREE_PORT} {flags}", wire.flags());
         let target = Process::spawn(&mut rig.programs.command("target_rdma", &flags));
-        let place = format!("--target {} {} {key}", target.address(), wire.flags());
-        Ok(Self { _relay: None, target, place, is_pinned, _key })
+        let place = format!("--target {} {}", target.address(), wire.flags());
+        Self { _relay: None, target, place, is_pinned, _key: None }
     }
 
     pub fn relayed(Deployment { relay, target, channel, .. }: Deployment, is_pinned: bool) -> Self {
@@ -114,20 +122,26 @@ fn new_key(rig: &Rig, folder: &Path) -> String {
 /// `zcstore vhost` or `zcstore nbd`, and the servers behind it.
 pub struct Export {
     pub process: Process,
-    _servers: Servers,
+    servers: Rc<Servers>,
     pub socket: PathBuf,
     _folder: TempDir,
 }
 
 impl Export {
-    pub fn start(rig: &Rig, command: &str, servers: Servers) -> Result<Self> {
+    pub fn start(rig: &Rig, command: &str, servers: impl Into<Rc<Servers>>) -> Result<Self> {
+        let servers = servers.into();
         let folder = zcstore_harness::tempdir()?;
         let socket = folder.path().join("socket");
         let flags = format!("{command} {}", cpu_flag(servers.is_pinned, rig.host_cpu));
         let process =
             Process::spawn(servers.client(rig, "zcstore", &flags).arg("--socket").arg(&socket));
         process.prints("ready");
-        Ok(Self { process, _servers: servers, socket, _folder: folder })
+        Ok(Self { process, servers, socket, _folder: folder })
+    }
+
+    /// Another on the same servers.
+    pub fn beside(&self, rig: &Rig, command: &str) -> Result<Self> {
+        Self::start(rig, command, self.servers.clone())
     }
 
     /// A VM's disk in memory.

@@ -29,6 +29,8 @@ pub struct Guest {
     pub waits_for_interrupts: bool,
     /// It runs on any core, and not only on the host's.
     pub is_unpinned: bool,
+    /// It has the back end log the pages that change.
+    pub is_logging: bool,
 }
 
 /// The rate of a random load.
@@ -52,6 +54,10 @@ pub fn iops(rig: &Rig, socket: &Path, load: Load, guest: Guest) -> Result<f64> {
     }
     frontend.set_memory(&[&ram]);
     frontend.start(0, &mut queue);
+    if guest.is_logging {
+        frontend.set_log(&Ram::new(0, ram_bytes / 4096 / 8));
+        frontend.want_log(true);
+    }
 
     let buffers = buffers(&ram, load, guest);
     let kind = if load.kind == Kind::Read { VIRTIO_BLK_T_IN } else { VIRTIO_BLK_T_OUT };

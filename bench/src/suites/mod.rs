@@ -3,6 +3,7 @@
 pub mod admin;
 pub mod ceph;
 pub mod file;
+pub mod migration;
 pub mod nbd;
 pub mod pgbench;
 pub mod pools;
