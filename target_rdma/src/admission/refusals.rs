@@ -123,8 +123,9 @@ pub fn no_offer(holder: Option<&Claimant>) -> Fault {
             format!("tenant '{tenant}' on host '{}' has the claim", Text::of(host))
         });
     let reason = format_args!(
-        "has no offer for this guest, whose cache may be older than the volume ({holder}); if its \
-         last export does not come back with one, and it runs nowhere else, reset the guest"
+        "has no offer for this guest, whose cache may be older than the volume ({holder}); check \
+         --volume; if its last export does not come back with an offer, and it runs nowhere else, \
+         reset the guest"
     );
     refusal(Cause::Claimed, reason)
 }

@@ -273,6 +273,15 @@ fn an_export_without_the_flag_serves_no_guest_that_was_saved() {
     plain.process.logs("lacks --migratable");
 }
 
+#[test]
+fn an_export_without_the_flag_is_told_of_it_when_a_guest_has_the_volume() {
+    let (rig, [source]) = hosts(Wire::Shm);
+    let mut vm = Vm::boot(&source);
+    vm.assert_works();
+    rig.run("vhost --socket plain").exited(1).logged("give --migratable on both hosts");
+    vm.assert_works();
+}
+
 zcstore_harness::both_ways!(
     Shm,
     Tcp,

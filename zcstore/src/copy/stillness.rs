@@ -30,8 +30,8 @@ impl<'a> Stillness<'a> {
                 Ok(Self { options, revision, checked: Instant::now() })
             }
             Writers { claim: Some(ClaimStatus { host, away_since: Some(_), .. }), .. } => bail!(
-                "the volume has a writer on host '{host}' that is away and may come back; if it \
-                 will not, free its claim with `zcstore admin release`; or {FIX}"
+                "the volume has a writer on host '{host}' that is away or paused; {FIX}; if that \
+                 writer will never come back, free its claim with `zcstore admin release`"
             ),
             _ => bail!("the volume has a writer; stop that, {FIX}"),
         }

@@ -178,7 +178,7 @@ impl Device {
         ensure!(
             self.hand_over.is_some() || !bookmark::exists(&vring),
             "the guest's requests wait: it has been moved or restored, and this export lacks --migratable; \
-     reset the guest, and give the flag on every host"
+             reset the guest, and give the flag on every host"
         );
         Ok(Some(Virtqueue::new(index, vring, base, inflight.transpose()?, kick.clone())))
     }

@@ -20,7 +20,7 @@ const VERSION: u32 = 1;
 const NOT_NEGOTIATED: &str = "the front end was dropped for using a feature that it has not negotiated, \
     so its guest's requests hang. QEMU before 9.1 does that for good once an export has been restarted \
     while the guest was paused, arriving or booting. Give the guest a new QEMU: with --migratable, \
-    migrate it or save and restore it, and otherwise shut it down and start it again";
+    pause it, and then migrate it or save and restore it; otherwise shut it down and start it again";
 
 /// Who has ended a connection.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -34,9 +34,10 @@ mod workers;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use anyhow::anyhow;
 use clap::{Args, ValueEnum, value_parser};
 use zcstore_cli::{CpuList, stop_on_signal_with};
-use zcstore_client::{Disk, Options};
+use zcstore_client::{Cause, Disk, Error, Options};
 use zcstore_client_flags::note_cpus;
 use zcstore_os::Waker;
 
@@ -130,14 +131,25 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
         namesake::refuse(&options.connection, "--serial", Serial::shorten)
             .inspect_err(|_| state.remove_if_new())?;
     }
-    let disk =
-        ExportedDisk::open_for(users.exist(), options.clone(), state, &page.counters.health)?;
+    let disk = ExportedDisk::open_for(users.exist(), options.clone(), state, &page.counters.health)
+        .map_err(suggest_migratable)?;
     let served = serve(flags, &options.connection, &disk, &mut users, page);
     if users.exist() {
         log::info!("{} stays, for the guest's next export", disk.state_path().display());
         return served.and(disk.leave());
     }
     served.and(disk.close())
+}
+
+/// The target suggests a take-over, which would fence a guest that is about to move here.
+fn suggest_migratable(error: anyhow::Error) -> anyhow::Error {
+    match error.downcast_ref().map(Error::cause) {
+        Some(Cause::Claimed | Cause::Locked) => anyhow!(
+            "{error}. If that writer's guest is to migrate here, do none of this, and give \
+             --migratable on both hosts"
+        ),
+        _ => error,
+    }
 }
 
 fn serve(
