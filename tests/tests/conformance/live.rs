@@ -14,7 +14,7 @@ pub fn regions_come_and_go_under_an_open_queue(backend: Backend) {
     let connection = stack.connect();
     let mut queue = connection.open_queue(1).unwrap();
     for round in 1..=rounds(backend, MAX_REGIONS) {
-        let mut buffers = connection.lend(2, 4096 * round).unwrap();
+        let mut buffers = connection.lend(2, 4096 * (1 + round % 64)).unwrap();
         round_trip(&mut queue, &mut buffers, round as u8);
         connection.reclaim(&mut buffers).unwrap();
         assert!(buffers.is_empty());

@@ -25,7 +25,7 @@ fn regions(wire: Wire) {
     let (rig, mut relay) = rig_and_relay(wire);
     let region = Lent::new();
     for (earlier, bytes, why) in [
-        (64, Lent::BYTES as u64, "at most 64 regions"),
+        (576, Lent::BYTES as u64, "at most 576 regions"),
         (0, 0, "outside the allowed range"),
         (0, (256 << 30) + 1, "outside the allowed range"),
     ] {

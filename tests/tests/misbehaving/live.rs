@@ -32,9 +32,9 @@ fn ids_are_used_again_and_a_refusal_takes_none(wire: Wire) {
     let mut queue = initiator.open_queue(depth());
     let mut read_into = |region| queue.status_of(Request { region: RegionId(region), ..READ });
     assert_eq!(read_into(0), Status::OUT_OF_RANGE);
-    let _regions: Vec<_> = (0..64).map(|_| initiator.lend()).collect();
+    let _regions: Vec<_> = (0..576).map(|_| initiator.lend()).collect();
     initiator.ask_to_lend(&[&Lent::new().file], Lent::BYTES as u64);
-    assert_refused(&initiator, "at most 64 regions");
+    assert_refused(&initiator, "at most 576 regions");
 
     assert_eq!(call(Call::Reclaim(RegionId(7))), Answer::Reclaimed);
     assert_eq!([6, 7, 8].map(&mut read_into), [Status::OK, Status::OUT_OF_RANGE, Status::OK]);
