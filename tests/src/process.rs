@@ -185,6 +185,11 @@ impl Process {
         });
     }
 
+    /// How many of its threads have a name that starts so.
+    pub fn threads_named(&self, prefix: &str) -> usize {
+        self.thread_files("comm").filter(|name| name.starts_with(prefix)).count()
+    }
+
     fn threads_are_all(&self, states: &str) -> bool {
         let state = |stat: String| stat.rsplit_once(") ")?.1.chars().next();
         self.thread_files("stat").filter_map(state).all(|state| states.contains(state))

@@ -28,7 +28,9 @@ fn the_files_of_a_folder_are_its_volumes_and_idle_ones_hold_nothing() {
             .flat_map(|entry| entry.path().read_link())
             .any(|path| path.starts_with(&site.pool))
     };
-    wait_for("the first volume to be closed", || (!is_open()).then_some(()));
+    // That thread outlives its volume by a moment.
+    let is_closed = || !is_open() && site.target().threads_named("records") == 0;
+    wait_for("the first volume to be closed", || is_closed().then_some(()));
     let idle = Holdings::at_rest(&site.target(), Wire::Tcp);
     let disks = Vec::from_iter(
         (0..20)
@@ -106,6 +108,11 @@ fn a_folder_whose_disk_is_not_mounted_is_not_taken_for_an_empty_pool() {
         fs::create_dir_all(format!("{parent}/vms")).unwrap();
     }
     fs::rename(&mounted, &link).unwrap();
+    let changed = |path: &str| fs::metadata(path).unwrap().modified().unwrap();
+    wait_for("the file system's clock to tick", || {
+        fs::write(site.path("clock"), "tick").unwrap();
+        (changed(&site.path("clock")) > changed(&format!("{bare}/vms"))).then_some(())
+    });
     let flags =
         format!("--pool vms={link}/vms --state-dir {} --listen-port 0", site.path("records"));
     let target = Process::start("target_rdma", flags.split(' '));
@@ -146,13 +153,7 @@ fn a_target_that_wakes_does_not_carry_out_a_command_that_was_given_up() {
         let paths = ["a", "a@s"].map(|name| site.pool.join(name));
         let readers = paths.each_ref().map(|path| File::open(path).unwrap());
         readers.iter().for_each(|reader| wait_for("a lock", || reader.try_lock_shared().ok()));
-        let is_running = || {
-            let threads =
-                fs::read_dir(format!("/proc/{}/task", site.target().id())).unwrap().flatten();
-            threads
-                .flat_map(|thread| fs::read_to_string(thread.path().join("comm")))
-                .any(|name| name == "command\n")
-        };
+        let is_running = || site.target().threads_named("command") > 0;
         wait_for("the earlier commands' end", || (!is_running()).then_some(()));
         let client = site.start(command);
         wait_for("the command", || is_running().then_some(()));

@@ -179,9 +179,7 @@ fn usual_spellings_work() {
     let cpu = any_cpu();
     let mut rig = Rig::new(&format!("--capacity 8Mi --cpu {cpu},{cpu}-{cpu} --cpu [{cpu}]"));
     rig.run("get out --volume default --allow-scratch --length 1Ki --io-timeout 1minute").exited(0);
-    let threads = fs::read_dir(format!("/proc/{}/task", rig.servers.target.id())).unwrap();
-    let names = threads.filter_map(|it| fs::read_to_string(it.unwrap().path().join("comm")).ok());
-    assert_eq!(names.filter(|it| it.starts_with("worker")).count(), 3);
+    assert_eq!(rig.servers.target.threads_named("worker"), 3);
     for list in ["0x1", "1-0", "0,", "0-99999999999"] {
         rig.folder.target(&format!("--cpu {list}")).wait().exited(2).logged("a list such as 0,2-3");
     }

@@ -75,6 +75,8 @@ impl ServedPath {
         PRUNING.call_once(|| prune(&self.record.with_file_name(".")));
         let (line, last) = (self.line()?, fs::read(&self.record).ok());
         if last.as_deref() != Some(line.as_bytes()) {
+            // Its disk may have been unmounted since the caller's check.
+            self.check().map_err(io::Error::other)?;
             write_file(&self.record, line.as_bytes())?;
         }
         Ok(last.is_none().then(|| self.record.clone()))
