@@ -124,7 +124,7 @@ pub fn no_offer(holder: Option<&Claimant>) -> Fault {
         });
     let reason = format_args!(
         "has no offer for this guest, whose cache may be older than the volume ({holder}); check \
-         --volume; if its last export does not come back with an offer, and it runs nowhere else, \
+         --volume, and its last export's log; if that makes no offer, and the guest runs nowhere else, \
          reset the guest"
     );
     refusal(Cause::Claimed, reason)

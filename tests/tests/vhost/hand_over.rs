@@ -2,13 +2,15 @@
 
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
+use zcstore_harness::virtio::Ram;
 use zcstore_harness::{PATIENCE, Process, Route, Wire, noise, wait_for};
 
 use crate::host::Host;
 use crate::rig::{FILE, Folder, Rig};
-use crate::vm::{Backend, DATA, OK, Saved, Vm, WRITE};
+use crate::vm::{Backend, DATA, OK, READ, Saved, Vm, WRITE};
 
 const NO_OFFER: &str = "has no offer for this guest";
 
@@ -156,13 +158,20 @@ fn a_paused_guest_moves_without_a_message_even_after_its_export_has_restarted() 
 }
 
 const SOCKET: &str = "ZCSTORE_TEST_GUEST_OF";
+const FATE: &str = "ZCSTORE_TEST_GUEST_IS";
 
-/// A QEMU whose guest has booted, written a sector and been saved. It runs until it is dropped. Each test
-/// that calls this starts with `be_guest_if_asked`.
-fn saved_guest(host: &Host, test: &str) -> (Process, Saved) {
+/// A QEMU whose guest has booted and written a sector, and is now `running`, `saved` or `migrated`. It
+/// runs until it is dropped. Each test that calls this starts with `be_guest_if_asked`.
+fn guest(host: &Host, test: &str, fate: &str) -> Process {
     let mut command = Command::new(std::env::current_exe().unwrap());
-    let qemu = Process::spawn(command.args(["--nocapture", test]).env(SOCKET, host.ready_socket()));
-    qemu.prints("saved");
+    command.args(["--nocapture", test]).env(SOCKET, host.ready_socket()).env(FATE, fate);
+    let qemu = Process::spawn(&mut command);
+    qemu.prints("the guest is ready");
+    qemu
+}
+
+fn saved_guest(host: &Host, test: &str) -> (Process, Saved) {
+    let qemu = guest(host, test, "saved");
     (
         qemu,
         Saved::after_one_write(std::fs::read(host.ready_socket().with_file_name("saved")).unwrap()),
@@ -173,9 +182,16 @@ fn be_guest_if_asked() {
     if let Some(socket) = std::env::var_os(SOCKET).map(PathBuf::from) {
         let mut vm = Vm::boot(&socket);
         vm.write(0, &[1; 512]);
-        std::fs::write(socket.with_file_name("saved"), vm.save().memory).unwrap();
-        drop(vm);
-        println!("saved");
+        let fate = std::env::var(FATE).unwrap();
+        if fate == "migrated" {
+            vm.frontend.set_log(&Ram::new(0, 4096));
+            vm.frontend.want_log(true);
+        }
+        if fate != "running" {
+            std::fs::write(socket.with_file_name("saved"), vm.save().memory).unwrap();
+            drop(vm);
+        }
+        println!("the guest is ready");
         std::thread::sleep(PATIENCE);
         std::process::exit(1);
     }
@@ -240,6 +256,42 @@ fn a_guest_that_has_arrived_keeps_others_out_although_it_is_idle() {
     assert_eq!(vm.read(0, 512), [1; 512]);
     other.export.logs("has another writer");
     assert!(!second.queue.has_answer());
+}
+
+#[test]
+fn a_guest_that_has_migrated_gets_time_to_arrive_although_its_old_qemu_has_exited() {
+    be_guest_if_asked();
+    let ((_rig, [source, other]), start) = (hosts(Wire::Tcp.direct()), Instant::now());
+    drop(guest(&source, "a_guest_that_has_migrated", "migrated"));
+    assert_eq!(Vm::boot(&other).read(0, 512), [1; 512]);
+    assert!(start.elapsed() >= Duration::from_secs(5));
+}
+
+#[test]
+fn an_export_that_has_given_up_does_not_pass_its_errors_on_to_the_next_guest() {
+    be_guest_if_asked();
+    let (rig, [mut host]) = hosts(Wire::Tcp.direct());
+    let qemu = guest(&host, "an_export_that_has_given_up", "running");
+    rig.run("put image --take-over").exited(0);
+    host.export.logs("Every request will fail");
+    drop(qemu);
+    host.export.wait().exited(1).logged("start this export again");
+    host.start();
+    assert_eq!(Vm::boot(&host).read(0, 512), [9; 512]);
+}
+
+#[test]
+fn a_ring_whose_indices_have_wrapped_to_zero_does_not_pass_for_a_boot() {
+    let (rig, [source, destination]) = hosts(Wire::Shm.direct());
+    let mut vm = Vm::boot(&source);
+    for _ in 0..(1 << 16) / 32 {
+        (0..32).for_each(|_| _ = vm.queue.submit(READ, 0, &[(DATA, 512)]));
+        vm.queue.publish();
+        (0..32).for_each(|_| _ = vm.queue.wait());
+    }
+    source.export.signal(Signal::KILL);
+    rig.run("put image --take-over").exited(0);
+    destination.assert_holds(&mut vm.copy(0).restore(&destination), NO_OFFER);
 }
 
 #[test]

@@ -30,6 +30,10 @@ impl Host {
     pub fn restart(&mut self) {
         self.export.signal(Signal::KILL);
         self.export.wait();
+        self.start();
+    }
+
+    pub fn start(&mut self) {
         self.export = Process::start("zcstore", self.flags.split_whitespace());
         self.export.prints("ready");
     }

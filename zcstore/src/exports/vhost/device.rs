@@ -202,7 +202,7 @@ impl Device {
             virtqueue.log_used_ring();
             hand_over.on_ring_stop(&virtqueue);
             if !self.is_running() {
-                hand_over.on_stop(std::mem::take(&mut self.has_met_outage));
+                hand_over.on_stop(std::mem::take(&mut self.has_met_outage), self.wants_log());
                 // QEMU stops reading it now.
                 self.set_log(None);
             }

@@ -4,8 +4,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use anyhow::bail;
 use zcstore_cli::ListeningSocket;
-use zcstore_client::Disk;
+use zcstore_client::{Disk, DiskStatus};
 use zcstore_os::{Event, Pacer, wait_for_any};
 use zcstore_worker::Stop;
 
@@ -55,6 +56,7 @@ impl Export<'_> {
     pub fn run(mut self) -> anyhow::Result<()> {
         while !self.stop.is_requested() {
             self.tend(None, true);
+            self.check_fit_for_guests()?;
             let is_busy = self.users.are_awaited() || !self.is_at_rest();
             let pause = self
                 .left_at
@@ -72,6 +74,16 @@ impl Export<'_> {
             std::thread::sleep(Pacer::back_off(start.elapsed()));
         }
         Ok(())
+    }
+
+    /// Any guest could migrate here, and would get nothing but errors. A successor starts afresh.
+    fn check_fit_for_guests(&self) -> anyhow::Result<()> {
+        match self.hand_over.as_ref().map(|_| self.disk.status()) {
+            Some(DiskStatus::Ended(error)) if !self.users.exist() => bail!(
+                "start this export again: its last guest is gone, and the volume was given up: {error}"
+            ),
+            _ => Ok(()),
+        }
     }
 
     fn is_at_rest(&self) -> bool {
@@ -99,6 +111,7 @@ impl Export<'_> {
         let mut quiet_since = Instant::now();
         let ended_by = loop {
             let due = self.tend(Some(&frontend), quiet_since.elapsed() >= QUIET_TIME);
+            self.check_fit_for_guests()?;
             full_disk.tend(&self.workers, &self.page);
             let listener =
                 if second_since.is_none() { Event::input(&self.socket) } else { self.stop.event() };

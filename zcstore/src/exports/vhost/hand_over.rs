@@ -21,6 +21,10 @@ use crate::exports::users::Users;
 /// There is only one at a time.
 pub const CONNECTION: u64 = 0;
 
+/// How long a guest that has migrated keeps other writers out, although its old QEMU has exited. Its new
+/// export needs a moment to take the offer.
+const ARRIVAL_TIME: Duration = Duration::from_secs(5);
+
 pub struct HandOver {
     disk: Disk,
     workers: Arc<Workers>,
@@ -39,6 +43,8 @@ pub struct HandOver {
     /// That of the user's last stop, until a request is taken.
     ticket: Option<Ticket>,
     is_vacated: bool,
+    /// When the user stopped, if that may have been the end of a live migration.
+    migrated_at: Option<Instant>,
     flush: Flush,
     /// Since when a request has been waiting.
     asked_at: Option<Instant>,
@@ -70,6 +76,7 @@ impl HandOver {
             is_open: false,
             ticket: None,
             is_vacated: false,
+            migrated_at: None,
             flush: Flush::NotSent,
             asked_at: None,
             has_complained: false,
@@ -109,12 +116,13 @@ impl HandOver {
     }
 
     /// The last queue has stopped. It returns once the offer has been stored, or has to be made later.
-    pub fn on_stop(&mut self, is_outage: bool) {
+    pub fn on_stop(&mut self, is_outage: bool, is_logging: bool) {
         self.close();
         if !self.is_user {
             return;
         }
         self.ticket = Some(self.present_ticket());
+        self.migrated_at = is_logging.then(Instant::now);
         let start = Instant::now();
         loop {
             self.offer();
@@ -158,7 +166,7 @@ impl HandOver {
         if !(has_request && self.is_user) {
             self.offer();
         }
-        if !users.exist() && !self.is_vacated && self.try_flush() {
+        if !users.exist() && !self.is_vacated && !self.awaits_arrival() && self.try_flush() {
             self.offer();
             self.disk.hand_over(Step::Vacate);
             (self.ticket, self.is_vacated) = (None, true);
@@ -178,6 +186,13 @@ impl HandOver {
                 .max(since.elapsed() / 100)
                 .min(Duration::from_millis(100))
         })
+    }
+
+    /// A guest that has come back here has arrived already.
+    fn awaits_arrival(&self) -> bool {
+        self.migrated_at.is_some_and(|time| time.elapsed() < ARRIVAL_TIME)
+            && (!self.is_complete || self.is_booting())
+            && !self.workers.is_stopping()
     }
 
     fn offer(&mut self) {
@@ -231,7 +246,8 @@ impl HandOver {
 
     fn ask(&mut self, users: &mut Users, frontend: &impl AsFd) {
         self.asked_at.get_or_insert_with(Instant::now);
-        if self.is_vacated {
+        // The export exits instead, so that the errors of the last guest do not become this one's.
+        if self.is_vacated && !matches!(self.disk.status(), DiskStatus::Ended(_)) {
             self.make_user(users, frontend);
         }
         if self.is_user {
@@ -254,7 +270,7 @@ impl HandOver {
             self.flush = Flush::NotSent;
         }
         log::debug!("the guest has the claim");
-        (self.is_open, self.ticket, self.asked_at) = (true, None, None);
+        (self.is_open, self.ticket, self.asked_at, self.migrated_at) = (true, None, None, None);
         self.workers.hold_for_claim(false);
     }
 

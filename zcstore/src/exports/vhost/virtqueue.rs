@@ -100,9 +100,10 @@ impl Virtqueue {
         virtqueue
     }
 
-    /// Whether its driver has only just set it up.
+    /// Whether its driver has only just set it up, and so cleared it. The indices alone wrap around.
     pub fn is_new(&self) -> bool {
-        (self.next_available.0, self.next_used.0) == (0, 0) && !bookmark::exists(&self.vring)
+        let UsedEntry { id, length } = self.vring.used_entry(Wrapping(0));
+        (self.next_available.0, self.next_used.0, id, length) == (0, 0, 0, 0)
     }
 
     /// Whether it has run before, and not with this front end: its guest has been moved or restored.
