@@ -23,10 +23,14 @@ const MOVES: usize = 20;
 const QUEUE_SIZE: u16 = 128;
 
 pub fn run(rig: &mut Rig, folder: &Path) -> Result<()> {
-    let image = random_file(folder, READ.capacity)?;
-    let file = format!("--backing-file {}", file::plain(image.path())?);
-    for (kind, volume) in [("memory", "--memory 256M"), ("a file", &file)] {
+    for (kind, is_file) in [("memory", false), ("a file", true)] {
         let mut ours = |rig: &Rig| {
+            // This process is the guest, so an earlier run's file stays claimed for it.
+            let image = is_file.then(|| random_file(folder, READ.capacity)).transpose()?;
+            let volume = &match &image {
+                Some(image) => format!("--backing-file {}", file::plain(image.path())?),
+                None => "--memory 256M".into(),
+            };
             let first =
                 Export::start(rig, MIGRATABLE, Servers::direct(rig, Wire::Tcp, volume, false))?;
             pause_ms([&first.socket, &first.beside(rig, MIGRATABLE)?.socket])
@@ -67,8 +71,10 @@ fn pause_ms(sockets: [&Path; 2]) -> Result<f64> {
         std::thread::sleep(std::time::Duration::from_millis(50));
         let start = Instant::now();
         source.as_ref().map(|source| source.socket.get_vring_base(0)).transpose()?;
-        let inflight = destination.new_inflight(1, QUEUE_SIZE);
-        destination.set_inflight(&inflight);
+        if destination.tracks_requests {
+            let inflight = destination.new_inflight(1, QUEUE_SIZE);
+            destination.set_inflight(&inflight);
+        }
         destination.set_memory(&[&ram]);
         destination.start(0, &mut queue);
         queue.submit(VIRTIO_BLK_T_OUT, 0, &[(Queue::BYTES, 4096)]);
