@@ -2,12 +2,11 @@
 
 use std::sync::{Arc, mpsc};
 
-use zcstore_protocol::control::Blob;
 use zcstore_protocol::control::channel::{Answer, Call};
+use zcstore_protocol::control::{Blob, Ticket};
 use zcstore_protocol::{Depth, QueueId, Request};
 use zcstore_transport::{Plan, Requester};
 
-use super::applicant::HandOver;
 use super::lent_file::Borrowed;
 use crate::request::{PoolId, PoolSize};
 use crate::{Buffer, Error};
@@ -49,6 +48,21 @@ pub enum Command {
         parting: Parting,
         reply: Reply<()>,
     },
+}
+
+/// A step of a hand-over. Not a stable interface.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HandOver {
+    /// Stop writing, and let whoever has this ticket have the claim. All must have been flushed.
+    Offer(Ticket),
+    /// The guest is gone. Stop writing, and let any writer have the claim. An offer stands until then.
+    Vacate,
+    /// Keep other writers from an offer for this ticket, whose guest has arrived and is idle. It applies
+    /// only while the disk is standing by.
+    Adopt(Ticket),
+    /// Ask for the claim until it is given, for a guest that has this ticket or else is booting.
+    Accept(Option<Ticket>),
 }
 
 /// What a disk that closes leaves to a successor.

@@ -34,7 +34,7 @@ use zcstore_protocol::control::channel::{Answer, Call};
 use zcstore_protocol::control::{Allocation, ClientId, Host, Run, Transport};
 
 use self::applicant::Applicant;
-pub use self::applicant::HandOver;
+pub use self::command::HandOver;
 pub(crate) use self::command::{Command, Outcome, Parting};
 use self::core::{Core, Phase};
 pub use self::lent_file::{LentFile, Segment};

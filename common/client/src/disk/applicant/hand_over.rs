@@ -3,25 +3,11 @@
 //! Each change takes a new connection, whose `Open` says what is wanted. So a change that is cut off
 //! anywhere is simply asked for again, by this process or by its successor.
 
-use zcstore_protocol::control::{Intent, Ticket};
+use zcstore_protocol::control::Intent;
 
 use super::Applicant;
+use crate::disk::command::HandOver;
 use crate::disk::identity::Standby;
-
-/// A step of a hand-over. Not a stable interface.
-#[doc(hidden)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum HandOver {
-    /// Stop writing, and let whoever has this ticket have the claim. All must have been flushed.
-    Offer(Ticket),
-    /// The guest is gone. Stop writing, and let any writer have the claim. An offer stands until then.
-    Vacate,
-    /// Keep other writers from an offer for this ticket, whose guest has arrived and is idle. It applies
-    /// only while the disk is standing by.
-    Adopt(Ticket),
-    /// Ask for the claim until it is given, for a guest that has this ticket or else is booting.
-    Accept(Option<Ticket>),
-}
 
 impl Applicant {
     pub fn hand_over(&mut self, step: HandOver) {

@@ -12,7 +12,6 @@ use zcstore_protocol::control::{
     Cause, ClientId, Fault, Features, Host, Intent, Role, Text, Ticket, shown_name,
 };
 
-pub use self::hand_over::HandOver;
 use super::identity::{Identity, Standby};
 use super::options::{DiskOptions, Purpose};
 use super::retry;

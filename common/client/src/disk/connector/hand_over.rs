@@ -5,8 +5,7 @@ use std::time::Instant;
 
 use super::channel::Channel;
 use super::{Closure, Connector, Outage, Step};
-use crate::disk::applicant::HandOver;
-use crate::disk::command::{Command, Parting};
+use crate::disk::command::{Command, HandOver, Parting};
 use crate::disk::core::Phase;
 
 impl Connector {
