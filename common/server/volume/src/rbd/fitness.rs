@@ -2,7 +2,7 @@
 
 use zcstore_rbd::{Error, Image, Pool};
 
-use super::rollback::Rollbacks;
+use super::identity::Rollbacks;
 use super::{SECTOR_BYTES, records};
 use crate::file::ForeignFormat;
 

@@ -10,6 +10,7 @@ mod fencing;
 mod fitness;
 mod guard;
 mod handles;
+mod identity;
 mod pool;
 mod pooled;
 mod queue;

@@ -3,12 +3,10 @@
 //! A clone or a copy inherits that metadata, so each record names the volume that it is for. Each
 //! eviction and each holder has a key of its own, so that no target overwrites another's.
 
-use zcstore_os::host;
-use zcstore_protocol::control::{ClientId, VolumeId};
+use zcstore_protocol::control::ClientId;
 use zcstore_rbd::{Error, Header, Image};
 
-use super::rollback::Rollbacks;
-
+use super::identity::{image_id, volume_id};
 use crate::claim::{ClaimRecord, StoredClaim};
 use crate::custody::Records;
 use crate::evictions;
@@ -40,16 +38,6 @@ impl Stage {
             Self::Holding => "zcstore-holder-1 holding\n",
         }
     }
-}
-
-/// It changes at each rollback.
-pub fn volume_id(header: &Header) -> Result<VolumeId, Error> {
-    Ok(Rollbacks::read(header)?.volume_id())
-}
-
-/// It stays the same for as long as the image does.
-pub fn image_id(header: &Header) -> Result<VolumeId, Error> {
-    Ok(VolumeId(host::digest(&format!("rbd {}", header.identity()?))))
 }
 
 pub fn read(header: &Header) -> Result<Records, Error> {

@@ -9,6 +9,7 @@ use zcstore_protocol::control::Generation;
 use zcstore_rbd::{Client, Error, Image};
 
 use super::handles::{Handles, Notice};
+use super::identity::volume_id;
 use super::request::RbdRequest;
 use super::sleepers::Sleepers;
 use super::status::{FoundImage, Status, problem_of};
@@ -196,7 +197,7 @@ impl Session {
     /// Returns whether it is one that was not known.
     fn note_image(&self, image: &Image) -> Result<bool, Error> {
         let found = FoundImage {
-            id: records::volume_id(&image.header()?)?,
+            id: volume_id(&image.header()?)?,
             identity: image.identity()?,
             id_in_pool: image.id()?,
             bytes: image.bytes()?,
@@ -262,7 +263,7 @@ fn inspect(image: &Image, took_lock: bool) -> Result<Inspection, Error> {
             Err(Error::LockLost("it has been broken"))
         }
         lock => Ok(Inspection {
-            volume: records::volume_id(&image.header()?)?,
+            volume: volume_id(&image.header()?)?,
             lock,
             records: records::read(&image.header()?)?,
         }),

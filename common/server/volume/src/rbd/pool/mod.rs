@@ -14,8 +14,9 @@ use zcstore_protocol::control::{Name, Text, VolumeId, check_part};
 use zcstore_rbd::{Client, Error, Header, Image, ImageName, SnapshotInfo};
 
 use self::new_image::{NewImage, have_same_bytes};
+use super::identity::Rollbacks;
 use super::pooled::PATIENCE;
-use super::rollback::{Rollbacks, roll_back};
+use super::rollback::roll_back;
 use super::users::{Among, check_unused};
 use super::{RbdRequest, RbdVolume, fencing, records};
 use crate::custody::{LockState, Problem};
