@@ -5,11 +5,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::SystemTime;
 
-use zcstore_volume::{FileKey, FileRequest};
+use zcstore_volume::{FileKey, FileRequest, FolderPool, FolderRequest};
 
 use super::errands::{Errands, PATIENCE};
 use super::occasion::Occasion;
-use super::pools;
 use crate::config::CheckedVolume;
 use crate::pool_spec::{PoolPlace, PoolSpec};
 use crate::volume_spec::VolumeSpec;
@@ -55,7 +54,7 @@ impl Lookout<'_> {
         let errand = |volume: &CheckedVolume| {
             let folder = state_folder.map(Path::to_owned);
             let (path, look): (_, Box<dyn FnOnce() -> _ + Send>) =
-                match (&volume.spec, pools::folder_of(volume).cloned()) {
+                match (&volume.spec, folder_of(volume).cloned()) {
                     (VolumeSpec::File(request), _) => {
                         let request = request.clone();
                         (
@@ -65,7 +64,7 @@ impl Lookout<'_> {
                     }
                     (_, Some(request)) => (
                         request.path.clone(),
-                        Box::new(move || Ok(pools::look_at_folder(&request, folder.as_deref()))),
+                        Box::new(move || Ok(look_at_folder(&request, folder.as_deref()))),
                     ),
                     _ => return None,
                 };
@@ -85,6 +84,23 @@ impl Lookout<'_> {
             }
         };
         volumes.map(look).collect()
+    }
+}
+
+pub fn folder_of(volume: &CheckedVolume) -> Option<&FolderRequest> {
+    match &volume.spec {
+        VolumeSpec::Pool(PoolSpec { place: PoolPlace::Folder(request), .. }) => Some(request),
+        _ => None,
+    }
+}
+
+fn look_at_folder(request: &FolderRequest, state_folder: Option<&Path>) -> Look {
+    let checked = FolderPool::new(request.clone(), state_folder.map(Into::into)).check();
+    let device = DeviceId::Disk(request.path.metadata().map_or(0, |folder| folder.dev()));
+    Look {
+        device,
+        file: None,
+        obstacle: checked.err().map(|error| ("folder", format!("{error:#}"))),
     }
 }
 

@@ -1,35 +1,16 @@
 //! What a load finds out about pools.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::anyhow;
 use zcstore_cli::Usage;
-use zcstore_volume::{FolderPool, FolderRequest};
 
 use super::errands::{Errands, PATIENCE};
-use super::look::{DeviceId, Look};
-use crate::config::{CheckedVolume, Config};
-use crate::pool_spec::{PoolPlace, PoolSpec};
+use super::look::folder_of;
+use crate::config::Config;
+use crate::pool_spec::PoolPlace;
 use crate::volume_spec::VolumeSpec;
-
-pub fn folder_of(volume: &CheckedVolume) -> Option<&FolderRequest> {
-    match &volume.spec {
-        VolumeSpec::Pool(PoolSpec { place: PoolPlace::Folder(request), .. }) => Some(request),
-        _ => None,
-    }
-}
-
-pub fn look_at_folder(request: &FolderRequest, state_folder: Option<&Path>) -> Look {
-    let checked = FolderPool::new(request.clone(), state_folder.map(Into::into)).check();
-    let device = DeviceId::Disk(request.path.metadata().map_or(0, |folder| folder.dev()));
-    Look {
-        device,
-        file: None,
-        obstacle: checked.err().map(|error| ("folder", format!("{error:#}"))),
-    }
-}
 
 /// Fails unless a pool on Ceph answers within `timeout`.
 pub fn check_ceph(place: &PoolPlace, timeout: Duration) -> anyhow::Result<()> {
