@@ -14,6 +14,7 @@ use crate::library::{Handle, c_text, read_text};
 pub(crate) mod feature {
     pub const STRIPING: u64 = 1 << 1;
     pub const EXCLUSIVE_LOCK: u64 = 1 << 2;
+    pub const OBJECT_MAP: u64 = 1 << 3;
     pub const JOURNALING: u64 = 1 << 6;
     pub const MIGRATING: u64 = 1 << 9;
     pub const DIRTY_CACHE: u64 = 1 << 14;

@@ -7,7 +7,7 @@ use std::ptr;
 use crate::client::Client;
 use crate::directory::link_of;
 use crate::error::Error;
-use crate::image::Image;
+use crate::image::{Image, feature};
 use crate::library::{Handle, c_text};
 
 /// One of `RBD_IMAGE_OPTION_*`, and its value.
@@ -123,6 +123,18 @@ impl Image {
         // SAFETY: the name is a C string.
         let result = unsafe { (self.client.api.rbd_snap_rollback)(self.handle, name.as_ptr()) };
         self.check_change(result, "roll the image back")
+    }
+
+    /// Enters every object that exists in the object map, if there is one. Its time follows the size.
+    pub fn rebuild_object_map(&self) -> Result<(), Error> {
+        if !self.has(feature::OBJECT_MAP)? {
+            return Ok(());
+        }
+        // SAFETY: `go_on` needs no argument.
+        let result = unsafe {
+            (self.client.api.rbd_rebuild_object_map)(self.handle, go_on, ptr::null_mut())
+        };
+        self.check_change(result, "rebuild the object map")
     }
 
     /// Fails rather than shrink it.

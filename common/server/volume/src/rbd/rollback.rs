@@ -36,6 +36,11 @@ fn with_lock(
     wanted: Option<(&str, &Progress)>,
 ) -> Result<(), Problem> {
     let mut record = Rollbacks::read(header)?;
+    if matches!(record.phase, Phase::Decided(..)) {
+        // librbd rolls the map back before the objects, and a second attempt skips those that the map
+        // lacks. Their discarded data would come back with the next write to a part of them.
+        image.rebuild_object_map()?;
+    }
     finish(image, header, &mut record)?;
     let Some((snapshot, progress)) = wanted else { return Ok(()) };
 
