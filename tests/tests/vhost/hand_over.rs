@@ -9,13 +9,14 @@ use zcstore_harness::virtio::Ram;
 use zcstore_harness::{PATIENCE, Process, Route, Wire, noise, wait_for};
 
 use crate::host::Host;
-use crate::rig::{FILE, Folder, Rig};
+use crate::rig::{FILE, Rig};
 use crate::vm::{Backend, DATA, OK, READ, Saved, Vm, WRITE};
 
 const NO_OFFER: &str = "has no offer for this guest";
 
 fn hosts<const N: usize>(route: impl Into<Route>) -> (Rig, [Host; N]) {
-    let rig = Rig::with(route, Folder::new(), FILE);
+    let route = route.into();
+    let rig = Rig::on(route, &format!("{FILE} {}", route.wire.flags()));
     rig.folder.write("image", &[9; 4096]);
     let hosts = std::array::from_fn(|_| Host::new(rig.servers.relay.client_flags()));
     (rig, hosts)
@@ -345,3 +346,4 @@ zcstore_harness::both_ways!(
     ]
 );
 crate::on_fabrics!(verbs[a_guest_moves_there_and_back_and_its_old_self_gets_nothing]);
+crate::on_fabrics!(verbs_direct[a_guest_moves_there_and_back_and_its_old_self_gets_nothing]);
