@@ -15,7 +15,7 @@ use zcstore_harness::{noise, wait_for};
 
 use self::model::*;
 use self::scenarios::*;
-use self::site::{MIB, Site, cause, read, write};
+use self::site::{MIB, Site, cause, padded, read, write};
 use crate::rig::{Ceph, Target};
 
 /// Targets of a pool that has a namespace of its own. They log in as a user with the usual caps.
@@ -41,6 +41,11 @@ impl Targets {
         let addresses = all.iter().map(|target| target.address.clone()).collect();
         Self { all: all.into(), addresses, namespace, ceph }
     }
+
+    fn rados(&self, words: &str) -> String {
+        let pool = ["-p", "rbd", "-N", &self.namespace];
+        self.ceph.run("rados", pool.into_iter().chain(words.split(' '))).unwrap()
+    }
 }
 
 impl Site for Targets {
@@ -64,20 +69,12 @@ impl Site for Targets {
 
     /// Every object but those that Ceph keeps for a namespace, and every name that those list.
     fn stored(&self) -> Vec<String> {
-        let rados = |words: &str| {
-            self.ceph
-                .run(
-                    "rados",
-                    ["-p", "rbd", "-N", &self.namespace].into_iter().chain(words.split(' ')),
-                )
-                .unwrap()
-        };
         let listed = |object: &str| match object {
-            "rbd_directory" | "rbd_trash" => rados(&format!("listomapkeys {object}")),
+            "rbd_directory" | "rbd_trash" => self.rados(&format!("listomapkeys {object}")),
             "rbd_info" | "rbd_children" => String::new(),
             _ => format!("{object}\n"),
         };
-        let all = String::from_iter(rados("ls").lines().map(listed));
+        let all = String::from_iter(self.rados("ls").lines().map(listed));
         all.lines().filter(|&line| line != "state").map(Into::into).collect()
     }
 }
@@ -160,6 +157,14 @@ fn what_is_open_at_another_target_is_not_destroyed() {
     assert_eq!(cause(there.open("vms/b", Access::ReadOnly)), Cause::NoSuchVolume);
 }
 
+/// Leaves the record of a target that died in a rollback to `@s`, on a volume that has had one before.
+fn decide_rollback(site: &Targets, volume: &str, bytes: usize) {
+    let image = format!("rbd/{}/{volume}", site.namespace);
+    let done = site.ceph.rbd(&format!("image-meta get {image} zcstore.rollbacks")).unwrap();
+    let decided = format!("{}\n", done.trim().replace(" 1 done", &format!(" 2 decided s {bytes}")));
+    site.ceph.run("rbd", ["image-meta", "set", &image, "zcstore.rollbacks", &decided]).unwrap();
+}
+
 #[test]
 #[ignore = "needs Ceph: tests/scripts/ceph"]
 fn a_rollback_that_was_decided_is_finished_by_the_next_client() {
@@ -168,9 +173,63 @@ fn a_rollback_that_was_decided_is_finished_by_the_next_client() {
     site.pools().create_snapshot("vms/a@s").unwrap();
     site.pools().roll_back("vms/a@s").unwrap();
     site.write("vms/a", &[2; 512]);
-    let image = format!("rbd/{}/a", site.namespace);
-    let done = site.ceph.rbd(&format!("image-meta get {image} zcstore.rollbacks")).unwrap();
-    let decided = format!("{}\n", done.trim().replace(" 1 done", " 2 decided s 2097152"));
-    site.ceph.run("rbd", ["image-meta", "set", &image, "zcstore.rollbacks", &decided]).unwrap();
-    assert!(site.read("vms/a") == site::padded(&[1; 512], 2 * MIB));
+    decide_rollback(&site, "a", 2 * MIB);
+    assert!(site.read("vms/a") == padded(&[1; 512], 2 * MIB));
+}
+
+/// Those of the pool's only volume, and of its only snapshot.
+fn object_maps(site: &Targets) -> [String; 2] {
+    let mut maps = site.stored();
+    maps.retain(|name| name.starts_with("rbd_object_map."));
+    maps.sort();
+    maps.try_into().unwrap()
+}
+
+/// librbd rolls the object map back first. An object that the map then lacks reads as zeros, but only
+/// until a part of it is written.
+#[test]
+#[ignore = "needs Ceph: tests/scripts/ceph"]
+fn a_rollback_that_was_cut_short_leaves_no_newer_object() {
+    let site = Targets::new(1);
+    site.pools().create("vms/a", &NewVolume::empty(MIB as u64)).unwrap();
+    site.pools().create_snapshot("vms/a@s").unwrap();
+    site.pools().roll_back("vms/a@s").unwrap();
+    site.write("vms/a", &[2; 8192]);
+
+    let [map, snapshots_map] = object_maps(&site);
+    site.rados(&format!("get {snapshots_map} {}", site.path("map")));
+    site.rados(&format!("put {map} {}", site.path("map")));
+    decide_rollback(&site, "a", MIB);
+
+    site.write("vms/a", &[3; 4096]);
+    assert!(site.read("vms/a") == padded(&[3; 4096], MIB));
+}
+
+/// librbd adds a snapshot first, and copies the object map for it afterwards.
+#[test]
+#[ignore = "needs Ceph: tests/scripts/ceph"]
+fn a_snapshot_that_was_cut_short_is_whole_without_its_map() {
+    let site = Targets::new(1);
+    site.create("vms/a", &[1; 512]);
+    site.pools().create_snapshot("vms/a@s").unwrap();
+    let [_, map] = object_maps(&site);
+    let cut_short = || site.rados(&format!("rm {map}"));
+    let past = padded(&[1; 512], MIB);
+
+    cut_short();
+    assert_eq!(site.pools().create_snapshot("vms/a@s"), Ok(false));
+    site.write("vms/a", &[2; 8192]);
+    cut_short();
+    assert_eq!(cause(site.pools().create_snapshot("vms/a@s")), Cause::Exists);
+    cut_short();
+    assert!(site.read("vms/a@s") == past);
+    cut_short();
+    site.pools().create("vms/b", &NewVolume::clone_of("vms/a@s")).unwrap();
+    assert!(site.read("vms/b") == past);
+    cut_short();
+    site.pools().roll_back("vms/a@s").unwrap();
+    assert!(site.read("vms/a") == past);
+    cut_short();
+    assert_eq!(site.pools().remove_snapshot("vms/a@s"), Ok(true));
+    assert!(site.read("vms/b") == past);
 }

@@ -1,18 +1,20 @@
 //! What an image's header says. Asking it takes one round trip, where opening the image takes many.
 
 use std::ffi::CStr;
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::sync::Arc;
 
 use crate::client::Client;
 use crate::encoding::Decoder;
 use crate::error::Error;
-use crate::image::{NO_SNAPSHOT, header_of};
+use crate::image::{NO_SNAPSHOT, feature, header_of};
 
 const READ: &str = "read the image's header";
 /// The kind of a snapshot that is not in the trash.
 const USERS_SNAPSHOT: u32 = 0;
 const OBJECT_MAP_INVALID: u64 = 1;
+const OBJECT_MAY_EXIST: u8 = 1;
 
 /// That of an image, as it is now or as it was at one of its snapshots.
 #[derive(Clone)]
@@ -104,11 +106,7 @@ impl Header {
     pub fn objects(&self) -> Option<Vec<Range<u64>>> {
         let flags = self.call(c"get_flags", &self.snapshot.to_le_bytes(), READ).ok()?;
         Decoder(&flags).long().filter(|flags| flags & OBJECT_MAP_INVALID == 0)?;
-        let object = match self.snapshot {
-            NO_SNAPSHOT => format!("rbd_object_map.{}", self.id),
-            snapshot => format!("rbd_object_map.{}.{snapshot:016x}", self.id),
-        };
-        let map = self.client.call(&object, c"object_map_load", &[], READ).ok()?;
+        let map = self.load_object_map().ok()?;
         let ((object_bytes, bytes), mut map) = (self.sizes().ok()?, Decoder(&map));
         let count = Decoder(map.counted()?).versioned()?.long()?.min(bytes.div_ceil(object_bytes));
 
@@ -117,5 +115,32 @@ impl Header {
         let exists = |object: &u64| states[*object as usize / 4] << (object % 4 * 2) >> 6 != 0;
         let range = |object: u64| object * object_bytes..bytes.min((object + 1) * object_bytes);
         Some((0..count).filter(exists).map(range).collect())
+    }
+
+    /// Gives a snapshot that lacks its object map one in which any object may exist. librbd makes the map
+    /// after the snapshot, and cannot open or clone a snapshot whose maker died in between.
+    pub fn supply_object_map(&self) -> Result<(), Error> {
+        if !self.load_object_map().is_err_and(|error| error.is(ErrorKind::NotFound)) {
+            return Ok(());
+        }
+        let features = self.call(c"get_features", &self.snapshot.to_le_bytes(), READ)?;
+        if Decoder(&features).long().ok_or(Error::garbled(READ))? & feature::OBJECT_MAP == 0 {
+            return Ok(());
+        }
+        let (object_bytes, bytes) = self.sizes()?;
+        let input = [&bytes.div_ceil(object_bytes).to_le_bytes()[..], &[OBJECT_MAY_EXIST]].concat();
+        let action = "complete the snapshot";
+        self.client.call(&self.object_map(), c"object_map_resize", &input, action).map(drop)
+    }
+
+    fn load_object_map(&self) -> Result<Vec<u8>, Error> {
+        self.client.call(&self.object_map(), c"object_map_load", &[], READ)
+    }
+
+    fn object_map(&self) -> String {
+        match self.snapshot {
+            NO_SNAPSHOT => format!("rbd_object_map.{}", self.id),
+            snapshot => format!("rbd_object_map.{}.{snapshot:016x}", self.id),
+        }
     }
 }

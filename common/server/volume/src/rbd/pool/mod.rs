@@ -56,12 +56,15 @@ impl CephPool {
         Ok((client, header))
     }
 
-    /// The same for one that has to exist, with no rollback left half done.
+    /// The same for one that has to exist, with no rollback or snapshot left half done.
     fn require(&self, name: &Name) -> Result<(Arc<Client>, Header), Problem> {
         let (client, header) = self.find(name)?;
         let header = header.ok_or(Problem::missing(&name.without_snapshot()))?;
         if !Rollbacks::read(&header)?.is_finished() {
             roll_back(&Image::open_for_reading(&client)?, None)?;
+        }
+        if name.snapshot().is_some() {
+            complete_snapshot(&header, name)?;
         }
         Ok((client, header))
     }
@@ -73,6 +76,10 @@ fn snapshot_of(header: &Header, name: &Name) -> Result<Option<SnapshotInfo>, Err
         .snapshots()?
         .into_iter()
         .find(|snapshot| snapshot.is_users && Some(&*snapshot.name) == name.snapshot()))
+}
+
+fn complete_snapshot(header: &Header, name: &Name) -> Result<(), Error> {
+    snapshot_of(header, name)?.map_or(Ok(()), |snapshot| header.at(&snapshot).supply_object_map())
 }
 
 /// The same login, for another image or snapshot of its pool.
@@ -206,6 +213,9 @@ impl Pool for CephPool {
             .request(snapshot.volume(), snapshot.snapshot());
         let client = self.request(name.volume(), None).log_in()?;
         let parent = client.sibling(from.name)?;
+        if let Some(id) = parent.look_up(snapshot.volume())? {
+            complete_snapshot(&Header::new(&parent, &id), snapshot)?;
+        }
         NewImage::make(&client, bytes, &Label::new(&snapshot.to_string()), || {
             client.clone_image(&parent)
         })
