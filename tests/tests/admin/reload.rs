@@ -252,8 +252,7 @@ fn as_root_a_device_that_is_being_served_can_be_measured() {
     losetup(format!("--detach {}", device.trim()));
     let config = CONFIG.replace("disk.img", device.trim());
     site.write("tenants.toml", &config);
-    let state = format!("--state-dir {}", site.path("state"));
-    let servers = Servers::start(Wire::Shm, site, &["ann"], [&state, ""]);
+    let servers = Servers::start(Wire::Shm, site, &["ann"], ["", ""]);
     servers.reload(&config.replace(r#"["db"]"#, "['disk']")).exited(0);
     servers.target.logs("measuring only reads");
 }

@@ -67,7 +67,9 @@ impl Servers {
                 site.path(role)
             )
         };
-        let target_flags = format!("{} {}", flags("target", target), site.config_flag());
+        // A restarted target needs the claims that are there if its files take no attributes.
+        let state = format!("--state-dir {}", site.path("state"));
+        let target_flags = format!("{} {} {state}", flags("target", target), site.config_flag());
         let (target, address) = Deployment::start_target(&format!(
             "--listen-address {} --listen-port 0 {target_flags}",
             private_host()
