@@ -40,6 +40,8 @@ pub struct Servers {
     pub site: Site,
     address: String,
     target_flags: String,
+    /// A restarted target finds its claims there, if its files take no attributes.
+    _state: tempfile::TempDir,
 }
 
 impl Servers {
@@ -67,9 +69,13 @@ impl Servers {
                 site.path(role)
             )
         };
-        // A restarted target needs the claims that are there if its files take no attributes.
-        let state = format!("--state-dir {}", site.path("state"));
-        let target_flags = format!("{} {} {state}", flags("target", target), site.config_flag());
+        let state = zcstore_harness::tempdir().unwrap();
+        let target_flags = format!(
+            "{} {} --state-dir {}",
+            flags("target", target),
+            site.config_flag(),
+            state.path().display()
+        );
         let (target, address) = Deployment::start_target(&format!(
             "--listen-address {} --listen-port 0 {target_flags}",
             private_host()
@@ -81,7 +87,7 @@ impl Servers {
                 format!("{} --tenant-file {}", flags("relay", relay), site.path("tenants.list"));
             RelayRole::of(site.relay(&address, &[], &flags), &site.channel("")).ready()
         };
-        Self { relay, target, site, address, target_flags }
+        Self { relay, target, site, address, target_flags, _state: state }
     }
 
     pub fn restart_target(&mut self) {
