@@ -157,9 +157,9 @@ fn what_is_open_at_another_target_is_not_destroyed() {
     assert_eq!(cause(there.open("vms/b", Access::ReadOnly)), Cause::NoSuchVolume);
 }
 
-/// Leaves the record of a target that died in a rollback to `@s`, on a volume that has had one before.
-fn decide_rollback(site: &Targets, volume: &str, bytes: usize) {
-    let image = format!("rbd/{}/{volume}", site.namespace);
+/// Leaves the record of a target that died in a rollback to `vms/a@s`, which has had one before.
+fn decide_rollback(site: &Targets, bytes: usize) {
+    let image = format!("rbd/{}/a", site.namespace);
     let done = site.ceph.rbd(&format!("image-meta get {image} zcstore.rollbacks")).unwrap();
     let decided = format!("{}\n", done.trim().replace(" 1 done", &format!(" 2 decided s {bytes}")));
     site.ceph.run("rbd", ["image-meta", "set", &image, "zcstore.rollbacks", &decided]).unwrap();
@@ -173,7 +173,7 @@ fn a_rollback_that_was_decided_is_finished_by_the_next_client() {
     site.pools().create_snapshot("vms/a@s").unwrap();
     site.pools().roll_back("vms/a@s").unwrap();
     site.write("vms/a", &[2; 512]);
-    decide_rollback(&site, "a", 2 * MIB);
+    decide_rollback(&site, 2 * MIB);
     assert!(site.read("vms/a") == padded(&[1; 512], 2 * MIB));
 }
 
@@ -199,7 +199,7 @@ fn a_rollback_that_was_cut_short_leaves_no_newer_object() {
     let [map, snapshots_map] = object_maps(&site);
     site.rados(&format!("get {snapshots_map} {}", site.path("map")));
     site.rados(&format!("put {map} {}", site.path("map")));
-    decide_rollback(&site, "a", MIB);
+    decide_rollback(&site, MIB);
 
     site.write("vms/a", &[3; 4096]);
     assert!(site.read("vms/a") == padded(&[3; 4096], MIB));

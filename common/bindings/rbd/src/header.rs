@@ -1,7 +1,6 @@
 //! What an image's header says. Asking it takes one round trip, where opening the image takes many.
 
 use std::ffi::CStr;
-use std::io::ErrorKind;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -106,7 +105,7 @@ impl Header {
     pub fn objects(&self) -> Option<Vec<Range<u64>>> {
         let flags = self.call(c"get_flags", &self.snapshot.to_le_bytes(), READ).ok()?;
         Decoder(&flags).long().filter(|flags| flags & OBJECT_MAP_INVALID == 0)?;
-        let map = self.load_object_map().ok()?;
+        let map = self.load_object_map().ok()??;
         let ((object_bytes, bytes), mut map) = (self.sizes().ok()?, Decoder(&map));
         let count = Decoder(map.counted()?).versioned()?.long()?.min(bytes.div_ceil(object_bytes));
 
@@ -120,7 +119,7 @@ impl Header {
     /// Gives a snapshot that lacks its object map one in which any object may exist. librbd makes the map
     /// after the snapshot, and cannot open or clone a snapshot whose maker died in between.
     pub fn supply_object_map(&self) -> Result<(), Error> {
-        if !self.load_object_map().is_err_and(|error| error.is(ErrorKind::NotFound)) {
+        if !matches!(self.load_object_map(), Ok(None)) {
             return Ok(());
         }
         let features = self.call(c"get_features", &self.snapshot.to_le_bytes(), READ)?;
@@ -133,8 +132,8 @@ impl Header {
         self.client.call(&self.object_map(), c"object_map_resize", &input, action).map(drop)
     }
 
-    fn load_object_map(&self) -> Result<Vec<u8>, Error> {
-        self.client.call(&self.object_map(), c"object_map_load", &[], READ)
+    fn load_object_map(&self) -> Result<Option<Vec<u8>>, Error> {
+        self.client.find(&self.object_map(), c"object_map_load", &[])
     }
 
     fn object_map(&self) -> String {

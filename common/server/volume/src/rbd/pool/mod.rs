@@ -56,17 +56,16 @@ impl CephPool {
         Ok((client, header))
     }
 
-    /// The same for one that has to exist, with no rollback or snapshot left half done.
-    fn require(&self, name: &Name) -> Result<(Arc<Client>, Header), Problem> {
+    /// The same for one that has to exist, with no rollback or snapshot left half done. It adds the
+    /// snapshot that `name` names, if there is one.
+    fn require(&self, name: &Name) -> Result<(Arc<Client>, Header, Option<SnapshotInfo>), Problem> {
         let (client, header) = self.find(name)?;
         let header = header.ok_or(Problem::missing(&name.without_snapshot()))?;
         if !Rollbacks::read(&header)?.is_finished() {
             roll_back(&Image::open_for_reading(&client)?, None)?;
         }
-        if name.snapshot().is_some() {
-            complete_snapshot(&header, name)?;
-        }
-        Ok((client, header))
+        let snapshot = complete_snapshot(&header, name)?;
+        Ok((client, header, snapshot))
     }
 }
 
@@ -78,8 +77,16 @@ fn snapshot_of(header: &Header, name: &Name) -> Result<Option<SnapshotInfo>, Err
         .find(|snapshot| snapshot.is_users && Some(&*snapshot.name) == name.snapshot()))
 }
 
-fn complete_snapshot(header: &Header, name: &Name) -> Result<(), Error> {
-    snapshot_of(header, name)?.map_or(Ok(()), |snapshot| header.at(&snapshot).supply_object_map())
+/// The same, once it can be opened and cloned.
+fn complete_snapshot(header: &Header, name: &Name) -> Result<Option<SnapshotInfo>, Error> {
+    if name.snapshot().is_none() {
+        return Ok(None);
+    }
+    let found = snapshot_of(header, name)?;
+    if let Some(snapshot) = &found {
+        header.at(snapshot).supply_object_map()?;
+    }
+    Ok(found)
 }
 
 /// The same login, for another image or snapshot of its pool.
@@ -184,8 +191,8 @@ impl Pool for CephPool {
     }
 
     fn open(&self, name: &Name, user: &str) -> Result<Arc<dyn PoolVolume>, Problem> {
-        let (_, header) = self.require(name)?;
-        if name.snapshot().is_some() && snapshot_of(&header, name)?.is_none() {
+        let (.., found) = self.require(name)?;
+        if name.snapshot().is_some() && found.is_none() {
             return Err(Problem::missing(name));
         }
         let volume =
@@ -222,7 +229,7 @@ impl Pool for CephPool {
     }
 
     fn is_current(&self, snapshot: &Name, progress: &Progress) -> Result<bool, Problem> {
-        let (client, _) = self.require(snapshot)?;
+        let (client, ..) = self.require(snapshot)?;
         let past =
             Image::open_unwatched(&sibling(&client, snapshot.volume(), snapshot.snapshot())?)?;
         have_same_bytes([&past, &Image::open_unwatched(&client)?], progress)
@@ -236,7 +243,7 @@ impl Pool for CephPool {
         if self.size_of(name)?.is_none() {
             return Ok(false);
         }
-        let (client, _) = self.require(name)?;
+        let (client, ..) = self.require(name)?;
         let image = Image::open(&client)?;
         check_unused(&image, Some(snapshot), Among::Targets)?;
         progress.confirm()?;
@@ -245,8 +252,8 @@ impl Pool for CephPool {
     }
 
     fn roll_back(&self, snapshot: &Name, progress: &Progress) -> Result<(), Problem> {
-        let (client, header) = self.require(snapshot)?;
-        let found = snapshot_of(&header, snapshot)?.ok_or(Problem::missing(snapshot))?;
+        let (client, header, found) = self.require(snapshot)?;
+        let found = found.ok_or(Problem::missing(snapshot))?;
         // A refusal should not cost a dead target's client its lock, or hold up a live one.
         let image = Image::open_for_reading(&client)?;
         check_unused(&image, None, Among::Anybody)?;
