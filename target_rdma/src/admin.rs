@@ -11,6 +11,7 @@ use zcstore_admin::{
 };
 use zcstore_cli::Usage;
 use zcstore_control::Handle;
+use zcstore_nvme::Nqn;
 use zcstore_protocol::control::ClaimSummary;
 use zcstore_transport::TargetFabric;
 use zcstore_volume::Progress;
@@ -66,19 +67,21 @@ impl Administration for TargetAdmin {
     }
 
     fn release(&self, volume: &str) -> anyhow::Result<Option<AwayClaim>> {
-        let key = volume.to_owned();
-        let pinned = self
-            .target
-            .call(move |target| target.pooled_key(&key))?
-            .map(|key| Pin::new(&self.target, key, "an operator"));
-        let pinned = pinned.transpose().map_err(|problem| anyhow!(problem.why))?;
-        let served = pinned
-            .as_ref()
-            .map_or_else(|| self.available_volume(volume), |pin| Ok(pin.served.clone()))?;
+        let (served, _pin) = self.any_volume(volume)?;
         let released = release_claim(&self.target, served, self.timeout)
             .with_context(|| format!("the claim of volume '{volume}' has not been released"))?;
         log::warn!("volume '{volume}': an operator has released its claim");
         Ok(released.and_then(|claim| away_claim(volume, claim)))
+    }
+
+    fn readmit(&self, volume: &str, host: &str) -> anyhow::Result<()> {
+        let nqn: Nqn = host.parse().map_err(Usage::new)?;
+        let ((served, _pin), client) = (self.any_volume(volume)?, nqn.client());
+        let result = self.target.call(move |target| target.readmit(&served, client))?;
+        wait_for_record(&result.context("the volume has been removed")?, self.timeout)
+            .context("nothing has changed")?;
+        log::warn!("volume '{volume}': an operator has let NVMe host {nqn} back");
+        Ok(())
     }
 
     fn evict(&self, id: ConnectionNumber) -> anyhow::Result<Eviction> {
@@ -141,6 +144,17 @@ impl TargetAdmin {
         let mut consequences = self.target.call(move |target| target.foresee(&draft))?;
         loader.harms(plan).into_iter().for_each(|harm| consequences.harm(harm));
         Ok(consequences)
+    }
+
+    /// A configured volume, or a pool's, which stays open for as long as its pin lasts.
+    fn any_volume(&self, name: &str) -> anyhow::Result<(Arc<ServedVolume>, Option<Pin>)> {
+        let wanted = name.to_owned();
+        let Some(key) = self.target.call(move |target| target.pooled_key(&wanted))? else {
+            return Ok((self.available_volume(name)?, None));
+        };
+        let pin =
+            Pin::new(&self.target, key, "an operator").map_err(|problem| anyhow!(problem.why))?;
+        Ok((pin.served.clone(), Some(pin)))
     }
 
     fn available_volume(&self, name: &str) -> anyhow::Result<Arc<ServedVolume>> {

@@ -11,9 +11,10 @@ use anyhow::anyhow;
 use clap::{CommandFactory, Parser};
 use zcstore_admin::AdminFlags;
 use zcstore_cli::{
-    CommonFlags, Invocation, MetricsFlags, RdmaFlags, Release, SecrecyFlag, exit_at_once,
+    CommonFlags, Invocation, MetricsFlags, RdmaFlags, Release, SecrecyFlag, Usage, exit_at_once,
     prepare_for_writeback, run_program, say, say_ready, stats, units, usual_state_folder,
 };
+use zcstore_nvme::Port;
 use zcstore_os::{Clock, SystemClock, host, outwait_predecessor};
 use zcstore_protocol::Incarnation;
 use zcstore_protocol::control::Role;
@@ -25,6 +26,7 @@ use zcstore_worker::Workers;
 use crate::admin::TargetAdmin;
 use crate::config::Config;
 use crate::load::{LoadSettings, Loader, Source};
+use crate::nvme_flags::NvmeFlags;
 use crate::volume_flags::VolumeFlags;
 use crate::{CephFlags, Io, Keyless, Settings, Target};
 
@@ -35,6 +37,9 @@ Examples:
 
   # Let clients create, clone and remove volumes in a folder, with `zcstore volume`
   target_rdma --pool vms=/srv/vms
+
+  # Serve the file to this machine's NVMe driver, for `nvme connect-all -t tcp -a 127.0.0.1 -s 4420`
+  target_rdma --backing-file disk.img --nvme-tcp 127.0.0.1:4420 --nvme-no-auth
 
   # Serve a disk over RDMA to clients that hold a key from `zcstore keygen`
   target_rdma --backing-file /dev/nvme1n1 --device eth0 --psk-file zcstore.key
@@ -132,6 +137,9 @@ struct Flags {
 
     #[command(flatten)]
     rdma: RdmaFlags,
+
+    #[command(flatten)]
+    nvme: NvmeFlags,
 }
 
 /// The command line, for manual pages and completions.
@@ -165,6 +173,7 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
             .calibrate()
             .map(|it| say(it.trim_end()));
     }
+    flags.nvme.check(flags.config.is_some()).map_err(Usage::new)?;
     let mut loader = Loader::new(flags.load_settings(release)?);
     if flags.admin.check {
         return AdminFlags::conclude_check(
@@ -177,7 +186,8 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     // Whatever else can fail does so before a large volume is allocated.
     let devices = crate::devices::open(&flags.common, &flags.rdma, flags.landing_memory)?;
     let listener = flags.listen(!devices.is_empty())?;
-    let address = listener.address()?;
+    let (address, nvme) = (listener.address()?, flags.nvme.listen()?);
+    let nvme_ports = Vec::from_iter(nvme.iter().map(|listener| listener.port()));
     let meters = flags.metrics.serve(Role::Target)?.unwrap_or_default();
     let mut fabrics: Vec<Arc<dyn TargetFabric>> = vec![Arc::new(Shm), Arc::new(listener.fabric())];
     fabrics.extend(devices);
@@ -190,6 +200,19 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     if flags.no_auth && !address.ip().is_loopback() {
         let cause = if release.is_nvidia() { "as with NVIDIA's target" } else { "--no-auth" };
         log::warn!("{cause}: anyone who can reach {address} can read and write the volume");
+    }
+    for Port { fabric, address } in &nvme_ports {
+        log::info!("serving {fabric} at {address}");
+        if flags.nvme.nvme_no_auth && !address.ip().is_loopback() {
+            log::warn!(
+                "--nvme-no-auth: anyone who can reach {address} can read and write the volumes"
+            );
+        }
+    }
+    if flags.nvme.has_ports() && flags.config.is_none() && flags.volume.is_blank_scratch() {
+        log::warn!(
+            "NVMe hosts can only read a scratch volume; use --memory SIZE or --backing-file FILE"
+        );
     }
 
     let settings = Settings {
@@ -204,6 +227,7 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
     };
     let io = Io {
         listener: Box::new(listener),
+        nvme,
         fabrics: fabrics.clone(),
         catalog,
         meters: meters.clone(),
@@ -238,6 +262,7 @@ impl Flags {
             scheduled_workers: (!self.no_scheduler).then_some(self.common.cpus().len().max(1)),
             state_folder: self.state_dir.clone().or_else(|| usual_state_folder("zcstore")),
             login: self.ceph.login(),
+            serves_any_host: self.nvme.nvme_no_auth,
         })
     }
 

@@ -20,6 +20,7 @@ mod devices;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod load;
+mod nvme_flags;
 mod pool_commands;
 mod pool_spec;
 mod qos;

@@ -47,6 +47,8 @@ pub enum Keyless {
 pub struct Io {
     /// Where relays come from.
     pub listener: Box<dyn LinkListener>,
+    /// Where NVMe hosts come from.
+    pub nvme: Vec<Box<dyn zcstore_nvme::Listener>>,
     /// The fabrics that it offers.
     pub fabrics: Vec<Arc<dyn TargetFabric>>,
     /// What it serves, and to whom.

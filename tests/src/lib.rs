@@ -16,6 +16,7 @@ mod holdings;
 mod io;
 mod late_volume;
 pub mod model;
+pub mod nvme;
 mod process;
 mod public;
 mod relay_role;

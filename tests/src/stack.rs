@@ -318,6 +318,7 @@ fn new_target(
         catalog.add_shared_key(key);
     }
     let io = target_rdma::Io {
+        nvme: Vec::new(),
         listener: Box::new(links),
         fabrics: vec![fabric],
         catalog,

@@ -93,6 +93,20 @@ enum Command {
         /// The volume's name, which is `default` on a target without --config
         volume: String,
     },
+    /// Let an NVMe host connect to a volume again
+    ///
+    /// A host reconnects by itself, and sends its unfinished writes again. So the target refuses one
+    /// that was evicted, has lost the volume to another writer, or may have lost unflushed writes.
+    /// Unmount and disconnect the disk on the host before you run this.
+    #[command(
+        after_help = "Example:\n  zcstore admin --socket target.sock readmit db nqn.2014-08.org.example:web"
+    )]
+    Readmit {
+        /// The volume's name, which is `default` on a target without --config
+        volume: String,
+        /// The host's NQN, as the target's log gives it
+        nqn: String,
+    },
     /// Make a crash-consistent snapshot of one of a target's volumes
     ///
     /// The volume must be a file or a Ceph image. Clients can go on using the volume. For a pool's
@@ -148,6 +162,10 @@ let AwayClaim { tenant, host, last_connected, .. } = claim;
 format!("released the claim of tenant '{tenant}' on host {}, away since {last_connected}", known(host.as_ref()))
 });
             (text, json!({ "released": released }))
+        }
+        Command::Readmit { volume, nqn } => {
+            call::<()>(&socket, &Request::Readmit { volume, host: nqn.clone() }, timeout)?;
+            (format!("{nqn} may connect again"), json!({ "readmitted": nqn }))
         }
         Command::Snapshot { volume, name } => {
             let made: SnapshotInfo = call(&socket, &Request::Snapshot { volume, name }, timeout)?;

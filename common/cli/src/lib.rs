@@ -30,7 +30,7 @@ pub use flags::{
     ChannelFlag, CommonFlags, CpuList, LogFlag, OutputFormat, TransportFlags, transport_name,
 };
 pub use invocation::{Invocation, run_program};
-pub use key_file::read_key;
+pub use key_file::{read_key, read_secret};
 pub use metrics::MetricsFlags;
 pub use process::{
     Usage, exit_at_once, exit_status, notify_ready_after, prepare_for_writeback, refuse_suspension,

@@ -5,6 +5,8 @@ use zcstore_admin::Claim;
 use zcstore_protocol::control::{Admission, ClaimSummary, Client, ClientId, Fault, Host, Intent};
 use zcstore_volume::{Inspection, Problem, StepOutcome, StorageStep};
 
+use super::hosts::Controller;
+
 /// A connection that wants the volume.
 #[derive(Clone, Debug)]
 pub struct Applicant {
@@ -15,6 +17,8 @@ pub struct Applicant {
     pub since: Timestamp,
     /// How others are told of it when it is in their way.
     pub description: String,
+    /// If its client is an NVMe host.
+    pub controller: Option<Controller>,
 }
 
 impl Applicant {
@@ -42,6 +46,8 @@ pub enum Command {
     Evict(ClientId),
     /// Free the claim of a client that is gone. It is given the present time.
     Release(Timestamp),
+    /// Let an NVMe host back, if it is refused. It is given the name of the volume's cache.
+    Readmit(ClientId, Option<u32>),
 }
 
 /// A release gives the claim that it has freed, if there was one.
@@ -57,6 +63,8 @@ pub enum Event<K> {
     Gone(K, Timestamp),
     /// Its client's claim is to end with it. Ends with [`Action::Released`].
     Release(K),
+    /// Its NVMe host has shut its controller down, and is not going to replay anything.
+    ShutDown(K),
     /// Commands end in the order that they came, each with [`Action::CommandEnded`].
     Command(Command),
 

@@ -5,15 +5,18 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use jiff::Timestamp;
 use zcstore_admin::Claim;
 use zcstore_os::host;
-use zcstore_protocol::control::{Cause, ClaimSummary, Fault, Features, VolumeId, WritersSummary};
+use zcstore_protocol::control::{
+    Cause, ClaimSummary, ClientId, Fault, Features, VolumeId, WritersSummary,
+};
 use zcstore_volume::{
-    ClaimRecord, Holder, Inspection, LockState, Problem, Records, StepOutcome, StorageStep,
+    ClaimRecord, Holder, Inspection, LockState, PathId, Problem, Records, StepOutcome, StorageStep,
     StoredClaim, Tenure,
 };
 
 use super::events::{Action, Applicant, Command, Event};
+use super::hosts::{Contest, Controller, Departure};
 use super::lock::{Acquisition, Lock};
-use super::members::{Member, Members};
+use super::members::{History, Member, Members};
 use super::refusals::{self, unavailable};
 use super::rules::Standing;
 
@@ -22,6 +25,7 @@ enum Task<K> {
     Apply(K),
     Release(K),
     Command(Command),
+    Depart(Departure),
 }
 
 /// The step that the storage is taking.
@@ -46,6 +50,7 @@ pub struct Admissions<K> {
     /// Rises when somebody may write of whom the stored claim says nothing.
     unrecorded_writers: u64,
     applicants: BTreeMap<K, Applicant>,
+    contest: Contest,
     tasks: VecDeque<Task<K>>,
     step: Option<Step<K>>,
     /// While writes are held, the writers that may still have something in the volume.
@@ -62,6 +67,7 @@ impl<K: Copy + Ord> Admissions<K> {
             seen_lock: LockState::Free,
             unrecorded_writers: 0,
             applicants: BTreeMap::new(),
+            contest: Contest::default(),
             tasks: VecDeque::new(),
             step: None,
             hold: None,
@@ -74,8 +80,10 @@ impl<K: Copy + Ord> Admissions<K> {
         match event {
             Event::Apply(key, applicant) => {
                 // A reader of a file needs nothing of a disk that may be stuck.
-                let needs_storage =
-                    applicant.is_writer() || applicant.stands_by() || self.lock.is_some();
+                let needs_storage = applicant.is_writer()
+                    || applicant.stands_by()
+                    || applicant.controller.is_some_and(|controller| controller.may_write)
+                    || self.lock.is_some();
                 self.applicants.insert(key, applicant);
                 match needs_storage {
                     true => self.tasks.push_back(Task::Apply(key)),
@@ -85,6 +93,11 @@ impl<K: Copy + Ord> Admissions<K> {
             Event::Fenced(key) => self.on_fenced(key),
             Event::Gone(key, now) => self.on_gone(key, now),
             Event::Release(key) => self.tasks.push_back(Task::Release(key)),
+            Event::ShutDown(key) => {
+                if let Some(member) = self.standing.members.get_mut(key) {
+                    member.has_shut_down = true;
+                }
+            }
             Event::Command(command) => self.tasks.push_back(Task::Command(command)),
             Event::StepEnded(outcome) => self.on_step_ended(outcome),
             Event::Lost(problem) => self.on_lost(problem),
@@ -124,9 +137,22 @@ impl<K: Copy + Ord> Admissions<K> {
         self.hold.is_some()
     }
 
-    /// Whether the last writer has gone, and another target would still take this one for a holder.
+    /// Whether another target would still find something of a client that has gone: the lock, or a path.
     pub fn is_letting_go(&self) -> bool {
-        self.lock >= Some(Lock::Listed) && !self.needs_lock()
+        let mut tasks = self.tasks.iter().chain(self.step.iter().flat_map(|step| &step.task));
+        (self.lock >= Some(Lock::Listed) && !self.needs_lock())
+            || tasks.any(|task| matches!(task, Task::Depart(_)))
+    }
+
+    /// Whether no other controller of its host has been active since this one connected. None of its
+    /// commands can then have been carried out elsewhere.
+    pub fn has_been_alone(&self, key: K, host: ClientId) -> bool {
+        let mut own = self.standing.members.of_client(host);
+        own.any(|(other, member)| other == key && member.alone_since.is_some())
+    }
+
+    fn history(&self) -> History {
+        (self.standing.last_admission(), self.unrecorded_writers)
     }
 
     /// Whether the storage has nothing left to do for it.
@@ -156,7 +182,11 @@ impl<K: Copy + Ord> Admissions<K> {
 
     /// Whether a connection would take the place of one that is there.
     pub fn would_replace(&self, applicant: &Applicant) -> bool {
-        self.standing.members.of_client(applicant.client.id).next().is_some()
+        let is_on_same_path = |new: Controller| {
+            self.standing.controllers_of(applicant.client.id).any(|(_, old)| old.path == new.path)
+        };
+        !self.standing.members.replaced_by(applicant).is_empty()
+            || applicant.controller.is_some_and(is_on_same_path)
             || (applicant.takes_over() && self.standing.rivals(applicant).next().is_some())
     }
 
@@ -184,11 +214,18 @@ impl<K: Copy + Ord> Admissions<K> {
         {
             self.start(step, None);
         } else if let Some(task) = self.tasks.pop_front() {
-            match task {
-                Task::Apply(_) | Task::Command(Command::Release(_)) if self.lock.is_some() => {
-                    self.start(StorageStep::Inspect, Some(task))
+            let needs_records = match task {
+                Task::Release(_) => false,
+                Task::Command(Command::Evict(client)) => self.is_host(client),
+                // Without a shutdown, the claimant's path stays.
+                Task::Depart(left) => {
+                    left.has_shut_down || self.standing.step_after(left).is_some()
                 }
-                _ => self.decide(task),
+                Task::Apply(_) | Task::Command(_) => true,
+            };
+            match needs_records && self.lock.is_some() {
+                true => self.start(StorageStep::Inspect, Some(task)),
+                false => self.decide(task),
             }
         } else if self.lock > Some(Lock::Closed) && self.standing.members.is_empty() {
             self.start(StorageStep::Close, None);
@@ -196,6 +233,10 @@ impl<K: Copy + Ord> Admissions<K> {
             return false;
         }
         true
+    }
+
+    fn is_host(&self, client: ClientId) -> bool {
+        self.standing.controllers_of(client).next().is_some()
     }
 
     fn start(&mut self, step: StorageStep, task: Option<Task<K>>) {
@@ -234,18 +275,33 @@ impl<K: Copy + Ord> Admissions<K> {
                 }
             }
             (StorageStep::StoreEviction(client), Ok(_)) => {
-                if let Ok(evicted) = &mut self.standing.records.evictions {
-                    evicted.insert(client);
-                }
+                self.standing.records.apply(&StorageStep::StoreEviction(client));
                 let own = self.standing.members.of_client(client).map(|(key, _)| key).collect();
                 self.end(own, &refusals::evicted());
                 self.actions.push(Action::CommandEnded(Ok(None)));
+            }
+            (StorageStep::StorePath(path), Ok(_)) => {
+                self.standing.records.apply(&StorageStep::StorePath(path));
+                match task {
+                    Task::Apply(_) if is_withdrawn => self.depart(path.key(), false),
+                    Task::Apply(key) => self.accept(key, false),
+                    _ => {}
+                }
+            }
+            (step @ (StorageStep::RemovePath(..) | StorageStep::Readmit(_)), Ok(_)) => {
+                self.standing.records.apply(&step);
+                if let Task::Command(_) = task {
+                    self.actions.push(Action::CommandEnded(Ok(None)));
+                }
             }
             (_, Ok(Some(inspection))) => self.on_inspected(task, inspection),
             _ if is_withdrawn => {}
             (_, Ok(None)) => self.go_on(task, acquisition),
             (StorageStep::Lock, Err(problem)) if acquisition.insist(&problem) => {
                 self.go_on(task, acquisition)
+            }
+            (StorageStep::CheckSilent, Err(problem)) if problem.cause == Cause::Locked => {
+                self.refuse(task, refusals::spreading())
             }
             (_, Err(problem)) => self.refuse(task, unavailable(&problem)),
         }
@@ -260,6 +316,7 @@ impl<K: Copy + Ord> Admissions<K> {
         self.unrecorded_writers += u64::from(matches!(lock, LockState::Stranger(_)));
         if self.owns_claim() {
             self.standing.records.evictions = records.evictions;
+            self.standing.records.paths = records.paths;
         } else {
             (self.standing.volume, self.standing.records) = (volume, records);
         }
@@ -279,12 +336,24 @@ impl<K: Copy + Ord> Admissions<K> {
             }),
             _ => None,
         };
-        if self.owns_claim() || (writer.is_none() && matches!(task, Task::Apply(_))) {
+        let needs_lock = writer.is_some() || matches!(task, Task::Command(Command::Release(_)));
+        if self.owns_claim() || !needs_lock {
             return self.decide(task);
         }
+        let must_yield = writer.is_some_and(|writer| {
+            writer.controller.is_some()
+                && matches!(lock, LockState::Target(_))
+                && self.standing.is_claimant(writer.client.id)
+                && self.contest.must_yield(writer.since)
+        });
         let checked = writer.map_or(Ok(()), |writer| self.standing.check(writer));
         match checked.and_then(|()| Acquisition::plan(lock, writer, self.standing.claimant())) {
-            Ok(acquisition) => self.go_on(task, acquisition),
+            Ok(mut acquisition) => {
+                if must_yield {
+                    acquisition.steps.push_front(StorageStep::CheckSilent);
+                }
+                self.go_on(task, acquisition)
+            }
             Err(fault) => self.refuse(task, fault),
         }
     }
@@ -295,10 +364,27 @@ impl<K: Copy + Ord> Admissions<K> {
         let record = match task {
             Task::Apply(key) => {
                 let Some(applicant) = self.applicants.get(&key) else { return };
-                match standing.check(applicant) {
-                    Err(fault) => return self.refuse(task, fault),
-                    Ok(()) if applicant.is_writer() => standing.record_for(applicant),
-                    Ok(()) => match standing.amended_by(applicant) {
+                let host = applicant.client.id;
+                match (standing.check(applicant), applicant.controller) {
+                    (Err(fault), _) => return self.refuse(task, fault),
+                    (Ok(()), Some(controller)) if !applicant.is_writer() => {
+                        return match standing.step_to_list(host, &controller) {
+                            Some(step) => self.start(step, Some(task)),
+                            None => self.accept(key, false),
+                        };
+                    }
+                    (Ok(()), Some(controller))
+                        if standing.is_active_on_other_path(host, &controller)
+                            && self.contest.must_yield(applicant.since) =>
+                    {
+                        return self.refuse(task, refusals::spreading());
+                    }
+                    (Ok(()), _) if applicant.is_writer() => {
+                        let record = standing.record_for(applicant);
+                        self.end_solitude(host);
+                        record
+                    }
+                    (Ok(()), _) => match standing.amended_by(applicant) {
                         Some(amended) => amended,
                         None => return self.accept(key, false),
                     },
@@ -315,7 +401,25 @@ impl<K: Copy + Ord> Admissions<K> {
                 record
             }
             Task::Command(Command::Evict(client)) => {
-                return self.start(StorageStep::StoreEviction(client), Some(task));
+                let is_elsewhere = matches!(self.seen_lock, LockState::Target(_))
+                    && !self.has_lock()
+                    && standing.is_claimant(client);
+                return match is_elsewhere && self.is_host(client) {
+                    true => self.refuse(task, refusals::host_elsewhere()),
+                    false => self.start(StorageStep::StoreEviction(client), Some(task)),
+                };
+            }
+            Task::Command(Command::Readmit(host, cache)) => {
+                return match standing.check_past(host, cache) {
+                    Ok(()) => self.refuse(task, refusals::host_not_refused()),
+                    Err(_) => self.start(StorageStep::Readmit(host), Some(task)),
+                };
+            }
+            Task::Depart(departure) => {
+                if let Some(step) = standing.step_after(departure) {
+                    self.start(step, Some(task));
+                }
+                return;
             }
             Task::Command(Command::Release(now)) => {
                 let in_use = standing.members.writers().next().map(|it| refusals::in_use(it.1));
@@ -325,12 +429,26 @@ impl<K: Copy + Ord> Admissions<K> {
                 }
             }
         };
-        if standing.record() == Some(&record) {
+        if self.standing.record() == Some(&record) {
             self.on_stored(task, record);
         } else {
             self.is_store_behind = false;
             self.start(StorageStep::StoreClaim(record), Some(task));
         }
+    }
+
+    /// Notes which of a host's controllers have seen another writer since they connected.
+    fn end_solitude(&mut self, host: ClientId) {
+        let history = self.history();
+        for key in Vec::from_iter(self.standing.controllers_of(host).map(|(key, _)| key)) {
+            if let Some(member) = self.standing.members.get_mut(key) {
+                member.alone_since.take_if(|since| *since != history);
+            }
+        }
+    }
+
+    fn depart(&mut self, path: (ClientId, PathId), has_shut_down: bool) {
+        self.tasks.push_back(Task::Depart(Departure { path, has_shut_down }));
     }
 
     fn on_stored(&mut self, task: Task<K>, record: ClaimRecord) {
@@ -347,6 +465,7 @@ impl<K: Copy + Ord> Admissions<K> {
             }
             Task::Release(key) => self.actions.push(Action::Released(key, Ok(()))),
             Task::Command(_) => self.actions.push(Action::CommandEnded(Ok(former))),
+            Task::Depart(_) => {}
         }
     }
 
@@ -370,20 +489,29 @@ impl<K: Copy + Ord> Admissions<K> {
             Task::Apply(key) => self.applicants.remove(&key).map(|_| Action::Refuse(key, fault)),
             Task::Release(key) => Some(Action::Released(key, Err(fault))),
             Task::Command(_) => Some(Action::CommandEnded(Err(fault))),
+            // The path stays on record, which errs on the safe side.
+            Task::Depart(_) => None,
         });
     }
 
     /// Fences whom an applicant replaces, and has it wait for them.
     fn accept(&mut self, key: K, has_unannounced_claim: bool) {
         let Some(applicant) = self.applicants.remove(&key) else { return };
-        let own =
-            self.standing.members.of_client(applicant.client.id).map(|(key, _)| key).collect();
-        self.end(own, &refusals::superseded());
+        let alone_since = applicant.controller.and_then(|controller| {
+            let host = applicant.client.id;
+            if !applicant.is_writer() {
+                return self.standing.is_only_controller(host, &controller).then(|| self.history());
+            }
+            let mut own = self.standing.members.of_client(host).map(|(_, member)| member);
+            own.find(|member| member.applicant.controller == Some(controller))?.alone_since
+        });
+        self.end(self.standing.members.replaced_by(&applicant), &refusals::superseded());
         let rivals = self.standing.rivals(&applicant).map(|(key, _)| key).collect();
         self.end(rivals, &refusals::taken_over(Some(&applicant)));
-        self.standing
-            .members
-            .add(key, Member { applicant, has_unannounced_claim, is_fenced: false });
+        let (is_fenced, has_shut_down) = (false, false);
+        let member =
+            Member { applicant, has_unannounced_claim, is_fenced, has_shut_down, alone_since };
+        self.standing.members.add(key, member);
     }
 
     fn end(&mut self, members: Vec<K>, fault: &Fault) {
@@ -410,11 +538,14 @@ impl<K: Copy + Ord> Admissions<K> {
     fn on_gone(&mut self, key: K, now: Timestamp) {
         self.on_fenced(key);
         self.on_held(key);
-        let Some(Member { applicant, has_unannounced_claim, .. }) =
+        let Some(Member { applicant, has_unannounced_claim, has_shut_down, .. }) =
             self.standing.members.remove(key)
         else {
             return;
         };
+        if let Some(controller) = applicant.controller {
+            self.depart((applicant.client.id, controller.path), has_shut_down);
+        }
         if self.owns_claim()
             && !self.has_writer()
             && let StoredClaim::Some(ClaimRecord { holder: Holder::Client(claimant), .. }) =

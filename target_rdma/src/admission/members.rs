@@ -11,7 +11,13 @@ pub struct Member {
     /// It has made a claim that its client will not know of until it has been admitted.
     pub has_unannounced_claim: bool,
     pub is_fenced: bool,
+    pub has_shut_down: bool,
+    /// If its controller was its host's only one when it connected: the volume's writers until then.
+    pub alone_since: Option<History>,
 }
+
+/// Changes whenever a writer is admitted to a volume that has none, or a claim moves.
+pub type History = ((u64, u64), u64);
 
 pub struct Members<K> {
     all: BTreeMap<K, Member>,
@@ -41,6 +47,10 @@ impl<K: Copy + Ord> Members<K> {
         self.by_client.get(&client).into_iter().flatten().map(|key| (*key, &self.all[key]))
     }
 
+    pub fn get_mut(&mut self, key: K) -> Option<&mut Member> {
+        self.all.get_mut(&key)
+    }
+
     /// The writers that are not being fenced.
     pub fn writers(&self) -> impl Iterator<Item = (K, &Applicant)> {
         self.writers.iter().map(|key| (*key, &self.all[key].applicant))
@@ -51,12 +61,24 @@ impl<K: Copy + Ord> Members<K> {
         self.writers.iter().chain(&self.fenced_writers).copied()
     }
 
-    /// Adds one that waits for its client's older connections, and if it writes, for every writer that
-    /// is being fenced now.
+    /// The older connections of its own client that an applicant takes the place of. An NVMe host
+    /// keeps its other controllers, except the active one.
+    pub fn replaced_by(&self, applicant: &Applicant) -> Vec<K> {
+        let is_replaced = |old: &Applicant| match applicant.controller.zip(old.controller) {
+            Some((new, known)) => {
+                applicant.is_writer() && (old.is_writer() || new.number == known.number)
+            }
+            None => true,
+        };
+        let own = self.of_client(applicant.client.id);
+        own.filter(|(_, member)| is_replaced(&member.applicant)).map(|(key, _)| key).collect()
+    }
+
+    /// Adds one that waits for those that it replaces, and if it writes, for every writer that is
+    /// being fenced now.
     pub fn add(&mut self, key: K, member: Member) {
-        let own = self.by_client.entry(member.applicant.client.id).or_default();
-        let mut awaited = own.clone();
-        own.insert(key);
+        let mut awaited = BTreeSet::from_iter(self.replaced_by(&member.applicant));
+        self.by_client.entry(member.applicant.client.id).or_default().insert(key);
         if member.applicant.is_writer() {
             awaited.extend(&self.fenced_writers);
             self.writers.insert(key);

@@ -12,9 +12,11 @@
 //!    good before the record is read (`lock.rs`).
 //!
 //! A guest that moves takes its claim along. Its export stores an offer, and the one client that
-//! presents the offer's ticket gets the claim, in a new generation (`rules.rs`).
+//! presents the offer's ticket gets the claim, in a new generation (`rules.rs`). An NVMe host
+//! has several controllers, of which one at a time may write (`hosts.rs`).
 
 mod events;
+mod hosts;
 mod lock;
 mod machine;
 mod members;
@@ -24,5 +26,6 @@ mod rules;
 mod tests;
 
 pub use self::events::{Action, Applicant, Command, CommandResult, Event};
+pub use self::hosts::Controller;
 pub use self::machine::Admissions;
 pub use self::refusals::unavailable;

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use jiff::Timestamp;
 use zcstore_admin::Claim;
 use zcstore_protocol::control::{Cause, Fault, Role, Text};
-use zcstore_volume::{Claimant, LockOwner, Problem};
+use zcstore_volume::{Claimant, HostPath, LockOwner, Problem};
 
 use super::events::Applicant;
 
@@ -77,8 +77,12 @@ pub fn cannot_tell_holder() -> Fault {
     refusal(Cause::Claimed, reason)
 }
 
-pub fn claimed(Applicant { right, description, .. }: &Applicant) -> Fault {
+pub fn claimed(Applicant { right, description, controller, .. }: &Applicant) -> Fault {
     let reason = match right {
+        _ if controller.is_some() => format!(
+            "refuses a second writer: the volume is claimed by the NVMe host of {description}; run \
+             `nvme disconnect` there, or end its connection with `evict`"
+        ),
         Claim::Exclusive => format!(
             "refuses a second writer: the volume is claimed by {description}; stop that, start \
              both with --shared, only read, or fence it with --take-over"
@@ -91,7 +95,15 @@ pub fn claimed(Applicant { right, description, .. }: &Applicant) -> Fault {
     refusal(Cause::Claimed, reason)
 }
 
-pub fn claimed_by_absent(Claimant { tenant, host, .. }: &Claimant, since: u64) -> Fault {
+pub fn claimed_by_absent(Claimant { tenant, host, is_nvme, .. }: &Claimant, since: u64) -> Fault {
+    if *is_nvme {
+        let reason = format_args!(
+            "refuses a second writer: the volume is claimed by tenant '{tenant}' on NVMe host '{}'; \
+             run `nvme disconnect` there while all its paths work, or if it will not return, {RELEASE}",
+            Text::of(host)
+        );
+        return refusal(Cause::Claimed, reason);
+    }
     let time = Timestamp::from_second(since as i64).unwrap_or_default();
     let reason = format_args!(
         "refuses a second writer: the volume is claimed by tenant '{tenant}' on host '{}', which was \
@@ -150,4 +162,55 @@ pub fn no_lock() -> Fault {
     let reason = "serves this image only for reading, since it cannot fence a writer; run `rbd \
                   feature enable IMAGE exclusive-lock`";
     refusal(Cause::Unsupported, reason)
+}
+
+fn until_readmitted(cause: Cause, what: &str) -> Fault {
+    let reason = format_args!(
+        "{what}; unmount and disconnect the disk on the host, and then run `zcstore admin readmit \
+         VOLUME NQN`"
+    );
+    refusal(cause, reason)
+}
+
+pub fn host_evicted() -> Fault {
+    until_readmitted(Cause::Evicted, "has evicted this host from the volume")
+}
+
+pub fn host_displaced() -> Fault {
+    let what = "has given the volume to another writer, or released it, since this host had it";
+    until_readmitted(Cause::OtherWriter, what)
+}
+
+pub fn host_lost_writes() -> Fault {
+    let what = "may have lost writes that this host had not flushed, by a reboot or a failed sync";
+    until_readmitted(Cause::Rebooted, what)
+}
+
+pub fn host_not_refused() -> Fault {
+    refusal(Cause::Invalid, "does not keep this host out; check the spelling of its NQN")
+}
+
+pub fn host_elsewhere() -> Fault {
+    refusal(
+        Cause::Locked,
+        "is only a standby for this host; evict it at the target that it is using",
+    )
+}
+
+pub fn path_forgotten() -> Fault {
+    refusal(Cause::Disconnected, "no longer has this controller on record")
+}
+
+pub fn too_many_paths() -> Fault {
+    let reason = format_args!(
+        "has its limit of {} NVMe paths on record for the volume; connect by fewer, or clear those of \
+         former hosts with `zcstore admin readmit`",
+        HostPath::MAX
+    );
+    refusal(Cause::Shortage, reason)
+}
+
+pub fn spreading() -> Fault {
+    let reason = "keeps this host on the path that it is using; have it use one path at a time";
+    refusal(Cause::Superseded, reason)
 }

@@ -61,6 +61,9 @@ impl<K: Copy + Ord> Standing<K> {
     }
 
     pub fn check(&self, applicant: &Applicant) -> Result<(), Fault> {
+        if let Some(controller) = &applicant.controller {
+            return self.check_host(applicant, controller);
+        }
         self.check_client(applicant)?;
         let rival = self.rivals(applicant).next().map(|(_, rival)| rival);
         match applicant.client.intent {
@@ -80,7 +83,11 @@ impl<K: Copy + Ord> Standing<K> {
         }
     }
 
-    fn check_free(&self, applicant: &Applicant, rival: Option<&Applicant>) -> Result<(), Fault> {
+    pub fn check_free(
+        &self,
+        applicant: &Applicant,
+        rival: Option<&Applicant>,
+    ) -> Result<(), Fault> {
         let is_for_guest = matches!(applicant.client.intent, Intent::Accept { .. });
         match (rival, self.lasting_claimant()) {
             (Some(rival), _) if is_for_guest => Err(refusals::not_for_guest(rival)),
@@ -203,7 +210,13 @@ impl<K: Copy + Ord> Standing<K> {
     pub fn record_for(&self, applicant: &Applicant) -> ClaimRecord {
         let Applicant { right, since, .. } = applicant;
         let (shared, is_alone) = (self.shared_count(), self.members.writers().next().is_none());
+        let continued = self.claimant().filter(|claimant| claimant.id == applicant.client.id);
         let holder = match right {
+            // A host has no epochs, so the record counts its controllers.
+            Claim::Exclusive if applicant.controller.is_some() => Holder::Client(Claimant {
+                epoch: Epoch(continued.map_or(0, |own| own.epoch.0.wrapping_add(1))),
+                ..claimant_of(applicant)
+            }),
             Claim::Exclusive => Holder::Client(claimant_of(applicant)),
             // While one is connected, readers know of a writer, and another need not be recorded.
             _ => Holder::Shared(shared.map_or(0, |count| count.wrapping_add(is_alone.into()))),
@@ -211,7 +224,9 @@ impl<K: Copy + Ord> Standing<K> {
         match self.record() {
             // It resumes, or is one shared writer that joins others.
             Some(last)
-                if applicant.is_resuming() || shared.is_some() && *right == Claim::Shared =>
+                if applicant.is_resuming()
+                    || (applicant.controller.is_some() && continued.is_some())
+                    || (shared.is_some() && *right == Claim::Shared) =>
             {
                 ClaimRecord { holder, ..last.clone() }
             }
@@ -256,7 +271,7 @@ impl<K: Copy + Ord> Standing<K> {
     }
 }
 
-fn claimant_of(Applicant { client, tenant, host, since, .. }: &Applicant) -> Claimant {
+fn claimant_of(Applicant { client, tenant, host, since, controller, .. }: &Applicant) -> Claimant {
     Claimant {
         id: client.id,
         epoch: client.epoch,
@@ -269,5 +284,6 @@ fn claimant_of(Applicant { client, tenant, host, since, .. }: &Applicant) -> Cla
             Intent::Accept { ticket, is_booting: false } => ticket.map(HandOver::Accepted),
             _ => None,
         },
+        is_nvme: controller.is_some(),
     }
 }

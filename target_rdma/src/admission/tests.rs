@@ -76,9 +76,8 @@ impl Rig {
         }
         let mut inspection = None;
         match (step, &mut self.lock) {
-            (StorageStep::StoreClaim(record), _) => self.stored.claim = StoredClaim::Some(record),
-            (StorageStep::StoreEviction(client), _) => {
-                self.stored.evictions.as_mut().unwrap().insert(client);
+            (step @ (StorageStep::StoreClaim(_) | StorageStep::StoreEviction(_)), _) => {
+                self.stored.apply(&step)
             }
             (StorageStep::Inspect, Some(lock)) => {
                 let (lock, records) = (lock.clone(), self.stored.clone());
@@ -164,6 +163,7 @@ fn owner(id: ClientId, epoch: u64, intent: Intent) -> Applicant {
         host: Host { name: Text::of("h1"), ..Host::default() },
         since: Timestamp::from_second(1000 + epoch as i64).unwrap(),
         description: "somebody".into(),
+        controller: None,
     }
 }
 

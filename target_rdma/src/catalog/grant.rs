@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use zcstore_metrics::{Meter, Registry};
 use zcstore_protocol::Geometry;
 use zcstore_protocol::control::{Access, Cause, Fault, Name, Role, Text, pool_prefix, shown_name};
 
@@ -35,6 +36,14 @@ impl Grant {
             capacity: self.served.capacity.get(),
             read_only: geometry.read_only || self.read_only,
             ..geometry
+        }
+    }
+
+    /// Where a tenant's use of it is counted.
+    pub(crate) fn meter(&self, tenant: &Text, meters: &Registry) -> Arc<Meter> {
+        match self.pool {
+            Some(_) => meters.transient_meter(tenant.as_str(), &self.name),
+            None => meters.meter(tenant.as_str(), &self.name),
         }
     }
 

@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use zcstore_control::Quota;
 use zcstore_metrics::Registry;
+use zcstore_nvme::auth::Hosts;
 use zcstore_protocol::KeyName;
 use zcstore_protocol::control::{Access, Cause, Fault, Role, Text, pool_prefix, shown_name};
 use zcstore_transport::link::Key;
@@ -29,6 +30,8 @@ pub struct Catalog {
     keys: BTreeMap<KeyName, Key>,
     /// A link with one of these speaks for any tenant that has no key of its own.
     shared_keys: BTreeSet<KeyName>,
+    /// Each acts for its tenant, whatever keys that has for links.
+    pub nvme_hosts: Arc<Hosts>,
 }
 
 /// One tenant's rights.
@@ -45,6 +48,11 @@ pub struct Tenant {
 }
 
 impl Tenant {
+    /// Its grant for a name. For a pool's volume, that is the pool's.
+    pub(crate) fn grant(&self, volume: &Text, access: Access) -> Result<&Grant, Fault> {
+        grant::find(&self.grants, volume, access)
+    }
+
     fn has_own_key(&self) -> bool {
         self.lacks_key || !self.keys.is_empty()
     }
@@ -165,7 +173,7 @@ impl Catalog {
         });
     }
 
-    /// Finds the grant for a connection whose link has proved `key`. For a pool's volume, that is the pool's.
+    /// Finds the grant for a connection whose link has proved `key`.
     pub(crate) fn grant(
         &self,
         tenant: &Text,
@@ -176,7 +184,7 @@ impl Catalog {
         let tenant = self
             .authenticate(tenant.as_str(), key)
             .map_err(|why| Fault::new(Role::Target, Cause::Denied, why))?;
-        grant::find(&tenant.grants, volume, access)
+        tenant.grant(volume, access)
     }
 
     /// The next tenant and name that a link with `key` can ask for. The first name of each is empty.

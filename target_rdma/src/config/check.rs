@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::names::{find, index_names};
+use super::nvme_host::{self, CheckedHost};
 use super::pool;
 use super::syntax::{self, Mistake};
 use super::tenant::{self, CheckedTenant};
@@ -13,6 +14,7 @@ use crate::qos::Model;
 pub struct CheckedFile {
     pub volumes: Vec<CheckedVolume>,
     pub tenants: Vec<CheckedTenant>,
+    pub hosts: Vec<CheckedHost>,
     /// Each with the place of a volume on its device.
     pub models: Vec<(usize, Model)>,
 }
@@ -41,6 +43,7 @@ pub fn check(file: syntax::File, folder: &Path) -> Result<CheckedFile, Mistake> 
     if tenants.is_empty() {
         tenants.push(CheckedTenant::default_of(volumes.len()));
     }
+    let hosts = nvme_host::check(file.nvme_host, &tenants, folder)?;
     places.extend(pools.into_iter().map(|(name, place)| (format!("{name}/"), place)));
     let models =
         file.calibration.into_iter().map(|syntax::Calibration { volume, read, write, curve }| {
@@ -54,5 +57,5 @@ pub fn check(file: syntax::File, folder: &Path) -> Result<CheckedFile, Mistake> 
             }
             Ok((find(&places, &volume, "volume")?, model))
         });
-    Ok(CheckedFile { volumes, tenants, models: models.collect::<Result<_, _>>()? })
+    Ok(CheckedFile { volumes, tenants, hosts, models: models.collect::<Result<_, _>>()? })
 }

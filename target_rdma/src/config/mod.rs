@@ -4,6 +4,7 @@
 mod check;
 mod limits;
 mod names;
+mod nvme_host;
 mod pool;
 mod syntax;
 mod tenant;
@@ -16,6 +17,7 @@ use zcstore_rbd::Login;
 use zcstore_volume::RbdRequest;
 
 use self::check::CheckedFile;
+pub use self::nvme_host::{CheckedHost, KEY_SETTINGS};
 pub use self::syntax::Mistake;
 pub use self::tenant::{CheckedTenant, Rights, Terms};
 pub use self::volume::CheckedVolume;
@@ -32,6 +34,7 @@ pub struct Config {
     /// The pools follow the volumes.
     pub volumes: Vec<CheckedVolume>,
     pub tenants: Vec<CheckedTenant>,
+    pub hosts: Vec<CheckedHost>,
     /// Each with the place of a volume on its device.
     pub models: Vec<(usize, Model)>,
 }
@@ -42,15 +45,15 @@ impl Config {
             .map_err(|error| Usage::new(format!("{}: {error:#}", path.display())))?;
         let checked =
             syntax::parse(&text).and_then(|file| check::check(file, &path.with_file_name("")));
-        let CheckedFile { volumes, tenants, models } =
+        let CheckedFile { volumes, tenants, hosts, models } =
             checked.map_err(|mistake| report(path, &text, &mistake))?;
-        Ok(Self { file: Some((path.into(), text)), volumes, tenants, models })
+        Ok(Self { file: Some((path.into(), text)), volumes, tenants, hosts, models })
     }
 
     /// What flags describe. All of it is the default tenant's.
     pub fn of_flags(volumes: Vec<CheckedVolume>) -> Self {
         let tenants = vec![CheckedTenant::default_of(volumes.len())];
-        Self { file: None, volumes, tenants, models: Vec::new() }
+        Self { file: None, volumes, tenants, hosts: Vec::new(), models: Vec::new() }
     }
 
     /// Fills in what its volumes on Ceph leave out.

@@ -20,6 +20,19 @@ pub struct File {
     pub tenant: Vec<Tenant>,
     #[serde(default)]
     pub calibration: Vec<Calibration>,
+    #[serde(default)]
+    pub nvme_host: Vec<NvmeHost>,
+}
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an [[nvme_host]] table")]
+pub struct NvmeHost {
+    pub nqn: Spanned<String>,
+    pub tenant: Option<Spanned<String>>,
+    pub tls_key_file: Option<Spanned<String>>,
+    pub dhchap_key_file: Option<Spanned<String>>,
+    pub dhchap_ctrl_key_file: Option<Spanned<String>>,
+    pub no_auth: Option<Spanned<bool>>,
 }
 
 #[derive(serde::Deserialize)]
@@ -174,7 +187,7 @@ fn in_plain_words(message: &str, key: &str) -> String {
         ("expected a boolean", "expected true or false, without quotes"),
         ("expected a sequence", "expected a list in square brackets"),
     ];
-    let is_table = ["volume", "pool", "tenant", "calibration"].contains(&key);
+    let is_table = ["volume", "pool", "tenant", "calibration", "nvme_host"].contains(&key);
     if is_table && (message.ends_with("expected a sequence") || message == "duplicate key") {
         return format!("start each {key} with the line [[{key}]], in double brackets");
     }

@@ -1,10 +1,13 @@
 //! The calls on an open connection: how each starts, and what takes it to its answer.
 
+use std::sync::Arc;
+
 use zcstore_control::{Charge, Footprint, Region, RegionChange};
 use zcstore_metrics::Recorder;
 use zcstore_protocol::Depth;
 use zcstore_protocol::control::link::{Answer, Call};
 use zcstore_protocol::control::{Blob, Cause, Fault, Role};
+use zcstore_transport::{Error, TargetAttachment};
 use zcstore_worker::{TaskEvent, TaskId};
 
 use super::Target;
@@ -33,6 +36,16 @@ impl Target {
                     }
                     started => Some(started),
                 }
+            }
+            Event::HostQueue(depth, attachment) => {
+                Some(self.plan_queue(connection, open, attachment, depth, Blob::default()))
+            }
+            // A host closes its I/O queues before it shuts its controller down.
+            Event::Task(task, TaskEvent::Report(Report::Failed(Error::Closed)))
+                if connection.initiator.nvme.is_some() =>
+            {
+                self.workers.order(task, Order::Fence);
+                None
             }
             Event::JobDone(outcome) => {
                 open.call = None;
@@ -105,7 +118,7 @@ impl Target {
                 Waits(Pending::RemovingRegion(id))
             }
             Call::OpenQueue { depth, address } => {
-                self.plan_queue(connection, open, depth, address)?
+                self.plan_queue(connection, open, open.attachment.clone(), depth, address)?
             }
             Call::CloseQueue(id) => {
                 self.drop_queue(open.tables.task(id, Role::Relay)?, Answer::QueueClosed)
@@ -127,6 +140,7 @@ impl Target {
         &self,
         connection: &Connection,
         open: &Open,
+        attachment: Arc<dyn TargetAttachment>,
         depth: Depth,
         relay_address: Blob,
     ) -> Result<Progress, Fault> {
@@ -136,7 +150,7 @@ impl Target {
         open.tables.check_queue(Role::Relay)?;
         let spec = QueueSpec {
             volume: connection.grant.served.volume.clone(),
-            attachment: open.attachment.clone(),
+            attachment,
             depth,
             relay_address,
             bounds: connection.bounds.clone(),

@@ -10,15 +10,17 @@ use std::time::Instant;
 use zcstore_admin::{Claim, ConnectionNumber};
 use zcstore_control::{Charge, ConnectionTables, JobGroup, Region};
 use zcstore_metrics::OpenConnection;
+use zcstore_os::host;
 use zcstore_protocol::control::link::{Answer, Call};
 use zcstore_protocol::control::{
-    Admission, Allocation, Blob, ClientId, Fault, Host, Process, Role, Text, Transport,
+    Admission, Allocation, Blob, ClientId, Fault, Host, Process, Role, Text, Transport, shown_name,
 };
-use zcstore_protocol::{Bounds, ConnectionId, KeyName, RegionId};
+use zcstore_protocol::{Bounds, ConnectionId, Depth, KeyName, RegionId};
 use zcstore_transport::{Error, TargetAttachment};
 use zcstore_worker::{TaskEvent, TaskId};
 
 use super::commanding::{CommandId, CommandNews, Running};
+use super::nvme::HostOrigin;
 use super::relay_link::LinkId;
 use crate::admission::Applicant;
 use crate::catalog::{Grant, VolumeKey};
@@ -64,6 +66,8 @@ pub struct Initiator {
     pub host: Host,
     pub client: ClientId,
     pub is_resuming: bool,
+    /// If it is an NVMe host.
+    pub nvme: Option<HostOrigin>,
 }
 
 pub enum State {
@@ -132,6 +136,8 @@ pub enum Stage {
 
 pub enum Event {
     Call(Call),
+    /// An NVMe controller's way to open a queue, which is inside the attachment.
+    HostQueue(Depth, Arc<dyn TargetAttachment>),
     JobDone(Outcome),
     Task(TaskId, TaskEvent<Report>),
     /// With no map if the volume is too slow.
@@ -174,6 +180,16 @@ impl Connection {
     pub fn is_writer(&self) -> bool {
         self.claim != Claim::ReadOnly
     }
+
+    /// Whether it is that of an NVMe controller which is not active, and could be.
+    pub fn is_standby(&self) -> bool {
+        self.initiator.nvme.is_some() && self.could_write && !self.is_writer()
+    }
+
+    pub fn fabric(&self) -> String {
+        let nvme = self.initiator.nvme.as_ref();
+        nvme.map_or(self.transport.to_string(), |origin| origin.fabric.to_string())
+    }
 }
 
 /// Who it is, for the log and for administrators.
@@ -184,6 +200,27 @@ impl fmt::Display for Connection {
 }
 
 impl Initiator {
+    /// One that has no key, and does not resume.
+    pub fn new(tenant: Text, relay: SocketAddr, host: Host, client: ClientId) -> Self {
+        Self {
+            holder: Self::holder_of(&tenant),
+            // The same for a tenant in every catalog.
+            job_group: JobGroup(u128::from_le_bytes(host::digest(tenant.as_str())) as u64),
+            tenant,
+            relay,
+            key: None,
+            process: None,
+            host,
+            client,
+            is_resuming: false,
+            nvme: None,
+        }
+    }
+
+    pub fn holder_of(tenant: &Text) -> Arc<str> {
+        format!("tenant '{}'", shown_name(tenant.as_str())).into()
+    }
+
     /// For those who know nothing of this target's connections.
     pub fn in_brief(&self) -> String {
         format!("{} on host '{}'", self.holder, self.host.name)

@@ -65,6 +65,9 @@ impl Target {
             false
         } else if next.tenant(&initiator.tenant).is_none() {
             loses_one_tenant
+        } else if let Some(origin) = &initiator.nvme {
+            let is_gone = next.nvme_hosts.get(&origin.nqn).is_none();
+            origin.check(next).is_ok() || (is_gone && self.catalog.differs_by_one_host_from(next))
         } else {
             // If it is still admitted, it has lost its grant, or the right to write.
             next.admits(tenant, initiator.key) || next.has_only_fewer_keys(&self.catalog, tenant)
@@ -92,11 +95,14 @@ pub fn present_grant<'a>(
     }
     let is_for_pool = grant.pool.is_some() && connection.presence.is_none();
     let access = if is_for_pool { Access::Observe } else { Access::ReadOnly };
-    let present =
-        catalog.grant(&initiator.tenant, &Text::of(&grant.name), access, initiator.key)?;
+    let wanted = Text::of(&grant.name);
+    let present = match (&initiator.nvme, catalog.tenant(&initiator.tenant)) {
+        (Some(origin), Some(tenant)) => origin.check(catalog).and(tenant.grant(&wanted, access))?,
+        _ => catalog.grant(&initiator.tenant, &wanted, access, initiator.key)?,
+    };
     let read_only = Name::parse_any(&grant.name)
         .map_or(present.read_only, |name| present.is_read_only_for(&name));
-    if connection.is_writer() && read_only {
+    if (connection.is_writer() || connection.is_standby()) && read_only {
         return refusal(Cause::Denied, format!("now lets this tenant only read volume '{name}'"));
     }
     Ok(present)

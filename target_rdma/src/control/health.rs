@@ -36,8 +36,10 @@ impl Stalls {
 
     /// The steps of a lock may be waiting for another target instead.
     pub fn on_step_started(&mut self, step: &StorageStep, now: Instant) {
-        use StorageStep::{Inspect, StoreClaim, StoreEviction};
-        self.step_since = matches!(step, Inspect | StoreClaim(_) | StoreEviction(_)).then_some(now);
+        use StorageStep::{Inspect, StoreClaim, StoreEviction, StorePath};
+        let is_for_records =
+            matches!(step, Inspect | StoreClaim(_) | StoreEviction(_) | StorePath(_));
+        self.step_since = is_for_records.then_some(now);
     }
 
     pub fn on_step_ended(&mut self) {
@@ -88,6 +90,7 @@ impl Target {
         if is_relocated {
             self.restart_listings();
         }
+        self.check_proofs();
         self.survey_pools();
         self.report_health();
     }

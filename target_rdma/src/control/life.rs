@@ -16,6 +16,13 @@ use crate::queue::{Order, Report};
 impl Target {
     /// Applies the events that connections have been sent, and those that follow from them.
     pub(super) fn settle(&mut self) {
+        self.settle_connections();
+        while self.answer_controller() {
+            self.settle_connections();
+        }
+    }
+
+    fn settle_connections(&mut self) {
         while let Some((key, event)) = self.events.pop_front() {
             // An event may have crossed the end of its connection.
             if let Some((mut connection, state)) = self.connections.remove(&key) {
@@ -147,6 +154,8 @@ impl Target {
         }
         let fault = match state {
             State::Closing(_) => return,
+            // Its controller has become active, and goes on with another connection.
+            _ if connection.is_standby() && fault.cause() == Cause::Superseded => return,
             // Its epoch may be on record, and the next target would then refuse its client for good.
             State::Applying(..) if fault.cause().is_passed_on() => {
                 Fault::new(fault.role, Cause::Disconnected, fault.reason.as_str())
@@ -212,8 +221,13 @@ impl Target {
 
     /// Nothing of the connection is left.
     fn forget(&mut self, connection: Connection, is_closed: bool) {
-        let (key, id, is_writer) = (connection.key, connection.volume(), connection.is_writer());
-        if connection.was_admitted && connection.presence.is_some() {
+        let (key, id, is_on_record) = (
+            connection.key,
+            connection.volume(),
+            connection.is_writer() || connection.is_standby(),
+        );
+        let has_successor = connection.is_standby() && self.connections_of(key.0).next().is_some();
+        if connection.was_admitted && connection.presence.is_some() && !has_successor {
             let (name, age) = (shown_name(&connection.grant.name), self.now - connection.since);
             log::info!("{connection}: closed volume '{name}' after {age:.1?}");
         }
@@ -227,7 +241,7 @@ impl Target {
         }
         let volume = self.volume_mut(id);
         volume.connections.remove(&key);
-        match (is_closed, is_writer) {
+        match (is_closed, is_on_record) {
             (true, true) => volume.closed.push(key),
             (true, false) => self.answer(key, Answer::Closed),
             (false, _) => {}

@@ -7,7 +7,7 @@ use zcstore_protocol::limits::MAX_LINKS;
 use zcstore_protocol::{ConnectionId, KeyName};
 use zcstore_transport::{Error, Link, Messages};
 
-use super::connection::{ConnectionKey, Event, blame, explain};
+use super::connection::{Connection, ConnectionKey, Event, State, blame, explain};
 use super::relay_link::{Handshake, LinkId, RelayIdentity, RelayLink};
 use super::{Source, Target};
 use crate::settings::Keyless;
@@ -188,9 +188,19 @@ impl Target {
                 link.send(&ToRelay::Dropped(fault));
             }
         }
-        let its_own = self.connections.range((id, ConnectionId(0))..=(id, ConnectionId(u64::MAX)));
-        self.events.extend(its_own.map(|(&key, _)| (key, Event::LinkLost)));
+        self.lose_link(id);
         Some(charge)
+    }
+
+    /// Fences the connections of a link or a controller that has gone.
+    pub(super) fn lose_link(&mut self, id: LinkId) {
+        let keys = Vec::from_iter(self.connections_of(id).map(|(connection, _)| connection.key));
+        self.events.extend(keys.into_iter().map(|key| (key, Event::LinkLost)));
+    }
+
+    pub(super) fn connections_of(&self, id: LinkId) -> impl Iterator<Item = &(Connection, State)> {
+        let keys = (id, ConnectionId(0))..=(id, ConnectionId(u64::MAX));
+        self.connections.range(keys).map(|(_, found)| found)
     }
 
     /// Stops listening, and asks the peers to finish and close their connections.
@@ -215,7 +225,10 @@ impl Target {
 
     /// Sends a connection's answer, unless its link has gone.
     pub(super) fn answer(&mut self, (link, id): ConnectionKey, answer: Answer) {
-        self.send(link, &ToRelay::Answer(id, answer));
+        match self.links.contains_key(&link) {
+            true => self.send(link, &ToRelay::Answer(id, answer)),
+            false => self.nvme.post((link, id), answer),
+        }
     }
 
     fn send(&mut self, id: LinkId, message: &ToRelay) {

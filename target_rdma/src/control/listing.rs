@@ -72,6 +72,7 @@ impl Target {
 
     /// What a name leads to may have changed.
     pub(super) fn restart_listings(&mut self) {
+        self.announce_subsystems(None);
         for (link, Listing { id, .. }) in std::mem::take(&mut self.listings) {
             self.start_listing((link, id));
         }
@@ -107,7 +108,7 @@ impl Target {
             volume: Text::of(&grant.name),
             geometry: grant.geometry(),
             is_durable: grant.served.volume.identity().lineage.is_durable,
-            activity: self.meter(tenant, &grant).activity(),
+            activity: grant.meter(tenant, &self.meters).activity(),
             has_writer: volume.admissions.has_writer(),
             location: volume.location(),
             problem: volume.problem().map(|problem| problem.why.into()),

@@ -3,6 +3,7 @@
 //! | File | Its events |
 //! |---|---|
 //! | `links.rs` | a relay or a direct client connects, speaks or is lost |
+//! | `nvme/` | the same for an NVMe host |
 //! | `opening.rs` | a connection asks for a volume, and is admitted |
 //! | `life.rs` | anything happens to a connection (`connection.rs` has its states) |
 //! | `calls.rs` | regions and queues come and go |
@@ -25,6 +26,7 @@ mod life;
 mod links;
 mod listing;
 mod mapping;
+mod nvme;
 mod opening;
 mod operating;
 mod pooled;
@@ -57,6 +59,7 @@ use zcstore_worker::{Stop, WorkerPool, WorkerStats};
 use self::commanding::CommandId;
 use self::connection::{Connection, ConnectionKey, Event, MapId, Open, Outcome, State, blame};
 use self::listing::Listing;
+use self::nvme::Nvme;
 pub use self::operating::{Evicting, away_claim};
 use self::pooled::Pooled;
 pub use self::pooled::{Opened, PooledKey, Waiter};
@@ -78,11 +81,16 @@ enum Source {
     /// The failure of a fabric's device.
     Fabric,
     Link(LinkId),
+    /// A queue that is on its way in, or a controller's admin queue.
+    Nvme(LinkId),
+    /// A controller's I/O queue that no worker has yet.
+    NvmeQueue(LinkId, u16),
     /// The deadline of a connection's map.
     Map(ConnectionKey),
     /// That of a report on its command.
     Command(ConnectionKey),
     Listener,
+    NvmePort(usize),
     Health,
 }
 
@@ -116,6 +124,7 @@ pub struct Target {
     pending: PendingHandshakes<LinkId, (IpAddr, Option<KeyName>)>,
     links: Links,
     listings: BTreeMap<LinkId, Listing>,
+    nvme: Nvme,
     /// A connection outlives its link until nothing of it can land.
     connections: BTreeMap<ConnectionKey, (Connection, State)>,
     /// What connections have yet to be told.
@@ -141,7 +150,7 @@ pub struct Target {
 impl Target {
     /// Starts its threads.
     pub fn new(settings: Settings, io: Io, stop: Stop, now: Instant) -> io::Result<Self> {
-        let Io { listener, fabrics, catalog, meters } = io;
+        let Io { listener, nvme, fabrics, catalog, meters } = io;
         let (workers, mailbox) = (WorkerPool::start(&settings.workers, now)?, Mailbox::new()?);
         let (mut reactor, shutdown) = (Reactor::new()?, Shutdown::new(stop));
         reactor.watch(Source::Shutdown, Some(shutdown.event()));
@@ -166,6 +175,7 @@ impl Target {
             pending: PendingHandshakes::default(),
             links: Links::default(),
             listings: BTreeMap::new(),
+            nvme: Nvme::new(nvme),
             connections: BTreeMap::new(),
             events: VecDeque::new(),
             fabrics,
@@ -181,6 +191,7 @@ impl Target {
             fair_share: FairShare::new(Role::Target),
             refusals: Throttle::default(),
         };
+        target.listen_for_hosts();
         target.install(catalog);
         // What is shared out is what is left once the volumes are open, as they are now.
         target.fair_share = FairShare::new(Role::Target);
@@ -261,6 +272,9 @@ impl Target {
                 Source::Map(key) => self.events.push_back((key, Event::Mapped(None))),
                 Source::Command(key) => self.events.push_back((key, Event::Reported(None))),
                 Source::Listener => self.accept(),
+                Source::NvmePort(index) => self.accept_host(index),
+                Source::Nvme(id) => self.visit_host(id),
+                Source::NvmeQueue(id, number) => self.visit_waiting_queue(id, number),
                 Source::Health => self.check_health(),
             }
             self.settle();
@@ -287,6 +301,9 @@ impl Target {
                 }
             }
             Message::Reported(key, id, outcome) => {
+                if let Some((connection, _)) = self.connections.get(&key) {
+                    self.announce_subsystems(Some(&connection.initiator.tenant.clone()));
+                }
                 self.events.push_back((key, Event::Reported(Some((id, outcome)))))
             }
             Message::Pooled(key, news) => self.on_pooled_news(&key, news),
@@ -320,6 +337,7 @@ impl Target {
                 log::info!("shutting down");
                 self.reactor.set_deadline(Source::Shutdown, Some(deadline));
                 self.announce_leaving();
+                self.dismiss_hosts();
             }
             Some(ShutdownStep::Overdue) => self.end_all_links(),
             None => {}

@@ -2,15 +2,13 @@
 //! admission.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use zcstore_admin::Claim;
-use zcstore_control::{Footprint, JobGroup};
-use zcstore_metrics::{Meter, OpenConnection};
-use zcstore_os::host;
+use zcstore_control::Footprint;
+use zcstore_metrics::OpenConnection;
 use zcstore_protocol::control::link::{Answer, Call};
 use zcstore_protocol::control::{
-    Access, Admission, Blob, Cause, Fault, Features, Intent, Name, Role, Text, Transport,
+    Access, Admission, Blob, Cause, Client, Fault, Features, Intent, Name, Role, Text, Transport,
     shown_name,
 };
 use zcstore_protocol::limits::MAX_CONNECTIONS;
@@ -27,6 +25,22 @@ use crate::qos::Share;
 
 const ONLY_SCRATCH: &str = "has only a scratch volume, which is for benchmarks and keeps no data; \
     start it with --backing-file FILE, or with --memory SIZE if a restart may discard the data";
+
+/// A connection that has been asked for, and whose grant has been found.
+pub struct Opening {
+    pub key: ConnectionKey,
+    pub initiator: Initiator,
+    pub client: Client,
+    pub grant: Grant,
+    pub asked_for: Text,
+    pub claim: Claim,
+    pub could_write: bool,
+    pub bounds: Bounds,
+    pub transport: Transport,
+    /// It is no observer.
+    pub is_counted: bool,
+    pub controller: Option<admission::Controller>,
+}
 
 impl Target {
     pub(super) fn on_call(&mut self, key: ConnectionKey, call: Call) {
@@ -128,25 +142,58 @@ impl Target {
             adopts.take_if(|_| !could_write);
         }
 
-        let (tenant_name, since) = (shown_name(tenant.as_str()).to_owned(), self.date());
+        let is_resuming = matches!(client.intent, Intent::Resume(_));
         let initiator = Initiator {
-            job_group: job_group(&tenant),
-            tenant,
-            holder: Arc::from(format!("tenant '{tenant_name}'")),
-            relay: route.peer,
             key: link_key,
             process,
-            host: host.clone(),
-            client: client.id,
-            is_resuming: matches!(client.intent, Intent::Resume(_)),
+            is_resuming,
+            ..Initiator::new(tenant, route.peer, host, client.id)
         };
-        let description =
-            format!("{} ({}, since {since:.0})", initiator.holder, initiator.whereabouts());
-        let applicant =
-            Applicant { client, right: claim, tenant: tenant_name, host, since, description };
+        let (connection, applicant) = self.prepare_connection(Opening {
+            key,
+            initiator,
+            client,
+            grant,
+            asked_for: volume,
+            claim,
+            could_write,
+            bounds: Bounds::new(geometry, []),
+            transport,
+            is_counted: !access.is_observer(),
+            controller: None,
+        })?;
+        self.links.add_connection(key.0, || {
+            let tenants = self.catalog.tenant_count();
+            self.fair_share.charge(&connection.initiator.holder, Footprint::peer(), tenants)
+        })?;
+        self.start_job(&connection, move || Outcome::Attached(fabric.attach(&route, io_timeout)));
+        self.add_connection(connection, State::Attaching(applicant));
+        Ok(())
+    }
 
-        let asked_for = volume;
-        let (volume, is_counted) = (&self.volumes[&grant.served.key], !access.is_observer());
+    /// Checks that a connection can be afforded, and makes it.
+    pub(super) fn prepare_connection(
+        &self,
+        opening: Opening,
+    ) -> Result<(Connection, Applicant), Fault> {
+        let Opening {
+            key, initiator, client, grant, claim, transport, is_counted, controller, ..
+        } = opening;
+        let since = self.date();
+        let applicant = Applicant {
+            client,
+            right: claim,
+            tenant: shown_name(initiator.tenant.as_str()).into(),
+            host: initiator.host.clone(),
+            since,
+            description: format!(
+                "{} ({}, since {since:.0})",
+                initiator.holder,
+                initiator.whereabouts()
+            ),
+            controller,
+        };
+        let volume = &self.volumes[&grant.served.key];
         let mut cost = Footprint::attachment(transport);
         if is_counted {
             check_usable(volume, transport)?;
@@ -157,34 +204,31 @@ impl Target {
             true => self.fair_share.charge(&initiator.holder, cost, self.catalog.tenant_count())?,
             false => self.charge(&initiator, cost)?,
         };
-        self.links.add_connection(key.0, || {
-            let tenants = self.catalog.tenant_count();
-            self.fair_share.charge(&initiator.holder, Footprint::peer(), tenants)
-        })?;
-
         let connection = Connection {
             key,
             number: self.next_number,
             since: self.now,
-            bounds: Bounds { capacity: grant.served.capacity.clone(), ..Bounds::new(geometry, []) },
+            bounds: Bounds { capacity: grant.served.capacity.clone(), ..opening.bounds },
             presence: is_counted
-                .then(|| OpenConnection::new(self.meter(&initiator.tenant, &grant))),
+                .then(|| OpenConnection::new(grant.meter(&initiator.tenant, &self.meters))),
             initiator,
             grant,
-            asked_for,
+            asked_for: opening.asked_for,
             claim,
-            could_write,
+            could_write: opening.could_write,
             transport,
             unheld: BTreeSet::new(),
             was_admitted: false,
             has_served: false,
             _charge: charge,
         };
-        self.next_number.0 += 1;
-        self.volume_mut(connection.volume()).connections.insert(key);
-        self.start_job(&connection, move || Outcome::Attached(fabric.attach(&route, io_timeout)));
-        self.connections.insert(key, (connection, State::Attaching(applicant)));
-        Ok(())
+        Ok((connection, applicant))
+    }
+
+    pub(super) fn add_connection(&mut self, connection: Connection, state: State) {
+        self.next_number.0 += u64::from(connection.number == self.next_number);
+        self.volume_mut(connection.volume()).connections.insert(connection.key);
+        self.connections.insert(connection.key, (connection, state));
     }
 
     /// Only the tenant that is importing a draft knows of it, and only at that target.
@@ -193,13 +237,6 @@ impl Target {
             return Err(Fault::new(Role::Target, Cause::NoSuchVolume, "has given this import up"));
         }
         Ok(())
-    }
-
-    pub(super) fn meter(&self, tenant: &Text, grant: &Grant) -> Arc<Meter> {
-        match grant.pool {
-            Some(_) => self.meters.transient_meter(tenant.as_str(), &grant.name),
-            None => self.meters.meter(tenant.as_str(), &grant.name),
-        }
     }
 
     /// It applies only once it is attached, so that a take-over that cannot be served fences nobody.
@@ -225,10 +262,16 @@ impl Target {
     ) {
         connection.was_admitted = true;
         self.volume_mut(connection.volume()).has_had_writer |= connection.is_writer();
-        let Connection { grant, claim, transport, bounds, .. } = &*connection;
+        let Connection { grant, claim, bounds, .. } = &*connection;
         if let Some(presence) = &connection.presence {
-            let (name, key) = (shown_name(&grant.name), with_key(connection.initiator.key));
-            log::info!("{connection}: opened volume '{name}', {claim}, over {transport}, {key}");
+            let key = match &connection.initiator.nvme {
+                Some(origin) => origin.entry.to_string(),
+                None => with_key(connection.initiator.key),
+            };
+            let claim =
+                if connection.is_standby() { "on standby".into() } else { claim.to_string() };
+            let (name, fabric) = (shown_name(&grant.name), connection.fabric());
+            log::info!("{connection}: opened volume '{name}', {claim}, over {fabric}, {key}");
             if connection.initiator.is_resuming {
                 presence.note_reconnect();
             }
@@ -248,7 +291,7 @@ impl Target {
 }
 
 /// It takes a volume, or what stands for a pool.
-fn check_usable(volume: &VolumeState, transport: Transport) -> Result<(), Fault> {
+pub fn check_usable(volume: &VolumeState, transport: Transport) -> Result<(), Fault> {
     volume.unavailability().map_or(Ok(()), Err)?;
     // The relay could not take a client's memory away from us if we froze.
     if volume.served.is_multi_target() && transport == Transport::Shm {
@@ -258,9 +301,4 @@ fn check_usable(volume: &VolumeState, transport: Transport) -> Result<(), Fault>
     // Asking again would take seconds, which the client can spend on another target.
     let unreachable = volume.problem().filter(|problem| problem.cause == Cause::Unreachable);
     unreachable.map_or(Ok(()), |problem| Err(unavailable(&problem)))
-}
-
-/// The same for a tenant in every catalog.
-fn job_group(tenant: &Text) -> JobGroup {
-    JobGroup(u128::from_le_bytes(host::digest(tenant.as_str())) as u64)
 }

@@ -4,9 +4,10 @@ use std::sync::{Arc, mpsc};
 
 use zcstore_admin::{AwayClaim, ConnectionInfo, ConnectionNumber};
 use zcstore_control::ConnectionTables;
-use zcstore_protocol::control::{ClaimSummary, Text, shown_name};
+use zcstore_protocol::control::{ClaimSummary, ClientId, Text, shown_name};
 
 use super::connection::{Connection, Initiator, State};
+use super::nvme::cache_name;
 use super::{PooledKey, Target};
 use crate::admission::{Command, CommandResult, Event};
 use crate::catalog::{ServedVolume, VolumeKey};
@@ -27,6 +28,7 @@ impl Target {
             let Initiator { tenant, relay, process, host, .. } = &connection.initiator;
             let name_of_state = match state {
                 State::Attaching(_) | State::Applying(..) => "opening",
+                State::Open(_) if connection.is_standby() => "standby",
                 State::Open(_) => "open",
                 State::Closing(_) => "closing",
             };
@@ -40,7 +42,7 @@ impl Target {
                 relay: Some(relay.to_string()),
                 process: process.map(|process| process.id),
                 user: process.map(|process| process.user),
-                fabric: connection.transport.to_string(),
+                fabric: connection.fabric(),
                 claim: connection.claim,
                 age_seconds: (self.now - connection.since).as_secs_f64(),
                 queues: state.tasks().count() as u64,
@@ -82,6 +84,16 @@ impl Target {
         self.volumes
             .contains_key(&served.key)
             .then(|| self.command(served.key, Command::Release(self.date())))
+    }
+
+    /// Lets an NVMe host back that has been evicted or displaced.
+    pub fn readmit(
+        &mut self,
+        served: &ServedVolume,
+        host: ClientId,
+    ) -> Option<mpsc::Receiver<CommandResult>> {
+        let command = Command::Readmit(host, cache_name(served));
+        self.volumes.contains_key(&served.key).then(|| self.command(served.key, command))
     }
 
     fn command(&mut self, volume: VolumeKey, command: Command) -> mpsc::Receiver<CommandResult> {

@@ -17,6 +17,7 @@ use zcstore_protocol::control::{Cause, Fault, Name, Role};
 use zcstore_volume::{PoolVolume, Problem};
 
 use super::connection::ConnectionKey;
+use super::relay_link::LinkId;
 use super::volumes::VolumeState;
 use super::{Message, Target};
 use crate::catalog::{ServedPool, ServedVolume, VolumeKey};
@@ -59,6 +60,8 @@ enum Phase {
 pub enum Waiter {
     /// This connection's `Open` is among the target's parked calls.
     Connection(ConnectionKey),
+    /// An NVMe host's admin queue.
+    Host(LinkId),
     Pin(mpsc::Sender<Result<Opened, Problem>>),
     Reserve(mpsc::Sender<Result<(), Problem>>),
 }
@@ -191,6 +194,11 @@ impl Target {
                 Some((Waiter::Reserve(tell), _)) => {
                     drop(tell.send(Err(self.use_of(&self.volumes[&opened.served.key]))))
                 }
+                Some((Waiter::Host(id), _)) => {
+                    if let Err(fault) = self.open_subsystem(id) {
+                        self.refuse_host(id, &fault);
+                    }
+                }
                 Some((Waiter::Connection(connection), _)) => {
                     if let Some(call) = self.take_parked(connection) {
                         self.on_call(connection, call);
@@ -240,12 +248,14 @@ impl Target {
     }
 
     fn turn_waiter_away(&mut self, waiter: Waiter, name: &Name, problem: &Problem) {
+        let reason = format_args!("cannot serve {} '{name}': {}", name.kind(), problem.why);
+        let fault = Fault::new(Role::Target, problem.cause, reason);
         match waiter {
+            Waiter::Host(id) => self.refuse_host(id, &fault),
             Waiter::Pin(tell) => drop(tell.send(Err(problem.clone()))),
             Waiter::Reserve(tell) => drop(tell.send(Err(problem.clone()))),
             Waiter::Connection(key) if self.take_parked(key).is_some() => {
-                let reason = format_args!("cannot serve {} '{name}': {}", name.kind(), problem.why);
-                self.refuse_open(key, &Fault::new(Role::Target, problem.cause, reason));
+                self.refuse_open(key, &fault)
             }
             Waiter::Connection(_) => {}
         }

@@ -45,6 +45,8 @@ impl Target {
                 Err(fault) => self.events.push_back((key, Event::End(fault))),
             }
         }
+        self.settle();
+        self.review_hosts();
         let is_withdrawn = |key| !self.catalog.has_key(key);
         let links = self.links.iter().filter(|(_, it)| it.peer.key.is_some_and(is_withdrawn));
         for id in links.map(|(&id, _)| id).collect::<Vec<_>>() {

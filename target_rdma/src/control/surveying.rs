@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use zcstore_protocol::control::Cause;
 use zcstore_protocol::control::pool::Space;
+use zcstore_protocol::control::{Cause, VolumeId};
 use zcstore_volume::Problem;
 
 use super::{Message, Target};
@@ -23,11 +23,16 @@ pub struct Survey {
     /// When the last look began, and whether it is still going on.
     last: Option<(Instant, bool)>,
     is_sweeping: bool,
+    /// Its volumes, as they were when an NVMe host last asked.
+    pub ids: Vec<(String, VolumeId)>,
+    /// When the last reading of those began, and whether it is still going on.
+    last_reading: Option<(Instant, bool)>,
 }
 
 pub enum Finding {
     Space(Result<Space, Problem>),
     Swept,
+    Ids(Result<Vec<(String, VolumeId)>, Problem>),
 }
 
 impl Target {
@@ -55,10 +60,34 @@ impl Target {
         }
     }
 
+    /// Whether a pool's ids are as new as they can be since this time. If not, they are being read.
+    pub(super) fn read_pool_since(&mut self, key: VolumeKey, since: Instant) -> bool {
+        let (now, volume) = (self.now, self.volume_mut(key));
+        let Some(pool) = volume.served.pool.clone().filter(|_| volume.problem().is_none()) else {
+            return true;
+        };
+        match volume.survey.last_reading {
+            Some((_, true)) => return false,
+            Some((start, false)) if start >= since => return true,
+            _ => volume.survey.last_reading = Some((now, true)),
+        }
+        self.background
+            .run(key.job_group(), move || Message::Surveyed(key, Finding::Ids(pool.storage.ids())));
+        false
+    }
+
     pub(super) fn on_surveyed(&mut self, key: VolumeKey, finding: Finding) {
         let Some(volume) = self.volumes.get_mut(&key) else { return };
         let (survey, pool) = (&mut volume.survey, volume.served.pool.clone());
-        let Finding::Space(space) = finding else { return survey.is_sweeping = false };
+        let space = match finding {
+            Finding::Space(space) => space,
+            Finding::Swept => return survey.is_sweeping = false,
+            Finding::Ids(ids) => {
+                survey.last_reading = survey.last_reading.map(|(start, _)| (start, false));
+                survey.ids = ids.unwrap_or_else(|_| std::mem::take(&mut survey.ids));
+                return;
+            }
+        };
         survey.last = survey.last.map(|(start, _)| (start, false));
         survey.space = space.as_ref().ok().copied().or(survey.space);
         if let Some(pool) = pool.filter(|_| space.is_ok())

@@ -5,7 +5,7 @@ use zcstore_cli::units::format_size;
 use zcstore_protocol::control::shown_name;
 
 use super::keys::Keys;
-use crate::config::{CheckedTenant, Config, Rights};
+use crate::config::{CheckedTenant, Config, KEY_SETTINGS, Rights};
 use crate::qos::Slo;
 use crate::volume_spec::VolumeSpec;
 
@@ -46,6 +46,14 @@ pub fn describe(config: &Config, keys: &Keys, size: impl Fn(usize) -> Option<u64
         .tenants
         .iter()
         .for_each(|tenant| describe_tenant(&mut description, config, keys, tenant));
+    for host in &config.hosts {
+        description.set(&host.title(), "tenant", shown_name(&host.tenant));
+        for ((setting, _), key) in KEY_SETTINGS.into_iter().zip(keys.of_host(host)) {
+            if let Some(key) = key {
+                description.set(&host.title(), setting, format_args!("key {}", key.fingerprint()));
+            }
+        }
+    }
     for (path, key) in &keys.shared {
         description.set(&key.name().to_string(), "file", path.display());
     }

@@ -62,6 +62,8 @@ pub struct LoadSettings {
     pub state_folder: Option<PathBuf>,
     /// For volumes on Ceph that do not say.
     pub login: Login,
+    /// Whether NVMe hosts that are not listed act for the default tenant.
+    pub serves_any_host: bool,
 }
 
 pub struct Loader {
@@ -103,6 +105,13 @@ impl Loader {
             }
         };
         let config = Arc::new(config.with_login(&self.settings.login));
+        if self.settings.serves_any_host
+            && config.tenants.iter().all(|tenant| !tenant.name.is_empty())
+        {
+            let why = "with --nvme-no-auth, nothing says which [[tenant]] a host is; leave the flag out, \
+                       and give each host a [[nvme_host]], which can have `no_auth = true`";
+            return Err(Usage::new(why).into());
+        }
         pools::check_folders(&config, &mut self.errands)?;
         self.inspect_files();
         let state_folder = self.settings.state_folder.as_deref();
@@ -146,7 +155,8 @@ impl Loader {
     ) -> anyhow::Result<Planned> {
         let psk_files = &self.settings.psk_files;
         let keys = self.loaded.keys.next(&config, psk_files, occasion, &mut self.errands)?;
-        let mut plan = Planned { occasion, config, keys, schedule: Schedule::default(), courses };
+        let (schedule, serves_any_host) = (Schedule::default(), self.settings.serves_any_host);
+        let mut plan = Planned { occasion, config, keys, schedule, courses, serves_any_host };
         self.check_misses(&plan)?;
         if occasion.is_only_asking() {
             plan.check_images()?;

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use zcstore_admin::Description;
+use zcstore_nvme::auth::{Host, Hosts};
 use zcstore_protocol::control::shown_name;
 
 use super::course::{Course, LoadedVolumes};
@@ -15,7 +16,7 @@ use super::open_volume::{AbsentVolume, LoadedVolume, Place};
 use super::pools;
 use super::schedule::Schedule;
 use crate::catalog::{Catalog, Grant, PoolRights, ServedVolume, Tenant};
-use crate::config::{CheckedVolume, Config, Rights};
+use crate::config::{CheckedHost, CheckedVolume, Config, Rights};
 use crate::volume_spec::VolumeSpec;
 
 /// A configuration that can be served, as far as can be told without opening anything.
@@ -26,6 +27,7 @@ pub struct Planned {
     pub(super) schedule: Schedule,
     /// One for each volume.
     pub(super) courses: Vec<Course>,
+    pub(super) serves_any_host: bool,
 }
 
 impl Planned {
@@ -114,7 +116,25 @@ impl Planned {
             catalog.add_tenant(&tenant.name, Tenant { keys, lacks_key, grants, quota });
         }
         keys.shared.iter().for_each(|(_, key)| catalog.add_shared_key(key.clone()));
+        catalog.nvme_hosts = Arc::new(self.nvme_hosts());
         catalog
+    }
+
+    fn nvme_hosts(&self) -> Hosts {
+        let entry = |host: &CheckedHost| {
+            let keys = self.keys.of_host(host);
+            let lacks_key = keys.iter().flatten().count() < host.key_files.iter().flatten().count();
+            let ([tls_key, dhchap_key, dhchap_controller_key], tenant) =
+                (keys.map(Option::<&_>::cloned), host.tenant.clone());
+            (
+                host.nqn.clone(),
+                Arc::new(Host { tenant, tls_key, dhchap_key, dhchap_controller_key, lacks_key }),
+            )
+        };
+        Hosts {
+            listed: self.config.hosts.iter().map(entry).collect(),
+            others: self.serves_any_host.then(Arc::default),
+        }
     }
 
     /// `volumes` are as [`Self::volumes`] gives them, or have been opened since.

@@ -11,6 +11,7 @@ mod fencing;
 mod fitness;
 mod frozen;
 mod machine;
+mod nvme;
 mod osds;
 mod pools;
 mod rig;

@@ -103,6 +103,17 @@ impl Cluster {
             && !matches!(user, User::Target(target) if is_silent(target))
     }
 
+    /// Whether a target has the lock, and would say so now.
+    pub fn holder_answers(&self) -> bool {
+        self.owner.is_some_and(|owner| match self.logins[owner] {
+            Login { user: User::Target(target), ended: None, .. } => {
+                !Process::Target(target).is_frozen()
+                    && !faults::is_on(Fault::Cut(Path::Storage(target)))
+            }
+            _ => false,
+        })
+    }
+
     pub fn state_for(&self, login: LoginId) -> LockState {
         let name = |login: LoginId| LockOwner(login.to_string());
         match self.owner {

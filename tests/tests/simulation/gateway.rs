@@ -95,7 +95,15 @@ impl Login {
         let give_up = |problem: Problem| self.lose(problem.cause, &problem.why);
         match step {
             StorageStep::Inspect => return self.inspect().map(Some),
-            StorageStep::StoreClaim(_) | StorageStep::StoreEviction(_) => storage.store(step)?,
+            StorageStep::StoreClaim(_)
+            | StorageStep::StoreEviction(_)
+            | StorageStep::StorePath(_)
+            | StorageStep::RemovePath(..)
+            | StorageStep::Readmit(_) => storage.store(step)?,
+            StorageStep::CheckSilent if self.cluster().holder_answers() => {
+                return Err(Problem { cause: Cause::Locked, why: "its holder answers".into() });
+            }
+            StorageStep::CheckSilent => {}
             StorageStep::Enlist => storage.attempt(|| self.cluster().set_listed(id, true))?,
             StorageStep::BreakLock(owner) => self.cluster().break_lock(owner),
             StorageStep::Lock if self.cluster().lock(id) => self.took_lock.store(true, Relaxed),

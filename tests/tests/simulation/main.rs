@@ -17,6 +17,7 @@ mod faults;
 mod gateway;
 mod hand_over;
 mod idle_buffer;
+mod nvme;
 mod queue;
 mod resources;
 mod seeds;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use target_rdma::{Catalog, ServedVolume, Target};
+use zcstore_nvme::auth::Hosts;
 use zcstore_protocol::control::Site;
 use zcstore_protocol::{Incarnation, RelayId};
 use zcstore_relay::Relay;
@@ -71,6 +72,7 @@ impl Role {
             };
             let fabric = TargetSide::new();
             let io = target_rdma::Io {
+                nvme: crate::nvme::network::listen(index),
                 listener: Port::Target(index).listen(),
                 catalog: catalog(index, storage, &fabric),
                 fabrics: vec![Arc::new(fabric)],
@@ -114,7 +116,9 @@ fn catalog(target: usize, storage: &[Storage], fabric: &TargetSide) -> Catalog {
         ServedVolume::new(Arc::new(SimulatedVolume::open(target, storage, fabric.clone())), &[])
             .unwrap()
     };
-    Catalog::of(names.iter().map(String::as_str).zip(storage.iter().map(open)))
+    let mut catalog = Catalog::of(names.iter().map(String::as_str).zip(storage.iter().map(open)));
+    catalog.nvme_hosts = Arc::new(Hosts { others: Some(Arc::default()), ..Hosts::default() });
+    catalog
 }
 
 struct Running {

@@ -83,7 +83,7 @@ impl Storage {
         faults::release(Fault::Stall(self.index)) + delay
     }
 
-    /// Stores a claim or an eviction.
+    /// Changes the records.
     pub fn store(&self, step: &StorageStep) -> Result<(), Problem> {
         self.attempt(|| {
             note(format_args!("volume {}: {}", self.index, describe(step)));
@@ -92,9 +92,10 @@ impl Storage {
                 StorageStep::StoreClaim(claim) => {
                     records.claim = StoredClaim::parse(claim.to_string().as_bytes(), self.id())
                 }
-                StorageStep::StoreEviction(client) => {
-                    records.evictions.as_mut().unwrap().insert(*client);
-                }
+                StorageStep::StoreEviction(_)
+                | StorageStep::StorePath(_)
+                | StorageStep::RemovePath(..)
+                | StorageStep::Readmit(_) => records.apply(step),
                 _ => panic!("a file is asked to {step:?}"),
             }
         })

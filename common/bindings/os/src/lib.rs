@@ -17,6 +17,7 @@ cfg_if::cfg_if! { if #[cfg(not(target_os = "linux"))] {
     #[allow(unsafe_code)]
     pub mod disk;
     mod doorbell;
+    mod dynamic;
     mod error;
     #[allow(unsafe_code)]
     mod heap;

@@ -4,8 +4,6 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::io;
 use std::sync::OnceLock;
 
-use libloading::Library;
-
 use crate::error::{Error, check};
 
 /// A cluster, a pool, an image or a completion.
@@ -58,29 +56,8 @@ impl ConfigOption {
         Self { name: std::ptr::null_mut(), value: std::ptr::null_mut(), source: 0 };
 }
 
-macro_rules! functions {
-    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
-        pub struct Functions {
-            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
-            /// It is never unloaded, since its threads may outlive their last user.
-            _library: Library,
-        }
-
-        fn load() -> Result<Functions, libloading::Error> {
-            // SAFETY: librbd's initialisers need nothing of us. Each name is a function of it, or
-            // of the librados that it loads, with the type that it is given here.
-            unsafe {
-                let library = Library::new("librbd.so.1")?;
-                Ok(Functions {
-                    $($name: *library.get(stringify!($name).as_bytes())?,)*
-                    _library: library,
-                })
-            }
-        }
-    };
-}
-
-functions! {
+zcstore_os::dynamic_library! {
+    Functions = "librbd.so.1";
     rados_create(*mut Handle, Text) -> c_int;
     rados_conf_read_file(Handle, Text) -> c_int;
     rados_conf_parse_env(Handle, Text) -> c_int;
@@ -184,7 +161,7 @@ impl Functions {
 static FUNCTIONS: OnceLock<Result<Functions, String>> = OnceLock::new();
 
 pub fn functions() -> Result<&'static Functions, Error> {
-    let loaded = FUNCTIONS.get_or_init(|| load().map_err(|error| error.to_string()));
+    let loaded = FUNCTIONS.get_or_init(Functions::load);
     loaded.as_ref().map_err(|why| Error::NoLibrary(why.clone()))
 }
 

@@ -1,10 +1,13 @@
-//! The part of libibverbs that zcstore uses, behind safe types, and what sysfs says about devices.
+//! The parts of libibverbs and librdmacm that zcstore uses, behind safe types, and what sysfs says
+//! about devices.
 //!
-//! The library is loaded when first needed, so a binary starts on a machine that lacks it.
+//! Each library is loaded when first needed, so a binary starts on a machine that lacks it.
 //!
 //! Internal to zcstore: this crate's interface may change in any release.
 
 mod chain;
+#[allow(unsafe_code)]
+mod cm;
 #[allow(unsafe_code)]
 mod device;
 mod error;
@@ -19,6 +22,7 @@ mod unusable;
 #[allow(unsafe_code)]
 mod work;
 
+pub use cm::{CmConnection, CmListener, CmRequest};
 pub use device::{Device, Limits, Mtu, Port};
 pub use error::memlock_limit;
 pub use events::DeviceEvent;

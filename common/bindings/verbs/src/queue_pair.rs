@@ -253,7 +253,12 @@ impl QueuePair {
         self.modify(sys::ibv_qp_attr { qp_state: sys::IBV_QPS_RTS, ..attributes }, to_send, "RTS")
     }
 
-    fn modify(&self, mut attributes: sys::ibv_qp_attr, mask: u32, state: &str) -> io::Result<()> {
+    pub(crate) fn modify(
+        &self,
+        mut attributes: sys::ibv_qp_attr,
+        mask: u32,
+        state: &str,
+    ) -> io::Result<()> {
         let (device, mask) = (&self.domain.device, mask | sys::IBV_QP_STATE);
         // SAFETY: the queue pair is alive, and the attributes hold no pointer.
         let code =

@@ -33,6 +33,13 @@ pub enum Request {
         /// Of which volume.
         volume: String,
     },
+    /// There is no result.
+    Readmit {
+        /// To which volume.
+        volume: String,
+        /// The NQN of which host.
+        host: String,
+    },
     /// The result is a [`SnapshotInfo`].
     Snapshot {
         /// Of which volume.

@@ -47,6 +47,11 @@ pub trait Administration: Send + Sync + 'static {
         bail!(Usage::new("only a target has claims; use its admin socket"))
     }
 
+    /// Lets an NVMe host connect to a volume again.
+    fn readmit(&self, _volume: &str, _host: &str) -> anyhow::Result<()> {
+        bail!(Usage::new("only a target has NVMe hosts; use its admin socket"))
+    }
+
     /// Fences a connection, and keeps its client out.
     fn evict(&self, id: ConnectionNumber) -> anyhow::Result<Eviction>;
 
@@ -122,6 +127,9 @@ impl<Server: Administration> Service<Server> {
                 reply(socket, self.server.rehearse_reload(force))
             }
             Ok(Request::Connections) => reply(socket, self.list()),
+            Ok(Request::Readmit { volume, host }) => {
+                reply(socket, self.server.readmit(&volume, &host))
+            }
             Ok(Request::Release { volume }) => reply(socket, self.server.release(&volume)),
             Ok(Request::Evict { id }) => reply(socket, self.server.evict(id)),
             Ok(Request::Snapshot { volume, name }) => {

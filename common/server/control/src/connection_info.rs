@@ -41,7 +41,7 @@ impl fmt::Display for Claim {
 pub struct ConnectionInfo {
     /// What `evict` takes.
     pub id: ConnectionNumber,
-    /// `opening`, `open` or `closing`.
+    /// `opening`, `open` or `closing`, or `standby` for an NVMe controller that is not active.
     pub state: String,
     /// As metrics name it.
     pub tenant: String,

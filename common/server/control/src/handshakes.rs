@@ -23,18 +23,24 @@ pub(crate) fn most_pending() -> u64 {
 pub struct PendingHandshakes<K, Origin> {
     arrivals: BTreeMap<K, (Origin, Instant)>,
     by_origin: BTreeMap<Origin, BTreeSet<K>>,
+    limit: usize,
 }
 
 impl<K: Copy + Ord, Origin: Copy + Ord> Default for PendingHandshakes<K, Origin> {
     fn default() -> Self {
-        Self { arrivals: BTreeMap::new(), by_origin: BTreeMap::new() }
+        Self::with_limit(usize::MAX)
     }
 }
 
 impl<K: Copy + Ord, Origin: Copy + Ord> PendingHandshakes<K, Origin> {
+    /// For peers of which fewer may be pending than descriptors would allow.
+    pub fn with_limit(limit: usize) -> Self {
+        Self { arrivals: BTreeMap::new(), by_origin: BTreeMap::new(), limit }
+    }
+
     /// Adds a peer, and returns the one that has to go for it.
     pub fn insert(&mut self, key: K, origin: Origin, now: Instant) -> Option<K> {
-        self.insert_within(most_pending() as usize, key, origin, now)
+        self.insert_within(self.limit.min(most_pending() as usize), key, origin, now)
     }
 
     fn insert_within(&mut self, limit: usize, key: K, origin: Origin, now: Instant) -> Option<K> {

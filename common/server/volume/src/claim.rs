@@ -56,6 +56,8 @@ pub struct Claimant {
     pub host: String,
     /// Its part in a hand-over.
     pub hand_over: Option<HandOver>,
+    /// It is an NVMe host, whose claim lasts only while it has a [path](crate::HostPath).
+    pub is_nvme: bool,
 }
 
 /// How far a claim has come on its way from one client to another.
@@ -157,8 +159,9 @@ fn parse_version_2(words: &mut Words<'_>) -> Option<ClaimRecord> {
                 since: words.number()?,
                 tenant: words.next()?.strip_prefix("tenant=")?.into(),
                 host: words.next()?.strip_prefix("host=")?.into(),
+                is_nvme: words.clone().next() == Some("nvme"),
                 hand_over: match words.next() {
-                    None => None,
+                    None | Some("nvme") => None,
                     Some("offered") => Some(HandOver::Offered(Ticket(words.number()?))),
                     Some("accepted") => Some(HandOver::Accepted(Ticket(words.number()?))),
                     Some(_) => return None,
@@ -207,6 +210,7 @@ impl fmt::Display for ClaimRecord {
                 tenant,
                 host,
                 hand_over,
+                is_nvme,
             }) => {
                 let (id, boot, tenure) =
                     (hex::encode(id.0), hex::encode(boot.0), TENURES[*tenure as usize].1);
@@ -217,7 +221,7 @@ impl fmt::Display for ClaimRecord {
                     epoch.0
                 )?;
                 match hand_over {
-                    None => writeln!(f),
+                    None => writeln!(f, "{}", if *is_nvme { " nvme" } else { "" }),
                     Some(HandOver::Offered(ticket)) => writeln!(f, " offered {}", ticket.0),
                     Some(HandOver::Accepted(ticket)) => writeln!(f, " accepted {}", ticket.0),
                 }
@@ -266,6 +270,7 @@ mod tests {
             tenant: "db".into(),
             host: "h1".into(),
             hand_over: None,
+            is_nvme: false,
         };
         let with = |hand_over| Holder::Client(Claimant { hand_over, ..claimant.clone() });
         let end = format!("client {client} 17 {boot} away 99 tenant=db host=h1");
@@ -273,6 +278,7 @@ mod tests {
             (Holder::Nobody, "nobody".into()),
             (Holder::Shared(5), "shared 5".into()),
             (with(None), end.clone()),
+            (Holder::Client(Claimant { is_nvme: true, ..claimant.clone() }), format!("{end} nvme")),
             (with(Some(HandOver::Offered(Ticket(7)))), format!("{end} offered 7")),
             (with(Some(HandOver::Accepted(Ticket(7)))), format!("{end} accepted 7")),
         ] {

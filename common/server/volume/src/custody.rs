@@ -13,19 +13,28 @@ use zcstore_protocol::control::{Cause, ClaimSummary, ClientId, Text, VolumeId};
 
 use crate::claim::{ClaimRecord, Claimant, StoredClaim, Tenure};
 use crate::error_log::status_of;
+use crate::paths::{HostPath, PathId};
 
 /// What a target has its volume's storage do. Only a [`MultiTarget`] volume gets more than the
-/// first two, except that any gets [`Self::Unlock`] when its target stops.
+/// first five, except that any gets [`Self::Unlock`] when its target stops.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StorageStep {
     /// Replace the claim, so that it survives a loss of power.
     StoreClaim(ClaimRecord),
     /// Add an eviction in the same way.
     StoreEviction(ClientId),
+    /// Add or replace a path. If it has no cache, the volume is flushed first.
+    StorePath(HostPath),
+    /// Flush the volume, and remove a path.
+    RemovePath(ClientId, PathId),
+    /// Remove a host's paths and its eviction.
+    Readmit(ClientId),
     /// Get ready for queues, look at the lock, and then read the records.
     Inspect,
     /// Add this login to the list of those that may hold the lock.
     Enlist,
+    /// Fail with [`Cause::Locked`] if the lock's holder answers.
+    CheckSilent,
     /// Make sure that this owner can never write again, and free the lock if it still has it.
     BreakLock(LockOwner),
     /// Take the lock, and ask its owner for it if it has one. Fails with [`Cause::Locked`] if that
@@ -41,6 +50,20 @@ pub enum StorageStep {
     Close,
 }
 
+impl StorageStep {
+    pub(crate) fn change_paths(&self, paths: &mut Vec<HostPath>) {
+        match *self {
+            Self::StorePath(new) => {
+                paths.retain(|path| path.key() != new.key());
+                paths.push(new);
+            }
+            Self::RemovePath(host, id) => paths.retain(|path| path.key() != (host, id)),
+            Self::Readmit(host) => paths.retain(|path| path.host != host),
+            _ => {}
+        }
+    }
+}
+
 /// Only [`StorageStep::Inspect`] has a result.
 pub type StepOutcome = Result<Option<Inspection>, Problem>;
 
@@ -54,11 +77,13 @@ pub struct Records {
     pub claim: StoredClaim,
     /// The clients that are kept out, or why that is not known.
     pub evictions: Result<BTreeSet<ClientId>, Problem>,
+    /// The paths of NVMe hosts, or why they are not known.
+    pub paths: Result<Vec<HostPath>, Problem>,
 }
 
 impl Default for Records {
     fn default() -> Self {
-        Self { claim: StoredClaim::None, evictions: Ok(BTreeSet::new()) }
+        Self { claim: StoredClaim::None, evictions: Ok(BTreeSet::new()), paths: Ok(Vec::new()) }
     }
 }
 
@@ -66,9 +91,25 @@ impl Records {
     /// The client that keeps other writers out even while it is away.
     pub fn lasting_claimant(&self) -> Option<&Claimant> {
         let is_evicted = |id| self.evictions.as_ref().is_ok_and(|evicted| evicted.contains(id));
-        let claimant = self.claim.record()?.claimant();
-        claimant
-            .filter(|claimant| claimant.tenure != Tenure::Transient && !is_evicted(&claimant.id))
+        let has_no_path =
+            |id| self.paths.as_ref().is_ok_and(|paths| paths.iter().all(|path| path.host != id));
+        let claimant = self.claim.record()?.claimant()?;
+        let has_left = claimant.is_nvme && has_no_path(claimant.id);
+        (claimant.tenure != Tenure::Transient && !is_evicted(&claimant.id) && !has_left)
+            .then_some(claimant)
+    }
+
+    /// Makes the change that a step makes to what is stored.
+    pub fn apply(&mut self, step: &StorageStep) {
+        match (step, &mut self.evictions) {
+            (StorageStep::StoreClaim(claim), _) => self.claim = StoredClaim::Some(claim.clone()),
+            (StorageStep::StoreEviction(client), Ok(evicted)) => _ = evicted.insert(*client),
+            (StorageStep::Readmit(host), Ok(evicted)) => _ = evicted.remove(host),
+            _ => {}
+        }
+        if let Ok(paths) = &mut self.paths {
+            step.change_paths(paths);
+        }
     }
 
     /// The claim that keeps other writers out, if any does. If nobody saw its client leave, that is

@@ -10,6 +10,7 @@ mod error_log;
 mod evictions;
 mod file;
 mod memory;
+mod paths;
 mod pool;
 mod progress;
 mod rbd;
@@ -26,6 +27,7 @@ pub use file::{
     ServedPath, Tuning, UnfitFile, is_among_devices, keep_out_others,
 };
 pub use memory::MemoryVolume;
+pub use paths::{HostPath, PathId};
 pub use pool::{Draft, Pool, PoolVolume};
 pub use progress::Progress;
 pub use rbd::{CephPool, RbdRequest, RbdVolume};

@@ -2,6 +2,7 @@
 
 use std::str::SplitAsciiWhitespace;
 
+#[derive(Clone)]
 pub struct Words<'a>(SplitAsciiWhitespace<'a>);
 
 impl<'a> Words<'a> {

@@ -24,6 +24,16 @@ pub enum Workers {
     Stepped(NonZeroUsize),
 }
 
+impl Workers {
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        match self {
+            Self::Threads(cpus) => cpus.len().max(1),
+            Self::Stepped(count) => count.get(),
+        }
+    }
+}
+
 /// Names a task. A pool never uses one twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TaskId(u64);

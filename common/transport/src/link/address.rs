@@ -1,7 +1,7 @@
 //! Where the two ends of a link are.
 
 use std::io;
-use std::net::{SocketAddr, TcpStream};
+use std::net::TcpStream;
 
 use zcstore_os::{UserId, host};
 use zcstore_protocol::control::Site;
@@ -17,10 +17,5 @@ pub fn our_site() -> Site {
 pub fn prepare(stream: &TcpStream) -> io::Result<Route> {
     stream.set_nonblocking(true)?;
     stream.set_nodelay(true)?;
-    // A dual-stack socket shows an IPv4 peer as an IPv6 one.
-    let plain = |address: SocketAddr| match address.ip().to_canonical() {
-        ip if ip == address.ip() => address,
-        ip => SocketAddr::new(ip, address.port()),
-    };
-    Ok(Route::new(plain(stream.local_addr()?), plain(stream.peer_addr()?)))
+    Ok(Route::new(stream.local_addr()?, stream.peer_addr()?))
 }

@@ -10,7 +10,7 @@ mod listener;
 mod pipe;
 mod targets;
 
-pub use address::our_site;
+pub use address::{our_site, prepare};
 pub use dialer::TcpDialer;
 pub use key::{Key, KeyError};
 pub use listener::TcpLinks;

@@ -71,7 +71,12 @@ pub struct Route {
 impl Route {
     /// That of a link whose ends have yet to greet each other.
     pub fn new(local: SocketAddr, peer: SocketAddr) -> Self {
-        Self { local, peer, encrypts: false }
+        // A dual-stack socket shows an IPv4 peer as an IPv6 one.
+        let plain = |address: SocketAddr| match address.ip().to_canonical() {
+            ip if ip == address.ip() => address,
+            ip => SocketAddr::new(ip, address.port()),
+        };
+        Self { local: plain(local), peer: plain(peer), encrypts: false }
     }
 
     /// Whether the peer is on this machine.

@@ -1,5 +1,5 @@
-//! Reads and stores a file volume's claim and its evictions. Its thread also looks at the file: before
-//! each step, when another program changes it, and once a second. So an idle volume's trouble shows
+//! Reads and stores a file volume's claim, evictions and paths. Its thread also looks at the file:
+//! before each step, when another program changes it, and once a second. So an idle volume's trouble shows
 //! too, and is on record before the target can be restarted.
 
 use std::fs::File;
@@ -19,7 +19,8 @@ use super::storage::Storage;
 use crate::claim::{ClaimRecord, StoredClaim};
 use crate::custody::{Problem, Records, StepDone, StorageStep};
 use crate::error_log::status_of;
-use crate::evictions;
+use crate::paths::HostPath;
+use crate::{evictions, paths};
 
 /// With the other records, this many fit the extended attributes of a file system with 4 KiB blocks.
 const MAX_EVICTIONS: usize = 24;
@@ -34,6 +35,8 @@ pub struct RecordKeeper {
     eviction_stores: [RecordStore; 2],
     /// What each of them has, oldest first.
     evicted: [Vec<ClientId>; 2],
+    path_store: RecordStore,
+    paths: Vec<HostPath>,
 }
 
 /// A handle on a keeper's thread, which ends with it.
@@ -79,7 +82,22 @@ impl RecordKeeper {
         let evicted = latest.and_then(|latest| Ok([latest, earlier?]));
         let evictions = evicted.clone().map(|lists| lists.into_iter().flatten().collect());
         let evicted = evicted.unwrap_or_default();
-        (Self { volume, claim_store, eviction_stores, evicted }, Records { claim, evictions })
+
+        let path_store = RecordStore::new(places, "paths", HostPath::ROOM);
+        let listed = path_store.read(file).ok().and_then(|stored| {
+            stored.map_or(Some(Vec::new()), |bytes| paths::parse(&bytes, volume))
+        });
+        let paths = listed.clone().ok_or_else(|| Problem {
+            cause: Cause::Io,
+            why: format!(
+                "its NVMe hosts cannot be read from {path_store}; disconnect them all, remove that, \
+                 and restart the target"
+            ),
+        });
+        let listed = listed.unwrap_or_default();
+        let keeper =
+            Self { volume, claim_store, eviction_stores, evicted, path_store, paths: listed };
+        (keeper, Records { claim, evictions, paths })
     }
 
     pub fn report_unreadable(&self, records: &Records, name: &str) {
@@ -130,17 +148,22 @@ impl RecordKeeper {
             StorageStep::StoreEviction(client) => {
                 let [latest, earlier] = &self.evicted;
                 let (moved, kept) = latest.split_at(latest.len().saturating_sub(MAX_EVICTIONS - 1));
-                let lists = [[kept, &[client]].concat(), [earlier, moved].concat()];
-                let store = |index: usize| {
-                    let line = evictions::line(&lists[index], self.volume);
-                    write(storage, &self.eviction_stores[index], "evictions", &line)
-                };
-                if !moved.is_empty() {
-                    store(1)?;
-                }
-                store(0)?;
-                self.evicted = lists;
-                Ok(())
+                self.store_evictions(
+                    storage,
+                    [[kept, &[client]].concat(), [earlier, moved].concat()],
+                )
+            }
+            StorageStep::StorePath(HostPath { cache: Some(_), .. }) => {
+                self.store_paths(storage, &step)
+            }
+            StorageStep::StorePath(_) | StorageStep::RemovePath(..) => {
+                storage.make_durable()?;
+                self.store_paths(storage, &step)
+            }
+            StorageStep::Readmit(host) => {
+                self.store_paths(storage, &step)?;
+                let without = |list: Vec<_>| list.into_iter().filter(|id| *id != host).collect();
+                self.store_evictions(storage, self.evicted.clone().map(without))
             }
             StorageStep::Unlock => {
                 // A snapshot that is being copied would take in the next target's writes.
@@ -151,6 +174,30 @@ impl RecordKeeper {
             }
             step => unreachable!("a file has one target, and so is never asked to {step:?}"),
         }
+    }
+
+    /// The earlier ones go first, so that one which moves there is never in neither store.
+    fn store_evictions(
+        &mut self,
+        storage: &Storage,
+        lists: [Vec<ClientId>; 2],
+    ) -> Result<(), Problem> {
+        for index in [1, 0].into_iter().filter(|&index| lists[index] != self.evicted[index]) {
+            let line = evictions::line(&lists[index], self.volume);
+            write(storage, &self.eviction_stores[index], "evictions", &line)?;
+        }
+        self.evicted = lists;
+        Ok(())
+    }
+
+    fn store_paths(&mut self, storage: &Storage, step: &StorageStep) -> Result<(), Problem> {
+        let mut next = self.paths.clone();
+        step.change_paths(&mut next);
+        if next != self.paths {
+            write(storage, &self.path_store, "NVMe hosts", &paths::line(&next, self.volume))?;
+            self.paths = next;
+        }
+        Ok(())
     }
 }
 

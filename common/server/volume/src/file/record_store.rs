@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use zcstore_protocol::control::VolumeId;
 
 /// More than any attribute has.
-const MAX_BYTES: usize = 1024;
+const MAX_BYTES: usize = 2048;
 
 /// Where one volume's records can go.
 #[derive(Clone, Copy)]
@@ -27,8 +27,8 @@ pub struct Places<'a> {
 }
 
 /// Every kind of record that a volume can have.
-const KINDS: [&str; 7] =
-    ["claim", "evicted", "evicted-earlier", "lost", "overwritten", "raw", "label"];
+const KINDS: [&str; 8] =
+    ["claim", "evicted", "evicted-earlier", "paths", "lost", "overwritten", "raw", "label"];
 
 impl<'a> Places<'a> {
     /// Those of a regular file.

@@ -164,6 +164,12 @@ impl Storage {
         self.data.sync_all().inspect_err(|error| self.note_loss(error))
     }
 
+    /// Fails unless every write that has ever completed would survive a loss of power.
+    pub fn make_durable(&self) -> io::Result<()> {
+        self.sync_all()?;
+        self.lost.get().map_or(Ok(()), |_| Err(io::Error::other("an earlier sync has failed")))
+    }
+
     /// A sync has failed.
     pub fn note_loss(&self, error: &io::Error) {
         self.lost.get_or_init(|| {

@@ -11,7 +11,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use zcstore_protocol::control::pool::{LimitChange, Limits, Space, VolumeInfo};
-use zcstore_protocol::control::{Cause, Name};
+use zcstore_protocol::control::{Cause, Name, VolumeId};
 
 pub(crate) use self::compare::are_same;
 pub(crate) use self::label::Label;
@@ -32,6 +32,9 @@ pub trait Pool: Any + Send + Sync {
 
     /// Its volumes, in the order of their names.
     fn volumes(&self) -> Result<Vec<VolumeInfo>, Problem>;
+
+    /// The name and the id of each of its volumes that can be read.
+    fn ids(&self) -> Result<Vec<(String, VolumeId)>, Problem>;
 
     /// A volume's snapshots, oldest first.
     fn snapshots(&self, volume: &Name) -> Result<Vec<VolumeInfo>, Problem>;

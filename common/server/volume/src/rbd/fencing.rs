@@ -73,6 +73,14 @@ pub fn take_lock(image: &Image) -> Result<(), Error> {
     image.lock()
 }
 
+/// Fails if a live holder has the lock and means to keep it.
+pub fn check_silent(image: &Image) -> Result<(), Error> {
+    match image.ask_for_lock(ANSWER_TIME)? {
+        LockAnswer::Refuses => Err(Error::Locked),
+        LockAnswer::Yields | LockAnswer::Silent => Ok(()),
+    }
+}
+
 /// Does nothing if `owner` has let go by itself.
 pub fn break_lock(image: &Image, LockOwner(owner): &LockOwner) -> Result<(), Error> {
     let Some(locker) = image.locker()?.filter(|locker| locker.address == *owner) else {

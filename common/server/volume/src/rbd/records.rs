@@ -1,21 +1,24 @@
 //! What zcstore keeps in an image's metadata. `docs/fencing.md` has the formats.
 //!
 //! A clone or a copy inherits that metadata, so each record names the volume that it is for. Each
-//! eviction and each holder has a key of its own, so that no target overwrites another's.
+//! eviction, path and holder has a key of its own, so that no target overwrites another's.
 
-use zcstore_protocol::control::ClientId;
+use zcstore_protocol::control::{Cause, ClientId};
 use zcstore_rbd::{Error, Header, Image};
 
 use super::identity::{image_id, volume_id};
 use crate::claim::{ClaimRecord, StoredClaim};
-use crate::custody::Records;
-use crate::evictions;
+use crate::custody::{Problem, Records};
+use crate::paths::{HostPath, PathId};
 use crate::pool::Label;
+use crate::{evictions, paths};
 
 const CLAIM: &str = "zcstore.claim";
 const LABEL: &str = "zcstore.label";
 /// The client's id follows.
 const EVICTED: &str = "zcstore.evicted.";
+/// The host's id and the path's follow.
+const PATH: &str = "zcstore.path.";
 /// The image's id and the login's address follow. They are in the key, so that a holder of any later
 /// version is still shut out.
 const HOLDER: &str = "zcstore.holder.";
@@ -49,7 +52,13 @@ pub fn read(header: &Header) -> Result<Records, Error> {
         evictions::parse(&line, volume)
             .unwrap_or_else(|| Vec::from_iter(hex::FromHex::from_hex(client).map(ClientId)))
     });
-    Ok(Records { claim, evictions: Ok(evicted.collect()) })
+    // After the claim, so that they include the path of whichever controller has stored that.
+    let listed = header.metadata_under(PATH)?.into_iter().map(|(key, line)| {
+        let why = format!("its key {PATH}{key} is damaged, or of a later release; remove that");
+        paths::parse(&line, volume).ok_or(Problem::new(Cause::Io, why))
+    });
+    let paths = listed.collect::<Result<Vec<_>, _>>().map(|lists| lists.concat());
+    Ok(Records { claim, evictions: Ok(evicted.collect()), paths })
 }
 
 pub fn read_label(header: &Header) -> Result<Label, Error> {
@@ -81,6 +90,27 @@ pub fn unmark_plain(image: &Image) -> Result<(), Error> {
 pub fn store_eviction(image: &Image, client: ClientId) -> Result<(), Error> {
     let line = evictions::line(&[client], volume_id(&image.header()?)?);
     image.header()?.set_metadata(&format!("{EVICTED}{}", hex::encode(client.0)), &line)
+}
+
+pub fn store_path(image: &Image, path: HostPath) -> Result<(), Error> {
+    let header = image.header()?;
+    header.set_metadata(&path_key(path.host, path.id), &paths::line(&[path], volume_id(&header)?))
+}
+
+pub fn remove_path(image: &Image, host: ClientId, id: PathId) -> Result<(), Error> {
+    image.header()?.remove_metadata(&path_key(host, id))
+}
+
+pub fn readmit(image: &Image, host: ClientId) -> Result<(), Error> {
+    let (header, host) = (image.header()?, hex::encode(host.0));
+    for (rest, _) in header.metadata_under(&format!("{PATH}{host}"))? {
+        header.remove_metadata(&format!("{PATH}{host}{rest}"))?;
+    }
+    header.remove_metadata(&format!("{EVICTED}{host}"))
+}
+
+fn path_key(host: ClientId, PathId(id): PathId) -> String {
+    format!("{PATH}{}.{id:08x}", hex::encode(host.0))
 }
 
 /// The addresses of the logins that may have had the lock and not let go, other than `own`.

@@ -47,6 +47,12 @@ impl Session {
                 Ok(handles) => records::store_eviction(handles.image(), *client)?,
                 Err(_) => records::store_eviction(&self.open(Image::open_unwatched)?, *client)?,
             },
+            StorageStep::StorePath(path) => records::store_path(self.handles()?.image(), *path)?,
+            StorageStep::RemovePath(host, id) => {
+                records::remove_path(self.handles()?.image(), *host, *id)?
+            }
+            StorageStep::Readmit(host) => records::readmit(self.handles()?.image(), *host)?,
+            StorageStep::CheckSilent => fencing::check_silent(self.handles()?.image())?,
             StorageStep::Enlist => {
                 let handles = self.handles()?;
                 handles.image().check_writable()?;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::OFlags;
 use zcstore_protocol::control::pool::VolumeInfo;
-use zcstore_protocol::control::{Cause, Name};
+use zcstore_protocol::control::{Cause, Name, VolumeId};
 
 use super::FolderPool;
 use crate::custody::{Problem, Records};
@@ -83,6 +83,11 @@ impl FolderPool {
     fn records(&self, file: &File) -> io::Result<Records> {
         let places = self.places(file)?;
         Ok(RecordKeeper::open(file, Marks::read(places, file).volume, places).1)
+    }
+
+    pub(super) fn id_of(&self, name: &str) -> Option<VolumeId> {
+        let file = open_volume(&self.request.path.join(name), false).ok()??;
+        Some(Marks::read(self.places(&file).ok()?, &file).volume)
     }
 
     pub(super) fn describe_all(

@@ -15,7 +15,7 @@ use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 use anyhow::{Context, ensure};
 use rustix::fs::fstatvfs;
 use zcstore_protocol::control::pool::{Space, VolumeInfo};
-use zcstore_protocol::control::{Name, check_part};
+use zcstore_protocol::control::{Name, VolumeId, check_part};
 
 use self::entries::have_same_bytes;
 use self::new_file::NewFile;
@@ -140,6 +140,11 @@ impl Pool for FolderPool {
 
     fn volumes(&self) -> Result<Vec<VolumeInfo>, Problem> {
         self.describe_all(|name| check_part("volume", name).is_ok())
+    }
+
+    fn ids(&self) -> Result<Vec<(String, VolumeId)>, Problem> {
+        let names = self.names()?.into_iter().filter(|name| check_part("volume", name).is_ok());
+        Ok(names.filter_map(|name| self.id_of(&name).map(|id| (name, id))).collect())
     }
 
     fn snapshots(&self, volume: &Name) -> Result<Vec<VolumeInfo>, Problem> {

@@ -158,6 +158,13 @@ impl Pool for CephPool {
         Ok(each_image(&client, is_volume, |name, header| describe(&client, name, header))?)
     }
 
+    fn ids(&self) -> Result<Vec<(String, VolumeId)>, Problem> {
+        let is_volume = |name: &str| check_part("volume", name).is_ok();
+        let id =
+            |name: &str, header: &Header| Ok((name.into(), super::identity::volume_id(header)?));
+        Ok(each_image(&self.0.log_in()?, is_volume, id)?)
+    }
+
     fn snapshots(&self, volume: &Name) -> Result<Vec<VolumeInfo>, Problem> {
         let (_, Some(header)) = self.find(volume)? else { return Ok(Vec::new()) };
         let describe = |snapshot: SnapshotInfo| VolumeInfo {

@@ -1,0 +1,6 @@
+//! NVMe/RDMA. Each queue is one reliable queue pair, and the target moves the data by RDMA.
+
+mod listener;
+mod wire;
+
+pub use listener::RdmaPort;
