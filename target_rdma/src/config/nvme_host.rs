@@ -22,6 +22,7 @@ pub struct CheckedHost {
     pub nqn: Nqn,
     pub tenant: String,
     pub key_files: [Option<Spanned<PathBuf>>; 3],
+    pub open_discovery: bool,
 }
 
 impl CheckedHost {
@@ -67,6 +68,7 @@ fn check_one(
         dhchap_key_file,
         dhchap_ctrl_key_file,
         no_auth,
+        open_discovery,
     } = written;
     let name = nqn.get_ref().parse().map_err(|rule| Mistake::new(&nqn, "nqn", rule))?;
     let tenant = match tenant {
@@ -111,7 +113,7 @@ fn check_one(
                 |file: Spanned<String>| Spanned::new(file.span(), folder.join(file.get_ref()));
             let key_files = [tls_key_file, dhchap_key_file, dhchap_ctrl_key_file]
                 .map(|file| file.map(in_folder));
-            Ok(CheckedHost { nqn: name, tenant, key_files })
+            Ok(CheckedHost { nqn: name, tenant, key_files, open_discovery })
         }
     }
 }

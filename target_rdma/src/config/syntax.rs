@@ -33,6 +33,8 @@ pub struct NvmeHost {
     pub dhchap_key_file: Option<Spanned<String>>,
     pub dhchap_ctrl_key_file: Option<Spanned<String>>,
     pub no_auth: Option<Spanned<bool>>,
+    #[serde(default)]
+    pub open_discovery: bool,
 }
 
 #[derive(serde::Deserialize)]

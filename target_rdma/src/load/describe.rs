@@ -48,6 +48,9 @@ pub fn describe(config: &Config, keys: &Keys, size: impl Fn(usize) -> Option<u64
         .for_each(|tenant| describe_tenant(&mut description, config, keys, tenant));
     for host in &config.hosts {
         description.set(&host.title(), "tenant", shown_name(&host.tenant));
+        if host.open_discovery {
+            description.set(&host.title(), "open_discovery", true);
+        }
         for ((setting, _), key) in KEY_SETTINGS.into_iter().zip(keys.of_host(host)) {
             if let Some(key) = key {
                 description.set(&host.title(), setting, format_args!("key {}", key.fingerprint()));

@@ -131,7 +131,9 @@ impl Planned {
                 Arc::new(Host { tenant, tls_key, dhchap_key, dhchap_controller_key, lacks_key }),
             )
         };
+        let open = self.config.hosts.iter().filter(|host| host.open_discovery);
         Hosts {
+            open_discovery: open.map(|host| host.nqn.clone()).collect(),
             listed: self.config.hosts.iter().map(entry).collect(),
             others: self.serves_any_host.then(Arc::default),
         }

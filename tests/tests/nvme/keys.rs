@@ -161,6 +161,26 @@ fn a_host_that_has_not_authenticated_learns_and_changes_nothing() {
 }
 
 #[test]
+fn open_discovery_spares_a_host_its_key_for_the_list_alone_until_it_is_withdrawn() {
+    let target = Target::start(site("dhchap_key_file = 'dhchap.key'"), "");
+    bob().dial(&target.ports[0]).expect(&bob().connect_command(DISCOVERY));
+    target.process.logs("needs `open_discovery = true`");
+
+    let closed = std::fs::read_to_string(target.site.path("target.toml")).unwrap();
+    target.site.write("target.toml", &format!("{closed}\nopen_discovery = true"));
+    target.admin("reload").exited(0);
+    let mut listing = bob().dial(&target.ports[0]);
+    bob().enable(&mut listing, DISCOVERY).unwrap();
+    let (subsystem, _) = &Host::list(&mut listing)[0];
+    let connected = bob().dial(&target.ports[0]).expect(&bob().connect_command(subsystem));
+    assert_eq!(connected.result >> 16, 0b10);
+
+    target.site.write("target.toml", &closed);
+    target.admin("reload").exited(0);
+    assert!(listing.next_pdu().is_none());
+}
+
+#[test]
 fn a_host_cannot_add_a_queue_to_anothers_controller() {
     let target = Target::new();
     let (subsystem, victim) = (target.subsystem("file"), target.connect(&ann(), 0, "file"));

@@ -7,7 +7,7 @@ use zcstore_protocol::control::Cause;
 
 use crate::command::CONNECT;
 use crate::exchange::{Capsule, Response};
-use crate::nqn::Nqn;
+use crate::nqn::{Nqn, Subsystem};
 use crate::status::Status;
 use crate::wire::MAX_ENTRIES;
 
@@ -40,6 +40,11 @@ pub struct Connect {
 }
 
 impl Connect {
+    /// Whether it asks for the list of subsystems.
+    pub fn is_for_discovery(&self) -> bool {
+        self.subsystem.subsystem() == Some(Subsystem::Discovery)
+    }
+
     /// How many commands the queue can have in flight.
     pub fn depth(&self) -> Depth {
         Depth::new(self.entries.into()).expect("a queue's size has been checked")

@@ -45,7 +45,12 @@ impl Target {
                 "has just given this controller's id to another",
             ));
         }
-        let holder = Initiator::holder_of(&Text::of(&caller.origin.entry.tenant));
+        // Whoever merely knows a host's name must not use up its tenant's share.
+        let HostOrigin { entry, is_unproved, .. } = &caller.origin;
+        let holder = match is_unproved {
+            true => "open discovery".into(),
+            false => Initiator::holder_of(&Text::of(&entry.tenant)),
+        };
         let _charge =
             self.fair_share.charge(&holder, Footprint::peer(), self.catalog.tenant_count())?;
         let Some((exchange, caller)) = self.take_caller(id) else { return Ok(()) };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use zcstore_nvme::auth::{Chap, Hosts};
-use zcstore_nvme::{Capsule, Connect, Exchange, Fabric, Response, Subject, Subsystem};
+use zcstore_nvme::{Capsule, Connect, Exchange, Fabric, Response, Subject};
 use zcstore_os::Event;
 use zcstore_protocol::control::link::Answer;
 use zcstore_protocol::control::{Cause, Fault, Role};
@@ -90,6 +90,19 @@ impl Greeting {
         }
     }
 
+    /// Explains a host that hangs up when it is asked for its key, as one without a key does.
+    fn missing_proof(&self) -> Option<Fault> {
+        let Stage::Authenticating(Caller { connect, chap: Some(_), .. }) = &self.stage else {
+            return None;
+        };
+        let fix = match connect.is_for_discovery() {
+            true => "nvme-cli sends no key for discovery, which then needs `open_discovery = true`",
+            false => "it needs its --dhchap-secret, and a kernel with CONFIG_NVME_HOST_AUTH",
+        };
+        let reason = format_args!("has hung up without passing DH-HMAC-CHAP; {fix}");
+        Some(Fault::new(Role::Relay, Cause::Denied, reason))
+    }
+
     fn identify(&self, connect: &Connect) -> Result<HostOrigin, Fault> {
         let refusal = |cause, why: &str| Fault::new(Role::Relay, cause, why);
         let unknown =
@@ -107,6 +120,9 @@ impl Greeting {
             }
             _ => Ok(HostOrigin {
                 nqn: connect.host.clone(),
+                is_unproved: connect.is_for_discovery()
+                    && entry.dhchap_key.is_some()
+                    && self.hosts.open_discovery.contains(&connect.host),
                 entry,
                 fabric: self.fabric,
                 route: self.route,
@@ -130,9 +146,11 @@ impl Target {
             Ok(true) => self.reactor.revisit(Source::Nvme(id)),
             Ok(false) => {}
             Err(error) => {
-                if !matches!(error, Error::Closed) {
-                    self.refuse_host(id, &blame(error));
-                }
+                let fault = match error {
+                    Error::Closed => greeting.missing_proof(),
+                    error => Some(blame(error)),
+                };
+                fault.inspect(|fault| self.refuse_host(id, fault));
                 return self.drop_greeting(id);
             }
         }
@@ -184,7 +202,7 @@ impl Target {
                 return Err(Fault::new(fault.role, fault.cause(), reason));
             }
         };
-        let chap = Chap::new(&connect, &origin.entry);
+        let chap = Chap::new(&connect, &origin.entry).filter(|_| !origin.is_unproved);
         let must_authenticate = chap.is_some();
         greeting.stage = Stage::Authenticating(Caller {
             origin,
@@ -213,7 +231,7 @@ impl Target {
             return Ok(());
         };
         let (is_admin, checked) = (caller.connect.queue == 0, caller.origin.check(&self.catalog));
-        let is_discovery = caller.connect.subsystem.subsystem() == Some(Subsystem::Discovery);
+        let is_discovery = caller.connect.is_for_discovery();
         greeting.stage = if is_admin { Stage::Opening(caller) } else { Stage::Joining(caller) };
         checked?;
         match (is_admin, is_discovery) {

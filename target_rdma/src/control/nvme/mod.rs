@@ -59,6 +59,8 @@ pub struct HostOrigin {
     pub nqn: Nqn,
     /// What it has had to prove.
     pub entry: Arc<Host>,
+    /// It has come for discovery, and was spared DH-HMAC-CHAP.
+    pub is_unproved: bool,
     pub fabric: Fabric,
     pub route: Route,
 }
@@ -67,6 +69,9 @@ impl HostOrigin {
     /// Whether a catalog serves it on the same terms.
     pub fn check(&self, catalog: &Catalog) -> Result<(), Fault> {
         let why = match catalog.nvme_hosts.get(&self.nqn) {
+            _ if self.is_unproved && !catalog.nvme_hosts.open_discovery.contains(&self.nqn) => {
+                "no longer has `open_discovery` for this host"
+            }
             Some(entry) if *entry == self.entry => return Ok(()),
             Some(_) => "has changed this host's tenant or keys",
             None => "no longer has a [[nvme_host]] for this host",

@@ -107,7 +107,7 @@ impl Target {
         grant: Grant,
         volume: VolumeId,
     ) -> Result<(), Fault> {
-        let HostOrigin { nqn, entry, fabric, route } = origin;
+        let HostOrigin { nqn, entry, fabric, route, .. } = origin;
         let (tenant, mut geometry) = (Text::of(&entry.tenant), grant.geometry());
         // A host stores data.
         geometry.read_only |= grant.served.volume.is_scratch();

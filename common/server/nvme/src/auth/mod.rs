@@ -4,7 +4,7 @@ mod chap;
 mod key;
 mod psk;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -47,6 +47,8 @@ pub struct Hosts {
     pub listed: BTreeMap<Nqn, Arc<Host>>,
     /// Any other, if those are served.
     pub others: Option<Arc<Host>>,
+    /// Those that need no DH-HMAC-CHAP for discovery, where nvme-cli sends no key.
+    pub open_discovery: BTreeSet<Nqn>,
 }
 
 impl Hosts {
