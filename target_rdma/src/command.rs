@@ -205,7 +205,7 @@ fn run(mut flags: Flags, invocation: &Invocation) -> anyhow::Result<()> {
         log::info!("serving {fabric} at {address}");
         if flags.nvme.nvme_no_auth && !address.ip().is_loopback() {
             log::warn!(
-                "--nvme-no-auth: anyone who can reach {address} can read and write the volumes"
+                "--nvme-no-auth: anyone can read and write the volumes by {fabric} at {address}"
             );
         }
     }

@@ -223,3 +223,15 @@ fn an_entry_has_to_choose_how_its_host_is_authenticated() {
         assert!(!ended.exited(2).logged(why).stderr.contains("SScD"));
     }
 }
+
+#[test]
+fn a_host_without_a_name_is_named_after_its_id_unless_it_has_none() {
+    let target = Target::start(Site::new(VOLUME), "--nvme-no-auth");
+    let mut connect = Command::connect("", &target.subsystem("db"), u16::MAX, 0, 0);
+    let mut admin = bob().dial(&target.ports[0]);
+    admin.expect(&connect);
+    let name = "nqn.2014-08.org.nvmexpress:uuid:01000000-0000-0000-0000-000000000000";
+    assert_eq!(target.connections(1)[0]["host"], name);
+    connect.data[0] = 0;
+    assert_eq!(bob().dial(&target.ports[0]).status_of(&connect), status::INVALID_PARAMETERS);
+}

@@ -61,9 +61,11 @@ impl Connect {
         let name = |field: u64| {
             Nqn::from_field(&data[field as u16 as usize..][..256]).ok_or(invalid(field))
         };
+        // SPDK's tools leave their name out by default, and have only an id.
+        let unnamed = data.first_chunk().filter(|&&id| id != [0; 16] && data[512] == 0);
         let connect = Self {
             subsystem: name(SUBSYSTEM)?,
-            host: name(HOST)?,
+            host: unnamed.map_or_else(|| name(HOST), |&id| Ok(Nqn::of_host(id)))?,
             queue: (command.dword(10) >> 16) as u16,
             controller: u16::from_le_bytes([data[16], data[17]]),
             entries: (command.dword(11) as u16).wrapping_add(1),

@@ -59,6 +59,11 @@ impl Nqn {
         &self.0
     }
 
+    /// The usual name of the host with this id.
+    pub(crate) fn of_host(id: [u8; 16]) -> Self {
+        Self(format!("nqn.2014-08.org.nvmexpress:uuid:{}", uuid::Uuid::from_bytes(id)).into())
+    }
+
     /// The name in a field that is padded with zeros.
     pub(crate) fn from_field(field: &[u8]) -> Option<Self> {
         str::from_utf8(field.split(|&byte| byte == 0).next()?).ok()?.parse().ok()
