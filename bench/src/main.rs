@@ -86,6 +86,8 @@ enum Suite {
     Vm,
     Shm,
     Tcp,
+    /// NVMe/TCP, or in a guest NVMe/RDMA
+    Nvme,
     Sweep,
     Verbs,
     Push,
@@ -144,6 +146,7 @@ fn run(flags: Flags) -> anyhow::Result<()> {
             Suite::Sweep => suites::sweep::run(&mut rig)?,
             Suite::Shm => suites::shm::run(&mut rig)?,
             Suite::Tcp => suites::tcp::run(&mut rig)?,
+            Suite::Nvme => suites::nvme::run(&mut rig)?,
             Suite::Verbs => suites::verbs::run(&mut rig)?,
             Suite::Push => suites::push::run(&mut rig, flags.remote_target.as_deref())?,
             Suite::File => suites::file::run(&mut rig, &flags.folder)?,

@@ -4,13 +4,15 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::rc::Rc;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use serde_json::Value;
 use tempfile::TempDir;
+use zcstore_harness::nvme::{Controller, Host};
 use zcstore_harness::{Deployment, FREE_PORT, Process, Wire};
 
 use crate::load::{Load, Mix};
-use crate::rig::{Rig, cpu_flag, figure};
+use crate::peers::spdk::nvmf::{self, Fabric};
+use crate::rig::{Rig, Throughput, cpu_flag, figure};
 
 /// How a client reaches a volume in memory.
 #[derive(Clone, Copy)]
@@ -109,6 +111,50 @@ impl Servers {
 
     pub fn client(&self, rig: &Rig, program: &str, flags: &str) -> Command {
         rig.programs.command(program, &format!("{flags} {}", self.place))
+    }
+}
+
+/// A target that serves its one volume to any NVMe host.
+pub struct NvmeTarget {
+    pub process: Process,
+    /// As SPDK writes it.
+    address: Value,
+    /// On TCP, whatever the fabric.
+    tcp_port: String,
+    subsystem: String,
+}
+
+impl NvmeTarget {
+    pub fn start(rig: &Rig, fabric: Fabric, volume_flags: &str) -> Result<Self> {
+        let (tcp, rdma) = (nvmf::free_address(Fabric::Tcp)?, nvmf::free_address(Fabric::Rdma)?);
+        let text = |address: &Value| {
+            format!("{}:{}", address["traddr"], address["trsvcid"]).replace('"', "")
+        };
+        let (tcp_port, mut flags) =
+            (text(&tcp), format!("{FREE_PORT} {volume_flags} --nvme-no-auth"));
+        if fabric == Fabric::Rdma {
+            flags += &format!(" --nvme-rdma {}", text(&rdma));
+        }
+        let process = Process::spawn(
+            rig.programs.command("target_rdma", &flags).args(["--nvme-tcp", &tcp_port]),
+        );
+        process.address();
+        let subsystem = Host::new("bench").find(&tcp_port, "default");
+        Ok(Self {
+            process,
+            address: if fabric == Fabric::Tcp { tcp } else { rdma },
+            tcp_port,
+            subsystem,
+        })
+    }
+
+    pub fn measure(&self, rig: &Rig, load: Load) -> Result<Throughput> {
+        nvmf::perf(rig, load, &self.address, &self.subsystem, &self.process)
+    }
+
+    pub fn connect(&self, host: &Host) -> Result<Controller> {
+        host.connect(&self.tcp_port, &self.subsystem)
+            .map_err(|refusal| anyhow!("the host is refused: {refusal:?}"))
     }
 }
 

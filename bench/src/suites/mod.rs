@@ -5,6 +5,7 @@ pub mod ceph;
 pub mod file;
 pub mod migration;
 pub mod nbd;
+pub mod nvme;
 pub mod pgbench;
 pub mod pools;
 pub mod push;

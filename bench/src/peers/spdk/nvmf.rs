@@ -71,7 +71,6 @@ pub struct Target {
     server: Server,
     /// Where it listens, in the fields of SPDK's transport id.
     pub(super) address: Value,
-    has_huge_pages: bool,
 }
 
 impl Target {
@@ -85,10 +84,7 @@ impl Target {
             ensure!(is_guest(), Missing("it runs only under bench/in-guest".into()));
             reserve_huge_pages(mebibytes(load));
         }
-        let (transport, host) = fabric.endpoint();
-        let port = free_port()?.to_string();
-        let address =
-            json!({ "trtype": transport, "adrfam": "IPv4", "traddr": host, "trsvcid": port });
+        let address = free_address(fabric)?;
         let namespace = json!({ "nqn": SUBSYSTEM, "namespace": { "bdev_name": "volume" } });
         let calls = [
             ("nvmf_create_transport", tuning(fabric, load)),
@@ -96,45 +92,59 @@ impl Target {
             ("nvmf_subsystem_add_ns", namespace),
             ("nvmf_subsystem_add_listener", json!({ "nqn": SUBSYSTEM, "listen_address": address })),
         ];
-        let has_huge_pages = has_huge_pages(load);
-        let program = Program::new(rig, "nvmf_tgt", server_mebibytes(load), has_huge_pages)?;
+        let program = Program::new(rig, "nvmf_tgt", server_mebibytes(load), has_huge_pages(load))?;
         let subsystems = [bdev, subsystem("nvmf", &calls)];
         let server = program.serve(rig.target_cpu, &subsystems, "Target Listening")?;
-        Ok(Self { server, address, has_huge_pages })
+        Ok(Self { server, address })
     }
 
     pub fn process(&self) -> &Process {
         &self.server.process
     }
 
-    /// Runs `spdk_nvme_perf` on the host's core.
     pub fn measure(&self, rig: &Rig, load: Load<impl Into<Mix>>) -> Result<Throughput> {
-        let mut perf =
-            Program::new(rig, "spdk_nvme_perf", client_mebibytes(&load), self.has_huge_pages)?;
-        // It takes whole seconds. A run that has been stretched to one has room to warm up in.
-        let seconds = rig.duration.as_secs_f64().ceil();
-        let warmup = rig.duration.as_secs().div_ceil(5);
-        let pattern = match load.kind.into() {
-            Mix::Only(kind) => format!("rand{}", kind.name()),
-            Mix::Mixed => format!("randrw -M {}", Mix::READ_PERCENT),
-        };
-        let flags = format!(
-            "-w {pattern} -q {} -o {} -t {seconds} -a {warmup} -c [{}] -r",
-            load.depth, load.bytes, rig.host_cpu
-        );
-        let fields = self.address.as_object().into_iter().flatten();
-        let place = String::from_iter(
-            fields.map(|(name, value)| format!("{name}:{} ", value.as_str().unwrap_or_default())),
-        );
-        perf.command.args(flags.split(' ')).arg(format!("{place}subnqn:{SUBSYSTEM}"));
-        let (printed, cores) = cores_used(self.process(), || {
-            Process::spawn(&mut perf.command).wait().exited(0).stdout
-        });
-        let total = printed.lines().find(|line| line.starts_with("Total"));
-        let iops = total.and_then(|line| line.split_whitespace().nth(2));
-        let iops = iops.with_context(|| format!("no result in: {printed}"))?.parse()?;
-        Ok(Throughput { iops, cores })
+        perf(rig, load, &self.address, SUBSYSTEM, self.process())
     }
+}
+
+/// A free port on this machine, in the fields of SPDK's transport id.
+pub fn free_address(fabric: Fabric) -> Result<Value> {
+    let ((transport, host), port) = (fabric.endpoint(), free_port()?.to_string());
+    Ok(json!({ "trtype": transport, "adrfam": "IPv4", "traddr": host, "trsvcid": port }))
+}
+
+/// Runs `spdk_nvme_perf` on the host's core.
+pub fn perf(
+    rig: &Rig,
+    load: Load<impl Into<Mix>>,
+    address: &Value,
+    subsystem: &str,
+    server: &Process,
+) -> Result<Throughput> {
+    let mut perf =
+        Program::new(rig, "spdk_nvme_perf", client_mebibytes(&load), has_huge_pages(&load))?;
+    // It takes whole seconds. A run that has been stretched to one has room to warm up in.
+    let seconds = rig.duration.as_secs_f64().ceil();
+    let warmup = rig.duration.as_secs().div_ceil(5);
+    let pattern = match load.kind.into() {
+        Mix::Only(kind) => format!("rand{}", kind.name()),
+        Mix::Mixed => format!("randrw -M {}", Mix::READ_PERCENT),
+    };
+    let flags = format!(
+        "-w {pattern} -q {} -o {} -t {seconds} -a {warmup} -c [{}] -r",
+        load.depth, load.bytes, rig.host_cpu
+    );
+    let fields = address.as_object().into_iter().flatten();
+    let place = String::from_iter(
+        fields.map(|(name, value)| format!("{name}:{} ", value.as_str().unwrap_or_default())),
+    );
+    perf.command.args(flags.split(' ')).arg(format!("{place}subnqn:{subsystem}"));
+    let (printed, cores) =
+        cores_used(server, || Process::spawn(&mut perf.command).wait().exited(0).stdout);
+    let total = printed.lines().find(|line| line.starts_with("Total"));
+    let iops = total.and_then(|line| line.split_whitespace().nth(2));
+    let iops = iops.with_context(|| format!("no result in: {printed}"))?.parse()?;
+    Ok(Throughput { iops, cores })
 }
 
 /// No request is split or waits for room in the queue, and TCP uses the volume's memory in place.

@@ -6,12 +6,15 @@ use std::time::Instant;
 use anyhow::Result;
 use rustix::process::Signal;
 use zcstore_client::{Disk, DiskOptions};
+use zcstore_harness::nvme::Host;
 use zcstore_harness::{Deployment, FREE_PORT, Process, unique_channel};
 use zcstore_local_ceph::{Cluster, OSDS};
 use zcstore_validated_load::ValidatedLoad;
 
 use super::images::{POOLS, create_image, target_flags};
+use crate::peers::spdk::nvmf::Fabric;
 use crate::rig::Rig;
+use crate::servers::NvmeTarget;
 
 const BYTES: usize = 16 << 20;
 /// What an image holds besides the load's blocks, for the cluster to rebuild.
@@ -67,7 +70,18 @@ pub fn failovers(rig: &mut Rig, cluster: &Cluster) -> Result<()> {
             Ok([(pause.as_secs_f64(), 0.0)])
         })?;
     }
-    Ok(())
+    rig.tabulate([("nvme-tcp on rbd, the pause after a kill".into(), "s", None)], |rig| {
+        let flags = target_flags(cluster, &create_image(cluster, BYTES, "")?);
+        let start = || NvmeTarget::start(rig, Fabric::Tcp, &flags);
+        let (targets, host, block) = ([start()?, start()?], Host::new("bench"), [1; 4096]);
+        let (mut active, mut standby) = (targets[0].connect(&host)?, targets[1].connect(&host)?);
+        active.write(0, &block);
+        let start = Instant::now();
+        targets[0].process.signal(Signal::KILL);
+        while active.try_write(0, &block).is_some() {}
+        standby.write(0, &block);
+        Ok([(start.elapsed().as_secs_f64(), 0.0)])
+    })
 }
 
 /// The time includes the few seconds that this cluster waits before it gives an OSD up.

@@ -10,7 +10,7 @@ use crate::peers::spdk::nvmf::{self, Fabric};
 use crate::peers::{Missing, fio};
 use crate::report::{Row, Samples};
 use crate::rig::{Rig, Throughput, cores_used};
-use crate::servers::Servers;
+use crate::servers::{NvmeTarget, Servers};
 
 const CAPACITY: usize = 256 << 20;
 /// Request sizes, each with its depth.
@@ -23,7 +23,9 @@ pub fn run(rig: &mut Rig, cluster: &Cluster) -> Result<()> {
         .rbd(&format!("bench --io-type write --io-size 1M --io-total {CAPACITY} rbd/{image}"))?;
     for (bytes, depth) in SIZES {
         for kind in Kind::BOTH {
-            compare(rig, cluster, &image, Load { kind, depth, bytes, capacity: CAPACITY })?;
+            let load = Load { kind, depth, bytes, capacity: CAPACITY };
+            compare(rig, cluster, &image, load)?;
+            compare_gateways(rig, cluster, &image, load)?;
         }
     }
     Ok(())
@@ -58,6 +60,23 @@ fn compare(rig: &mut Rig, cluster: &Cluster, image: &str, load: Load) -> Result<
     rig.rows.push(row(&measure, rates(&ours), &gateway, spdks.map(|it| rates(&it)))?);
     rig.rows.push(Row::new(&cost, "us a request", costs(&ours), spdk_costs));
     Ok(())
+}
+
+/// Both as NVMe/TCP targets, under the same initiator.
+fn compare_gateways(rig: &mut Rig, cluster: &Cluster, image: &str, load: Load) -> Result<()> {
+    let ours = &mut |rig: &Rig| {
+        let mut target = NvmeTarget::start(rig, Fabric::Tcp, &target_flags(cluster, image))?;
+        let throughput = target.measure(rig, load);
+        target.process.stop();
+        Ok(throughput?.iops)
+    };
+    let peer = &mut |rig: &Rig| Ok(nvmf::on_rbd(rig, load, &cluster.configuration(), image)?.iops);
+    rig.compare(
+        &format!("nvme-tcp on rbd, {load}"),
+        "IOPS",
+        ours,
+        (&nvmf::name(Fabric::Tcp, load), peer),
+    )
 }
 
 fn row(measure: &str, ours: Samples, peer: &str, theirs: Result<Samples>) -> Result<Row> {

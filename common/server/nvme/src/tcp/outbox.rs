@@ -9,9 +9,8 @@ use zcstore_transport::Result;
 use super::stream::Stream;
 use crate::wire::{Place, Slot};
 
-/// Reads in one batch, and the bytes after which no more are added. The host can start on one batch
-/// while the next is being sent.
-const BATCH_READS: usize = 32;
+/// Reads in one batch, and the bytes after which no more are added.
+const BATCH_READS: usize = 64;
 const BATCH_BYTES: usize = 256 << 10;
 
 /// From this size, references to a read's pages cost less than a copy.

@@ -25,6 +25,11 @@ const READ_AHEAD_BYTES: usize = 2048;
 /// Below this size, data that was asked for costs less to copy than to read by itself.
 const WORTH_A_READ: u32 = 32 << 10;
 
+/// A read that ends inside a PDU has caught the host in the middle of a batch. It is given this many
+/// more to finish, unless ample commands have come, since it would send shorter batches ever after.
+const MORE_READS: usize = 8;
+const AMPLE_COMMANDS: usize = 32;
+
 /// A queue on any [`Stream`].
 pub struct TcpWire {
     stream: Box<dyn Stream>,
@@ -282,6 +287,13 @@ impl Wire for TcpWire {
     fn progress(&mut self) -> Result<bool> {
         let has_heard = self.read()?;
         self.take_in()?;
+        for _ in 0..if has_heard { MORE_READS } else { 0 } {
+            if self.inbox.unread().is_empty() || self.arrived.len() >= AMPLE_COMMANDS {
+                break;
+            }
+            self.read()?;
+            self.take_in()?;
+        }
         Ok(has_heard)
     }
 
