@@ -18,7 +18,7 @@ const USUAL_PORT: u16 = 4420;
 pub struct NvmeFlags {
     /// Serve NVMe/TCP hosts at this IP address and port, discovery included; repeatable
     ///
-    /// The hosts are those of the [[nvme_host]] tables in --config. The usual port is 4420, and 0.0.0.0
+    /// The hosts are those of the `[[nvme_host]]` tables in --config. The usual port is 4420, and 0.0.0.0
     /// stands for every IPv4 address.
     #[arg(long, value_name = "ADDRESS:PORT", value_parser = address)]
     nvme_tcp: Vec<SocketAddr>,
@@ -29,7 +29,7 @@ pub struct NvmeFlags {
 
     /// Serve any NVMe host that can reach those ports, without a key
     ///
-    /// Such a host can read and write every volume. The flag cannot be used with [[tenant]] tables.
+    /// Such a host can read and write every volume. The flag cannot be used with `[[tenant]]` tables.
     #[arg(long)]
     pub nvme_no_auth: bool,
 }

@@ -15,7 +15,8 @@ fn a_broken_pdu_ends_its_controller_and_lands_nowhere() {
     let changed =
         |pdu: &[u8], index: usize| [&pdu[..index], &[pdu[index] ^ 1], &pdu[index + 1..]].concat();
     let part = |tag, offset, bytes| digests.data(9, tag, offset, &vec![1; bytes]);
-    let cases: [(&dyn Fn(u16) -> Vec<u8>, u8); 9] = [
+    type ForTag<'a> = &'a dyn Fn(u16) -> Vec<u8>;
+    let cases: [(ForTag<'_>, u8); 9] = [
         (&|_| b"GET / HTTP/1.1\r\n\r\n".into(), 1),
         (&|_| digests.greeting(), 2),
         (&|_| changed(&capsule, 50), 3),

@@ -73,7 +73,8 @@ impl Clients {
             .stderr(Stdio::null())
             .spawn()
             .unwrap();
-        let queue = Queue::on(child.stdout.take()?, child.stdin.take()?, Digests(digests));
+        let queue =
+            Queue::on(child.stdout.take().unwrap(), child.stdin.take().unwrap(), Digests(digests));
         self.0.push(child);
         queue.greet()
     }

@@ -278,20 +278,16 @@ impl CmRequest {
         let reads_issued = self.reads_issued.min(pair.domain.device.limits().reads_issued);
         let connection = CmConnection { channel: Channel::new(api)?, id: self.id };
         // SAFETY: the id and its new channel are alive, and none of its events is outstanding.
-        check(
-            unsafe { (api.rdma_migrate_id)(id, connection.channel.1.as_ptr()) },
-            "rdma_migrate_id",
-        )?;
+        let migrated = unsafe { (api.rdma_migrate_id)(id, connection.channel.1.as_ptr()) };
+        check(migrated, "rdma_migrate_id")?;
         for (qp_state, name) in
             [(sys::IBV_QPS_INIT, "INIT"), (sys::IBV_QPS_RTR, "RTR"), (sys::IBV_QPS_RTS, "RTS")]
         {
             let (mut attributes, mut mask) =
                 (sys::ibv_qp_attr { qp_state, ..Default::default() }, 0);
             // SAFETY: the id is alive, and the call fills a structure of this type.
-            check(
-                unsafe { (api.rdma_init_qp_attr)(id, &mut attributes, &mut mask) },
-                "rdma_init_qp_attr",
-            )?;
+            let filled = unsafe { (api.rdma_init_qp_attr)(id, &mut attributes, &mut mask) };
+            check(filled, "rdma_init_qp_attr")?;
             (attributes.qp_access_flags, attributes.max_dest_rd_atomic) = (0, 0);
             attributes.max_rd_atomic = reads_issued;
             pair.modify(attributes, mask as u32, name)?;

@@ -68,7 +68,7 @@ pub trait Listener {
 }
 
 /// A wire's own name for a command, from its arrival until its completion. It is at most
-/// [`MAX_ENTRIES`].
+/// `MAX_ENTRIES`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slot(pub(crate) u16);
 

@@ -7,15 +7,16 @@ pub const MAX_REQUESTS: usize = 4;
 
 const NOTICE: u64 = 2;
 
+/// What has changed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Notice {
-    NamespaceChanged,
-    PathChanged,
-    ListChanged,
+    Namespace,
+    Path,
+    List,
 }
 
 impl Notice {
-    const ALL: [Self; 3] = [Self::NamespaceChanged, Self::PathChanged, Self::ListChanged];
+    const ALL: [Self; 3] = [Self::Namespace, Self::Path, Self::List];
 
     /// The bit with which a host asks for it.
     pub fn flag(self) -> u32 {

@@ -66,12 +66,12 @@ impl Controller {
             .set(1803, [1]); // MSDBD
         let Subject::Volume(namespace, _) = &self.subject else {
             page.set(77, in_pages(self.exchange.max_transfer())) // MDTS
-                .set(92, Notice::ListChanged.flag().to_le_bytes()) // OAES
+                .set(92, Notice::List.flag().to_le_bytes()) // OAES
                 .set(111, [2]) // CNTRLTYPE
                 .set(261, [0b100]); // LPA: offsets
             return;
         };
-        let notices = Notice::NamespaceChanged.flag() | Notice::PathChanged.flag();
+        let notices = Notice::Namespace.flag() | Notice::Path.flag();
         page.set_text(4, 20, &hex::encode(namespace.id.0)) // SN
             .set(76, [0b1011]) // CMIC: several ports and controllers, and ANA
             .set(77, in_pages(MAX_TRANSFER as usize)) // MDTS

@@ -123,7 +123,7 @@ impl Controller {
             }
             FIRMWARE_SLOTS => _ = page.set(0, [1]).set_text(8, 8, FIRMWARE),
             CHANGED_NAMESPACES => {
-                page.set(0, [self.events.is_unread(Notice::NamespaceChanged).into()]);
+                page.set(0, [self.events.is_unread(Notice::Namespace).into()]);
             }
             EFFECTS => {
                 let admin = [

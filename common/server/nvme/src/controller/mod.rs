@@ -237,15 +237,15 @@ impl Controller {
     /// It has become its host's active controller.
     pub fn note_active(&mut self) {
         self.is_optimized = true;
-        self.events.raise(Notice::PathChanged);
+        self.events.raise(Notice::Path);
     }
 
     /// Its namespace has grown, or the list of subsystems may have changed.
     pub fn note_change(&mut self) {
         self.listing.taken = None;
         self.events.raise(match self.subject {
-            Subject::Discovery => Notice::ListChanged,
-            Subject::Volume(..) => Notice::NamespaceChanged,
+            Subject::Discovery => Notice::List,
+            Subject::Volume(..) => Notice::Namespace,
         });
     }
 
