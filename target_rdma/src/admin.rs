@@ -125,7 +125,9 @@ fn no_such_volume(name: &str) -> Usage {
             "there is no configured volume '{name}'; for a pool's, use `zcstore volume` or `zcstore snapshot`"
         ));
     }
-    Usage::new(format!("there is no volume '{name}'; without --config, the only one is 'default'"))
+    Usage::new(format!(
+        "there is no volume '{name}'; `zcstore status` lists them, and without --config, the only one is 'default'"
+    ))
 }
 
 impl TargetAdmin {

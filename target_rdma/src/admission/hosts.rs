@@ -134,6 +134,25 @@ impl<K: Copy + Ord> Standing<K> {
         }
     }
 
+    /// Keeps earlier controllers on a lost one's path from taking that off the record.
+    pub fn note_lost(&mut self, host: ClientId, lost: &Controller) {
+        let earlier = self.controllers_of(host).filter_map(|(key, other)| {
+            (other.path == lost.path && other.number < lost.number).then_some(key)
+        });
+        for key in Vec::from_iter(earlier) {
+            if let Some(member) = self.members.get_mut(key) {
+                member.has_lost_successor = true;
+            }
+        }
+    }
+
+    /// Whether the record is full, and has paths of this host, which is not connected.
+    pub fn is_crowded_by(&self, host: ClientId) -> bool {
+        self.records.paths.as_ref().is_ok_and(|paths| paths.len() >= HostPath::MAX)
+            && self.paths_of(host).next().is_some()
+            && self.controllers_of(host).next().is_none()
+    }
+
     pub fn controllers_of(&self, host: ClientId) -> impl Iterator<Item = (K, &Controller)> {
         let members = self.members.of_client(host);
         members.filter_map(|(key, member)| Some((key, member.applicant.controller.as_ref()?)))

@@ -410,9 +410,11 @@ impl<K: Copy + Ord> Admissions<K> {
                 };
             }
             Task::Command(Command::Readmit(host, cache)) => {
-                return match standing.check_past(host, cache) {
-                    Ok(()) => self.refuse(task, refusals::host_not_refused()),
-                    Err(_) => self.start(StorageStep::Readmit(host), Some(task)),
+                return match standing.check_past(host, cache).is_err()
+                    || standing.is_crowded_by(host)
+                {
+                    false => self.refuse(task, refusals::host_not_refused()),
+                    true => self.start(StorageStep::Readmit(host), Some(task)),
                 };
             }
             Task::Depart(departure) => {
@@ -508,9 +510,14 @@ impl<K: Copy + Ord> Admissions<K> {
         self.end(self.standing.members.replaced_by(&applicant), &refusals::superseded());
         let rivals = self.standing.rivals(&applicant).map(|(key, _)| key).collect();
         self.end(rivals, &refusals::taken_over(Some(&applicant)));
-        let (is_fenced, has_shut_down) = (false, false);
-        let member =
-            Member { applicant, has_unannounced_claim, is_fenced, has_shut_down, alone_since };
+        let member = Member {
+            applicant,
+            has_unannounced_claim,
+            is_fenced: false,
+            has_shut_down: false,
+            has_lost_successor: false,
+            alone_since,
+        };
         self.standing.members.add(key, member);
     }
 
@@ -538,13 +545,22 @@ impl<K: Copy + Ord> Admissions<K> {
     fn on_gone(&mut self, key: K, now: Timestamp) {
         self.on_fenced(key);
         self.on_held(key);
-        let Some(Member { applicant, has_unannounced_claim, has_shut_down, .. }) =
-            self.standing.members.remove(key)
+        let Some(Member {
+            applicant,
+            has_unannounced_claim,
+            has_shut_down,
+            has_lost_successor,
+            ..
+        }) = self.standing.members.remove(key)
         else {
             return;
         };
         if let Some(controller) = applicant.controller {
-            self.depart((applicant.client.id, controller.path), has_shut_down);
+            let (host, is_clean) = (applicant.client.id, has_shut_down && !has_lost_successor);
+            if !is_clean {
+                self.standing.note_lost(host, &controller);
+            }
+            self.depart((host, controller.path), is_clean);
         }
         if self.owns_claim()
             && !self.has_writer()

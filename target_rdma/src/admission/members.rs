@@ -12,6 +12,8 @@ pub struct Member {
     pub has_unannounced_claim: bool,
     pub is_fenced: bool,
     pub has_shut_down: bool,
+    /// A later controller on its path has been lost, for which its shutdown does not speak.
+    pub has_lost_successor: bool,
     /// If its controller was its host's only one when it connected: the volume's writers until then.
     pub alone_since: Option<History>,
 }

@@ -203,8 +203,8 @@ pub fn path_forgotten() -> Fault {
 
 pub fn too_many_paths() -> Fault {
     let reason = format_args!(
-        "has its limit of {} NVMe paths on record for the volume; connect by fewer, or clear those of \
-         former hosts with `zcstore admin readmit`",
+        "has its limit of {} NVMe paths on record for the volume; connect by fewer, or disconnect \
+         each host that has had the volume, and clear its paths with `zcstore admin readmit`",
         HostPath::MAX
     );
     refusal(Cause::Shortage, reason)

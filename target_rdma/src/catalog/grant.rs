@@ -53,6 +53,11 @@ impl Grant {
         Self { name: name.to_string().into(), served, read_only, ..self.clone() }
     }
 
+    /// Whether it lets the volume of an `earlier` grant only be read.
+    pub(crate) fn is_read_only_as(&self, earlier: &Self) -> bool {
+        Name::parse_any(&earlier.name).map_or(self.read_only, |name| self.is_read_only_for(&name))
+    }
+
     /// Whoever may make a draft may fill it.
     pub(crate) fn is_read_only_for(&self, name: &Name) -> bool {
         self.read_only && !name.is_draft()

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use zcstore_admin::Consequences;
-use zcstore_protocol::control::{Access, Cause, ClaimSummary, Fault, Name, Role, Text, shown_name};
+use zcstore_protocol::control::{Access, Cause, ClaimSummary, Fault, Role, Text, shown_name};
 
 use super::Target;
 use super::connection::Connection;
@@ -100,9 +100,7 @@ pub fn present_grant<'a>(
         (Some(origin), Some(tenant)) => origin.check(catalog).and(tenant.grant(&wanted, access))?,
         _ => catalog.grant(&initiator.tenant, &wanted, access, initiator.key)?,
     };
-    let read_only = Name::parse_any(&grant.name)
-        .map_or(present.read_only, |name| present.is_read_only_for(&name));
-    if (connection.is_writer() || connection.is_standby()) && read_only {
+    if (connection.is_writer() || connection.is_standby()) && present.is_read_only_as(grant) {
         return refusal(Cause::Denied, format!("now lets this tenant only read volume '{name}'"));
     }
     Ok(present)

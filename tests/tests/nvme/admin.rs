@@ -35,14 +35,15 @@ fn a_host_has_only_its_tenants_volumes_rights_and_limits() {
     assert_eq!(bob().refusal(&target.ports[0], &db), status::INVALID_PARAMETERS);
     assert_eq!(Host::new("eve").refusal(&target.ports[0], DISCOVERY), status::INVALID_HOST);
 
+    let mut admin = ann().dial(&target.ports[0]);
+    let id = ann().enable(&mut admin, &db).unwrap();
     let (mut writer, mut reader) =
         (target.connect(&bob(), 0, "web"), target.connect(&ann(), 0, "web"));
     writer.write(0, &[1; 512]);
     assert_eq!(reader.read(0, 512), [1; 512]);
     assert_eq!(reader.try_write(0, &[2; 512]), Some(status::WRITE_PROTECTED));
 
-    let mut admin = ann().dial(&target.ports[0]);
-    let id = ann().enable(&mut admin, &db).unwrap();
+    assert_eq!(ann().refusal(&target.ports[1], &db), status::CONTROLLER_BUSY);
     assert_eq!(admin.expect(&Command::new(0x09, 0, &[0x07, 0x3_0003])).result, 0);
     let one_too_many = Command::connect(&ann().nqn, &db, id, 1, 0);
     assert_eq!(ann().dial(&target.ports[0]).status_of(&one_too_many), status::CONTROLLER_BUSY);
@@ -53,8 +54,20 @@ fn a_host_has_only_its_tenants_volumes_rights_and_limits() {
     wait_for("the scheduler", || target.process.metric(throttled).filter(|&count| count > 0.0));
     let health = |admin: &mut Queue| admin.expect(&Command::log(0x02, 0, 512)).data;
     wait_for("the health log", || (health(&mut writer.admin)[64] == 40).then_some(()));
-    let row = &target.connections(3)[0];
+    let row = &target.connections(3)[1];
     assert_eq!([&row["tenant"], &row["fabric"], &row["host"]], ["two", "nvme-tcp", &bob().nqn]);
+}
+
+#[test]
+fn a_reader_that_may_now_write_has_to_connect_again() {
+    let target = Target::start(Site::new(TENANTS), "");
+    let reader = target.connect(&ann(), 0, "web");
+    let writable = TENANTS.replace(r#""db"], read_only_volumes = ["#, r#""db", "#);
+    target.site.write("target.toml", &writable);
+    target.admin("reload").exited(0);
+    reader.assert_ends();
+    target.connections(0);
+    target.connect(&ann(), 0, "web").write(0, &[1; 512]);
 }
 
 #[test]

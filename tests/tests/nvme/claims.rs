@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use zcstore_harness::nvme::{Command, status};
 
-use crate::rig::{Site, Target, ann, bob};
+use crate::rig::{CONFIG, Site, Target, ann, bob};
 
 fn readmit(target: &Target) {
     target.admin(&format!("readmit file {}", ann().nqn)).exited(0);
@@ -156,4 +156,31 @@ fn a_host_is_told_to_wait_for_a_volume_that_is_only_unavailable() {
     assert_eq!((refusal.status, refusal.may_retry), (status::CONTROLLER_BUSY, true));
     rename(&target.site, "away.img", "disk.img");
     assert_eq!(target.subsystem("file"), subsystem);
+}
+
+#[test]
+fn a_late_shutdown_does_not_speak_for_a_later_controller() {
+    let target = Target::new();
+    let [earlier, mut later] = [(); 2].map(|()| target.connect(&ann(), 0, "file"));
+    later.write(0, &[1; 4096]);
+    drop(later);
+    target.connections(1);
+    earlier.shut_down();
+    assert_eq!(target.refusal(&bob(), "file"), status::INVALID_HOST);
+}
+
+#[test]
+fn a_record_that_is_full_of_lost_paths_can_be_cleared() {
+    let host = zcstore_harness::private_host();
+    let ports = Vec::from_iter((4420..4436).map(|port| format!("{host}:{port}")));
+    let target =
+        Target::start(Site::new(CONFIG), &format!("--nvme-tcp {}", ports.join(" --nvme-tcp ")));
+    let subsystem = target.subsystem("file");
+    for port in &ports {
+        ann().connect(port, &subsystem).unwrap().write(0, &[1; 4096]);
+    }
+    assert_eq!(target.refusal(&ann(), "file"), status::CONTROLLER_BUSY);
+    target.connections(0);
+    readmit(&target);
+    target.connect(&ann(), 0, "file").write(0, &[2; 4096]);
 }

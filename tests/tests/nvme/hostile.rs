@@ -2,7 +2,8 @@
 
 use std::net::TcpStream;
 
-use zcstore_harness::nvme::{Command, Digests, Host, Pdu, Queue};
+use zcstore_harness::nvme::{Command, Controller, Digests, Host, Pdu, Queue};
+use zcstore_harness::wait_for;
 
 use crate::rig::{CONFIG, MIB, Site, Target, ann, bob};
 
@@ -99,4 +100,23 @@ fn strangers_are_limited_in_number_and_in_time() {
     assert!(descriptors() <= before + 257);
     target.connect(&ann(), 0, "memory").write(0, &[1; 512]);
     assert!(last.next_pdu().is_none());
+}
+
+#[test]
+fn a_write_that_is_cut_off_tears_no_sector() {
+    let (target, digests) = (Target::new(), Digests(false));
+    for sent in [100, 5000, 70_001] {
+        let mut controller = target.connect(&ann(), 0, "memory");
+        controller.write(0, &[1; 128 << 10]);
+        let write = Command::write(0, &[2; 128 << 10], 512);
+        controller.io.send(&digests.capsule(&write, 9, false));
+        let Some(Pdu::ReadyToTransfer { tag, .. }) = controller.io.next_pdu() else { panic!() };
+        let pdu = digests.data(9, tag, 0, &write.data);
+        controller.io.send(&pdu[..pdu.len() - write.data.len() + sent]);
+        let Controller { io, admin: _admin, .. } = controller;
+        drop(io);
+        wait_for("the queue's end", || (target.connections(1)[0]["queues"] == 0).then_some(()));
+        let data = target.connect(&ann(), 0, "memory").read(0, 128 << 10);
+        assert!(data.chunks(512).all(|sector| sector == [sector[0]; 512]), "{sent}");
+    }
 }

@@ -117,7 +117,9 @@ impl Exchange {
             }
             Err(refusal) => {
                 self.respond(capsule, refusal);
-                self.advance().and(Err(Error::peer("did not start with a valid Connect command")))
+                let why = "did not start with a valid Connect command; check its --hostnqn, and \
+                           that its --nqn is one that `nvme discover` lists";
+                self.advance().and(Err(Error::peer(why)))
             }
         }
     }

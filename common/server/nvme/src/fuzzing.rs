@@ -58,6 +58,10 @@ impl Stream for Script {
         Ok(bytes)
     }
 
+    fn waiting_bytes(&self) -> usize {
+        self.0.front().map_or(0, Vec::len)
+    }
+
     fn send(&mut self, spans: &mut dyn Iterator<Item = Span<'_>>, skip: usize) -> Result<usize> {
         Ok((spans.map(Span::bytes).sum::<usize>() - skip).div_ceil(2))
     }

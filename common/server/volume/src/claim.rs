@@ -8,8 +8,8 @@ use crate::words::Words;
 
 const VERSION_1: &str = "zcstore-claim-1";
 const VERSION: &str = "zcstore-claim-2";
-/// The most of a tenant's or a host's name that is stored.
-const NAME_BYTES: usize = 64;
+/// The most of a tenant's or a host's name that is stored. The usual NQN is just that long.
+const NAME_BYTES: usize = 68;
 
 /// Who has the right to write a volume, or had it last.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -110,7 +110,7 @@ impl Claimant {
 
 impl ClaimRecord {
     /// No record's line is longer.
-    pub const MAX_BYTES: usize = 448;
+    pub const MAX_BYTES: usize = 456;
 
     /// The client that it names, if it names one.
     pub fn claimant(&self) -> Option<&Claimant> {

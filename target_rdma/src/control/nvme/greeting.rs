@@ -299,6 +299,10 @@ impl Target {
 
     fn turn_host_away(&mut self, id: LinkId, cause: Cause) {
         if let Some(greeting) = self.nvme.greetings.get_mut(&id) {
+            // Its next command is I/O, whose failure would reach the host's programs.
+            if matches!(greeting.stage, Stage::Joining(Caller { unanswered: None, .. })) {
+                return self.drop_greeting(id);
+            }
             greeting.answer_connect(|_| Response::refused(cause));
             greeting.stage = Stage::Refused(cause);
             self.reactor.revisit(Source::Nvme(id));

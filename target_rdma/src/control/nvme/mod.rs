@@ -32,6 +32,7 @@ use self::association::Association;
 use self::greeting::Greeting;
 pub use self::subsystem::cache_name;
 use super::connection::ConnectionKey;
+use super::consequences::present_grant;
 use super::relay_link::LinkId;
 use super::{Source, Target};
 use crate::catalog::Catalog;
@@ -73,6 +74,9 @@ impl HostOrigin {
                 "no longer has `open_discovery` for this host"
             }
             Some(entry) if *entry == self.entry => return Ok(()),
+            Some(entry) if entry.lacks_key => {
+                "cannot read this host's key file (`reload --dry-run` says why)"
+            }
             Some(_) => "has changed this host's tenant or keys",
             None => "no longer has a [[nvme_host]] for this host",
         };
@@ -159,11 +163,24 @@ impl Target {
     /// Ends the controllers of hosts that a new catalog treats differently.
     pub(super) fn review_hosts(&mut self) {
         let changed = self.nvme.associations.iter().filter_map(|(&id, association)| {
-            association.origin.check(&self.catalog).err().map(|fault| (id, fault))
+            let gain = || {
+                let why = "now lets it write, which it learns when it connects again";
+                self.has_gained_writing(id)
+                    .then(|| Fault::new(Role::Target, Cause::Disconnected, why))
+            };
+            association.origin.check(&self.catalog).err().or_else(gain).map(|fault| (id, fault))
         });
         for (id, fault) in Vec::from_iter(changed) {
             self.end_association(id, Some(fault));
         }
+    }
+
+    /// A controller that stayed read-only would fail the writes that its host's other paths take.
+    fn has_gained_writing(&self, id: LinkId) -> bool {
+        self.connections_of(id).any(|(connection, _)| {
+            let (former, present) = (&connection.grant, present_grant(&self.catalog, connection));
+            former.read_only && present.is_ok_and(|present| !present.is_read_only_as(former))
+        })
     }
 
     /// A host sends what it has in flight again, to another target or to this one's next run.

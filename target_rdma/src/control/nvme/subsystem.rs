@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use zcstore_admin::Claim;
+use zcstore_control::Holdings;
 use zcstore_nvme::{Fabric, Namespace, Nqn, Subject, Subsystem};
 use zcstore_os::host;
 use zcstore_protocol::control::{
@@ -161,9 +162,16 @@ impl Target {
         let quota = self
             .catalog
             .tenant(&connection.initiator.tenant)
-            .and_then(|tenant| tenant.quota.queues);
+            .map(|tenant| tenant.quota)
+            .unwrap_or_default();
         let queues = (QUEUES_PER_WORKER * self.settings.workers.count()).clamp(QUEUES.0, QUEUES.1);
-        let queues = quota.unwrap_or(u64::MAX).min(queues as u64) as u16;
+        // A host gives up if it is refused a queue that it was offered.
+        let (holder, one) =
+            (&connection.initiator.holder, Holdings { queues: 1, ..Holdings::default() });
+        let held = self.fair_share.holdings(holder);
+        quota.check(holder, held, one)?;
+        let queues =
+            quota.queues.map_or(queues, |most| queues.min((most - held.queues) as usize)) as u16;
         let io = Io::new(connection.key, namespace.id, connection.could_write);
         self.associate(id, Subject::Volume(namespace, queues), Some(io))
     }

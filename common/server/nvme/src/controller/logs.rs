@@ -185,8 +185,9 @@ impl DiscoveryEntry {
         (fabric as u8, address).hash(&mut hasher);
         page.set(0, [if fabric == Fabric::Tcp { 3 } else { 1 }]) // TRTYPE
             .set(1, [if address.is_ipv4() { 1 } else { 2 }, 2]) // ADRFAM, SUBTYPE
-            // TREQ: whether it needs TLS, and that flow control can be turned off
-            .set(3, [if self.needs_tls { 0b101 } else { 0b110 }])
+            // TREQ: whether it needs TLS, and that flow control can be turned off. At "not required",
+            // libnvme would insist on TLS.
+            .set(3, [0b100 | u8::from(self.needs_tls)])
             .set(4, (hasher.finish() as u16 >> 1).to_le_bytes()) // PORTID
             .set(6, u16::MAX.to_le_bytes()) // CNTLID: any
             .set(8, 32u16.to_le_bytes()) // ASQSZ

@@ -5,6 +5,7 @@ use std::iter::once;
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 
+use rustix::io::ioctl_fionread;
 use zcstore_openssl::TlsServer;
 use zcstore_os::{Event, Span, Splicer, receive_spans, send_spans, widen_receive_buffer};
 use zcstore_transport::{Error, Result};
@@ -23,6 +24,11 @@ const RECEIVE_BUFFER_BYTES: i32 = 2 << 20;
 pub trait Stream: Send {
     /// Fills `first`, and then `second`. The end of the stream is an error.
     fn receive(&mut self, first: Option<Span<'_>>, second: &mut [u8]) -> Result<usize>;
+
+    /// How much the next [`Self::receive`] is sure to bring, if there is room.
+    fn waiting_bytes(&self) -> usize {
+        0
+    }
 
     /// Sends `spans`, less their first `skip` bytes.
     fn send(&mut self, spans: &mut dyn Iterator<Item = Span<'_>>, skip: usize) -> Result<usize>;
@@ -148,6 +154,13 @@ impl Stream for Socket {
         match self.splicer.get_or_insert_with(Splicer::of_thread) {
             Some(splicer) => Ok(splicer.send(&self.stream, head, once(pages), skip)?.unwrap_or(0)),
             None => self.send(&mut [head.into(), pages].into_iter(), skip),
+        }
+    }
+
+    fn waiting_bytes(&self) -> usize {
+        match self.layer {
+            Layer::Clear => ioctl_fionread(&self.stream).unwrap_or(0) as usize,
+            _ => 0,
         }
     }
 

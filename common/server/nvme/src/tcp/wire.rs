@@ -94,13 +94,9 @@ impl TcpWire {
 
     /// Makes one read, and returns whether it brought anything.
     fn read(&mut self) -> Result<bool> {
-        let direct = self.incoming.filter(|_| self.inbox.unread().is_empty());
-        let first = direct.and_then(|(slot, bytes)| self.commands[slot.index()].next(bytes));
-        let most = if self.long_fetches > 0 && !self.terms().has_data_digest {
-            READ_AHEAD_BYTES
-        } else {
-            usize::MAX
-        };
+        let first = self.place_for_waiting_data();
+        let is_direct = !self.terms().has_data_digest && self.stream.tls_host().is_none();
+        let most = if self.long_fetches > 0 && is_direct { READ_AHEAD_BYTES } else { usize::MAX };
         let room = self.inbox.room();
         let most = most.min(room.len());
         // It is full of commands that have no slot. Whatever frees one also brings us back here.
@@ -117,18 +113,31 @@ impl TcpWire {
         Ok(received > 0)
     }
 
+    /// Where the sectors that wait in the stream go. The inbox may have the start of the first.
+    fn place_for_waiting_data(&mut self) -> Option<Place> {
+        let ((slot, due), held) = (self.incoming?, self.inbox.unread().len());
+        let ready = whole_sectors(held + self.stream.waiting_bytes(), due);
+        let rest = ready.checked_sub(held).filter(|&rest| rest > 0)?;
+        self.place_unread(slot, held);
+        self.commands[slot.index()].next(rest as u32)
+    }
+
+    #[inline]
+    fn place_unread(&mut self, slot: Slot, bytes: usize) {
+        if let Some(place) = self.commands[slot.index()].next(bytes as u32) {
+            place.span(&self.scratch, self.given.as_ref()).write(&self.inbox.unread()[..bytes]);
+        }
+        self.inbox.consume(bytes);
+        self.note_placed(bytes as u32);
+    }
+
     /// Takes as much of the inbox as it can.
     #[inline]
     fn parse(&mut self) -> std::result::Result<bool, Violation> {
         loop {
             if let Some((slot, due)) = self.incoming {
-                let present = self.inbox.unread();
-                let bytes = present.len().min(due as usize);
-                if let Some(place) = self.commands[slot.index()].next(bytes as u32) {
-                    place.span(&self.scratch, self.given.as_ref()).write(&present[..bytes]);
-                }
-                self.inbox.consume(bytes);
-                self.note_placed(bytes as u32);
+                let bytes = whole_sectors(self.inbox.unread().len(), due);
+                self.place_unread(slot, bytes);
                 if self.incoming.is_some() {
                     return Ok(true);
                 }
@@ -250,6 +259,13 @@ impl TcpWire {
             }
         }
     }
+}
+
+/// How much of the data that is `due` may go to its place, once `bytes` have come. The place can be
+/// the volume, and a stream that is cut must tear no sector.
+#[inline]
+fn whole_sectors(bytes: usize, due: u32) -> usize {
+    if bytes >= due as usize { due as usize } else { bytes - bytes % 512 }
 }
 
 impl Held {
