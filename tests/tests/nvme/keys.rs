@@ -235,4 +235,6 @@ fn a_host_without_a_name_is_named_after_its_id_unless_it_has_none() {
     assert_eq!(target.connections(1)[0]["host"], name);
     connect.data[0] = 0;
     assert_eq!(bob().dial(&target.ports[0]).status_of(&connect), status::INVALID_PARAMETERS);
+    let nobody = Host { nqn: name.replace("01000000", "00000000"), ..bob() };
+    assert_eq!(target.refusal(&nobody, "db"), status::INVALID_HOST);
 }

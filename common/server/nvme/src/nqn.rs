@@ -59,6 +59,11 @@ impl Nqn {
         &self.0
     }
 
+    /// Whether it is what nvme-cli makes up on every machine that has no UUID, as a VM often has none.
+    pub fn is_nobodys(&self) -> bool {
+        *self == Self::of_host([0; 16])
+    }
+
     /// The usual name of the host with this id.
     pub(crate) fn of_host(id: [u8; 16]) -> Self {
         Self(format!("nqn.2014-08.org.nvmexpress:uuid:{}", uuid::Uuid::from_bytes(id)).into())

@@ -112,6 +112,12 @@ impl Greeting {
             _ if entry.lacks_key => {
                 Err(refusal(Cause::Unavailable, "has a key file that cannot be read"))
             }
+            // Two such machines would pass for one, and both write.
+            _ if connect.host.is_nobodys() && !self.hosts.listed.contains_key(&connect.host) => {
+                let why = "shares that NQN with every machine that has no UUID; give it its own, in \
+                           /etc/nvme/hostnqn or with --hostnqn";
+                Err(refusal(Cause::Denied, why))
+            }
             Some(proved) if proved != connect.host => {
                 Err(refusal(Cause::Denied, "has another host's TLS key"))
             }
