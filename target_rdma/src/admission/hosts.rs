@@ -125,7 +125,7 @@ impl<K: Copy + Ord> Standing<K> {
     pub fn step_after(&self, Departure { path, has_shut_down }: Departure) -> Option<StorageStep> {
         let (listed, host) = (self.path(path)?, path.0);
         let is_intact = || self.check_past(host, listed.cache).is_ok();
-        if self.controllers_of(host).any(|(_, controller)| controller.path == path.1) {
+        if self.has_controller_on(host, path.1) {
             None
         } else if has_shut_down || (!self.is_claimant(host) && is_intact()) {
             Some(StorageStep::RemovePath(host, path.1))
@@ -150,7 +150,15 @@ impl<K: Copy + Ord> Standing<K> {
     pub fn is_crowded_by(&self, host: ClientId) -> bool {
         self.records.paths.as_ref().is_ok_and(|paths| paths.len() >= HostPath::MAX)
             && self.paths_of(host).next().is_some()
-            && self.controllers_of(host).next().is_none()
+            && !self.has_controller(host)
+    }
+
+    pub fn has_controller(&self, client: ClientId) -> bool {
+        self.controllers_of(client).next().is_some()
+    }
+
+    pub fn has_controller_on(&self, host: ClientId, path: PathId) -> bool {
+        self.controllers_of(host).any(|(_, controller)| controller.path == path)
     }
 
     pub fn controllers_of(&self, host: ClientId) -> impl Iterator<Item = (K, &Controller)> {

@@ -182,9 +182,8 @@ impl<K: Copy + Ord> Admissions<K> {
 
     /// Whether a connection would take the place of one that is there.
     pub fn would_replace(&self, applicant: &Applicant) -> bool {
-        let is_on_same_path = |new: Controller| {
-            self.standing.controllers_of(applicant.client.id).any(|(_, old)| old.path == new.path)
-        };
+        let is_on_same_path =
+            |new: Controller| self.standing.has_controller_on(applicant.client.id, new.path);
         !self.standing.members.replaced_by(applicant).is_empty()
             || applicant.controller.is_some_and(is_on_same_path)
             || (applicant.takes_over() && self.standing.rivals(applicant).next().is_some())
@@ -216,7 +215,7 @@ impl<K: Copy + Ord> Admissions<K> {
         } else if let Some(task) = self.tasks.pop_front() {
             let needs_records = match task {
                 Task::Release(_) => false,
-                Task::Command(Command::Evict(client)) => self.is_host(client),
+                Task::Command(Command::Evict(client)) => self.standing.has_controller(client),
                 // Without a shutdown, the claimant's path stays.
                 Task::Depart(left) => {
                     left.has_shut_down || self.standing.step_after(left).is_some()
@@ -233,10 +232,6 @@ impl<K: Copy + Ord> Admissions<K> {
             return false;
         }
         true
-    }
-
-    fn is_host(&self, client: ClientId) -> bool {
-        self.standing.controllers_of(client).next().is_some()
     }
 
     fn start(&mut self, step: StorageStep, task: Option<Task<K>>) {
@@ -404,7 +399,7 @@ impl<K: Copy + Ord> Admissions<K> {
                 let is_elsewhere = matches!(self.seen_lock, LockState::Target(_))
                     && !self.has_lock()
                     && standing.is_claimant(client);
-                return match is_elsewhere && self.is_host(client) {
+                return match is_elsewhere && standing.has_controller(client) {
                     true => self.refuse(task, refusals::host_elsewhere()),
                     false => self.start(StorageStep::StoreEviction(client), Some(task)),
                 };

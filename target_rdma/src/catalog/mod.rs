@@ -173,6 +173,10 @@ impl Catalog {
         });
     }
 
+    pub(crate) fn quota(&self, tenant: &Text) -> Quota {
+        self.tenant(tenant).map(|tenant| tenant.quota).unwrap_or_default()
+    }
+
     /// Finds the grant for a connection whose link has proved `key`.
     pub(crate) fn grant(
         &self,

@@ -257,7 +257,7 @@ impl Target {
     /// Takes `cost` out of a tenant's quota and its fair share.
     pub(super) fn charge(&self, initiator: &Initiator, cost: Footprint) -> Result<Charge, Fault> {
         let Initiator { tenant, holder, .. } = initiator;
-        let quota = self.catalog.tenant(tenant).map(|tenant| tenant.quota).unwrap_or_default();
+        let quota = self.catalog.quota(tenant);
         quota.check(holder, self.fair_share.holdings(holder), cost.holdings())?;
         self.fair_share.charge(holder, cost, self.catalog.tenant_count())
     }

@@ -66,8 +66,9 @@ impl Target {
             }
         }
         let needs_tls = origin.entry.tls_key.is_some();
-        let ports = self.nvme.ports.iter().filter(|port| !needs_tls || port.fabric == Fabric::Tcp);
-        let ports = Vec::from_iter(ports.filter_map(|&port| as_seen_from(port, origin)));
+        let ports = self.nvme.listeners.iter().map(|listener| listener.port());
+        let ports = ports.filter(|port| !needs_tls || port.fabric == Fabric::Tcp);
+        let ports = Vec::from_iter(ports.filter_map(|port| as_seen_from(port, origin)));
         let entries = |subsystem: Nqn| {
             ports.iter().map(move |&port| DiscoveryEntry {
                 subsystem: subsystem.clone(),

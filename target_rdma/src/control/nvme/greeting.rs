@@ -156,7 +156,9 @@ impl Target {
                     Error::Closed => greeting.missing_proof(),
                     error => Some(blame(error)),
                 };
-                fault.inspect(|fault| self.refuse_host(id, fault));
+                if let Some(fault) = fault {
+                    self.refuse_host(id, &fault);
+                }
                 return self.drop_greeting(id);
             }
         }

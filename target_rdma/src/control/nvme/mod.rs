@@ -22,7 +22,7 @@ use std::sync::Arc;
 
 use zcstore_control::{ACCEPT_RETRY, PendingHandshakes};
 use zcstore_nvme::auth::Host;
-use zcstore_nvme::{Exchange, Fabric, Listener, Nqn, Port};
+use zcstore_nvme::{Exchange, Fabric, Listener, Nqn};
 use zcstore_os::host;
 use zcstore_protocol::control::link::Answer;
 use zcstore_protocol::control::{Cause, Fault, Role};
@@ -43,7 +43,6 @@ const MAX_GREETINGS: usize = 256;
 /// What the control thread keeps of NVMe.
 pub struct Nvme {
     listeners: Vec<Box<dyn Listener>>,
-    ports: Vec<Port>,
     /// Tells this target's ports from another's that have the same addresses.
     machine: [u8; 16],
     greetings: BTreeMap<LinkId, Greeting>,
@@ -93,7 +92,6 @@ impl fmt::Display for HostOrigin {
 impl Nvme {
     pub fn new(listeners: Vec<Box<dyn Listener>>) -> Self {
         Self {
-            ports: listeners.iter().map(|listener| listener.port()).collect(),
             listeners,
             machine: host::lasting_id("nvme"),
             greetings: BTreeMap::new(),

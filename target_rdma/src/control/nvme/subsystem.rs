@@ -159,11 +159,7 @@ impl Target {
             geometry: bounds.geometry,
             capacity: bounds.capacity.clone(),
         };
-        let quota = self
-            .catalog
-            .tenant(&connection.initiator.tenant)
-            .map(|tenant| tenant.quota)
-            .unwrap_or_default();
+        let quota = self.catalog.quota(&connection.initiator.tenant);
         let queues = (QUEUES_PER_WORKER * self.settings.workers.count()).clamp(QUEUES.0, QUEUES.1);
         // A host gives up if it is refused a queue that it was offered.
         let (holder, one) =
