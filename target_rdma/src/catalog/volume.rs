@@ -42,7 +42,7 @@ pub struct ServedVolume {
 
 pub struct ServedPool {
     pub storage: Box<dyn Pool>,
-    /// Held from the check of a new size to its effect.
+    /// Held from the check of a new size to its effect, and while a draft gets its name.
     pub sizing: Mutex<()>,
 }
 

@@ -3,7 +3,7 @@
 //! If the name is taken, the draft is made all the same and compared with that volume. So a command
 //! that is repeated succeeds exactly if the volume is what it would have made.
 
-use std::sync::PoisonError;
+use std::sync::{MutexGuard, PoisonError};
 use std::time::SystemTime;
 
 use zcstore_cli::units::{approximate_size, format_size};
@@ -48,11 +48,7 @@ impl Job {
         let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let hidden = name.draft(seconds, u64::from_le_bytes(host::random()?));
         let (mut draft, source) = {
-            // Without a limit, one new volume need not wait for another.
-            let _sizing = granted
-                .rights
-                .max_bytes
-                .map(|_| granted.pool.sizing.lock().unwrap_or_else(PoisonError::into_inner));
+            let _sizing = granted.hold_total();
             if existing.is_none() {
                 // Such a size has been accepted in this pool before.
                 let is_known = parent.as_ref().is_some_and(|(_, parent, size)| {
@@ -78,7 +74,7 @@ impl Job {
         }
 
         self.progress.confirm()?;
-        if existing.is_none() && draft.publish(&name)? {
+        if existing.is_none() && (granted.hold_total(), draft.publish(&name)?).1 {
             self.changed(format_args!("created volume '{name}' of {}{source}", format_size(bytes)))
         } else if draft.is_same_as(&name, &self.progress)? {
             Ok(vec![Entry::Unchanged])
@@ -138,6 +134,13 @@ pub fn check_size(bytes: u64, unit: u64) -> Result<(), Problem> {
 }
 
 impl Granted<'_> {
+    /// Keeps others from counting the pool, where a draft that gets its name meanwhile would be found
+    /// under neither. Without a limit nobody counts, so one new volume need not wait for another.
+    fn hold_total(&self) -> Option<MutexGuard<'_, ()>> {
+        let lock = |_| self.pool.sizing.lock().unwrap_or_else(PoisonError::into_inner);
+        self.rights.max_bytes.map(lock)
+    }
+
     /// Whether a volume may go from `former` bytes to `bytes`.
     pub(super) fn check_room(
         &self,

@@ -81,20 +81,24 @@ fn the_limit_counts_volumes_and_drafts_even_in_a_race() {
     let site = Folder::configured(&config());
     let (pools, size) = (Tenant(&site, "owner").pools(), NewVolume::empty(MIB as u64));
     let import = pools.import("vms/draft", &size, "test").unwrap();
-    let created = std::thread::scope(|scope| {
-        let (pools, size) = (&pools, &size);
-        let threads = Vec::from_iter(
-            (0..8).map(|number| scope.spawn(move || pools.create(&format!("vms/{number}"), size))),
-        );
-        Vec::from_iter(
-            threads.into_iter().map(|thread| thread.join().unwrap().map_err(|error| error.cause())),
-        )
-    });
-    assert_eq!(
-        created.iter().filter(|outcome| **outcome == Err(Cause::NoSpace)).count(),
-        5,
-        "{created:?}"
-    );
+    // With these to list, a count takes long enough for a draft to get its name meanwhile.
+    for number in 0..3000 {
+        std::fs::File::create(site.path(&format!("vms/empty-{number}"))).unwrap();
+    }
+    let names = Vec::from_iter((0..8).map(|number| format!("vms/{number}")));
+    for _ in 0..20 {
+        for name in &names {
+            pools.remove(name).unwrap();
+        }
+        let created = std::thread::scope(|scope| {
+            let create = |name| pools.create(name, &size).map_err(|error| error.cause());
+            let threads =
+                Vec::from_iter(names.iter().map(|name| scope.spawn(move || create(name))));
+            Vec::from_iter(threads.into_iter().map(|thread| thread.join().unwrap()))
+        });
+        let refused = created.iter().filter(|outcome| **outcome == Err(Cause::NoSpace));
+        assert_eq!(refused.count(), 5, "{created:?}");
+    }
     import.publish().unwrap();
     assert_eq!(pools.create("vms/draft", &size), Ok(false));
     assert_eq!(cause(pools.resize("vms/draft", 2 * MIB as u64, true)), Cause::NoSpace);

@@ -125,13 +125,15 @@ impl Pool for FolderPool {
                 continue;
             }
             let _alone = self.sweeping.write().unwrap_or_else(PoisonError::into_inner);
-            match entries::open(&path, false) {
+            let removed = match entries::open(&path, false) {
                 // It is a second name of a volume.
-                Ok(_) if is_link => fs::remove_file(path)?,
-                Ok(file) if DraftFile::is_stray(&file) => {
-                    draft::remove(&path, self.places(&file)?)?
-                }
-                _ => {}
+                Ok(_) if is_link => fs::remove_file(path),
+                Ok(file) if DraftFile::is_stray(&file) => draft::remove(&path, self.places(&file)?),
+                _ => Ok(()),
+            };
+            // Its maker may have published it, or given it up, since we opened it.
+            if removed.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::NotFound) {
+                removed?;
             }
         }
         self.is_swept.store(true, Relaxed);
