@@ -22,6 +22,9 @@ pub fn extents_follow_writes_and_zeroes(backend: Backend) {
     written.iter().for_each(|it| file.write_at(&[1; 2 * K as usize], it.start).unwrap());
     zero(&disk, Request::write_zeroes(K, 2 * K as usize).only_if_fast());
     written.remove(0);
+    // Its last byte makes a page data.
+    file.write_at(&[1], end - 1).unwrap();
+    written.push(end - K..end);
     if backend.store == Store::Late {
         return assert_eq!(extents_of(&disk, 1..end), std::slice::from_ref(&(1..end)));
     }

@@ -89,11 +89,14 @@ impl Volume for MemoryVolume {
         while start < end {
             let length =
                 (end.min((start + 1).next_multiple_of(HOLE_BYTES as u64)) - start) as usize;
-            self.memory
-                .span(start, length)
-                .ok_or(io::ErrorKind::InvalidInput)?
-                .read(&mut copy[..length]);
-            if !allocation.push(length as u64, is_zero(&copy[..length])) {
+            let page = self.memory.span(start, length).ok_or(io::ErrorKind::InvalidInput)?;
+            let mut starts_with_zeros = |bytes: usize| {
+                page.part(0..bytes).read(&mut copy[..bytes]);
+                is_zero(&copy[..bytes])
+            };
+            // Most data shows in its first cache line, which saves reading the whole volume twice.
+            let is_hole = starts_with_zeros(length.min(64)) && starts_with_zeros(length);
+            if !allocation.push(length as u64, is_hole) {
                 break;
             }
             start += length as u64;

@@ -73,6 +73,25 @@ on_volume!(file, Wire::Shm, FILE);
 on_volume!(file_over_tcp, Wire::Tcp, FILE);
 
 #[test]
+fn buffers_come_as_they_are_needed_and_a_lack_of_them_fails_only_long_requests() {
+    let rig = Rig::new(MEMORY);
+    let (export, data) = (Export::new(&rig, ""), noise(1, 4 * MIB));
+    let (client, lent) = (export.client(), || export.process.memory("RssShmem:") as usize);
+    client.write(0, &data[..4096]);
+    assert!(lent() < 3 * MIB, "{}", lent());
+    client.write(0, &data[..MIB]);
+    assert!((3 * MIB..4 * MIB).contains(&lent()), "{}", lent());
+
+    // Shared memory counts as a file.
+    export.process.limit(Resource::Fsize, 64 << 10);
+    assert_eq!(client.run(Request::write(0, &vec![1; 2 * MIB])), Err(EIO));
+    export.process.logs("there are no more buffers");
+    let batch = [1, 2, 3].map(|index| Request::write(index * MIB, &data[index * MIB..][..MIB]));
+    assert!(client.pipeline(&batch).iter().all(Result::is_ok));
+    assert!(rig.contents()[..4 * MIB] == data);
+}
+
+#[test]
 fn a_bad_request_gets_the_specifications_error_and_changes_nothing() {
     let rig = Rig::new(MEMORY);
     let export = Export::new(&rig, "");

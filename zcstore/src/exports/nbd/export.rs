@@ -51,8 +51,9 @@ impl DataPath for Export<'_> {
         if self.exit_by.is_none() && self.stop.is_requested() {
             self.begin_to_stop(now);
         }
+        has_worked |= self.worker.poll_buffers();
         has_worked |= self.receive(now);
-        let completed = self.worker.poll(self.disk);
+        let completed = self.worker.poll();
         has_worked |= self.answer(now) || completed > 0;
         if self.exit_by.is_some_and(|due| now >= due || self.is_drained()) {
             return Ok(None);
@@ -80,7 +81,7 @@ impl<'a> Export<'a> {
         stop: Stop,
     ) -> anyhow::Result<Self> {
         let poller = Poller::new()?;
-        let mut worker = Worker::new(disk, disk.is_only_writer())?;
+        let mut worker = Worker::new(disk, disk.is_only_writer(), &waker)?;
         poller.watch(listener.event(), LISTENER)?;
         for event in [waker.event(), stop.event()] {
             poller.watch(event, WAKE)?;

@@ -7,7 +7,7 @@ use std::io;
 use std::sync::mpsc::{self, Receiver, Sender};
 
 use zcstore_client::{Disk, DiskStatus, Error, Extent};
-use zcstore_os::{Event, Waker, spawn_thread};
+use zcstore_os::{Waker, spawn_thread};
 
 use super::header::{Errno, Header};
 use super::reply::{self, Reply};
@@ -18,7 +18,6 @@ pub struct Mapper {
     questions: Sender<Question>,
     answers: Receiver<(Question, Result<Vec<Extent>, Error>)>,
     unanswered: usize,
-    waker: Waker,
     /// How many changes this export has started.
     changes: u64,
     known: Vec<Extent>,
@@ -34,30 +33,24 @@ struct Question {
 }
 
 impl Mapper {
-    pub fn start(disk: Disk, is_only_writer: bool) -> io::Result<Self> {
+    /// It signals `waker` when there is a reply.
+    pub fn start(disk: Disk, is_only_writer: bool, waker: Waker) -> io::Result<Self> {
         let ((questions, inbox), (outbox, answers)) = (mpsc::channel(), mpsc::channel());
         let mapper = Self {
             questions,
             answers,
             unanswered: 0,
-            waker: Waker::new()?,
             changes: 0,
             known: Vec::new(),
             is_only_writer,
             disk: disk.clone(),
         };
-        let waker = mapper.waker.clone();
         let answer = move |question: Question| {
             let extents = disk.extents(question.header.offset, question.header.length.into());
             outbox.send((question, extents)).map(|()| waker.wake())
         };
         spawn_thread("mapper", || inbox.into_iter().try_for_each(answer))?;
         Ok(mapper)
-    }
-
-    /// Signals when there is a reply.
-    pub fn event(&self) -> Event<'_> {
-        self.waker.event()
     }
 
     #[inline]

@@ -8,7 +8,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 use zcstore_client::{Buffer, Geometry, Request};
 
-use super::buffers::{IdleBuffers, LARGE_BYTES};
+use super::buffers::{Buffers, LARGE_BYTES};
 use super::header::{Command, Errno, Header};
 use super::reply::Reply;
 
@@ -82,15 +82,10 @@ impl NbdRequest {
         matches!(self.header.command, Command::Read | Command::Write) && !self.segments.is_empty()
     }
 
-    /// Gives each segment its buffer, unless there are too few.
-    pub fn assign_buffers(&mut self, buffers: &mut IdleBuffers) -> bool {
-        let is_covered = buffers.covers(self.segments.iter().map(|segment| segment.length));
-        if is_covered {
-            for segment in &mut self.segments {
-                segment.buffer = Some(buffers.take(segment.length));
-            }
+    pub fn assign_buffers(&mut self, buffers: &mut Buffers) {
+        for segment in &mut self.segments {
+            segment.buffer = Some(buffers.take(segment.length));
         }
-        is_covered
     }
 
     /// The disk's request for one segment, which takes its buffer.

@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use slab::Slab;
 use zcstore_client::{Buffer, Cause, Completion, Disk, DiskQueue, Error, Rejected};
-use zcstore_os::{Event, Poller};
+use zcstore_os::{Event, Poller, Waker};
 
-use super::buffers::IdleBuffers;
+use super::buffers::{Buffers, Supply};
 use super::header::{Command, Errno};
 use super::mapper::Mapper;
 use super::reply::{self, Reply};
@@ -46,7 +46,7 @@ enum Waiting {
 pub struct Worker {
     queue: DiskQueue,
     requests: Slab<NbdRequest>,
-    buffers: IdleBuffers,
+    buffers: Buffers,
     mapper: Mapper,
     /// The queue's count of connections when the buffers were last refreshed.
     connections: u64,
@@ -61,14 +61,15 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(disk: &Disk, is_only_writer: bool) -> anyhow::Result<Self> {
-        let (buffers, queue) = (IdleBuffers::lend(disk)?, disk.open_queue(DEPTH)?);
+    /// Its helpers signal `waker` when it should be polled.
+    pub fn new(disk: &Disk, is_only_writer: bool, waker: &Waker) -> anyhow::Result<Self> {
+        let (buffers, queue) = (Buffers::new(disk, waker.clone())?, disk.open_queue(DEPTH)?);
         Ok(Self {
             connections: queue.connections(),
             queue,
             requests: Slab::new(),
             buffers,
-            mapper: Mapper::start(disk.clone(), is_only_writer)?,
+            mapper: Mapper::start(disk.clone(), is_only_writer, waker.clone())?,
             first_in_line: None,
             waiting: VecDeque::new(),
             completions: Vec::new(),
@@ -79,7 +80,6 @@ impl Worker {
 
     /// After [`Self::arm`], `poller` reports `token` when the worker should be polled.
     pub fn watch(&mut self, poller: &Poller, token: u64) -> anyhow::Result<()> {
-        poller.watch(self.mapper.event(), token)?;
         Ok(poller.watch(Event::input(&self.queue.descriptor()?), token)?)
     }
 
@@ -103,21 +103,31 @@ impl Worker {
         self.waiting.is_empty() && self.queue.in_flight() == 0
     }
 
-    /// Whether a client is waiting for buffers.
+    /// Whether a client is waiting for buffers that others have.
     pub fn is_short(&self) -> bool {
-        self.first_in_line.is_some()
+        self.first_in_line.is_some() && !self.buffers.are_more_coming()
+    }
+
+    /// Returns whether a client that waits for buffers should ask again.
+    pub fn poll_buffers(&mut self) -> bool {
+        self.buffers.poll()
     }
 
     /// Takes a request, unless it has to wait for buffers.
     pub fn admit(&mut self, mut request: NbdRequest) -> Option<RequestId> {
         if request.needs_buffers() {
-            if self.first_in_line.is_none_or(|first| first == request.client) {
-                self.first_in_line =
-                    (!request.assign_buffers(&mut self.buffers)).then_some(request.client);
-            }
-            if self.first_in_line.is_some() {
+            if self.first_in_line.is_some_and(|first| first != request.client) {
                 return None;
             }
+            self.first_in_line = Some(request.client);
+            match self.buffers.supply(request.segments.iter().map(|segment| segment.length)) {
+                Supply::Now => request.assign_buffers(&mut self.buffers),
+                Supply::Later => return None,
+                Supply::Never => {
+                    request = NbdRequest::refused(request.client, request.header, Errno::Io);
+                }
+            }
+            self.first_in_line = None;
         }
         Some(RequestId(self.requests.insert(request)))
     }
@@ -188,7 +198,7 @@ impl Worker {
     }
 
     /// Submits what can go, and takes in what has completed. Returns how much had.
-    pub fn poll(&mut self, disk: &Disk) -> usize {
+    pub fn poll(&mut self) -> usize {
         self.submit();
         let mut completions = std::mem::take(&mut self.completions);
         let count = self.queue.poll(&mut completions);
@@ -200,7 +210,7 @@ impl Worker {
             self.answer(id, reply);
         }
         if std::mem::replace(&mut self.connections, self.queue.connections()) != self.connections {
-            self.buffers.refresh(disk);
+            self.buffers.on_new_connection();
         }
         count
     }

@@ -49,7 +49,7 @@ impl Client {
     }
 
     fn is_disconnect_ahead(&self) -> io::Result<bool> {
-        let mut stream = Vec::from_iter(self.headers.iter().copied());
+        let mut stream = self.inbox.to_vec();
         let taken = stream.len();
         stream.resize(taken + ioctl_fionread(&self.socket)? as usize, 0);
         if stream.len() > taken {

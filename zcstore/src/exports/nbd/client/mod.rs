@@ -1,8 +1,10 @@
 //! One client's socket in the transmission phase. No call here waits.
 //!
-//! The kernel copies data straight between the socket and the lent buffers.
+//! Replies are copied into the socket. If their pages were spliced, a proxy that splices them onward
+//! could still be holding a buffer when its next request filled it.
 
 mod departure;
+mod inbox;
 mod receive;
 
 use std::collections::VecDeque;
@@ -16,12 +18,13 @@ use zcstore_client::Geometry;
 use zcstore_os::Event;
 
 pub use self::departure::log_departure;
+use self::inbox::Inbox;
 pub use self::receive::Intake;
 use super::header::{Command, Extensions, Header};
 use super::request::{ClientNumber, RequestId};
 use super::worker::Worker;
 
-/// Headers taken at a time, and slices in one call.
+/// Replies in one call.
 const BATCH: usize = 64;
 
 /// Room for a long reply in one call, but not for more than stays in the cache.
@@ -42,11 +45,10 @@ pub struct Client {
     /// What its writes must be multiples of.
     minimum_size: u32,
     extensions: Extensions,
-    /// Headers that have been taken off the socket, the last perhaps in part.
-    headers: VecDeque<u8>,
+    inbox: Inbox,
     arriving: Option<Arriving>,
-    /// Writes come in runs, and looking ahead for more headers then finds none.
-    expects_write: bool,
+    /// Long writes come in runs, so after one the inbox takes only the next header.
+    expects_long_write: bool,
     answers: VecDeque<RequestId>,
     sent_of_first: usize,
     requests: usize,
@@ -73,7 +75,7 @@ impl Client {
         extensions: Extensions,
     ) -> io::Result<Self> {
         sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER_BYTES)?;
-        let (headers, arriving, expects_write, answers, sent_of_first, requests, bytes) =
+        let (arriving, expects_long_write, answers, sent_of_first, requests, bytes) =
             Default::default();
         let (can_read, can_write) = (true, true);
         Ok(Self {
@@ -82,9 +84,9 @@ impl Client {
             geometry,
             minimum_size,
             extensions,
-            headers,
+            inbox: Inbox::new(),
             arriving,
-            expects_write,
+            expects_long_write,
             answers,
             sent_of_first,
             requests,

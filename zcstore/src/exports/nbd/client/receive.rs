@@ -1,21 +1,23 @@
 //! Takes a client's requests off its socket.
 //!
-//! A write's data goes straight into lent buffers, so it is never read along with the headers
-//! before it: those are looked at first, without taking them.
+//! One read takes many short requests, whose data is then copied out of the inbox. A long write's
+//! data goes straight into its lent buffers.
 
 use std::io::{self, ErrorKind, IoSliceMut, Read};
 
-use rustix::net::{RecvFlags, recv};
 use smallvec::SmallVec;
 use zcstore_client::Geometry;
 
-use super::{Arriving, BATCH, Client};
+use super::{Arriving, Client};
 use crate::exports::nbd::header::{Command, Errno, HEADER_BYTES, Header};
 use crate::exports::nbd::request::{NbdRequest, Segment};
 use crate::exports::nbd::worker::Worker;
 
 /// Reads of the socket before what they brought is passed on.
 const READS_PER_TURN: usize = 16;
+
+/// From this length, copying a write's data costs more than a system call of its own.
+const LONG_WRITE_BYTES: usize = 32 << 10;
 
 /// What one client may have under way, unless it is a single request.
 const MAX_REQUESTS: usize = 256;
@@ -42,9 +44,9 @@ impl Client {
             }
             while self.arriving.is_none()
                 && !self.has_disconnected
-                && self.headers.len() >= HEADER_BYTES
+                && let Some(&header) = self.inbox.first_chunk()
             {
-                if !self.take_request(worker, refusal)? {
+                if !self.take_request(Header::decode(header, self.extensions)?, worker, refusal) {
                     return self.check_presence().map(|has_left| moved || has_left);
                 }
                 moved = true;
@@ -69,77 +71,72 @@ impl Client {
     }
 
     /// Returns whether there was room for it.
-    fn take_request(&mut self, worker: &mut Worker, refusal: Option<Errno>) -> io::Result<bool> {
-        let header =
-            Header::decode(std::array::from_fn(|index| self.headers[index]), self.extensions)?;
+    fn take_request(
+        &mut self,
+        header: Header,
+        worker: &mut Worker,
+        refusal: Option<Errno>,
+    ) -> bool {
         if header.command == Command::Disconnect {
             self.has_disconnected = true;
             worker.order_before_later(self.id);
-            return Ok(true);
+            return true;
         }
         if self.requests >= MAX_REQUESTS
             || (self.requests > 0 && self.bytes + self.weight(&header) > MAX_BYTES)
         {
-            return Ok(false);
+            return false;
         }
         let Geometry { capacity, read_only, .. } = self.geometry;
         let request = match header.check(capacity, read_only, self.minimum_size).err().or(refusal) {
             Some(error) => NbdRequest::refused(self.id, header, error),
             None => NbdRequest::new(self.id, header, self.geometry),
         };
-        let Some(request) = worker.admit(request) else { return Ok(false) };
-        self.headers.drain(..HEADER_BYTES);
+        let Some(request) = worker.admit(request) else { return false };
+        self.inbox.consume(HEADER_BYTES);
         self.requests += 1;
         self.bytes += self.weight(&header);
-        self.expects_write = header.command == Command::Write;
-        match header.payload_bytes() {
-            0 => worker.start(request),
-            bytes => self.arriving = Some(Arriving { request, bytes, arrived: 0 }),
+
+        let bytes = header.payload_bytes();
+        let mut data = &self.inbox[..bytes.min(self.inbox.len())];
+        let arrived = data.len();
+        for place in worker.request_mut(request).segments.iter_mut().map(Segment::bytes_mut) {
+            let (part, rest) = data.split_at(place.len().min(data.len()));
+            place[..part.len()].copy_from_slice(part);
+            data = rest;
         }
-        Ok(true)
+        self.inbox.consume(arrived);
+        self.expects_long_write = bytes >= LONG_WRITE_BYTES;
+        self.advance(Arriving { request, bytes, arrived }, worker);
+        true
+    }
+
+    /// Starts a request once all its data is there.
+    fn advance(&mut self, arriving: Arriving, worker: &mut Worker) {
+        self.arriving = Some(arriving).filter(|arriving| arriving.arrived < arriving.bytes);
+        if self.arriving.is_none() {
+            worker.start(arriving.request);
+        }
     }
 
     fn read(&mut self, worker: &mut Worker) -> io::Result<usize> {
-        let Some(Arriving { request: id, bytes, arrived }) = self.arriving else {
-            return self.read_headers();
+        let room = self.inbox.room(if self.expects_long_write { HEADER_BYTES } else { usize::MAX });
+        let Some(arriving @ Arriving { request, bytes, arrived }) = self.arriving else {
+            return self.socket.read(room).inspect(|&count| self.inbox.extend(count));
         };
-        let request = worker.request_mut(id);
-        let left = bytes - arrived;
-        let mut next_header = [0; HEADER_BYTES];
-        let count = if request.segments.is_empty() {
+        let (segments, left) = (&mut worker.request_mut(request).segments, bytes - arrived);
+        let count = if segments.is_empty() {
             // The data of a write that was refused.
             self.socket.read(&mut [0; 16 << 10][..left.min(16 << 10)])?
         } else {
-            let places =
-                request.segments.iter_mut().map(Segment::bytes_mut).chain([&mut next_header[..]]);
+            let places = segments.iter_mut().map(Segment::bytes_mut).chain([room]);
             let mut places: SmallVec<[_; 8]> = places.map(IoSliceMut::new).collect();
             let mut unfilled = &mut places[..];
             IoSliceMut::advance_slices(&mut unfilled, arrived);
             self.socket.read_vectored(unfilled)?
         };
-        self.arriving =
-            (count < left).then_some(Arriving { request: id, bytes, arrived: arrived + count });
-        if count >= left {
-            self.headers.extend(&next_header[..count - left]);
-            worker.start(id);
-        }
-        Ok(count)
-    }
-
-    /// Takes all the headers that have come, up to and including the first write's.
-    fn read_headers(&mut self) -> io::Result<usize> {
-        let mut bytes = [0; BATCH * HEADER_BYTES];
-        let mut wanted = HEADER_BYTES - self.headers.len();
-        if self.headers.is_empty() && !self.expects_write {
-            let (count, _) = recv(&self.socket, &mut bytes, RecvFlags::PEEK)?;
-            let is_bare = |it: &&[u8; HEADER_BYTES]| {
-                Header::decode(**it, self.extensions).is_ok_and(|it| it.payload_bytes() == 0)
-            };
-            let bare = bytes[..count].as_chunks().0.iter().take_while(is_bare).count();
-            wanted = (HEADER_BYTES * (bare + 1)).min(bytes.len());
-        }
-        let count = self.socket.read(&mut bytes[..wanted])?;
-        self.headers.extend(&bytes[..count]);
+        self.inbox.extend(count.saturating_sub(left));
+        self.advance(Arriving { arrived: arrived + count, ..arriving }, worker);
         Ok(count)
     }
 }
