@@ -89,6 +89,8 @@ enum Suite {
     /// NVMe/TCP, or in a guest NVMe/RDMA
     Nvme,
     Sweep,
+    /// Every way to a volume, on memory, a file and Ceph
+    Ways,
     Verbs,
     Push,
     File,
@@ -144,6 +146,7 @@ fn run(flags: Flags) -> anyhow::Result<()> {
         match suite {
             Suite::Vm => suites::vm::run(&mut rig)?,
             Suite::Sweep => suites::sweep::run(&mut rig)?,
+            Suite::Ways => suites::ways::run(&mut rig, &flags.folder)?,
             Suite::Shm => suites::shm::run(&mut rig)?,
             Suite::Tcp => suites::tcp::run(&mut rig)?,
             Suite::Nvme => suites::nvme::run(&mut rig)?,

@@ -49,9 +49,15 @@ pub struct Row {
     peer: Option<Peer>,
     /// Which peer could not run, and why.
     missing: Option<String>,
-    /// Its line and its column, if only its ratio is printed, in a grid.
     #[serde(skip)]
-    cell: Option<(String, String)>,
+    cell: Option<Cell>,
+}
+
+/// The place of a row of which only the ratio is printed.
+pub struct Cell {
+    pub grid: &'static str,
+    pub line: String,
+    pub column: String,
 }
 
 #[derive(Serialize)]
@@ -77,8 +83,8 @@ impl Row {
         Self { measure: measure.into(), unit, zcstore, peer, missing: None, cell: None }
     }
 
-    pub fn in_grid(self, line: String, column: String) -> Self {
-        Self { cell: Some((line, column)), ..self }
+    pub fn in_grid(self, cell: Cell) -> Self {
+        Self { cell: Some(cell), ..self }
     }
 
     /// Both sides, if both ran and the row is in no grid.
@@ -121,7 +127,7 @@ impl fmt::Display for Row {
     }
 }
 
-/// A Markdown table. Of the rows in a grid it has only the worst, and the grid follows it.
+/// A Markdown table, and after it each grid.
 pub struct Table<'a>(pub &'a [Row]);
 
 impl fmt::Display for Table<'_> {
@@ -131,41 +137,30 @@ impl fmt::Display for Table<'_> {
             "| Measure | Unit | zcstore | Peer | Peer's figure | Ratio |\n|---|---|---|---|---|---|"
         )?;
         self.0.iter().filter(|row| row.cell.is_none()).try_for_each(|row| row.fmt(f))?;
-        let cells = Vec::from_iter(self.0.iter().filter_map(|row| {
-            let (line, column) = row.cell.as_ref()?;
-            Some(Cell { line, column, ratio: row.peer.as_ref()?.ratio, row })
-        }));
-        match cells.iter().min_by(|one, other| one.ratio.total_cmp(&other.ratio)) {
-            Some(worst) => writeln!(f, "{}", worst.row).and_then(|()| grid(f, &cells, worst)),
-            None => Ok(()),
-        }
+        let ratios = self.0.iter().filter_map(|row| row.cell.as_ref().zip(row.peer.as_ref()));
+        let ratios = Vec::from_iter(ratios.map(|(cell, peer)| (cell, peer.ratio)));
+        ratios.chunk_by(|one, next| one.0.grid == next.0.grid).try_for_each(|part| grid(f, part))
     }
 }
 
-struct Cell<'a> {
-    line: &'a str,
-    column: &'a str,
-    ratio: f64,
-    row: &'a Row,
-}
-
-fn grid(f: &mut fmt::Formatter<'_>, cells: &[Cell], worst: &Cell) -> fmt::Result {
-    let mut columns = Vec::from_iter(cells.iter().map(|cell| cell.column));
-    // They differ only in a number.
+fn grid(f: &mut fmt::Formatter<'_>, ratios: &[(&Cell, f64)]) -> fmt::Result {
+    let mut columns = Vec::from_iter(ratios.iter().map(|(cell, _)| &*cell.column));
+    // They differ only in their numbers.
     columns.sort_by_key(|&column| (column.len(), column));
     columns.dedup();
-    writeln!(f, "| Ratio | {} |\n|---|{}", columns.join(" | "), "---|".repeat(columns.len()))?;
-    for line in cells.chunk_by(|one, next| one.line == next.line) {
-        write!(f, "| {} |", line[0].line)?;
+    let (name, rule) = (ratios[0].0.grid, "---|".repeat(columns.len()));
+    writeln!(f, "\n| {name} | {} |\n|---|{rule}", columns.join(" | "))?;
+    for line in ratios.chunk_by(|one, next| one.0.line == next.0.line) {
+        write!(f, "| {} |", line[0].0.line)?;
         for &column in &columns {
-            match line.iter().find(|cell| cell.column == column) {
-                Some(cell) => write!(f, " {:.2} |", cell.ratio)?,
+            match line.iter().find(|(cell, _)| cell.column == column) {
+                Some((_, ratio)) => write!(f, " {ratio:.2} |")?,
                 None => write!(f, " |")?,
             }
         }
         writeln!(f)?;
     }
-    writeln!(f, "\nThe worst point is {}, at {:.2}.", worst.row.measure, worst.ratio)
+    Ok(())
 }
 
 #[cfg(test)]
@@ -183,16 +178,14 @@ mod tests {
     }
 
     #[test]
-    fn a_grid_gives_every_ratio_and_only_its_worst_row() {
+    fn a_grid_gives_only_ratios() {
         let rows =
             [("a", "1", 3.0), ("a", "4", 1.0), ("b", "4", 4.0)].map(|(line, column, ours)| {
                 let peer = Some(("bare", Samples(vec![2.0])));
                 Row::new(&format!("{line}{column}"), "IOPS", Samples(vec![ours]), peer)
-                    .in_grid(line.into(), column.into())
+                    .in_grid(Cell { grid: "Ratio", line: line.into(), column: column.into() })
             });
-        let end = "---|\n| a4 | IOPS | 1.00 | bare | 2.00 | 0.50 |\n\n\
-                   | Ratio | 1 | 4 |\n|---|---|---|\n| a | 1.50 | 0.50 |\n| b | | 2.00 |\n\n\
-                   The worst point is a4, at 0.50.\n";
+        let end = "---|\n\n| Ratio | 1 | 4 |\n|---|---|---|\n| a | 1.50 | 0.50 |\n| b | | 2.00 |\n";
         assert!(Table(&rows).to_string().ends_with(end), "{}", Table(&rows));
     }
 }

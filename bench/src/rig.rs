@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -58,6 +59,13 @@ pub fn cores_used<T>(server: &Process, work: impl FnOnce() -> T) -> (T, f64) {
     (result, (server.total_cpu_seconds() - before) / start.elapsed().as_secs_f64())
 }
 
+/// How long a command takes to succeed.
+pub fn milliseconds(command: &mut Command) -> f64 {
+    let start = Instant::now();
+    Process::spawn(command).wait().exited(0);
+    start.elapsed().as_secs_f64() * 1e3
+}
+
 /// One run of one side, giving one figure.
 pub type Run<'a> = &'a mut dyn FnMut(&Rig) -> Result<f64>;
 
@@ -82,6 +90,12 @@ impl Rig {
     /// Whether `--only` lets a row of this name run.
     pub fn wants(&self, name: &str) -> bool {
         self.only.is_empty() || self.only.iter().any(|pattern| contains(name, pattern))
+    }
+
+    /// It is also shown at once, so that a failure later in a long run does not lose it.
+    pub fn add(&mut self, row: Row) {
+        eprint!("{row}");
+        self.rows.push(row);
     }
 
     /// How long each side runs before it measures.
@@ -111,14 +125,14 @@ impl Rig {
                         Err(error) if error.is::<Missing>() => Samples::default(),
                         figure => Samples(vec![figure?]),
                     };
-                    self.rows.push(Row::missing(measure, unit, alone, name, error));
+                    self.add(Row::missing(measure, unit, alone, name, error));
                     return Ok(());
                 }
                 figure => theirs.0.push(figure?),
             }
             zcstore.0.push(ours(self)?);
         }
-        self.rows.push(Row::new(measure, unit, zcstore, Some((name, theirs))));
+        self.add(Row::new(measure, unit, zcstore, Some((name, theirs))));
         Ok(())
     }
 
@@ -156,7 +170,7 @@ impl Rig {
         let runs: Vec<_> = (0..self.rounds).map(|_| run(self)).collect::<Result<_>>()?;
         for (index, (measure, unit, peer)) in rows.into_iter().enumerate() {
             let (ours, theirs) = runs.iter().map(|figures| figures[index]).unzip();
-            self.rows.push(Row::new(
+            self.add(Row::new(
                 &measure,
                 unit,
                 Samples(ours),
@@ -171,7 +185,7 @@ impl Rig {
         if self.wants(measure) {
             eprintln!("{measure}");
             let samples = Samples(vec![ours(self)?]);
-            self.rows.push(Row::new(measure, unit, samples, None));
+            self.add(Row::new(measure, unit, samples, None));
         }
         Ok(())
     }

@@ -56,7 +56,7 @@ pub struct Servers {
     _relay: Option<Box<dyn std::any::Any>>,
     pub target: Process,
     /// The flags with which a client finds them.
-    place: String,
+    pub place: String,
     is_pinned: bool,
     _key: Option<TempDir>,
 }
@@ -75,19 +75,29 @@ impl Servers {
         if is_relayed {
             let relay = format!("{} {key}", cpu_flag(is_pinned, rig.host_cpu));
             let servers = Deployment::of(&rig.programs, wire, &target, &relay);
-            return Ok(Self { _key, ..Self::relayed(servers, is_pinned) });
+            let mut servers = Self::relayed(servers, is_pinned);
+            servers._key = _key;
+            return Ok(servers);
         }
         let mut servers = Self::direct(rig, wire, &target, is_pinned);
-        servers.place += &format!(" {key}");
-        Ok(Self { _key, ..servers })
+        (servers.place, servers._key) = (format!("{} {key}", servers.place), _key);
+        Ok(servers)
     }
 
     /// A target with these flags.
     pub fn direct(rig: &Rig, wire: Wire, flags: &str, is_pinned: bool) -> Self {
-        let flags = format!("{} {FREE_PORT} {flags}", wire.flags());
+        let mut servers = Self::by_default(rig, &format!("{} {flags}", wire.flags()));
+        (servers.place, servers.is_pinned) =
+            (format!("{} {}", servers.place, wire.flags()), is_pinned);
+        servers
+    }
+
+    /// The same with no flag that a user need not give.
+    pub fn by_default(rig: &Rig, flags: &str) -> Self {
+        let flags = format!("{FREE_PORT} {flags}");
         let target = Process::spawn(&mut rig.programs.command("target_rdma", &flags));
-        let place = format!("--target {} {}", target.address(), wire.flags());
-        Self { _relay: None, target, place, is_pinned, _key: None }
+        let place = format!("--target {}", target.address());
+        Self { _relay: None, target, place, is_pinned: false, _key: None }
     }
 
     pub fn relayed(Deployment { relay, target, channel, .. }: Deployment, is_pinned: bool) -> Self {
@@ -111,6 +121,13 @@ impl Servers {
 
     pub fn client(&self, rig: &Rig, program: &str, flags: &str) -> Command {
         rig.programs.command(program, &format!("{flags} {}", self.place))
+    }
+}
+
+/// A target that is killed keeps its lock on Ceph, which holds up the next writer.
+impl Drop for Servers {
+    fn drop(&mut self) {
+        self.target.stop();
     }
 }
 

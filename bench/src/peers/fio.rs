@@ -8,7 +8,7 @@ use serde_json::Value;
 use zcstore_harness::Process;
 
 use super::Missing;
-use crate::load::{BLOCK_BYTES, Kind};
+use crate::load::{BLOCK_BYTES, Kind, Load};
 use crate::rig::{Rig, figure};
 
 /// What fio says of the one direction that it ran in.
@@ -23,6 +23,14 @@ impl Outcome {
     pub fn mean_latency_us(&self) -> Result<f64> {
         Ok(figure(&self.0, "/lat_ns/mean")? / 1e3)
     }
+}
+
+/// Its rate on an NBD server.
+pub fn nbd_iops(rig: &Rig, socket: &Path, load: Load) -> Result<f64> {
+    let Load { kind, depth, bytes, capacity } = load;
+    let uri = super::nbdkit::uri(socket);
+    let flags = [format!("--uri={uri}"), format!("--size={capacity}"), format!("--bs={bytes}")];
+    run(rig, "nbd", &flags, kind, depth)?.iops()
 }
 
 /// `flags` say what the engine works on, and where it runs.

@@ -76,7 +76,7 @@ fn volume(bytes: usize) -> Result<Memory> {
 }
 
 /// Repeats `step`, which says how many operations it did, and returns their rate after the warm-up.
-fn rate(rig: &Rig, mut step: impl FnMut() -> Result<usize>) -> Result<f64> {
+pub fn rate(rig: &Rig, mut step: impl FnMut() -> Result<usize>) -> Result<f64> {
     let mut run = |duration| {
         let (start, mut operations) = (Instant::now(), 0);
         while start.elapsed() < duration {

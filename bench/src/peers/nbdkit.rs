@@ -28,6 +28,10 @@ pub fn serve_file(socket: &Path, file: &Path) -> Result<Process> {
     start(&["--unix", &socket.to_string_lossy(), "--readonly", "file", &file.to_string_lossy()])
 }
 
+pub fn uri(socket: &Path) -> String {
+    format!("nbd+unix:///?socket={}", socket.display())
+}
+
 /// Copies between files and NBD URIs, with nbdcopy's own choice of connections and requests.
 pub fn copy(from: &str, to: &str) -> Result<()> {
     super::require("nbdcopy")?;

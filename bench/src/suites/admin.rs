@@ -89,7 +89,7 @@ fn snapshot(rig: &mut Rig, folder: &Path) -> Result<()> {
     };
     if bare_reflink().is_err() {
         let why = "--folder is not on a file system with reflinks, such as XFS";
-        rig.rows.push(Row::missing(&rows[0].0, "ms", Samples::default(), "a snapshot", why));
+        rig.add(Row::missing(&rows[0].0, "ms", Samples::default(), "a snapshot", why));
         return Ok(());
     }
     let flags = format!(

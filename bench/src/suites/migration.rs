@@ -12,7 +12,7 @@ use zcstore_harness::virtio::{Frontend, Interrupts, Queue, Ram};
 use super::file;
 use crate::load::{Load, READ};
 use crate::peers::nbdkit;
-use crate::peers::storage_daemon::StorageDaemon;
+use crate::peers::storage_daemon::{self, StorageDaemon};
 use crate::peers::virtio::{self, Guest};
 use crate::rig::{Rig, random_file};
 use crate::servers::{Export, Servers, Setup};
@@ -37,7 +37,8 @@ pub fn run(rig: &mut Rig, folder: &Path) -> Result<()> {
         };
         let mut theirs = |_: &Rig| {
             let (_nbdkit, port) = nbdkit::serve_tcp(READ.capacity)?;
-            pause_ms([&StorageDaemon::on_nbd(port)?.socket, &StorageDaemon::on_nbd(port)?.socket])
+            let start = || StorageDaemon::vhost(&storage_daemon::nbd(port));
+            pause_ms([&start()?.socket, &start()?.socket])
         };
         let measure = format!("migration on {kind}, the disk's pause");
         rig.compare(&measure, "ms", &mut ours, ("qemu-storage-daemon on NBD", &mut theirs))?;

@@ -18,3 +18,4 @@ pub mod ublk;
 pub mod verbs;
 pub mod vhost;
 pub mod vm;
+pub mod ways;

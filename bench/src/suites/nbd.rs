@@ -1,5 +1,5 @@
-//! The NBD export of a memory volume over `shm`, against nbdkit. Both servers have several threads,
-//! so nothing is pinned.
+//! The NBD export of a memory volume, against nbdkit. Both servers have several threads, so nothing is
+//! pinned.
 
 use std::path::Path;
 use std::time::Instant;
@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::Result;
 use zcstore_harness::Wire;
 
-use crate::load::Kind;
+use crate::load::{Kind, Load, READ};
 use crate::peers::{fio, nbdkit};
 use crate::rig::{Rig, random_file};
 use crate::servers::{Export, Servers};
@@ -18,12 +18,13 @@ const PEER: &str = "nbdkit memory";
 
 #[derive(Clone, Copy)]
 enum Server {
-    Zcstore,
+    Direct,
+    Relayed,
     Nbdkit,
 }
 
-/// One run of a client against a URI, giving one figure.
-type Client<'a> = &'a dyn Fn(&Rig, &str) -> Result<f64>;
+/// One run of a client against a socket, giving one figure.
+type Client<'a> = &'a dyn Fn(&Rig, &Path) -> Result<f64>;
 
 pub fn run(rig: &mut Rig, folder: &Path) -> Result<()> {
     // It stays in the page cache, so the disk plays no part.
@@ -33,35 +34,45 @@ pub fn run(rig: &mut Rig, folder: &Path) -> Result<()> {
         rig.compare(
             &measure,
             unit,
-            &mut |rig| measure_on(rig, Server::Zcstore, source, client),
+            &mut |rig| measure_on(rig, Server::Direct, source, client),
             (PEER, &mut |rig| measure_on(rig, Server::Nbdkit, source, client)),
         )
     };
     for kind in Kind::BOTH {
-        compare(format!("nbd {}, fio at depth {DEPTH}", kind.name()), "k IOPS", &|rig, uri| {
-            Ok(fio_iops(rig, uri, kind)? / 1e3)
+        compare(format!("nbd {}, fio at depth {DEPTH}", kind.name()), "k IOPS", &|rig, socket| {
+            Ok(fio_iops(rig, socket, kind)? / 1e3)
         })?;
     }
-    compare("nbd read, nbdcopy of 1 GiB".into(), "MiB/s", &|_, uri| copy(uri, "null:"))?;
-    compare("nbd write, nbdcopy of 1 GiB".into(), "MiB/s", &|_, uri| copy(source, uri))
+    compare("nbd read, nbdcopy of 1 GiB".into(), "MiB/s", &|_, socket| {
+        copy(&nbdkit::uri(socket), "null:")
+    })?;
+    compare("nbd write, nbdcopy of 1 GiB".into(), "MiB/s", &|_, socket| {
+        copy(source, &nbdkit::uri(socket))
+    })?;
+    rig.record("nbd export's resident memory after one write", "MiB", &mut |rig| {
+        let servers = Servers::by_default(rig, &rig.target_flags(CAPACITY, false));
+        let (export, block) =
+            (Export::start(rig, "nbd", servers)?, tempfile::NamedTempFile::new()?);
+        std::fs::write(&block, [1; 4096])?;
+        nbdkit::copy(&block.path().to_string_lossy(), &nbdkit::uri(&export.socket))?;
+        Ok(export.process.memory("VmRSS:") as f64 / f64::from(1 << 20))
+    })
 }
 
-/// fio's rate on an export that was filled from the file `source`.
+/// fio's rate on a relayed export that was filled from the file `source`.
 pub fn iops(rig: &Rig, source: &str, kind: Kind) -> Result<f64> {
-    measure_on(rig, Server::Zcstore, source, &|rig, uri| fio_iops(rig, uri, kind))
+    measure_on(rig, Server::Relayed, source, &|rig, socket| fio_iops(rig, socket, kind))
 }
 
-fn fio_iops(rig: &Rig, uri: &str, kind: Kind) -> Result<f64> {
-    let flags = [format!("--uri={uri}"), format!("--size={CAPACITY}")];
-    fio::run(rig, "nbd", &flags, kind, DEPTH)?.iops()
+fn fio_iops(rig: &Rig, socket: &Path, kind: Kind) -> Result<f64> {
+    fio::nbd_iops(rig, socket, Load { kind, depth: DEPTH, capacity: CAPACITY, ..READ })
 }
 
 /// A fresh server is filled first: nbdkit allocates at the first write, and lets clients skip holes.
 fn measure_on(rig: &Rig, server: Server, source: &str, client: Client) -> Result<f64> {
     let measure = |socket: &Path| {
-        let uri = format!("nbd+unix:///?socket={}", socket.display());
-        nbdkit::copy(source, &uri)?;
-        client(rig, &uri)
+        nbdkit::copy(source, &nbdkit::uri(socket))?;
+        client(rig, socket)
     };
     match server {
         Server::Nbdkit => {
@@ -70,8 +81,11 @@ fn measure_on(rig: &Rig, server: Server, source: &str, client: Client) -> Result
             let _server = nbdkit::serve(&socket, CAPACITY)?;
             measure(&socket)
         }
-        Server::Zcstore => {
-            let servers = Servers::relayed(rig.deploy(Wire::Shm, CAPACITY, false), false);
+        Server::Direct | Server::Relayed => {
+            let servers = match server {
+                Server::Relayed => Servers::relayed(rig.deploy(Wire::Shm, CAPACITY, false), false),
+                _ => Servers::by_default(rig, &rig.target_flags(CAPACITY, false)),
+            };
             measure(&Export::start(rig, "nbd", servers)?.socket)
         }
     }

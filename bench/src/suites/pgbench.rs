@@ -12,7 +12,7 @@ use super::file;
 use crate::peers::storage_daemon::{self, StorageDaemon};
 use crate::peers::{Missing, require};
 use crate::rig::{Rig, random_file};
-use crate::servers::Export;
+use crate::servers::{Export, Servers};
 
 const CAPACITY: usize = 1 << 30;
 const MEASURE: &str = "pgbench in a virtual machine, 4 clients";
@@ -27,14 +27,14 @@ pub fn run(rig: &mut Rig, folder: &Path) -> Result<()> {
         MEASURE,
         "transactions/s",
         &mut |rig| {
-            let export =
-                Export::start(rig, "vhost", file::deploy(rig, file::plain(path)?, false)?)?;
+            let flags = format!("--backing-file {}", file::plain(path)?);
+            let export = Export::start(rig, "vhost", Servers::by_default(rig, &flags))?;
             image.transactions_per_second(rig, &export.socket)
         },
         (storage_daemon::NAME, &mut |rig| {
             image.transactions_per_second(
                 rig,
-                &StorageDaemon::on_file(path, "cache.direct=on")?.socket,
+                &StorageDaemon::vhost(&storage_daemon::file(path, true))?.socket,
             )
         }),
     )

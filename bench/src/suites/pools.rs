@@ -14,7 +14,7 @@ use zcstore_harness::{FREE_PORT, Process, noise, tempdir_in};
 use super::file::{self, plain};
 use crate::load::{BLOCK_BYTES, Kind, Load};
 use crate::peers::{Missing, require};
-use crate::rig::{Rig, cpu_flag, figure, random_file};
+use crate::rig::{Rig, cpu_flag, figure, milliseconds, random_file};
 
 const MANY: usize = 10_000;
 const FEW: usize = 10;
@@ -43,12 +43,6 @@ impl Served {
             &mut rig.programs.command("zcstore", &format!("{words} --target {}", self.address)),
         )
     }
-}
-
-fn milliseconds(command: &mut Command) -> f64 {
-    let start = Instant::now();
-    Process::spawn(command).wait().exited(0);
-    start.elapsed().as_secs_f64() * 1e3
 }
 
 pub fn run(rig: &mut Rig, folder: &Path) -> Result<()> {

@@ -19,7 +19,7 @@ pub fn run(rig: &mut Rig, remote_target: Option<&str>) -> Result<()> {
         let rows = rows
             .map(|(way, peer)| (format!("{way} {load}, {place}, mean latency"), "us", Some(peer)));
         if let Err(missing) = require_rdma() {
-            rig.rows.push(Row::missing(&rows[0].0, "us", Samples::default(), "pulled", missing));
+            rig.add(Row::missing(&rows[0].0, "us", Samples::default(), "pulled", missing));
             continue;
         }
         rig.tabulate(rows, |rig| {

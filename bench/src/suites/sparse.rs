@@ -23,7 +23,7 @@ pub fn run(rig: &mut Rig, folder: &Path) -> Result<()> {
     (0..PIECES)
         .try_for_each(|it| file.write_all_at(&noise(it, 1 << 20), it * (CAPACITY / PIECES)))?;
     file.sync_all()?;
-    let uri = format!("nbd+unix:///?socket={}", socket.display());
+    let uri = nbdkit::uri(&socket);
 
     // Each copy ends on the disk, as `get`'s must before it takes its name.
     let seconds = |command: &mut Command| {

@@ -8,7 +8,7 @@ use zcstore_harness::Wire;
 use crate::load::{Kind, Load, Mix, READ};
 use crate::peers::Missing;
 use crate::peers::spdk::nvmf::{self, Fabric, Target};
-use crate::report::{Row, Samples};
+use crate::report::{Cell, Row, Samples};
 use crate::rig::Rig;
 use crate::servers::{Servers, Setup};
 
@@ -40,14 +40,17 @@ pub fn run(rig: &mut Rig) -> Result<()> {
         eprintln!("sweep {}, against {peer}", format_size(bytes as u64));
         match (0..rig.rounds).try_for_each(|_| round(rig, deepest, &mut points)) {
             Err(error) if error.is::<Missing>() => {
-                rig.rows.push(Row::missing("sweep", UNIT, Samples::default(), &peer, error));
+                rig.add(Row::missing("sweep", UNIT, Samples::default(), &peer, error));
                 return Ok(());
             }
             outcome => outcome?,
         }
         rig.rows.extend(points.into_iter().map(|Point { load, ours, theirs }| {
-            Row::new(&measure(load), UNIT, ours, Some((&peer, theirs)))
-                .in_grid(line(load), format!("depth {}", load.depth))
+            Row::new(&measure(load), UNIT, ours, Some((&peer, theirs))).in_grid(Cell {
+                grid: "Rate to SPDK's",
+                line: line(load),
+                column: format!("depth {}", load.depth),
+            })
         }));
     }
     Ok(())

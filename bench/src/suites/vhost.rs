@@ -43,7 +43,7 @@ fn against_other_back_ends(rig: &mut Rig, load: Load) -> Result<()> {
     let spdk = |rig: &Rig| iops(rig, &Vhost::local(rig, load)?.socket());
     let qemu = |rig: &Rig| {
         let file = random_file(Path::new("/dev/shm"), load.capacity)?;
-        let start = || StorageDaemon::on_file(file.path(), "cache.direct=off");
+        let start = || StorageDaemon::vhost(&storage_daemon::file(file.path(), false));
         iops(rig, &on_cpu(rig.target_cpu, start)?.socket)
     };
     rig.compare_rates(SUBJECT, load, ours, ("SPDK vhost", spdk))?;

@@ -6,7 +6,7 @@ use zcstore_harness::Wire;
 
 use crate::load::{Load, READ, WRITE};
 use crate::peers::spdk::{self, vhost::Vhost};
-use crate::peers::storage_daemon::StorageDaemon;
+use crate::peers::storage_daemon::{self, StorageDaemon};
 use crate::peers::virtio::{self, Guest};
 use crate::peers::{nbdkit, on_cpu_if};
 use crate::rig::Rig;
@@ -69,6 +69,8 @@ fn spdk(rig: &Rig, setup: Setup, load: Load) -> Result<f64> {
 fn storage_daemon(rig: &Rig, setup: Setup, load: Load) -> Result<f64> {
     let (_nbdkit, port) =
         on_cpu_if(setup.is_pinned, rig.target_cpu, || nbdkit::serve_tcp(load.capacity))?;
-    let daemon = on_cpu_if(setup.is_pinned, rig.host_cpu, || StorageDaemon::on_nbd(port))?;
+    let daemon = on_cpu_if(setup.is_pinned, rig.host_cpu, || {
+        StorageDaemon::vhost(&storage_daemon::nbd(port))
+    })?;
     virtio::iops(rig, &daemon.socket, load, guest(setup, load))
 }

@@ -3,6 +3,7 @@
 pub mod nvmf;
 pub mod vhost;
 
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -12,7 +13,7 @@ use zcstore_harness::Process;
 use zcstore_os::host;
 
 use super::Missing;
-use crate::load::Load;
+use crate::load::{BLOCK_BYTES, Load};
 use crate::rig::Rig;
 
 /// One of them, before it starts.
@@ -63,11 +64,17 @@ fn subsystem(name: &str, calls: &[(&str, Value)]) -> Value {
 }
 
 /// A bdev in memory called `volume`.
-fn malloc_bdev<K>(load: &Load<K>) -> Value {
+pub fn malloc_bdev<K>(load: &Load<K>) -> Value {
     let block = load.block_bytes();
     let volume =
         json!({ "name": "volume", "block_size": block, "num_blocks": load.capacity / block });
     subsystem("bdev", &[("bdev_malloc_create", volume)])
+}
+
+/// The same in a file, with direct I/O.
+pub fn aio_bdev(file: &Path) -> Value {
+    let volume = json!({ "name": "volume", "filename": file, "block_size": BLOCK_BYTES });
+    subsystem("bdev", &[("bdev_aio_create", volume)])
 }
 
 /// What a server needs for its pools and its volume.

@@ -48,8 +48,8 @@ pub fn measure(rig: &Rig, fabric: Fabric, load: Load) -> Result<Throughput> {
     Target::start(rig, fabric, load)?.measure(rig, load)
 }
 
-/// The same over TCP, on an image in the pool `rbd`.
-pub fn on_rbd(rig: &Rig, load: Load, configuration: &Path, image: &str) -> Result<Throughput> {
+/// An image in the pool `rbd`.
+pub fn rbd_bdev(configuration: &Path, image: &str) -> Value {
     let volume = json!({
         "name": "volume",
         "pool_name": "rbd",
@@ -58,8 +58,12 @@ pub fn on_rbd(rig: &Rig, load: Load, configuration: &Path, image: &str) -> Resul
         "cluster_name": "cluster",
     });
     let cluster = json!({ "name": "cluster", "user_id": "admin", "config_file": configuration });
-    let calls = [("bdev_rbd_register_cluster", cluster), ("bdev_rbd_create", volume)];
-    let mut target = Target::serve(rig, Fabric::Tcp, &load, subsystem("bdev", &calls))?;
+    subsystem("bdev", &[("bdev_rbd_register_cluster", cluster), ("bdev_rbd_create", volume)])
+}
+
+/// One run over TCP, on a fresh target with this bdev.
+pub fn on_bdev(rig: &Rig, load: Load, bdev: Value) -> Result<Throughput> {
+    let mut target = Target::serve(rig, Fabric::Tcp, &load, bdev)?;
     let throughput = target.measure(rig, load);
     // A client of Ceph that is killed holds up the next writer.
     target.server.process.stop();
@@ -153,7 +157,7 @@ fn tuning<K>(fabric: Fabric, load: &Load<K>) -> Value {
     json!({
         "trtype": fabric.endpoint().0,
         "in_capsule_data_size": in_capsule.max(BLOCK_BYTES),
-        "max_io_size": load.bytes.max(128 << 10),
+        "max_io_size": load.bytes.max(128 << 10).next_power_of_two(),
         "max_queue_depth": (2 * load.depth).max(128),
         "zcopy": fabric == Fabric::Tcp,
     })

@@ -16,3 +16,10 @@ pub fn create_image(cluster: &Cluster, bytes: usize, flags: &str) -> Result<Stri
     cluster.rbd(&format!("create --size {} {flags} rbd/{image}", bytes >> 20))?;
     Ok(image)
 }
+
+/// The same with data everywhere, so that no read is of a hole.
+pub fn full_image(cluster: &Cluster, bytes: usize) -> Result<String> {
+    let image = create_image(cluster, bytes, "")?;
+    cluster.rbd(&format!("bench --io-type write --io-size 1M --io-total {bytes} rbd/{image}"))?;
+    Ok(image)
+}
