@@ -5,8 +5,8 @@ use std::ops::Range;
 use crate::{Buffer, Completion, Error, Geometry, Request};
 
 /// A long call keeps this many requests of this size in flight.
-pub const DEPTH: usize = 16;
-pub const BUFFER_BYTES: usize = 128 << 10;
+pub const DEPTH: usize = 4;
+pub const BUFFER_BYTES: usize = 512 << 10;
 
 /// A disk's queue, on this thread or another.
 pub trait BlockingQueue {

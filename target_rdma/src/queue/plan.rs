@@ -81,7 +81,7 @@ impl QueueSpec {
                 None
             }
             PayloadPath::Staged(bytes) => {
-                let staging = Memory::sparse(bytes)?;
+                let staging = Memory::for_buffers(bytes)?;
                 buffers =
                     Buffers { memories: [staging.clone()].into_iter().collect(), are_sparse: true };
                 Some(staging)

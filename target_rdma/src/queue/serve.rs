@@ -149,6 +149,10 @@ impl Server {
         self.slots.in_use()
     }
 
+    pub fn is_streaming(&self) -> bool {
+        self.in_fabric > 0
+    }
+
     pub fn poll(&mut self, now: Instant) -> Result<Polled> {
         let mut moved = self.receive(now)?;
         if self.in_flight() > 0 {

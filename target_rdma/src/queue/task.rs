@@ -160,6 +160,10 @@ impl Task for TargetTask {
         self.server.in_flight()
     }
 
+    fn is_streaming(&self) -> bool {
+        self.server.is_streaming()
+    }
+
     fn is_urgent(&self) -> bool {
         self.is_urgent
     }

@@ -57,12 +57,23 @@ impl Drop for Mapping {
 impl Memory {
     /// Zeroed memory of this process alone, on transparent huge pages where the system has them.
     pub fn private(bytes: usize) -> io::Result<Self> {
-        Self::anonymous(bytes, Advice::LinuxHugepage)
+        Self::anonymous(bytes, 0, Advice::LinuxHugepage)
     }
 
     /// The same on small pages, so that only what is touched takes up any room.
     pub fn sparse(bytes: usize) -> io::Result<Self> {
-        Self::anonymous(bytes, Advice::LinuxNoHugepage)
+        Self::anonymous(bytes, 0, Advice::LinuxNoHugepage)
+    }
+
+    /// At least `bytes` for buffers that are taken from the front. A light load touches only a few
+    /// small pages there. The rest is on huge ones, where a device needs one segment for a long buffer.
+    pub fn for_buffers(bytes: usize) -> io::Result<Self> {
+        const FRONT_BYTES: usize = 64 << 10;
+        let huge = crate::host::huge_page_bytes();
+        if bytes < huge {
+            return Self::sparse(bytes);
+        }
+        Self::anonymous(FRONT_BYTES + bytes, huge - FRONT_BYTES, Advice::LinuxHugepage)
     }
 
     /// Only takes up room under the limits on mappings, from their reserve too.
@@ -73,11 +84,12 @@ impl Memory {
         Ok(Self(Mapping::adopt(start, bytes)?.into()))
     }
 
-    fn anonymous(bytes: usize, page_size: Advice) -> io::Result<Self> {
+    /// It starts `phase` bytes into a huge page.
+    fn anonymous(bytes: usize, phase: usize, page_size: Advice) -> io::Result<Self> {
         let _headroom = Self::headroom(bytes, true)?;
         // SAFETY: without `MAP_FIXED`, `mmap` replaces nothing.
         let start = unsafe {
-            map_aligned(bytes, 0, |hint| {
+            map_aligned(bytes, phase as u64, |hint| {
                 mm::mmap_anonymous(hint, bytes, READ_WRITE, MapFlags::PRIVATE)
             })
         };

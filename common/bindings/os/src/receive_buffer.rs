@@ -8,9 +8,11 @@ use std::io;
 use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 
-/// Makes room for `bytes`, as far as `net.ipv4.tcp_rmem` allows. It is a limit, and takes no memory.
-pub fn widen_receive_buffer(stream: &TcpStream, bytes: i32) -> io::Result<()> {
-    [bytes, 1].into_iter().try_for_each(|low_water_mark| {
+const BYTES: i32 = 2 << 20;
+
+/// Makes room, as far as `net.ipv4.tcp_rmem` allows. It is a limit, and takes no memory.
+pub fn widen_receive_buffer(stream: &TcpStream) -> io::Result<()> {
+    [BYTES, 1].into_iter().try_for_each(|low_water_mark| {
         let (value, size) = ((&raw const low_water_mark).cast(), size_of::<i32>() as _);
         // SAFETY: the call only reads the value, which has that size.
         let result = unsafe {
@@ -35,7 +37,7 @@ mod tests {
     fn the_buffer_grows_and_one_byte_still_wakes_its_reader() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let ours = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        widen_receive_buffer(&ours, 1 << 20).unwrap();
+        widen_receive_buffer(&ours).unwrap();
         assert!(socket_recv_buffer_size(&ours).unwrap() >= 1 << 20);
         let (mut peer, _) = listener.accept().unwrap();
         peer.write_all(&[1]).unwrap();

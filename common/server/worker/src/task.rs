@@ -25,6 +25,11 @@ pub trait Task: Sized + 'static {
     /// How many requests it has under way.
     fn in_flight(&self) -> usize;
 
+    /// Whether payload is on its way, which a wake-up would hold up however slow the requests are.
+    fn is_streaming(&self) -> bool {
+        false
+    }
+
     /// Whether it is polled between any two turns of the others. Only an order changes that.
     fn is_urgent(&self) -> bool {
         false

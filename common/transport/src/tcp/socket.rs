@@ -16,9 +16,6 @@ use crate::{Error, Result};
 /// With this much, a frame with a page of payload takes one system call, and so does a long head.
 const READ_AHEAD_BYTES: usize = 2 * MIN_HEAD_BYTES + 4096;
 
-/// The sender of a deep queue's payload should not have to wait for the window to open.
-const RECEIVE_BUFFER_BYTES: i32 = 2 << 20;
-
 /// A connected, non-blocking stream.
 pub struct Socket {
     pub stream: TcpStream,
@@ -32,7 +29,7 @@ pub struct Socket {
 impl Socket {
     pub fn new(stream: TcpStream) -> Self {
         // Without it, a deep queue is only slower.
-        let _ = widen_receive_buffer(&stream, RECEIVE_BUFFER_BYTES);
+        let _ = widen_receive_buffer(&stream);
         let ahead = vec![0; READ_AHEAD_BYTES].into();
         Self { stream, sealer: None, opener: None, ahead, unread: 0..0 }
     }

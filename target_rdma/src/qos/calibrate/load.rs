@@ -36,7 +36,7 @@ impl Load {
         let geometry = volume.geometry();
         ensure!(geometry.capacity >= LARGE_BYTES.into(), "the volume is too small to measure");
         let depth = Depth::new(2 * DEPTH).context("no such depth")?;
-        let buffer = Memory::sparse(volume.staging_bytes(depth))?;
+        let buffer = Memory::for_buffers(volume.staging_bytes(depth))?;
         // A disk may store zeros for free.
         let noise: Vec<_> = std::iter::repeat_with(|| fastrand::u8(..)).take(1 << 20).collect();
         buffer.span(0, noise.len()).context("too little staging memory")?.write(&noise);

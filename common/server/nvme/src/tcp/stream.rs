@@ -16,9 +16,6 @@ use crate::nqn::Nqn;
 /// A ClientHello starts with this, and no PDU does.
 const TLS_HANDSHAKE: u8 = 0x16;
 
-/// A host should not have to wait for the window to open.
-const RECEIVE_BUFFER_BYTES: i32 = 2 << 20;
-
 /// A connected stream that never blocks. A call returns how many bytes it has moved, which is 0 if
 /// it would have blocked.
 pub trait Stream: Send {
@@ -170,7 +167,7 @@ impl Stream for Socket {
 
     fn widen(&mut self) {
         // Without it, a deep queue is only slower.
-        let _ = widen_receive_buffer(&self.stream, RECEIVE_BUFFER_BYTES);
+        let _ = widen_receive_buffer(&self.stream);
     }
 
     fn event(&self) -> Option<Event<'_>> {
