@@ -23,7 +23,7 @@ build_initramfs() {
   local directory=$PWD
   local environment=("PATH=$PATH" "HOME=${HOME:-/root}" "${environment[@]}")
   [[ -z $output ]] || environment+=("GUEST_OUTPUT=$output")
-  declare -p role number mtu command directory environment output peer modules \
+  declare -p role number mtu delay command directory environment output peer modules \
     RDMA_MODULES extra_modules >"$root/job"
 
   (cd "$root" && find . | cpio --quiet -o -H newc -R 0:0)

@@ -17,6 +17,7 @@ Runs COMMAND as root in a throw-away QEMU guest with the Soft-RoCE device rxe0 o
   --timeout SECONDS  the limit for the boot and the command together [600]
   --peer 'COMMAND'   run a bash command in a second guest (192.0.2.2, 2001:db8::2)
   --peer-mtu N       the MTU of the second guest [as --mtu]
+  --delay MS         hold every packet between the two guests for this long [0]
   --vhost-user-blk SOCKET
                      give the first guest this vhost-user-blk device as /dev/vda
   --qemu ARGUMENT    add an argument to the first guest's QEMU (repeatable)
@@ -39,7 +40,7 @@ check_number() {
 }
 
 parse_options() {
-  output='' peer='' kernel='' modules='' peer_mtu='' vhost_socket='' kernel_package=''
+  output='' peer='' kernel='' modules='' peer_mtu='' delay='' vhost_socket='' kernel_package=''
   mtu=9000 cpus=2 memory=4096 timeout=600 accelerator=tcg,thread=multi
   environment=() extra_modules=() qemu_arguments=()
 
@@ -60,6 +61,7 @@ parse_options() {
       --timeout) timeout=${1-} ;;
       --peer) peer=${1-} ;;
       --peer-mtu) peer_mtu=${1-} ;;
+      --delay) delay=${1-} ;;
       --vhost-user-blk) vhost_socket=${1-} ;;
       --qemu) qemu_arguments+=("${1-}") ;;
       --kernel-package) kernel_package=${1-} ;;
@@ -78,6 +80,11 @@ parse_options() {
 check_options() {
   [[ -z $peer_mtu || -n $peer ]] || die "--peer-mtu is for a second guest; add --peer COMMAND"
   peer_mtu=${peer_mtu:-$mtu}
+  if [[ -n $delay ]]; then
+    [[ -n $peer ]] || die "--delay is for the link to a second guest; add --peer COMMAND"
+    check_number --delay "$delay" 1 1000
+    extra_modules+=(sch_netem)
+  fi
   check_number --mtu "$mtu" 576 65535
   check_number --peer-mtu "$peer_mtu" 576 65535
   check_number --cpus "$cpus" 1 255

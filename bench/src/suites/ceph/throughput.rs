@@ -1,7 +1,6 @@
 //! An image through a target, against fio's `rbd` engine on the image itself.
 
 use anyhow::Result;
-use zcstore_harness::Wire;
 use zcstore_local_ceph::Cluster;
 
 use super::images::{full_image, target_flags};
@@ -18,17 +17,15 @@ const SIZES: [(usize, usize); 2] = [(BLOCK_BYTES, 32), (1 << 20, 8)];
 pub fn run(rig: &mut Rig, cluster: &Cluster) -> Result<()> {
     let image = full_image(cluster, CAPACITY)?;
     let flags = target_flags(cluster, &image);
-    for wire in [Wire::Shm, Wire::Tcp] {
-        for (bytes, depth) in SIZES {
-            for kind in Kind::BOTH {
-                let load = Load { kind, depth, bytes, capacity: CAPACITY };
-                rig.compare(
-                    &format!("rbd over {}, {load}", wire.name()),
-                    "IOPS",
-                    &mut |rig| Servers::direct(rig, wire, &flags, false).iops(rig, load),
-                    ("fio's rbd engine", &mut |rig| fio(rig, cluster, &image, load)),
-                )?;
-            }
+    for (bytes, depth) in SIZES {
+        for kind in Kind::BOTH {
+            let load = Load { kind, depth, bytes, capacity: CAPACITY };
+            rig.compare(
+                &format!("rbd {load}"),
+                "IOPS",
+                &mut |rig| Servers::by_default(rig, &flags).iops(rig, load),
+                ("fio's rbd engine", &mut |rig| fio(rig, cluster, &image, load)),
+            )?;
         }
     }
     Ok(())
