@@ -2,10 +2,23 @@
 
 use jiff::Timestamp;
 use zcstore_admin::Claim;
-use zcstore_protocol::control::{Admission, ClaimSummary, Client, ClientId, Fault, Host, Intent};
-use zcstore_volume::{Inspection, Problem, StepOutcome, StorageStep};
+use zcstore_protocol::control::{
+    Admission, ClaimSummary, Client, ClientId, Fault, Host, Intent, VolumeId,
+};
+use zcstore_volume::{Inspection, PathId, Problem, StepOutcome, StorageStep};
 
-use super::hosts::Controller;
+/// The controller that an applicant stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Controller {
+    /// Unique at this target.
+    pub number: u64,
+    pub path: PathId,
+    /// The one that its subsystem is named after.
+    pub volume: VolumeId,
+    /// Names the volume's cache, if it has one that can be lost.
+    pub cache: Option<u32>,
+    pub may_write: bool,
+}
 
 /// A connection that wants the volume.
 #[derive(Clone, Debug)]

@@ -6,10 +6,10 @@
 //! the disk mounted, and so keeps its claim or stays refused.
 
 use jiff::{SignedDuration, Timestamp};
-use zcstore_protocol::control::{ClientId, Fault, VolumeId};
+use zcstore_protocol::control::{ClientId, Fault};
 use zcstore_volume::{HostPath, PathId, StorageStep};
 
-use super::events::Applicant;
+use super::events::{Applicant, Controller};
 use super::refusals;
 use super::rules::Standing;
 
@@ -17,19 +17,6 @@ use super::rules::Standing;
 const FREE_MOVES: u8 = 3;
 /// How long it has to stop trying for the count to start again. Linux reconnects every 10 s.
 const CALM: SignedDuration = SignedDuration::from_secs(60);
-
-/// The controller that an applicant stands for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Controller {
-    /// Unique at this target.
-    pub number: u64,
-    pub path: PathId,
-    /// The one that its subsystem is named after.
-    pub volume: VolumeId,
-    /// Names the volume's cache, if it has one that can be lost.
-    pub cache: Option<u32>,
-    pub may_write: bool,
-}
 
 /// A controller that has gone.
 #[derive(Clone, Copy)]

@@ -6,7 +6,7 @@
 //! Four rules keep an old write from landing over a newer one:
 //!
 //! 1. A writer resumes only in the generation that admitted it (`rules.rs`).
-//! 2. What cannot be recorded is not admitted, and changes nothing (`machine.rs`).
+//! 2. What cannot be recorded is not admitted, and changes nothing (`machine/tasks.rs`).
 //! 3. A new writer waits until no writer that is being fenced has anything in flight (`members.rs`).
 //! 4. Where several targets can serve the volume, every earlier holder of its lock is shut out for
 //!    good before the record is read (`lock.rs`).
@@ -25,7 +25,6 @@ mod rules;
 #[cfg(test)]
 mod tests;
 
-pub use self::events::{Action, Applicant, Command, CommandResult, Event};
-pub use self::hosts::Controller;
+pub use self::events::{Action, Applicant, Command, CommandResult, Controller, Event};
 pub use self::machine::Admissions;
 pub use self::refusals::unavailable;

@@ -1,10 +1,10 @@
 //! Keeps a file from using up a running target's memory. The parser builds the whole document before
 //! it looks at any key, and takes a kilobyte for each table, which two bytes of text can ask for.
 
+use std::ops::Range;
+
 use toml_parser::Source;
 use toml_parser::lexer::TokenKind;
-
-use super::syntax::Mistake;
 
 /// Each is half as much again as the most volumes and tenants need, with every key.
 const MAX_TOKENS: usize = 3_000_000;
@@ -13,7 +13,8 @@ const MAX_NESTINGS: usize = 300_000;
 /// Twice the longest path. A message quotes a word that is wrong.
 const MAX_WORD_BYTES: usize = 8192;
 
-pub fn check(text: &str) -> Result<(), Mistake> {
+/// Fails with the place at which a limit is passed, and the limit.
+pub fn check(text: &str) -> Result<(), (Range<usize>, String)> {
     use TokenKind::{Comment, Dot, LeftCurlyBracket, LeftSquareBracket};
 
     let mut nestings = 0;
@@ -29,7 +30,7 @@ pub fn check(text: &str) -> Result<(), Mistake> {
         } else {
             continue;
         };
-        return Err(Mistake { place: span.start()..span.end(), key: String::new(), why });
+        return Err((span.start()..span.end(), why));
     }
     Ok(())
 }

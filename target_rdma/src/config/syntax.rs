@@ -159,7 +159,11 @@ impl Mistake {
 }
 
 pub fn parse(text: &str) -> Result<File, Mistake> {
-    super::limits::check(text)?;
+    super::limits::check(text).map_err(|(place, why)| Mistake {
+        place,
+        key: String::new(),
+        why,
+    })?;
     toml::from_str(text).map_err(|error| {
         let place = error.span().unwrap_or_default();
         let key = key_at(text, &place);

@@ -5,7 +5,8 @@ use std::ops::Range;
 use std::ptr;
 
 use crate::error::Error;
-use crate::image::{Image, feature};
+use crate::header::feature;
+use crate::image::Image;
 
 impl Image {
     /// Ranges that cover all the data in `range`, in order. They may overlap, and reach outside it.

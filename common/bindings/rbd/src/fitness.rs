@@ -4,7 +4,8 @@ use std::ffi::c_int;
 
 use crate::client::FORCED_SETTINGS;
 use crate::error::Error;
-use crate::image::{Image, feature};
+use crate::header::feature;
+use crate::image::Image;
 use crate::library::{ConfigOption, MirrorInfo, text};
 
 /// More settings than librbd has.

@@ -7,8 +7,19 @@ use std::sync::Arc;
 use crate::client::Client;
 use crate::encoding::Decoder;
 use crate::error::Error;
-use crate::image::{NO_SNAPSHOT, feature, header_of};
 
+/// The bits of an image's features.
+pub(crate) mod feature {
+    pub const STRIPING: u64 = 1 << 1;
+    pub const EXCLUSIVE_LOCK: u64 = 1 << 2;
+    pub const OBJECT_MAP: u64 = 1 << 3;
+    pub const JOURNALING: u64 = 1 << 6;
+    pub const MIGRATING: u64 = 1 << 9;
+    pub const DIRTY_CACHE: u64 = 1 << 14;
+}
+
+/// In place of a snapshot's id, for the image itself.
+pub(crate) const NO_SNAPSHOT: u64 = u64::MAX - 1;
 const READ: &str = "read the image's header";
 /// The kind of a snapshot that is not in the trash.
 const USERS_SNAPSHOT: u32 = 0;
@@ -142,4 +153,8 @@ impl Header {
             snapshot => format!("rbd_object_map.{}.{snapshot:016x}", self.id),
         }
     }
+}
+
+pub(crate) fn header_of(id: &str) -> String {
+    format!("rbd_header.{id}")
 }

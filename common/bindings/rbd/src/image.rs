@@ -7,21 +7,9 @@ use std::sync::Arc;
 
 use crate::client::Client;
 use crate::error::Error;
-use crate::header::Header;
+use crate::header::{Header, NO_SNAPSHOT, feature, header_of};
 use crate::library::{Handle, c_text, read_text};
 
-/// The bits of an image's features.
-pub(crate) mod feature {
-    pub const STRIPING: u64 = 1 << 1;
-    pub const EXCLUSIVE_LOCK: u64 = 1 << 2;
-    pub const OBJECT_MAP: u64 = 1 << 3;
-    pub const JOURNALING: u64 = 1 << 6;
-    pub const MIGRATING: u64 = 1 << 9;
-    pub const DIRTY_CACHE: u64 = 1 << 14;
-}
-
-/// In place of a snapshot's id, for the image itself.
-pub(crate) const NO_SNAPSHOT: u64 = u64::MAX - 1;
 type OnUpdate = Box<dyn Fn() + Send + Sync>;
 
 /// Closing it waits for its requests, and then releases its lock.
@@ -188,10 +176,6 @@ impl Image {
         self.watch = Some((id, on_update));
         Ok(self)
     }
-}
-
-pub(crate) fn header_of(id: &str) -> String {
-    format!("rbd_header.{id}")
 }
 
 impl Drop for Image {

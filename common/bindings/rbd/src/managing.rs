@@ -7,7 +7,8 @@ use std::ptr;
 use crate::client::Client;
 use crate::directory::link_of;
 use crate::error::Error;
-use crate::image::{Image, feature};
+use crate::header::feature;
+use crate::image::Image;
 use crate::library::{Handle, c_text};
 
 /// One of `RBD_IMAGE_OPTION_*`, and its value.

@@ -11,7 +11,8 @@ use std::sync::Arc;
 use crate::client::Client;
 use crate::encoding::Decoder;
 use crate::error::{Error, check};
-use crate::image::{Image, header_of};
+use crate::header::header_of;
+use crate::image::Image;
 use crate::library::{Handle, c_text, read_text};
 
 const FIND: &str = "tell which pools the image uses";

@@ -10,7 +10,8 @@ use std::io::ErrorKind;
 use crate::client::Client;
 use crate::encoding::{Decoder, counted};
 use crate::error::Error;
-use crate::image::{Image, NO_SNAPSHOT};
+use crate::header::NO_SNAPSHOT;
+use crate::image::Image;
 
 const FIND: &str = "tell whether the image is still there";
 

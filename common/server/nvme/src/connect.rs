@@ -5,8 +5,8 @@ use std::time::Duration;
 use zcstore_protocol::Depth;
 use zcstore_protocol::control::Cause;
 
+use crate::capsule::{Capsule, Response};
 use crate::command::CONNECT;
-use crate::exchange::{Capsule, Response};
 use crate::nqn::{Nqn, Subsystem};
 use crate::status::Status;
 use crate::wire::MAX_ENTRIES;

@@ -6,42 +6,12 @@ use std::collections::VecDeque;
 use zcstore_os::Event;
 use zcstore_transport::{Error, Result};
 
-use crate::command::{AUTHENTICATION_SEND, CONNECT, Command};
+use crate::capsule::{Capsule, Response};
+use crate::command::{AUTHENTICATION_SEND, CONNECT};
 use crate::connect::{self, Connect};
 use crate::nqn::Nqn;
 use crate::status::Status;
-use crate::wire::{Completions, Delivery, Direction, Place, SCRATCH_BYTES, Slot, Wire};
-
-/// A command, and the data that has come for it.
-pub struct Capsule {
-    pub(crate) slot: Slot,
-    pub(crate) command: Command,
-    pub(crate) data: Vec<u8>,
-}
-
-/// The answer to a command.
-#[derive(Debug)]
-pub struct Response {
-    pub(crate) status: Status,
-    pub(crate) result: u64,
-    pub(crate) data: Vec<u8>,
-}
-
-impl From<Status> for Response {
-    fn from(status: Status) -> Self {
-        Self { status, result: 0, data: Vec::new() }
-    }
-}
-
-impl Response {
-    pub(crate) fn result(result: u64) -> Self {
-        Self { result, ..Status::SUCCESS.into() }
-    }
-
-    pub(crate) fn data(data: Vec<u8>) -> Self {
-        Self { data, ..Status::SUCCESS.into() }
-    }
-}
+use crate::wire::{Completions, Delivery, Direction, Place, SCRATCH_BYTES, Wire};
 
 /// What the wire's scratch memory is being used for.
 enum Transfer {

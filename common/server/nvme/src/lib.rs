@@ -10,6 +10,7 @@
 #![forbid(unsafe_code)]
 
 pub mod auth;
+mod capsule;
 mod command;
 mod connect;
 mod controller;
@@ -23,9 +24,10 @@ mod status;
 pub mod tcp;
 mod wire;
 
+pub use capsule::{Capsule, Response};
 pub use connect::Connect;
 pub use controller::{Controller, DiscoveryEntry, Namespace, Need, Subject, Usage};
-pub use exchange::{Capsule, Exchange, Response};
+pub use exchange::Exchange;
 pub use io::{IoQueue, Proof};
 pub use nqn::{Nqn, Subsystem};
 pub use status::Status;

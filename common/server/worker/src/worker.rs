@@ -181,7 +181,8 @@ impl<T: Task> Worker<T> {
             Polled::Idle => {
                 *idle_polls += 1;
                 let least = if task.is_streaming() { self.linger } else { Duration::ZERO };
-                (self.may_linger && now < *last_work + linger.time(now, task.in_flight()).max(least))
+                (self.may_linger
+                    && now < *last_work + linger.time(now, task.in_flight()).max(least))
                     || *idle_polls < self.active.len().min(POLLS_WORTH_A_SLEEP)
                     || !self.park(key, now)
             }

@@ -8,9 +8,10 @@ use zcstore_transport::{Error, Result};
 
 use super::Host;
 use super::key::{Hash, Key, SEED};
+use crate::capsule::{Capsule, Response};
 use crate::command::{AUTHENTICATION_RECEIVE, AUTHENTICATION_SEND, Page};
 use crate::connect::Connect;
-use crate::exchange::{Capsule, Exchange, Response};
+use crate::exchange::Exchange;
 use crate::nqn::Nqn;
 use crate::status::Status;
 use crate::wire::SCRATCH_BYTES;

@@ -1,6 +1,6 @@
 //! Asynchronous events. A host leaves a request with its controller, which answers when it has news.
 
-use crate::exchange::{Capsule, Response};
+use crate::capsule::{Capsule, Response};
 
 /// How many requests a host may leave.
 pub const MAX_REQUESTS: usize = 4;

@@ -9,8 +9,8 @@ use super::{
     ABORT, Controller, EVENT_REQUEST, GET_FEATURES, GET_LOG_PAGE, IDENTIFY, KEEP_ALIVE,
     SET_FEATURES, Subject,
 };
+use crate::capsule::{Capsule, Response};
 use crate::command::{Command, NAMESPACE, Page};
-use crate::exchange::{Capsule, Response};
 use crate::io::translate::{DATASET_MANAGEMENT, FLUSH, READ, WRITE, WRITE_ZEROES};
 use crate::nqn::Nqn;
 use crate::status::Status;

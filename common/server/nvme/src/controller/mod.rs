@@ -16,11 +16,12 @@ use self::events::{Events, Notice};
 use self::features::Features;
 pub use self::logs::{DiscoveryEntry, Usage};
 use crate::auth::Chap;
+use crate::capsule::Response;
 use crate::command::{
     AUTHENTICATION_RECEIVE, AUTHENTICATION_SEND, Command, PROPERTY_GET, PROPERTY_SET,
 };
 use crate::connect::Connect;
-use crate::exchange::{Exchange, Response};
+use crate::exchange::Exchange;
 use crate::io::translate::Blocks;
 use crate::status::Status;
 use crate::wire::{Fabric, MAX_ENTRIES};
