@@ -45,7 +45,7 @@ pub fn run(rig: &mut Rig, folder: &Path) -> Result<()> {
         rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed)?;
         let _server = nbdkit::serve_file(&socket, &image)?;
         let time = tool("nbdcopy");
-        [socket.clone(), socket.with_extension("pid")].iter().try_for_each(std::fs::remove_file)?;
+        std::fs::remove_file(&socket)?;
         time
     };
     let qemu_img = Some("qemu-img convert -f raw -O raw");

@@ -86,7 +86,8 @@ pub fn failovers(rig: &mut Rig, cluster: &Cluster) -> Result<()> {
 
 /// The time includes the few seconds that this cluster waits before it gives an OSD up.
 pub fn rebuilds(rig: &mut Rig, cluster: &mut Cluster) -> Result<()> {
-    let cluster = RefCell::new(cluster);
+    // After several kills in a row, this small cluster has been left with groups down for good.
+    let (cluster, rounds) = (RefCell::new(cluster), std::mem::replace(&mut rig.rounds, 1));
     for (pool, flags) in POOLS {
         let row = |what, unit, peer| (format!("rbd rebuild, {pool}, {what}"), unit, peer);
         let healthy = Some("the same load before");
@@ -119,5 +120,6 @@ pub fn rebuilds(rig: &mut Rig, cluster: &mut Cluster) -> Result<()> {
             ])
         })?;
     }
+    rig.rounds = rounds;
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The bytes of a state file. `docs/library.md` gives the same format in prose.
+//! The bytes of a state file. Integers are little-endian, and all other bytes are zero.
 
 use blake2::{Blake2s256, Digest};
 use zcstore_protocol::control::{
@@ -20,11 +20,14 @@ pub const VERSION_WORD: usize = 2;
 /// 0 if there is no record yet, and else 1 or 2. A new record goes to the other place before this
 /// changes, so a process that is killed never leaves half of one.
 pub const CURRENT_RECORD: usize = 3;
+/// The largest size that the volume is known to have had.
 pub const CAPACITY: usize = 4;
 pub const FLUSH_FAILED: usize = 5;
+/// What [`CHANGES`] was when the last successful flush was sent.
 pub const FLUSHED: usize = 6;
 /// The process that last had lent files registered with a device, or 0.
 pub const REGISTRANT: usize = 7;
+/// Rises before changes without force-unit-access complete.
 pub const CHANGES: usize = 8;
 pub const NAME_LENGTH: usize = 9;
 /// One more than the length of the program's memo, or 0 if there is none.
@@ -39,6 +42,7 @@ const _: () = assert!(8 * (NAME.end - NAME.start) >= zcstore_protocol::limits::M
 pub const RECORD_WORDS: usize = size_of::<Record>() / size_of::<u64>();
 pub type RecordWords = [u64; RECORD_WORDS];
 
+// Version 1 also had a flag 4, and fields in `unused`, `ticket` and `more_unused`, which are ignored.
 const HAS_VOLUME: u8 = 1;
 const HAS_ADMISSION: u8 = 2;
 const HAS_FAULT: u8 = 8;
