@@ -14,7 +14,9 @@ use zcstore_control::Quota;
 use zcstore_metrics::Registry;
 use zcstore_nvme::auth::Hosts;
 use zcstore_protocol::KeyName;
-use zcstore_protocol::control::{Access, Cause, Fault, Role, Text, pool_prefix, shown_name};
+use zcstore_protocol::control::{
+    Access, Cause, Fault, Role, Text, VolumeId, pool_prefix, shown_name,
+};
 use zcstore_transport::link::Key;
 
 pub use self::grant::{Grant, PoolRights};
@@ -51,6 +53,13 @@ impl Tenant {
     /// Its grant for a name. For a pool's volume, that is the pool's.
     pub(crate) fn grant(&self, volume: &Text, access: Access) -> Result<&Grant, Fault> {
         grant::find(&self.grants, volume, access)
+    }
+
+    /// The name under which it has the volume with this id, unless that is in a pool.
+    pub(crate) fn name_of(&self, id: VolumeId) -> Option<Text> {
+        let has_id =
+            |grant: &&Grant| grant.pool.is_none() && grant.served.volume.identity().id == id;
+        self.grants.iter().find(has_id).map(|grant| Text::of(&grant.name))
     }
 
     fn has_own_key(&self) -> bool {

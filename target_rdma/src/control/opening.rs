@@ -81,7 +81,7 @@ impl Target {
     fn open(&mut self, key: ConnectionKey, call: Call) -> Result<(), Fault> {
         let Call::Open {
             tenant,
-            volume,
+            mut volume,
             transport,
             io_timeout,
             access,
@@ -98,6 +98,13 @@ impl Target {
         let (route, link_key) = (self.links[&key.0].link.route(), self.links[&key.0].peer.key);
         if link_key.is_some() && transport == Transport::Tcp {
             self.links[&key.0].features.require(self.settings.secrecy.needs(), Role::Relay)?;
+        }
+        // It had its tenant's only volume, and there may be a second by now.
+        if let (Intent::Resume(admission), "") = (client.intent, volume.as_str())
+            && let Some(name) =
+                self.catalog.tenant(&tenant).and_then(|own| own.name_of(admission.volume))
+        {
+            volume = name;
         }
         let mut grant = self.catalog.grant(&tenant, &volume, access, link_key)?.clone();
         let fabric = self.fabrics.iter().find(|fabric| fabric.transport() == transport).cloned();

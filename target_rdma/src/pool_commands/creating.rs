@@ -73,8 +73,12 @@ impl Job {
             self.await_import(&hidden, &granted)?;
         }
 
-        self.progress.confirm()?;
-        if existing.is_none() && (granted.hold_total(), draft.publish(&name)?).1 {
+        let is_published = {
+            let _sizing = granted.hold_total();
+            self.progress.confirm()?;
+            existing.is_none() && draft.publish(&name)?
+        };
+        if is_published {
             self.changed(format_args!("created volume '{name}' of {}{source}", format_size(bytes)))
         } else if draft.is_same_as(&name, &self.progress)? {
             Ok(vec![Entry::Unchanged])

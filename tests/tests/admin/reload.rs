@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use rustix::process::Signal;
-use zcstore_client::Cause;
+use zcstore_client::{Access, Cause, DiskFile};
 use zcstore_harness::{Process, Wire, wait_for};
 
 use crate::rig::{CONFIG, MIB, Servers, assert_prints, assert_works, end_of};
@@ -288,3 +288,16 @@ crate::on_fabrics!(
     taking_a_grant_away_ends_only_what_relied_on_it,
     a_running_load_gets_its_new_terms
 );
+
+#[test]
+fn a_client_that_names_no_volume_resumes_although_its_tenant_has_got_a_second() {
+    let mut servers = Servers::on(Wire::Shm, &CONFIG.replace(r#"["db", "disk"]"#, r#"["disk"]"#));
+    let disk = servers.open_disk("ann", "", Access::Exclusive).unwrap();
+    let mut file = DiskFile::new(&disk).unwrap();
+    file.write_at(b"mine", 0).unwrap();
+    servers.reload(CONFIG).exited(0);
+    servers.restart_target();
+    let mut found = [0; 4];
+    file.read_at(&mut found, 0).unwrap();
+    assert_eq!(found, *b"mine");
+}

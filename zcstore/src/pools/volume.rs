@@ -187,7 +187,7 @@ pub fn run(command: &Command) -> anyhow::Result<()> {
             let released = pools.release(name)?;
             let done = released.as_ref().map(|claim| {
                 format!(
-                    "released the claim of tenant '{}' on host '{}' to",
+                    "released the claim of tenant '{}' on host '{}' to the volume",
                     claim.tenant, claim.host
                 )
             });

@@ -24,6 +24,7 @@ pub const NO_HOLE: u16 = 2;
 
 pub const EPERM: u32 = 1;
 pub const EIO: u32 = 5;
+pub const ESHUTDOWN: u32 = 108;
 pub const EINVAL: u32 = 22;
 pub const ENOSPC: u32 = 28;
 

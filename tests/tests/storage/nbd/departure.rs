@@ -4,8 +4,8 @@ use rustix::process::Signal;
 use zcstore_harness::{Backend, Stack, Wire, wait_for};
 
 use super::Export;
-use super::client::{Client, DISC, OPT_GO, READ, Request, TRIM, WRITE_ZEROES};
-use crate::rig::{MEMORY, Rig};
+use super::client::{Client, DISC, EIO, ESHUTDOWN, OPT_GO, READ, Request, TRIM, WRITE_ZEROES};
+use crate::rig::{FILE, MEMORY, Rig};
 
 const BLOCK: usize = 4096;
 
@@ -118,4 +118,51 @@ fn a_successor_follows_a_client_whose_departure_has_not_been_noticed() {
         export.process.comes_to_rest();
         assert_eq!(successor.read(last, 1), Ok(vec![2]));
     }
+}
+
+#[test]
+fn a_client_that_waits_for_buffers_at_a_stop_holds_up_no_departed_ones_write() {
+    let rig = Rig::new(FILE);
+    let mut export = Export::new(&rig, "");
+    let [waiting, departed] = [(); 2].map(|()| export.client());
+    rig.servers.target.freeze();
+    waiting.send(&[Request::new(READ, 0, 1 << 20)]);
+    wait_for("a lender", || (export.process.threads_named("lender") > 0).then_some(()));
+    departed.send(&[Request::write(0, b"last"), Request::new(DISC, 0, 0)]);
+    drop(departed);
+    export.process.signal(Signal::TERM);
+    assert_eq!(waiting.receive(&[Request::new(READ, 0, 1 << 20)]), [Err(ESHUTDOWN)]);
+    rig.servers.target.signal(Signal::CONT);
+    export.process.wait();
+    assert_eq!(rig.folder.read("disk.img")[..4], *b"last");
+}
+
+#[test]
+fn a_write_that_waits_for_buffers_is_not_overtaken_by_a_later_clients_zeroes() {
+    let rig = Rig::new(MEMORY);
+    let export = Export::new(&rig, "");
+    let (first, zeroes) = (export.client(), [Request::new(WRITE_ZEROES, 0, 8192)]);
+    rig.servers.target.freeze();
+    first.send(&[Request::write(0, &[1; 8192]), Request::new(DISC, 0, 0)]);
+    wait_for("a lender", || (export.process.threads_named("lender") > 0).then_some(()));
+    let second = export.client();
+    second.send(&zeroes);
+    export.process.comes_to_rest();
+    rig.servers.target.signal(Signal::CONT);
+    assert!(second.receive(&zeroes)[0].is_ok() && first.receive(&zeroes)[0].is_ok());
+    assert_eq!(second.read(0, 4).unwrap(), [0; 4]);
+}
+
+#[test]
+fn after_the_reconnect_timeout_a_request_that_lacks_buffers_fails_and_drops_nobody() {
+    let mut rig = Rig::new(FILE);
+    let export = Export::new(&rig, "--reconnect-timeout 100ms --io-timeout 60s");
+    let ([paused, other], long) =
+        ([(); 2].map(|()| export.client()), [Request::new(READ, 0, 1 << 20)]);
+    paused.send(&long);
+    // Its reply has begun.
+    paused.0.take(16);
+    rig.servers.target.stop();
+    assert_eq!(other.read(0, 8192), Err(EIO));
+    assert_eq!(paused.0.take(1 << 20).len(), 1 << 20);
 }

@@ -83,9 +83,11 @@ fn buffers_come_as_they_are_needed_and_a_lack_of_them_fails_only_long_requests()
     assert!((3 * MIB..4 * MIB).contains(&lent()), "{}", lent());
 
     // Shared memory counts as a file.
-    export.process.limit(Resource::Fsize, 64 << 10);
+    export.process.limit(Resource::Fsize, 512 << 10);
     assert_eq!(client.run(Request::write(0, &vec![1; 2 * MIB])), Err(EIO));
     export.process.logs("there are no more buffers");
+    // What this one lacks is less than what has been refused.
+    client.write(0, &data[..MIB + (512 << 10)]);
     let batch = [1, 2, 3].map(|index| Request::write(index * MIB, &data[index * MIB..][..MIB]));
     assert!(client.pipeline(&batch).iter().all(Result::is_ok));
     assert!(rig.contents()[..4 * MIB] == data);

@@ -3,7 +3,7 @@
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
-use zcstore_client::{Buffer, Disk, Error};
+use zcstore_client::{Buffer, Disk, DiskStatus, Error};
 use zcstore_os::{Waker, spawn_thread};
 
 use super::header::MAX_PAYLOAD;
@@ -16,14 +16,14 @@ pub const LARGE_BYTES: usize = 256 << 10;
 const FIRST: [usize; 2] = [64, 0];
 const MOST: [usize; 2] = [1024, 2 * (MAX_PAYLOAD as usize / LARGE_BYTES + 4)];
 
-/// For how long it does without more, once they have been refused.
+/// For how long it asks only for fewer, once some have been refused.
 const RETRY: Duration = Duration::from_secs(1);
 
 /// Whether a request can have its buffers.
 pub enum Supply {
     Now,
     Later,
-    /// Even all that there are would be too few, and no more can be had.
+    /// Even all that can be had would be too few, or the disk would fail the request anyway.
     Never,
 }
 
@@ -34,16 +34,22 @@ pub struct Buffers {
     /// The last to come back goes out first, while it is still in the cache.
     idle: [Vec<Buffer>; 2],
     /// Lending waits for the peers, so it has a thread, which signals `waker`.
-    lending: Option<Receiver<Result<Vec<Buffer>, Error>>>,
+    lending: Option<Lending>,
     waker: Waker,
-    refused_at: Option<Instant>,
+    /// When a number of bytes was last refused.
+    refused: Option<(Instant, usize)>,
+}
+
+struct Lending {
+    bytes: usize,
+    outcome: Receiver<Result<Vec<Buffer>, Error>>,
 }
 
 impl Buffers {
     pub fn new(disk: &Disk, waker: Waker) -> Result<Self, Error> {
         let bytes = [disk.geometry().io_alignment.clamp(SMALL_BYTES, LARGE_BYTES), LARGE_BYTES];
-        let (lent, idle, lending, refused_at) = Default::default();
-        let mut this = Self { disk: disk.clone(), bytes, lent, idle, lending, waker, refused_at };
+        let (lent, idle, lending, refused) = Default::default();
+        let mut this = Self { disk: disk.clone(), bytes, lent, idle, lending, waker, refused };
         // A memlock limit is easily too low, and that must not first show in a guest's long write.
         let counts = if disk.pins_lent_files() { MOST } else { FIRST };
         for (count, bytes) in counts.into_iter().zip(bytes).filter(|&(count, _)| count > 0) {
@@ -55,7 +61,7 @@ impl Buffers {
     /// Lets the disk free the memory of a lost connection, which idle buffers would keep.
     pub fn on_new_connection(&mut self) {
         self.idle.iter_mut().flatten().for_each(|buffer| self.disk.refresh(buffer));
-        self.refused_at = None;
+        self.refused = None;
     }
 
     pub fn are_more_coming(&self) -> bool {
@@ -64,11 +70,13 @@ impl Buffers {
 
     /// Takes those that have come, and returns whether the wait for them has just ended.
     pub fn poll(&mut self) -> bool {
-        let Some(Ok(outcome)) = self.lending.as_ref().map(Receiver::try_recv) else { return false };
+        let Some(Lending { bytes, outcome }) = &self.lending else { return false };
+        let (bytes, Ok(outcome)) = (*bytes, outcome.try_recv()) else { return false };
         self.lending = None;
         match outcome {
             Ok(buffers) => self.add(buffers),
-            Err(error) => self.note_refusal(&error),
+            Err(_) if self.is_disk_down() => {}
+            Err(error) => self.note_refusal(bytes, &error),
         }
         true
     }
@@ -80,11 +88,21 @@ impl Buffers {
         let Some(class) = (0..2).find(|&class| needed[class] > self.idle[class].len()) else {
             return Supply::Now;
         };
-        let (lent, needed) = (self.lent[class], needed[class]);
-        let count = lent.max(needed).min(MOST[class] - lent);
-        let may_ask = self.refused_at.is_none_or(|time| time.elapsed() > RETRY);
-        if count > 0 && may_ask && self.lending.is_none() {
-            self.ask_for(count, self.bytes[class]);
+        if self.is_disk_down() {
+            return Supply::Never;
+        }
+        let (lent, needed, bytes) = (self.lent[class], needed[class], self.bytes[class]);
+        let refused = self.refused.filter(|(time, _)| time.elapsed() < RETRY);
+        let may_ask =
+            |&count: &usize| count > 0 && refused.is_none_or(|(_, most)| count * bytes < most);
+        // Twice as many, or enough for this request at once, or enough for it at all.
+        let counts =
+            [lent.max(needed), needed - self.idle[class].len(), needed.saturating_sub(lent)];
+        if self.lending.is_none()
+            && let Some(count) =
+                counts.map(|count| count.min(MOST[class] - lent)).into_iter().find(may_ask)
+        {
+            self.ask_for(count, bytes);
         }
         if needed <= lent || self.lending.is_some() { Supply::Later } else { Supply::Never }
     }
@@ -111,17 +129,22 @@ impl Buffers {
         }
     }
 
+    fn is_disk_down(&self) -> bool {
+        matches!(self.disk.status(), DiskStatus::Unavailable(_) | DiskStatus::Ended(_))
+    }
+
     fn ask_for(&mut self, count: usize, bytes: usize) {
-        let ((tell, told), disk, waker) = (mpsc::channel(), self.disk.clone(), self.waker.clone());
+        let ((tell, outcome), disk, waker) =
+            (mpsc::channel(), self.disk.clone(), self.waker.clone());
         let lend = move || tell.send(disk.lend(count, bytes)).map(|()| waker.wake());
         match spawn_thread("lender", lend) {
-            Ok(_) => self.lending = Some(told),
-            Err(error) => self.note_refusal(&error),
+            Ok(_) => self.lending = Some(Lending { bytes: count * bytes, outcome }),
+            Err(error) => self.note_refusal(0, &error),
         }
     }
 
-    fn note_refusal(&mut self, error: &dyn std::error::Error) {
-        if self.refused_at.replace(Instant::now()).is_none() {
+    fn note_refusal(&mut self, bytes: usize, error: &dyn std::error::Error) {
+        if self.refused.replace((Instant::now(), bytes)).is_none() {
             log::warn!("there are no more buffers, so a long request may fail: {error}");
         }
     }

@@ -115,10 +115,14 @@ impl Worker {
 
     /// Takes a request, unless it has to wait for buffers.
     pub fn admit(&mut self, mut request: NbdRequest) -> Option<RequestId> {
+        // The one in line may have left, and then no later change may overtake its write.
+        let is_change = request.header.modifies() && request.error.is_none();
+        if (request.needs_buffers() || is_change)
+            && self.first_in_line.is_some_and(|first| first != request.client)
+        {
+            return None;
+        }
         if request.needs_buffers() {
-            if self.first_in_line.is_some_and(|first| first != request.client) {
-                return None;
-            }
             self.first_in_line = Some(request.client);
             match self.buffers.supply(request.segments.iter().map(|segment| segment.length)) {
                 Supply::Now => request.assign_buffers(&mut self.buffers),
@@ -127,8 +131,8 @@ impl Worker {
                     request = NbdRequest::refused(request.client, request.header, Errno::Io);
                 }
             }
-            self.first_in_line = None;
         }
+        self.stop_waiting(request.client);
         Some(RequestId(self.requests.insert(request)))
     }
 
