@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use zcstore_control::{Footprint, JobGroup};
 use zcstore_protocol::Capacity;
@@ -42,8 +42,14 @@ pub struct ServedVolume {
 
 pub struct ServedPool {
     pub storage: Box<dyn Pool>,
-    /// Held from the check of a new size to its effect, and while a draft gets its name.
-    pub sizing: Mutex<()>,
+    sizing: Mutex<()>,
+}
+
+impl ServedPool {
+    /// Held from the check of a new size or limit to its effect, and while a draft gets its name.
+    pub fn hold_sizing(&self) -> MutexGuard<'_, ()> {
+        self.sizing.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl ServedVolume {

@@ -1,7 +1,5 @@
 //! The commands for a volume that exists.
 
-use std::sync::PoisonError;
-
 use zcstore_cli::units::format_size;
 use zcstore_protocol::control::pool::{Entry, LimitChange};
 use zcstore_protocol::control::{Cause, Fault, shown_name};
@@ -19,7 +17,7 @@ impl Job {
     pub(super) fn resize(&self, bytes: u64, allows_oversize: bool) -> Done {
         let (name, granted) = self.managed(Some(false))?;
         let pin = self.pin(&name, &granted)?;
-        let _sizing = granted.pool.sizing.lock().unwrap_or_else(PoisonError::into_inner);
+        let _sizing = granted.pool.hold_sizing();
         let geometry = pin.served.volume.geometry();
         let former = geometry.capacity;
         if bytes < former {
@@ -52,7 +50,7 @@ impl Job {
             return Err(Problem::new(Cause::Invalid, why));
         }
         let pin = self.pin(&name, &granted)?;
-        let _one_at_a_time = granted.pool.sizing.lock().unwrap_or_else(PoisonError::into_inner);
+        let _sizing = granted.pool.hold_sizing();
         let former = pin.volume.limits();
         self.progress.confirm()?;
         pin.volume.change_limits(change)?;

@@ -3,7 +3,7 @@
 //! If the name is taken, the draft is made all the same and compared with that volume. So a command
 //! that is repeated succeeds exactly if the volume is what it would have made.
 
-use std::sync::{MutexGuard, PoisonError};
+use std::sync::MutexGuard;
 use std::time::SystemTime;
 
 use zcstore_cli::units::{approximate_size, format_size};
@@ -40,21 +40,24 @@ impl Job {
                 format!("the snapshot has {}, and nothing shrinks a volume", format_size(least));
             return Err(Problem::new(Cause::Invalid, why));
         }
-        let existing = storage.size_of(&name)?;
-        if let Some(other) = existing.filter(|&other| other != bytes) {
-            return Err(exists(&format!("another size, {}", format_size(other))));
-        }
 
         let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let hidden = name.draft(seconds, u64::from_le_bytes(host::random()?));
         let (mut draft, source) = {
             let _sizing = granted.hold_total();
-            if existing.is_none() {
-                // Such a size has been accepted in this pool before.
-                let is_known = parent.as_ref().is_some_and(|(_, parent, size)| {
-                    parent.pool() == name.pool() && *size == bytes
-                });
-                granted.check_room(bytes, 0, allows_oversize || is_known)?;
+            match storage.size_of(&name)? {
+                // The draft can only ever take this volume's place, and with that its room.
+                Some(other) if other == bytes => {}
+                Some(other) => {
+                    return Err(exists(&format!("another size, {}", format_size(other))));
+                }
+                None => {
+                    // Such a size has been accepted in this pool before.
+                    let is_known = parent.as_ref().is_some_and(|(_, parent, size)| {
+                        parent.pool() == name.pool() && *size == bytes
+                    });
+                    granted.check_room(bytes, 0, allows_oversize || is_known)?;
+                }
             }
             match (&parent, &contents) {
                 (Some((from, snapshot, _)), _) => (
@@ -76,7 +79,7 @@ impl Job {
         let is_published = {
             let _sizing = granted.hold_total();
             self.progress.confirm()?;
-            existing.is_none() && draft.publish(&name)?
+            storage.size_of(&name)?.is_none() && draft.publish(&name)?
         };
         if is_published {
             self.changed(format_args!("created volume '{name}' of {}{source}", format_size(bytes)))
@@ -141,8 +144,7 @@ impl Granted<'_> {
     /// Keeps others from counting the pool, where a draft that gets its name meanwhile would be found
     /// under neither. Without a limit nobody counts, so one new volume need not wait for another.
     fn hold_total(&self) -> Option<MutexGuard<'_, ()>> {
-        let lock = |_| self.pool.sizing.lock().unwrap_or_else(PoisonError::into_inner);
-        self.rights.max_bytes.map(lock)
+        self.rights.max_bytes.map(|_| self.pool.hold_sizing())
     }
 
     /// Whether a volume may go from `former` bytes to `bytes`.

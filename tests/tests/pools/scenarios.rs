@@ -25,6 +25,7 @@ macro_rules! with_scenarios {
             a_client_sees_growth_and_nothing_shrinks,
             limits_apply_at_once_and_last,
             an_import_that_is_given_up_leaves_nothing,
+            an_import_takes_a_name_that_has_become_free,
             random_commands_and_kills_end_as_the_model_says,
         ]);
     };
@@ -233,6 +234,16 @@ pub fn limits_apply_at_once_and_last(site: &impl Site) {
         }
         assert!(done.iter().all(|completion| completion.result.is_ok()));
     }
+}
+
+pub fn an_import_takes_a_name_that_has_become_free(site: &impl Site) {
+    let (pools, new) = (site.pools(), NewVolume::empty(MIB as u64));
+    pools.create("vms/a", &new).unwrap();
+    let import = pools.import("vms/a", &new, "test").unwrap();
+    write(import.disk(), 0, &[1; 4096]).unwrap();
+    site.run("volume remove vms/a").exited(0);
+    assert_eq!(import.publish(), Ok(true));
+    assert_eq!(site.read("vms/a")[..4096], [1; 4096]);
 }
 
 pub fn an_import_that_is_given_up_leaves_nothing(site: &impl Site) {
