@@ -175,6 +175,12 @@ impl NvmeTarget {
     }
 }
 
+impl Drop for NvmeTarget {
+    fn drop(&mut self) {
+        self.process.stop();
+    }
+}
+
 /// Makes a key, and returns the flag that names it.
 fn new_key(rig: &Rig, folder: &Path) -> String {
     let key = folder.join("key");

@@ -132,10 +132,8 @@ fn disk_file(rig: &Rig, storage: &Storage, loads: &[Load]) -> Result<Vec<f64>> {
 }
 
 fn nvme(rig: &Rig, storage: &Storage, loads: &[Load]) -> Result<Vec<f64>> {
-    let mut target = NvmeTarget::start(rig, Fabric::Tcp, &storage.target_flags)?;
-    let rates = loads.iter().map(|&load| Ok(target.measure(rig, load)?.iops)).collect();
-    target.process.stop();
-    rates
+    let target = NvmeTarget::start(rig, Fabric::Tcp, &storage.target_flags)?;
+    loads.iter().map(|&load| Ok(target.measure(rig, load)?.iops)).collect()
 }
 
 fn spdk(rig: &Rig, storage: &Storage, loads: &[Load]) -> Result<Vec<f64>> {
