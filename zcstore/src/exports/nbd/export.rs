@@ -58,7 +58,7 @@ impl DataPath for Export<'_> {
         if self.exit_by.is_some_and(|due| now >= due || self.is_drained()) {
             return Ok(None);
         }
-        let (in_flight, may_linger) = (self.worker.in_flight(), !self.worker.is_streaming);
+        let (in_flight, may_linger) = (self.worker.in_flight(), !self.worker.is_copying);
         Ok(Some(Turn { has_worked, completed, in_flight, may_linger }))
     }
 

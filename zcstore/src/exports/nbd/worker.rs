@@ -56,7 +56,7 @@ pub struct Worker {
     waiting: VecDeque<Waiting>,
     completions: Vec<Completion>,
     /// The last request was long. Copying such costs far more than a wake-up, and needs the cores.
-    pub is_streaming: bool,
+    pub is_copying: bool,
     pub finished: Vec<RequestId>,
 }
 
@@ -73,7 +73,7 @@ impl Worker {
             first_in_line: None,
             waiting: VecDeque::new(),
             completions: Vec::new(),
-            is_streaming: false,
+            is_copying: false,
             finished: Vec::new(),
         })
     }
@@ -143,7 +143,7 @@ impl Worker {
 
     /// Call once a request's payload, if it has one, has arrived.
     pub fn start(&mut self, id: RequestId) {
-        self.is_streaming = self.request(id).header.length >= LONG_BYTES;
+        self.is_copying = self.request(id).header.length >= LONG_BYTES;
         if self.request(id).header.modifies() {
             self.mapper.note_change();
         }
