@@ -7,11 +7,12 @@ mod scenarios;
 #[path = "../pools/site.rs"]
 mod site;
 
+use std::process::Command;
 use std::sync::Mutex;
 
 use rustix::process::Signal;
 use zcstore_client::{Access, Cause, NewVolume};
-use zcstore_harness::{noise, wait_for};
+use zcstore_harness::{Process, noise, wait_for};
 
 use self::model::*;
 use self::scenarios::*;
@@ -232,4 +233,45 @@ fn a_snapshot_that_was_cut_short_is_whole_without_its_map() {
     cut_short();
     assert_eq!(site.pools().remove_snapshot("vms/a@s"), Ok(true));
     assert!(site.read("vms/b") == past);
+}
+
+/// Leaves `vms/a@s` as librbd has it before the last step of its removal: in the trash, and with its id
+/// given back. No command of Ceph's stops there.
+fn half_remove_snapshot(site: &Targets) {
+    const SCRIPT: &str = "
+import rados, rbd, sys
+with rados.Rados(conffile=sys.argv[1]) as cluster, cluster.open_ioctx('rbd') as pool:
+    pool.set_namespace(sys.argv[2])
+    with rbd.Image(pool, 'a') as image:
+        header, id = 'rbd_header.' + image.id(), image.snap_get_id('s')
+    pool.execute(header, 'rbd', 'snapshot_trash_add', id.to_bytes(8, 'little'))
+    pool.remove_self_managed_snap(id)";
+    let mut python = Command::new("/usr/bin/python3");
+    python.args(["-c", SCRIPT]).arg(site.ceph.configuration()).arg(&site.namespace);
+    Process::spawn(&mut python).wait().exited(0);
+}
+
+/// A write would keep the former data for such a snapshot, and nothing would free that.
+#[test]
+#[ignore = "needs Ceph: tests/scripts/ceph"]
+fn a_snapshots_removal_that_was_cut_short_is_finished_before_a_write() {
+    let site = Targets::new(1);
+    site.create("vms/a", &[1; 512]);
+    site.pools().create_snapshot("vms/a@first").unwrap();
+    site.write("vms/a", &[2; 512]);
+    let finishers: [&dyn Fn(); 3] = [
+        &|| site.write("vms/a", &[3; 512]),
+        &|| site.pools().roll_back("vms/a@first").unwrap(),
+        &|| assert_eq!(site.pools().remove_snapshot("vms/a@s"), Ok(false)),
+    ];
+    for (index, finish) in finishers.iter().enumerate() {
+        site.pools().create_snapshot("vms/a@s").unwrap();
+        half_remove_snapshot(&site);
+        finish();
+        let all = site.ceph.rbd(&format!("snap ls --all rbd/{}/a", site.namespace)).unwrap();
+        assert!(all.contains("first") && !all.contains("trash"), "{index}: {all}");
+    }
+    site.pools().remove_snapshot("vms/a@first").unwrap();
+    site.pools().remove("vms/a").unwrap();
+    wait_for("the pool to be empty", || site.stored().is_empty().then_some(()));
 }

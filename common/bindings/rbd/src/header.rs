@@ -21,8 +21,11 @@ pub(crate) mod feature {
 /// In place of a snapshot's id, for the image itself.
 pub(crate) const NO_SNAPSHOT: u64 = u64::MAX - 1;
 const READ: &str = "read the image's header";
-/// The kind of a snapshot that is not in the trash.
+/// Two of the kinds of snapshot. Groups and mirroring have their own.
 const USERS_SNAPSHOT: u32 = 0;
+const TRASHED_SNAPSHOT: u32 = 2;
+/// The operation feature of an image with a snapshot in the trash.
+const HAS_TRASH: u64 = 1 << 3;
 const OBJECT_MAP_INVALID: u64 = 1;
 const OBJECT_MAY_EXIST: u8 = 1;
 
@@ -36,7 +39,8 @@ pub struct Header {
 
 /// One of an image's snapshots.
 pub struct SnapshotInfo {
-    id: u64,
+    pub(crate) id: u64,
+    kind: u32,
     /// Without its image.
     pub name: String,
     /// Whether it is an ordinary one. One that has been removed stays for as long as it has clones.
@@ -98,6 +102,17 @@ impl Header {
         ids.into_iter().rev().filter_map(|id| self.snapshot(id).transpose()).collect()
     }
 
+    /// Those whose removal has begun, and that no clone needs.
+    pub fn half_removed_snapshots(&self) -> Result<Vec<SnapshotInfo>, Error> {
+        let features = self.call(c"op_features_get", &[], READ)?;
+        if Decoder(&features).long().ok_or(Error::garbled(READ))? & HAS_TRASH == 0 {
+            return Ok(Vec::new());
+        }
+        let mut snapshots = self.snapshots()?;
+        snapshots.retain(|snapshot| snapshot.kind == TRASHED_SNAPSHOT && snapshot.clones == 0);
+        Ok(snapshots)
+    }
+
     pub(crate) fn snapshot(&self, id: u64) -> Result<Option<SnapshotInfo>, Error> {
         let decode = |snapshot: Vec<u8>| {
             let mut fields = Decoder(&snapshot).versioned()?;
@@ -105,7 +120,7 @@ impl Header {
             let (bytes, created, _nanos) =
                 (fields.long()?, fields.number()?.into(), fields.number()?);
             let (is_users, clones) = (kind == USERS_SNAPSHOT, fields.number()?);
-            Some(SnapshotInfo { id, name, is_users, bytes, created, clones })
+            Some(SnapshotInfo { id, kind, name, is_users, bytes, created, clones })
         };
         let found = self.client.find(&header_of(&self.id), c"snapshot_get", &id.to_le_bytes())?;
         found.map(|snapshot| decode(snapshot).ok_or(Error::garbled(READ))).transpose()

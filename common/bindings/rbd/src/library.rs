@@ -108,6 +108,7 @@ zcstore_os::dynamic_library! {
     rbd_remove(Handle, Text) -> c_int;
     rbd_resize2(Handle, u64, bool, ProgressCallback, *mut c_void) -> c_int;
     rbd_snap_remove(Handle, Text) -> c_int;
+    rbd_snap_remove_by_id(Handle, u64) -> c_int;
     rbd_snap_rollback(Handle, Text) -> c_int;
     rbd_rebuild_object_map(Handle, ProgressCallback, *mut c_void) -> c_int;
     rbd_get_id(Handle, *mut c_char, usize) -> c_int;

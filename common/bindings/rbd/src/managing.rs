@@ -118,6 +118,21 @@ impl Image {
         self.check_change(result, "remove the snapshot")
     }
 
+    /// Ends the removals of snapshots that were cut short. librbd gives a snapshot's id back before it
+    /// takes it off the header, and the data that a write keeps for such an id outlives the image.
+    pub fn finish_snapshot_removals(&self) -> Result<(), Error> {
+        self.header()?.half_removed_snapshots()?.iter().try_for_each(|snapshot| {
+            // SAFETY: the image is open.
+            let result =
+                unsafe { (self.client.api.rbd_snap_remove_by_id)(self.handle, snapshot.id) };
+            match self.check_change(result, "finish removing a snapshot") {
+                // Its remover was alive after all.
+                Err(error) if error.is(ErrorKind::NotFound) => Ok(()),
+                outcome => outcome,
+            }
+        })
+    }
+
     /// Gives the image a snapshot's size and contents, one object after another.
     pub fn roll_back(&self, snapshot: &str) -> Result<(), Error> {
         let name = c_text(snapshot)?;

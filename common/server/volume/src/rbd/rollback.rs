@@ -35,6 +35,7 @@ fn with_lock(
     header: &Header,
     wanted: Option<(&str, &Progress)>,
 ) -> Result<(), Problem> {
+    image.finish_snapshot_removals()?;
     let mut record = Rollbacks::read(header)?;
     if matches!(record.phase, Phase::Decided(..)) {
         // librbd rolls the map back before the objects, and a second attempt skips those that the map

@@ -69,6 +69,10 @@ impl Session {
                 let handles = self.handles()?;
                 fencing::shut_out_others(handles.image())?;
                 records::unmark_plain(handles.image())?;
+                // Only space is at stake, which is no reason to keep a writer out.
+                if let Err(error) = handles.open_writer()?.finish_snapshot_removals() {
+                    log::warn!("{}: {error}", self.request.name);
+                }
             }
             StorageStep::Unlock => {
                 let handles = self.handles()?;

@@ -247,7 +247,12 @@ impl Pool for CephPool {
             let (client, Some(_)) = self.find(name)? else { return Ok(false) };
             return removal::remove(&client, progress).map(|()| true);
         };
-        if self.size_of(name)?.is_none() {
+        let (client, Some(header)) = self.find(name)? else { return Ok(false) };
+        if snapshot_of(&header, name)?.is_none() {
+            if !header.half_removed_snapshots()?.is_empty() {
+                let image = Image::open(&client)?;
+                fencing::past_dead_holder(&image, || image.finish_snapshot_removals())?;
+            }
             return Ok(false);
         }
         let (client, ..) = self.require(name)?;
