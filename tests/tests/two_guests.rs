@@ -1,5 +1,6 @@
-//! The target on another machine. `tests/scripts/verbs` starts three there: one with `--no-auth` on
-//! port 7420, one without on 7421, and one with the key in `ZCSTORE_TEST_KEY` on 7422.
+//! The target on another machine. `tests/scripts/verbs` starts four there: one with `--no-auth` on
+//! port 7420, one without on 7421, one with the key in `ZCSTORE_TEST_KEY` on 7422, and one with
+//! `--no-auth --control-timeout 10m` on 7423.
 
 use std::process::Command;
 use std::time::Duration;
@@ -209,14 +210,29 @@ fn cut_and_repair(relays: &[Relay], wait: impl Fn(&Relay)) {
     }
 }
 
+fn relays_on_both_fabrics(address: &str, flags: &str) -> [Relay; 2] {
+    let relays =
+        ["verbs", "tcp"].map(|name| Relay::start(address, &format!("--transport {name} {flags}")));
+    relays.iter().for_each(|relay| _ = relay.process.prints("ready"));
+    relays
+}
+
 #[test]
 #[ignore = "needs two guests: tests/scripts/verbs"]
-fn relays_on_both_fabrics_outlive_a_cut_link() {
-    let relays = ["--transport verbs", "--transport tcp"].map(|flags| Relay::start(BY_IPV4, flags));
-    relays.iter().for_each(|relay| _ = relay.process.prints("ready"));
+fn relays_outlive_a_cut_that_spares_their_control_links() {
+    // With the default timeout, a link's fate would hang on when TCP next retransmits its probe.
+    let relays = relays_on_both_fabrics("192.0.2.2:7423", "--control-timeout 10m");
     cut_and_repair(&relays, |_| {});
-    // This time the control links are given up too.
-    cut_and_repair(&relays, |relay| {
+    for relay in &relays {
+        let log = relay.process.log();
+        assert_eq!(log.matches("linked to the target").count(), 1, "{log}");
+    }
+}
+
+#[test]
+#[ignore = "needs two guests: tests/scripts/verbs"]
+fn relays_outlive_a_cut_that_ends_their_control_links() {
+    cut_and_repair(&relays_on_both_fabrics(BY_IPV4, ""), |relay| {
         wait_for("the relay to lose its link", || {
             let log = relay.process.log();
             (log.rfind("waiting for the target") > log.rfind("linked to the target")).then_some(())
