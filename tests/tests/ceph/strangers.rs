@@ -15,9 +15,10 @@ crate::on_ceph!(
     a_listed_peer_is_given_time_to_leave,
 );
 
-/// A clone with so many objects that no test sees the end of its flattening.
+/// A clone with so many objects that no test sees the end of its flattening. The parent has no
+/// object map, since `rbd` is slow to yield the lock while it skips objects that a map calls absent.
 fn vast_clone(ceph: &Ceph) -> String {
-    let parent = ceph.new_image("--object-size 4K");
+    let parent = ceph.new_image("--object-size 4K --image-feature layering,exclusive-lock");
     ceph.rbd(&format!("resize --size 16G {parent}")).unwrap();
     ceph.clone_of(&parent)
 }
@@ -40,6 +41,13 @@ fn a_target_that_restarts_during_a_flatten_is_handed_the_lock(ceph: &mut Ceph) {
 
     targets[0].start_again();
     write(&disk, 512, &[1; 512]).unwrap();
+    // The command asks for the lock back at once, so one hand-over may be luck.
+    for _ in 0..10 {
+        targets[0].stop(Signal::TERM).exited(0);
+        wait_for("the command to take the lock back", || ceph.lock(&image));
+        targets[0].start_again();
+        write(&disk, 512, &[1; 512]).unwrap();
+    }
     assert_eq!((read(&disk, 0, 1024), ceph.blocklisted()), (vec![1; 1024], blocklisted));
     assert!(ceph.rbd(&format!("info {image}")).unwrap().contains("parent"), "it had ended");
 }
